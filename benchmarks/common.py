@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 from deploykit import machine
@@ -27,6 +28,26 @@ def deploykit(*arguments: object, **environment: str) -> str:
     """Runs the command line in a new process and returns its stdout."""
     command = [sys.executable, "-m", "deploykit", *map(str, arguments)]
     return subprocess.run(command, env=os.environ | environment, stdout=subprocess.PIPE, text=True, check=True).stdout
+
+
+# A child's `ru_maxrss` starts at its parent's, so the child reports its own peak.
+_REPORTING_PEAK = """
+import atexit, runpy, sys
+atexit.register(lambda: print(*[line for line in open("/proc/self/status") if "VmHWM" in line], file=sys.stderr))
+sys.argv.pop(0)
+runpy.run_module(sys.argv[0], run_name="__main__")
+"""
+
+
+def cost(module: str, *arguments: object) -> tuple[float, float]:
+    """Seconds from start to exit, and peak megabytes, of `python -m MODULE`. Linux only."""
+    command = [sys.executable, "-c", _REPORTING_PEAK, module, *map(str, arguments)]
+    environment = os.environ | {"PYTHONPATH": str(Path(__file__).parent)}
+    start = time.perf_counter()
+    run = subprocess.run(command, env=environment, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True)
+    if run.returncode:
+        sys.exit(run.stderr)
+    return time.perf_counter() - start, int(run.stderr.rpartition("VmHWM:")[2].split()[0]) / 1024
 
 
 def bundle(model: str, quant: str, with_data: bool = True, target: str = "cpu") -> Path:

@@ -5,13 +5,15 @@ quant: pact
 bits: 4
 calibration: {images: 512, held_out: 250}
 train:
-  epochs: 6
+  epochs: 5
   batch_size: 64
   lr: 5e-4
   warmup: 0.03
   live_norm: true
   temperature: 4
-  threshold_lr: 3e-4
+  features: ^layer3\.\d:relu#2$  # the outputs of the last three blocks
+  feature_weight: 1000
+  threshold_lr: 1e-3
   threshold_decay: 1e-4
   augment: [pad_crop, flip]
-  eval_every: 2
+  eval_every: 5  # the decay to zero settles the weights, so only the end competes with the start

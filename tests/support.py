@@ -85,7 +85,7 @@ def settled(model, spec=SPEC, preprocessing=PREPROCESSING, bias=0):
     A deep random network magnifies any noise. A positive `bias` makes it more linear, and so calmer.
     """
     for norm in model.modules():
-        if isinstance(norm, nn.BatchNorm2d) and norm.affine:
+        if isinstance(norm, nn.BatchNorm2d | nn.BatchNorm3d) and norm.affine:
             norm.momentum = 1.0
             nn.init.uniform_(norm.weight, 0.5, 1.5)
             nn.init.normal_(norm.bias, bias, 0.3)
@@ -125,12 +125,14 @@ def encoded(image, format, **options):
     return buffer.getvalue()
 
 
-def write_video(path, count=60, codec="libx264", options=None, times=None, size=(96, 64), **context):
+def write_video(path, count=60, codec="libx264", options=None, times=None, size=(96, 64), matrix=None, **context):
     """Every frame differs clearly from its neighbours."""
     width, height = size
     scene = dead_leaves(InputSpec(height=height, width=width + 3 * count), seed=1)
     with av.open(str(path), "w") as container:
         stream = container.add_stream(codec, rate=25, options=options or {}, width=width, height=height)
+        if matrix:
+            stream.set_display_rotation(*matrix[:1], hflip=matrix[1])
         for name, value in context.items():
             setattr(stream.codec_context, name, value)
         for index in range(count):
@@ -141,8 +143,30 @@ def write_video(path, count=60, codec="libx264", options=None, times=None, size=
     return path
 
 
+def write_frames(path, frames):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with av.open(str(path), "w") as container:
+        stream = container.add_stream("libx264", rate=25, width=frames[0].shape[1], height=frames[0].shape[0])
+        for pixels in frames:
+            container.mux(stream.encode(av.VideoFrame.from_ndarray(np.ascontiguousarray(pixels))))
+        container.mux(stream.encode())
+    return path
+
+
+def remux(source, target, shift=0, **options):
+    """Copies the packets. A negative `shift`, in frames, makes an MP4 hide its first frames by an edit list."""
+    with av.open(str(source)) as before, av.open(str(target), "w", options=options) as after:
+        original = before.streams.video[0]
+        stream, ticks = after.add_stream_from_template(original), round(shift / 25 / original.time_base)
+        for packet in before.demux(original):
+            if packet.size:
+                packet.stream, packet.pts, packet.dts = stream, packet.pts + ticks, packet.dts + ticks
+                after.mux(packet)
+    return target
+
+
 def all_frames(path):
-    with av.open(str(path)) as container:
+    with av.open(str(path), metadata_errors="replace") as container:
         return [frame.to_ndarray(format="rgb24") for frame in container.decode(video=0)]
 
 

@@ -15,6 +15,7 @@ from deploykit.errors import (
     UnavailableError,
     UsageError,
 )
+from deploykit.limits import Limits
 from deploykit.version import __version__
 
 if TYPE_CHECKING:
@@ -26,6 +27,7 @@ __all__ = [
     "DeploykitError",
     "GateError",
     "InputError",
+    "Limits",
     "ModelError",
     "Prediction",
     "Predictor",

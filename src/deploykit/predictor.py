@@ -1,10 +1,12 @@
 """From inputs to top-k: a front end and a runtime, overlapped on a pool of threads."""
 
+import math
 import os
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import asdict, dataclass
+from contextlib import closing
+from dataclasses import asdict, dataclass, replace
 from itertools import islice
 from typing import Any, Self
 
@@ -13,6 +15,8 @@ from numpy.typing import NDArray
 
 from deploykit.bundle.reader import Bundle
 from deploykit.errors import InputError, UsageError
+from deploykit.limits import Limits
+from deploykit.media.cpu import CpuFrontEnd
 from deploykit.media.registry import open_frontend
 from deploykit.media.source import Source, name_of
 from deploykit.runtimes.base import Runtime
@@ -34,11 +38,15 @@ class Result:
     input: str
     predictions: tuple[Prediction, ...]
     frames: tuple[int, ...] | None = None
+    start: float | None = None
+    end: float | None = None
+    """In a timeline, the seconds from the video's first frame that this result is for."""
 
     def to_dict(self) -> dict[str, object]:
         """The line that `predict --format jsonl` prints for this input."""
         frames = {} if self.frames is None else {"frames": list(self.frames)}
-        return {"input": self.input, "predictions": [asdict(entry) for entry in self.predictions], **frames}
+        span = {} if self.start is None else {"start": self.start, "end": self.end}
+        return {"input": self.input, **span, "predictions": [asdict(entry) for entry in self.predictions], **frames}
 
 
 class Predictor:
@@ -52,12 +60,13 @@ class Predictor:
         frontend: str = "auto",
         device: str = "auto",
         precision: str = "auto",
+        limits: Limits | None = None,
     ) -> None:
         opened = Bundle.open(bundle)
         self._manifest = manifest = opened.manifest
         engine = open_runtime(opened, runtime, device, precision)
         self._engine: Runtime | None = engine
-        self._frontend = open_frontend(manifest, frontend, engine.device)
+        self._frontend = open_frontend(manifest, frontend, engine.device, limits or Limits())
         # Twice the lanes: while one worker waits for the engine, another decodes its next input.
         self._workers = 2 * engine.lanes
         self._pool = ThreadPoolExecutor(self._workers, thread_name_prefix="deploykit")
@@ -68,6 +77,7 @@ class Predictor:
         self.device: str = str(engine.device)
         self.precision: str = engine.precision
         self.frontend: str = self._frontend.name
+        self.clip_frames: int | None = manifest.input.frames
 
     def predict(self, input: Source, topk: int = 5) -> Result:
         """Classifies a path, encoded bytes, a PIL image or a uint8 RGB array. Raises InputError for a bad one."""
@@ -83,8 +93,14 @@ class Predictor:
         batch_size = max(self._open_engine().batch_size, self._frontend.batch_size)
         return self._stream(iter(inputs), _checked(topk), batch_size)
 
+    def predict_timeline(self, input: Source, window: float, topk: int = 5) -> Iterator[Result]:
+        """Streams a result for each `window` seconds of a video. Raises InputError where it turns out bad."""
+        if not 0 < window < math.inf:
+            raise UsageError(f"The window must be a number of seconds above 0, not {window}.")
+        return self._timeline(input, window, _checked(topk))
+
     def logits(self, batch: NDArray[Any]) -> Logits:
-        """The network's raw outputs for uint8 NHWC pixels that are already at its input size."""
+        """The network's raw outputs for uint8 images (NHWC) or clips (NTHWC) that are already at its input size."""
         return self._open_engine().run(np.asarray(batch))
 
     def close(self) -> None:
@@ -117,6 +133,16 @@ class Predictor:
             for future in pending:
                 future.cancel()
 
+    def _timeline(self, source: Source, seconds: float, topk: int) -> Iterator[Result]:
+        own = self._frontend  # DALI would take the whole file again for each window
+        reader = CpuFrontEnd(own.spec, own.preprocessing, own.sampling, limits=own.limits)
+        with closing(reader.windows(source, seconds)) as windows:
+            for span, rows, frames in windows:
+                outcome = self._outcome(source, self._open_engine().run(np.stack(rows)), frames, topk)
+                if isinstance(outcome, InputError):
+                    raise outcome
+                yield replace(outcome, start=span.start, end=span.end) if span else outcome
+
     def _classify(self, sources: Sequence[Source], topk: int) -> list[Result | InputError]:
         engine = self._open_engine()
         loaded = self._frontend.load(sources)
@@ -126,15 +152,16 @@ class Predictor:
             for owner, logits in zip(block.owners, engine.run(block.pixels), strict=True):
                 rows.setdefault(owner, []).append(logits)
         for position, own_rows in rows.items():
-            name, stacked = name_of(sources[position]), np.stack(own_rows)
-            if not np.isfinite(stacked).all():
-                outcomes[position] = InputError(name, f"the network's output is not finite in {self.precision}")
-                continue
-            scores = _scores(stacked, self._manifest.score).mean(axis=0)
-            best = np.argsort(-scores, kind="stable")[:topk]
-            predictions = tuple(Prediction(int(index), self.labels[index], float(scores[index])) for index in best)
-            outcomes[position] = Result(name, predictions, loaded.frames.get(position))
+            outcomes[position] = self._outcome(sources[position], np.stack(own_rows), loaded.frames.get(position), topk)
         return [outcomes[position] for position in range(len(sources))]
+
+    def _outcome(self, source: Source, rows: Logits, frames: tuple[int, ...] | None, topk: int) -> Result | InputError:
+        if not np.isfinite(rows).all():
+            return InputError(name_of(source), f"the network's output is not finite in {self.precision}")
+        scores = _scores(rows, self._manifest.score).mean(axis=0)
+        best = np.argsort(-scores, kind="stable")[:topk]
+        predictions = tuple(Prediction(int(index), self.labels[index], float(scores[index])) for index in best)
+        return Result(name_of(source), predictions, frames)
 
 
 def _checked(topk: int) -> int:

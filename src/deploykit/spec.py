@@ -1,5 +1,6 @@
 """Plain validated data that travels in a bundle: what a network takes, and how media becomes that."""
 
+from collections.abc import Callable
 from typing import Annotated, Literal, NamedTuple, Self, TypeAlias
 
 import numpy as np
@@ -9,6 +10,7 @@ from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, PositiveInt, mod
 Pixels: TypeAlias = NDArray[np.uint8]
 Logits: TypeAlias = NDArray[np.float32]
 
+ClipAxes = Literal["cthw", "tchw"]
 Interpolation = Literal["nearest", "bilinear", "bicubic", "lanczos", "box"]
 Layout = Literal["uint8_nhwc", "float_nchw"]
 Precision = Literal["float32", "float16", "int8"]
@@ -33,18 +35,28 @@ class InputSpec(Spec):
     height: PositiveInt
     width: PositiveInt
     channels: Literal[1, 3] = 3
+    frames: PositiveInt | None = None
+    """For a model that sees motion, the length of its clips."""
     layout: Layout = "uint8_nhwc"
     max_batch: PositiveInt = 32
 
     @property
-    def pixel_shape(self) -> tuple[int, int, int]:
-        """The shape of one image as a front end delivers it."""
+    def frame_shape(self) -> tuple[int, int, int]:
         return (self.height, self.width, self.channels)
 
     @property
-    def shape(self) -> tuple[int, int, int]:
-        """The shape of one image as the graphs take it."""
-        return self.pixel_shape if self.layout == "uint8_nhwc" else (self.channels, self.height, self.width)
+    def pixel_shape(self) -> tuple[int, ...]:
+        """The shape of one image or clip as a front end delivers it."""
+        return (self.frames, *self.frame_shape) if self.frames else self.frame_shape
+
+    @property
+    def normalised_shape(self) -> tuple[int, ...]:
+        return (self.channels, *self.pixel_shape[:-1])
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The shape of one image or clip as the graphs take it."""
+        return self.pixel_shape if self.layout == "uint8_nhwc" else self.normalised_shape
 
     @property
     def dtype(self) -> str:
@@ -52,7 +64,7 @@ class InputSpec(Spec):
 
 
 class Window(NamedTuple):
-    """An image's size after the resize, and where the centre crop starts in it."""
+    """An image's size after the resize, and where the crop starts in it."""
 
     height: int
     width: int
@@ -82,8 +94,11 @@ class Preprocessing(Spec):
             raise ValueError(f"mean has {len(self.mean)} values and std has {len(self.std)}")
         return self
 
-    def window(self, height: int, width: int, spec: InputSpec) -> Window:
-        """The geometry for an upright image of this size. Every front end takes it from here."""
+    def window(self, height: int, width: int, spec: InputSpec, place: float = 0.5) -> Window:
+        """The geometry for an upright image of this size. Every front end takes it from here.
+
+        `place` moves the crop from the start (0) to the end (1) of the side that has more to spare.
+        """
         new_height, new_width = self.resize
         if self.keep_ratio:
             to_size = int if self.size_rounding == "floor" else round
@@ -92,25 +107,66 @@ class Preprocessing(Spec):
             else:
                 new_height = to_size(new_width * height / width)
         to_offset = int if self.offset_rounding == "floor" else round
-        top, left = to_offset((new_height - spec.height) / 2), to_offset((new_width - spec.width) / 2)
-        return Window(new_height, new_width, top, left)
+        spare_rows, spare_columns = new_height - spec.height, new_width - spec.width
+        down, across = (place, 0.5) if spare_rows > spare_columns else (0.5, place)
+        return Window(new_height, new_width, to_offset(spare_rows * down), to_offset(spare_columns * across))
 
     def normalise(self, pixels: Pixels) -> NDArray[np.float32]:
-        """RGB uint8 NHWC pixels as the float NCHW batch that the bare network takes."""
+        """RGB uint8 pixels as the float batch that the bare network takes, with the channels second."""
         ordered = pixels[..., ::-1] if self.channel_order == "bgr" else pixels
         scaled = (ordered / np.float32(255) - np.array(self.mean, np.float32)) / np.array(self.std, np.float32)
-        return np.ascontiguousarray(scaled.transpose(0, 3, 1, 2), dtype=np.float32)
+        return np.ascontiguousarray(np.moveaxis(scaled, -1, 1), dtype=np.float32)
 
 
 class Sampling(Spec):
-    """Which frames of a video are classified."""
+    """Which frames of a video are classified. A dense clip is one segment of several frames."""
 
-    segments: PositiveInt = Field(default=8, description="How many equal parts of a video give their middle frame.")
+    segments: PositiveInt = Field(default=8, description="The equal parts that a video is cut into.")
+    frames_per_segment: PositiveInt = Field(default=1, description="How many frames each part gives to a clip.")
+    stride: PositiveInt = Field(default=1, description="The step between the frames of one part.")
+    clips: PositiveInt = Field(default=1, description="How many clips are averaged, spread evenly through the parts.")
+    crops: Literal[1, 3] = Field(default=1, description="The centre crop, or also the two ends of the longer side.")
 
-    def indices(self, frame_count: int) -> tuple[int, ...]:
-        """The middle frame of each equal segment. A video with fewer frames gives each of its frames once."""
-        segments = min(self.segments, frame_count)
-        return tuple((2 * segment + 1) * frame_count // (2 * segments) for segment in range(segments))
+    def over(self, own: "Sampling") -> "Sampling":
+        """`own`, changed by the fields that were given here. A clip's shape is replaced as a whole."""
+        given = self.model_dump(exclude_unset=True)
+        fresh = {"segments": 1, "frames_per_segment": 1} if {"segments", "frames_per_segment"} & set(given) else {}
+        return Sampling(**own.model_dump() | fresh | given)
+
+    @property
+    def frames(self) -> int:
+        """The length of a clip."""
+        return self.segments * self.frames_per_segment
+
+    @property
+    def reach(self) -> int:
+        """From a segment's first frame to its last."""
+        return (self.frames_per_segment - 1) * self.stride
+
+    @property
+    def places(self) -> tuple[float, ...]:
+        return (0.5,) if self.crops == 1 else (0, 0.5, 1)
+
+    def indices(self, frame_count: int, random: Callable[[], float] | None = None) -> tuple[int, ...]:
+        """The frames of each clip in turn. With `random`, of one clip that starts anywhere in each segment.
+
+        A video that is too short repeats frames: evenly between segments, and its last one within a segment.
+        """
+        parts = 2 * self.clips if random is None else 2**32  # whole numbers, so that no rounding moves a frame
+        chosen: list[int] = []
+        for clip in range(self.clips if random is None else 1):
+            for segment in range(self.segments):
+                part = 2 * clip + 1 if random is None else int(random() * parts)
+                room = frame_count - self.reach * self.segments
+                start = (segment * frame_count * parts + part * room) // (self.segments * parts)
+                start = max(0, min(start, frame_count - 1 - self.reach))
+                chosen += [min(index, frame_count - 1) for index in range(start, start + self.reach + 1, self.stride)]
+        return tuple(chosen)
+
+    def indices_for(self, spec: InputSpec, frame_count: int) -> tuple[int, ...]:
+        """An image model has no clip to fill, so it gets each frame once."""
+        indices = self.indices(frame_count)
+        return indices if spec.frames else tuple(sorted(set(indices)))
 
 
 class Classes(Spec):

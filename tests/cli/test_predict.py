@@ -85,3 +85,19 @@ def test_inspect_describes_a_bundle_and_checks_every_hash(cli, int8_bundle, own_
     (own_bundle / "torchscript.pt").write_bytes((own_bundle / "torchscript.pt").read_bytes()[::-1])
     run = cli("inspect")
     assert (run.status, "torchscript.pt does not match its hash" in run.err) == (1, True)
+
+
+def test_window_gives_a_timeline_and_a_bad_video_costs_only_itself(cli, float_bundle, photos, tmp_path):
+    (tmp_path / "cut.mp4").write_bytes(write_video(tmp_path / "a.mp4").read_bytes()[:3000])
+    arguments = ("predict", "cut.mp4", "a.mp4", photos / "00.jpg", "-b", float_bundle, "--window", 1, "--topk", 1)
+    run = cli(*arguments, "--format", "jsonl")
+    cut, *windows, still = map(json.loads, run.out.splitlines())
+    assert (run.status, "truncated" in cut["error"], "start" in still) == (1, True, False)
+    assert [(line["start"], line["end"], line["frames"][0]) for line in windows] == [
+        (0, 1, 1),
+        (1, 2, 26),
+        (2, 2.4, 50),
+    ]
+    rows = csv.DictReader(cli(*arguments, "--format", "csv").out.splitlines())
+    assert [row["end"] for row in rows] == ["", "1.0", "2.0", "2.4", ""]
+    assert cli("predict", "a.mp4", "-b", float_bundle, "--window", 0).status == 2

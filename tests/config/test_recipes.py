@@ -4,7 +4,7 @@ import torch
 
 from deploykit import UsageError
 from deploykit.config.recipes import build_recipe, shipped_recipes
-from deploykit.media.resize import fit
+from deploykit.media.resize import Picture, fit
 from deploykit.models.loading import load_model
 from deploykit.models.network import Network
 from deploykit.models.settings import resolve_input
@@ -118,7 +118,7 @@ transform_ops:
     expected = (image[top : top + 200, left : left + 224] * factor - [0.1, 0.5, 0.9]) / [0.2, 0.3, 0.4]
 
     spec, steps = resolve_input(recipe, load_model(recipe, TinyResNet()))
-    pixels = fit(np.asarray(photo()), steps, spec)[None]
+    pixels = fit(Picture.of(np.asarray(photo())), steps, spec)[None]
     in_graph = Network(torch.nn.Flatten(), spec, steps)(torch.tensor(pixels)).view(1, 3, 200, 224).numpy()
     for ours in (steps.normalise(pixels), in_graph):
         assert np.abs((ours[0].transpose(1, 2, 0) - expected) * [0.2, 0.3, 0.4] / factor).max() < 1.5

@@ -109,6 +109,17 @@ def test_a_video_gives_the_cpu_front_ends_frames(dali, tmp_path, caplog, name, s
     assert ("CPU front end" not in caplog.text) == (dali.device.kind in by_dali)
 
 
+@pytest.mark.parametrize("count", [3, 60])
+def test_dali_gives_the_same_clips_and_crops(device, tmp_path, caplog, count):
+    need("nvidia.dali", "dali")
+    path = write_video(tmp_path / "a.webm", count, "libvpx-vp9", size=(256, 192))
+    settings = SPEC.model_copy(update={"frames": 4}), STEPS, Sampling(segments=4, clips=2, crops=3), device
+    ours, theirs = (np.array(rows_of(kind(*settings).load([path]))[0]) for kind in (DaliFrontEnd, CpuFrontEnd))
+    assert ours.shape == theirs.shape == (6, 4, 96, 96, 3)
+    assert np.abs(ours - theirs).mean(axis=(2, 3, 4)).max() < 3
+    assert "CPU front end" not in caplog.text
+
+
 @pytest.mark.parametrize(
     ("channels", "changes"),
     [(1, {}), (3, {"interpolation": "bilinear", "antialias": False}), (3, {"resize": (96, 120), "keep_ratio": False})],

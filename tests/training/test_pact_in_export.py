@@ -13,11 +13,12 @@ from deploykit.config.schema import Recipe
 from deploykit.config.training import Training
 from deploykit.exporting.quantizing import Quantizing
 from deploykit.quant.widths import widths_of
+from deploykit.training.features import Features
 from deploykit.training.jobs import make_loader, with_defaults
 from deploykit.training.optimizers import make_optimizers
 from deploykit.training.runs import run_pact
 from deploykit.training.start import load_start
-from tests.support import calibrated, tiny_model
+from tests.support import calibrated, leaves, tiny_model
 
 
 @pytest.fixture(scope="module")
@@ -95,3 +96,20 @@ def test_few_bits_are_carried_exactly_in_int8_graphs(tmp_path, photos, bits):
     # OpenVINO skips the rounding before a residual add, so only ONNX Runtime follows the simulation to the bit.
     (check,) = [check for check in manifest.checks if "cpu graph (int8) on onnxruntime" in check.stage]
     assert check.error < 0.02
+
+
+def test_the_feature_loss_is_the_relative_error_and_reaches_only_the_layers_before(student):
+    teacher, x = copy.deepcopy(student), torch.tensor(leaves(4))
+    teacher.use(None)
+    student.use(None)
+    with torch.no_grad():
+        student.layers[0].norm.weight *= 1.5
+        student.layers[0].norm.bias *= 1.5
+    features = Features(student, teacher, r"^stem\.2:relu$")
+    with features.recording():
+        student(x), teacher(x)
+    (loss := features.loss()).backward()
+    assert loss.item() == pytest.approx(0.5**2)
+    assert [layer.weight.grad is not None for layer in student.layers] == [True] + [False] * 6
+    with pytest.raises(deploykit.UsageError, match="matches no activation; the last ones are"):
+        Features(student, teacher, "nothing")

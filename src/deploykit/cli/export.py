@@ -15,7 +15,7 @@ def export(
         str | None,
         Argument(
             help="A timm name, cifar_resnet20, torchvision:NAME, hf:OWNER/NAME, file.py:factory or "
-            "package.module:factory. Default: resnet50.a1_in1k.",
+            "package.module:factory; for video, also tsm: or tsn: before one of these. Default: resnet50.a1_in1k.",
             show_default=False,
         ),
     ] = None,

@@ -83,7 +83,7 @@ def _bundle_rows(manifest: "Manifest") -> Iterator[tuple[str, str]]:
     size = f"{'to cover' if steps.keep_ratio else 'to exactly'} {steps.resize[0]}x{steps.resize[1]}"
     yield "resize", f"{size}, {steps.interpolation}{'' if steps.antialias else ' without antialiasing'}, centre crop"
     yield "normalise", f"{steps.channel_order}, mean {list(steps.mean)}, std {list(steps.std)}"
-    yield "video", f"{manifest.sampling.segments} segments"
+    yield "sampling", ", ".join(f"{name.replace('_', ' ')} {value}" for name, value in manifest.sampling)
     yield "classes", f"{len(manifest.classes.labels)}, scored by {manifest.score}: {some(manifest.classes.labels)}"
     detail = f" for {quantization.target}, data: {quantization.data}, learned: {quantization.learned}"
     yield "quantization", quantization.method + (detail if quantization.data else "")

@@ -35,11 +35,12 @@ class StderrHandler(logging.Handler):
 
 
 class ResultWriter:
-    def __init__(self, format: Format) -> None:
+    def __init__(self, format: Format, timeline: bool = False) -> None:
         self._format = format
+        self._timeline = timeline
         self._csv = csv.writer(sys.stdout, lineterminator="\n")
         if format is Format.csv:
-            self._csv.writerow(["input", "rank", "index", "label", "score", "error"])
+            self._csv.writerow(["input", "rank", "index", "label", "score", "error", *(["start", "end"] * timeline)])
 
     def write(self, outcome: "Result | InputError") -> None:
         if self._format is Format.jsonl:
@@ -49,19 +50,25 @@ class ResultWriter:
         elif isinstance(outcome, InputError):
             print(printable(f"{outcome.input}: error: {outcome.reason}"))
         else:
-            print(printable(outcome.input) + (f" ({len(outcome.frames)} frames)" if outcome.frames else ""))
+            span = "" if outcome.start is None else f", {outcome.start:g} s to {outcome.end:g} s"
+            print(printable(outcome.input) + span + (f" ({len(outcome.frames)} frames)" if outcome.frames else ""))
             for entry in outcome.predictions:
                 print(f"  {entry.score:7.4f}  {printable(entry.label)} [{entry.index}]")
         sys.stdout.flush()
 
     def _write_csv(self, outcome: "Result | InputError") -> None:
         if isinstance(outcome, InputError):
-            self._csv.writerow([_cell(outcome.input), "", "", "", "", _cell(outcome.reason)])
+            self._csv.writerow(
+                [_cell(outcome.input), "", "", "", "", _cell(outcome.reason), *(["", ""] * self._timeline)]
+            )
             return
+        span = [outcome.start, outcome.end] * self._timeline
         for rank, entry in enumerate(outcome.predictions, 1):
-            self._csv.writerow([_cell(outcome.input), rank, entry.index, _cell(entry.label), f"{entry.score:.6g}", ""])
+            self._csv.writerow(
+                [_cell(outcome.input), rank, entry.index, _cell(entry.label), f"{entry.score:.6g}", "", *span]
+            )
 
 
 def _cell(text: str) -> str:
     """A spreadsheet would run a cell that starts like a formula."""
-    return printable(f"'{text}" if text.startswith(("=", "+", "-", "@")) else text)
+    return printable(f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text)

@@ -1,9 +1,9 @@
 """`deploykit predict`."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -20,7 +20,16 @@ from deploykit.cli.options import (
 from deploykit.cli.output import Format, ResultWriter
 from deploykit.errors import BundleError, DeploykitError, InputError
 
+if TYPE_CHECKING:
+    from deploykit.predictor import Predictor, Result
+
 log = logging.getLogger(__name__)
+
+_NO_MOTION = (
+    "This is an image model: for a video it averages object classes over frames and sees no motion. "
+    "For actions, export with --recipe kinetics400-tsm-resnet50."
+)
+_STILL = "This model takes clips, so a photo is classified as a clip in which nothing moves."
 
 
 def predict(
@@ -32,6 +41,9 @@ def predict(
     device: DeviceOption = "auto",
     precision: PrecisionOption = "auto",
     format: Annotated[Format, typer.Option(help="How to print the results.")] = Format.table,
+    window: Annotated[
+        float | None, typer.Option(metavar="SECONDS", help="Give a result for each such stretch of a video.")
+    ] = None,
 ) -> None:
     """Give the best classes for photos and videos.
 
@@ -40,23 +52,33 @@ def predict(
     Example: deploykit predict video.mp4 photos/ --topk 5
     """
     path = named_bundle(bundle) or (LOCAL_BUNDLE if LOCAL_BUNDLE.exists() else _default_bundle())
-    failed = saw_video = False
+    failed = noted = False
     with open_predictor(path, runtime, frontend, device, precision) as predictor:
-        writer = ResultWriter(format)
+        writer = ResultWriter(format, timeline=window is not None)
         empty_folders: list[str] = []
-        for outcome in predictor.predict_many(_files(inputs, empty_folders), topk):
+        files = _files(inputs, empty_folders)
+        for outcome in (
+            predictor.predict_many(files, topk) if window is None else _timelines(predictor, files, window, topk)
+        ):
             if isinstance(outcome, InputError):
                 failed = True
-            elif outcome.frames and not saw_video:
-                saw_video = True
-                log.info(
-                    "This is an image model: for a video it averages object classes over frames and sees no motion. "
-                    "No shipped recipe gives actions."
-                )
+            elif bool(outcome.frames) != bool(predictor.clip_frames) and not noted:
+                noted = True
+                log.info(_NO_MOTION if outcome.frames else _STILL)
             writer.write(outcome)
     if empty_folders:
         raise DeploykitError(f"There are no photos or videos in {', '.join(empty_folders)}.")
     raise typer.Exit(int(failed))
+
+
+def _timelines(
+    predictor: "Predictor", files: Iterable[str | Path], window: float, topk: int
+) -> Iterator["Result | InputError"]:
+    for file in files:
+        try:
+            yield from predictor.predict_timeline(file, window, topk)
+        except InputError as error:
+            yield error
 
 
 def _files(inputs: list[str], empty_folders: list[str]) -> Iterator[str | Path]:

@@ -18,7 +18,7 @@ from deploykit.config.types import (
     Text,
     Texts,
 )
-from deploykit.spec import Interpolation, Layout, Quant, Sampling, Score, Spec, Target
+from deploykit.spec import ClipAxes, Interpolation, Layout, Quant, Sampling, Score, Spec, Target
 
 DEFAULT_MODEL = "resnet50.a1_in1k"
 
@@ -73,6 +73,9 @@ class Recipe(Spec):
     layout: Layout = Field("uint8_nhwc", description="What the graphs take. `float_nchw` is already normalised.")
     max_batch: PositiveInt = Field(32, description="The largest batch of one engine call. Larger ones are split.")
     sampling: Sampling = Field(Sampling(), description="Which frames of a video are classified.")
+    clip_axes: ClipAxes | None = Field(
+        None, description="For a model of your own that takes clips: its axes after the batch, `cthw` or `tchw`."
+    )
     score: Score | None = Field(None, description="What turns logits into scores. Softmax, unless the model says.")
 
     quant: Quant = Field("none", description="How to quantize.")

@@ -58,6 +58,10 @@ class Training(Spec):
         description="A recipe, or its fields, for the teacher. Default: the float model that training starts from.",
     )
     temperature: AboveZero = Field(1, description="Softens both sets of scores in distillation.")
+    features: Pattern | None = Field(
+        None, description="With PACT: also distil the activations whose name matches this regular expression."
+    )
+    feature_weight: NonNegative = Field(100, description="What their relative squared error is multiplied by.")
     label_smoothing: Share = Field(0, description="Share of a label's weight that is spread over all classes.")
     mixup: NonNegative = Field(0, description="Blends pairs of images by a Beta(mixup, mixup) draw. 0 is off.")
 

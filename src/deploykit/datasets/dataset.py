@@ -91,8 +91,8 @@ def _open_arrays(path: Path, classes: Classes | None) -> tuple[Any, list[int] | 
     if "images" not in arrays:
         raise UsageError(f"{path} has no array named 'images'; it has {', '.join(arrays) or 'none'}.")
     images = arrays["images"]
-    if images.dtype != np.uint8 or not (images.ndim == 3 or (images.ndim == 4 and images.shape[3] in (1, 3, 4))):
-        raise UsageError(f"The images of {path} are {images.dtype} of shape {images.shape}; save them as uint8 NHWC.")
+    if images.dtype != np.uint8 or not (images.ndim == 3 or (images.ndim in (4, 5) and images.shape[-1] in (1, 3, 4))):
+        raise UsageError(f"The images of {path} are {images.dtype} of shape {images.shape}; save uint8 NHWC, or NTHWC.")
     if classes is None or "labels" not in arrays:
         return images, None
     labels = np.asarray(arrays["labels"])

@@ -83,8 +83,7 @@ def _build(folder: Path, start: Start, trained: Saved | None) -> None:
     checks, accuracy = check_parity(bundle), None
     if measured_on:
         accuracy = measure_accuracy(bundle, measured_on, recipe.device)
-        # With few bits the probes' limit is wide, so the simulation is also compared on real files.
-        if simulation and quantization.bits and accuracy.top1 is not None:
+        if simulation and accuracy.top1 is not None:
             top1 = simulated_top1(simulation, start, measured_on, on_gpu="cpu" not in RUNTIMES[accuracy.runtime].graphs)
             accuracy = accuracy.model_copy(update={"simulated_top1": top1})
         report_accuracy(accuracy)

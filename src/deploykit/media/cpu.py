@@ -1,6 +1,7 @@
 """The CPU front end. Its decoders and its resizer release the GIL, so threads scale."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Generator, Sequence
+from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
 from PIL import Image
@@ -8,10 +9,15 @@ from PIL import Image
 from deploykit.errors import InputError
 from deploykit.machine import Device
 from deploykit.media.frontend import Block, FrontEnd, Loaded
-from deploykit.media.image import decode_image, from_array, from_pil
-from deploykit.media.resize import fit
-from deploykit.media.source import Source, blaming, holds_image, open_encoded
-from deploykit.spec import Pixels
+from deploykit.media.image import decode_image, from_array, from_pil, read_image
+from deploykit.media.resize import Picture, fit
+from deploykit.media.source import MediaError, Source, blaming, check_limit, holds_image, open_encoded
+from deploykit.spec import Pixels, Preprocessing
+
+if TYPE_CHECKING:
+    from deploykit.media.video import Choose, Span
+
+T = TypeVar("T")
 
 
 class CpuFrontEnd(FrontEnd):
@@ -40,25 +46,67 @@ class CpuFrontEnd(FrontEnd):
             loaded.blocks.append(Block(np.stack(rows), owners))
         return loaded
 
-    def read(
-        self, source: Source, finish: Callable[[Pixels, float], Pixels] | None = None
-    ) -> tuple[list[Pixels], tuple[int, ...] | None]:
-        """One image for a photo; for a video, the sampled frames and their indices.
-
-        `finish` replaces the resize and crop. It gets an upright image and its pixel aspect.
-        """
-        finish = finish or self._fit
+    def read(self, source: Source) -> tuple[list[Pixels], tuple[int, ...] | None]:
+        """The rows that an input gives the network and, for a video, the indices of their frames."""
         with blaming(source):
-            if isinstance(source, np.ndarray):
-                return [finish(from_array(source), 1)], None
-            if isinstance(source, Image.Image):
-                return [finish(from_pil(source), 1)], None
-            with open_encoded(source) as file:
-                if holds_image(file):
-                    return [finish(decode_image(file.read()), 1)], None
-                from deploykit.media.video import read_frames  # PyAV is slow to import
+            if (picture := self.still(source, self.preprocessing)) is not None:
+                image = fit(picture, self.preprocessing, self.spec)
+                return [np.stack([image] * self.spec.frames) if self.spec.frames else image], None
+            frames, indices = self.frames(source, self._choose, self._crops, self.preprocessing)
+            return self._rows(frames), indices
 
-                return read_frames(file, self.sampling, finish)
+    def windows(
+        self, source: Source, seconds: float
+    ) -> Generator[tuple["Span | None", list[Pixels], tuple[int, ...] | None], None, None]:
+        """Like `read`, for each stretch of a video. Anything else has no time, and is read whole."""
+        with blaming(source):
+            if not isinstance(source, np.ndarray | Image.Image):
+                with open_encoded(source) as file:
+                    is_video = not holds_image(file)
+                if is_video:
+                    from deploykit.media.video import Video
 
-    def _fit(self, rgb: Pixels, pixel_aspect: float) -> Pixels:
-        return fit(rgb, self.preprocessing, self.spec, pixel_aspect)
+                    video = Video(source, self.limits, self._crops, self.preprocessing)
+                    for span, frames, indices in video.windows(seconds, self._choose):
+                        yield span, self._rows(frames), indices
+                    return
+        yield None, *self.read(source)
+
+    def still(self, source: Source, reduce_for: Preprocessing | None) -> Picture | None:
+        """None for a video."""
+        if isinstance(source, np.ndarray):
+            return None if source.ndim == 4 else Picture.of(from_array(source))
+        if isinstance(source, Image.Image):
+            check_limit(self.limits, "image_pixels", source.height * source.width)
+            return Picture.of(from_pil(source))
+        with open_encoded(source) as file:
+            return decode_image(read_image(file, self.limits), self.limits, reduce_for) if holds_image(file) else None
+
+    def frames(
+        self, source: Source, choose: "Choose", finish: Callable[[Picture], T], reduce_for: Preprocessing | None
+    ) -> tuple[list[T], tuple[int, ...]]:
+        """The chosen frames of a video, which may be an array with time as its first axis, and their indices."""
+        assert not isinstance(source, Image.Image)
+        if isinstance(source, np.ndarray):
+            if not len(source):
+                raise MediaError("is an array of no frames")
+            indices = tuple(choose(len(source)))
+            return [finish(Picture.of(from_array(source[index]))) for index in indices], indices
+        from deploykit.media.video import Video  # PyAV is slow to import
+
+        return Video(source, self.limits, finish, reduce_for).sample(choose)
+
+    def _choose(self, frame_count: int) -> tuple[int, ...]:
+        return self.sampling.indices_for(self.spec, frame_count)
+
+    def _crops(self, picture: Picture) -> list[Pixels]:
+        # Copied, because a crop without a resize is a view that would keep its whole frame alive.
+        return [fit(picture, self.preprocessing, self.spec, place).copy() for place in self.sampling.places]
+
+    def _rows(self, frames: list[list[Pixels]]) -> list[Pixels]:
+        """For each crop in turn, its clips, or its frames for an image model."""
+        return list(
+            np.stack([image for crop in zip(*frames, strict=True) for image in crop]).reshape(
+                -1, *self.spec.pixel_shape
+            )
+        )

@@ -4,6 +4,7 @@ import io
 import logging
 import threading
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -12,11 +13,13 @@ from PIL import Image
 from deploykit.device_pixels import DevicePixels
 from deploykit.errors import InputError, UnavailableError, first_line
 from deploykit.libraries import import_library
+from deploykit.limits import Limits
 from deploykit.machine import Device, require_gpu
 from deploykit.media.cpu import CpuFrontEnd
 from deploykit.media.dali_jobs import Job, NotForDali, plan
 from deploykit.media.dali_pipeline import FILTERS, define_pipeline, feed
 from deploykit.media.frontend import Block, FrontEnd, Loaded
+from deploykit.media.resize import Picture, fit
 from deploykit.media.source import Source, blaming, name_of
 from deploykit.spec import InputSpec, Pixels, Preprocessing, Sampling
 
@@ -37,12 +40,19 @@ class DaliFrontEnd(FrontEnd):
         if device.kind == "cuda":
             require_gpu(device)
 
-    def __init__(self, spec: InputSpec, preprocessing: Preprocessing, sampling: Sampling, device: Device) -> None:
-        super().__init__(spec, preprocessing, sampling, device)
+    def __init__(
+        self,
+        spec: InputSpec,
+        preprocessing: Preprocessing,
+        sampling: Sampling,
+        device: Device,
+        limits: Limits | None = None,
+    ) -> None:
+        super().__init__(spec, preprocessing, sampling, device, limits)
         if preprocessing.interpolation not in FILTERS:
             raise UnavailableError(f"it has no {preprocessing.interpolation} filter; use --frontend cpu")
         self.batch_size = spec.max_batch
-        self._cpu = CpuFrontEnd(spec, preprocessing, sampling)
+        self._cpu = CpuFrontEnd(spec, preprocessing, sampling, limits=limits)
         self._pipelines: dict[bool, Any] = {}
         self._lock = threading.Lock()
         self._reported: set[str] = set()
@@ -56,7 +66,7 @@ class DaliFrontEnd(FrontEnd):
         for position, source in enumerate(sources):
             try:
                 with blaming(source):
-                    job = plan(source, self.sampling, self.device)
+                    job = plan(source, self)
             except InputError as error:
                 loaded.errors[position] = error
                 continue
@@ -69,7 +79,7 @@ class DaliFrontEnd(FrontEnd):
         for start in range(0, len(photos), self.batch_size):
             self._decode(dict(photos[start : start + self.batch_size]), loaded, rest)
         for position, job in videos.items():
-            self._decode({position: job}, loaded, rest)
+            self._decode_video(position, job, loaded, rest)
         self._decode_on_cpu(sources, rest, loaded)
         return loaded
 
@@ -85,9 +95,17 @@ class DaliFrontEnd(FrontEnd):
             for half in (entries[: len(jobs) // 2], entries[len(jobs) // 2 :]):
                 self._decode(dict(half), loaded, rest)
             return
-        owners = [position for position, job in jobs.items() for _ in job.frames or (0,)]
-        loaded.blocks.append(Block(pixels, owners))
-        loaded.frames |= {position: job.frames for position, job in jobs.items() if job.frames}
+        loaded.blocks.append(Block(pixels, list(jobs)))
+
+    def _decode_video(self, position: int, job: Job, loaded: Loaded, rest: dict[int, str]) -> None:
+        assert job.frames is not None
+        try:
+            crops = [self._run([replace(job, place=place)]) for place in self.sampling.places]
+        except RuntimeError:
+            rest[position] = "DALI failed on it"
+            return
+        loaded.blocks += [Block(pixels, [position] * len(pixels)) for pixels in crops]
+        loaded.frames[position] = job.frames
 
     def _run(self, jobs: Sequence[Job]) -> Pixels | DevicePixels:
         is_video = jobs[0].frames is not None
@@ -98,7 +116,12 @@ class DaliFrontEnd(FrontEnd):
             (output,) = pipeline.run(**feed(jobs, self.spec, self.preprocessing))
             self._pipelines[is_video] = pipeline
         tensor = output.as_tensor()
-        shape = (sum(len(job.frames or (0,)) for job in jobs), *self.spec.pixel_shape)
+        frames = jobs[0].frames
+        shape = (
+            (len(frames) // (self.spec.frames or 1), *self.spec.pixel_shape)
+            if frames
+            else (len(jobs), *self.spec.frame_shape)
+        )
         if np.prod(tensor.shape()) != np.prod(shape):
             raise RuntimeError(f"DALI gave pixels of shape {tensor.shape()}")
 
@@ -125,13 +148,12 @@ class DaliFrontEnd(FrontEnd):
         sample = io.BytesIO()
         bands = (Image.radial_gradient("L"), Image.linear_gradient("L"), Image.linear_gradient("L").rotate(90))
         Image.merge("RGB", bands).resize((320, 240)).save(sample, "JPEG", quality=95)
-        job = plan(sample.getvalue(), self.sampling, self.device)
-        assert isinstance(job, Job)
+        job = Job(sample.getvalue(), 240, 320)
         try:
             pixels = self._run([job])
         except RuntimeError as error:
             raise UnavailableError(f"its pipeline fails ({first_line(error)}); use --frontend cpu") from error
         ours = pixels.to_host() if isinstance(pixels, DevicePixels) else pixels
-        (expected,), _ = self._cpu.read(sample.getvalue())
+        expected = fit(Picture.of(np.asarray(Image.open(sample))), self.preprocessing, self.spec)
         if (difference := np.abs(ours[0].astype(int) - expected).mean()) > _TRIAL_LIMIT:
             raise UnavailableError(f"its pixels are off by {difference:.1f} of 255; use --frontend cpu")

@@ -2,21 +2,21 @@
 
 import os
 from dataclasses import dataclass
-from typing import BinaryIO
 
 import numpy as np
 from PIL import Image
 
-from deploykit.machine import Device
-from deploykit.media.image import open_image, orientation
-from deploykit.media.source import Source, holds_image, open_encoded
-from deploykit.spec import Sampling
+from deploykit.limits import Limits
+from deploykit.media.frontend import FrontEnd
+from deploykit.media.image import open_image, orientation, read_image
+from deploykit.media.source import Encoded, Source, holds_image, open_encoded
 
 _CPU_CODECS = ("vp8", "vp9")
 _GPU_CODECS = (*_CPU_CODECS, "h264", "hevc", "mpeg4", "av1")
 _LARGEST_VIDEO_BYTES = 256 * 2**20  # DALI takes the whole file in memory, where the CPU front end seeks
 _BT601 = (2, 5, 6)  # FFmpeg's numbers for: unspecified, BT.470BG, SMPTE 170M
 _FULL_RANGE = 2
+_LARGEST_IMAGE_PIXELS = 50e6  # DALI decodes a whole batch in full, all at once
 _PNG_BIT_DEPTH_AT = 24
 
 
@@ -26,6 +26,8 @@ class Job:
     height: int
     width: int
     frames: tuple[int, ...] | None = None
+    place: float = 0.5
+    """Of the crop."""
 
 
 @dataclass(frozen=True)
@@ -33,15 +35,21 @@ class NotForDali:
     reason: str
 
 
-def plan(source: Source, sampling: Sampling, device: Device) -> Job | NotForDali:
+def plan(source: Source, frontend: FrontEnd) -> Job | NotForDali:
     if isinstance(source, np.ndarray | Image.Image):
         return NotForDali("it is already decoded")
     with open_encoded(source) as file:
-        return plan_image(file.read()) if holds_image(file) else _plan_video(file, sampling, device)
+        if not holds_image(file):
+            return _plan_video(source, frontend)
+        if frontend.spec.frames:
+            return NotForDali("it is a photo, and the model takes clips")
+        return plan_image(read_image(file, frontend.limits), frontend.limits)
 
 
-def plan_image(data: bytes) -> Job | NotForDali:
-    image = open_image(data)
+def plan_image(data: bytes, limits: Limits) -> Job | NotForDali:
+    image = open_image(data, limits)
+    if image.height * image.width > _LARGEST_IMAGE_PIXELS:
+        return NotForDali("it is too large to decode in a batch")
     is_jpeg = image.format in ("JPEG", "MPO")
     if not is_jpeg and image.format not in ("PNG", "BMP"):
         return NotForDali(f"it is {image.format}")
@@ -60,23 +68,34 @@ def plan_image(data: bytes) -> Job | NotForDali:
     return Job(data, height, width)
 
 
-def _plan_video(file: BinaryIO, sampling: Sampling, device: Device) -> Job | NotForDali:
-    from deploykit.media.video import open_video, read_timeline
+def _plan_video(source: Encoded, frontend: FrontEnd) -> Job | NotForDali:
+    from deploykit.media.container import open_video, turn_of
+    from deploykit.media.timeline import NotSeekableError, read_timeline
+    from deploykit.media.truncation import check_complete
 
-    if file.seek(0, os.SEEK_END) > _LARGEST_VIDEO_BYTES:
-        return NotForDali("it is too large to hold in memory")
-    with open_video(file) as (container, stream):
+    with open_encoded(source) as file:
+        check_complete(file)
+        if file.seek(0, os.SEEK_END) > _LARGEST_VIDEO_BYTES:
+            return NotForDali("it is too large to hold in memory")
+    with open_video(source, frontend.limits) as video:
+        container, stream = video
         codec = stream.codec_context.codec.canonical_name
-        if codec not in (_GPU_CODECS if device.kind == "cuda" else _CPU_CODECS):
-            return NotForDali(f"DALI does not decode {codec} on {device}")
-        timeline = read_timeline(container, stream)
-        if not timeline.exact or timeline.keyframes[0] != timeline.frames[0]:
+        if codec not in (_GPU_CODECS if frontend.device.kind == "cuda" else _CPU_CODECS):
+            return NotForDali(f"DALI does not decode {codec} on {frontend.device}")
+        try:
+            timeline = read_timeline(video, frontend.limits)
+        except NotSeekableError:
             return NotForDali("its frames cannot be counted without decoding")
-        container.seek(timeline.keyframes[0], stream=stream)
+        start = timeline.locate(0)
+        if start.keyframe_pts != start.pts:
+            return NotForDali("it has an edit list")
+        container.seek(start.pts, stream=stream)
         first = next(container.decode(stream))
-        if first.rotation or (stream.sample_aspect_ratio or 1) != 1:
+        if any(turn_of(first)) or (stream.sample_aspect_ratio or 1) != 1:
             return NotForDali("it is rotated, or its pixels are not square")
         if first.format.name != "yuv420p" or first.colorspace not in _BT601 or first.color_range == _FULL_RANGE:
             return NotForDali("DALI would misread its colours")
-    file.seek(0)
-    return Job(file.read(), first.height, first.width, sampling.indices(len(timeline.frames)))
+        if first.height % 2 or first.width % 2:
+            return NotForDali("its height or width is odd")
+    with open_encoded(source) as file:
+        return Job(file.read(), first.height, first.width, frontend.sampling.indices_for(frontend.spec, timeline.count))

@@ -55,7 +55,7 @@ def define_pipeline(spec: InputSpec, preprocessing: Preprocessing, device: Devic
 
 def feed(jobs: Sequence[Job], spec: InputSpec, preprocessing: Preprocessing) -> dict[str, Any]:
     """The pipeline's inputs for one batch, which may be smaller than its largest."""
-    windows = np.array([preprocessing.window(job.height, job.width, spec) for job in jobs])
+    windows = np.array([preprocessing.window(job.height, job.width, spec, job.place) for job in jobs])
     sizes, offsets = windows[:, :2], windows[:, 2:]
     inputs = {
         "encoded": [np.frombuffer(job.data, np.uint8) for job in jobs],

@@ -7,6 +7,7 @@ from typing import ClassVar
 
 from deploykit.device_pixels import DevicePixels
 from deploykit.errors import InputError
+from deploykit.limits import Limits
 from deploykit.machine import CPU, Device
 from deploykit.media.source import Source
 from deploykit.spec import InputSpec, Pixels, Preprocessing, Sampling
@@ -18,7 +19,7 @@ class Block:
 
     pixels: Pixels | DevicePixels
     owners: Sequence[int]
-    """For each row, the position of the input that it came from. A video owns several rows."""
+    """For each row, the position of the input that it came from. A video may own several rows."""
 
 
 @dataclass
@@ -39,7 +40,15 @@ class FrontEnd(ABC):
     def require(cls, device: Device) -> None:
         """Raises UnavailableError, with the remedy, unless this front end can feed the device on this machine."""
 
-    def __init__(self, spec: InputSpec, preprocessing: Preprocessing, sampling: Sampling, device: Device = CPU) -> None:
+    def __init__(
+        self,
+        spec: InputSpec,
+        preprocessing: Preprocessing,
+        sampling: Sampling,
+        device: Device = CPU,
+        limits: Limits | None = None,
+    ) -> None:
+        self.limits = limits or Limits()
         self.spec = spec
         self.preprocessing = preprocessing
         self.sampling = sampling

@@ -1,6 +1,7 @@
-"""Resize and centre crop with SIMD kernels, computing only the pixels that the crop keeps."""
+"""Resize and crop with SIMD kernels, computing only the pixels that the crop keeps."""
 
 import math
+from dataclasses import dataclass
 
 import numpy as np
 from cykooz_resizer import Algorithm, CropBox, FilterType, ImageData, PixelType, ResizeOptions, Resizer
@@ -9,6 +10,8 @@ from PIL import Image
 from deploykit.spec import InputSpec, Pixels, Preprocessing
 
 _WIDEST_KERNEL = 3  # Lanczos reaches this many output pixels to each side
+_REDUCED_FROM_PIXELS = 900_000
+_REDUCTION_MARGIN = 1.5
 _FILTERS = {
     "bilinear": FilterType.bilinear,
     "bicubic": FilterType.catmull_rom,  # Pillow's bicubic: a = -0.5
@@ -17,17 +20,44 @@ _FILTERS = {
 }
 
 
-def fit(rgb: Pixels, preprocessing: Preprocessing, spec: InputSpec, pixel_aspect: float = 1.0) -> Pixels:
-    """An upright RGB image at the network's input size. `pixel_aspect` is a pixel's width over its height."""
+@dataclass(frozen=True)
+class Picture:
+    """Upright RGB. Its own pixels need not be square, nor as many as a viewer shows."""
+
+    rgb: Pixels
+    height: int
+    width: int
+    """As a viewer shows it. The geometry of resize and crop comes from these."""
+    box: tuple[float, float, float, float] | None = None
+    """The top, left, rows and columns of `rgb` that it covers, where a reduced decode has rounded its size up."""
+
+    @classmethod
+    def of(cls, rgb: Pixels) -> "Picture":
+        return cls(rgb, *rgb.shape[:2])
+
+
+def reduction(height: int, width: int, preprocessing: Preprocessing | None) -> float:
+    """By how much a decoder may shrink an image of this size, upright or not, and still leave the resize its say."""
+    if not preprocessing or not preprocessing.antialias or preprocessing.interpolation == "nearest":
+        return 1  # these pick single pixels, which a reduced image no longer has
+    if height * width < _REDUCED_FROM_PIXELS:
+        return 1
+    return max(1, min(height, width) / (_REDUCTION_MARGIN * max(preprocessing.resize)))
+
+
+def fit(picture: Picture, preprocessing: Preprocessing, spec: InputSpec, place: float = 0.5) -> Pixels:
+    """The picture at the network's input size."""
+    rgb = picture.rgb
     if spec.channels == 1:
         rgb = np.asarray(Image.fromarray(rgb).convert("L"))[..., None]
     height, width = rgb.shape[:2]
-    window = preprocessing.window(height, max(1, round(width * pixel_aspect)), spec)
-    if (window.height, window.width) == (height, width):
+    box = picture.box or (0, 0, height, width)
+    window = preprocessing.window(picture.height, picture.width, spec, place)
+    if box == (0, 0, window.height, window.width):
         return rgb[window.top : window.top + spec.height, window.left : window.left + spec.width]
 
-    top, box_height = _source_span(window.top, spec.height, window.height, height)
-    left, box_width = _source_span(window.left, spec.width, window.width, width)
+    top, box_height = _source_span(window.top, spec.height, window.height, *box[::2])
+    left, box_width = _source_span(window.left, spec.width, window.width, *box[1::2])
     # Across first and then down, with 8 bits in between, as Pillow does. In one call the resizer would go down
     # first, and the other rounding is enough to flip close calls.
     reach = math.ceil(_WIDEST_KERNEL * max(1, height / window.height)) + 1
@@ -38,7 +68,7 @@ def fit(rgb: Pixels, preprocessing: Preprocessing, spec: InputSpec, pixel_aspect
     resizer = Resizer()
     resizer.resize(rows, narrowed, _options(CropBox(left, 0, box_width, last - first), preprocessing))
     resizer.resize(narrowed, result, _options(CropBox(0, top - first, spec.width, box_height), preprocessing))
-    return np.frombuffer(result.get_buffer(), np.uint8).reshape(spec.pixel_shape)
+    return np.frombuffer(result.get_buffer(), np.uint8).reshape(spec.frame_shape)
 
 
 def _options(box: CropBox, preprocessing: Preprocessing) -> ResizeOptions:
@@ -53,7 +83,7 @@ def _options(box: CropBox, preprocessing: Preprocessing) -> ResizeOptions:
     return options
 
 
-def _source_span(offset: int, length: int, resized: int, original: int) -> tuple[float, float]:
+def _source_span(offset: int, length: int, resized: int, origin: float, original: float) -> tuple[float, float]:
     """The crop along one axis, in the source's coordinates. Rounding must not carry it past the edge."""
     start, size = offset * original / resized, length * original / resized
-    return start, min(size, original - start - 1e-9) if start else size
+    return origin + start, min(size, original - start - 1e-9) if origin + start else size

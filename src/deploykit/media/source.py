@@ -10,7 +10,8 @@ import numpy as np
 from PIL import Image
 
 from deploykit.errors import InputError, first_line
-from deploykit.filetypes import HEADER_BYTES, is_image
+from deploykit.filetypes import HEADER_BYTES, image_format
+from deploykit.limits import Limits, variable_of
 from deploykit.spec import Pixels
 
 Encoded: TypeAlias = str | os.PathLike[str] | bytes
@@ -19,6 +20,12 @@ Source: TypeAlias = Encoded | Image.Image | Pixels
 
 class MediaError(Exception):
     """Why an input cannot be read. `blaming` adds the input's name."""
+
+
+def check_limit(limits: Limits, name: str, amount: float) -> None:
+    if amount > (limit := getattr(limits, name)):
+        unit = name.rpartition("_")[2]
+        raise MediaError(f"has {amount:,.0f} {unit}, over the limit of {limit:,.0f}; raise {variable_of(name)}")
 
 
 def name_of(source: object) -> str:
@@ -36,6 +43,8 @@ def blaming(source: object) -> Iterator[None]:
         yield
     except MediaError as error:
         raise InputError(name_of(source), str(error)) from error
+    except MemoryError as error:
+        raise InputError(name_of(source), "does not fit in memory") from error
     except Exception as error:
         reason = getattr(error, "strerror", None) or first_line(error)
         raise InputError(name_of(source), f"cannot be read: {reason}") from error
@@ -55,4 +64,4 @@ def holds_image(file: BinaryIO) -> bool:
     file.seek(0)
     if not header:
         raise MediaError("is empty")
-    return is_image(header)
+    return image_format(header) is not None

@@ -1,132 +1,211 @@
-"""Decodes chosen frames of a video: by seeking where that is exact, and from the start otherwise."""
+"""Decodes chosen frames of a video: by seeking where that is exact, and from the start otherwise.
 
-from bisect import bisect_right
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+Either way, frame n is the one that a full decode would give as its n-th.
+"""
+
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
-from typing import BinaryIO
+from itertools import groupby
+from typing import Generic, NamedTuple, TypeVar
 
 import av
-import numpy as np
-from av.container import InputContainer
-from av.stream import Disposition
 
-from deploykit.media.source import MediaError
-from deploykit.spec import Pixels, Sampling
+from deploykit.limits import Limits
+from deploykit.machine import cores
+from deploykit.media.container import Converter, Opened, open_video
+from deploykit.media.resize import Picture
+from deploykit.media.source import Encoded, MediaError, open_encoded
+from deploykit.media.timeline import NotSeekableError, Spot, Timeline, count_packets, read_timeline
+from deploykit.media.truncation import check_complete
+from deploykit.spec import Preprocessing
 
-Fit = Callable[[Pixels, float], Pixels]
-"""Takes an upright frame and its pixel aspect, and gives what is kept of it."""
+T = TypeVar("T")
+Choose = Callable[[int], Sequence[int]]
+"""From a number of frames to the indices that are wanted, in any order and with repeats."""
 
-# Playlists and concat scripts are left out: they make FFmpeg open other files and URLs.
-_OPTIONS = {
-    "format_whitelist": "mov,matroska,avi,mpeg,mpegts,mpegvideo,m4v,flv,asf,ogg,ivf,h264,hevc,yuv4mpegpipe,"
-    "mp3,wav,flac,aac",
-    "protocol_whitelist": "none",
-}
-# Here one packet is one frame and carries its presentation time, so frames can be counted without decoding.
-_SEEKABLE_FORMATS = ("mov", "matroska")
-_SEEKABLE_CODECS = ("h264", "hevc", "vp9", "av1", "mpeg4", "mjpeg", "prores")
+_MOST_DECODERS = 4  # each holds a dozen frames or more
+_NO_FRAME = "is a video with no frame that can be decoded"
+
+
+class Span(NamedTuple):
+    """Seconds from the first frame."""
+
+    start: float
+    end: float
 
 
 @dataclass(frozen=True)
-class Timeline:
-    """Presentation times, in order, of a stream's frames and of those where decoding can start."""
+class Video(Generic[T]):
+    source: Encoded
+    limits: Limits
+    finish: Callable[[Picture], T]
+    """Gives what is kept of a frame, so that no more than one is held at its full size."""
+    reduce_for: Preprocessing | None = None
 
-    frames: list[int]
-    keyframes: list[int]
-    exact: bool
+    def __post_init__(self) -> None:
+        with open_encoded(self.source) as file:
+            check_complete(file)
+
+    def sample(self, choose: Choose) -> tuple[list[T], tuple[int, ...]]:
+        """The chosen frames, and their indices."""
+        with suppress(NotSeekableError), open_video(self.source, self.limits) as video:
+            timeline = read_timeline(video, self.limits)
+            indices = tuple(choose(timeline.count))
+            frames = self._seek_side_by_side(video, _spots(timeline, indices))
+            return [frames[index] for index in indices], indices
+        with open_video(self.source, self.limits) as video:
+            count = count_packets(video, self.limits)
+        for _ in range(2):  # packets are only a guess at the number of frames
+            if not count:
+                break
+            indices = tuple(choose(count))
+            with open_video(self.source, self.limits) as video:
+                reader = _InOrder(video, self._finisher(video))
+                frames = reader.take(indices)
+                decoded = reader.count()
+            if decoded == count:
+                return [frames[index] for index in indices], indices
+            count = decoded
+        raise MediaError("changed while it was read" if count else _NO_FRAME)
+
+    def windows(self, seconds: float, choose: Choose) -> Generator[tuple[Span, list[T], tuple[int, ...]], None, None]:
+        """Samples each stretch of so many seconds by itself. One in which no frame starts is left out."""
+        with ExitStack() as stack:
+
+            def reopen() -> Opened:
+                return stack.enter_context(open_video(self.source, self.limits))
+
+            scout, video = reopen(), reopen()
+            timeline, seeker, in_order = None, _Seeker(video, self._finisher(video)), None
+            with suppress(NotSeekableError):
+                timeline = read_timeline(scout, self.limits)
+            times = _listed_times(scout, timeline) if timeline else _decoded_times(reopen())
+            for span, first, count in _stretches(times, seconds, 1 / float(video.stream.guessed_rate or 25)):
+                indices = tuple(first + index for index in choose(count))
+                if timeline and not in_order:
+                    with suppress(NotSeekableError):
+                        frames = seeker.take(_spots(timeline, indices))
+                        yield span, [frames[index] for index in indices], indices
+                        continue
+                in_order = in_order or _InOrder(video := reopen(), self._finisher(video))
+                if len(frames := in_order.take(indices)) < len(set(indices)):
+                    raise MediaError(f"is damaged after {span.start:g} seconds")
+                yield span, [frames[index] for index in indices], indices
+
+    def _finisher(self, video: Opened) -> Callable[[av.VideoFrame], T]:
+        convert = Converter(video.stream, self.reduce_for)
+        return lambda frame: self.finish(convert(frame))
+
+    def _seek_side_by_side(self, video: Opened, spots: Mapping[int, Spot]) -> dict[int, T]:
+        """Frames that follow different keyframes need nothing of each other, so several decoders share them."""
+        groups = [dict(group) for _, group in groupby(spots.items(), lambda entry: entry[1].keyframe_pts)]
+        helpers = min(cores(), _MOST_DECODERS, len(groups)) - 1
+        # Longest first, and each decoder takes the next when it is free. Threads can share a list's iterator.
+        waiting = iter(sorted(groups, key=lambda group: max(group.values()).keyframe_pts - max(group.values()).pts))
+
+        def work(own: Opened) -> dict[int, T]:
+            if helpers:
+                own.stream.codec_context.thread_count = 1
+            seeker = _Seeker(own, self._finisher(own))
+            return {index: frame for group in waiting for index, frame in seeker.take(group).items()}
+
+        def help_out() -> dict[int, T]:
+            with open_video(self.source, self.limits) as own:
+                return work(own)
+
+        with ThreadPoolExecutor(max(1, helpers)) as pool:
+            futures = [pool.submit(help_out) for _ in range(helpers)]
+            frames = work(video)
+            for future in futures:
+                frames |= future.result()
+        return frames
 
 
-def read_frames(file: BinaryIO, sampling: Sampling, fit: Fit) -> tuple[list[Pixels], tuple[int, ...]]:
-    """The sampled frames, and their indices as a full decode counts them."""
-    with open_video(file) as (container, stream):
-        timeline = read_timeline(container, stream)
-        count = len(timeline.frames)
-        indices = sampling.indices(count)
-        if timeline.exact:
-            wanted = [timeline.frames[index] for index in indices]
-            frames = [fit(*_upright(frame, stream)) for frame in _seek(container, stream, timeline, wanted)]
-            if len(frames) == len(indices):
-                return frames, indices
-    frames, decoded = _decode_all(file, indices, fit)
-    if not decoded:
-        raise MediaError("is a video with no frame that can be decoded")
-    if decoded != count:  # packets were only a guess at the number of frames
-        indices = sampling.indices(decoded)
-        frames, _ = _decode_all(file, indices, fit)
-    return frames, indices
+def _spots(timeline: Timeline, indices: Iterable[int]) -> dict[int, Spot]:
+    return {index: timeline.locate(index) for index in sorted(set(indices))}
 
 
-@contextmanager
-def open_video(file: BinaryIO) -> Iterator[tuple[InputContainer, av.VideoStream]]:
-    file.seek(0)
+class _Seeker(Generic[T]):
+    def __init__(self, video: Opened, finish: Callable[[av.VideoFrame], T]) -> None:
+        self._video, self._finish = video, finish
+        self._decoded: Iterator[av.VideoFrame] = iter(())
+        self._position: int | None = None
+        self._wanted: set[int] = set()
+
+    def take(self, spots: Mapping[int, Spot]) -> dict[int, T]:
+        """`spots` are in order. Raises NotSeekableError if one is not reached."""
+        self._wanted.clear()
+        self._wanted.update(spot.pts for spot in spots.values())
+        frames = {}
+        for index, (keyframe, pts) in spots.items():
+            if self._position is None or not keyframe <= self._position < pts:
+                self._decoded = _decode_from(self._video, keyframe, self._wanted)
+            frame = next((frame for frame in self._decoded if frame.pts is None or frame.pts >= pts), None)
+            if frame is None or frame.pts != pts or frame.is_corrupt:
+                raise NotSeekableError
+            self._position, frames[index] = pts, self._finish(frame)
+        return frames
+
+
+def _decode_from(video: Opened, keyframe_pts: int, wanted: set[int]) -> Iterator[av.VideoFrame]:
+    context = video.stream.codec_context
+    may_skip = context.codec.canonical_name != "av1"  # its decoder reads the setting once, as it opens
+    video.container.seek(keyframe_pts, stream=video.stream)
+    for packet in video.container.demux(video.stream):
+        # A frame that no other refers to need not be decoded, unless it is wanted or a later call may want it.
+        passed_over = may_skip and packet.pts is not None and packet.pts not in wanted and packet.pts < max(wanted)
+        context.skip_frame = "NONREF" if passed_over else "DEFAULT"
+        yield from packet.decode()
+
+
+class _InOrder(Generic[T]):
+    def __init__(self, video: Opened, finish: Callable[[av.VideoFrame], T]) -> None:
+        self._decoded, self._finish, self._next = video.container.decode(video.stream), finish, 0
+
+    def take(self, indices: Iterable[int]) -> dict[int, T]:
+        """Those of the frames that there are. They must lie after the ones taken before."""
+        wanted, frames = set(indices), dict[int, T]()
+        while len(frames) < len(wanted) and (frame := next(self._decoded, None)) is not None:
+            if self._next in wanted:
+                frames[self._next] = self._finish(frame)
+            self._next += 1
+        return frames
+
+    def count(self) -> int:
+        return self._next + sum(1 for _ in self._decoded)
+
+
+def _listed_times(video: Opened, timeline: Timeline) -> Iterator[float]:
     try:
-        container = av.open(file, "r", container_options=dict(_OPTIONS), metadata_errors="replace")
-    except av.FFmpegError as error:
-        raise MediaError("is not a photo or video in a known format, or its header is damaged") from error
-    with container:
-        streams = [stream for stream in container.streams.video if not stream.disposition & Disposition.attached_pic]
-        if not streams:
-            raise MediaError("holds audio only, no video" if container.streams.audio else "holds no video")
-        yield container, streams[0]
+        yield from (
+            float(timeline.locate(index).pts * (video.stream.time_base or 0)) for index in range(timeline.count)
+        )
+    except NotSeekableError:
+        raise MediaError("is damaged: its index does not match its frames") from None
 
 
-def read_timeline(container: InputContainer, stream: av.VideoStream) -> Timeline:
-    """Counts packets, since the frame count in a header is often zero or wrong."""
-    packets = [(p.pts, p.is_keyframe, p.is_discard) for p in container.demux(stream) if p.size]
-    layout = container.format.name.split(",")[0]
-    if layout == "mov" and len(packets) < (listed := sum(entry.size > 0 for entry in stream.index_entries)):
-        raise MediaError(f"is truncated: it holds {len(packets)} of its {listed} frames")
-    keyframes = sorted(pts for pts, is_keyframe, _ in packets if is_keyframe and pts is not None)
-    shown = [pts for pts, _, is_discard in packets if not is_discard]
-    frames = sorted({pts for pts in shown if pts is not None})
-    exact = (
-        layout in _SEEKABLE_FORMATS
-        and stream.codec_context.codec.canonical_name in _SEEKABLE_CODECS
-        and len(frames) == len(shown) > 0
-        and bool(keyframes)
-        and keyframes[0] <= frames[0]
-    )
-    return Timeline(frames if exact else list(range(len(shown))), keyframes, exact)
+def _decoded_times(video: Opened) -> Iterator[float]:
+    """An AVI has no presentation times, and those that FFmpeg makes up for it are out of order."""
+    rate, is_avi = float(video.stream.guessed_rate or 25), video.container.format.name == "avi"
+    for index, frame in enumerate(video.container.decode(video.stream)):
+        ticks = frame.dts if is_avi else frame.pts
+        yield index / rate if ticks is None else float(ticks * (video.stream.time_base or 0))
 
 
-def _seek(
-    container: InputContainer, stream: av.VideoStream, timeline: Timeline, wanted: Sequence[int]
-) -> Iterator[av.VideoFrame]:
-    """The frames with these times. Stops early at one that seeking does not reach."""
-
-    def decode_from(keyframe: int) -> Iterator[av.VideoFrame]:
-        container.seek(keyframe, stream=stream)
-        for packet in container.demux(stream):
-            # A frame that is not wanted and that no other refers to need not be decoded.
-            stream.codec_context.skip_frame = "DEFAULT" if packet.pts in wanted else "NONREF"
-            yield from packet.decode()
-
-    decoded: Iterator[av.VideoFrame] = iter(())
-    position = None
-    for pts in wanted:
-        keyframe = timeline.keyframes[bisect_right(timeline.keyframes, pts) - 1]
-        if position is None or keyframe > position:
-            decoded = decode_from(keyframe)
-        frame = next((frame for frame in decoded if frame.pts is None or frame.pts >= pts), None)
-        if frame is None or frame.pts != pts or frame.is_corrupt:
-            return
-        position = pts
-        yield frame
-
-
-def _decode_all(file: BinaryIO, indices: Sequence[int], fit: Fit) -> tuple[list[Pixels], int]:
-    frames, count = [], 0
-    with open_video(file) as (container, stream):
-        for frame in container.decode(stream):
-            if count in indices:
-                frames.append(fit(*_upright(frame, stream)))
-            count += 1
-    return frames, count
-
-
-def _upright(frame: av.VideoFrame, stream: av.VideoStream) -> tuple[Pixels, float]:
-    rgb = np.asarray(frame.to_ndarray(format="rgb24", threads=1), np.uint8)
-    aspect = float(stream.sample_aspect_ratio or 1)
-    turns = round(frame.rotation / 90) % 4
-    return np.rot90(rgb, turns), 1 / aspect if turns % 2 else aspect
+def _stretches(times: Iterable[float], seconds: float, frame_seconds: float) -> Iterator[tuple[Span, int, int]]:
+    """Each with its first frame and its number of frames."""
+    origin, latest, number, first, index = None, 0.0, 0, 0, -1
+    for index, time in enumerate(times):
+        origin = time if origin is None else origin
+        if index and time - origin <= latest:  # the clock jumped back, as where two recordings are joined
+            origin = time - latest - frame_seconds
+        latest = time - origin
+        if (own := int(latest / seconds + 1e-6)) > number:
+            yield Span(round(number * seconds, 6), round((number + 1) * seconds, 6)), first, index - first
+            number, first = own, index
+    if index < 0:
+        raise MediaError(_NO_FRAME)
+    end = min((number + 1) * seconds, latest + frame_seconds)
+    yield Span(round(number * seconds, 6), round(end, 6)), first, index + 1 - first

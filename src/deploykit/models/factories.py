@@ -7,6 +7,7 @@ import operator
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
 from types import ModuleType
@@ -16,6 +17,7 @@ from torch import nn
 from deploykit.errors import UsageError, did_you_mean
 from deploykit.models.source import Built, Request
 from deploykit.models.timm_models import classes_of, settings_of
+from deploykit.spec import Sampling
 
 
 def build(request: Request) -> Built:
@@ -44,7 +46,10 @@ def build(request: Request) -> Built:
 
 def described(model: nn.Module, weights: str | None) -> Built:
     config = getattr(model, "pretrained_cfg", None) or {}
-    return Built(model, weights, settings_of(config), classes_of(config, getattr(model, "num_classes", None)))
+    built = Built(model, weights, settings_of(config), classes_of(config, getattr(model, "num_classes", None)))
+    if len(size := list(config.get("input_size") or ())) == 4:  # channels, frames, height, width
+        return replace(built, clip_axes="cthw", sampling=Sampling(segments=size[1]))
+    return built
 
 
 @contextmanager

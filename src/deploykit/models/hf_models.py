@@ -1,8 +1,9 @@
-"""Hugging Face image classifiers: `hf:OWNER/NAME`, or `hf:FOLDER` for one that `save_pretrained` wrote."""
+"""Hugging Face image and video classifiers: `hf:OWNER/NAME`, or `hf:FOLDER` for one that `save_pretrained` wrote."""
 
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,10 +12,10 @@ from pydantic import ValidationError
 
 from deploykit.errors import ModelError
 from deploykit.libraries import import_library
-from deploykit.media.resize import fit
+from deploykit.media.resize import Picture, fit
 from deploykit.models.source import Built, Request
 from deploykit.models.timm_models import imagenet_classes
-from deploykit.spec import Classes, InputSpec, Preprocessing, Score
+from deploykit.spec import Classes, InputSpec, Preprocessing, Sampling, Score
 
 log = logging.getLogger(__name__)
 
@@ -31,10 +32,14 @@ def build(request: Request) -> Built:
         if overrides.get("num_labels") == config.num_labels:  # setting it would erase the names
             del overrides["num_labels"]
         config.update(overrides)
-        if type(config) not in transformers.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING:
+        for_video = type(config) in transformers.MODEL_FOR_VIDEO_CLASSIFICATION_MAPPING
+        if not for_video and type(config) not in transformers.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING:
             kind = (config.architectures or [config.model_type])[0]
-            raise ModelError(f"hf:{request.name} is a {kind}; only image classifiers are supported.")
-        auto, random = transformers.AutoModelForImageClassification, frozenset[str]()
+            raise ModelError(f"hf:{request.name} is a {kind}; only image and video classifiers are supported.")
+        auto = (
+            transformers.AutoModelForVideoClassification if for_video else transformers.AutoModelForImageClassification
+        )
+        random = frozenset[str]()
         if request.pretrained:
             module, loading = _cached_first(auto, request.name, config=config, output_loading_info=True)
             random = frozenset(loading["missing_keys"])
@@ -48,7 +53,12 @@ def build(request: Request) -> Built:
     multi_label = config.problem_type == "multi_label_classification" or config.num_labels == 1
     score: Score = "none" if config.problem_type == "regression" else "sigmoid" if multi_label else "softmax"
     weights = f"hf:{request.name}" if request.pretrained else None
-    return Built(module, weights, settings, _classes(config), score, random, _saved_names(module))
+    built = Built(module, weights, settings, _classes(config), score, random, _saved_names(module))
+    if not for_video:
+        return built
+    # A config gives the length of a clip, but not its stride.
+    frames = getattr(config, "num_frames", None) or config.frames_per_clip
+    return replace(built, clip_axes="tchw", sampling=Sampling(segments=frames))
 
 
 def _saved_names(module: Any) -> dict[str, str]:
@@ -106,8 +116,8 @@ def _checked_settings(processor: Any) -> dict[str, Any]:
     try:
         settings = _settings(processor)
         steps = Preprocessing(**settings)
-        spec = InputSpec(height=theirs.shape[2], width=theirs.shape[3])
-        ours = steps.normalise(fit(np.asarray(image), steps, spec)[None])
+        spec = InputSpec(height=theirs.shape[-2], width=theirs.shape[-1])
+        ours = steps.normalise(fit(Picture.of(np.asarray(image)), steps, spec)[None])
         if np.abs(ours - theirs).mean() * 255 * np.mean(steps.std) < _PIXEL_LIMIT:
             return settings | {"input_size": (spec.height, spec.width)}
     except (KeyError, TypeError, ValueError, ValidationError):
@@ -128,6 +138,7 @@ def _settings(processor: Any) -> dict[str, Any]:
     # Our mean and deviation are on a scale of 0 to 1, whatever the processor rescales to.
     unit = 255 * (own["rescale_factor"] if own.get("do_rescale") else 1)
     mean, std = (own["image_mean"], own["image_std"]) if own.get("do_normalize") else (0, 1)
+    mean = np.add(mean, bool(own.get("offset")))  # ViViT's processor subtracts 1 after it rescales
     return {
         "resize": resize,
         "keep_ratio": keep_ratio,

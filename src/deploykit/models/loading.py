@@ -15,10 +15,10 @@ from deploykit.checkpoints.filtering import Outcome, load_checkpoints, tensors_o
 from deploykit.checkpoints.reading import Checkpoint, read_checkpoint
 from deploykit.config.schema import Recipe
 from deploykit.errors import DeploykitError, ModelError, UnavailableError, first_line, some
-from deploykit.models import cifar, factories, hf_models, timm_models, torchvision_models
+from deploykit.models import cifar, factories, hf_models, temporal, timm_models, torchvision_models
 from deploykit.models.blame import offending_line
 from deploykit.models.source import Built, Request
-from deploykit.spec import Classes, Score
+from deploykit.spec import Classes, ClipAxes, Sampling, Score
 
 log = logging.getLogger(__name__)
 
@@ -30,6 +30,8 @@ class Model:
     settings: dict[str, Any]
     classes: Classes | None
     score: Score
+    clip_axes: ClipAxes | None
+    sampling: Sampling
     own_labels: bool = False
     """Whether `classes` came with the loaded weights, and not only with the architecture."""
 
@@ -50,7 +52,7 @@ def load_model(recipe: Recipe, given: nn.Module | None = None) -> Model:
 
     if recipe.checkpoint:
         checkpoints = (read_checkpoint(address, recipe.allow_pickle) for address in recipe.checkpoint)
-    with factories.importable(recipe.model):  # a whole pickled model names its class
+    with factories.importable(backbone_of(recipe.model)):  # a whole pickled model names its class
         outcome = (
             _as_built(built, module, recipe)
             if checkpoints is None
@@ -70,7 +72,26 @@ def load_model(recipe: Recipe, given: nn.Module | None = None) -> Model:
         weights_sha256=_digest(module),
         random_weights=tuple(outcome.unloaded),
     )
-    return Model(module, origin, built.settings, built.classes, built.score)
+    return Model(
+        module,
+        origin,
+        built.settings,
+        built.classes,
+        built.score,
+        recipe.clip_axes or built.clip_axes,
+        recipe.sampling.over(built.sampling),
+    )
+
+
+def backbone_of(model: str) -> str:
+    kind, _, rest = model.partition(":")
+    return rest if kind in temporal.KINDS else model
+
+
+def is_factory(model: str) -> bool:
+    """Whether loading this model runs the user's own code."""
+    backbone = backbone_of(model)
+    return is_factory(backbone) if backbone != model else _source_of(model)[0] is factories.build
 
 
 def _bare(module: nn.Module) -> nn.Module:
@@ -90,6 +111,12 @@ def _as_built(built: Built, module: nn.Module, recipe: Recipe) -> Outcome:
 
 def _from_source(recipe: Recipe) -> tuple[Built, list[Checkpoint] | None]:
     """Pretrained weights that need filtering come back as a checkpoint, beside a model without them."""
+    kind, _, backbone = recipe.model.partition(":")
+    if kind in temporal.KINDS:
+        arguments = dict(recipe.model_args)
+        divisor = arguments.pop("shift_div", 8) if kind == "tsm" else None
+        built, checkpoints = _from_source(recipe.model_copy(update={"model": backbone, "model_args": arguments}))
+        return temporal.over_time(built, kind, recipe.sampling.over(built.sampling).frames, divisor), checkpoints
     build, name = _source_of(recipe.model)
     empty = Request(name, False, recipe.num_classes, recipe.model_args)
     if recipe.checkpoint or not recipe.pretrained or build is cifar.build:

@@ -6,15 +6,19 @@ import torch
 from torch import Tensor, nn
 
 from deploykit.errors import ModelError
-from deploykit.spec import InputSpec, Pixels, Preprocessing
+from deploykit.spec import ClipAxes, InputSpec, Pixels, Preprocessing
 
 
 class Network(nn.Module):
     mean: Tensor
     scale: Tensor
 
-    def __init__(self, model: nn.Module, spec: InputSpec, preprocessing: Preprocessing) -> None:
+    def __init__(
+        self, model: nn.Module, spec: InputSpec, preprocessing: Preprocessing, clip_axes: ClipAxes | None = None
+    ) -> None:
         super().__init__()
+        self.frames = spec.frames
+        self.time_first = clip_axes == "tchw"
         self.model = model
         self.takes_pixels = spec.layout == "uint8_nhwc"
         self.swaps_channels = preprocessing.channel_order == "bgr" and spec.channels == 3
@@ -25,10 +29,14 @@ class Network(nn.Module):
         if pixels.dtype != self.mean.dtype:  # first, because TensorRT allows nothing else on uint8
             pixels = pixels.to(self.mean.dtype)
         if self.takes_pixels:
-            pixels = pixels.permute(0, 3, 1, 2).contiguous()
+            pixels = (pixels.flatten(0, 1) if self.frames else pixels).permute(0, 3, 1, 2).contiguous()
             if self.swaps_channels:
                 pixels = torch.cat([pixels[:, 2:], pixels[:, 1:2], pixels[:, :1]], dim=1)
             pixels = (pixels - self.mean) * self.scale
+            if self.frames:
+                pixels = pixels.reshape(-1, self.frames, *pixels.shape[1:])
+        if self.frames and self.time_first != self.takes_pixels:
+            pixels = pixels.transpose(1, 2).contiguous()
         return logits_of(self.model(pixels))
 
 

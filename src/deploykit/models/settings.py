@@ -48,7 +48,10 @@ def resolve_input(recipe: Recipe, model: Model) -> tuple[InputSpec, Preprocessin
     if preprocessing.resize[0] < height or preprocessing.resize[1] < width:
         raise UsageError(f"A {height}x{width} crop does not fit in a resize to {preprocessing.resize}; raise --resize.")
     channels: Any = len(preprocessing.mean)
-    spec = InputSpec(height=height, width=width, channels=channels, layout=recipe.layout, max_batch=recipe.max_batch)
+    frames = model.sampling.frames if model.clip_axes else None
+    spec = InputSpec(
+        height=height, width=width, channels=channels, frames=frames, layout=recipe.layout, max_batch=recipe.max_batch
+    )
     return spec, preprocessing
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import nn
 
-from deploykit.spec import Classes, Score
+from deploykit.spec import Classes, ClipAxes, Sampling, Score
 
 
 @dataclass(frozen=True)
@@ -33,3 +33,6 @@ class Built:
     """Tensors that its pretrained weights did not cover."""
     saved_names: dict[str, str] = field(default_factory=dict)
     """The keys that its library writes to files in place of the module's own, with the module's for each."""
+    clip_axes: ClipAxes | None = None
+    """None for an image model."""
+    sampling: Sampling = field(default_factory=Sampling)

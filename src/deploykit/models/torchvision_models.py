@@ -1,18 +1,21 @@
 """torchvision's classifiers: `torchvision:NAME`, or `torchvision:NAME.WEIGHTS` for other than the default weights."""
 
+import re
+
 import torchvision
 
 from deploykit.errors import UsageError, did_you_mean
 from deploykit.models.source import Built, Request
 from deploykit.models.timm_models import imagenet_classes
-from deploykit.spec import Classes
+from deploykit.spec import Classes, Sampling
 
 
 def build(request: Request) -> Built:
     name, _, tag = request.name.partition(".")
-    known = torchvision.models.list_models(module=torchvision.models)
+    for_video = torchvision.models.list_models(module=torchvision.models.video)
+    known = torchvision.models.list_models(module=torchvision.models) + for_video
     if name not in known:
-        raise UsageError(f"torchvision has no image classifier {name!r}{did_you_mean(name, known)}.")
+        raise UsageError(f"torchvision has no classifier {name!r}{did_you_mean(name, known)}.")
     choices = torchvision.models.get_model_weights(name).__members__
     if (tag or "DEFAULT") not in choices:
         raise UsageError(f"torchvision's {name} has no weights {tag!r}; it has {', '.join(choices)}.")
@@ -27,11 +30,33 @@ def build(request: Request) -> Built:
 
     transform = weights.transforms()
     settings = {
-        "input_size": (transform.crop_size[0],) * 2,
-        "resize": (transform.resize_size[0],) * 2,
+        "input_size": (transform.crop_size[0], transform.crop_size[-1]),
+        "resize": (transform.resize_size[0], transform.resize_size[-1]),
+        "keep_ratio": len(transform.resize_size) == 1,
         "interpolation": transform.interpolation.value,
         "mean": transform.mean,
         "std": transform.std,
     }
-    classes = Classes(labels=categories, aliases=imagenet_classes().aliases)
-    return Built(module, weights.url if request.pretrained else None, settings, classes)
+    source = weights.url if request.pretrained else None
+    if name in for_video:  # its transform for clips never antialiases
+        sampling = _published_sampling(weights.meta["_docs"])
+        return Built(
+            module,
+            source,
+            settings | {"antialias": False},
+            Classes(labels=categories),
+            clip_axes="cthw",
+            sampling=sampling,
+        )
+    return Built(module, source, settings, Classes(labels=categories, aliases=imagenet_classes().aliases))
+
+
+def kinetics_classes() -> Classes:
+    return Classes(labels=tuple(torchvision.models.video.R3D_18_Weights.KINETICS400_V1.meta["categories"]))
+
+
+def _published_sampling(description: str) -> Sampling:
+    """torchvision states it only in prose, and by frame rate. The stride is for video at 30 frames a second."""
+    stated = {name: float(value) for name, value in re.findall(r"(\w+)=([\d.]+)`", description)}
+    length, stride, clips = stated["clip_len"], 30 / stated["frame_rate"], stated["clips_per_video"]
+    return Sampling(segments=1, frames_per_segment=int(length), stride=round(stride), clips=int(clips))

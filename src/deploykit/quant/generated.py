@@ -7,7 +7,20 @@ from deploykit.spec import InputSpec, Pixels
 
 
 def dead_leaves(spec: InputSpec, seed: int) -> Pixels:
-    """Overlapping ellipses with sizes from a power law, which have the edges and scales of photographs."""
+    """Overlapping ellipses with sizes from a power law, which have the edges and scales of photographs.
+
+    A clip pans across them.
+    """
+    if not spec.frames:
+        return _still(spec, seed)
+    margin = max(spec.height, spec.width) // 4
+    scene = _still(InputSpec(height=spec.height + margin, width=spec.width + margin, channels=spec.channels), seed)
+    start, end = np.random.default_rng(seed).integers(0, margin + 1, (2, 2))
+    path = np.linspace(start, end, spec.frames).round().astype(int)
+    return np.stack([scene[top : top + spec.height, left : left + spec.width] for top, left in path])
+
+
+def _still(spec: InputSpec, seed: int) -> Pixels:
     random = np.random.default_rng(seed)
     width, height = 2 * spec.width, 2 * spec.height  # drawn large and reduced, for soft edges
     side = max(width, height)

@@ -39,7 +39,7 @@ def place(module: fx.GraphModule, input_bits: Mapping[str, int]) -> None:
     edges = _edges(module, nodes)
     non_negative = _non_negative(nodes)
     names = Names()
-    selects_from = {node: node.all_input_nodes[0] for node in nodes if op_of(node) in _SELECTING}
+    selects_from = {node: node.all_input_nodes[0] for node in nodes if op_of(node) in _SELECTING} | _reshuffled(nodes)
     keys: dict[fx.Node, str] = {}
     quantizers: dict[tuple[str, int], Quantizer] = {}
     for node in nodes:
@@ -61,6 +61,32 @@ def place(module: fx.GraphModule, input_bits: Mapping[str, int]) -> None:
             if layer:
                 layer.input_scale = quantizer.scale
     module.recompile()
+
+
+def _reshuffled(nodes: list[fx.Node]) -> dict[fx.Node, fx.Node]:
+    """The tensors that are joined from pieces of one other, as by a temporal shift, each with that other."""
+    origins: dict[fx.Node, fx.Node] = {}
+    joined: set[fx.Node] = set()
+    for node in nodes:
+        tensors = _tensor_inputs(node)
+        sources = {origins.get(source, source) for source in tensors}
+        if len(sources) == 1 and (
+            op_of(node) in (aten.reshape, aten.flatten, aten.slice, aten.cat) or _pads_with_zeros(node)
+        ):
+            origins[node] = sources.pop()
+            if op_of(node) is aten.cat or joined.intersection(tensors):
+                joined.add(node)
+    return {node: origins[node] for node in joined}
+
+
+def _tensor_inputs(node: fx.Node) -> list[fx.Node]:
+    return [source for source in node.all_input_nodes if not isinstance(source.meta.get("val"), torch.SymInt)]
+
+
+def _pads_with_zeros(node: fx.Node) -> bool:
+    return op_of(node) in (aten.pad, aten.constant_pad_nd) and all(
+        value in ("constant", 0, None) for value in node.args[2:]
+    )
 
 
 def _edges(module: fx.GraphModule, nodes: list[fx.Node]) -> dict[fx.Node, dict[fx.Node, tuple[Target, ...]]]:
@@ -125,13 +151,9 @@ def _non_negative(nodes: list[fx.Node]) -> set[fx.Node]:
     """Known from the operators, never guessed from data: other data might go below zero."""
     found: set[fx.Node] = set()
     for node in nodes:
-        tensors = [source for source in node.all_input_nodes if not isinstance(source.meta.get("val"), torch.SymInt)]
-        op = op_of(node)
+        tensors, op = _tensor_inputs(node), op_of(node)
         combines = op in (aten.add, aten.mul) and len(tensors) == 2 and not node.kwargs
-        pads_with_zeros = op in (aten.pad, aten.constant_pad_nd) and all(
-            value in ("constant", 0, None) for value in node.args[2:]
-        )
-        keeps_sign = op in _SIGN_KEEPING or combines or pads_with_zeros
+        keeps_sign = op in _SIGN_KEEPING or combines or _pads_with_zeros(node)
         if _is_relu(node) or op in (aten.sigmoid, aten.hardsigmoid) or (keeps_sign and found.issuperset(tensors)):
             found.add(node)
     return found

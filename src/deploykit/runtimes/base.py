@@ -1,6 +1,7 @@
 """What every runtime shares: input checks, and splitting a batch that is too large."""
 
 from abc import ABC, abstractmethod
+from math import prod
 from typing import ClassVar
 
 import numpy as np
@@ -31,7 +32,7 @@ class Runtime(ABC):
         self.precision = bundle.manifest.graphs[graph].precision
         self.device = device
         spec = bundle.manifest.input
-        on_cpu = max(1, _PIXELS_PER_CPU_CALL // (spec.height * spec.width))
+        on_cpu = max(1, _PIXELS_PER_CPU_CALL // prod(spec.pixel_shape[:-1]))
         self.batch_size = min(spec.max_batch, on_cpu) if device.kind == "cpu" else spec.max_batch
         """How many images to give each call for the best throughput."""
         self.lanes = cores()

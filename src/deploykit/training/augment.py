@@ -1,4 +1,7 @@
-"""The steps of `train.augment` with torchvision's operations, on uint8 CHW tensors and torch's random generator."""
+"""The steps of `train.augment` with torchvision's operations, on torch's random generator.
+
+They take uint8 CHW images, or TCHW clips whose frames all get the same change.
+"""
 
 import math
 from collections.abc import Callable, Sequence
@@ -52,7 +55,7 @@ def _transform(step: object, spec: InputSpec, preprocessing: Preprocessing) -> T
         case steps.PadCrop():
             transform = partial(_pad_crop, padding=step.padding)
         case steps.Flip():
-            axes = {"horizontal": [2], "vertical": [1], "both": [1, 2]}[step.axes]
+            axes = {"horizontal": [-1], "vertical": [-2], "both": [-2, -1]}[step.axes]
             return lambda image: image.flip(axes) if _uniform() < step.p else image
         case steps.ColorJitter():
             transform = v2.ColorJitter(step.brightness, step.contrast, step.saturation, step.hue)
@@ -80,7 +83,7 @@ def _below(count: int) -> int:
 
 def _efficientnet_box(image: Tensor, step: steps.EfficientNetCrop, spec: InputSpec) -> tuple[int, int, int, int]:
     """Draws the aspect and then the height evenly, as TensorFlow does. Failing that, a centre crop with a margin."""
-    height, width = image.shape[1:]
+    height, width = image.shape[-2:]
     area = height * width
     for _ in range(_CROP_ATTEMPTS):
         aspect = _uniform(*step.ratio)
@@ -95,20 +98,22 @@ def _efficientnet_box(image: Tensor, step: steps.EfficientNetCrop, spec: InputSp
 
 def _pad_crop(image: Tensor, padding: int) -> Tensor:
     top, left = _below(2 * padding + 1) - padding, _below(2 * padding + 1) - padding
-    cropped: Tensor = functional.crop_image(image, top, left, *image.shape[1:])  # pads with black
+    cropped: Tensor = functional.crop_image(image, top, left, *image.shape[-2:])  # pads with black
     return cropped
 
 
 def _lighting(image: Tensor, std: float) -> Tensor:
     shift = 255 * torch.tensor(COLOUR_AXES) @ (std * torch.randn(3) * torch.tensor(COLOUR_SPREADS))
-    return (image + (shift if len(image) == 3 else shift.mean()).view(-1, 1, 1)).round().clamp(0, 255).to(torch.uint8)
+    return (
+        (image + (shift if image.shape[-3] == 3 else shift.mean()).view(-1, 1, 1)).round().clamp(0, 255).to(torch.uint8)
+    )
 
 
 def _cutout(image: Tensor, size: int, fill: list[int]) -> Tensor:
     """The square's centre is anywhere in the image, so it may hang over the edge (DeVries and Taylor 2017)."""
-    top, left = (_below(side) - size // 2 for side in image.shape[1:])
+    top, left = (_below(side) - size // 2 for side in image.shape[-2:])
     image = image.clone()
-    image[:, max(0, top) : top + size, max(0, left) : left + size] = image.new_tensor(fill).view(-1, 1, 1)
+    image[..., max(0, top) : top + size, max(0, left) : left + size] = image.new_tensor(fill).view(-1, 1, 1)
     return image
 
 
@@ -121,7 +126,7 @@ def _policy(image: Tensor, policy: steps.Policy, fill: list[int]) -> Tensor:
 
 def _operate(image: Tensor, operation: str, magnitude: float, fill: list[int]) -> Tensor:
     """A magnitude runs over each operation's range as in Fast AutoAugment: 0.5 is the middle of a signed one."""
-    height, width = image.shape[1:]
+    height, width = image.shape[-2:]
     sign = 1 if _uniform() < 0.5 else -1
     signed, factor = sign * (2 * magnitude - 1), 0.1 + 1.8 * magnitude
     shear = math.degrees(math.atan(0.3 * signed))

@@ -12,10 +12,12 @@ from torch.utils.dlpack import from_dlpack
 
 from deploykit.config import augmentation as steps
 from deploykit.errors import InputError, UsageError, explaining
+from deploykit.limits import Limits
 from deploykit.machine import Device, cores
 from deploykit.media.dali import DaliFrontEnd
 from deploykit.media.dali_jobs import Job, plan_image
 from deploykit.media.dali_pipeline import FILTERS
+from deploykit.media.image import read_image
 from deploykit.media.source import blaming, holds_image
 from deploykit.spec import Pixels
 from deploykit.training.augment import COLOUR_AXES, COLOUR_SPREADS, mean_colour
@@ -34,6 +36,8 @@ class DaliLoader(Loader):
         names = [step.name for step in self.steps if step.name in lacking]
         if self._crops and frontend.preprocessing.interpolation not in FILTERS:
             names.append(f"the {frontend.preprocessing.interpolation} filter")
+        if frontend.spec.frames:
+            names.append("clips")
         if names:
             raise UsageError(f"The DALI loader lacks {' and '.join(names)} for this model; use train.loader: torch.")
         with explaining("The DALI loader cannot run"):
@@ -57,7 +61,7 @@ class DaliLoader(Loader):
         """DALI decodes the photos that it will crop. The rest is decoded here, and passed on uncompressed."""
         if self._crops:
             sources, labels = zip(*map(self.entry, indices.tolist()), strict=True)
-            jobs = [job for source in sources if (job := _as_job(source))]
+            jobs = [job for source in sources if (job := _as_job(source, self.reader.frontend.limits))]
             if len(jobs) == len(sources):
                 return [job.data for job in jobs], torch.tensor(labels)
         images, kept_labels = self.samples(indices, seed)
@@ -138,12 +142,12 @@ class DaliLoader(Loader):
         return rand_augment.rand_augment(images, step.operations, step.magnitude, shape=size, fill_value=grey)
 
 
-def _as_job(source: Path | Pixels) -> Job | None:
+def _as_job(source: Path | Pixels, limits: Limits) -> Job | None:
     if not isinstance(source, Path):
         return None
     try:
         with blaming(source), source.open("rb") as file:
-            job = plan_image(file.read()) if holds_image(file) else None
+            job = plan_image(read_image(file, limits), limits) if holds_image(file) else None
     except InputError:
         return None
     return job if isinstance(job, Job) else None

@@ -63,7 +63,8 @@ def generated_data(recipe: Recipe, spec: InputSpec, preprocessing: Preprocessing
     held = recipe.calibration.held_out
     count = held + max(recipe.calibration.generated_images, _GENERATED_FOR_TRAINING)
     height, width = preprocessing.resize  # so that the front end only crops them
-    store = _Generated(spec.model_copy(update={"height": height, "width": width}), recipe.seed)
+    frames = spec.frames and recipe.sampling.segments * (recipe.sampling.reach + 1)
+    store = _Generated(spec.model_copy(update={"height": height, "width": width, "frames": frames}), recipe.seed)
     data = Dataset(Path("generated images"), store, range(count), None)
     return TrainingData(data.subset(range(held, count)), data.subset(range(held)), generated=True)
 

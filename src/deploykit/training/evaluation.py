@@ -28,7 +28,14 @@ class Scores:
 
 @torch.no_grad()
 def evaluate(
-    student: nn.Module, teacher: nn.Module | None, data: Dataset, reader: Reader, score: Score, world: World, rows: int
+    student: nn.Module,
+    teacher: nn.Module | None,
+    data: Dataset,
+    reader: Reader,
+    score: Score,
+    world: World,
+    rows: int,
+    temperature: float = 1,
 ) -> Scores:
     """Shards are not padded to equal length, so nothing is counted twice. A video's frames are averaged."""
     own = data.subset(range(world.rank, len(data), world.size))
@@ -44,7 +51,7 @@ def evaluate(
         logits, lengths = student(images), [len(frames) for frames in clips.values()]
         wanted = torch.tensor([labels[at] if labels else 0 for at in clips], device=world.device)
         if teacher:
-            losses = distillation(logits, teacher(images), score)
+            losses = distillation(logits, teacher(images), score, temperature)
         else:
             losses = supervision(logits, wanted.repeat_interleave(wanted.new_tensor(lengths)), score)
         loss += sum(float(part.mean()) for part in losses.split(lengths))

@@ -20,6 +20,7 @@ from deploykit.spec import InputSpec, Preprocessing
 from deploykit.training.dali_loader import DaliLoader
 from deploykit.training.data import TrainingData
 from deploykit.training.evaluation import evaluate
+from deploykit.training.features import Features
 from deploykit.training.loaders import Loader, Reader, TorchLoader
 from deploykit.training.loop import Job
 from deploykit.training.samplers import Sampler
@@ -48,8 +49,8 @@ class FromNormalised(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         if self.wants_pixels:
-            images = images.permute(0, 2, 3, 1) * self.std + self.mean
-            images = images.flip(3) if self.is_bgr else images
+            images = images.movedim(1, -1) * self.std + self.mean
+            images = images.flip(-1) if self.is_bgr else images
         logits: Tensor = self.network(images)
         return logits
 
@@ -110,16 +111,23 @@ def make_job(
             _named_teacher(recipe, spec, preprocessing) if named else FromNormalised(own_teacher(), spec, preprocessing)
         )
         teacher.to(world.device).eval().requires_grad_(False)
-        blank = torch.zeros(2, spec.channels, spec.height, spec.width, device=world.device)
+        blank = torch.zeros(2, *spec.normalised_shape, device=world.device)
         with torch.no_grad():
             if (theirs := teacher(blank).shape[1]) != (ours := adapted.eval()(blank).shape[1]):
                 raise UsageError(f"The teacher has {theirs} classes and the student {ours}; they must have the same.")
     elif data.held_out.all_labels is None:
         raise UsageError(f"{data.held_out.path} has no labels to evaluate on.")
+    features = None
+    if recipe.train.features:
+        if recipe.quant != "pact" or teacher is None or recipe.train.teacher is not None:
+            raise UsageError("train.features needs PACT that is distilled from the model's own float weights.")
+        features = Features(adapted, teacher, recipe.train.features)
     score = recipe.score or "softmax"
-    rows = max(recipe.train.batch_size, 8)
-    scores = partial(evaluate, adapted, teacher, data.held_out, loader.reader, score, world, rows)
-    return Job(adapted, teacher, loader, scores, recipe.train, score, world, by_top1)
+    rows = max(recipe.train.batch_size, 8 // (spec.frames or 1))
+    scores = partial(
+        evaluate, adapted, teacher, data.held_out, loader.reader, score, world, rows, recipe.train.temperature
+    )
+    return Job(adapted, teacher, loader, scores, recipe.train, score, world, by_top1, features)
 
 
 def _named_teacher(recipe: Recipe, spec: InputSpec, preprocessing: Preprocessing) -> nn.Module:
@@ -132,4 +140,4 @@ def _named_teacher(recipe: Recipe, spec: InputSpec, preprocessing: Preprocessing
     if own_spec.pixel_shape != spec.pixel_shape:
         shapes = f"The teacher takes {own_spec.pixel_shape} and the student {spec.pixel_shape}"
         raise UsageError(f"{shapes}; set the teacher's input_size.")
-    return FromNormalised(Network(model.module, own_spec, own_steps), own_spec, preprocessing)
+    return FromNormalised(Network(model.module, own_spec, own_steps, model.clip_axes), own_spec, preprocessing)

@@ -4,12 +4,13 @@ import logging
 import os
 import signal
 from abc import ABC, abstractmethod
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -21,6 +22,8 @@ from deploykit.config.augmentation import Step
 from deploykit.datasets.dataset import Dataset
 from deploykit.errors import DeploykitError, InputError
 from deploykit.media.cpu import CpuFrontEnd
+from deploykit.media.resize import Picture, fit
+from deploykit.media.source import blaming
 from deploykit.models.network import graph_input
 from deploykit.spec import Pixels
 from deploykit.training.augment import build_transform
@@ -28,10 +31,12 @@ from deploykit.training.samplers import Indices, Sampler
 
 log = logging.getLogger(__name__)
 
+T = TypeVar("T")
+
 
 class Batch(NamedTuple):
     images: Tensor
-    """Normalised NCHW, channels last in memory."""
+    """Normalised NCHW or NCTHW, channels last in memory."""
     labels: Tensor
     """-1 where there is none."""
 
@@ -59,27 +64,57 @@ class Reader:
         self.frontend = frontend
         self._reported: set[str] = set()
 
-    def read(self, source: Path | Pixels, whole: bool = False) -> list[Pixels]:
-        """A photo's pixels or a video's sampled frames: at the input size, or `whole`. Empty if it cannot be read."""
-        try:
-            return self.frontend.read(source, self._whole if whole else None)[0]
-        except InputError as error:
-            if str(error) not in self._reported:
-                self._reported.add(str(error))
-                log.warning("Left out %s.", error)
-            return []
+    def read(self, source: Path | Pixels) -> list[Pixels]:
+        """The rows that a prediction would average. Empty if it cannot be read."""
+        return self._leaving_out(lambda: self.frontend.read(source)[0]) or []
+
+    def draw(self, source: Path | Pixels, seed: int, whole: bool) -> Pixels | None:
+        """One image or clip, from a random place in a video: at the input size, or `whole`."""
+        return self._leaving_out(partial(self._draw, source, seed, whole))
 
     def in_order(self, data: Dataset, batch_size: int) -> Iterator[Tensor]:
-        """Each image once, unaugmented and as a graph takes it."""
-        images, found = (image for source in data for image in self.read(source)), False
+        """Each image or clip once, unaugmented and as a graph takes it."""
+        images, found = (image for source in data for image in self._middle(source)), False
         while batch := list(islice(images, batch_size)):
             found = True
             yield graph_input(np.stack(batch), self.frontend.spec, self.frontend.preprocessing)
         if not found:
             raise DeploykitError(f"None of the {len(data)} inputs taken from {data.path} can be read.")
 
-    def _whole(self, rgb: Pixels, pixel_aspect: float) -> Pixels:
-        image = Image.fromarray(rgb).resize((max(1, round(rgb.shape[1] * pixel_aspect)), rgb.shape[0]))
+    def _middle(self, source: Path | Pixels) -> list[Pixels]:
+        own = self.frontend
+        single = CpuFrontEnd(own.spec, own.preprocessing, own.sampling.model_copy(update={"clips": 1, "crops": 1}))
+        return self._leaving_out(lambda: single.read(source)[0]) or []
+
+    def _leaving_out(self, read: Callable[[], T]) -> T | None:
+        try:
+            return read()
+        except InputError as error:
+            if str(error) not in self._reported:
+                self._reported.add(str(error))
+                log.warning("Left out %s.", error)
+            return None
+
+    def _draw(self, source: Path | Pixels, seed: int, whole: bool) -> Pixels:
+        frontend, length = self.frontend, self.frontend.spec.frames
+
+        def choose(count: int) -> Sequence[int]:
+            random = np.random.default_rng(seed)
+            return frontend.sampling.indices(count, random.random) if length else [int(random.integers(count))]
+
+        def finish(picture: Picture) -> Pixels:
+            return self._whole(picture) if whole else fit(picture, frontend.preprocessing, frontend.spec)
+
+        reduce_for = None if whole else frontend.preprocessing  # a small crop needs every pixel
+        with blaming(source):
+            if (picture := frontend.still(source, reduce_for)) is not None:
+                frames = [finish(picture)] * (length or 1)
+            else:
+                frames, _ = frontend.frames(source, choose, finish, reduce_for)
+            return np.stack(frames) if length else frames[0]
+
+    def _whole(self, picture: Picture) -> Pixels:
+        image = Image.fromarray(picture.rgb).resize((picture.width, picture.height))
         return np.asarray(image.convert("L"))[..., None] if self.frontend.spec.channels == 1 else np.asarray(image)
 
 
@@ -97,13 +132,13 @@ class Loader(ABC):
         """The batches of an epoch from its step `start` on, exactly as an unbroken pass would give them."""
 
     def samples(self, indices: Indices, step_seed: int) -> tuple[list[Pixels], Tensor]:
-        """Decoded and not yet augmented, with labels. A video gives one of its sampled frames."""
+        """Decoded and not yet augmented, with labels."""
         images, labels = [], []
         whole = bool(self.steps) and self.steps[0].resizes
         for index in indices.tolist():
             source, label = self.entry(index)
-            if frames := self.reader.read(source, whole):
-                images.append(frames[(step_seed + index) % len(frames)])
+            if (image := self.reader.draw(source, step_seed + index, whole)) is not None:
+                images.append(image)
                 labels.append(label)
         if not images:
             raise DeploykitError(f"No input of a whole batch from {self.datasets[0].path} can be read.")
@@ -141,9 +176,9 @@ class TorchLoader(Loader):
         images, labels = self.samples(indices, seed)
         transform = build_transform(self.steps, frontend.spec, frontend.preprocessing)
         with seeded(seed):
-            augmented = torch.stack([transform(torch.tensor(image.copy()).permute(2, 0, 1)) for image in images])
-        normalised = torch.from_numpy(frontend.preprocessing.normalise(augmented.permute(0, 2, 3, 1).numpy()))
-        return Batch(normalised.contiguous(memory_format=torch.channels_last), labels)
+            augmented = torch.stack([transform(torch.tensor(image.copy()).movedim(-1, -3)) for image in images])
+        normalised = torch.from_numpy(frontend.preprocessing.normalise(augmented.movedim(-3, -1).numpy()))
+        return Batch(normalised.movedim(1, -1).contiguous().movedim(-1, 1), labels)
 
 
 def _leave_signals_to_the_trainer(_: int) -> None:

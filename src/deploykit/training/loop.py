@@ -5,7 +5,7 @@ import math
 import signal
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, nullcontext
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any
@@ -19,6 +19,7 @@ from deploykit.quant.layer import Norm
 from deploykit.quant.pact import Quantizer
 from deploykit.spec import Score
 from deploykit.training.evaluation import Scores
+from deploykit.training.features import Features
 from deploykit.training.loaders import Batch, Loader, seeded
 from deploykit.training.losses import distillation, supervision
 from deploykit.training.monitor import Monitor
@@ -48,6 +49,7 @@ class Job:
     world: World
     by_top1: bool
     """Whether the best state is the one of highest top-1, and not of least loss."""
+    features: Features | None = None
     save: Callable[[str, dict[str, Any] | None], None] | None = None
     """Stores the student as `best` or `last`, the latter with the loop's progress."""
 
@@ -122,12 +124,13 @@ class Trainer:
         if blend < 1:
             images = torch.lerp(images.roll(1, 0), images, blend)
         precision = torch.float16 if settings.amp == "float16" else torch.bfloat16
-        with torch.autocast(job.world.device.type, precision, enabled=settings.amp != "none"):
+        recording = job.features.recording() if job.features else nullcontext()
+        with torch.autocast(job.world.device.type, precision, enabled=settings.amp != "none"), recording:
             logits = self._parallel(images).float()
             with torch.no_grad():
                 wanted = job.teacher(images).float() if job.teacher else None
         taught = settings.distill or 0
-        loss: Tensor = logits.new_zeros(())
+        loss: Tensor = settings.feature_weight * job.features.loss() if job.features else logits.new_zeros(())
         if wanted is not None:
             loss = loss + taught * distillation(logits, wanted, job.score, settings.temperature).mean()
         for own, weight in ((labels, blend), (labels.roll(1), 1 - blend)):

@@ -56,7 +56,9 @@ def _train(recipe: Recipe, resume: bool, world: World) -> Path:
     # Float training is what fills a new head, so there a tensor that does not fit is dropped with a notice.
     lenient = {} if pact else {"drop_mismatched": True, "allow_random_weights": True}
     start = load_start(recipe.model_copy(update=lenient), trained=trained.header if trained else None)
-    start = replace(start, recipe=recipe.model_copy(update={"score": start.recipe.score}))
+    start = replace(
+        start, recipe=recipe.model_copy(update={"score": start.recipe.score, "sampling": start.recipe.sampling})
+    )
     data = training_data(recipe, start.classes, open_dataset(recipe.val, start.classes) if recipe.val else None)
     if data is None:
         raise UsageError("There is nothing to train on; set `data` in the recipe, or pass --data.")

@@ -38,7 +38,7 @@ _HEADROOM = {"files": 1.5, "generated": 2.5}
 @dataclass(frozen=True)
 class Start:
     recipe: Recipe
-    """With the model's own `score`, where it gave none."""
+    """With the model's own `score` and `sampling`, where it gave none."""
     network: Network
     origin: Origin
     spec: InputSpec
@@ -59,10 +59,10 @@ def load_start(recipe: Recipe, module: nn.Module | None = None, trained: Header 
         own = trained.preprocessing.model_dump() | {"input_size": (trained.input.height, trained.input.width)}
         model = model.with_settings(own, trained.classes)
     spec, preprocessing = resolve_input(recipe, model)
-    network = Network(model.module, spec, preprocessing).eval()
+    network = Network(model.module, spec, preprocessing, model.clip_axes).eval()
     classes = resolve_classes(recipe, model, _count_outputs(network, spec))
-    reader = Reader(CpuFrontEnd(spec, preprocessing, recipe.sampling))
-    scored = recipe.model_copy(update={"score": recipe.score or model.score})
+    reader = Reader(CpuFrontEnd(spec, preprocessing, model.sampling))
+    scored = recipe.model_copy(update={"score": recipe.score or model.score, "sampling": model.sampling})
     return Start(scored, network, model.origin, spec, preprocessing, classes, reader)
 
 
@@ -74,7 +74,7 @@ def _count_outputs(network: Network, spec: InputSpec) -> int:
     except DeploykitError:
         raise
     except Exception as error:
-        size = f"{len(batch)} images of {spec.channels}x{spec.height}x{spec.width}"
+        size = f"{len(batch)} {'clips' if spec.frames else 'images'} of {'x'.join(map(str, spec.normalised_shape))}"
         grey = "; for one channel, give --set mean=M --set std=S" if "to have 1 channels" in str(error) else ""
         raise ModelError(f"The model fails on {size}{offending_line(error)}: {first_line(error)}{grey}.") from error
     if rows != len(batch):
@@ -98,9 +98,11 @@ def _calibrate(simulation: Simulation, start: Start, data: TrainingData) -> Tabl
     count = min(len(data.fit), settings.generated_images if data.generated else settings.images)
     log.info("Calibrating on %d %s.", count, "generated images" if data.generated else f"inputs of {data.fit.path}")
 
+    rows = max(1, _BATCH // (start.spec.frames or 1))
+
     def batches(description: str, limit: int) -> Iterator[Tensor]:
         with meter(description, min(count, limit)) as advance:
-            for batch in start.reader.in_order(data.fit.subset(range(min(count, limit))), _BATCH):
+            for batch in start.reader.in_order(data.fit.subset(range(min(count, limit))), rows):
                 yield batch
                 advance(len(batch))
 
@@ -116,7 +118,7 @@ def _calibrate(simulation: Simulation, start: Start, data: TrainingData) -> Tabl
         equalization=factors,
         input_means=input_means_of(simulation),
     )
-    add_headroom(simulation, next(start.reader.in_order(data.fit, _BATCH)), target, _HEADROOM[table.data])
+    add_headroom(simulation, next(start.reader.in_order(data.fit, rows)), target, _HEADROOM[table.data])
     for layer in simulation.layers:  # as rounded in the table, so that reusing it gives the same graph
         layer.input_mean.copy_(torch.tensor(table.input_means[layer.name]))
     return table.model_copy(update={"thresholds": thresholds_of(simulation)})

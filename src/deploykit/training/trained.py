@@ -2,9 +2,10 @@
 
 from deploykit.config.schema import Recipe
 from deploykit.errors import UsageError
+from deploykit.models.loading import is_factory
 from deploykit.training.saving import Saved, read_saved
 
-_NETWORK = ("model", "model_args", "num_classes", "layout", "sampling", "score")
+_NETWORK = ("model", "model_args", "num_classes", "layout", "clip_axes", "score")
 _QUANTIZATION = ("quant", "target", "bits", "weight_bits", "activation_bits", "keep_ends", "layer_bits")
 _FILTERS = ("checkpoint_key", "ema", "rename", "ignore", "drop_mismatched")
 
@@ -19,12 +20,11 @@ def following_checkpoint(recipe: Recipe, continue_pact: bool, has_module: bool =
     if saved is None:
         return recipe, None
     name, theirs = recipe.checkpoint[-1], saved.header.recipe
-    is_factory = ":" in theirs.model and not theirs.model.startswith(("hf:", "torchvision:"))
-    if (
-        is_factory and not has_module and "model" not in recipe.model_fields_set
-    ):  # a checkpoint must not choose code to run
+    # A checkpoint must not choose code to run.
+    if is_factory(theirs.model) and not has_module and "model" not in recipe.model_fields_set:
         raise UsageError(f"{name} was trained from {theirs.model}; name that model, or pass its --recipe.")
     update = {key: getattr(theirs, key) for key in _NETWORK if key not in recipe.model_fields_set}
+    update["sampling"] = recipe.sampling.over(theirs.sampling)
     if saved.header.table is None:
         # The filters of the recipe that it was trained with were for the weights that it started from.
         spent = [key for key in _FILTERS if getattr(recipe, key) == getattr(theirs, key)]
