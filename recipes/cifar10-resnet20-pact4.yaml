@@ -4,6 +4,7 @@ description: ResNet-20 for CIFAR-10 with PACT at 4 bits; needs --checkpoint and 
 quant: pact
 bits: 4
 calibration: {images: 512, held_out: 250}
+gate: {kept: 0.99, repair: false, simulate: true}
 train:
   epochs: 5
   batch_size: 64
@@ -14,6 +15,6 @@ train:
   features: ^layer3\.\d:relu#2$  # the outputs of the last three blocks
   feature_weight: 1000
   threshold_lr: 1e-3
-  threshold_decay: 1e-4
+  threshold_decay: 0.1
   augment: [pad_crop, flip]
   eval_every: 5  # the decay to zero settles the weights, so only the end competes with the start

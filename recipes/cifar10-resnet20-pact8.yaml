@@ -4,6 +4,7 @@ description: ResNet-20 for CIFAR-10 with PACT at 8 bits; needs --checkpoint and 
 quant: pact
 bits: 8
 calibration: {images: 512, held_out: 250}
+gate: {kept: 0.99, repair: false, simulate: true}
 train:
   epochs: 1
   batch_size: 64

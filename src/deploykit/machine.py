@@ -118,6 +118,14 @@ def cuda() -> Cuda:
     return Cuda(tuple(gpus), version, "" if gpus else "the NVIDIA driver finds no GPU")
 
 
+def hardware(device: Device) -> str:
+    """What decides which kernels run there."""
+    if device.kind == "cuda":
+        return f"{require_gpu(device)}, CUDA {cuda().version}"
+    caps = [f"held to {cap}" for prefix in ("ONEDNN", "DNNL") if (cap := os.environ.get(f"{prefix}_MAX_CPU_ISA"))]
+    return ", ".join(filter(None, [cpu_name(), " ".join(cpu_features()), *caps]))
+
+
 def require_gpu(device: Device) -> Gpu:
     found = cuda()
     if device.index >= len(found.gpus):

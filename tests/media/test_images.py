@@ -56,6 +56,16 @@ def test_any_size_matches_torchvision(height, width, margin):
     assert difference(fit(Picture.of(np.asarray(image)), preprocessing, SPEC), theirs).max() <= 2
 
 
+@given(st.integers(1, 200), st.integers(1, 200))
+def test_nearest_picks_pillows_pixels(height, width):
+    image, preprocessing = (
+        photo().resize((width, height)),
+        PREPROCESSING.model_copy(update={"interpolation": "nearest"}),
+    )
+    theirs = transforms.CenterCrop(32)(transforms.Resize(36, transforms.InterpolationMode.NEAREST)(image))
+    assert np.array_equal(fit(Picture.of(np.asarray(image)), preprocessing, SPEC), theirs)
+
+
 def test_a_one_channel_model_gets_pillows_grey():
     ours = fit(Picture.of(np.asarray(photo())), PREPROCESSING, InputSpec(height=32, width=32, channels=1))
     resize = transforms.Resize(36, transforms.InterpolationMode.BICUBIC)

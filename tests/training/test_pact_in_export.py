@@ -42,7 +42,7 @@ def pact(student, data=None, **train):
     plan = Quantizing(start, None)
     return run_pact(
         student, start, plan.data, make_loader(start.recipe, plan.data, start.reader, plan.world), None, plan.world
-    )
+    )[0]
 
 
 @pytest.mark.parametrize("with_data", [False, True])

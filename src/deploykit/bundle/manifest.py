@@ -12,8 +12,10 @@ FORMAT_VERSION = 1
 MANIFEST_FILE = "manifest.json"
 PROBES_FILE = "probes.npz"
 TABLE_FILE = "calibration.json"
+REPORT_FILE = "report.html"
 
 GraphName = Literal["float", "cpu", "gpu", "torchscript", "program"]
+Verdict = Literal["pass", "warn", "fail", "skipped"]
 FileName = Annotated[str, Field(pattern=r"^\w[\w.-]*$")]
 
 
@@ -74,15 +76,39 @@ class Quantization(Spec):
     """What PACT changed in the bundle; nothing if the calibrated start did better."""
     bits: dict[str, tuple[int, int]] = Field(default_factory=dict)
     """The width of the weights and of the input, for each layer where one is below 8."""
+    float_layers: tuple[str, ...] = ()
+    """The layers that the recipe or the repair left in float."""
 
 
 class Check(Spec):
     """One comparison between two stages, on the same inputs."""
 
     stage: str
-    error: float
-    limit: float
-    top1_agreement: float
+    verdict: Verdict
+    error: float | None = None
+    """None where nothing could be measured."""
+    limit: float | None = None
+    top1_agreement: float | None = None
+    note: str = ""
+    """The likely cause of a failure, or why the stage was skipped."""
+
+
+class Gate(Spec):
+    """A share, with its 95% interval, against the least that is wanted."""
+
+    measure: Literal["top-1 kept", "agreement"]
+    value: float
+    interval: tuple[float, float]
+    wanted: float
+
+    @property
+    def verdict(self) -> Verdict:
+        return "pass" if self.value >= self.wanted else "fail" if self.interval[1] < self.wanted else "warn"
+
+    def __str__(self) -> str:
+        what = "keeps {:.1%} of float top-1" if self.measure == "top-1 kept" else "gives float's class on {:.1%}"
+        low, high = self.interval
+        return f"{what.format(self.value)} (95% interval {low:.1%} to {high:.1%}; wanted {self.wanted:.1%})"
 
 
 class Accuracy(Spec):
@@ -92,19 +118,45 @@ class Accuracy(Spec):
     runtime: str
     precision: Precision
     top1_agreement: float
+    gate: Gate
+    failed: int = 0
     top1: float | None = None
     top5: float | None = None
     float_top1: float | None = None
     float_top5: float | None = None
     simulated_top1: float | None = None
+    overlap: int = 0
+    """How many of the inputs were also there to be fitted on."""
 
     def __str__(self) -> str:
         parts = [] if self.top1 is None else [f"top-1 {self.top1:.2%}, top-5 {self.top5:.2%}"]
         if self.precision != "float32":
             parts += [] if self.top1 is None else [f"float has {self.float_top1:.2%} and {self.float_top5:.2%}"]
             parts += [] if self.simulated_top1 is None else [f"the simulation has {self.simulated_top1:.2%}"]
-            parts.append(f"same top-1 class as float on {self.top1_agreement:.1%}")
-        return f"{'; '.join(parts) or 'no labels'} ({self.count} inputs, {self.precision} on {self.runtime})"
+            parts.append(f"the engine {self.gate}")
+        unread = f", {self.failed} of them unreadable" if self.failed else ""
+        return f"{'; '.join(parts) or 'no labels'} ({self.count} inputs{unread}, {self.precision} on {self.runtime})"
+
+
+class Speed(Spec):
+    """Inputs a second of the network alone, on the machine that exported."""
+
+    runtime: str
+    hardware: str
+    precision: Precision
+    rate: float
+    float_rate: float
+
+    def __str__(self) -> str:
+        ratio = f"{self.precision} runs at {self.rate / self.float_rate:.2f} times the speed of float32"
+        return f"{ratio} ({self.rate:.1f} and {self.float_rate:.1f} a second, {self.runtime}, {self.hardware})"
+
+
+class Thresholds(Spec):
+    """What the accuracy gate asks for."""
+
+    kept: float = 0.99
+    agreement: float = 0.9
 
 
 class Manifest(Spec):
@@ -119,6 +171,8 @@ class Manifest(Spec):
     quantization: Quantization
     graphs: dict[GraphName, Graph]
     files: dict[FileName, FileRecord]
+    gate: Thresholds = Thresholds()
     checks: tuple[Check, ...] = ()
     accuracy: Accuracy | None = None
+    speed: Speed | None = None
     classes: Classes

@@ -1,6 +1,7 @@
 """Top-1 and top-5 of a compiled engine, from file bytes."""
 
 import logging
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -45,3 +46,17 @@ def score(rankings: Sequence[Ranking], labels: Sequence[int]) -> Evaluation:
         top1=sum(label in ranking[:1] for ranking, label in pairs) / len(pairs),
         top5=sum(label in ranking for ranking, label in pairs) / len(pairs),
     )
+
+
+def by_class(rankings: Sequence[Ranking], labels: Sequence[int]) -> dict[int, Evaluation]:
+    """For the classes that have inputs, worst first."""
+    grouped: dict[int, list[Ranking]] = {}
+    for ranking, label in zip(rankings, labels, strict=True):
+        grouped.setdefault(label, []).append(ranking)
+    scores = {label: score(own, [label] * len(own)) for label, own in grouped.items()}
+    return dict(sorted(scores.items(), key=lambda entry: (entry[1].top1, entry[0])))
+
+
+def confusions(rankings: Sequence[Ranking], labels: Sequence[int]) -> Counter[tuple[int, int]]:
+    """How often each true class was taken for each other one."""
+    return Counter((label, own[0]) for own, label in zip(rankings, labels, strict=True) if own and own[0] != label)

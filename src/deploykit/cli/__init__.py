@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from deploykit.cli import compile, doctor, evaluate, export, inspect, predict, recipes, regress, train
+from deploykit.cli import compile, doctor, evaluate, export, inspect, predict, recipes, regress, train, verify
 from deploykit.cli.output import StderrHandler
 from deploykit.errors import DeploykitError
 from deploykit.version import __version__
@@ -20,6 +20,7 @@ app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_
 app.command("export")(export.export)
 app.command("predict")(predict.predict)
 app.command("eval")(evaluate.evaluate)
+app.command("verify")(verify.verify)
 app.command("train")(train.train)
 app.command("compile")(compile.compile)
 app.command("inspect")(inspect.inspect)

@@ -36,7 +36,7 @@ def export(
     quant: Annotated[str | None, Option(help="none (default), fp16, ptq (calibrate) or pact (also train).")] = None,
     bits: Annotated[int | None, Option(help="Width of weights and activations, 2 to 8. Default: 8.")] = None,
     data: Annotated[Path | None, Option(help="Inputs to calibrate and train on; no labels needed.")] = None,
-    val: Annotated[Path | None, Option(help="Labelled inputs to measure the engine on.")] = None,
+    val: Annotated[Path | None, Option(help="Labelled inputs for the accuracy gate.")] = None,
     calib: Annotated[Path | None, Option(help="Reuse a calibration table, or a bundle's.")] = None,
     target: Annotated[str | None, Option(help="cpu (default) or gpu: the grid that is fitted.")] = None,
     input_size: Annotated[tuple[int, int] | None, Option(metavar="H W", help="What the network takes.")] = None,
@@ -44,6 +44,9 @@ def export(
     interpolation: Annotated[str | None, Option(help="nearest, bilinear, bicubic, lanczos or box.")] = None,
     mean: Annotated[tuple[float, float, float] | None, Option(metavar="R G B", help="On a scale of 0 to 1.")] = None,
     std: Annotated[tuple[float, float, float] | None, Option(metavar="R G B", help="On a scale of 0 to 1.")] = None,
+    transform: Annotated[
+        str | None, Option(metavar="FILE.py:NAME", help="Your evaluation transform, to check these against.")
+    ] = None,
     max_batch: Annotated[int | None, Option(help="The largest batch of one engine call. Default: 32.")] = None,
     device: Annotated[str | None, Option(help="auto (default), cpu or cuda:N.")] = None,
     recipe: Annotated[str | None, Option(metavar="NAME_OR_FILE", help="A recipe, which flags override.")] = None,

@@ -91,6 +91,10 @@ def _bundle_rows(manifest: "Manifest") -> Iterator[tuple[str, str]]:
         yield "bits", f"{count} layers with {weights_bits}-bit weights and {input_bits}-bit inputs"
     for graph in manifest.graphs.values():
         yield "graph", f"{graph.file}, {graph.precision}, {manifest.files[graph.file].size / 1e6:.1f} MB"
+    if quantization.float_layers:
+        yield "in float", ", ".join(quantization.float_layers)
     for check in manifest.checks:
-        yield "check", f"{check.stage}: error {check.error:.2g}, limit {check.limit:.2g}"
+        yield "check", f"{check.stage}: {check.verdict}" + ("" if check.error is None else f", error {check.error:.2g}")
     yield "accuracy", str(manifest.accuracy or "not measured")
+    if manifest.speed:
+        yield "speed", str(manifest.speed)

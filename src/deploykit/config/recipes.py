@@ -73,7 +73,7 @@ def _anchored(document: Document) -> Document:
             is_names = name == "labels" and isinstance(value, list)
             is_shipped = (name == "calib" and shipped_table(str(value))) or (name == "teacher" and str(value) in known)
             is_dataset = name in ("data", "val") and re.fullmatch(r"\w{2,}:\w+", str(value))  # as in cifar10:train
-            is_path = name in _PATH_FIELDS or (name == "model" and ".py:" in str(value))
+            is_path = name in _PATH_FIELDS or (name in ("model", "transform") and ".py:" in str(value))
             if is_path and not (is_names or is_shipped or is_dataset or isinstance(value, dict)):
                 values[name] = anchor(value, (*at, name))
             elif name in ("train", "teacher"):

@@ -13,7 +13,9 @@ from deploykit.config.types import (
     Deviations,
     Means,
     Pattern,
+    Patterns,
     Rules,
+    Share,
     Size,
     Text,
     Texts,
@@ -29,6 +31,16 @@ class Calibration(Spec):
     held_out: PositiveInt = Field(
         48, description="The most inputs kept out of fitting, to judge it. At most a fifth of `data`."
     )
+
+
+class Gate(Spec):
+    kept: Share = Field(0.99, description="With labels: the share of float top-1 that the engine must keep.")
+    agreement: Share = Field(0.9, description="Without labels: on what share of inputs it must give float's class.")
+    repair: bool = Field(True, description="Whether a shortfall returns layers to float before the gate decides.")
+    simulate: bool | None = Field(
+        None, description="Whether to measure the simulation's top-1 too. Default: below 8 bits."
+    )
+    repair_inputs: PositiveInt = Field(128, description="The most inputs of `data` on which those layers are chosen.")
 
 
 class LayerBits(Spec):
@@ -66,10 +78,16 @@ class Recipe(Spec):
     )
     interpolation: Interpolation | None = Field(None, description="The resize filter.")
     antialias: bool | None = Field(None, description="Whether the filter widens when it shrinks, as Pillow's does.")
+    channel_order: Literal["rgb", "bgr"] | None = Field(
+        None, description="As in training; also the order of `mean` and `std`."
+    )
     mean: Means | None = Field(
         None, description="For each channel, on a scale of 0 to 1. One value means a one-channel model."
     )
     std: Deviations | None = Field(None, description="For each channel, on a scale of 0 to 1.")
+    transform: str | None = Field(
+        None, description="`file.py:name` of your own evaluation transform, which the front ends are checked against."
+    )
     layout: Layout = Field("uint8_nhwc", description="What the graphs take. `float_nchw` is already normalised.")
     max_batch: PositiveInt = Field(32, description="The largest batch of one engine call. Larger ones are split.")
     sampling: Sampling = Field(Sampling(), description="Which frames of a video are classified.")
@@ -87,10 +105,12 @@ class Recipe(Spec):
     layer_bits: dict[Pattern, Bits | LayerBits] = Field(
         {}, description="For layers whose name matches a regular expression: a width, or `weights` and `activations`."
     )
+    keep_float: Patterns = Field((), description="Regular expressions of layers that are not quantized.")
     data: Path | None = Field(None, description="Inputs for calibration and training. PACT needs no labels.")
     val: Path | None = Field(None, description="Inputs on which the compiled engine is measured against float.")
     calib: Path | None = Field(None, description="A calibration table: a file, a bundle, or the name of a shipped one.")
     calibration: Calibration = Calibration()
+    gate: Gate = Gate()
     train: Training = Training()
 
     seed: NonNegativeInt = Field(0, description="Seeds every random choice.")

@@ -44,7 +44,9 @@ class Training(Spec):
     milestones: tuple[Share, ...] = Field((0.5, 0.75), description="Shares of the steps at which `piecewise` drops.")
     gamma: Share = Field(0.1, description="What each such drop multiplies the rate by.")
     threshold_lr: NonNegative = Field(5e-3, description="Peak learning rate of a threshold, as a share of its start.")
-    threshold_decay: NonNegative = Field(1e-6, description="L2 penalty on the thresholds.")
+    threshold_decay: NonNegative = Field(
+        1e-6, description="L2 penalty on the narrowest activations' thresholds; a quarter for each bit more."
+    )
     live_norm: bool | None = Field(
         None, description="Whether batch norm uses each batch's statistics. Default: in float only."
     )

@@ -56,6 +56,7 @@ Text = Annotated[
     str, BeforeValidator(lambda value: str(value) if type(value) is int or isinstance(value, PurePath) else value)
 ]
 Texts = Annotated[tuple[Text, ...], BeforeValidator(_listed)]
+Patterns = Annotated[tuple[Pattern, ...], BeforeValidator(_listed)]
 Rules = Annotated[tuple[tuple[str, str], ...], BeforeValidator(_rules)]
 Means = Annotated[tuple[Annotated[Number, Field(le=1)], ...], BeforeValidator(_listed)]
 Deviations = Annotated[tuple[Annotated[AboveZero, Field(le=2)], ...], BeforeValidator(_listed)]

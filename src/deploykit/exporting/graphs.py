@@ -16,7 +16,6 @@ from deploykit.quant.capture import capture, example_input, quietly, to_onnx
 from deploykit.quant.half import convert_to_half
 from deploykit.quant.lowering import lower
 from deploykit.quant.simulation import Simulation
-from deploykit.quant.template import export_template
 from deploykit.quant.tensorrt_rules import check_for_tensorrt
 from deploykit.spec import InputSpec, Precision
 
@@ -38,8 +37,7 @@ def write_float_graphs(
     return graphs
 
 
-def write_int8_graphs(folder: Path, simulation: Simulation, spec: InputSpec) -> dict[GraphName, Graph]:
-    template = export_template(simulation, spec)
+def write_int8_graphs(folder: Path, template: ir.Model, simulation: Simulation) -> dict[GraphName, Graph]:
     for_cpu, for_gpu = lower(template, simulation, "cpu"), lower(template, simulation, "gpu")
     check_for_tensorrt(for_gpu)
     return {"cpu": _save(for_cpu, folder / "cpu.onnx", "int8"), "gpu": _save(for_gpu, folder / "gpu.onnx", "int8")}

@@ -1,21 +1,34 @@
 """The steps of an export, in order. Whatever can be refused is refused before the slow ones."""
 
 import logging
+from itertools import islice
 from pathlib import Path
 
 from torch import nn
 
-from deploykit.bundle.manifest import TABLE_FILE, Manifest, Quantization
-from deploykit.bundle.reader import record_of
+from deploykit.atomic import write_atomically
+from deploykit.bundle.manifest import MANIFEST_FILE, REPORT_FILE, TABLE_FILE, Manifest, Quantization, Thresholds
+from deploykit.bundle.probes import failure
+from deploykit.bundle.reader import Bundle, record_of
 from deploykit.bundle.writer import staged, write_manifest
+from deploykit.checks import stages, table
+from deploykit.checks.gate import measure
+from deploykit.checks.timing import against_float
 from deploykit.config.schema import Recipe
-from deploykit.datasets.dataset import open_dataset
-from deploykit.errors import UsageError
-from deploykit.exporting.gates import check_parity, measure_accuracy, report_accuracy, write_probes
+from deploykit.errors import GateError, UsageError, some
+from deploykit.exporting.evidence import real_probes, synthetic_probes, with_simulation
 from deploykit.exporting.graphs import write_float_graphs, write_int8_graphs
+from deploykit.exporting.judging import judge_accuracy, judge_speed, split_for_verdict
 from deploykit.exporting.quantizing import Quantizing, simulated_top1
+from deploykit.exporting.repair import repair
+from deploykit.exporting.report import Findings, render
+from deploykit.machine import Device
+from deploykit.models.source import Transform
 from deploykit.quant.capture import capture
+from deploykit.quant.sensitivity import profile
+from deploykit.quant.template import export_template
 from deploykit.runtimes.registry import RUNTIMES
+from deploykit.spec import Target
 from deploykit.training.jobs import with_defaults
 from deploykit.training.loaders import seeded
 from deploykit.training.saving import Saved
@@ -27,7 +40,7 @@ from deploykit.version import __version__
 log = logging.getLogger(__name__)
 
 
-def run_export(recipe: Recipe, module: nn.Module | None = None) -> Path:
+def run_export(recipe: Recipe, module: nn.Module | None = None, transform: Transform | None = None) -> Path:
     torch_device(recipe.device)
     recipe, trained = following_checkpoint(recipe, continue_pact=True, has_module=module is not None)
     if not recipe.is_int8:
@@ -38,58 +51,169 @@ def run_export(recipe: Recipe, module: nn.Module | None = None) -> Path:
             log.warning("--data is not used with --quant %s; use ptq or pact, or measure with --val.", recipe.quant)
     if recipe.quant != "pact":  # nothing trains, so nothing needs labels
         recipe = recipe.model_copy(update={"train": recipe.train.model_copy(update={"distill": 1})})
+    failed_report = Path(f"{recipe.out.resolve()}.failed.html")
     with staged(recipe.out) as folder, seeded(recipe.seed):
-        _build(
-            folder,
-            load_start(with_defaults(recipe, exporting=True), module, trained.header if trained else None),
-            trained,
+        start = load_start(
+            with_defaults(recipe, exporting=True), module, trained.header if trained else None, transform
         )
-    log.info("Wrote %s.", recipe.out)
+        export = _Export(folder, start, trained)
+        try:
+            export.prove()
+        except GateError as error:
+            write_atomically(failed_report, export.report(str(error)))
+            raise GateError(f"{error} The report is {failed_report}.") from error
+        (folder / REPORT_FILE).write_bytes(export.report())
+        export.seal()
+    failed_report.unlink(missing_ok=True)
+    log.info("Wrote %s. Its report is %s.", recipe.out, recipe.out / REPORT_FILE)
     return recipe.out
 
 
-def _build(folder: Path, start: Start, trained: Saved | None) -> None:
-    recipe, network, spec = start.recipe, start.network, start.spec
-    quantizing = Quantizing(start, trained) if recipe.is_int8 else None
-    held_out = quantizing.data.held_out if quantizing and not quantizing.data.generated else None
-    measured_on = open_dataset(recipe.val, start.classes) if recipe.val else held_out
+class _Export:
+    """Making one writes the graphs."""
 
-    log.info("Capturing, and writing the float graphs.")
-    program = capture(network, spec)
-    graphs = write_float_graphs(folder, network, program, spec, recipe)
-    simulation, quantization = None, Quantization(method=recipe.quant, target=recipe.target)
-    if quantizing:
-        quantized = quantizing.run(program)
-        simulation, quantization = quantized.simulation, quantized.record
-        quantized.table.write(folder / TABLE_FILE)
-        log.info("Writing the int8 graphs.")
-        graphs |= write_int8_graphs(folder, simulation, spec)
-
-    log.info("Checking each graph on its engines.")
-    write_probes(folder, network, simulation, spec, start.preprocessing)
-    manifest = Manifest(
-        deploykit_version=__version__,
-        model=start.origin,
-        input=spec,
-        preprocessing=start.preprocessing,
-        sampling=recipe.sampling,
-        score=recipe.score or "softmax",
-        quantization=quantization,
-        graphs=graphs,
-        files={file.name: record_of(file) for file in sorted(folder.iterdir())},
-        classes=start.classes,
-    )
-    bundle = write_manifest(folder, manifest)
-    checks, accuracy = check_parity(bundle), None
-    if measured_on:
-        accuracy = measure_accuracy(bundle, measured_on, recipe.device)
-        if simulation and accuracy.top1 is not None:
-            top1 = simulated_top1(simulation, start, measured_on, on_gpu="cpu" not in RUNTIMES[accuracy.runtime].graphs)
-            accuracy = accuracy.model_copy(update={"simulated_top1": top1})
-        report_accuracy(accuracy)
-    elif quantizing:
-        log.warning(
-            "Accuracy was not measured, because there was no data. Pass --data FOLDER to fit on your own images "
-            "(no labels needed), and --val with a labelled folder or list to measure top-1."
+    def __init__(self, folder: Path, start: Start, trained: Saved | None) -> None:
+        self.folder, self.start, recipe = folder, start, start.recipe
+        quantizing = Quantizing(start, trained) if recipe.is_int8 else None
+        self.split = split_for_verdict(start, quantizing.data if quantizing else None)
+        self.findings = Findings(
+            start.network, self.split.verdict, curves={"Training": trained.header.curves} if trained else {}
         )
-    write_manifest(folder, manifest.model_copy(update={"checks": checks, "accuracy": accuracy}))
+
+        log.info("Capturing, and writing the float graphs.")
+        program = capture(start.network, start.spec)
+        self.probes = [
+            synthetic_probes(start),
+            *([real_probes(start, self.split.verdict)] if self.split.verdict else []),
+        ]
+        self.manifest = Manifest(
+            deploykit_version=__version__,
+            model=start.origin,
+            input=start.spec,
+            preprocessing=start.preprocessing,
+            sampling=recipe.sampling,
+            score=recipe.score or "softmax",
+            quantization=Quantization(method=recipe.quant, target=recipe.target),
+            graphs=write_float_graphs(folder, start.network, program, start.spec, recipe),
+            files={},
+            gate=Thresholds(kept=recipe.gate.kept, agreement=recipe.gate.agreement),
+            classes=start.classes,
+        )
+        self.simulation = None
+        if quantizing:
+            quantized = quantizing.run(program)
+            quantized.table.write(folder / TABLE_FILE)
+            self.simulation = self.findings.simulation = quantized.simulation
+            self.findings.curves["PACT"] = quantized.curves
+            self._update(quantization=quantized.record)
+            batches = islice(start.reader.in_order(quantizing.data.fit, start.batch_size), 1)
+            self.findings.profile = profile(self.simulation, batches, recipe.target)
+            log.info("Writing the int8 graphs.")
+            self.template = export_template(self.simulation, start.spec)
+
+    def prove(self) -> None:
+        """Raises GateError."""
+        recipe, data = self.start.recipe, self.split.verdict
+        bundle, note = self._lower_and_check(), ""
+        if data:
+            self._measure(bundle)
+            accuracy = self.manifest.accuracy
+            assert accuracy is not None
+            if accuracy.gate.verdict != "pass" and accuracy.precision == "int8":
+                note = self._repair() if recipe.gate.repair else ", and repair is off"
+        elif self.simulation:
+            log.warning(
+                "Accuracy was not measured, because there was no data. Pass --data FOLDER to fit on your own images "
+                "(no labels needed), and --val with a labelled folder or list to measure top-1."
+            )
+        if self.manifest.quantization.method != "none":
+            self._update(speed=against_float(self.seal(), recipe.device))
+            judge_speed(self.manifest, self.simulation)
+        if self.manifest.accuracy:
+            judge_accuracy(self.manifest.accuracy, note)
+
+    def report(self, failure: str = "") -> bytes:
+        return render(self.manifest, self.findings, failure).encode(errors="backslashreplace")
+
+    def seal(self) -> Bundle:
+        files = sorted(file for file in self.folder.iterdir() if file.name != MANIFEST_FILE)
+        self._update(files={file.name: record_of(file) for file in files})
+        return write_manifest(self.folder, self.manifest)
+
+    def _update(self, **fields: object) -> None:
+        self.manifest = self.manifest.model_copy(update=fields)
+
+    def _lower_and_check(self) -> Bundle:
+        if simulation := self.simulation:
+            in_float = tuple(layer.name for layer in simulation.layers if layer.name in simulation.in_float)
+            self._update(
+                graphs=self.manifest.graphs | write_int8_graphs(self.folder, self.template, simulation),
+                quantization=self.manifest.quantization.model_copy(update={"float_layers": in_float}),
+            )
+            self.probes = [with_simulation(probes, simulation, self.start) for probes in self.probes]
+        self.probes[0].write(self.folder)
+        bundle, device = self.seal(), Device.parse(self.start.recipe.device)
+
+        log.info("Checking each stage.")
+        engines = list(
+            stages.check_engines(bundle, stages.pairings(self.manifest, device, with_torch=True), self.probes)
+        )
+        floats = sum(check.stage.startswith("eager") for check in engines)
+        checks = [
+            *stages.check_front_ends(bundle, self.probes, device),
+            *engines[:floats],
+            *stages.check_simulations(self.probes),
+            *engines[floats:],
+        ]
+        self._update(checks=tuple(checks))
+        for line in table.lines(checks):
+            log.info("  %s", line)
+        if broken := next((check for check in checks if check.verdict == "fail"), None):
+            raise GateError(failure(broken))
+        return bundle
+
+    def _measure(self, bundle: Bundle) -> None:
+        data, before = self.split.verdict, self.findings.measured
+        assert data is not None
+        self.findings.measured = measure(
+            bundle, data, self.start.recipe.device, before.float_rankings if before else None
+        )
+        self._update(accuracy=self.findings.measured.accuracy.model_copy(update={"overlap": self.split.overlap}))
+        # With few bits the limit on the logits is wide, so the simulation is also compared on top-1.
+        wanted = self.start.recipe.gate.simulate
+        if self.simulation and data.labels and (bool(self.manifest.quantization.bits) if wanted is None else wanted):
+            assert self.manifest.accuracy is not None
+            top1 = simulated_top1(self.simulation, self.start, data, self._measured_target)
+            self._update(accuracy=self.manifest.accuracy.model_copy(update={"simulated_top1": top1}))
+
+    @property
+    def _measured_target(self) -> Target:
+        assert self.manifest.accuracy is not None
+        return "cpu" if "cpu" in RUNTIMES[self.manifest.accuracy.runtime].graphs else "gpu"
+
+    def _repair(self) -> str:
+        """Returns a clause for the message of a gate that still fails."""
+        start, others, accuracy = self.start, self.split.others, self.manifest.accuracy
+        assert self.simulation is not None
+        assert accuracy is not None
+        if others is None:
+            return ", and --data holds no other inputs to repair it on"
+        log.info("The engine %s. Repairing, on other inputs.", accuracy.gate)
+        count = max(1, start.recipe.gate.repair_inputs // start.batch_size // (start.spec.frames or 1))
+        # From the end, where calibration has not looked if there are enough.
+        batches = list(
+            islice(start.reader.in_order(others.subset(reversed(range(len(others)))), start.batch_size), count)
+        )
+        layers = repair(self.simulation, start, batches, accuracy.gate, self._measured_target)
+        if not layers:
+            log.info(
+                "No layer is returned to float: %s.",
+                "only all of them would do" if layers is None else "the other inputs show no need",
+            )
+            return ", and no part of the network can be repaired alone"
+        log.warning(
+            "Repair returns %d of %d layers to float: %s.", len(layers), len(self.simulation.layers), some(layers, 8)
+        )
+        self.findings.before_repair = accuracy.gate
+        self._measure(self._lower_and_check())
+        return f", even with {len(layers)} layers in float"

@@ -12,9 +12,11 @@ from deploykit.errors import ModelError, UsageError, first_line
 from deploykit.quant.simulation import Simulation
 from deploykit.quant.table import Table, read_table, thresholds_of
 from deploykit.quant.widths import Widths
+from deploykit.spec import Target
 from deploykit.training.data import generated_data, training_data
 from deploykit.training.evaluation import evaluate
 from deploykit.training.jobs import FromNormalised, make_loader
+from deploykit.training.monitor import Curves
 from deploykit.training.runs import run_pact
 from deploykit.training.saving import Saved
 from deploykit.training.start import Start, start_quantizing
@@ -28,6 +30,7 @@ class Quantized:
     simulation: Simulation
     table: Table
     record: Quantization
+    curves: Curves
 
 
 class Quantizing:
@@ -56,7 +59,7 @@ class Quantizing:
         simulation.move(self.world.device)
         table = start_quantizing(simulation, self.start, self.data, self.table)
         origin = "table" if self.table and self.student is None else table.data
-        learned = "nothing"
+        learned, curves = "nothing", Curves()
         if self.student is not None:
             try:
                 simulation.load_state_dict(self.student)
@@ -66,17 +69,18 @@ class Quantizing:
         elif self.loader:
             aim = "thresholds" if generated else "thresholds and weights"
             log.info("Learning %s with PACT on %s.", aim, simulation.device)
-            if run_pact(simulation, self.start, self.data, self.loader, table, self.world):
+            improved, curves = run_pact(simulation, self.start, self.data, self.loader, table, self.world)
+            if improved:
                 learned = aim
                 if generated:  # a table goes with the original weights, so it cannot hold what was learned with others
                     table = table.model_copy(update={"thresholds": thresholds_of(simulation)})
         simulation.move(torch.device("cpu"))
         bits = {name: tuple(widths) for name, widths in simulation.widths.items() if widths != Widths()}
         fields = {"method": recipe.quant, "target": recipe.target, "data": origin, "learned": learned, "bits": bits}
-        return Quantized(simulation, table, Quantization.model_validate(fields))
+        return Quantized(simulation, table, Quantization.model_validate(fields), curves)
 
 
-def simulated_top1(simulation: Simulation, start: Start, data: Dataset, on_gpu: bool) -> float | None:
-    simulation.use("gpu" if on_gpu else "cpu")
+def simulated_top1(simulation: Simulation, start: Start, data: Dataset, target: Target) -> float | None:
+    simulation.use(target)
     network = FromNormalised(simulation, start.spec, start.preprocessing)
     return evaluate(network, None, data, start.reader, "softmax", World(simulation.device), start.spec.max_batch).top1

@@ -9,7 +9,8 @@ from deploykit.machine import Device, cores
 from deploykit.media.dali_jobs import Job
 from deploykit.spec import InputSpec, Preprocessing
 
-FILTERS = {"nearest": "INTERP_NN", "bilinear": "INTERP_LINEAR", "bicubic": "INTERP_CUBIC", "lanczos": "INTERP_LANCZOS3"}
+# Its nearest neighbour picks other pixels than Pillow's.
+FILTERS = {"bilinear": "INTERP_LINEAR", "bicubic": "INTERP_CUBIC", "lanczos": "INTERP_LANCZOS3"}
 
 
 def define_pipeline(spec: InputSpec, preprocessing: Preprocessing, device: Device, is_video: bool) -> Any:

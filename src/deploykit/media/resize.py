@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 from cykooz_resizer import Algorithm, CropBox, FilterType, ImageData, PixelType, ResizeOptions, Resizer
+from numpy.typing import NDArray
 from PIL import Image
 
 from deploykit.spec import InputSpec, Pixels, Preprocessing
@@ -56,6 +57,10 @@ def fit(picture: Picture, preprocessing: Preprocessing, spec: InputSpec, place: 
     if box == (0, 0, window.height, window.width):
         return rgb[window.top : window.top + spec.height, window.left : window.left + spec.width]
 
+    if preprocessing.interpolation == "nearest":
+        picked_rows = _nearest(window.top, spec.height, window.height, height)
+        return rgb[picked_rows[:, None], _nearest(window.left, spec.width, window.width, width)]
+
     top, box_height = _source_span(window.top, spec.height, window.height, *box[::2])
     left, box_width = _source_span(window.left, spec.width, window.width, *box[1::2])
     # Across first and then down, with 8 bits in between, as Pillow does. In one call the resizer would go down
@@ -74,13 +79,17 @@ def fit(picture: Picture, preprocessing: Preprocessing, spec: InputSpec, place: 
 def _options(box: CropBox, preprocessing: Preprocessing) -> ResizeOptions:
     options = ResizeOptions(crop_box=box)
     # The wrapper has no constructor for the algorithm without antialiasing.
-    if preprocessing.interpolation == "nearest":
-        options.rust_options = options.rust_options.set_resize_alg(Algorithm.nearest.value, 0, 0)
-    else:
-        algorithm = Algorithm.convolution if preprocessing.antialias else Algorithm.interpolation
-        kernel = _FILTERS[preprocessing.interpolation]
-        options.rust_options = options.rust_options.set_resize_alg(algorithm.value, kernel.value, 0)
+    algorithm = Algorithm.convolution if preprocessing.antialias else Algorithm.interpolation
+    kernel = _FILTERS[preprocessing.interpolation]
+    options.rust_options = options.rust_options.set_resize_alg(algorithm.value, kernel.value, 0)
     return options
+
+
+def _nearest(offset: int, length: int, resized: int, original: int) -> NDArray[np.int64]:
+    """Pillow adds its step up pixel by pixel, and that sum's rounding decides between two that are equally near."""
+    step, skipped = original / resized, max(0, offset - 2**16)
+    places = np.cumsum([step * (skipped + 0.5)] + [step] * (offset - skipped + length - 1))
+    return np.minimum(places[-length:].astype(np.int64), original - 1)
 
 
 def _source_span(offset: int, length: int, resized: int, origin: float, original: float) -> tuple[float, float]:

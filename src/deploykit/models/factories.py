@@ -11,23 +11,20 @@ from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 from torch import nn
 
 from deploykit.errors import UsageError, did_you_mean
 from deploykit.models.source import Built, Request
-from deploykit.models.timm_models import classes_of, settings_of
+from deploykit.models.timm_models import classes_of, settings_of, transform_of
 from deploykit.spec import Sampling
 
 
 def build(request: Request) -> Built:
-    where, _, name = request.name.rpartition(":")
+    name = request.name.rpartition(":")[2]
     with importable(request.name):
-        module = _import_file(Path(where)) if where.endswith(".py") else _import_module(where)
-        try:
-            factory = operator.attrgetter(name)(module)
-        except AttributeError:
-            raise UsageError(f"{where} has no {name!r}{did_you_mean(name, dir(module))}.") from None
+        factory = find(request.name)
         if isinstance(factory, nn.Module) or not callable(factory):
             raise UsageError(f"{request.name} is not a class or function; name one that makes the model.")
         signature = inspect.signature(factory)
@@ -44,12 +41,25 @@ def build(request: Request) -> Built:
     return described(model, f"the factory {name}" if request.pretrained else None)
 
 
+def find(address: str) -> Any:
+    """What `file.py:name` or `package.module:name` names."""
+    where, _, name = address.rpartition(":")
+    if not where:
+        raise UsageError(f"{address!r} is not of the form file.py:name or package.module:name.")
+    with importable(address):
+        module = _import_file(Path(where)) if where.endswith(".py") else _import_module(where)
+    try:
+        return operator.attrgetter(name)(module)
+    except AttributeError:
+        raise UsageError(f"{where} has no {name!r}{did_you_mean(name, dir(module))}.") from None
+
+
 def described(model: nn.Module, weights: str | None) -> Built:
     config = getattr(model, "pretrained_cfg", None) or {}
     built = Built(model, weights, settings_of(config), classes_of(config, getattr(model, "num_classes", None)))
     if len(size := list(config.get("input_size") or ())) == 4:  # channels, frames, height, width
         return replace(built, clip_axes="cthw", sampling=Sampling(segments=size[1]))
-    return built
+    return replace(built, transform=transform_of(config))
 
 
 @contextmanager

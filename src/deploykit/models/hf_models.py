@@ -46,7 +46,8 @@ def build(request: Request) -> Built:
         else:
             module = auto.from_config(config)
         try:
-            settings = _checked_settings(_cached_first(transformers.AutoImageProcessor, request.name))
+            processor = _cached_first(transformers.AutoImageProcessor, request.name)
+            settings = _checked_settings(processor)
         except OSError:  # it has no processor, so the user is asked
             settings = {}
     # As transformers' own pipeline decides.
@@ -54,6 +55,10 @@ def build(request: Request) -> Built:
     score: Score = "none" if config.problem_type == "regression" else "sigmoid" if multi_label else "softmax"
     weights = f"hf:{request.name}" if request.pretrained else None
     built = Built(module, weights, settings, _classes(config), score, random, _saved_names(module))
+    if settings:
+        built = replace(
+            built, transform=lambda image: processor(image, return_tensors="pt")["pixel_values"].flatten(0, -4)[0]
+        )
     if not for_video:
         return built
     # A config gives the length of a clip, but not its stride.

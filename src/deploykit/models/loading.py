@@ -17,7 +17,7 @@ from deploykit.config.schema import Recipe
 from deploykit.errors import DeploykitError, ModelError, UnavailableError, first_line, some
 from deploykit.models import cifar, factories, hf_models, temporal, timm_models, torchvision_models
 from deploykit.models.blame import offending_line
-from deploykit.models.source import Built, Request
+from deploykit.models.source import Built, Request, Transform
 from deploykit.spec import Classes, ClipAxes, Sampling, Score
 
 log = logging.getLogger(__name__)
@@ -32,11 +32,12 @@ class Model:
     score: Score
     clip_axes: ClipAxes | None
     sampling: Sampling
+    transform: Transform | None
     own_labels: bool = False
     """Whether `classes` came with the loaded weights, and not only with the architecture."""
 
     def with_settings(self, settings: dict[str, Any], classes: Classes) -> "Model":
-        return replace(self, settings=settings, classes=classes, own_labels=True)
+        return replace(self, settings=settings, classes=classes, own_labels=True, transform=None)
 
 
 def load_model(recipe: Recipe, given: nn.Module | None = None) -> Model:
@@ -80,6 +81,7 @@ def load_model(recipe: Recipe, given: nn.Module | None = None) -> Model:
         built.score,
         recipe.clip_axes or built.clip_axes,
         recipe.sampling.over(built.sampling),
+        built.transform,
     )
 
 

@@ -56,7 +56,9 @@ def resolve_input(recipe: Recipe, model: Model) -> tuple[InputSpec, Preprocessin
 
 
 def _overrides(recipe: Recipe, own: dict[str, Any]) -> dict[str, Any]:
-    given = recipe.model_dump(include={"input_size", "interpolation", "antialias", "mean", "std"}, exclude_none=True)
+    given = recipe.model_dump(
+        include={"input_size", "interpolation", "antialias", "channel_order", "mean", "std"}, exclude_none=True
+    )
     if isinstance(recipe.resize, int):
         given |= {"resize": (recipe.resize, recipe.resize), "keep_ratio": True}
     elif recipe.resize:

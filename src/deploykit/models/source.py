@@ -1,11 +1,16 @@
 """What a model source is asked, and what it gives."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+from PIL import Image
 from torch import nn
 
 from deploykit.spec import Classes, ClipAxes, Sampling, Score
+
+Transform = Callable[[Image.Image], Any]
+"""From a photo to the normalised CHW tensor that the model takes."""
 
 
 @dataclass(frozen=True)
@@ -33,6 +38,8 @@ class Built:
     """Tensors that its pretrained weights did not cover."""
     saved_names: dict[str, str] = field(default_factory=dict)
     """The keys that its library writes to files in place of the module's own, with the module's for each."""
+    transform: Transform | None = None
+    """Its library's own evaluation transform, which `settings` should reproduce."""
     clip_axes: ClipAxes | None = None
     """None for an image model."""
     sampling: Sampling = field(default_factory=Sampling)

@@ -6,10 +6,10 @@ from typing import Any
 
 import timm
 from huggingface_hub import try_to_load_from_cache
-from timm.data import ImageNetInfo, infer_imagenet_subset
+from timm.data import ImageNetInfo, create_transform, infer_imagenet_subset
 
 from deploykit.errors import UsageError, did_you_mean
-from deploykit.models.source import Built, Request
+from deploykit.models.source import Built, Request, Transform
 from deploykit.spec import Classes
 
 
@@ -28,7 +28,7 @@ def build(request: Request) -> Built:
     module = timm.create_model(request.name, pretrained=pretrained, **arguments)
     own = module.pretrained_cfg
     weights = f"timm:{config.hf_hub_id or config.url}" if pretrained else None
-    return Built(module, weights, settings_of(own), classes_of(own, module.num_classes))
+    return Built(module, weights, settings_of(own), classes_of(own, module.num_classes), transform=transform_of(own))
 
 
 def settings_of(config: Mapping[str, Any]) -> dict[str, Any]:
@@ -42,6 +42,15 @@ def settings_of(config: Mapping[str, Any]) -> dict[str, Any]:
             settings["keep_ratio"] = mode == "center"
             settings["size_rounding"] = "floor" if height == width else "nearest"
     return settings
+
+
+def transform_of(config: Mapping[str, Any]) -> Transform | None:
+    """None unless the config says everything, since timm would fill the gaps with ImageNet's settings."""
+    given = {key: config.get(key) for key in ("input_size", "interpolation", "mean", "std", "crop_pct")}
+    if not all(given.values()) or "resize" not in settings_of(config):
+        return None
+    transform: Transform = create_transform(**given, crop_mode=config.get("crop_mode"))
+    return transform
 
 
 def classes_of(config: Mapping[str, Any], outputs: int | None) -> Classes | None:

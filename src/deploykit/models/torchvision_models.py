@@ -3,6 +3,7 @@
 import re
 
 import torchvision
+from torchvision.transforms.functional import pil_to_tensor
 
 from deploykit.errors import UsageError, did_you_mean
 from deploykit.models.source import Built, Request
@@ -45,10 +46,13 @@ def build(request: Request) -> Built:
             source,
             settings | {"antialias": False},
             Classes(labels=categories),
+            transform=lambda image: transform(pil_to_tensor(image)[None])[:, 0],
             clip_axes="cthw",
             sampling=sampling,
         )
-    return Built(module, source, settings, Classes(labels=categories, aliases=imagenet_classes().aliases))
+    return Built(
+        module, source, settings, Classes(labels=categories, aliases=imagenet_classes().aliases), transform=transform
+    )
 
 
 def kinetics_classes() -> Classes:

@@ -1,6 +1,7 @@
 """Captures a network with torch.export, with a dynamic batch, and writes what was captured as ONNX."""
 
 import logging
+import re
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stderr
@@ -11,8 +12,9 @@ import torch
 from onnx_ir.passes.common import ClearMetadataAndDocStringPass
 from torch import nn
 from torch.export import Dim, ExportedProgram
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
-from deploykit.errors import DeploykitError, ModelError, first_line
+from deploykit.errors import DeploykitError, GateError, ModelError, first_line
 from deploykit.models.blame import offending_line
 from deploykit.spec import INPUT_NAME, OUTPUT_NAME, InputSpec
 
@@ -40,6 +42,10 @@ def example_input(spec: InputSpec) -> torch.Tensor:
     return torch.zeros(2, *spec.shape, dtype=getattr(torch, spec.dtype))
 
 
+def tracing_failure(cause: str) -> GateError:
+    return GateError(f"Parity failed at 'eager model -> traced graph': {cause}.")
+
+
 def capture(network: nn.Module, spec: InputSpec, functional: bool = False) -> ExportedProgram:
     """In the result no operator changes its input, so nodes can be replaced. `functional` says none did before."""
     try:
@@ -48,7 +54,15 @@ def capture(network: nn.Module, spec: InputSpec, functional: bool = False) -> Ex
             return program if functional else program.run_decompositions({})
     except DeploykitError:
         raise
+    except GuardOnDataDependentSymNode as error:
+        raise tracing_failure(
+            f"it branches on its data{offending_line(error)}; a graph would keep one branch, so use torch.where"
+        ) from error
     except Exception as error:
+        if re.search("specialized it to|Constraints violated", str(error)):
+            raise tracing_failure(
+                f"it fixes its batch size{offending_line(error)}; reshape with -1 or x.shape[0]"
+            ) from error
         raise ModelError(f"The model cannot be captured{offending_line(error)}: {first_line(error)}.") from error
 
 

@@ -107,6 +107,12 @@ class Layer(nn.Module):
         return self.op(x, weight * self.per_channel(gain) if self.norm else weight, bias, **self.options)
 
     @torch.no_grad()
+    def floats(self) -> tuple[Tensor, Tensor]:
+        """The weight and the bias, with the norm folded in."""
+        gain, bias = self._folded(self.bias)
+        return self.weight * self.per_channel(gain), bias.detach()
+
+    @torch.no_grad()
     def integers(self, target: Target) -> Integers:
         codes, scale, error = self._rounded(target)
         gain, bias = self._folded(self.bias - self._mean_shift(error))

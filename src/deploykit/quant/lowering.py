@@ -33,6 +33,7 @@ def lower(template: ir.Model, simulation: Simulation, target: Target) -> ir.Mode
 class _Lowering:
     def __init__(self, graph: ir.Graph, simulation: Simulation, target: Target) -> None:
         self.graph, self.body, self.target = graph, simulation.body, target
+        self.in_float = simulation.in_float
         self.float: type[np.floating[Any]] = np.float32 if target == "cpu" else np.float16
         self.quantized: dict[tuple[ir.Value, Quantizer], ir.Value] = {}
         self.biases: dict[Layer, tuple[NDArray[Any], NDArray[Any]]] = {}
@@ -46,14 +47,18 @@ class _Lowering:
                 value = self.activation(module)
             else:
                 assert isinstance(module, Layer)
-                value = self.weight(module) if marker.op_type == "Weight" else self.bias(module)
+                if module.name in self.in_float:
+                    tensor = module.floats()[marker.op_type == "Bias"].contiguous().numpy()
+                    value = self.constant(f"{module.name}/{marker.op_type.lower()}", tensor.astype(self.float))
+                else:
+                    value = self.weight(module) if marker.op_type == "Weight" else self.bias(module)
             marker.outputs[0].replace_all_uses_with(value)
             self.graph.remove(marker, safe=True)
 
     def activation(self, site: Site) -> ir.Value:
         x, quantizer = self.marker.inputs[0], site.quantizer
         assert x is not None
-        if self.target not in site.targets:
+        if self.target not in site.targets or site.serves <= self.in_float:
             return x
         if (x, quantizer) not in self.quantized:  # a second Q on one tensor would keep its producer from fusing
             name, grid = self.marker.attributes["key"].as_string(), quantizer.grid(self.target)

@@ -95,6 +95,8 @@ class Site(nn.Module):
         self.quantizer = quantizer
         self.targets = targets
         self.target: Target | None = None
+        self.serves: set[str] = set()
+        """The layers that need it. It is left out once they all stay in float."""
 
     def forward(self, x: Tensor) -> Tensor:
         result: Tensor = self.quantizer(x, self.target) if self.target in self.targets else x

@@ -9,6 +9,7 @@ and of residual adds.
 import operator
 from collections import defaultdict
 from collections.abc import Mapping
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, fx
@@ -33,6 +34,11 @@ _SIGN_KEEPING = (
 )
 
 
+class _Edge(NamedTuple):
+    targets: tuple[Target, ...]
+    serves: frozenset[str]
+
+
 def place(module: fx.GraphModule, input_bits: Mapping[str, int]) -> None:
     """Inserts a `Site` on each edge that some target quantizes. `input_bits` has each layer's width, by its name."""
     nodes = list(module.graph.nodes)
@@ -47,17 +53,19 @@ def place(module: fx.GraphModule, input_bits: Mapping[str, int]) -> None:
             continue
         key = keys[node] = keys.get(selects_from.get(node, node)) or names.unique(_name(module, node))
         bounded = key == "input" or op_of(node) in (aten.relu6, aten.hardtanh, aten.sigmoid, aten.hardsigmoid)
-        sites: dict[tuple[int, tuple[Target, ...]], fx.Node] = {}
-        for user, targets in edges[node].items():
+        sites: dict[tuple[int, tuple[Target, ...]], tuple[fx.Node, Site]] = {}
+        for user, (targets, serves) in edges[node].items():
             layer = layer_of(module, user)
             bits = input_bits[layer.name] if layer else 8
             fresh = Quantizer(key if bits == 8 else f"{key}@{bits}", node not in non_negative, bounded, bits)
             quantizer = quantizers.setdefault((key, bits), fresh)
             if (bits, targets) not in sites:
-                name = attach(module, f"site {quantizer.name}", Site(quantizer, targets))
+                name = attach(module, f"site {quantizer.name}", site := Site(quantizer, targets))
                 with module.graph.inserting_after(node):
-                    sites[bits, targets] = module.graph.call_module(name, (node,))
-            user.replace_input_with(node, sites[bits, targets])
+                    sites[bits, targets] = module.graph.call_module(name, (node,)), site
+            call, site = sites[bits, targets]
+            user.replace_input_with(node, call)
+            site.serves |= serves
             if layer:
                 layer.input_scale = quantizer.scale
     module.recompile()
@@ -89,35 +97,39 @@ def _pads_with_zeros(node: fx.Node) -> bool:
     )
 
 
-def _edges(module: fx.GraphModule, nodes: list[fx.Node]) -> dict[fx.Node, dict[fx.Node, tuple[Target, ...]]]:
-    """For each tensor, the users that read it quantized, and on which targets."""
-    edges: dict[fx.Node, dict[fx.Node, tuple[Target, ...]]] = defaultdict(dict)
+def _edges(module: fx.GraphModule, nodes: list[fx.Node]) -> dict[fx.Node, dict[fx.Node, _Edge]]:
+    """For each tensor, the users that read it quantized: on which targets, and for the sake of which layers."""
+    edges: dict[fx.Node, dict[fx.Node, _Edge]] = defaultdict(dict)
     feeds_a_layer: set[fx.Node] = set()  # what does not is the logits, where rounding would make ties
     for node in reversed(nodes):
         if any(user in feeds_a_layer or layer_of(module, user) for user in node.users):
             feeds_a_layer.add(node)
 
-    def quantize_output(node: fx.Node) -> fx.Node:
+    def quantize(source: fx.Node, user: fx.Node, targets: tuple[Target, ...], layer: str) -> None:
+        known = edges[source].get(user, _Edge(targets, frozenset()))
+        edges[source][user] = _Edge(max(targets, known.targets, key=len), known.serves | {layer})
+
+    def quantize_output(node: fx.Node, layer: str) -> fx.Node:
         end = _through_relu(node)
         if end in feeds_a_layer:
             for user in _readers(end):
-                edges[end].setdefault(user, _CPU)
+                quantize(end, user, _CPU, layer)
         return end
 
     depth: dict[fx.Node, int] = {}
-    conv_outputs: set[fx.Node] = set()
+    conv_outputs: dict[fx.Node, str] = {}
     for node in nodes:
         layer = layer_of(module, node)
         depth[node] = max((depth[source] for source in node.all_input_nodes), default=0) + bool(layer)
         if layer:
-            edges[node.all_input_nodes[0]][node] = _BOTH
+            quantize(node.all_input_nodes[0], node, _BOTH, layer.name)
             if layer.is_conv:
-                conv_outputs.add(quantize_output(node))
+                conv_outputs[quantize_output(node, layer.name)] = layer.name
         elif _adds_activations(node, depth) and node in feeds_a_layer:
             skip, main = sorted(node.all_input_nodes, key=lambda source: (depth[source], source in conv_outputs))
             if main in conv_outputs:
-                edges[skip][node] = _BOTH
-                quantize_output(node)
+                quantize(skip, node, _BOTH, conv_outputs[main])
+                quantize_output(node, conv_outputs[main])
     return edges
 
 

@@ -10,7 +10,8 @@ from deploykit.quant.folding import fold
 from deploykit.quant.layer import Layer
 from deploykit.quant.pact import Quantizer, Site
 from deploykit.quant.placement import place
-from deploykit.quant.widths import widths_of
+from deploykit.quant.smoothing import add_gains
+from deploykit.quant.widths import matching, widths_of
 from deploykit.spec import Target
 
 
@@ -26,6 +27,9 @@ class Simulation(nn.Module):
         for layer in self.layers:
             layer.bits = self.widths[layer.name].weights
         place(self.body, {name: widths.activations for name, widths in self.widths.items()})
+        add_gains(self.body)
+        self.in_float = {name for pattern in recipe.keep_float for name in matching(pattern, self.widths, "keep_float")}
+        """The layers that are not quantized. A change takes effect at the next `use`."""
         self.eval()
 
     def forward(self, x: Tensor) -> Tensor:
@@ -51,8 +55,10 @@ class Simulation(nn.Module):
     def use(self, target: Target | None) -> None:
         """Simulates this target's integers, or float for None."""
         for module in self.modules():
-            if isinstance(module, Layer | Site):
-                module.target = target
+            if isinstance(module, Layer):
+                module.target = None if module.name in self.in_float else target
+            elif isinstance(module, Site):
+                module.target = None if module.serves <= self.in_float else target
 
     def move(self, device: torch.device) -> None:
         """Like `to`, and also for the tensors that the graph creates: capture bakes their device in."""

@@ -12,7 +12,7 @@ from deploykit.bundle.manifest import TABLE_FILE
 from deploykit.bundle.reader import Bundle
 from deploykit.config.recipes import shipped_table
 from deploykit.errors import UsageError, some
-from deploykit.quant.equalization import equalize, readers_by_layer
+from deploykit.quant.equalization import equalize, readers_by_source
 from deploykit.quant.simulation import Simulation
 from deploykit.spec import InputSpec, Positive, Preprocessing, Spec, Target
 
@@ -101,7 +101,10 @@ def apply_table(simulation: Simulation, table: Table) -> None:
     """Takes a fresh simulation to where calibration took the one that the table came from."""
     unfit = set(table.thresholds) ^ {quantizer.name for quantizer in simulation.quantizers}
     for rows, sizes in (
-        (table.equalization, {layer.name: len(layer.bias) for layer in readers_by_layer(simulation)}),
+        (
+            table.equalization,
+            {source.name: len(readers[0].input_mean) for source, readers in readers_by_source(simulation).items()},
+        ),
         (table.input_means, {layer.name: len(layer.input_mean) for layer in simulation.layers}),
     ):
         unfit |= {name for name in {*rows, *sizes} if len(rows.get(name, ())) != sizes.get(name)}

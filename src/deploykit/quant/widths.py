@@ -1,7 +1,7 @@
 """Gives each layer its bit widths."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from deploykit.config.schema import Recipe
@@ -20,8 +20,12 @@ def widths_of(layers: Sequence[str], recipe: Recipe) -> dict[str, Widths]:
     if recipe.keep_ends:
         widths |= dict.fromkeys((layers[0], layers[-1]), Widths())
     for pattern, bits in recipe.layer_bits.items():
-        if not (matched := [name for name in layers if re.search(pattern, name)]):
-            raise UsageError(f"layer_bits: {pattern!r} matches no layer; they are named like {some(layers)}.")
         changes = dict.fromkeys(Widths._fields, bits) if isinstance(bits, int) else bits.model_dump(exclude_none=True)
-        widths |= {name: widths[name]._replace(**changes) for name in matched}
+        widths |= {name: widths[name]._replace(**changes) for name in matching(pattern, layers, "layer_bits")}
     return widths
+
+
+def matching(pattern: str, layers: Collection[str], field: str) -> list[str]:
+    if not (matched := [name for name in layers if re.search(pattern, name)]):
+        raise UsageError(f"{field}: {pattern!r} matches no layer; they are named like {some(layers)}.")
+    return matched

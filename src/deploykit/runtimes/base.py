@@ -26,9 +26,13 @@ class Runtime(ABC):
     lacks: ClassVar[frozenset[tuple[str, Precision]]] = frozenset()
     """The precisions that it has no kernels for, each with the kind of device."""
     install: ClassVar[str]
+    needs_torch: ClassVar[bool] = False
+    version: str
+    """Of its library. Set when it is opened."""
 
     def __init__(self, bundle: Bundle, graph: GraphName, device: Device) -> None:
         self.manifest = bundle.manifest
+        self.graph = graph
         self.precision = bundle.manifest.graphs[graph].precision
         self.device = device
         spec = bundle.manifest.input

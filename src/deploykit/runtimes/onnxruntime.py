@@ -44,6 +44,7 @@ class OnnxRuntime(Runtime):
 
     def __init__(self, bundle: Bundle, graph: GraphName, device: Device) -> None:
         super().__init__(bundle, graph, device)
+        self.version = import_onnxruntime().__version__
         # An export runs the GPU's int8 graph on the CPU to check it. The optimizer would fuse it into kernels
         # that saturate, or move its quantizers and lose their types.
         as_written = graph == "gpu" and self.precision == "int8"
@@ -70,7 +71,10 @@ def _session(model: str | bytes, device: Device, optimize: bool = True) -> Any:
     if not optimize:
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     if device.kind == "cpu":
-        return onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
+        # That optimizer quantizes a float layer between two int8 ones, which undoes a repair.
+        return onnxruntime.InferenceSession(
+            model, options, ["CPUExecutionProvider"], disabled_optimizers=["WeightBiasQuantization"]
+        )
     provider = (_CUDA, {"device_id": device.index, "cudnn_conv_algo_search": "HEURISTIC"})
     try:
         session = onnxruntime.InferenceSession(model, options, [provider], enable_fallback=False)

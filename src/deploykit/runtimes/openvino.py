@@ -33,7 +33,7 @@ class OpenVinoRuntime(Runtime):
 
     def __init__(self, bundle: Bundle, graph: GraphName, device: Device) -> None:
         super().__init__(bundle, graph, device)
-        core = import_openvino().Core()
+        self.version, core = import_openvino().__version__, import_openvino().Core()
         model = core.read_model(bundle.graph_file(graph))
         model.reshape([self.batch_size, *bundle.manifest.input.shape])
         settings = {

@@ -5,13 +5,13 @@ from typing import get_args
 
 from deploykit import machine
 from deploykit.bundle.manifest import GraphName
-from deploykit.bundle.probes import replay
 from deploykit.bundle.reader import Bundle
 from deploykit.errors import GateError, UnavailableError, UsageError, did_you_mean, explaining
 from deploykit.machine import CPU, Device
 from deploykit.runtimes.base import Runtime
 from deploykit.runtimes.onnxruntime import OnnxRuntime
 from deploykit.runtimes.openvino import OpenVinoRuntime
+from deploykit.runtimes.self_check import self_check
 from deploykit.runtimes.tensorrt import TensorRtRtxRuntime, TensorRtRuntime
 from deploykit.runtimes.torch_tensorrt import TorchTensorRtRuntime
 from deploykit.runtimes.torchscript import TorchScriptRuntime
@@ -39,7 +39,7 @@ def open_runtime(bundle: Bundle, name: str = "auto", device: str = "auto", preci
         with explaining(f"Nothing can run on {wanted}"):
             machine.require_gpu(wanted)
     reasons: list[str] = []
-    for place in _devices(wanted):
+    for place in devices(wanted):
         for runtime in RUNTIMES.values():
             if place.kind not in runtime.graphs:
                 continue
@@ -60,7 +60,7 @@ def runtime_named(name: str) -> type[Runtime]:
     return RUNTIMES[name]
 
 
-def _devices(wanted: Device) -> list[Device]:
+def devices(wanted: Device) -> list[Device]:
     if wanted.kind != "auto":
         return [wanted]
     return [Device("cuda"), CPU] if machine.cuda().gpus else [CPU]
@@ -68,7 +68,7 @@ def _devices(wanted: Device) -> list[Device]:
 
 def device_for(runtime: type[Runtime], wanted: Device) -> Device:
     """A named runtime gets one device: a GPU if there is one and it can use it."""
-    fitting = [device for device in _devices(wanted) if device.kind in runtime.graphs]
+    fitting = [device for device in devices(wanted) if device.kind in runtime.graphs]
     if not fitting and wanted.kind != "auto":
         raise UnavailableError(f"{runtime.name} does not run on {wanted}; choose another --runtime or --device.")
     return fitting[0] if fitting else Device("cuda")
@@ -92,13 +92,17 @@ def graph_for(runtime: type[Runtime], bundle: Bundle, device: Device, precision:
     )
 
 
-def _open(runtime: type[Runtime], bundle: Bundle, device: Device, precision: str) -> Runtime:
-    graph = graph_for(runtime, bundle, device, precision)
+def load(runtime: type[Runtime], bundle: Bundle, graph: GraphName, device: Device) -> Runtime:
+    """Without the self-check."""
     with explaining(f"{runtime.name} cannot run on {device}"):
         runtime.require(device)
-        opened = runtime(bundle, graph, device)
-    if device.kind == "cuda":  # the export checked the CPU engines, but perhaps never this one
-        replay(bundle, graph, runtime.name, device, opened.run)
+        return runtime(bundle, graph, device)
+
+
+def _open(runtime: type[Runtime], bundle: Bundle, device: Device, precision: str) -> Runtime:
+    graph = graph_for(runtime, bundle, device, precision)
+    opened = load(runtime, bundle, graph, device)
+    self_check(bundle, opened)
     fastest = bundle.manifest.graphs.get("gpu")
     if precision == "auto" and fastest and opened.precision != fastest.precision:
         log.warning("%s on %s has no %s, so %s answers.", runtime.name, device, fastest.precision, opened.precision)

@@ -58,6 +58,7 @@ class TensorRtRuntime(Runtime):
     def __init__(self, bundle: Bundle, graph: GraphName, device: Device) -> None:
         super().__init__(bundle, graph, device)
         trt = import_library(self.module, self.install)
+        self.version = trt.__version__
         select_gpu(device.index)
         logger = logger_for(trt)
         loader = trt.Runtime(logger)

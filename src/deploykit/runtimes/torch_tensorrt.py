@@ -35,6 +35,7 @@ class TorchTensorRtRuntime(TorchScriptRuntime):
         import torch
         import torch_tensorrt
 
+        self.version += f" with Torch-TensorRT {torch_tensorrt.__version__}"
         self._one_call = threading.Lock()  # its engines have one execution context
         spec = bundle.manifest.input
         largest = (max(2, spec.max_batch), *spec.shape)

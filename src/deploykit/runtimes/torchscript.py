@@ -18,6 +18,7 @@ class TorchScriptRuntime(Runtime):
     name = "torchscript"
     graphs = {"cpu": ("torchscript",), "cuda": ("torchscript",)}  # noqa: RUF012
     install = "pip install torch"
+    needs_torch = True
 
     @classmethod
     def require(cls, device: Device) -> None:
@@ -29,6 +30,7 @@ class TorchScriptRuntime(Runtime):
 
     def __init__(self, bundle: Bundle, graph: GraphName, device: Device) -> None:
         super().__init__(bundle, graph, device)
+        self.version = import_library("torch", self.install).__version__
         self._module = self._load(bundle, graph)
         if device.kind == "cpu":  # torch spreads one call over all cores by itself
             self.lanes = 2

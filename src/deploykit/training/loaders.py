@@ -72,14 +72,21 @@ class Reader:
         """One image or clip, from a random place in a video: at the input size, or `whole`."""
         return self._leaving_out(partial(self._draw, source, seed, whole))
 
-    def in_order(self, data: Dataset, batch_size: int) -> Iterator[Tensor]:
-        """Each image or clip once, unaugmented and as a graph takes it."""
-        images, found = (image for source in data for image in self._middle(source)), False
-        while batch := list(islice(images, batch_size)):
-            found = True
-            yield graph_input(np.stack(batch), self.frontend.spec, self.frontend.preprocessing)
+    def rows(self, data: Dataset) -> Iterator[Pixels]:
+        """Each image or clip once, unaugmented."""
+        found = False
+        for source in data:
+            for row in self._middle(source):
+                found = True
+                yield row
         if not found:
             raise DeploykitError(f"None of the {len(data)} inputs taken from {data.path} can be read.")
+
+    def in_order(self, data: Dataset, batch_size: int) -> Iterator[Tensor]:
+        """Those rows as a graph takes them."""
+        rows = self.rows(data)
+        while batch := list(islice(rows, batch_size)):
+            yield graph_input(np.stack(batch), self.frontend.spec, self.frontend.preprocessing)
 
     def _middle(self, source: Path | Pixels) -> list[Pixels]:
         own = self.frontend

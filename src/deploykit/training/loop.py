@@ -6,7 +6,7 @@ import signal
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any
 
@@ -22,7 +22,7 @@ from deploykit.training.evaluation import Scores
 from deploykit.training.features import Features
 from deploykit.training.loaders import Batch, Loader, seeded
 from deploykit.training.losses import distillation, supervision
-from deploykit.training.monitor import Monitor
+from deploykit.training.monitor import Curves, Monitor
 from deploykit.training.optimizers import learning_rate_share, make_optimizers
 from deploykit.training.world import World
 
@@ -50,6 +50,8 @@ class Job:
     by_top1: bool
     """Whether the best state is the one of highest top-1, and not of least loss."""
     features: Features | None = None
+    curves: Curves = field(default_factory=dict)
+    """Filled as the run goes on."""
     save: Callable[[str, dict[str, Any] | None], None] | None = None
     """Stores the student as `best` or `last`, the latter with the loop's progress."""
 
@@ -75,7 +77,9 @@ class Trainer:
     def run(self) -> None:
         job = self.job
         self._parallel = job.world.parallel(job.student)
-        self._monitor = Monitor(job.student, job.settings.out if job.world.leads else None, self.step, self.total)
+        self._monitor = Monitor(
+            job.student, job.settings.out if job.world.leads else None, self.step, self.total, job.curves
+        )
         per_epoch = job.loader.sampler.steps_per_epoch
         with closing(self._monitor), _catching_signals(job.save is not None) as caught, torch.enable_grad():
             if self.best_rank is None:
@@ -160,8 +164,9 @@ class Trainer:
         if is_best := self.best_rank is None or rank > self.best_rank:
             self.best_rank, self.best_step = rank, self.step
             self.best_state = copy.deepcopy(job.student.state_dict())
-            self._save("best")
         self._monitor.evaluated(self.step, scores, is_best)
+        if is_best:
+            self._save("best")
         self._save("last")
 
     @torch.no_grad()

@@ -13,10 +13,19 @@ from deploykit.training.evaluation import Scores
 log = logging.getLogger(__name__)
 
 _SECONDS_BETWEEN_LINES = 10
+_POINTS = 200
+
+
+Curves = dict[str, list[tuple[int, float]]]
+"""For each quantity, its value at some steps."""
 
 
 class Monitor:
-    def __init__(self, student: nn.Module, folder: Path | None, first_step: int, total_steps: int) -> None:
+    def __init__(
+        self, student: nn.Module, folder: Path | None, first_step: int, total_steps: int, curves: Curves
+    ) -> None:
+        """It appends to `curves`."""
+        self._curves, self._since_point = curves, list[float]()
         self._quantizers = [module for module in student.modules() if isinstance(module, Quantizer)]
         self._first, self._total = first_step, total_steps
         self._start = self._last = time.monotonic()
@@ -31,6 +40,10 @@ class Monitor:
     def stepped(self, step: int, loss: float, rate: float, images: int) -> None:
         self._losses.append(loss)
         self._images += images
+        self._since_point.append(loss)
+        if step % -(-self._total // _POINTS) == 0:
+            self._curves.setdefault("training loss", []).append((step, sum(self._since_point) / len(self._since_point)))
+            self._since_point = []
         now = time.monotonic()
         if now - self._last < _SECONDS_BETWEEN_LINES and step not in (self._first + 1, self._total):
             return
@@ -48,6 +61,9 @@ class Monitor:
 
     def evaluated(self, step: int, scores: Scores, is_best: bool) -> None:
         log.info("  step %d, held out: %s%s", step, scores, " (best)" if is_best and step else "")
+        for name, value in (("held-out loss", scores.loss), ("held-out top-1", scores.top1)):
+            if value is not None:
+                self._curves.setdefault(name, []).append((step, value))
         self._write(step, {"val/loss": scores.loss} | ({} if scores.top1 is None else {"val/top1": scores.top1}))
 
     def close(self) -> None:

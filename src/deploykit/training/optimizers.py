@@ -23,9 +23,10 @@ def learning_rate_share(step: int, total: int, settings: Training) -> float:
 def make_optimizers(student: nn.Module, settings: Training) -> list[torch.optim.Optimizer]:
     """One for the weights and one for the thresholds, where there are any to learn. Each group has its `peak_lr`."""
     quantizers = [module for module in student.modules() if isinstance(module, Quantizer)]
-    thresholds = [limit for quantizer in quantizers for limit in quantizer.parameters() if limit.requires_grad]
-    known = set(thresholds)
-    weights: list[Tensor] = [tensor for tensor in student.parameters() if tensor.requires_grad and tensor not in known]
+    thresholds = {limit: 2**each.bits - 1 for each in quantizers for limit in each.parameters() if limit.requires_grad}
+    weights: list[Tensor] = [
+        tensor for tensor in student.parameters() if tensor.requires_grad and tensor not in thresholds
+    ]
 
     optimizers: list[torch.optim.Optimizer] = []
     if weights:
@@ -41,6 +42,16 @@ def make_optimizers(student: nn.Module, settings: Training) -> list[torch.optim.
     if thresholds:
         # Thresholds span orders of magnitude, so each moves in proportion to where it starts. Adam's own
         # `weight_decay` adds to the gradient, which is the paper's L2 penalty.
-        rates = [{"params": [limit], "peak_lr": settings.threshold_lr * abs(limit.item())} for limit in thresholds]
-        optimizers.append(torch.optim.Adam(rates, weight_decay=settings.threshold_decay))
+        # PACT's gradient knows only clipping, so it only raises a threshold. The penalty stands for the rounding
+        # noise, so it falls with the square of the number of levels.
+        fewest = min(thresholds.values())
+        rates = [
+            {
+                "params": [limit],
+                "peak_lr": settings.threshold_lr * abs(limit.item()),
+                "weight_decay": settings.threshold_decay * (fewest / levels) ** 2,
+            }
+            for limit, levels in thresholds.items()
+        ]
+        optimizers.append(torch.optim.Adam(rates))
     return optimizers

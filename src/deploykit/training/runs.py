@@ -18,6 +18,7 @@ from deploykit.training.data import TrainingData, training_data
 from deploykit.training.jobs import make_job, make_loader, with_defaults
 from deploykit.training.loaders import Loader, seeded
 from deploykit.training.loop import Job, Trainer
+from deploykit.training.monitor import Curves
 from deploykit.training.saving import Header, Saved, read_saved, write_saved
 from deploykit.training.start import Start, load_start, start_quantizing
 from deploykit.training.trained import following_checkpoint
@@ -76,6 +77,7 @@ def _train(recipe: Recipe, resume: bool, world: World) -> Path:
     if last:
         _check_resumable(last.header, header)
         _weights_of(student).load_state_dict(last.state)
+        job.curves.update(last.header.curves)
     log.info("Training %s on %s, into %s.", "with PACT" if pact else "in float", world.device, folder)
     trainer = Trainer(_saving(job, student, header), last.progress if last else None)
     trainer.run()
@@ -89,8 +91,8 @@ def _train(recipe: Recipe, resume: bool, world: World) -> Path:
 
 def run_pact(
     simulation: Simulation, start: Start, data: TrainingData, loader: Loader, table: Table, world: World
-) -> bool:
-    """Leaves a calibrated simulation in its best state, and returns whether that is better than its start."""
+) -> tuple[bool, Curves]:
+    """Leaves a calibrated simulation in its best state. Returns whether that beats its start, and the curves."""
     if data.generated:  # weights tuned on generated images would drift away from photos
         thresholds = {limit for quantizer in simulation.quantizers for limit in quantizer.parameters()}
         for tensor in simulation.parameters():
@@ -107,7 +109,7 @@ def run_pact(
     log.info(
         "%s.", f"PACT is kept, at step {trainer.best_step}" if trainer.best_step else "The calibrated start is kept"
     )
-    return trainer.best_step > 0
+    return trainer.best_step > 0, job.curves
 
 
 def _job(start: Start, student: nn.Module, data: TrainingData, loader: Loader, world: World, by_top1: bool) -> Job:
@@ -141,7 +143,10 @@ def _header(start: Start, job: Job, table: Table | None) -> Header:
 def _saving(job: Job, student: nn.Module, header: Header) -> Job:
     def save(name: str, progress: dict[str, Any] | None) -> None:
         assert job.settings.out is not None
-        write_saved(job.settings.out / f"{name}.pt", Saved(header, _weights_of(student).state_dict(), progress))
+        write_saved(
+            job.settings.out / f"{name}.pt",
+            Saved(header.model_copy(update={"curves": job.curves}), _weights_of(student).state_dict(), progress),
+        )
 
     return replace(job, save=save)
 

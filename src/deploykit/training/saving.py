@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from pydantic import ValidationError
+from pydantic import Field, ValidationError
 from torch import Tensor
 
 from deploykit.atomic import write_atomically
@@ -24,6 +24,7 @@ from deploykit.config.schema import Recipe
 from deploykit.errors import ModelError
 from deploykit.quant.table import Table
 from deploykit.spec import Classes, InputSpec, Preprocessing, Spec
+from deploykit.training.monitor import Curves
 
 FORMAT = "deploykit-training"
 FORMAT_VERSION = 1
@@ -38,6 +39,7 @@ class Header(Spec):
     steps_per_epoch: int
     table: Table | None = None
     """For PACT: the calibrated start, which names the float weights that the student came from."""
+    curves: Curves = Field(default_factory=dict)
 
 
 @dataclass(frozen=True)

@@ -15,9 +15,11 @@ from deploykit.models.blame import offending_line
 from deploykit.models.loading import load_model
 from deploykit.models.network import Network
 from deploykit.models.settings import resolve_classes, resolve_input
+from deploykit.models.source import Transform
+from deploykit.models.transforms import reference_transform
 from deploykit.progress import meter
 from deploykit.quant.calibration import calibrate, fit_weight_thresholds
-from deploykit.quant.capture import example_input
+from deploykit.quant.capture import example_input, tracing_failure
 from deploykit.quant.equalization import equalize, measure_factors
 from deploykit.quant.headroom import add_headroom
 from deploykit.quant.simulation import Simulation
@@ -45,13 +47,21 @@ class Start:
     preprocessing: Preprocessing
     classes: Classes
     reader: Reader
+    transform: Transform | None
+
+    @property
+    def batch_size(self) -> int:
+        """For a pass that keeps its activations."""
+        return max(1, _BATCH // (self.spec.frames or 1))
 
     @property
     def subject(self) -> Subject:
         return Subject.of(self.origin.weights_sha256, self.spec, self.preprocessing)
 
 
-def load_start(recipe: Recipe, module: nn.Module | None = None, trained: Header | None = None) -> Start:
+def load_start(
+    recipe: Recipe, module: nn.Module | None = None, trained: Header | None = None, transform: Transform | None = None
+) -> Start:
     """What a `trained` checkpoint settled on counts as the model's own settings."""
     log.info("Loading %s.", recipe.model if module is None else type(module).__name__)
     model = load_model(recipe, module)
@@ -63,7 +73,8 @@ def load_start(recipe: Recipe, module: nn.Module | None = None, trained: Header 
     classes = resolve_classes(recipe, model, _count_outputs(network, spec))
     reader = Reader(CpuFrontEnd(spec, preprocessing, model.sampling))
     scored = recipe.model_copy(update={"score": recipe.score or model.score, "sampling": model.sampling})
-    return Start(scored, network, model.origin, spec, preprocessing, classes, reader)
+    transform = reference_transform(recipe, model, spec, preprocessing, transform)
+    return Start(scored, network, model.origin, spec, preprocessing, classes, reader, transform)
 
 
 def _count_outputs(network: Network, spec: InputSpec) -> int:
@@ -78,7 +89,7 @@ def _count_outputs(network: Network, spec: InputSpec) -> int:
         grey = "; for one channel, give --set mean=M --set std=S" if "to have 1 channels" in str(error) else ""
         raise ModelError(f"The model fails on {size}{offending_line(error)}: {first_line(error)}{grey}.") from error
     if rows != len(batch):
-        raise ModelError(f"The model gives {rows} answers for {len(batch)} images; look for a fixed batch size in it.")
+        raise tracing_failure(f"it gives {rows} answers for {len(batch)} inputs; look for a fixed batch size")
     return int(outputs)
 
 
@@ -98,11 +109,9 @@ def _calibrate(simulation: Simulation, start: Start, data: TrainingData) -> Tabl
     count = min(len(data.fit), settings.generated_images if data.generated else settings.images)
     log.info("Calibrating on %d %s.", count, "generated images" if data.generated else f"inputs of {data.fit.path}")
 
-    rows = max(1, _BATCH // (start.spec.frames or 1))
-
     def batches(description: str, limit: int) -> Iterator[Tensor]:
         with meter(description, min(count, limit)) as advance:
-            for batch in start.reader.in_order(data.fit.subset(range(min(count, limit))), rows):
+            for batch in start.reader.in_order(data.fit.subset(range(min(count, limit))), start.batch_size):
                 yield batch
                 advance(len(batch))
 
@@ -118,7 +127,7 @@ def _calibrate(simulation: Simulation, start: Start, data: TrainingData) -> Tabl
         equalization=factors,
         input_means=input_means_of(simulation),
     )
-    add_headroom(simulation, next(start.reader.in_order(data.fit, rows)), target, _HEADROOM[table.data])
+    add_headroom(simulation, next(start.reader.in_order(data.fit, start.batch_size)), target, _HEADROOM[table.data])
     for layer in simulation.layers:  # as rounded in the table, so that reusing it gives the same graph
         layer.input_mean.copy_(torch.tensor(table.input_means[layer.name]))
     return table.model_copy(update={"thresholds": thresholds_of(simulation)})

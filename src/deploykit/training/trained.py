@@ -6,7 +6,7 @@ from deploykit.models.loading import is_factory
 from deploykit.training.saving import Saved, read_saved
 
 _NETWORK = ("model", "model_args", "num_classes", "layout", "clip_axes", "score")
-_QUANTIZATION = ("quant", "target", "bits", "weight_bits", "activation_bits", "keep_ends", "layer_bits")
+_QUANTIZATION = ("quant", "target", "bits", "weight_bits", "activation_bits", "keep_ends", "layer_bits", "keep_float")
 _FILTERS = ("checkpoint_key", "ema", "rename", "ignore", "drop_mismatched")
 
 

@@ -1,0 +1,183 @@
+"""The rows of the stage table: each front end and each engine, against the stage before it."""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from deploykit.bundle.manifest import Check, GraphName, Manifest
+from deploykit.bundle.probes import Probes, agreement, relative_error, replay, stage_name
+from deploykit.bundle.reader import Bundle
+from deploykit.device_pixels import DevicePixels
+from deploykit.errors import UnavailableError
+from deploykit.limits import Limits
+from deploykit.machine import CPU, Device
+from deploykit.media.frontend import Loaded
+from deploykit.media.registry import FRONT_ENDS, open_frontend
+from deploykit.runtimes.base import Runtime
+from deploykit.runtimes.registry import RUNTIMES, devices, load
+from deploykit.runtimes.self_check import remember
+from deploykit.spec import Logits, Pixels
+
+Levels = NDArray[np.float32]
+"""RGB from 0 to 255, not rounded."""
+
+PIXEL_LIMIT = {"cpu": 2.0, "cuda": 4.0}  # on average; GPU decoders upsample colour in their own way
+_LARGE_NOISE = 0.5
+
+
+class Pairing(NamedTuple):
+    graph: GraphName
+    runtime: type[Runtime]
+    device: Device
+
+    @property
+    def engine(self) -> str:
+        return self.runtime.name + ("" if self.device == CPU else f" ({self.device})")
+
+
+def pairings(manifest: Manifest, device: Device, with_torch: bool) -> list[Pairing]:
+    """Every graph with every runtime that takes it here: float first, so that the earliest fault is the first row."""
+    found = [
+        Pairing(graph, runtime, place)
+        for place in dict.fromkeys([CPU, *devices(device)])
+        for runtime in RUNTIMES.values()
+        for graph in runtime.graphs.get(place.kind, ())
+        if graph in manifest.graphs and (place.kind, manifest.graphs[graph].precision) not in runtime.lacks
+        if with_torch or not runtime.needs_torch
+    ]
+    if "gpu" in manifest.graphs:  # so that it is checked where there is no GPU
+        found.append(Pairing("gpu", RUNTIMES["onnxruntime"], CPU))
+    return sorted(
+        found, key=lambda pairing: (manifest.graphs[pairing.graph].precision != "float32", pairing.graph == "gpu")
+    )
+
+
+def check_engines(
+    bundle: Bundle, chosen: Sequence[Pairing], sets: Sequence[Probes], name: Callable[..., str] = stage_name
+) -> Iterator[Check]:
+    """A runtime that is not installed is skipped. One that is there and cannot load a graph fails."""
+    for pairing in chosen:
+        graph, runtime, device = pairing
+        precision = bundle.manifest.graphs[graph].precision
+        stage = name(graph, precision, pairing.engine)
+        try:
+            runtime.require(device)
+        except UnavailableError as error:
+            yield Check(stage=stage, verdict="skipped", note=str(error))
+            continue
+        try:
+            engine = load(runtime, bundle, graph, device)
+        except UnavailableError as error:
+            yield Check(stage=stage, verdict="fail", note=str(error).rstrip("."))
+            continue
+        check = replay(sets, graph, precision, device, engine.run, stage)
+        if name is stage_name and (len(sets) == 1 or check.verdict == "pass"):
+            remember(bundle, engine, check)
+        yield check
+
+
+def check_simulations(sets: Sequence[Probes]) -> Iterator[Check]:
+    """Quantization is meant to change the logits a little, so these rows have no limit; the accuracy gate judges."""
+    probes = sets[-1]
+    for target in ("cpu", "gpu"):
+        if target in probes.logits:
+            ours, theirs = probes.logits[target], probes.logits["float"]
+            error = relative_error(ours, theirs)
+            verdict = "fail" if error == float("inf") else "warn" if error > _LARGE_NOISE else "pass"
+            yield Check.model_validate(
+                {
+                    "stage": f"float -> simulation for the {target.upper()}",
+                    "verdict": verdict,
+                    "error": None if verdict == "fail" else error,
+                    "top1_agreement": agreement([ours], [theirs]),
+                    "note": {"fail": "its output is not finite", "warn": "quantization changes the logits a lot"}.get(
+                        verdict, ""
+                    ),
+                }
+            )
+
+
+def check_front_ends(bundle: Bundle, sets: Sequence[Probes], device: Device) -> Iterator[Check]:
+    """The training transform against each front end, on photos. A video's frames take the same resize."""
+    manifest, sets = bundle.manifest, [probes for probes in sets if probes.files]
+    stills = manifest.model_copy(update={"input": manifest.input.model_copy(update={"frames": None})})
+    judge = float_engine(bundle)
+    for name, place in front_ends(device):
+        stage = f"training transform -> {name} front end{'' if place == CPU else f' ({place})'}"
+        try:
+            if not sets:
+                raise UnavailableError("there is no reference for this resize; name your own with --transform")
+            frontend = open_frontend(stills, name, place, Limits())
+        except UnavailableError as error:
+            yield Check(stage=stage, verdict="skipped", note=str(error).rstrip("."))
+            continue
+        actual = [host_rows(frontend.load(probes.files)) for probes in sets]
+        yield compare_pixels(stage, actual, [probes.transformed for probes in sets], PIXEL_LIMIT[place.kind], judge)
+
+
+def front_ends(device: Device) -> list[tuple[str, Device]]:
+    return [(name, CPU if name == "cpu" else devices(device)[0]) for name in sorted(FRONT_ENDS)]
+
+
+def float_engine(bundle: Bundle) -> Callable[[Pixels], Logits]:
+    """Loads on first use. It also takes photos where the model takes clips."""
+    frames, engine = bundle.manifest.input.frames, cache(lambda: load(RUNTIMES["onnxruntime"], bundle, "float", CPU))
+    return lambda pixels: engine().run(pixels[:, None].repeat(frames, 1) if frames and pixels.ndim == 4 else pixels)
+
+
+def host_rows(loaded: Loaded) -> Pixels:
+    """In the order of the inputs."""
+    if loaded.errors:
+        raise next(iter(loaded.errors.values()))
+    pixels = [
+        block.pixels.to_host() if isinstance(block.pixels, DevicePixels) else block.pixels for block in loaded.blocks
+    ]
+    return np.concatenate(pixels)[
+        np.argsort([owner for block in loaded.blocks for owner in block.owners], kind="stable")
+    ]
+
+
+def compare_pixels(
+    stage: str, actual: Sequence[Pixels], expected: Sequence[Levels], limit: float, judge: Callable[[Pixels], Logits]
+) -> Check:
+    if actual[0].shape != expected[0].shape:
+        note = f"the front end gives pixels of shape {actual[0].shape[1:]} and the reference {expected[0].shape[1:]}"
+        return Check(stage=stage, verdict="fail", note=f"{note}; check --input-size")
+    ours, theirs = max(zip(actual, expected, strict=True), key=lambda pair: _distance(*pair))
+    error, note = _distance(ours, theirs), ""
+    if error > limit:
+        note = _likely_cause(ours.astype(np.float32), theirs, limit)
+    try:  # on the last set, which is the real files if there are any
+        share = agreement([judge(actual[-1])], [judge(np.rint(expected[-1]).clip(0, 255).astype(np.uint8))])
+    except Exception:  # a graph that does not run has a row of its own
+        share = None
+    return Check(
+        stage=stage, verdict="fail" if note else "pass", error=error, limit=limit, top1_agreement=share, note=note
+    )
+
+
+def _distance(ours: Pixels | Levels, theirs: Levels) -> float:
+    return float(np.abs(ours - theirs).mean())
+
+
+def _likely_cause(ours: Levels, theirs: Levels, limit: float) -> str:
+    def spread(levels: Levels) -> Levels:
+        flat = levels.reshape(-1, levels.shape[-1])
+        centred: Levels = flat - flat.mean(axis=0)
+        return centred
+
+    def likeness(first: Levels, second: Levels) -> float:
+        a, b = spread(first), spread(second)
+        return float(((a * b).mean(axis=0) / (a.std(axis=0) * b.std(axis=0) + 1e-9)).min())
+
+    if likeness(ours[..., ::-1], theirs) > max(0.99, likeness(ours, theirs)):
+        return "red and blue are swapped; check channel_order"
+    a, b = spread(ours), spread(theirs)
+    if _distance(a, b) <= limit:
+        return "each channel is off by a constant; check --mean"
+    if _distance(a * (b.std(axis=0) / (a.std(axis=0) + 1e-9)), b) <= limit:
+        return "each channel is off by a factor; check --std and --mean"
+    return "the resize or the crop differs; check --resize, --interpolation and antialias"

@@ -1,0 +1,104 @@
+"""`deploykit verify` by itself: what can be checked without torch or the model's code, and what the export stored."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import islice
+
+import numpy as np
+
+from deploykit.bundle.manifest import Accuracy, Check, GraphName
+from deploykit.bundle.probes import Probes
+from deploykit.bundle.reader import Bundle
+from deploykit.checks import stages
+from deploykit.checks.gate import measure
+from deploykit.datasets.dataset import Dataset
+from deploykit.errors import DeploykitError, UnavailableError
+from deploykit.limits import Limits
+from deploykit.machine import CPU, Device
+from deploykit.media.registry import open_frontend
+from deploykit.runtimes.registry import RUNTIMES, load
+from deploykit.spec import Precision
+
+_FILES = 16
+
+
+@dataclass(frozen=True)
+class Verification:
+    checks: list[Check]
+    stored: list[Check]
+    """The export's rows for the stages that were not run here."""
+    accuracy: Accuracy | None
+    """On the given data."""
+    stored_accuracy: Accuracy | None
+
+    @property
+    def passed(self) -> bool:
+        verdicts = [check.verdict for check in self.checks] + ([self.accuracy.gate.verdict] if self.accuracy else [])
+        return "fail" not in verdicts
+
+    def to_dict(self) -> dict[str, object]:
+        rows = [check.model_dump() | {"stored": check in self.stored} for check in self.rows]
+        accuracy = self.accuracy or self.stored_accuracy
+        extra = {"verdict": accuracy.gate.verdict, "stored": self.accuracy is None} if accuracy else {}
+        return {"passed": self.passed, "stages": rows, "accuracy": accuracy and accuracy.model_dump() | extra}
+
+    @property
+    def rows(self) -> list[Check]:
+        """In the order that an input passes through them."""
+        order = ("training", "cpu front", "eager", "float graph", "float ->", "simulation")
+        rank = {
+            check.stage: next((n for n, start in enumerate(order) if check.stage.startswith(start)), len(order))
+            for check in self.checks + self.stored
+        }
+        return sorted(self.checks + self.stored, key=lambda check: rank[check.stage])
+
+
+def verify(bundle: Bundle, data: Dataset | None, device: str) -> Verification:
+    manifest, place = bundle.manifest, Device.parse(device)
+    for name in manifest.files:
+        bundle.file(name)
+    probes, pairings = [Probes.of(bundle)], stages.pairings(manifest, place, with_torch=False)
+    checks = [*stages.check_front_ends(bundle, probes, place), *stages.check_engines(bundle, pairings, probes)]
+    accuracy = None
+    if data and all(check.verdict != "fail" for check in checks):
+        checks += _on_files(bundle, data, pairings, place)
+        accuracy = measure(bundle, data, device).accuracy
+    ran = {check.stage for check in checks if check.verdict != "skipped"}
+    stored = [check for check in manifest.checks if check.stage not in ran and check.verdict != "skipped"]
+    checks = [check for check in checks if check.stage not in {other.stage for other in stored}]
+    return Verification(checks, stored, accuracy, manifest.accuracy)
+
+
+def _on_files(bundle: Bundle, data: Dataset, pairings: list[stages.Pairing], device: Device) -> Iterator[Check]:
+    """The CPU front end and ONNX Runtime, which follows the simulation to the bit, stand in for what needs torch."""
+    manifest = bundle.manifest
+    ours, count = open_frontend(manifest, "cpu", CPU, Limits()), max(2, _FILES // (manifest.input.frames or 1))
+    readable = (source for source in data if not ours.load([source]).errors)
+    if not (sources := list(islice(readable, count))):
+        raise DeploykitError(f"None of the {len(data)} inputs of {data.path} can be read.")
+    pixels = stages.host_rows(ours.load(sources))
+    for name, place in stages.front_ends(device)[1:]:
+        stage = f"cpu front end -> {name} front end, on your files"
+        try:
+            theirs = stages.host_rows(open_frontend(manifest, name, place, Limits()).load(sources))
+        except UnavailableError:
+            continue  # the probes' row says why
+        limit = stages.PIXEL_LIMIT[place.kind]
+        yield stages.compare_pixels(stage, [theirs], [pixels.astype(np.float32)], limit, stages.float_engine(bundle))
+
+    pixels = pixels[:count]
+    references = [stages.Pairing(graph, RUNTIMES["onnxruntime"], CPU) for graph in ("float", "cpu", "gpu")]
+    references = [
+        each for each in references if each in pairings and manifest.graphs[each.graph].precision != "float16"
+    ]
+    logits: dict[str, np.typing.NDArray[np.float32]] = {
+        each.graph: load(each.runtime, bundle, each.graph, CPU).run(pixels) for each in references
+    }
+
+    def name_of(graph: GraphName, precision: Precision, engine: str) -> str:
+        source = graph if precision == "int8" else "float"
+        return f"{source} graph on onnxruntime -> {graph} graph ({precision}) on {engine}, on your files"
+
+    yield from stages.check_engines(
+        bundle, [each for each in pairings if each not in references], [Probes(pixels, logits)], name_of
+    )

@@ -1,0 +1,42 @@
+"""`deploykit verify`."""
+
+import json
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from deploykit.cli.options import BundleOption, DeviceOption, JsonOption, bundle_path
+from deploykit.cli.output import printable
+from deploykit.errors import GateError
+
+
+def verify(
+    data: Annotated[
+        Path | None, typer.Argument(help="Your own inputs; with labels, the accuracy gate uses them.")
+    ] = None,
+    bundle: BundleOption = None,
+    device: DeviceOption = "auto",
+    as_json: JsonOption = False,
+) -> None:
+    """Check a bundle on this machine, stage by stage.
+
+    Example: deploykit verify val/ -b bundle
+    """
+    from deploykit.bundle.probes import failure
+    from deploykit.bundle.reader import Bundle
+    from deploykit.checks import table, verification
+    from deploykit.datasets.dataset import open_dataset
+
+    opened = Bundle.open(bundle_path(bundle))
+    result = verification.verify(opened, open_dataset(data, opened.manifest.classes) if data else None, device)
+    if as_json:
+        print(json.dumps(result.to_dict()))
+    else:
+        print(*map(printable, table.lines(result.rows, result.stored)), sep="\n")
+        if accuracy := result.accuracy or result.stored_accuracy:
+            print(f"accuracy{'' if result.accuracy else ' (stored at export)'}: {accuracy}: {accuracy.gate.verdict}")
+    if broken := next((check for check in result.rows if check.verdict == "fail"), None):
+        raise GateError(failure(broken))
+    if result.accuracy and not result.passed:
+        raise GateError(f"The accuracy gate failed: the engine {result.accuracy.gate}; export again with this --val.")

@@ -1,0 +1,36 @@
+"""Finds the inputs that two datasets share, by content."""
+
+import hashlib
+from contextlib import suppress
+from pathlib import Path
+
+from deploykit.datasets.dataset import Dataset
+from deploykit.spec import Pixels
+
+
+def shared_inputs(first: Dataset, second: Dataset) -> tuple[set[int], set[int]]:
+    """Their positions in each. Only files whose sizes match are read."""
+    sizes = [[_size(source) for source in data] for data in (first, second)]
+    common = set(sizes[0]) & set(sizes[1]) - {0}
+    ours, theirs = (
+        {position: _digest(data[position]) for position, size in enumerate(own) if size in common}
+        for data, own in zip((first, second), sizes, strict=True)
+    )
+    both = set(ours.values()) & set(theirs.values()) - {b""}
+    return {at for at, digest in ours.items() if digest in both}, {
+        at for at, digest in theirs.items() if digest in both
+    }
+
+
+def _size(source: Path | Pixels) -> int:
+    with suppress(OSError):  # a file that cannot be read is reported where it is used
+        return source.stat().st_size if isinstance(source, Path) else source.nbytes
+    return 0
+
+
+def _digest(source: Path | Pixels) -> bytes:
+    if not isinstance(source, Path):
+        return hashlib.sha256(source.tobytes()).digest()
+    with suppress(OSError), source.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").digest()
+    return b""

@@ -1,0 +1,87 @@
+"""Chooses the inputs that give the verdict, and says what the measurements mean."""
+
+import logging
+from contextlib import suppress
+from dataclasses import dataclass, replace
+
+from deploykit.bundle.manifest import Accuracy, Manifest
+from deploykit.datasets.dataset import Dataset, open_dataset
+from deploykit.datasets.overlap import shared_inputs
+from deploykit.errors import GateError, UsageError, some
+from deploykit.quant.folding import op_of
+from deploykit.quant.simulation import Simulation
+from deploykit.training.data import TrainingData
+from deploykit.training.start import Start
+
+log = logging.getLogger(__name__)
+
+_SIMULATION_GAP = 0.01
+_WORTHWHILE = 1.1
+_NEVER_QUANTIZED = ("scaled_dot_product_attention", "matmul", "bmm", "einsum", "conv_transpose")
+
+
+@dataclass(frozen=True)
+class Split:
+    verdict: Dataset | None
+    """None with generated images alone, which gate parity only."""
+    others: Dataset | None
+    """What a repair may look at."""
+    overlap: int = 0
+
+
+def split_for_verdict(start: Start, data: TrainingData | None) -> Split:
+    recipe = start.recipe
+    val = open_dataset(recipe.val, start.classes) if recipe.val else None
+    if data is None or data.generated:
+        return Split(val, data.fit if data else None)
+    if val is None:
+        held_out = data.held_out
+        if held_out.all_labels is None:
+            with suppress(UsageError):  # --data need not be sorted into this model's classes
+                held_out = replace(held_out, all_labels=open_dataset(held_out.path, start.classes).all_labels)
+        return Split(held_out, data.fit)
+    ours, theirs = shared_inputs(replace(data.fit, rows=[*data.fit.rows, *data.held_out.rows]), val)
+    if theirs:
+        log.warning(
+            "%d of the %d inputs of --val are also in --data, so accuracy may look better than it is.",
+            len(theirs),
+            len(val),
+        )
+    others = data.fit.subset(position for position in range(len(data.fit)) if position not in ours)
+    return Split(val, others if len(others) else None, len(theirs))
+
+
+def judge_accuracy(accuracy: Accuracy, repair_note: str) -> None:
+    log.info("Accuracy: %s.", accuracy)
+    if accuracy.simulated_top1 is not None and abs(accuracy.simulated_top1 - (accuracy.top1 or 0)) > _SIMULATION_GAP:
+        log.warning("The engine's top-1 is more than a point away from the simulation's.")
+    gate = accuracy.gate
+    if gate.verdict == "warn":
+        log.warning(
+            "The engine %s, but %d inputs are too few to tell; measure with a larger --val.", gate, accuracy.count
+        )
+    elif gate.verdict == "fail":
+        field = "kept" if gate.measure == "top-1 kept" else "agreement"
+        raise GateError(
+            f"The accuracy gate failed: the engine {gate}{repair_note}; try --quant pact with more --data, "
+            f"or accept the loss with --set gate.{field}=SHARE."
+        )
+
+
+def judge_speed(manifest: Manifest, simulation: Simulation | None) -> None:
+    if (speed := manifest.speed) is None:
+        return
+    if speed.rate >= _WORTHWHILE * speed.float_rate:
+        log.info("Speed: %s.", speed)
+        return
+    operators = {getattr(op_of(node), "__name__", "") for node in simulation.body.graph.nodes} if simulation else set()
+    left = [
+        *manifest.quantization.float_layers,
+        *sorted(name for name in operators if name.startswith(_NEVER_QUANTIZED)),
+    ]
+    cause = (
+        f"Left in float: {some(left, 12)}."
+        if left
+        else "No layer is left in float, so the network may be too small to gain."
+    )
+    log.warning("%s does not pay on this machine: %s. %s", speed.precision, speed, cause)
