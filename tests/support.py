@@ -4,6 +4,7 @@ import io
 import os
 import subprocess
 import sys
+import time
 from fractions import Fraction
 from importlib.resources import files
 from importlib.util import find_spec
@@ -168,6 +169,15 @@ def remux(source, target, shift=0, **options):
 def all_frames(path):
     with av.open(str(path), metadata_errors="replace") as container:
         return [frame.to_ndarray(format="rgb24") for frame in container.decode(video=0)]
+
+
+def eventually(condition):
+    """Waits for another process or thread. The deadline only ends a test that would hang."""
+    deadline = time.monotonic() + 120
+    while not (value := condition()):
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+    return value
 
 
 def run_python(*arguments, cwd=None, **environment):

@@ -16,11 +16,12 @@ from deploykit.errors import (
     UsageError,
 )
 from deploykit.limits import Limits
+from deploykit.results import Prediction, Result
 from deploykit.version import __version__
 
 if TYPE_CHECKING:
     from deploykit.exporting import export
-    from deploykit.predictor import Prediction, Predictor, Result
+    from deploykit.predictor import Predictor
 
 __all__ = [
     "BundleError",
@@ -39,7 +40,7 @@ __all__ = [
 ]
 
 # Imported on first use: `export` pulls in torch, which a serving host does not have.
-_LAZY = {"export": "exporting", "Prediction": "predictor", "Predictor": "predictor", "Result": "predictor"}
+_LAZY = {"export": "exporting", "Predictor": "predictor"}
 
 
 def __getattr__(name: str) -> Any:

@@ -39,7 +39,7 @@ def transport_packet_bytes(header: bytes) -> int | None:
     return next((188 + skip for skip in (0, 4) if header[skip :: 188 + skip][:4] == b"GGGG"), None)
 
 
-def _is_video(header: bytes) -> bool:
+def is_video(header: bytes) -> bool:
     return (
         header.startswith(_VIDEO_MAGIC)
         or (header[:4] == b"RIFF" and header[8:12] == b"AVI ")
@@ -60,4 +60,4 @@ def is_media(path: Path) -> bool:
             header = file.read(HEADER_BYTES)
     except OSError:
         return False
-    return image_format(header) is not None or _is_video(header)
+    return image_format(header) is not None or is_video(header)

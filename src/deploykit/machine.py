@@ -1,9 +1,12 @@
 """What this machine offers: cores, instruction sets and devices."""
 
 import ctypes
+import math
 import os
 import platform
 import re
+import sys
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -38,10 +41,41 @@ CPU = Device("cpu")
 
 
 def cores() -> int:
-    """How many cores this process may run on."""
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
+    """How many threads to keep busy: the cores that this process may run on, within its container's quota."""
+    if wanted := os.environ.get("DEPLOYKIT_THREADS"):
+        if not wanted.isdecimal() or not int(wanted):
+            raise UsageError(f"DEPLOYKIT_THREADS is {wanted!r}; give a whole number above 0.")
+        return int(wanted)
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min(allowed, cpu_quota() or allowed)
+
+
+@cache
+def cpu_quota(membership: Path = Path("/proc/self/cgroup"), root: Path = Path("/sys/fs/cgroup")) -> int | None:
+    """The tightest limit of this process's control group and those above it, in version 1 or 2, rounded up."""
+    quotas = []
+    for line in membership.read_text().splitlines() if membership.exists() else ():
+        _, controllers, group = line.split(":", 2)
+        if controllers and "cpu" not in controllers.split(","):
+            continue
+        names = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if controllers else ("cpu.max",)
+        own = Path(group.lstrip("/"))
+        for folder in (own, *own.parents):  # a container sees its own group at the root
+            with suppress(OSError, ValueError):  # no such file, or `max`
+                quota, period = " ".join((root / controllers / folder / name).read_text() for name in names).split()
+                quotas += [math.ceil(int(quota) / int(period))] * (int(quota) > 0)
+    return min(quotas, default=None)
+
+
+def peak_memory_bytes() -> int | None:
+    """Of this process. None on Windows."""
+    if (status := Path("/proc/self/status")).exists():  # there `getrusage` starts at the parent's peak
+        return 1024 * int(status.read_text().partition("VmHWM:")[2].split()[0])
+    if sys.platform != "darwin":
+        return None
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
 
 def keep_freed_memory() -> None:

@@ -115,7 +115,7 @@ def test_a_cache_that_cannot_be_written_costs_only_the_caching(cli, int8_bundle,
 @pytest.mark.parametrize(
     ("options", "status", "message"),
     [
-        (["--runtime", "openvino"], 2, "needs no build"),
+        (["--runtime", "onnxruntime"], 2, "needs no build"),
         (["--runtime", "tensorrt-rtx", "--precision", "float16"], 1, "in int8 or float32, not in float16"),
     ],
 )

@@ -3,18 +3,19 @@
 import hashlib
 import json
 import logging
+import os
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
-
-from filelock import FileLock
 
 from deploykit.atomic import write_atomically
 from deploykit.locations import cache_dir
 
 log = logging.getLogger(__name__)
+
+_QUICK_ENGINES_BYTES = 2 * 10**9
 
 
 @dataclass(frozen=True)
@@ -41,10 +42,19 @@ class Engine:
     """How many convolutions and matrix products run in each precision."""
 
 
-def cached_engine(key: EngineKey, build: Callable[[], Engine], rejected: Engine | None = None) -> Engine:
-    """Builds at most once, however many processes ask. `rejected` is a cached engine that would not load."""
+def cached_engine(
+    key: EngineKey, build: Callable[[], Engine], rejected: Engine | None = None, quick: bool = False
+) -> Engine:
+    """Builds at most once, however many processes ask. `rejected` is a cached engine that would not load.
+
+    A `quick` build takes seconds, so it is not announced, and the least recently used of its kind are cleared away.
+    """
     if (engine := _read(key)) and engine != rejected:
+        with suppress(OSError):
+            os.utime(key.path)
         return engine
+    from filelock import FileLock  # slow to import
+
     with ExitStack() as stack:
         try:
             key.path.parent.mkdir(parents=True, exist_ok=True)
@@ -56,11 +66,26 @@ def cached_engine(key: EngineKey, build: Callable[[], Engine], rejected: Engine 
             return build()
         if (engine := _read(key)) and engine != rejected:  # another process built it while this one waited
             return engine
-        _announce(key, rejected is not None)
+        if not quick or key.path.exists():
+            _announce(key, rejected is not None)
         engine = build()
         header = {"key": asdict(key), "layers": engine.layers, "sha256": _digest(engine.plan)}
-        write_atomically(key.path, json.dumps(header).encode() + b"\n" + engine.plan)
+        try:
+            write_atomically(key.path, json.dumps(header).encode() + b"\n", engine.plan)
+        except OSError as error:
+            log.warning("The engine is not kept in %s: %s.", cache_dir(), error.strerror)
+        if quick:
+            _make_room(key)
         return engine
+
+
+def _make_room(key: EngineKey) -> None:
+    with suppress(OSError):  # another process may be clearing too
+        total = 0
+        for path in sorted(key.path.parent.glob(f"{key.runtime}-*.engine"), key=lambda path: -path.stat().st_mtime):
+            if (total := total + path.stat().st_size) > _QUICK_ENGINES_BYTES and path != key.path:
+                path.unlink()
+                path.with_suffix(".lock").unlink(missing_ok=True)
 
 
 def _digest(data: bytes) -> str:
@@ -79,7 +104,12 @@ def _header(path: Path) -> dict[str, Any]:
 def _read(key: EngineKey) -> Engine | None:
     if (header := _header(key.path)).get("key") != asdict(key):
         return None
-    plan = key.path.read_bytes().partition(b"\n")[2]
+    try:
+        with key.path.open("rb") as file:
+            file.readline()
+            plan = file.read(os.fstat(file.fileno()).st_size)
+    except OSError:  # it has just been cleared away
+        return None
     return Engine(plan, header["layers"]) if _digest(plan) == header["sha256"] else None
 
 

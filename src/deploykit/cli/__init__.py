@@ -9,7 +9,21 @@ from typing import Annotated
 
 import typer
 
-from deploykit.cli import compile, doctor, evaluate, export, inspect, predict, recipes, regress, train, verify
+from deploykit.cli import (
+    bench,
+    compile,
+    doctor,
+    evaluate,
+    export,
+    inspect,
+    predict,
+    recipes,
+    regress,
+    serve,
+    train,
+    triton,
+    verify,
+)
 from deploykit.cli.output import StderrHandler
 from deploykit.errors import DeploykitError
 from deploykit.version import __version__
@@ -18,9 +32,12 @@ log = logging.getLogger("deploykit")
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.command("export")(export.export)
-app.command("predict")(predict.predict)
+app.command("predict", cls=predict.PredictCommand)(predict.predict)
 app.command("eval")(evaluate.evaluate)
 app.command("verify")(verify.verify)
+app.command("bench")(bench.bench)
+app.command("serve")(serve.serve)
+app.command("triton")(triton.triton)
 app.command("train")(train.train)
 app.command("compile")(compile.compile)
 app.command("inspect")(inspect.inspect)

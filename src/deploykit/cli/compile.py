@@ -10,25 +10,33 @@ from deploykit.errors import UsageError, explaining
 
 
 def compile(
-    runtime: Annotated[str, typer.Option(help="tensorrt, or tensorrt-rtx, which builds without a GPU.")],
+    runtime: Annotated[str, typer.Option(help="tensorrt, openvino, or tensorrt-rtx, which builds without a GPU.")],
     bundle: BundleOption = None,
     device: DeviceOption = "auto",
     precision: PrecisionOption = "auto",
     out: Annotated[Path | None, typer.Option("--out", "-o", help="Also write the bare engine to this file.")] = None,
 ) -> None:
-    """Build a TensorRT engine into the cache, so that the first prediction need not.
+    """Build an engine into the cache, so that the first prediction need not.
 
     Example: deploykit compile --runtime tensorrt
     """
     from deploykit.atomic import write_atomically
     from deploykit.bundle.reader import Bundle
     from deploykit.machine import Device
-    from deploykit.runtimes.registry import device_for, graph_for, runtime_named
+    from deploykit.runtimes.openvino import OpenVinoRuntime
+    from deploykit.runtimes.registry import device_for, graph_for, open_runtime, runtime_named
     from deploykit.runtimes.tensorrt import TensorRtRuntime
 
     kind = None if runtime == "auto" else runtime_named(runtime)
+    if kind is OpenVinoRuntime:
+        if out:
+            raise UsageError("An OpenVINO engine fits this machine only, so it goes to the cache; leave out -o.")
+        built = open_runtime(Bundle.open(bundle_path(bundle)), runtime, device, precision)
+        assert isinstance(built, OpenVinoRuntime)
+        print(f"engine   {built.key.path}\nfor      {runtime} {built.version}, {built.key.hardware}")
+        return
     if kind is None or not issubclass(kind, TensorRtRuntime):
-        raise UsageError(f"{runtime} needs no build ahead of time; compile takes --runtime tensorrt or tensorrt-rtx.")
+        raise UsageError(f"{runtime} needs no build ahead of time; compile takes openvino, tensorrt or tensorrt-rtx.")
     opened = Bundle.open(bundle_path(bundle))
     place = device_for(kind, Device.parse(device))
     graph = graph_for(kind, opened, place, precision)

@@ -64,6 +64,8 @@ def export(
     built = build_recipe(flags.pop("recipe"), flags, flags.pop("settings", None) or ())
 
     from deploykit.exporting.pipeline import run_export  # only now: a wrong flag need not wait for torch
+    from deploykit.training.world import respect_quota
 
     keep_freed_memory()
+    respect_quota()
     run_export(built)

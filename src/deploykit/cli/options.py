@@ -44,8 +44,9 @@ def open_predictor(bundle: Path, runtime: str, frontend: str, device: str, preci
     from deploykit.predictor import Predictor
 
     predictor = Predictor(bundle, runtime=runtime, frontend=frontend, device=device, precision=precision)
-    log.info(
-        "%s in %s on %s (%s), %s front end, from %s",
-        *(predictor.model, predictor.precision, predictor.runtime, predictor.device, predictor.frontend, bundle),
-    )
+    announce(predictor.model, predictor.precision, predictor.runtime, predictor.device, predictor.frontend, bundle)
     return predictor
+
+
+def announce(model: str, precision: str, runtime: str, device: str, frontend: str, bundle: Path) -> None:
+    log.info("%s in %s on %s (%s), %s front end, from %s", model, precision, runtime, device, frontend, bundle)

@@ -5,12 +5,9 @@ import json
 import logging
 import sys
 from enum import StrEnum
-from typing import TYPE_CHECKING
 
 from deploykit.errors import InputError
-
-if TYPE_CHECKING:
-    from deploykit.predictor import Result
+from deploykit.results import Result
 
 
 class Format(StrEnum):
@@ -42,7 +39,7 @@ class ResultWriter:
         if format is Format.csv:
             self._csv.writerow(["input", "rank", "index", "label", "score", "error", *(["start", "end"] * timeline)])
 
-    def write(self, outcome: "Result | InputError") -> None:
+    def write(self, outcome: Result | InputError) -> None:
         if self._format is Format.jsonl:
             print(json.dumps(outcome.to_dict()))
         elif self._format is Format.csv:
@@ -56,7 +53,7 @@ class ResultWriter:
                 print(f"  {entry.score:7.4f}  {printable(entry.label)} [{entry.index}]")
         sys.stdout.flush()
 
-    def _write_csv(self, outcome: "Result | InputError") -> None:
+    def _write_csv(self, outcome: Result | InputError) -> None:
         if isinstance(outcome, InputError):
             self._csv.writerow(
                 [_cell(outcome.input), "", "", "", "", _cell(outcome.reason), *(["", ""] * self._timeline)]

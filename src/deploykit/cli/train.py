@@ -32,8 +32,10 @@ def train(
     folder = built.train.out or Path("runs", Path(recipe).stem)
 
     from deploykit.training.runs import run_training
+    from deploykit.training.world import respect_quota
 
     keep_freed_memory()
+    respect_quota()
     best = run_training(built.model_copy(update={"train": built.train.model_copy(update={"out": folder})}), resume)
     if best:
         print(best)

@@ -13,6 +13,7 @@ from av.stream import Disposition
 from av.video.reformatter import ColorPrimaries, ColorTrc, Interpolation, VideoReformatter
 
 from deploykit.limits import Limits
+from deploykit.machine import cores
 from deploykit.media.image import turned
 from deploykit.media.resize import Picture, reduction
 from deploykit.media.source import Encoded, MediaError, check_limit, open_encoded
@@ -26,6 +27,7 @@ _OPTIONS = {
 }
 _ALIGNMENT_ROOM = 2**20  # decoders count their padding against FFmpeg's own limit
 _WIDEST_PIXEL = 16
+_MOST_THREADS = 16
 _REDUCING = Interpolation.AREA | Interpolation.FULL_CHR_H_INT
 
 
@@ -49,6 +51,7 @@ def open_video(source: Encoded, limits: Limits) -> Iterator[Opened]:
             check_limit(limits, "frame_pixels", stream.height * stream.width)
             check_limit(limits, "video_seconds", (container.duration or 0) / av.time_base)
             stream.codec_context.options = guard
+            stream.codec_context.thread_count = min(cores(), _MOST_THREADS)
             yield Opened(container, stream)
 
 

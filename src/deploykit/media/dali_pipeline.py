@@ -32,26 +32,37 @@ def define_pipeline(spec: InputSpec, preprocessing: Preprocessing, device: Devic
     with pipeline:
         encoded = fn.external_source(name="encoded", dtype=types.UINT8, ndim=1)
         start, end = (fn.external_source(name=name, dtype=types.FLOAT, ndim=1) for name in ("start", "end"))
-        backend = "mixed" if on_gpu else "cpu"
         if is_video:
             frames = fn.external_source(name="frames", dtype=types.INT32, ndim=1)
-            pixels = fn.decoders.video(encoded, device=backend, frames=frames, affine=False)
+            pixels = fn.decoders.video(encoded, device="mixed" if on_gpu else "cpu", frames=frames, affine=False)
         else:
-            pixels = fn.decoders.image(encoded, device=backend, jpeg_fancy_upsampling=True, affine=False)
-        if spec.channels == 1:
-            pixels = fn.color_space_conversion(pixels, image_type=types.RGB, output_type=types.GRAY)
-        resized = fn.resize(
-            pixels,
-            size=(spec.height, spec.width),
-            roi_start=start,
-            roi_end=end,
-            roi_relative=True,
-            interp_type=getattr(types, FILTERS[preprocessing.interpolation]),
-            antialias=preprocessing.antialias,
-        )
-        pipeline.set_outputs(resized)
+            pixels = decode_photos(encoded, on_gpu)
+        pipeline.set_outputs(resize_region(pixels, start, end, spec, preprocessing))
     pipeline.build()
     return pipeline
+
+
+def decode_photos(encoded: Any, on_gpu: bool) -> Any:
+    from nvidia.dali import fn
+
+    return fn.decoders.image(encoded, device="mixed" if on_gpu else "cpu", jpeg_fancy_upsampling=True, affine=False)
+
+
+def resize_region(pixels: Any, start: Any, end: Any, spec: InputSpec, preprocessing: Preprocessing) -> Any:
+    """`start` and `end` are shares of the height and the width."""
+    from nvidia.dali import fn, types
+
+    if spec.channels == 1:
+        pixels = fn.color_space_conversion(pixels, image_type=types.RGB, output_type=types.GRAY)
+    return fn.resize(
+        pixels,
+        size=(spec.height, spec.width),
+        roi_start=start,
+        roi_end=end,
+        roi_relative=True,
+        interp_type=getattr(types, FILTERS[preprocessing.interpolation]),
+        antialias=preprocessing.antialias,
+    )
 
 
 def feed(jobs: Sequence[Job], spec: InputSpec, preprocessing: Preprocessing) -> dict[str, Any]:

@@ -11,7 +11,8 @@ from deploykit.bundle.reader import Bundle
 from deploykit.device_pixels import Batch, DevicePixels
 from deploykit.errors import UsageError
 from deploykit.machine import Device, cores
-from deploykit.spec import Logits, Precision
+from deploykit.runtimes.tuning import Tuning
+from deploykit.spec import InputSpec, Logits, Precision
 
 # A CPU is fastest when one call's activations stay in its cache: one ImageNet-sized image, or many small ones.
 _PIXELS_PER_CPU_CALL = 224 * 224
@@ -30,17 +31,21 @@ class Runtime(ABC):
     version: str
     """Of its library. Set when it is opened."""
 
-    def __init__(self, bundle: Bundle, graph: GraphName, device: Device) -> None:
+    def __init__(self, bundle: Bundle, graph: GraphName, device: Device, tuning: Tuning | None = None) -> None:
         self.manifest = bundle.manifest
         self.graph = graph
         self.precision = bundle.manifest.graphs[graph].precision
         self.device = device
-        spec = bundle.manifest.input
-        on_cpu = max(1, _PIXELS_PER_CPU_CALL // prod(spec.pixel_shape[:-1]))
-        self.batch_size = min(spec.max_batch, on_cpu) if device.kind == "cpu" else spec.max_batch
-        """How many images to give each call for the best throughput."""
-        self.lanes = cores()
+        self.tuning = tuning or self.default_tuning(bundle.manifest.input, device)
+        self.batch_size = self.tuning.batch_size
+        """How many inputs to give each call for the best throughput."""
+        self.lanes = self.tuning.streams
         """How many calls to keep in flight."""
+
+    @classmethod
+    def default_tuning(cls, spec: InputSpec, device: Device) -> Tuning:
+        on_cpu = max(1, _PIXELS_PER_CPU_CALL // prod(spec.pixel_shape[:-1]))
+        return Tuning(cores(), cores(), min(spec.max_batch, on_cpu) if device.kind == "cpu" else spec.max_batch)
 
     @classmethod
     def install_for(cls, device: Device) -> str:

@@ -9,8 +9,9 @@ from deploykit.bundle.reader import Bundle
 from deploykit.device_pixels import Batch, DevicePixels
 from deploykit.errors import UnavailableError, first_line
 from deploykit.libraries import import_onnxruntime
-from deploykit.machine import Device, cores, require_gpu
+from deploykit.machine import Device, require_gpu
 from deploykit.runtimes.base import Runtime
+from deploykit.runtimes.tuning import Tuning
 from deploykit.spec import INPUT_NAME, OUTPUT_NAME, Logits
 
 _CUDA = "CUDAExecutionProvider"
@@ -42,13 +43,13 @@ class OnnxRuntime(Runtime):
             onnxruntime.preload_dlls()  # finds CUDA and cuDNN in their wheels
             _session(_IDENTITY, device)
 
-    def __init__(self, bundle: Bundle, graph: GraphName, device: Device) -> None:
-        super().__init__(bundle, graph, device)
+    def __init__(self, bundle: Bundle, graph: GraphName, device: Device, tuning: Tuning | None = None) -> None:
+        super().__init__(bundle, graph, device, tuning)
         self.version = import_onnxruntime().__version__
         # An export runs the GPU's int8 graph on the CPU to check it. The optimizer would fuse it into kernels
         # that saturate, or move its quantizers and lose their types.
         as_written = graph == "gpu" and self.precision == "int8"
-        self._session = _session(str(bundle.graph_file(graph)), device, optimize=not as_written)
+        self._session = _session(str(bundle.graph_file(graph)), device, self.tuning.threads, optimize=not as_written)
 
     def _infer(self, batch: Batch) -> Logits:
         if isinstance(batch, DevicePixels):
@@ -62,11 +63,11 @@ class OnnxRuntime(Runtime):
         return np.asarray(outputs[0], np.float32)
 
 
-def _session(model: str | bytes, device: Device, optimize: bool = True) -> Any:
+def _session(model: str | bytes, device: Device, threads: int = 1, optimize: bool = True) -> Any:
     onnxruntime = import_onnxruntime()
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 3
-    options.intra_op_num_threads = cores()
+    options.intra_op_num_threads = threads
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # decoding needs the cores
     if not optimize:
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL

@@ -1,5 +1,6 @@
 """OpenVINO on the CPU."""
 
+import io
 import threading
 from queue import Empty, SimpleQueue
 from typing import Any
@@ -7,12 +8,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from deploykit.bundle.engines import Engine, EngineKey, cached_engine
 from deploykit.bundle.manifest import GraphName
 from deploykit.bundle.reader import Bundle
 from deploykit.device_pixels import Batch
 from deploykit.libraries import import_openvino
-from deploykit.machine import Device, cores
+from deploykit.machine import Device, hardware
 from deploykit.runtimes.base import Runtime
+from deploykit.runtimes.tuning import Tuning
 from deploykit.spec import Logits
 
 # The bindings build static tables on first use, and release the GIL while they do. A second thread that arrives then
@@ -31,22 +34,38 @@ class OpenVinoRuntime(Runtime):
     def require(cls, device: Device) -> None:
         import_openvino()
 
-    def __init__(self, bundle: Bundle, graph: GraphName, device: Device) -> None:
-        super().__init__(bundle, graph, device)
+    def __init__(self, bundle: Bundle, graph: GraphName, device: Device, tuning: Tuning | None = None) -> None:
+        super().__init__(bundle, graph, device, tuning)
         self.version, core = import_openvino().__version__, import_openvino().Core()
-        model = core.read_model(bundle.graph_file(graph))
-        model.reshape([self.batch_size, *bundle.manifest.input.shape])
+        path, spec = bundle.graph_file(graph), bundle.manifest.input
         settings = {
             "PERFORMANCE_HINT": "THROUGHPUT",
-            "NUM_STREAMS": str(cores()),
+            "NUM_STREAMS": str(self.tuning.streams),
+            "INFERENCE_NUM_THREADS": self.tuning.threads,
             "ENABLE_CPU_PINNING": False,  # the decoding threads share these cores
             "INFERENCE_PRECISION_HINT": "f32",  # the default is bfloat16 where the CPU has it
             "DYNAMIC_QUANTIZATION_GROUP_SIZE": "0",  # or it quantizes activations that the graph leaves in float
         }
-        self.compiled = core.compile_model(model, "CPU", settings)
+        self.compiled: Any = None
+
+        def build() -> Engine:
+            model = core.read_model(path)
+            model.reshape([self.batch_size, *spec.shape])
+            self.compiled = core.compile_model(model, "CPU", settings)
+            self.compiled.export_model(plan := io.BytesIO())
+            return Engine(plan.getvalue(), {})
+
+        place = f"{hardware(device)}, {self.tuning.threads} threads in {self.tuning.streams} streams"
+        self.key = EngineKey(bundle.manifest.files[path.name].sha256, self.batch_size, self.name, self.version, place)
+        engine = cached_engine(self.key, build, quick=True)
+        if self.compiled is None:
+            try:
+                self.compiled = core.import_model(engine.plan, "CPU", settings)
+            except RuntimeError:
+                cached_engine(self.key, build, rejected=engine, quick=True)
+                self.compiled = self.compiled or core.import_model(cached_engine(self.key, build).plan, "CPU", settings)
         self._idle: SimpleQueue[Any] = SimpleQueue()
         with _first_call:
-            spec = bundle.manifest.input
             self._infer(np.zeros((1, *spec.shape), spec.dtype))
 
     def _infer(self, batch: Batch) -> Logits:

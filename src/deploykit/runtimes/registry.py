@@ -15,6 +15,7 @@ from deploykit.runtimes.self_check import self_check
 from deploykit.runtimes.tensorrt import TensorRtRtxRuntime, TensorRtRuntime
 from deploykit.runtimes.torch_tensorrt import TorchTensorRtRuntime
 from deploykit.runtimes.torchscript import TorchScriptRuntime
+from deploykit.runtimes.tuning import Tuning, tuned
 from deploykit.spec import Precision
 
 log = logging.getLogger(__name__)
@@ -40,7 +41,8 @@ def open_runtime(bundle: Bundle, name: str = "auto", device: str = "auto", preci
             machine.require_gpu(wanted)
     reasons: list[str] = []
     for place in devices(wanted):
-        for runtime in RUNTIMES.values():
+        fastest = [name for name in tuned(bundle, place) if name in RUNTIMES]
+        for runtime in map(RUNTIMES.__getitem__, dict.fromkeys([*fastest, *RUNTIMES])):
             if place.kind not in runtime.graphs:
                 continue
             try:
@@ -92,11 +94,13 @@ def graph_for(runtime: type[Runtime], bundle: Bundle, device: Device, precision:
     )
 
 
-def load(runtime: type[Runtime], bundle: Bundle, graph: GraphName, device: Device) -> Runtime:
-    """Without the self-check."""
+def load(
+    runtime: type[Runtime], bundle: Bundle, graph: GraphName, device: Device, tuning: Tuning | None = None
+) -> Runtime:
+    """Without the self-check, and with the stored tuning unless one is given."""
     with explaining(f"{runtime.name} cannot run on {device}"):
         runtime.require(device)
-        return runtime(bundle, graph, device)
+        return runtime(bundle, graph, device, tuning or tuned(bundle, device).get(runtime.name))
 
 
 def _open(runtime: type[Runtime], bundle: Bundle, device: Device, precision: str) -> Runtime:

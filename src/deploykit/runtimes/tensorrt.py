@@ -14,6 +14,7 @@ from deploykit.machine import Device, require_gpu
 from deploykit.runtimes.base import Runtime
 from deploykit.runtimes.polygraphy_runner import Runner, import_polygraphy, select_gpu
 from deploykit.runtimes.tensorrt_build import build_engine, logger_for
+from deploykit.runtimes.tuning import Tuning
 from deploykit.spec import Logits
 
 
@@ -55,8 +56,8 @@ class TensorRtRuntime(Runtime):
 
         return cached_engine(key, build, rejected)
 
-    def __init__(self, bundle: Bundle, graph: GraphName, device: Device) -> None:
-        super().__init__(bundle, graph, device)
+    def __init__(self, bundle: Bundle, graph: GraphName, device: Device, tuning: Tuning | None = None) -> None:
+        super().__init__(bundle, graph, device, tuning)
         trt = import_library(self.module, self.install)
         self.version = trt.__version__
         select_gpu(device.index)

@@ -11,7 +11,8 @@ from deploykit.errors import UnavailableError
 from deploykit.libraries import import_library
 from deploykit.machine import Device, require_gpu
 from deploykit.runtimes.base import Runtime
-from deploykit.spec import Logits
+from deploykit.runtimes.tuning import Tuning
+from deploykit.spec import InputSpec, Logits
 
 
 class TorchScriptRuntime(Runtime):
@@ -28,13 +29,18 @@ class TorchScriptRuntime(Runtime):
         if device.kind == "cuda" and not torch.cuda.is_available():
             raise UnavailableError(f"torch {torch.__version__} cannot use this driver; install a CUDA build that can")
 
-    def __init__(self, bundle: Bundle, graph: GraphName, device: Device) -> None:
-        super().__init__(bundle, graph, device)
+    def __init__(self, bundle: Bundle, graph: GraphName, device: Device, tuning: Tuning | None = None) -> None:
+        super().__init__(bundle, graph, device, tuning)
         self.version = import_library("torch", self.install).__version__
         self._module = self._load(bundle, graph)
-        if device.kind == "cpu":  # torch spreads one call over all cores by itself
-            self.lanes = 2
-            self.batch_size = min(bundle.manifest.input.max_batch, max(self.batch_size, 8))
+
+    @classmethod
+    def default_tuning(cls, spec: InputSpec, device: Device) -> Tuning:
+        usual = super().default_tuning(spec, device)
+        if device.kind == "cuda":
+            return usual
+        # torch spreads one call over its own threads, which are the whole process's and so are left alone.
+        return Tuning(usual.threads, 2, min(spec.max_batch, max(usual.batch_size, 8 // (spec.frames or 1))))
 
     def _load(self, bundle: Bundle, graph: GraphName) -> Callable[[Any], Any]:
         import torch

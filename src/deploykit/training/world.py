@@ -9,7 +9,12 @@ import torch
 from torch import distributed, nn
 
 from deploykit.errors import UnavailableError
-from deploykit.machine import Device
+from deploykit.machine import Device, cores
+
+
+def respect_quota() -> None:
+    """torch counts the host's cores, whatever a container may use. This holds for the whole process."""
+    torch.set_num_threads(min(torch.get_num_threads(), cores()))
 
 
 def torch_device(text: str, local_rank: int = 0) -> torch.device:

@@ -1,0 +1,1 @@
+"""Long jobs: a results file that survives a kill, and Ray."""

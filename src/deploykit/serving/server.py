@@ -1,0 +1,55 @@
+"""Listens, and drains when it is told to stop."""
+
+import ipaddress
+import logging
+import signal
+import socket
+from types import FrameType
+
+import uvicorn
+
+from deploykit.errors import DeploykitError
+from deploykit.serving.app import make_app
+from deploykit.serving.service import Service
+
+log = logging.getLogger(__name__)
+
+
+def bound_socket(host: str, port: int) -> socket.socket:
+    """Not yet listening, so that a port in use is reported before the model loads and no client waits on it."""
+    try:
+        family, kind, protocol, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        listener = socket.socket(family, kind, protocol)
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.bind(address)
+    except OSError as error:
+        raise DeploykitError(
+            f"Cannot listen on {host}, port {port}: {error.strerror}; choose another --host or --port."
+        ) from error
+    return listener
+
+
+def warn_if_open(address: str, token: str | None) -> None:
+    if token is None and not ipaddress.ip_address(address).is_loopback:
+        log.warning("Anyone who can reach %s can use this server; set DEPLOYKIT_TOKEN.", address)
+
+
+def run(service: Service, listener: socket.socket) -> None:
+    address, port = listener.getsockname()[:2]
+    warn_if_open(address, service.settings.token)
+
+    class Server(uvicorn.Server):
+        async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+            await super().startup(sockets)
+            log.info("Serving on http://%s:%d", f"[{address}]" if ":" in address else address, port)
+
+        def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+            service.draining = True
+            super().handle_exit(sig, frame)
+
+    # uvicorn raises the signal again once it has drained. That was an orderly end.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda *_: None)
+    Server(
+        uvicorn.Config(make_app(service), log_level="warning", access_log=False, server_header=False, ws="none")
+    ).run([listener])

@@ -1,0 +1,27 @@
+"""What `deploykit serve` can be told."""
+
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class Settings:
+    name: str = "model"
+    """In the inference protocol."""
+    token: str | None = field(default=None, repr=False)
+    max_upload_bytes: int = 10**9
+    max_queue: int = 128
+    """Inputs that are uploading, waiting or running."""
+    max_videos: int = 8
+    """How many of those may be videos."""
+    max_wait_seconds: float = 0.002
+    """For a batch to fill."""
+    stall_seconds: float = 30
+    """An upload that sends nothing for so long gives up its place."""
+
+
+class RefusedError(Exception):
+    """Becomes a response with this status, and the message as its `error`."""
+
+    def __init__(self, status: int, message: str) -> None:
+        super().__init__(message)
+        self.status = status

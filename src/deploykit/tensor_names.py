@@ -1,0 +1,17 @@
+"""What the server's models and tensors are called, alike in `deploykit serve` and in a Triton repository."""
+
+import re
+
+from deploykit.errors import UsageError
+
+ENCODED_NAME = "encoded"
+SCORES_NAME = "scores"
+
+
+def network_name(name: str) -> str:
+    """The model that takes ready pixels, beside the one called `name` that takes files."""
+    if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.-]*", name):
+        raise UsageError(
+            f"--name {name!r} must be letters, digits, '_', '.' and '-', and start with a letter or digit."
+        )
+    return f"{name}_network"
