@@ -3,15 +3,23 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 EXTRAS := dev
 
-.PHONY: demo test lint test-gpu
+.PHONY: demo test lint test-install test-lowest test-gpu
 
 demo: $(VENV)/.installed-demo
 	$(BIN)/python examples/demo.py $(if $(FILE),"$(FILE)")
 
-# test_isolation.py gets a process of its own: see "Tests" in docs/architecture.md.
 test: $(VENV)/.installed-all
-	OMP_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile --ignore tests/test_isolation.py $(ARGS)
-	$(BIN)/pytest tests/test_isolation.py
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile $(ARGS)
+
+test-install: $(VENV)/.installed-all
+	.ci/install $(BIN)/python
+
+# The tests again, with each dependency at its lower bound laid over the environment.
+test-lowest: $(VENV)/.installed-all
+	rm -rf build/lowest && mkdir -p build && $(BIN)/python requirements/lowest.py > build/lowest.txt
+	$(BIN)/python -m pip install --no-deps --target build/lowest -r build/lowest.txt
+	$(BIN)/python -m pip install --upgrade --target build/lowest $$(grep '^pydantic' build/lowest.txt)  # with its own core
+	PYTHONPATH=$(CURDIR)/build/lowest $(MAKE) test
 
 # On a GPU host: the tests marked `gpu`, then the GPU benchmark. TensorRT is tried, and its tests skip without it.
 test-gpu: $(VENV)/.installed-all

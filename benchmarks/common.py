@@ -21,7 +21,11 @@ def sample(name: str) -> Path:
 
 
 def hardware() -> str:
-    return f"{machine.cpu_name()}, {machine.cores()} cores, {' '.join(machine.cpu_features())}"
+    return f"{machine.hardware(machine.CPU)}, {machine.cores()} cores"
+
+
+def has_vnni() -> bool:
+    return "vnni" in hardware() and "held to AVX2" not in hardware()
 
 
 def deploykit(*arguments: object, **environment: str) -> str:
@@ -35,7 +39,7 @@ _REPORTING_PEAK = """
 import atexit, runpy, sys
 atexit.register(lambda: print(*[line for line in open("/proc/self/status") if "VmHWM" in line], file=sys.stderr))
 sys.argv.pop(0)
-runpy.run_module(sys.argv[0], run_name="__main__")
+runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)
 """
 
 

@@ -1,4 +1,4 @@
-"""On a GPU host: files to top-5 on each GPU runtime and front end, against eager timm in float16.
+"""On a GPU host: files to top-5 on each GPU runtime and front end, against eager timm in float16 and plain TensorRT.
 
 python benchmarks/gpu.py [MODEL...]
 """
@@ -6,8 +6,11 @@ python benchmarks/gpu.py [MODEL...]
 import sys
 from functools import partial
 
+import numpy as np
 import timm_script
-from common import MODELS, bundle, hardware, listed
+import torch
+from common import MODELS, WORK, bundle, hardware, listed
+from peers import Top5
 from throughput import predict, race
 
 from deploykit import DeploykitError, Predictor, machine
@@ -20,6 +23,27 @@ RUNS = (
     ("onnxruntime", "fp16"),
     ("torchscript", "none"),
 )
+
+
+def plain_tensorrt(name: str) -> Top5:
+    """torch's own ONNX export in float16, built and run by Polygraphy, behind timm's transform in a DataLoader."""
+    from polygraphy.backend import trt
+
+    model, path, rows = timm_script.load(name).cuda().half(), WORK / f"{name}-plain.onnx", 32
+    example = torch.zeros(rows, *model.pretrained_cfg["input_size"]).cuda().half()
+    torch.onnx.export(model, (example,), path, input_names=["x"], output_names=["y"], external_data=False)
+    runner = trt.TrtRunner(trt.engine_from_network(trt.network_from_onnx_path(str(path), strongly_typed=True)))
+    runner.activate()
+
+    def run(paths):
+        answers = []
+        for batch in torch.utils.data.DataLoader(timm_script.Files(paths, model), rows, num_workers=machine.cores()):
+            logits = runner.infer({"x": np.resize(batch.half().numpy(), example.shape)})["y"][: len(batch)]
+            answers += np.argsort(-logits)[:, :5].tolist()
+        return answers
+
+    return run
+
 
 if __name__ == "__main__":
     if not machine.cuda().gpus:
@@ -39,4 +63,8 @@ if __name__ == "__main__":
                     print(f"Not run: {error}")
                     continue
                 contenders[f"{predictor.precision} on {runtime}, {frontend} front end"] = partial(predict, predictor)
+        try:
+            contenders["plain TensorRT, float16"] = plain_tensorrt(model)
+        except Exception as error:  # Polygraphy has its own types, for a missing library too
+            print(f"Plain TensorRT was not run: {error}")
         race(contenders, *listed("list.txt"))

@@ -1,22 +1,27 @@
-"""Peak memory of `deploykit predict` as the number of inputs grows. Linux only.
+"""Time from start to exit for one photo, and peak memory as the inputs grow, against the timm script. Linux only.
 
-python benchmarks/memory.py
+python benchmarks/memory.py [MODEL...]
 """
 
-import os
-import subprocess
+import statistics
 import sys
 
-from common import MODELS, WORK, deploykit, hardware, sample
+from common import MODELS, bundle, cost, hardware, listed, sample
+
+TURNS = 3
 
 if __name__ == "__main__":
     print(hardware())
-    # A small input makes the network quick, and leaves the decoding of full-size photos as it is.
-    deploykit("export", MODELS[0], "--input-size", 32, 32, "-o", WORK / "small-input")
-    command = [sys.executable, "-m", "deploykit", "predict", "-b", WORK / "small-input"]
-    for repeats in (1, 10, 20):
-        process = subprocess.Popen([*command, *[sample("")] * repeats], stdout=subprocess.DEVNULL)
-        _, status, usage = os.wait4(process.pid, 0)
-        if status:
-            sys.exit("predict failed")
-        print(f"{repeats * 1000} files: {usage.ru_maxrss / 1024:.0f} MB")
+    files = listed("list.txt")[0]
+    for model in sys.argv[1:] or MODELS:
+        ours, theirs = ("deploykit", "predict", "-b", bundle(model, "ptq")), ("timm_script", model)
+        cost(*ours, files[0])  # warms the cache
+        turns = [(cost(*ours, files[0])[0], cost(*theirs, files[0])[0]) for _ in range(TURNS)]
+        seconds, peer = map(statistics.median, zip(*turns, strict=True))
+        print(f"{model}, one photo: {seconds:.2f} s against {peer:.2f} s, 1/{peer / seconds:.1f}")
+        # The script's decoding workers are not counted, and it gets fewer files. Both favour it.
+        peak, peer = cost(*ours, sample(""))[1], cost(*theirs, *files[:64])[1]
+        print(f"{model}, 1,000 files: {peak:.0f} MB against {peer:.0f} MB, {peak / peer:.2f}", flush=True)
+    first = (sys.argv[1:] or MODELS)[0]
+    peak = cost("deploykit", "predict", "-b", bundle(first, "ptq"), *[sample("")] * 10)[1]
+    print(f"{first}, 10,000 files: {peak:.0f} MB")

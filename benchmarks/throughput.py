@@ -1,35 +1,65 @@
-"""Files to top-5 on the 1,000 JPEGs: deploykit against the eager timm script, taking turns in one run.
+"""Files to top-5: deploykit against its peers, taking turns in one run. On the 1,000 JPEGs, then on 12-megapixel ones.
 
 python benchmarks/throughput.py [MODEL...]
 """
 
+import json
 import statistics
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
-import timm_script
-from common import MODELS, bundle, hardware, listed
+import numpy as np
+from common import MODELS, WORK, bundle, hardware, listed
+from peers import Peers, Top5
+from PIL import Image
 
 from deploykit import Predictor
+from deploykit.bundle.reader import Bundle
+from deploykit.machine import cores
+from deploykit.media.cpu import CpuFrontEnd
 
 TURNS = 5  # each takes a fifth of the files, so that a noisy minute hits every contender
+LARGE_PHOTOS = 60
 
 
 def predict(predictor: Predictor, files: Sequence[Path]) -> list[list[int]]:
     return [[entry.index for entry in result.predictions] for result in predictor.predict_many(files)]
 
 
-def race(
-    contenders: dict[str, Callable[[Sequence[Path]], list[list[int]]]], files: list[Path], labels: list[int]
-) -> None:
-    """The first contender is the peer that the others are measured against."""
+def network_alone(path: Path, predictor: Predictor, files: Sequence[Path]) -> Top5:
+    manifest = Bundle.open(path).manifest
+    reader = CpuFrontEnd(manifest.input, manifest.preprocessing, manifest.sampling)
+    pixels = {file: np.stack(reader.read(file)[0]) for file in files}
+
+    def run(some: Sequence[Path]) -> list[list[int]]:
+        with ThreadPoolExecutor(2 * cores()) as pool:
+            return list(pool.map(lambda file: [predictor.logits(pixels[file]).argmax()], some))
+
+    return run
+
+
+def large_photos() -> tuple[list[Path], list[int]]:
+    """Sample photos enlarged to 12 megapixels, with a sensor's grain so that they are as hard to decode."""
+    files, labels = (column[:: 1000 // LARGE_PHOTOS][:LARGE_PHOTOS] for column in listed("list.txt"))
+    (folder := WORK / "12-megapixels").mkdir(exist_ok=True)
+    grain = np.random.default_rng(0).normal(0, 4, (3000, 4000, 1)).round().astype(np.int16)
+    for file in files:
+        if not (folder / file.name).exists():
+            pixels = np.asarray(Image.open(file).convert("RGB").resize((4000, 3000)))
+            Image.fromarray((pixels + grain).clip(0, 255).astype(np.uint8)).save(folder / file.name, quality=90)
+    return [folder / file.name for file in files], labels
+
+
+def race(contenders: dict[str, Top5], files: list[Path], labels: list[int]) -> dict[str, list[float]]:
+    """The first contender is measured against each of the others, turn by turn."""
     rates: dict[str, list[float]] = {name: [] for name in contenders}
     right = dict.fromkeys(contenders, 0)
     for run in contenders.values():
-        run(files[:16])
+        run(files[:4])
     for turn in range(TURNS):
         for name, run in contenders.items():
             start = time.perf_counter()
@@ -37,20 +67,32 @@ def race(
             rates[name].append(len(answers) / (time.perf_counter() - start))
             right[name] += sum(row[0] == label for row, label in zip(answers, labels[turn::TURNS], strict=True))
 
-    print("| | images a second: median (range) | ratio | top-1 |\n|---|---|---|---|")
-    peer = statistics.median(next(iter(rates.values())))
+    print(f"| | a second: median (range) | {next(iter(rates))} against it | top-1 |\n|---|---|---|---|")
     for name, own in rates.items():
-        median = statistics.median(own)
-        spread = f"{min(own):.0f} to {max(own):.0f}"
-        print(f"| {name} | {median:.0f} ({spread}) | {median / peer:.1f} | {right[name] / len(files):.1%} |")
+        ratio = statistics.median(np.divide(next(iter(rates.values())), own))
+        spread = f"{min(own):.1f} to {max(own):.1f}"
+        print(
+            f"| {name} | {statistics.median(own):.1f} ({spread}) | {ratio:.2f} | {right[name] / len(files):.1%} |",
+            flush=True,
+        )
+    return rates
 
 
 if __name__ == "__main__":
     print(hardware())
+    results = {}
     for model in sys.argv[1:] or MODELS:
-        print(f"\n{model}\n")
-        contenders = {"eager timm": partial(timm_script.top5, timm_script.load(model))}
-        for runtime in ("openvino", "onnxruntime"):
-            predictor = Predictor(bundle(model, "ptq"), runtime=runtime, device="cpu")
-            contenders[f"int8 on {runtime}"] = partial(predict, predictor)
-        race(contenders, *listed("list.txt"))
+        peers, path, (files, labels) = Peers(model), bundle(model, "ptq"), listed("list.txt")
+        predictor = Predictor(path, device="cpu")
+        contenders = {
+            "deploykit": partial(predict, predictor),
+            "NNCF, OpenVINO, OpenCV's transform": peers.openvino(peers.nncf_graph(), with_opencv=True),
+            "NNCF, OpenVINO, timm's transform": peers.openvino(peers.nncf_graph()),
+            "ONNX Runtime's int8, timm's transform": peers.onnxruntime(),
+        }
+        print(f"\n{model}, 1,000 JPEGs\n")
+        others = {"eager timm": peers.eager(), "deploykit's network alone": network_alone(path, predictor, files)}
+        results[model] = race(contenders | others, files, labels)
+        print(f"\n{model}, 12 megapixels\n")
+        race(contenders, *large_photos())
+    (WORK / "throughput.json").write_text(json.dumps({"hardware": hardware(), "rates": results}))

@@ -1,29 +1,46 @@
 """Progress on stderr: a bar on a terminal, an occasional log line elsewhere, nothing unless logging is at INFO."""
 
 import logging
+import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
-from typing import TypeVar
+from functools import cache
+from typing import TYPE_CHECKING, TypeVar
 
-from rich.console import Console
-from rich.markup import escape
+if TYPE_CHECKING:
+    from rich.console import Console
 
 log = logging.getLogger(__name__)
-stderr = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
 
 T = TypeVar("T")
 _SECONDS_BETWEEN_LINES = 10
 
 
+@cache
+def console() -> "Console":
+    """Rich is slow to import, so it is left until there is a bar to draw. Messages then go through it too."""
+    from rich.console import Console
+
+    return Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+
+def say(line: str, colour: str = "") -> None:
+    if sys.stderr.isatty() and (colour or console.cache_info().currsize):
+        console().print(line, style=colour)
+    else:
+        print(line, file=sys.stderr, flush=True)
+
+
 @contextmanager
 def meter(description: str, total: int | None) -> Iterator[Callable[..., None]]:
     """Yields a function to call with each amount of work done, and with the total if that is learned late."""
-    if stderr.is_terminal and log.isEnabledFor(logging.INFO):
+    if sys.stderr.isatty() and log.isEnabledFor(logging.INFO):
+        from rich.markup import escape
         from rich.progress import MofNCompleteColumn, Progress
 
-        with Progress(*Progress.get_default_columns(), MofNCompleteColumn(), console=stderr, transient=True) as bar:
+        with Progress(*Progress.get_default_columns(), MofNCompleteColumn(), console=console(), transient=True) as bar:
             task = bar.add_task(escape(description), total=total)
             yield lambda amount, total=total: bar.update(task, advance=amount, total=total)
         return

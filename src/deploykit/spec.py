@@ -26,7 +26,7 @@ OUTPUT_NAME = "logits"
 class Spec(BaseModel):
     """Immutable, and strict about unknown keys."""
 
-    model_config = ConfigDict(frozen=True, extra="forbid")
+    model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
 
 
 class InputSpec(Spec):

@@ -1,5 +1,6 @@
 import json
 import shutil
+import zipfile
 
 import numpy as np
 import pytest
@@ -22,6 +23,15 @@ def test_an_int8_bundle_holds_every_graph_with_its_checks(int8_bundle):
     assert {path.name for path in int8_bundle.iterdir()} == {*manifest.files, "manifest.json"}
     assert [check.verdict for check in manifest.checks if "dali" not in check.stage] == ["pass"] * 9
     assert manifest.accuracy.count == 6  # a fifth of the 30 photos
+
+
+def test_a_bundle_holds_no_path_of_the_machine_that_exported(int8_bundle, fp16_bundle, pytestconfig):
+    for file in (*int8_bundle.iterdir(), *fp16_bundle.iterdir()):
+        parts = [file.read_bytes()]
+        if zipfile.is_zipfile(file):
+            with zipfile.ZipFile(file) as archive:
+                parts = [archive.read(name) for name in archive.namelist()]
+        assert not any(bytes(pytestconfig.rootpath) in part for part in parts), file.name
 
 
 def test_the_callers_module_and_random_state_are_left_alone(tmp_path):

@@ -53,7 +53,7 @@ def test_equalization_keeps_the_float_function_and_rescues_int8(make):
 
 
 def test_the_estimate_matches_quantizing_each_layer_alone():
-    simulation, x = calibrated(tiny_model(), layer_bits={"block1.conv2": 5}), torch.tensor(leaves(64, start=300))
+    simulation, x = calibrated(tiny_model()), torch.tensor(leaves(64, start=300))
     estimated, measured = profile(simulation, x.split(16), "cpu").sensitivity, {}
     with torch.no_grad():
         best = simulation(x).topk(2)

@@ -1,77 +1,9 @@
-import http.client
-import json
-import os
-import re
-import subprocess
-import sys
-from contextlib import contextmanager
-from types import SimpleNamespace
-
 import pytest
 
-# The real command, which also says at its end whether it needed torch.
-SERVE = (
-    "import sys, atexit; atexit.register(lambda: print('torch' in sys.modules)); from deploykit.cli import main; main()"
-)
-
-
-class Server:
-    def __init__(self, process, port, temporary):
-        self.process, self.port, self.temporary = process, port, temporary
-
-    def connect(self):
-        return http.client.HTTPConnection("127.0.0.1", self.port, timeout=60)
-
-    def request(self, path, body=None, headers=None):
-        connection = self.connect()
-        connection.request("GET" if body is None else "POST", path, body, headers or {})
-        return self.answer(connection)
-
-    def begin(self, body, sent):
-        """Sends only the start of an upload."""
-        connection = self.connect()
-        connection.putrequest("POST", "/predict")
-        connection.putheader("Content-Length", len(body))
-        connection.endheaders(body[:sent])
-        return connection
-
-    @staticmethod
-    def answer(connection):
-        response = connection.getresponse()
-        text = response.read().decode()
-        connection.close()
-        is_json = response.headers["Content-Type"] == "application/json"
-        return SimpleNamespace(
-            status=response.status, headers=response.headers, text=text, json=is_json and json.loads(text)
-        )
-
-    def metric(self, name):
-        return float(re.search(rf"^{re.escape(name)} (.*)$", self.request("/metrics").text, re.MULTILINE)[1])
-
-
-@pytest.fixture(scope="session")
-def serving(tmp_path_factory):
-    @contextmanager
-    def start(bundle, *flags, **environment):
-        temporary = tmp_path_factory.mktemp("uploads")
-        command = [sys.executable, "-c", SERVE, "serve", "-b", bundle, "--port", 0, "--device", "cpu", *flags]
-        environment = os.environ | {"TMPDIR": str(temporary), **environment}
-        with subprocess.Popen(
-            [*map(str, command)], env=environment, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
-        ) as process:
-            try:
-                said = ""
-                while not (listening := re.search(r"http://127\.0\.0\.1:(\d+)", said)):
-                    said += (line := process.stderr.readline())
-                    assert line, said
-                yield Server(process, int(listening[1]), temporary)
-            finally:
-                process.kill()
-
-    return start
+from tests.server import serving
 
 
 @pytest.fixture(scope="module")
-def server(serving, int8_bundle):
+def server(int8_bundle):
     with serving(int8_bundle, "--max-upload-mb", 3, "--max-queue", 16, "--max-videos", 2) as started:
         yield started

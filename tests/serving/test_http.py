@@ -17,6 +17,7 @@ from deploykit.serving.server import warn_if_open
 from deploykit.serving.service import Service
 from deploykit.serving.settings import RefusedError, Settings
 from deploykit.serving.uploads import Upload, chunks
+from tests.server import serving
 from tests.support import encoded, eventually, photo, write_video
 
 LARGE = encoded(photo().resize((800, 600)), "BMP")  # too large to be held in memory
@@ -124,7 +125,7 @@ def test_a_full_queue_gets_503_and_then_recovers(server, expected, photos):
     assert multipart(server, *[("a", ("a.jpg", data))] * 17).status == 413
 
 
-def test_concurrent_requests_share_a_batch_and_a_bad_one_harms_no_other(serving, int8_bundle, expected, photos):
+def test_concurrent_requests_share_a_batch_and_a_bad_one_harms_no_other(int8_bundle, expected, photos):
     bodies = [
         b"\xff\xd8\xff broken" if number % 4 == 0 else (photos / f"{number:02}.jpg").read_bytes()
         for number in range(12)
@@ -177,7 +178,7 @@ def test_a_video_that_takes_for_ever_holds_up_no_photo(int8_bundle, photos, tmp_
     asyncio.run(run())
 
 
-def test_sigterm_drains_and_torch_was_never_needed(serving, int8_bundle, expected):
+def test_sigterm_drains_and_torch_was_never_needed(int8_bundle, expected):
     with serving(int8_bundle) as server:
         connection = server.begin(LARGE, sent=1_200_000)
         eventually(lambda: list(server.temporary.iterdir()))
@@ -191,10 +192,10 @@ def test_sigterm_drains_and_torch_was_never_needed(serving, int8_bundle, expecte
         connection.send(LARGE[1_200_000:])
         assert server.answer(connection).json == expected(LARGE)
         assert (server.process.wait(60), server.process.stdout.read()) == (0, "False\n")
-    assert not list(server.temporary.iterdir())
+        assert not list(server.temporary.iterdir())
 
 
-def test_a_token_guards_all_but_health_and_the_pages(serving, int8_bundle):
+def test_a_token_guards_all_but_health_and_the_pages(int8_bundle):
     with serving(int8_bundle, DEPLOYKIT_TOKEN="sesame") as server:
         for path, body in (("/predict", LARGE[:99]), ("/metrics", None), ("/v2/models/model", None)):
             statuses = [

@@ -5,6 +5,7 @@ import shutil
 import pytest
 
 import deploykit
+from tests.server import serving
 from tests.support import need, tiny_model, unavailable
 
 DROP = """bytes => {
@@ -25,7 +26,7 @@ def page():
         yield playwright.chromium.launch(executable_path=chromium).new_page()
 
 
-def test_a_dropped_file_shows_its_classes_as_bars_and_labels_stay_text(page, serving, photos, tmp_path):
+def test_a_dropped_file_shows_its_classes_as_bars_and_labels_stay_text(page, photos, tmp_path):
     bundle = deploykit.export(tiny_model(), labels=[f"<i>{number}</i>" for number in range(10)], out=tmp_path / "b")
     expected = deploykit.Predictor(bundle, device="cpu").predict(photos / "00.jpg").predictions
     with serving(bundle, "--token", "sesame") as server:

@@ -9,7 +9,7 @@ import numpy as np
 from deploykit.bundle.manifest import Accuracy, Check, GraphName
 from deploykit.bundle.probes import Probes
 from deploykit.bundle.reader import Bundle
-from deploykit.checks import stages
+from deploykit.checks import engine_stages, pixel_stages
 from deploykit.checks.gate import measure
 from deploykit.datasets.dataset import Dataset
 from deploykit.errors import DeploykitError, UnavailableError
@@ -57,8 +57,11 @@ def verify(bundle: Bundle, data: Dataset | None, device: str) -> Verification:
     manifest, place = bundle.manifest, Device.parse(device)
     for name in manifest.files:
         bundle.file(name)
-    probes, pairings = [Probes.of(bundle)], stages.pairings(manifest, place, with_torch=False)
-    checks = [*stages.check_front_ends(bundle, probes, place), *stages.check_engines(bundle, pairings, probes)]
+    probes, pairings = [Probes.of(bundle)], engine_stages.pairings(manifest, place, with_torch=False)
+    checks = [
+        *pixel_stages.check_front_ends(bundle, probes, place),
+        *engine_stages.check_engines(bundle, pairings, probes),
+    ]
     accuracy = None
     if data and all(check.verdict != "fail" for check in checks):
         checks += _on_files(bundle, data, pairings, place)
@@ -69,25 +72,27 @@ def verify(bundle: Bundle, data: Dataset | None, device: str) -> Verification:
     return Verification(checks, stored, accuracy, manifest.accuracy)
 
 
-def _on_files(bundle: Bundle, data: Dataset, pairings: list[stages.Pairing], device: Device) -> Iterator[Check]:
+def _on_files(bundle: Bundle, data: Dataset, pairings: list[engine_stages.Pairing], device: Device) -> Iterator[Check]:
     """The CPU front end and ONNX Runtime, which follows the simulation to the bit, stand in for what needs torch."""
     manifest = bundle.manifest
     ours, count = open_frontend(manifest, "cpu", CPU, Limits()), max(2, _FILES // (manifest.input.frames or 1))
     readable = (source for source in data if not ours.load([source]).errors)
     if not (sources := list(islice(readable, count))):
         raise DeploykitError(f"None of the {len(data)} inputs of {data.path} can be read.")
-    pixels = stages.host_rows(ours.load(sources))
-    for name, place in stages.front_ends(device)[1:]:
+    pixels = pixel_stages.host_rows(ours.load(sources))
+    for name, place in pixel_stages.front_ends(device)[1:]:
         stage = f"cpu front end -> {name} front end, on your files"
         try:
-            theirs = stages.host_rows(open_frontend(manifest, name, place, Limits()).load(sources))
+            theirs = pixel_stages.host_rows(open_frontend(manifest, name, place, Limits()).load(sources))
         except UnavailableError:
             continue  # the probes' row says why
-        limit = stages.PIXEL_LIMIT[place.kind]
-        yield stages.compare_pixels(stage, [theirs], [pixels.astype(np.float32)], limit, stages.float_engine(bundle))
+        limit = pixel_stages.PIXEL_LIMIT[place.kind]
+        yield pixel_stages.compare_pixels(
+            stage, [theirs], [pixels.astype(np.float32)], limit, pixel_stages.float_engine(bundle)
+        )
 
     pixels = pixels[:count]
-    references = [stages.Pairing(graph, RUNTIMES["onnxruntime"], CPU) for graph in ("float", "cpu", "gpu")]
+    references = [engine_stages.Pairing(graph, RUNTIMES["onnxruntime"], CPU) for graph in ("float", "cpu", "gpu")]
     references = [
         each for each in references if each in pairings and manifest.graphs[each.graph].precision != "float16"
     ]
@@ -99,6 +104,6 @@ def _on_files(bundle: Bundle, data: Dataset, pairings: list[stages.Pairing], dev
         source = graph if precision == "int8" else "float"
         return f"{source} graph on onnxruntime -> {graph} graph ({precision}) on {engine}, on your files"
 
-    yield from stages.check_engines(
+    yield from engine_stages.check_engines(
         bundle, [each for each in pairings if each not in references], [Probes(pixels, logits)], name_of
     )

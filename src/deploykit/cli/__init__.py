@@ -56,7 +56,10 @@ def _print_version(wanted: bool) -> None:
 def _options(
     version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
 ) -> None:
-    """From a PyTorch vision checkpoint to a fast, checked deployment."""
+    """From a PyTorch vision checkpoint to a fast, checked deployment.
+
+    Example: deploykit export --quant pact && deploykit predict video.mp4
+    """
 
 
 def main() -> None:
@@ -74,6 +77,13 @@ def main() -> None:
             raise
         log.error("%s", error)
         sys.exit(error.exit_code)
+    except ModuleNotFoundError as error:  # as on a host that has the serving requirements only
+        if os.environ.get("DEPLOYKIT_DEBUG"):
+            raise
+        log.error(
+            "This command needs %s, which is not installed; run `pip install .` in a clone of deploykit.", error.name
+        )
+        sys.exit(1)
     except OSError as error:  # a full disk, a folder that may not be written
         log.error("%s%s.", error.strerror or error, f": {error.filename}" if error.filename else "")
         sys.exit(1)

@@ -30,7 +30,7 @@ def bench(
     seconds: Annotated[float, typer.Option(min=0.01, max=3600, help="How long each measurement lasts.")] = 1,
     as_json: JsonOption = False,
 ) -> None:
-    """Measure throughput, latency, cold start and memory on this machine.
+    """Measure speed, latency, cold start and memory here.
 
     Example: deploykit bench photos/ --tune
     """

@@ -16,7 +16,7 @@ def compile(
     precision: PrecisionOption = "auto",
     out: Annotated[Path | None, typer.Option("--out", "-o", help="Also write the bare engine to this file.")] = None,
 ) -> None:
-    """Build an engine into the cache, so that the first prediction need not.
+    """Build an engine into the cache, ahead of its first use.
 
     Example: deploykit compile --runtime tensorrt
     """

@@ -7,7 +7,7 @@ from deploykit.cli.options import JsonOption
 
 
 def doctor(as_json: JsonOption = False) -> None:
-    """Show which runtimes and front ends work on this machine, and how to get the others.
+    """Show which runtimes work here, and how to get the others.
 
     Example: deploykit doctor
     """

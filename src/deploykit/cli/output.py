@@ -7,6 +7,7 @@ import sys
 from enum import StrEnum
 
 from deploykit.errors import InputError
+from deploykit.progress import say
 from deploykit.results import Result
 
 
@@ -23,12 +24,10 @@ def printable(text: str) -> str:
 
 class StderrHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        from deploykit.progress import stderr
-
         prefix, style = {"WARNING": ("warning: ", "yellow"), "ERROR": ("error: ", "red")}.get(
             record.levelname, ("", "")
         )
-        stderr.print(prefix + printable(record.getMessage()), style=style)
+        say(prefix + printable(record.getMessage()), style)
 
 
 class ResultWriter:

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from typer.core import TyperCommand
 
+from deploykit.cli.default_bundle import default_bundle
 from deploykit.cli.options import (
     LOCAL_BUNDLE,
     BundleOption,
@@ -22,7 +23,7 @@ from deploykit.cli.options import (
     open_predictor,
 )
 from deploykit.cli.output import Format, ResultWriter
-from deploykit.errors import BundleError, DeploykitError, InputError, UsageError
+from deploykit.errors import DeploykitError, InputError, UsageError
 from deploykit.results import Result
 
 if TYPE_CHECKING:
@@ -88,7 +89,7 @@ def predict(
         raise UsageError("--output writes one JSON line for each input; with --window or --format, redirect stdout.")
     empty_folders: list[str] = []
     files = chain(_files(inputs or [], empty_folders), _listed(from_list) if from_list else ())
-    path = named_bundle(bundle) or (LOCAL_BUNDLE if LOCAL_BUNDLE.exists() else _default_bundle())
+    path = named_bundle(bundle) or (LOCAL_BUNDLE if LOCAL_BUNDLE.exists() else default_bundle())
     options = {"runtime": runtime, "frontend": frontend, "device": device, "precision": precision}
     if output:
         failed = _to_file(path, [*map(str, files)], options, topk, output, resume, ray)
@@ -175,26 +176,3 @@ def _files(inputs: list[str], empty_folders: list[str]) -> Iterator[str | Path]:
             yield from files
         else:
             empty_folders.append(name)
-
-
-def _default_bundle() -> Path:
-    from filelock import FileLock
-
-    from deploykit.bundle.reader import Bundle
-    from deploykit.locations import cache_dir
-    from deploykit.version import __version__
-
-    path = cache_dir() / "bundles" / f"default-{__version__}"
-    path.parent.mkdir(parents=True, exist_ok=True)
-    if not path.exists():
-        with FileLock(f"{path}.lock"):
-            if not path.exists():
-                log.info("There is no bundle here, so the default model is built once into %s.", path)
-                try:
-                    from deploykit.exporting import export
-                except ImportError as error:
-                    raise BundleError(
-                        f"Building needs {error.name}, which is not installed; give -b BUNDLE."
-                    ) from error
-                export(recipe="resnet50-int8", out=path)
-    return Bundle.open(path).folder

@@ -25,7 +25,10 @@ def recipes(context: typer.Context) -> None:
 
 @app.command("list")
 def list_recipes() -> None:
-    """List the shipped recipes."""
+    """List the shipped recipes.
+
+    Example: deploykit recipes list
+    """
     from deploykit.config.recipes import build_recipe, shipped_recipes
 
     for name, path in shipped_recipes().items():
@@ -37,7 +40,10 @@ def copy(
     name: Annotated[str, typer.Argument(help="A shipped recipe.")],
     destination: Annotated[Path, typer.Argument(help="A new file, or a folder.")] = Path(),
 ) -> None:
-    """Copy a shipped recipe, to edit it."""
+    """Copy a shipped recipe, to edit it.
+
+    Example: deploykit recipes copy cifar10-resnet20 mine.yaml
+    """
     from deploykit.config.recipes import find_recipe
 
     source = find_recipe(name)
@@ -55,7 +61,10 @@ def validate(
     names: Annotated[list[str], typer.Argument(metavar="RECIPE...", help="Files, or shipped recipes.")],
     show: Annotated[bool, typer.Option("--show", help="Print each as JSON, with its includes resolved.")] = False,
 ) -> None:
-    """Check the keys and values of recipes, without loading a model."""
+    """Check the keys and values of recipes, without loading a model.
+
+    Example: deploykit recipes validate mine.yaml
+    """
     from deploykit.config.recipes import build_recipe
 
     failed = False

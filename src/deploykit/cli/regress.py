@@ -20,7 +20,7 @@ def regress(
     settings: SettingsOption = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object for each line.")] = False,
 ) -> None:
-    """Export and evaluate each model of a list, against its known top-1.
+    """Check a list of models against their known top-1.
 
     Example: deploykit regress models.txt --val val/
     """

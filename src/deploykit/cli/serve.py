@@ -41,7 +41,9 @@ def serve(
     device: DeviceOption = "auto",
     precision: PrecisionOption = "auto",
 ) -> None:
-    """Answer over HTTP: POST /predict, the Open Inference Protocol, and a page to drop files on.
+    """Answer over HTTP.
+
+    It has POST /predict, the Open Inference Protocol, and a page to drop files on.
 
     Example: deploykit serve --port 8000
     """

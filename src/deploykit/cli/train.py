@@ -19,7 +19,9 @@ def train(
     settings: SettingsOption = None,
     resume: Annotated[bool, Option("--resume", help="Go on from the run's last.pt.")] = False,
 ) -> None:
-    """Fine-tune in float or with PACT, and print the path of the best checkpoint.
+    """Fine-tune in float or with PACT.
+
+    Prints the path of the best checkpoint.
 
     Example: deploykit train cifar10-resnet18-transfer --data cifar10:train
 

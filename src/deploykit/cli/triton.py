@@ -15,7 +15,9 @@ def triton(
     name: Annotated[str, Option(help="Of the ensemble, which clients call.")] = "model",
     target: Annotated[Literal["cpu", "gpu"], Option(help="Where Triton will run it.")] = "gpu",
 ) -> None:
-    """Write a Triton model repository: a DALI pipeline, the network, and an ensemble of the two.
+    """Write a Triton model repository.
+
+    It holds a DALI pipeline, the network, and an ensemble of the two.
 
     Example: deploykit triton -o model_repository --name flowers
     """

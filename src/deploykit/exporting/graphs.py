@@ -1,6 +1,8 @@
 """Writes a bundle's graphs."""
 
 import copy
+import io
+import zipfile
 from pathlib import Path
 
 import onnx_ir as ir
@@ -65,5 +67,11 @@ def _trace(network: Network, spec: InputSpec, path: Path) -> Graph:
     except Exception as error:
         where = offending_line(error)
         raise ModelError(f"The model cannot be traced to TorchScript{where}: {first_line(error)}.") from error
-    traced.save(str(path))
+    with quietly():
+        torch.jit.save(traced, whole := io.BytesIO())
+    # Its debugging records hold the model's source, with the paths of the machine that exported.
+    with zipfile.ZipFile(whole) as source, zipfile.ZipFile(path, "w") as target:
+        for entry in source.infolist():
+            if not entry.filename.endswith(".debug_pkl"):
+                target.writestr(zipfile.ZipInfo(entry.filename), source.read(entry))
     return Graph(file=path.name, precision="float32")

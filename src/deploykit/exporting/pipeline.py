@@ -11,7 +11,7 @@ from deploykit.bundle.manifest import MANIFEST_FILE, REPORT_FILE, TABLE_FILE, Ma
 from deploykit.bundle.probes import failure
 from deploykit.bundle.reader import Bundle, record_of
 from deploykit.bundle.writer import staged, write_manifest
-from deploykit.checks import stages, table
+from deploykit.checks import engine_stages, pixel_stages, table
 from deploykit.checks.gate import measure
 from deploykit.checks.timing import against_float
 from deploykit.config.schema import Recipe
@@ -156,13 +156,15 @@ class _Export:
 
         log.info("Checking each stage.")
         engines = list(
-            stages.check_engines(bundle, stages.pairings(self.manifest, device, with_torch=True), self.probes)
+            engine_stages.check_engines(
+                bundle, engine_stages.pairings(self.manifest, device, with_torch=True), self.probes
+            )
         )
         floats = sum(check.stage.startswith("eager") for check in engines)
         checks = [
-            *stages.check_front_ends(bundle, self.probes, device),
+            *pixel_stages.check_front_ends(bundle, self.probes, device),
             *engines[:floats],
-            *stages.check_simulations(self.probes),
+            *engine_stages.check_simulations(self.probes),
             *engines[floats:],
         ]
         self._update(checks=tuple(checks))

@@ -30,10 +30,11 @@ class Profile:
 
 
 def profile(simulation: Simulation, batches: Iterable[Tensor], target: Target) -> Profile:
+    """A network of few bits is measured as quantized, since after its training it no longer works in float."""
     squares: dict[str, float] = defaultdict(float)
     histograms: dict[str, Histogram] = defaultdict(Histogram)
     count = 0
-    simulation.use(None)
+    simulation.use(target if any(min(widths) < 8 for widths in simulation.widths.values()) else None)
     for batch in batches:
         count += len(batch)
         shifts: dict[str, list[Tensor]] = defaultdict(list)

@@ -32,7 +32,7 @@ class Upload:
             return
         self._held += data
         if len(self._held) > _IN_MEMORY_BYTES:
-            self._file = self._cleanup.enter_context(NamedTemporaryFile(prefix="deploykit-upload-", buffering=0))  # noqa: SIM115
+            self._file = self._cleanup.enter_context(NamedTemporaryFile(prefix="deploykit-upload-"))  # noqa: SIM115
             self._file.write(self._held)
             del self._held[HEADER_BYTES:]
 
@@ -44,7 +44,10 @@ class Upload:
 
     @property
     def source(self) -> Path | bytes:
-        return Path(self._file.name) if self._file else bytes(self._held)
+        if not self._file:
+            return bytes(self._held)
+        self._file.flush()
+        return Path(self._file.name)
 
 
 async def chunks(request: Request, limit: int, settings: Settings) -> AsyncIterator[bytes]:

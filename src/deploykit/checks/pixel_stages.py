@@ -1,14 +1,13 @@
-"""The rows of the stage table: each front end and each engine, against the stage before it."""
+"""The stage table's rows for the front ends, and the likely cause when pixels differ."""
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache
-from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from deploykit.bundle.manifest import Check, GraphName, Manifest
-from deploykit.bundle.probes import Probes, agreement, relative_error, replay, stage_name
+from deploykit.bundle.manifest import Check
+from deploykit.bundle.probes import Probes, agreement
 from deploykit.bundle.reader import Bundle
 from deploykit.device_pixels import DevicePixels
 from deploykit.errors import UnavailableError
@@ -16,88 +15,13 @@ from deploykit.limits import Limits
 from deploykit.machine import CPU, Device
 from deploykit.media.frontend import Loaded
 from deploykit.media.registry import FRONT_ENDS, open_frontend
-from deploykit.runtimes.base import Runtime
 from deploykit.runtimes.registry import RUNTIMES, devices, load
-from deploykit.runtimes.self_check import remember
 from deploykit.spec import Logits, Pixels
 
 Levels = NDArray[np.float32]
 """RGB from 0 to 255, not rounded."""
 
 PIXEL_LIMIT = {"cpu": 2.0, "cuda": 4.0}  # on average; GPU decoders upsample colour in their own way
-_LARGE_NOISE = 0.5
-
-
-class Pairing(NamedTuple):
-    graph: GraphName
-    runtime: type[Runtime]
-    device: Device
-
-    @property
-    def engine(self) -> str:
-        return self.runtime.name + ("" if self.device == CPU else f" ({self.device})")
-
-
-def pairings(manifest: Manifest, device: Device, with_torch: bool) -> list[Pairing]:
-    """Every graph with every runtime that takes it here: float first, so that the earliest fault is the first row."""
-    found = [
-        Pairing(graph, runtime, place)
-        for place in dict.fromkeys([CPU, *devices(device)])
-        for runtime in RUNTIMES.values()
-        for graph in runtime.graphs.get(place.kind, ())
-        if graph in manifest.graphs and (place.kind, manifest.graphs[graph].precision) not in runtime.lacks
-        if with_torch or not runtime.needs_torch
-    ]
-    if "gpu" in manifest.graphs:  # so that it is checked where there is no GPU
-        found.append(Pairing("gpu", RUNTIMES["onnxruntime"], CPU))
-    return sorted(
-        found, key=lambda pairing: (manifest.graphs[pairing.graph].precision != "float32", pairing.graph == "gpu")
-    )
-
-
-def check_engines(
-    bundle: Bundle, chosen: Sequence[Pairing], sets: Sequence[Probes], name: Callable[..., str] = stage_name
-) -> Iterator[Check]:
-    """A runtime that is not installed is skipped. One that is there and cannot load a graph fails."""
-    for pairing in chosen:
-        graph, runtime, device = pairing
-        precision = bundle.manifest.graphs[graph].precision
-        stage = name(graph, precision, pairing.engine)
-        try:
-            runtime.require(device)
-        except UnavailableError as error:
-            yield Check(stage=stage, verdict="skipped", note=str(error))
-            continue
-        try:
-            engine = load(runtime, bundle, graph, device)
-        except UnavailableError as error:
-            yield Check(stage=stage, verdict="fail", note=str(error).rstrip("."))
-            continue
-        check = replay(sets, graph, precision, device, engine.run, stage)
-        if name is stage_name and (len(sets) == 1 or check.verdict == "pass"):
-            remember(bundle, engine, check)
-        yield check
-
-
-def check_simulations(sets: Sequence[Probes]) -> Iterator[Check]:
-    """Quantization is meant to change the logits a little, so these rows have no limit; the accuracy gate judges."""
-    probes = sets[-1]
-    for target in ("cpu", "gpu"):
-        if target in probes.logits:
-            ours, theirs = probes.logits[target], probes.logits["float"]
-            error = relative_error(ours, theirs)
-            verdict = "fail" if error == float("inf") else "warn" if error > _LARGE_NOISE else "pass"
-            yield Check.model_validate(
-                {
-                    "stage": f"float -> simulation for the {target.upper()}",
-                    "verdict": verdict,
-                    "error": None if verdict == "fail" else error,
-                    "top1_agreement": agreement([ours], [theirs]),
-                    "note": {"fail": "its output is not finite", "warn": "quantization changes the logits a lot"}.get(
-                        verdict, ""
-                    ),
-                }
-            )
 
 
 def check_front_ends(bundle: Bundle, sets: Sequence[Probes], device: Device) -> Iterator[Check]:

@@ -1,0 +1,154 @@
+"""What people would use in deploykit's place, each with its best settings and all the cores.
+
+python benchmarks/peers.py MODEL FIT_LIST CHECK_LIST FOLDER    exports, quantizes with NNCF and evaluates both
+"""
+
+import os
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+
+import cv2
+import numpy as np
+import timm_script
+import torch
+from common import WORK, has_vnni, listed
+
+from deploykit.libraries import import_onnxruntime, import_openvino
+from deploykit.machine import cores
+
+os.environ["NNCF_CI"] = "1"  # turns its telemetry off
+cv2.setNumThreads(1)  # the files are spread over threads instead
+ov = import_openvino()
+
+Top5 = Callable[[Sequence[Path]], list[list[int]]]
+
+
+def best_five(logits: np.ndarray) -> list[int]:
+    return np.argsort(-logits.ravel())[:5].tolist()
+
+
+@contextmanager
+def decoding_threads(count: int) -> Iterator[ThreadPoolExecutor]:
+    """torch's own threads would spin against them."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(1)
+    with ThreadPoolExecutor(count) as pool:
+        yield pool
+    torch.set_num_threads(before)
+
+
+class Peers:
+    """Each is quantized once, on 256 files. Without VNNI each gets its own switch against saturation."""
+
+    def __init__(self, name: str, fit: Sequence[Path] = (), folder: Path | None = None) -> None:
+        self.model = timm_script.load(name)
+        self.fit = timm_script.Files(fit or listed("fit.txt")[0][:256], self.model)
+        self.folder = folder or WORK / f"peers-{name}-{'vnni' if has_vnni() else 'avx2'}"
+        self.folder.mkdir(parents=True, exist_ok=True)
+
+    def by_timm(self, path: Path) -> np.ndarray:
+        return self.fit.read(path).numpy()[None]
+
+    def by_opencv(self, path: Path) -> np.ndarray:
+        return self.crop(cv2.imread(str(path)))
+
+    def crop(self, bgr: np.ndarray) -> np.ndarray:
+        config = self.model.pretrained_cfg
+        side = config["input_size"][1]
+        scale = int(side / config["crop_pct"]) / min(bgr.shape[:2])
+        resized = cv2.resize(bgr, None, fx=scale, fy=scale)
+        top, left = ((length - side) // 2 for length in resized.shape[:2])
+        return cv2.cvtColor(resized[top : top + side, left : left + side], cv2.COLOR_BGR2RGB)[None]
+
+    def float_graph(self) -> Path:
+        if not (path := self.folder / "float.onnx").exists():
+            torch.onnx.export(
+                self.model, (self.fit[0][None],), path, input_names=["x"], external_data=False, verbose=False
+            )
+        return path
+
+    def eager(self) -> Top5:
+        return partial(timm_script.top5, self.model)
+
+    def onnxruntime(self) -> Top5:
+        ort = import_onnxruntime()
+        if not (path := self.folder / "onnxruntime.onnx").exists():
+            from onnxruntime import quantization
+
+            feeds = ({"x": image.numpy()[None]} for image in self.fit)
+            reader = type("Reader", (), {"get_next": lambda _: next(feeds, None)})()
+            types = {"activation_type": quantization.QuantType.QUInt8, "weight_type": quantization.QuantType.QInt8}
+            quantization.quantize_static(
+                self.float_graph(), path, reader, per_channel=True, reduce_range=not has_vnni(), **types
+            )
+        options = ort.SessionOptions()
+        options.intra_op_num_threads = 1  # one file on each core beats all cores on each file
+        session = ort.InferenceSession(path, options, ["CPUExecutionProvider"])
+
+        def run(paths: Sequence[Path]) -> list[list[int]]:
+            with decoding_threads(cores()) as pool:
+                return list(pool.map(lambda file: best_five(session.run(None, {"x": self.by_timm(file)})[0]), paths))
+
+        return run
+
+    def nncf_graph(self) -> Path:
+        if not (path := self.folder / "nncf.xml").exists():
+            import nncf
+
+            fix = nncf.AdvancedQuantizationParameters(
+                overflow_fix=nncf.OverflowFix.DISABLE if has_vnni() else nncf.OverflowFix.ENABLE
+            )
+            data = nncf.Dataset(self.fit, lambda image: image.numpy()[None])
+            model = ov.Core().read_model(self.float_graph())
+            ov.save_model(
+                nncf.quantize(model, data, subset_size=len(self.fit), advanced_parameters=fix),
+                path,
+                compress_to_fp16=False,
+            )
+        return path
+
+    def queue(self, graph: Path, takes_pixels: bool) -> Callable[[Iterable[np.ndarray]], list[np.ndarray]]:
+        model = ov.Core().read_model(graph)
+        if takes_pixels:
+            steps, config = ov.preprocess.PrePostProcessor(model), self.model.pretrained_cfg
+            steps.input().tensor().set_element_type(ov.Type.u8).set_layout(ov.Layout("NHWC"))
+            steps.input().model().set_layout(ov.Layout("NCHW"))
+            mean, std = ([255 * value for value in config[key]] for key in ("mean", "std"))
+            steps.input().preprocess().convert_element_type(ov.Type.f32).mean(mean).scale(std)
+            model = steps.build()
+        settings = {
+            "PERFORMANCE_HINT": "THROUGHPUT",
+            "NUM_STREAMS": str(cores()),
+            "ENABLE_CPU_PINNING": False,
+            "INFERENCE_PRECISION_HINT": "f32",
+        }
+        requests = ov.AsyncInferQueue(ov.Core().compile_model(model, "CPU", settings), 2 * cores())
+
+        def run(inputs: Iterable[np.ndarray]) -> list[np.ndarray]:
+            done = {}
+            requests.set_callback(lambda request, at: done.update({at: request.get_output_tensor().data.copy()}))
+            for at, one in enumerate(inputs):
+                requests.start_async(one, at)
+            requests.wait_all()
+            return [done[at] for at in range(len(done))]
+
+        return run
+
+    def openvino(self, graph: Path, with_opencv: bool = False) -> Top5:
+        infer = self.queue(graph, with_opencv)
+
+        def run(paths: Sequence[Path]) -> list[list[int]]:
+            with decoding_threads(cores()) as pool:
+                return list(map(best_five, infer(pool.map(self.by_opencv if with_opencv else self.by_timm, paths))))
+
+        return run
+
+
+if __name__ == "__main__":
+    peers, (files, labels) = Peers(sys.argv[1], listed(sys.argv[2])[0], Path(sys.argv[4])), listed(sys.argv[3])
+    for graph in (peers.float_graph(), peers.nncf_graph()):
+        print(graph.name, np.mean([row[0] for row in peers.openvino(graph)(files)] == np.array(labels)))

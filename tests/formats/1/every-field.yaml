@@ -1,0 +1,97 @@
+activation_bits: null
+allow_random_weights: false
+antialias: null
+bits: 8
+calib: null
+calibration:
+  generated_images: 64
+  held_out: 48
+  images: 128
+channel_order: null
+checkpoint: []
+checkpoint_key: null
+clip_axes: null
+data: null
+description: ''
+device: auto
+drop_mismatched: false
+ema: false
+gate:
+  agreement: 0.9
+  kept: 0.99
+  repair: true
+  repair_inputs: 128
+  simulate: null
+ignore: []
+input_size: null
+interpolation: null
+keep_ends: true
+keep_float: []
+labels: null
+layer_bits: {}
+layout: uint8_nhwc
+max_batch: 32
+mean: null
+model: resnet50.a1_in1k
+model_args: {}
+num_classes: null
+out: bundle
+pretrained: true
+quant: none
+rename: []
+resize: null
+sampling:
+  clips: 1
+  crops: 1
+  frames_per_segment: 1
+  segments: 8
+  stride: 1
+score: null
+seed: 0
+std: null
+target: cpu
+train:
+  amp: none
+  augment: null
+  batch_size: 8
+  class_draw: even
+  classes_per_batch: 4
+  distill: null
+  epochs: null
+  eval_every: 1
+  feature_weight: 100.0
+  features: null
+  fold: 0
+  folds: null
+  gamma: 0.1
+  groups: null
+  label_smoothing: 0.0
+  last_batch: fill
+  live_norm: null
+  loader: torch
+  lr: null
+  milestones:
+  - 0.5
+  - 0.75
+  mix: []
+  mixup: 0.0
+  momentum: 0.9
+  only_class: null
+  optimizer: adamw
+  out: null
+  sampler: random
+  schedule: cosine
+  steps: null
+  subset: null
+  teacher: null
+  temperature: 1.0
+  threshold_decay: 1.0e-06
+  threshold_lr: 0.005
+  warmup: 0.1
+  weight_decay: 0.0
+  workers: 0
+transform: null
+transform_ops: []
+val: null
+version: 1
+weight_bits: null

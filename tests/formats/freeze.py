@@ -1,0 +1,68 @@
+"""Writes a tiny file of each stored format into a new folder.
+
+python -m tests.formats.freeze tests/formats/2
+"""
+
+import json
+import os
+import shutil
+import signal
+import sys
+from contextlib import chdir, suppress
+from pathlib import Path
+
+import numpy as np
+import yaml
+from PIL import Image
+
+import deploykit
+from deploykit.config.recipes import build_recipe
+from deploykit.spec import InputSpec
+from deploykit.training.loop import InterruptedTrainingError, Trainer
+from deploykit.training.runs import run_training
+from tests.support import leaves
+
+MODEL = "tests.formats.micro:micro"
+
+
+def interrupted(recipe, out):
+    """Leaves a `last.pt` from the middle of a run."""
+    step = Trainer._step
+    Trainer._step = lambda own, *rest: (own.step == 2 and os.kill(os.getpid(), signal.SIGTERM)) or step(own, *rest)
+    with suppress(InterruptedTrainingError):
+        run_training(build_recipe(recipe, {}, [f"train.out={out}"]), resume=False)
+    Trainer._step = step
+
+
+def freeze():
+    images = leaves(20, spec=InputSpec(height=16, width=16))
+    np.savez_compressed("data.npz", images=images, labels=np.arange(20) % 3)
+    Image.fromarray(images[0]).resize((30, 20)).save("photo.png")
+    for quant in ("none", "pact"):
+        fields = {"model": MODEL, "quant": quant, "device": "cpu", "train": {"steps": 4, "augment": ["flip"]}}
+        Path(f"{quant}.yaml").write_text(yaml.safe_dump(fields | {"version": 1, "data": "data.npz"}))
+        interrupted(f"{quant}.yaml", "run")
+        shutil.move("run/last.pt", f"{quant}.pt")
+        shutil.rmtree("run")
+    Path("every-field.yaml").write_text(
+        yaml.safe_dump(build_recipe().model_dump(mode="json", exclude={"allow_pickle"}))
+    )
+
+    answers = {}
+    sources = {
+        "bundle": {"quant": "ptq", "data": "data.npz"},
+        "none.pt": {"checkpoint": "none.pt"},
+        "pact.pt": {"checkpoint": "pact.pt"},
+    }
+    for name, flags in sources.items():
+        out = deploykit.export(MODEL, **flags, out="bundle" if name == "bundle" else "other")
+        answers[name] = deploykit.Predictor(out, device="cpu").predict("photo.png").to_dict()
+    shutil.rmtree("other")
+    Path("answers.json").write_text(json.dumps(answers, indent=1) + "\n")
+
+
+if __name__ == "__main__":
+    sys.path[0] = str(Path.cwd())
+    Path(sys.argv[1]).mkdir()
+    with chdir(sys.argv[1]):
+        freeze()

@@ -1,0 +1,103 @@
+"""The README runs, the docs' links lead somewhere, and the package says what it holds."""
+
+import re
+import shlex
+import shutil
+import subprocess
+import tomllib
+from pathlib import Path
+
+import pytest
+from typer.main import get_command
+
+import deploykit
+from deploykit.cli import app
+from tests.server import serving
+from tests.support import photo, run_python, write_video
+
+ROOT = Path(__file__).parents[1]
+
+
+def blocks(language):
+    return re.findall(rf"^```{language}\n(.*?)^```", (ROOT / "README.md").read_text(), re.MULTILINE | re.DOTALL)
+
+
+@pytest.fixture
+def users_folder(tmp_path, shared):
+    for folder, listing in (("photos", "fit.txt"), ("val", "check.txt")):
+        for line in (shared / "imagenet-sample" / listing).read_text().splitlines()[:500:40]:
+            name = line.rpartition(" ")[0]
+            (own := tmp_path / folder / (Path(name).name[:9] if folder == "val" else "")).mkdir(
+                parents=True, exist_ok=True
+            )
+            shutil.copy(shared / "imagenet-sample" / name, own)
+    photo().save(tmp_path / "photo.jpg")
+    write_video(tmp_path / "video.mp4")
+
+
+@pytest.mark.usefixtures("users_folder")
+def test_the_readmes_commands_and_python_run(cli, capsys):
+    lines = [shlex.split(line, comments=True) for block in blocks("sh") for line in block.splitlines()]
+    for program, *words in lines:
+        if program == "make":
+            assert re.search(rf"^{words[0]}:", (ROOT / "Makefile").read_text(), re.MULTILINE)
+        elif program == "curl":
+            with serving("bundle") as server:
+                command = [
+                    program,
+                    "--noproxy",
+                    "*",
+                    *(word.replace("localhost:8000", f"127.0.0.1:{server.port}") for word in words),
+                ]
+                assert b"predictions" in subprocess.run(command, capture_output=True, check=True).stdout
+        elif [program, *words] not in (
+            ["deploykit", "serve"],
+            ["pip", "install", "."],
+        ):  # the first runs for curl, the second in .ci/install
+            run = cli(*words)
+            assert (program, run.status) == ("deploykit", 0), run.err
+    assert {"export", "predict", "verify"} <= {line[1] for line in lines}
+    for block in blocks("python"):
+        exec(block, {})
+    assert capsys.readouterr().out
+
+
+def commands(group):
+    yield group
+    for command in getattr(group, "commands", {}).values():
+        yield from commands(command)
+
+
+def test_every_command_has_an_example():
+    assert [command.name for command in commands(get_command(app)) if "Example: deploykit" not in command.help] == []
+
+
+def test_help_imports_nothing_heavy():
+    imported = run_python("-X", "importtime", "-m", "deploykit", "--help").stderr
+    assert not re.search(r"\| +(torch|numpy|openvino|av|fastapi|PIL)$", imported, re.MULTILINE)
+
+
+def test_links_in_the_docs_lead_somewhere():
+    for page in (*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")):
+        for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / file if file else page
+            assert target.exists(), (page.name, file)
+            headings = re.findall(r"^#+ (.*)$", target.read_text(), re.MULTILINE) if anchor else [""]
+            assert anchor in [re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings], (
+                page.name,
+                anchor,
+            )
+
+
+def test_the_serving_list_has_the_bounds_of_the_package():
+    declared = {
+        line.partition(";")[0]
+        for line in tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    }
+    assert {line for line in (ROOT / "requirements/serving.txt").read_text().splitlines() if line[0] != "#"} < declared
+
+
+def test_the_public_api_is_what_was_promised():
+    errors = {f"{kind}Error" for kind in ("Deploykit", "Bundle", "Gate", "Input", "Model", "Unavailable", "Usage")}
+    assert set(deploykit.__all__) == errors | {"export", "Predictor", "Result", "Prediction", "Limits", "__version__"}
+    assert all(getattr(deploykit, name) for name in deploykit.__all__)
