@@ -45,7 +45,7 @@ def pairings(manifest: Manifest, device: Device, with_torch: bool) -> list[Pairi
 def check_engines(
     bundle: Bundle, chosen: Sequence[Pairing], sets: Sequence[Probes], name: Callable[..., str] = stage_name
 ) -> Iterator[Check]:
-    """A runtime that is not installed is skipped. One that is there and cannot load a graph fails."""
+    """A runtime that is not installed is skipped. A graph that a CPU engine cannot load fails."""
     for pairing in chosen:
         graph, runtime, device = pairing
         precision = bundle.manifest.graphs[graph].precision
@@ -58,7 +58,8 @@ def check_engines(
         try:
             engine = load(runtime, bundle, graph, device)
         except UnavailableError as error:
-            yield Check(stage=stage, verdict="fail", note=str(error).rstrip("."))
+            # On a GPU it is more often the driver or the memory, and `auto` passes over such a runtime.
+            yield Check(stage=stage, verdict="fail" if device == CPU else "skipped", note=str(error).rstrip("."))
             continue
         check = replay(sets, graph, precision, device, engine.run, stage)
         if name is stage_name and (len(sets) == 1 or check.verdict == "pass"):

@@ -27,13 +27,14 @@ class Split:
     others: Dataset | None
     """What a repair may look at."""
     overlap: int = 0
+    generated: bool = False
 
 
 def split_for_verdict(start: Start, data: TrainingData | None) -> Split:
     recipe = start.recipe
     val = open_dataset(recipe.val, start.classes) if recipe.val else None
     if data is None or data.generated:
-        return Split(val, data.fit if data else None)
+        return Split(val, data.fit if data else None, generated=True)
     if val is None:
         held_out = data.held_out
         if held_out.all_labels is None:

@@ -206,13 +206,13 @@ class _Export:
         batches = list(
             islice(start.reader.in_order(others.subset(reversed(range(len(others)))), start.batch_size), count)
         )
-        layers = repair(self.simulation, start, batches, accuracy.gate, self._measured_target)
+        layers = repair(self.simulation, start, batches, accuracy.gate, self._measured_target, self.split.generated)
         if not layers:
             log.info(
                 "No layer is returned to float: %s.",
                 "only all of them would do" if layers is None else "the other inputs show no need",
             )
-            return ", and no part of the network can be repaired alone"
+            return ", and the repair found no layers that close the gap"
         log.warning(
             "Repair returns %d of %d layers to float: %s.", len(layers), len(self.simulation.layers), some(layers, 8)
         )

@@ -1,6 +1,7 @@
 """Returns the fewest layers to float that close a shortfall. It never looks at the inputs that give the verdict."""
 
 import logging
+import math
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from functools import cache
@@ -23,7 +24,7 @@ _MOST_PRUNED = 12
 
 
 def repair(
-    simulation: Simulation, start: Start, batches: Sequence[Tensor], gate: Gate, target: Target
+    simulation: Simulation, start: Start, batches: Sequence[Tensor], gate: Gate, target: Target, generated: bool
 ) -> list[str] | None:
     """The layers that it added to `simulation.in_float`. None if nothing short of all of them would do."""
     sensitivity, given = (
@@ -44,9 +45,12 @@ def repair(
         log.info("  %d layers in float: expected loss %.2f%%, divergence %.3g", len(layers), 100 * loss, distance)
         return loss, distance
 
-    allowed = _SAFETY * (1 - gate.wanted)
+    # Without proof of a shortfall, these inputs need only do as well as the gate asks.
+    allowed = (1 - gate.wanted) * (_SAFETY if gate.verdict == "fail" else 1)
     # Few files may show no loss where the gate's have proved one. It follows the divergence, which is steadier.
-    farthest = losses(frozenset())[1] * allowed / (1 - gate.value) if gate.verdict == "fail" else float("inf")
+    farthest = losses(frozenset())[1] * allowed / (1 - gate.value) if gate.verdict == "fail" or generated else math.inf
+    if generated:  # they are of no class, so nearly all are close calls
+        allowed = math.inf
 
     def passes(layers: Sequence[str]) -> bool:
         loss, distance = losses(frozenset(layers))

@@ -117,12 +117,7 @@ def _optimization(manifest: Manifest, graph: GraphName) -> dict[str, Any]:
     if graph != "gpu":
         return {}
     is_int8 = manifest.graphs[graph].precision == "int8"
-    tensorrt = {"name": "tensorrt", "parameters": [{"key": "precision_mode", "value": "FP16"}]}
-    if is_int8:
-        tensorrt = {
-            "name": "tensorrt",
-            "parameters": [{"key": "trt_int8_enable", "value": "1"}, {"key": "trt_fp16_enable", "value": "1"}],
-        }
+    tensorrt = {"name": "tensorrt", "parameters": [{"key": "precision_mode", "value": "INT8" if is_int8 else "FP16"}]}
     # Level 2 turns ONNX Runtime's optimizer off. It would move the quantizers and lose their types.
     return {
         "optimization": {
