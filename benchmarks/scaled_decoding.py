@@ -32,6 +32,6 @@ if __name__ == "__main__":
             f"{name}: {len(errors)} are reduced; pixels move by {np.mean(errors):.2f} of 255, at most {max(errors):.2f}"
         )
         print(
-            f"  same class on {sum(reduced == whole)}; right: {sum(reduced == right)} reduced, {sum(whole == right)} whole",
+            f"  same class on {sum(reduced == whole)}; right: {sum(reduced == right)}, whole {sum(whole == right)}",
             flush=True,
         )
