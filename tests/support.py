@@ -141,6 +141,9 @@ def write_video(path, count=60, codec="libx264", options=None, times=None, size=
             frame.pts, frame.time_base = times[index] if times else index, Fraction(1, 25)
             container.mux(stream.encode(frame))
         container.mux(stream.encode())
+    if codec == "libsvtav1" and hasattr(os, "sched_setscheduler"):
+        # As root it gives the calling thread real-time priority for good, which starves every other process.
+        os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
     return path
 
 
