@@ -8,8 +8,12 @@ EXTRAS := dev
 demo: $(VENV)/.installed-demo
 	$(BIN)/python examples/demo.py $(if $(FILE),"$(FILE)")
 
+# The files that load TensorRT get workers of their own: see "Tests" in docs/architecture.md.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile
+WITH_TENSORRT := tests/runtimes/test_tensorrt.py tests/runtimes/test_selection.py tests/models/test_temporal.py
 test: $(VENV)/.installed-all
-	OMP_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile $(ARGS)
+	$(PYTEST) $(WITH_TENSORRT)
+	$(PYTEST) $(addprefix --ignore=,$(WITH_TENSORRT))
 
 test-install: $(VENV)/.installed-all
 	.ci/install $(BIN)/python

@@ -38,4 +38,6 @@ if __name__ == "__main__":
             out = deploykit.export(lively(name), quant="ptq", set=settings, out=Path(folder, "bundle"))
             print(name)
             for check in Bundle.open(out).manifest.checks:
+                if " graph " not in check.stage:
+                    continue
                 print(f"  {check.stage}: {check.error:.2g} (limit {check.limit:.2g})", flush=True)

@@ -6,15 +6,15 @@ bits: 2
 calibration: {images: 512, held_out: 250}
 gate: {kept: 0.95, repair: false, simulate: true}
 train:
-  epochs: 26
+  epochs: 22
   batch_size: 64
   lr: 2e-3
   warmup: 0.03
   live_norm: true
   temperature: 4
   features: ^layer3\.\d:relu#2$  # the outputs of the last three blocks
-  feature_weight: 50
+  feature_weight: 1000
   threshold_lr: 1e-3
-  threshold_decay: 0.17
+  threshold_decay: 2.5
   augment: [pad_crop, flip]
-  eval_every: 26  # the decay to zero settles the weights, so only the end competes with the start
+  eval_every: 22  # the decay to zero settles the weights, so only the end competes with the start

@@ -56,10 +56,9 @@ def frames_by_opencv(path):
     while (frame := capture.read()[1]) is not None:
         frames.append(frame)
     indices = Sampling().indices_for(SPEC, len(frames))
-    height, width = frames[0].shape[:2]
-    return [
-        Image.fromarray(frames[index][..., ::-1]).resize((round(width * aspect), height)) for index in indices
-    ], indices
+    height, width = frames[0].shape[0], round(frames[0].shape[1] * aspect)
+    size = [101 * side // min(height, width) for side in (width, height)]  # in one step, since a second would blur
+    return [Image.fromarray(frames[index][..., ::-1]).resize(size) for index in indices], indices
 
 
 def test_every_file_gives_the_pixels_of_an_independent_decode(files):

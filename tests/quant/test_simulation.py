@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch import nn
 
-from deploykit.errors import ModelError
+from deploykit.errors import GateError
 from deploykit.models.network import Network
 from deploykit.quant.equalization import equalize, measure_factors
 from tests.support import PREPROCESSING, SPEC, calibrated, leaves, settled, simulate, tiny_model
@@ -63,7 +63,7 @@ def test_equalization_shrinks_an_outlier_channel_and_keeps_the_float_function():
     before = simulation(PIXELS)
     factors = measure_factors(simulation, [PIXELS])
     equalize(simulation, factors)
-    assert 10 < factors["block1.conv1"][3] < 30
+    assert 100 < factors["block1.conv1"][3] < 400  # its small weights let it hand over most of its excess
     assert "stem.0" not in factors  # a skip reads it too
     torch.testing.assert_close(simulation(PIXELS), before, atol=1e-3, rtol=1e-3)
 
@@ -87,5 +87,5 @@ def test_a_branch_on_the_data_is_refused_with_its_line():
             x = x.mean((2, 3))
             return super().forward(x if x.sum() > 0 else -x)
 
-    with pytest.raises(ModelError, match=r"test_simulation.py, line \d+ \(`return super\(\).forward\(x if x.sum"):
+    with pytest.raises(GateError, match=r"test_simulation.py, line \d+ \(`return super\(\).forward\(x if x.sum"):
         simulate(Branching(3, 4))

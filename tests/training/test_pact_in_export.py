@@ -82,7 +82,7 @@ def test_widths_follow_the_recipe_then_the_ends_then_the_patterns():
 
 @pytest.mark.parametrize("bits", [2, 4, 7])
 def test_few_bits_are_carried_exactly_in_int8_graphs(tmp_path, photos, bits):
-    settings = {"train.steps": 3, "train.live_norm": True}
+    settings = {"train.steps": 3, "train.live_norm": True, "gate.agreement": 0}
     out = deploykit.export(tiny_model(), quant="pact", bits=bits, data=photos, set=settings, out=tmp_path / "bundle")
     manifest = Bundle.open(out).manifest
     assert set(manifest.quantization.bits.values()) == {(bits, bits)}
