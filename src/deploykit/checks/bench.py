@@ -54,7 +54,7 @@ class NetworkRow:
 
 @dataclass(frozen=True)
 class Whole:
-    """From file to answer, with what `predict` would choose. The three parts are for one input by itself."""
+    """From file to answer, with what `predict` would choose. The three parts are for one input, one after another."""
 
     runtime: str
     frontend: str
@@ -169,8 +169,9 @@ def _parts(reader: CpuFrontEnd, engine: Runtime, source: Source) -> tuple[float,
             source, lambda count: reader.sampling.indices_for(reader.spec, count), resize, reader.preprocessing
         )
     read = time.perf_counter()
-    engine.run(np.stack(rows))
-    return max(0, read - start - sum(resizing)), sum(resizing), time.perf_counter() - read
+    copies = max(1, engine.batch_size // len(rows))  # by itself it would pay for a whole batch
+    engine.run(np.stack(rows * copies))
+    return max(0, read - start - sum(resizing)), sum(resizing), (time.perf_counter() - read) / copies
 
 
 def _cold_start(bundle: Bundle, predictor: Predictor, source: Source) -> tuple[float, float | None]:

@@ -1,5 +1,7 @@
 """The command line. Each command imports what it needs when it runs, so that `--help` and `predict` start fast."""
 
+import atexit
+import gc
 import io
 import logging
 import os
@@ -65,6 +67,10 @@ def _options(
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a label must not crash a terminal that cannot show it
+    # Imports make many objects that all stay. Collecting among them, now and again at exit, only delays the answer.
+    gc.set_threshold(20_000)
+    atexit.register(gc.freeze)
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # NumPy's threads would spin as it loads, and are never used
     log.handlers = [StderrHandler()]
     log.setLevel(logging.INFO)
     log.propagate = False
