@@ -8,12 +8,12 @@ EXTRAS := dev
 demo: $(VENV)/.installed-demo
 	$(BIN)/python examples/demo.py $(if $(FILE),"$(FILE)")
 
-# The files that load TensorRT get workers of their own: see "Tests" in docs/architecture.md.
-PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile
-WITH_TENSORRT := tests/runtimes/test_tensorrt.py tests/runtimes/test_selection.py tests/models/test_temporal.py
+# These two files get a process each: see "Tests" in docs/architecture.md.
+ALONE := tests/checks/test_bench.py tests/test_isolation.py
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --dist loadfile
 test: $(VENV)/.installed-all
-	$(PYTEST) $(WITH_TENSORRT)
-	$(PYTEST) $(addprefix --ignore=,$(WITH_TENSORRT))
+	$(PYTEST) -n auto --maxprocesses 4 $(addprefix --ignore=,$(ALONE))
+	$(PYTEST) -n 2 $(ALONE)
 
 test-install: $(VENV)/.installed-all
 	.ci/install $(BIN)/python

@@ -1,3 +1,4 @@
+import faulthandler
 import logging
 import os
 import shutil
@@ -8,6 +9,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from _pytest.faulthandler import fault_handler_stderr_fd_key
 from hypothesis import settings
 from PIL import Image
 
@@ -20,6 +22,9 @@ settings.load_profile("seeded")
 
 
 def pytest_runtest_setup(item):
+    # Anew for each test, since a library may have sent the report of a crash to the captured stderr.
+    faulthandler.disable()
+    faulthandler.enable(item.config.stash[fault_handler_stderr_fd_key])
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs an NVIDIA GPU")
 
