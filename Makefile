@@ -8,12 +8,8 @@ EXTRAS := dev
 demo: $(VENV)/.installed-demo
 	$(BIN)/python examples/demo.py $(if $(FILE),"$(FILE)")
 
-# These two files get a process each: see "Tests" in docs/architecture.md.
-ALONE := tests/checks/test_bench.py tests/test_isolation.py
-PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --dist loadfile
 test: $(VENV)/.installed-all
-	$(PYTEST) -n auto --maxprocesses 4 $(addprefix --ignore=,$(ALONE))
-	$(PYTEST) -n 2 $(ALONE)
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile $(ARGS)
 
 test-install: $(VENV)/.installed-all
 	.ci/install $(BIN)/python

@@ -1,4 +1,3 @@
-import faulthandler
 import logging
 import os
 import shutil
@@ -9,22 +8,23 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from _pytest.faulthandler import fault_handler_stderr_fd_key
 from hypothesis import settings
 from PIL import Image
 
 import deploykit
 from deploykit.cli import main
+from tests.crashes import RerunCrashed
 from tests.support import QUICK, leaves, tiny_model, unavailable
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
 
 
+def pytest_configure(config):
+    config.pluginmanager.register(RerunCrashed())
+
+
 def pytest_runtest_setup(item):
-    # Anew for each test, since a library may have sent the report of a crash to the captured stderr.
-    faulthandler.disable()
-    faulthandler.enable(item.config.stash[fault_handler_stderr_fd_key])
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs an NVIDIA GPU")
 
