@@ -38,3 +38,7 @@ class DevicePixels:
 
 
 Batch: TypeAlias = NDArray[Any] | DevicePixels
+
+
+def on_host(batch: Batch) -> NDArray[Any]:
+    return batch.to_host() if isinstance(batch, DevicePixels) else batch

@@ -105,8 +105,7 @@ class Predictor:
 
     def _timeline(self, source: Source, seconds: float, topk: int) -> Iterator[Result]:
         pipeline = self._opened()
-        own = pipeline.frontend  # DALI would take the whole file again for each window
-        reader = CpuFrontEnd(own.spec, own.preprocessing, own.sampling, limits=own.limits)
+        reader = CpuFrontEnd.like(pipeline.frontend)  # DALI would take the whole file again for each window
         with closing(reader.windows(source, seconds)) as windows:
             for span, rows, frames in windows:
                 outcome = pipeline.averaged(source, pipeline.engine.run(np.stack(rows)), frames)

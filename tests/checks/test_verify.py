@@ -1,5 +1,6 @@
 import json
 import shutil
+from itertools import groupby
 
 import numpy as np
 import pytest
@@ -49,6 +50,8 @@ def test_verify_runs_what_it_can_and_shows_the_rest_as_stored(cli, int8_bundle, 
         "float -> simulation for the CPU",
         "float -> simulation for the GPU",
     ]
+    kinds = [kind for kind, _ in groupby(row["kind"] for row in result["stages"])]
+    assert kinds == ["front end", "float engine", "simulation", "int8 engine"]
     assert "cpu graph on onnxruntime -> cpu graph (int8) on openvino, on your files" in run.out
     assert "accuracy (stored at export)" in cli("verify", "-b", int8_bundle).out
 

@@ -11,7 +11,7 @@ from PIL import Image
 
 import deploykit
 from deploykit import ModelError, Predictor, UsageError
-from deploykit.bundle.probes import relative_error
+from deploykit.bundle.parity import relative_error
 from deploykit.bundle.reader import Bundle
 from tests.support import PREPROCESSING, QUICK, TinyResNet, leaves, photo, tiny_model
 

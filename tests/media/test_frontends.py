@@ -6,7 +6,7 @@ from PIL import ExifTags, Image, ImageOps
 from torchvision import transforms
 
 from deploykit import Predictor, UnavailableError
-from deploykit.device_pixels import DevicePixels
+from deploykit.device_pixels import on_host
 from deploykit.machine import CPU, Device
 from deploykit.media.cpu import CpuFrontEnd
 from deploykit.media.dali import DaliFrontEnd
@@ -42,7 +42,7 @@ def frontend(request, device):
 def rows_of(loaded):
     rows = {}
     for block in loaded.blocks:
-        pixels = block.pixels.to_host() if isinstance(block.pixels, DevicePixels) else block.pixels
+        pixels = on_host(block.pixels)
         for owner, row in zip(block.owners, pixels, strict=True):
             rows.setdefault(owner, []).append(row.astype(int))
     return rows

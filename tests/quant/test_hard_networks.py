@@ -6,7 +6,7 @@ import timm
 import torch
 from torch import nn
 
-from deploykit.bundle.probes import relative_error
+from deploykit.bundle.parity import relative_error
 from deploykit.quant.calibration import calibrate, fit_weight_thresholds
 from deploykit.quant.equalization import equalize, measure_factors
 from deploykit.quant.sensitivity import profile

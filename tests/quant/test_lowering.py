@@ -6,7 +6,7 @@ import onnx_ir as ir
 import pytest
 import torch
 
-from deploykit.bundle.probes import relative_error
+from deploykit.bundle.parity import relative_error
 from deploykit.libraries import import_onnxruntime
 from deploykit.quant.lowering import lower
 from deploykit.quant.template import export_template

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from deploykit import Predictor, UnavailableError, machine
-from deploykit.bundle.probes import relative_error
+from deploykit.bundle.parity import relative_error
 from deploykit.bundle.reader import Bundle
 from deploykit.checks.doctor import clashes
 from deploykit.runtimes.torch_tensorrt import load_program

@@ -32,7 +32,8 @@ def tensor(http, name, values, datatype, binary=True):
     return [http.InferInput(name, list(values.shape), datatype).set_data_from_numpy(values, binary)]
 
 
-def test_health_and_metadata(client):
+def test_health_and_metadata(client, server):
+    assert server.request("/v2/").json == client.get_server_metadata()
     assert (client.is_server_live(), client.is_server_ready(), client.is_model_ready("model", "1")) == (True,) * 3
     assert not client.is_model_ready("other")
     assert not client.is_model_ready("model", "2")

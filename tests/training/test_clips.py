@@ -11,7 +11,7 @@ from deploykit.config.recipes import build_recipe
 from deploykit.media.cpu import CpuFrontEnd
 from deploykit.spec import InputSpec, Sampling
 from deploykit.training.augment import build_transform
-from deploykit.training.loaders import Reader
+from deploykit.training.reader import Reader
 from deploykit.training.runs import run_training
 from tests.support import PREPROCESSING, SPEC, leaves, write_frames
 

@@ -5,7 +5,7 @@ import torch
 
 import deploykit
 from deploykit import Predictor
-from deploykit.bundle.probes import relative_error
+from deploykit.bundle.parity import relative_error
 from deploykit.bundle.reader import Bundle
 from tests.support import QUICK, TinyResNet, calibrated, leaves, settled, tiny_model
 

@@ -15,7 +15,7 @@ from deploykit.datasets.dataset import Dataset
 from deploykit.media.cpu import CpuFrontEnd
 from deploykit.training.data import TrainingData
 from deploykit.training.jobs import make_loader, with_defaults
-from deploykit.training.loaders import Reader
+from deploykit.training.reader import Reader
 from deploykit.training.world import World
 from tests.support import PREPROCESSING, SPEC, leaves, need
 

@@ -16,6 +16,8 @@ REPORT_FILE = "report.html"
 
 GraphName = Literal["float", "cpu", "gpu", "torchscript", "program"]
 Verdict = Literal["pass", "warn", "fail", "skipped"]
+StageKind = Literal["front end", "float engine", "simulation", "int8 engine"]
+"""In the order that an input passes through them."""
 FileName = Annotated[str, Field(pattern=r"^\w[\w.-]*$")]
 
 
@@ -83,6 +85,7 @@ class Quantization(Spec):
 class Check(Spec):
     """One comparison between two stages, on the same inputs."""
 
+    kind: StageKind
     stage: str
     verdict: Verdict
     error: float | None = None

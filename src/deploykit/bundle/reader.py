@@ -81,5 +81,9 @@ class Bundle:
             raise _damaged(self.folder, f"{name} does not match its hash")
         return self.folder / name
 
+    def check_hashes(self) -> None:
+        for name in self.manifest.files:
+            self.file(name)
+
     def graph_file(self, graph: GraphName) -> Path:
         return self.file(self.manifest.graphs[graph].file)

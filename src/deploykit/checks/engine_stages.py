@@ -1,10 +1,11 @@
 """The stage table's rows for the simulations and the engines."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from deploykit.bundle.manifest import Check, GraphName, Manifest
-from deploykit.bundle.probes import Probes, agreement, relative_error, replay, stage_name
+from deploykit.bundle.parity import Stage, agreement, relative_error, replay
+from deploykit.bundle.probes import Probes
 from deploykit.bundle.reader import Bundle
 from deploykit.errors import UnavailableError
 from deploykit.machine import CPU, Device
@@ -43,26 +44,26 @@ def pairings(manifest: Manifest, device: Device, with_torch: bool) -> list[Pairi
 
 
 def check_engines(
-    bundle: Bundle, chosen: Sequence[Pairing], sets: Sequence[Probes], name: Callable[..., str] = stage_name
+    bundle: Bundle, chosen: Sequence[Pairing], sets: Sequence[Probes], on_files: bool = False
 ) -> Iterator[Check]:
     """A runtime that is not installed is skipped. A graph that a CPU engine cannot load fails."""
     for pairing in chosen:
         graph, runtime, device = pairing
         precision = bundle.manifest.graphs[graph].precision
-        stage = name(graph, precision, pairing.engine)
+        stage = Stage.of_engine(graph, precision, pairing.engine, on_files)
         try:
             runtime.require(device)
         except UnavailableError as error:
-            yield Check(stage=stage, verdict="skipped", note=str(error))
+            yield stage.judged("skipped", str(error))
             continue
         try:
             engine = load(runtime, bundle, graph, device)
         except UnavailableError as error:
             # On a GPU it is more often the driver or the memory, and `auto` passes over such a runtime.
-            yield Check(stage=stage, verdict="fail" if device == CPU else "skipped", note=str(error).rstrip("."))
+            yield stage.judged("fail" if device == CPU else "skipped", str(error).rstrip("."))
             continue
         check = replay(sets, graph, precision, device, engine.run, stage)
-        if name is stage_name and (len(sets) == 1 or check.verdict == "pass"):
+        if not on_files and (len(sets) == 1 or check.verdict == "pass"):
             remember(bundle, engine, check)
         yield check
 
@@ -73,16 +74,10 @@ def check_simulations(sets: Sequence[Probes]) -> Iterator[Check]:
     for target in ("cpu", "gpu"):
         if target in probes.logits:
             ours, theirs = probes.logits[target], probes.logits["float"]
-            error = relative_error(ours, theirs)
-            verdict = "fail" if error == float("inf") else "warn" if error > _LARGE_NOISE else "pass"
-            yield Check.model_validate(
-                {
-                    "stage": f"float -> simulation for the {target.upper()}",
-                    "verdict": verdict,
-                    "error": None if verdict == "fail" else error,
-                    "top1_agreement": agreement([ours], [theirs]),
-                    "note": {"fail": "its output is not finite", "warn": "quantization changes the logits a lot"}.get(
-                        verdict, ""
-                    ),
-                }
-            )
+            stage = Stage("simulation", f"float -> simulation for the {target.upper()}")
+            error, share = relative_error(ours, theirs), agreement([ours], [theirs])
+            if error == float("inf"):
+                yield stage.judged("fail", "its output is not finite", top1_agreement=share)
+            else:
+                note = "quantization changes the logits a lot" if error > _LARGE_NOISE else ""
+                yield stage.judged("warn" if note else "pass", note, error=error, top1_agreement=share)

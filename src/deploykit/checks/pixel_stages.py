@@ -7,9 +7,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from deploykit.bundle.manifest import Check
-from deploykit.bundle.probes import Probes, agreement
+from deploykit.bundle.parity import Stage, agreement
+from deploykit.bundle.probes import Probes
 from deploykit.bundle.reader import Bundle
-from deploykit.device_pixels import DevicePixels
+from deploykit.device_pixels import on_host
 from deploykit.errors import UnavailableError
 from deploykit.limits import Limits
 from deploykit.machine import CPU, Device
@@ -30,13 +31,13 @@ def check_front_ends(bundle: Bundle, sets: Sequence[Probes], device: Device) -> 
     stills = manifest.model_copy(update={"input": manifest.input.model_copy(update={"frames": None})})
     judge = float_engine(bundle)
     for name, place in front_ends(device):
-        stage = f"training transform -> {name} front end{'' if place == CPU else f' ({place})'}"
+        stage = Stage("front end", f"training transform -> {name} front end{'' if place == CPU else f' ({place})'}")
         try:
             if not sets:
                 raise UnavailableError("there is no reference for this resize; name your own with --transform")
             frontend = open_frontend(stills, name, place, Limits())
         except UnavailableError as error:
-            yield Check(stage=stage, verdict="skipped", note=str(error).rstrip("."))
+            yield stage.judged("skipped", str(error).rstrip("."))
             continue
         actual = [host_rows(frontend.load(probes.files)) for probes in sets]
         yield compare_pixels(stage, actual, [probes.transformed for probes in sets], PIXEL_LIMIT[place.kind], judge)
@@ -56,20 +57,16 @@ def host_rows(loaded: Loaded) -> Pixels:
     """In the order of the inputs."""
     if loaded.errors:
         raise next(iter(loaded.errors.values()))
-    pixels = [
-        block.pixels.to_host() if isinstance(block.pixels, DevicePixels) else block.pixels for block in loaded.blocks
-    ]
-    return np.concatenate(pixels)[
-        np.argsort([owner for block in loaded.blocks for owner in block.owners], kind="stable")
-    ]
+    pixels = np.concatenate([on_host(block.pixels) for block in loaded.blocks])
+    return pixels[np.argsort([owner for block in loaded.blocks for owner in block.owners], kind="stable")]
 
 
 def compare_pixels(
-    stage: str, actual: Sequence[Pixels], expected: Sequence[Levels], limit: float, judge: Callable[[Pixels], Logits]
+    stage: Stage, actual: Sequence[Pixels], expected: Sequence[Levels], limit: float, judge: Callable[[Pixels], Logits]
 ) -> Check:
     if actual[0].shape != expected[0].shape:
         note = f"the front end gives pixels of shape {actual[0].shape[1:]} and the reference {expected[0].shape[1:]}"
-        return Check(stage=stage, verdict="fail", note=f"{note}; check --input-size")
+        return stage.judged("fail", f"{note}; check --input-size")
     ours, theirs = max(zip(actual, expected, strict=True), key=lambda pair: _distance(*pair))
     error, note = _distance(ours, theirs), ""
     if error > limit:
@@ -78,9 +75,7 @@ def compare_pixels(
         share = agreement([judge(actual[-1])], [judge(np.rint(expected[-1]).clip(0, 255).astype(np.uint8))])
     except Exception:  # a graph that does not run has a row of its own
         share = None
-    return Check(
-        stage=stage, verdict="fail" if note else "pass", error=error, limit=limit, top1_agreement=share, note=note
-    )
+    return stage.judged("fail" if note else "pass", note, error=error, limit=limit, top1_agreement=share)
 
 
 def _distance(ours: Pixels | Levels, theirs: Levels) -> float:

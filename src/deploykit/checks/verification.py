@@ -6,7 +6,8 @@ from itertools import islice
 
 import numpy as np
 
-from deploykit.bundle.manifest import Accuracy, Check, GraphName
+from deploykit.bundle.manifest import Accuracy, Check
+from deploykit.bundle.parity import Stage, in_order
 from deploykit.bundle.probes import Probes
 from deploykit.bundle.reader import Bundle
 from deploykit.checks import engine_stages, pixel_stages
@@ -17,7 +18,7 @@ from deploykit.limits import Limits
 from deploykit.machine import CPU, Device
 from deploykit.media.registry import open_frontend
 from deploykit.runtimes.registry import RUNTIMES, load
-from deploykit.spec import Precision
+from deploykit.spec import Logits
 
 _FILES = 16
 
@@ -44,19 +45,12 @@ class Verification:
 
     @property
     def rows(self) -> list[Check]:
-        """In the order that an input passes through them."""
-        order = ("training", "cpu front", "eager", "float graph", "float ->", "simulation")
-        rank = {
-            check.stage: next((n for n, start in enumerate(order) if check.stage.startswith(start)), len(order))
-            for check in self.checks + self.stored
-        }
-        return sorted(self.checks + self.stored, key=lambda check: rank[check.stage])
+        return in_order(self.checks + self.stored)
 
 
 def verify(bundle: Bundle, data: Dataset | None, device: str) -> Verification:
     manifest, place = bundle.manifest, Device.parse(device)
-    for name in manifest.files:
-        bundle.file(name)
+    bundle.check_hashes()
     probes, pairings = [Probes.of(bundle)], engine_stages.pairings(manifest, place, with_torch=False)
     checks = [
         *pixel_stages.check_front_ends(bundle, probes, place),
@@ -76,12 +70,13 @@ def _on_files(bundle: Bundle, data: Dataset, pairings: list[engine_stages.Pairin
     """The CPU front end and ONNX Runtime, which follows the simulation to the bit, stand in for what needs torch."""
     manifest = bundle.manifest
     ours, count = open_frontend(manifest, "cpu", CPU, Limits()), max(2, _FILES // (manifest.input.frames or 1))
-    readable = (source for source in data if not ours.load([source]).errors)
-    if not (sources := list(islice(readable, count))):
+    loads = ((source, ours.load([source])) for source in data)
+    if not (readable := list(islice(((source, own) for source, own in loads if not own.errors), count))):
         raise DeploykitError(f"None of the {len(data)} inputs of {data.path} can be read.")
-    pixels = pixel_stages.host_rows(ours.load(sources))
+    sources = [source for source, _ in readable]
+    pixels = np.concatenate([pixel_stages.host_rows(own) for _, own in readable])
     for name, place in pixel_stages.front_ends(device)[1:]:
-        stage = f"cpu front end -> {name} front end, on your files"
+        stage = Stage("front end", f"cpu front end -> {name} front end, on your files")
         try:
             theirs = pixel_stages.host_rows(open_frontend(manifest, name, place, Limits()).load(sources))
         except UnavailableError:
@@ -96,14 +91,8 @@ def _on_files(bundle: Bundle, data: Dataset, pairings: list[engine_stages.Pairin
     references = [
         each for each in references if each in pairings and manifest.graphs[each.graph].precision != "float16"
     ]
-    logits: dict[str, np.typing.NDArray[np.float32]] = {
+    logits: dict[str, Logits] = {
         each.graph: load(each.runtime, bundle, each.graph, CPU).run(pixels) for each in references
     }
-
-    def name_of(graph: GraphName, precision: Precision, engine: str) -> str:
-        source = graph if precision == "int8" else "float"
-        return f"{source} graph on onnxruntime -> {graph} graph ({precision}) on {engine}, on your files"
-
-    yield from engine_stages.check_engines(
-        bundle, [each for each in pairings if each not in references], [Probes(pixels, logits)], name_of
-    )
+    tested = [each for each in pairings if each not in references]
+    yield from engine_stages.check_engines(bundle, tested, [Probes(pixels, logits)], on_files=True)

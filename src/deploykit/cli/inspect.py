@@ -62,8 +62,7 @@ def _inspect_bundle(path: Path, as_json: bool) -> None:
     from deploykit.bundle.reader import Bundle
 
     opened = Bundle.open(path)
-    for name in opened.manifest.files:
-        opened.file(name)
+    opened.check_hashes()
     if as_json:
         print(opened.manifest.model_dump_json())
         return

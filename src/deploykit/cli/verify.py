@@ -23,7 +23,7 @@ def verify(
 
     Example: deploykit verify val/ -b bundle
     """
-    from deploykit.bundle.probes import failure
+    from deploykit.bundle.parity import failure
     from deploykit.bundle.reader import Bundle
     from deploykit.checks import table, verification
     from deploykit.datasets.dataset import open_dataset

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from deploykit.datasets.labels import WHOLE_NUMBER, WORDNET_ID
-from deploykit.datasets.tables import SEPARATORS, Line, cells, heading, read_lines, unquoted
+from deploykit.datasets.tables import SEPARATORS, Line, cells, heading, lines_of, unquoted
 from deploykit.errors import UsageError
 from deploykit.spec import Classes
 from deploykit.textfiles import read_text
@@ -30,9 +30,9 @@ def read_label_file(path: Path, count: int) -> Classes:
     text = read_text(path)
     if path.suffix.lower() == ".json" or text.lstrip().startswith(("{", '["', "[\n")):
         return _ordered(_json_entries(text, path), path, count)
-    lines = [Line(line.number, line.text.strip().strip(";,|\t ")) for line in read_lines(path)]
-    if entries := _table_entries(read_lines(path), path):
+    if entries := _table_entries(lines := lines_of(text), path):
         return _ordered(entries, path, count)
+    lines = [Line(line.number, line.text.strip().strip(";,|\t ")) for line in lines]
     headers = [position for position, line in enumerate(lines[:5]) if _is_header(line.text)]
     if after := [position for position in headers if len(lines) - position - 1 == count]:
         lines = lines[after[0] + 1 :]

@@ -17,9 +17,8 @@ def shared_inputs(first: Dataset, second: Dataset) -> tuple[set[int], set[int]]:
         for data, own in zip((first, second), sizes, strict=True)
     )
     both = set(ours.values()) & set(theirs.values()) - {b""}
-    return {at for at, digest in ours.items() if digest in both}, {
-        at for at, digest in theirs.items() if digest in both
-    }
+    first_positions, second_positions = ({at for at, digest in own.items() if digest in both} for own in (ours, theirs))
+    return first_positions, second_positions
 
 
 def _size(source: Path | Pixels) -> int:

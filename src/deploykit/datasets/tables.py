@@ -16,8 +16,12 @@ class Line(NamedTuple):
 
 
 def read_lines(path: Path) -> list[Line]:
+    return lines_of(read_text(path))
+
+
+def lines_of(whole: str) -> list[Line]:
     """All but comments, empty lines, a spreadsheet's empty rows, and Excel's `sep=` line."""
-    lines = (Line(number, text.strip(" \xa0")) for number, text in enumerate(read_text(path).split("\n"), 1))
+    lines = (Line(number, text.strip(" \xa0")) for number, text in enumerate(whole.split("\n"), 1))
     return [line for line in lines if not re.fullmatch(r'[\s;,|"]*|#(\s.*|#.*)?|"?sep=."?', line.text)]
 
 

@@ -11,7 +11,8 @@ import numpy as np
 import torch
 from PIL import Image, ImageOps
 
-from deploykit.bundle.probes import Probes, relative_error
+from deploykit.bundle.parity import FLOAT32_LIMIT, relative_error
+from deploykit.bundle.probes import Probes
 from deploykit.datasets.dataset import Dataset
 from deploykit.errors import GateError
 from deploykit.media.image import open_image, read_image
@@ -26,14 +27,13 @@ from deploykit.training.start import Start
 
 _PHOTO_SHAPES = ((2.3, 3.1), (2.9, 2.2))  # in sizes of the resize: one wide and one tall
 _GRAIN = 20
-_REPEATABLE = 2e-3
 
 
 def synthetic_probes(start: Start) -> Probes:
     pixels = np.stack([dead_leaves(start.spec, seed) for seed in range(_count(start, 4))])
     photos = [_grainy_photo(max(start.preprocessing.resize), shape, seed) for seed, shape in enumerate(_PHOTO_SHAPES)]
     probes = _probes(start, pixels, photos)
-    if relative_error(eager_logits(start, pixels, len(pixels)), probes.logits["float"]) > _REPEATABLE:
+    if relative_error(eager_logits(start, pixels, len(pixels)), probes.logits["float"]) > FLOAT32_LIMIT["cpu"]:
         raise tracing_failure(
             "an input's answer changes with its batch; look for a step across the batch, or randomness"
         )

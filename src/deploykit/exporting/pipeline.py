@@ -1,14 +1,14 @@
 """The steps of an export, in order. Whatever can be refused is refused before the slow ones."""
 
 import logging
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 
 from torch import nn
 
 from deploykit.atomic import write_atomically
 from deploykit.bundle.manifest import MANIFEST_FILE, REPORT_FILE, TABLE_FILE, Manifest, Quantization, Thresholds
-from deploykit.bundle.probes import failure
+from deploykit.bundle.parity import failure, in_order
 from deploykit.bundle.reader import Bundle, record_of
 from deploykit.bundle.writer import staged, write_manifest
 from deploykit.checks import engine_stages, pixel_stages, table
@@ -30,8 +30,8 @@ from deploykit.quant.template import export_template
 from deploykit.runtimes.registry import RUNTIMES
 from deploykit.spec import Target
 from deploykit.training.jobs import with_defaults
-from deploykit.training.loaders import seeded
 from deploykit.training.saving import Saved
+from deploykit.training.seeding import seeded
 from deploykit.training.start import Start, load_start
 from deploykit.training.trained import following_checkpoint
 from deploykit.training.world import torch_device
@@ -63,7 +63,7 @@ def run_export(recipe: Recipe, module: nn.Module | None = None, transform: Trans
             write_atomically(failed_report, export.report(str(error)))
             raise GateError(f"{error} The report is {failed_report}.") from error
         (folder / REPORT_FILE).write_bytes(export.report())
-        export.seal()
+        export.seal(REPORT_FILE)
     failed_report.unlink(missing_ok=True)
     log.info("Wrote %s. Its report is %s.", recipe.out, recipe.out / REPORT_FILE)
     return recipe.out
@@ -135,9 +135,9 @@ class _Export:
     def report(self, failure: str = "") -> bytes:
         return render(self.manifest, self.findings, failure).encode(errors="backslashreplace")
 
-    def seal(self) -> Bundle:
-        files = sorted(file for file in self.folder.iterdir() if file.name != MANIFEST_FILE)
-        self._update(files={file.name: record_of(file) for file in files})
+    def seal(self, *written: str) -> Bundle:
+        """Records the files that were just `written`, and saves the manifest."""
+        self._update(files=self.manifest.files | {name: record_of(self.folder / name) for name in written})
         return write_manifest(self.folder, self.manifest)
 
     def _update(self, **fields: object) -> None:
@@ -152,21 +152,18 @@ class _Export:
             )
             self.probes = [with_simulation(probes, simulation, self.start) for probes in self.probes]
         self.probes[0].write(self.folder)
-        bundle, device = self.seal(), Device.parse(self.start.recipe.device)
+        written = sorted(file.name for file in self.folder.iterdir() if file.name != MANIFEST_FILE)
+        bundle, device = self.seal(*written), Device.parse(self.start.recipe.device)
 
         log.info("Checking each stage.")
-        engines = list(
-            engine_stages.check_engines(
-                bundle, engine_stages.pairings(self.manifest, device, with_torch=True), self.probes
+        pairings = engine_stages.pairings(self.manifest, device, with_torch=True)
+        checks = in_order(
+            chain(
+                pixel_stages.check_front_ends(bundle, self.probes, device),
+                engine_stages.check_simulations(self.probes),
+                engine_stages.check_engines(bundle, pairings, self.probes),
             )
         )
-        floats = sum(check.stage.startswith("eager") for check in engines)
-        checks = [
-            *pixel_stages.check_front_ends(bundle, self.probes, device),
-            *engines[:floats],
-            *engine_stages.check_simulations(self.probes),
-            *engines[floats:],
-        ]
         self._update(checks=tuple(checks))
         for line in table.lines(checks):
             log.info("  %s", line)

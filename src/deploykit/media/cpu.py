@@ -1,7 +1,7 @@
 """The CPU front end. Its decoders and its resizer release the GIL, so threads scale."""
 
 from collections.abc import Callable, Generator, Sequence
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Self, TypeVar
 
 import numpy as np
 from PIL import Image
@@ -27,6 +27,11 @@ class CpuFrontEnd(FrontEnd):
     @classmethod
     def require(cls, device: Device) -> None:
         """It feeds any device, from host memory."""
+
+    @classmethod
+    def like(cls, other: FrontEnd, **sampling: int) -> Self:
+        """With the settings of `other`, but for these fields of its sampling."""
+        return cls(other.spec, other.preprocessing, other.sampling.model_copy(update=sampling), limits=other.limits)
 
     def load(self, sources: Sequence[Source]) -> Loaded:
         loaded = Loaded()
@@ -105,8 +110,5 @@ class CpuFrontEnd(FrontEnd):
 
     def _rows(self, frames: list[list[Pixels]]) -> list[Pixels]:
         """For each crop in turn, its clips, or its frames for an image model."""
-        return list(
-            np.stack([image for crop in zip(*frames, strict=True) for image in crop]).reshape(
-                -1, *self.spec.pixel_shape
-            )
-        )
+        images = np.stack([image for crop in zip(*frames, strict=True) for image in crop])
+        return list(images.reshape(-1, *self.spec.pixel_shape))

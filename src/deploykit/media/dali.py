@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from deploykit.device_pixels import DevicePixels
+from deploykit.device_pixels import DevicePixels, on_host
 from deploykit.errors import InputError, UnavailableError, first_line
 from deploykit.libraries import import_library
 from deploykit.limits import Limits
@@ -52,7 +52,7 @@ class DaliFrontEnd(FrontEnd):
         if preprocessing.interpolation not in FILTERS:
             raise UnavailableError(f"it has no {preprocessing.interpolation} filter; use --frontend cpu")
         self.batch_size = spec.max_batch
-        self._cpu = CpuFrontEnd(spec, preprocessing, sampling, limits=limits)
+        self._cpu = CpuFrontEnd.like(self)
         self._pipelines: dict[bool, Any] = {}
         self._lock = threading.Lock()
         self._reported: set[str] = set()
@@ -153,7 +153,6 @@ class DaliFrontEnd(FrontEnd):
             pixels = self._run([job])
         except RuntimeError as error:
             raise UnavailableError(f"its pipeline fails ({first_line(error)}); use --frontend cpu") from error
-        ours = pixels.to_host() if isinstance(pixels, DevicePixels) else pixels
         expected = fit(Picture.of(np.asarray(Image.open(sample))), self.preprocessing, self.spec)
-        if (difference := np.abs(ours[0].astype(int) - expected).mean()) > _TRIAL_LIMIT:
+        if (difference := np.abs(on_host(pixels)[0].astype(int) - expected).mean()) > _TRIAL_LIMIT:
             raise UnavailableError(f"its pixels are off by {difference:.1f} of 255; use --frontend cpu")

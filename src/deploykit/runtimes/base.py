@@ -8,7 +8,7 @@ import numpy as np
 
 from deploykit.bundle.manifest import GraphName
 from deploykit.bundle.reader import Bundle
-from deploykit.device_pixels import Batch, DevicePixels
+from deploykit.device_pixels import Batch, DevicePixels, on_host
 from deploykit.errors import UsageError
 from deploykit.machine import Device, cores
 from deploykit.runtimes.tuning import Tuning
@@ -64,8 +64,7 @@ class Runtime(ABC):
         """Takes uint8 NHWC pixels or, for a bundle with that layout, normalised float NCHW."""
         spec = self.manifest.input
         if spec.layout == "float_nchw" and batch.dtype == np.uint8 and batch.shape[1:] == spec.pixel_shape:
-            batch = batch.to_host() if isinstance(batch, DevicePixels) else batch
-            batch = self.manifest.preprocessing.normalise(batch)
+            batch = self.manifest.preprocessing.normalise(on_host(batch))
         if batch.dtype != spec.dtype or batch.shape[1:] != spec.shape:
             expected = ", ".join(map(str, spec.shape))
             raise UsageError(

@@ -1,13 +1,13 @@
 """Replays a bundle's probes the first time that it meets a machine and a runtime, and remembers the result."""
 
 import hashlib
-import logging
 from contextlib import suppress
 from pathlib import Path
 
 from deploykit.atomic import write_atomically
 from deploykit.bundle.manifest import PROBES_FILE, Check
-from deploykit.bundle.probes import Probes, failure, replay, stage_name
+from deploykit.bundle.parity import Stage, failure, replay
+from deploykit.bundle.probes import Probes
 from deploykit.bundle.reader import Bundle
 from deploykit.errors import GateError
 from deploykit.locations import cache_dir
@@ -15,14 +15,12 @@ from deploykit.machine import hardware
 from deploykit.runtimes.base import Runtime
 from deploykit.version import __version__
 
-log = logging.getLogger(__name__)
-
 
 def self_check(bundle: Bundle, engine: Runtime) -> None:
     try:
         check = Check.model_validate_json(_record(bundle, engine).read_bytes())
     except (OSError, ValueError):
-        stage = stage_name(engine.graph, engine.precision, engine.name)
+        stage = Stage.of_engine(engine.graph, engine.precision, engine.name)
         check = replay([Probes.of(bundle)], engine.graph, engine.precision, engine.device, engine.run, stage)
         remember(bundle, engine, check)
     if check.verdict == "fail":

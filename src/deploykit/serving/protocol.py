@@ -38,6 +38,7 @@ def protocol_routes(service: Service) -> APIRouter:
         return models[name]
 
     @router.get("")
+    @router.get("/", include_in_schema=False)  # as the protocol's OpenAPI file writes it
     async def server_metadata() -> dict[str, Any]:
         return {"name": "deploykit", "version": __version__, "extensions": ["binary_tensor_data", "classification"]}
 

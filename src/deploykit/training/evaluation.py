@@ -9,8 +9,8 @@ from torch import nn
 from deploykit.datasets.dataset import Dataset
 from deploykit.errors import DeploykitError
 from deploykit.spec import Score
-from deploykit.training.loaders import Reader
 from deploykit.training.losses import distillation, supervision
+from deploykit.training.reader import Reader
 from deploykit.training.world import World
 
 

@@ -21,8 +21,9 @@ from deploykit.training.dali_loader import DaliLoader
 from deploykit.training.data import TrainingData
 from deploykit.training.evaluation import evaluate
 from deploykit.training.features import Features
-from deploykit.training.loaders import Loader, Reader, TorchLoader
+from deploykit.training.loaders import Loader, TorchLoader
 from deploykit.training.loop import Job
+from deploykit.training.reader import Reader
 from deploykit.training.samplers import Sampler
 from deploykit.training.world import World
 

@@ -20,10 +20,11 @@ from deploykit.quant.pact import Quantizer
 from deploykit.spec import Score
 from deploykit.training.evaluation import Scores
 from deploykit.training.features import Features
-from deploykit.training.loaders import Batch, Loader, seeded
+from deploykit.training.loaders import Batch, Loader
 from deploykit.training.losses import distillation, supervision
 from deploykit.training.monitor import Curves, Monitor
 from deploykit.training.optimizers import learning_rate_share, make_optimizers
+from deploykit.training.seeding import seeded
 from deploykit.training.world import World
 
 _REFRESH_STEPS = 30  # at a momentum of 0.1, this leaves 4% of the old statistics

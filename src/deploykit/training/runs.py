@@ -16,10 +16,11 @@ from deploykit.quant.simulation import Simulation
 from deploykit.quant.table import Table, read_table
 from deploykit.training.data import TrainingData, training_data
 from deploykit.training.jobs import make_job, make_loader, with_defaults
-from deploykit.training.loaders import Loader, seeded
+from deploykit.training.loaders import Loader
 from deploykit.training.loop import Job, Trainer
 from deploykit.training.monitor import Curves
 from deploykit.training.saving import Header, Saved, read_saved, write_saved
+from deploykit.training.seeding import seeded
 from deploykit.training.start import Start, load_start, start_quantizing
 from deploykit.training.trained import following_checkpoint
 from deploykit.training.world import World, joined

@@ -26,7 +26,7 @@ from deploykit.quant.simulation import Simulation
 from deploykit.quant.table import Subject, Table, apply_table, input_means_of, thresholds_of
 from deploykit.spec import Classes, InputSpec, Preprocessing
 from deploykit.training.data import TrainingData
-from deploykit.training.loaders import Reader
+from deploykit.training.reader import Reader
 from deploykit.training.saving import Header
 
 log = logging.getLogger(__name__)
