@@ -3,15 +3,19 @@
 python benchmarks/memory.py [MODEL...]
 """
 
+import compileall
 import statistics
 import sys
 
 from common import MODELS, bundle, cost, hardware, listed, sample
 
-TURNS = 3
+import deploykit
+
+TURNS = 5
 
 if __name__ == "__main__":
     print(hardware())
+    compileall.compile_dir(deploykit.__path__[0], quiet=1)  # as pip does, but not for an editable install
     files = listed("list.txt")[0]
     for model in sys.argv[1:] or MODELS:
         ours, theirs = ("deploykit", "predict", "-b", bundle(model, "ptq")), ("timm_script", model)

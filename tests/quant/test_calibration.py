@@ -31,6 +31,15 @@ def test_thresholds_beat_min_and_max_and_are_near_the_best(signed):
     assert ours < 1.03 * min(error(least * share / 50, most * share / 50) for share in range(1, 51))
 
 
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_a_large_tensor_is_sampled_evenly_over_its_channels(layout):
+    """A step of 8 or 9 through this shape would see some channels only."""
+    values = torch.arange(1.0, 37).view(1, -1, 1, 1).expand(8, -1, 96, 80).contiguous(memory_format=layout)
+    histogram = Histogram()
+    histogram.add(values)
+    assert histogram.counts[histogram.counts > 0].tolist() == pytest.approx([8 * 96 * 80] * 36, rel=0.01)
+
+
 def test_pixels_around_a_mean_of_one_half_keep_their_levels():
     values = (torch.arange(256.0) - 127.5).repeat(10) / 127.5
     histogram, quantizer = Histogram(), Quantizer("input", signed=True)

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable
 from contextlib import ExitStack
 from functools import partial
+from itertools import count
 
 import torch
 from torch import Tensor, nn
@@ -16,6 +17,7 @@ from deploykit.quant.simulation import Simulation
 from deploykit.spec import Target
 
 _BINS = 8192
+_SAMPLED_VALUES = 2**18  # of each batch; counting them all would take longer than the network does
 _CANDIDATES = torch.logspace(0, -2, 96, dtype=torch.float64)  # shares of the observed extreme
 
 
@@ -37,7 +39,9 @@ class Histogram:
         while max(most, -least) > self.reach:
             self.counts = nn.functional.pad(self.counts.view(-1, 2).sum(dim=1), (_BINS // 4, _BINS // 4))
             self.reach *= 2
-        self.counts += torch.histc(flat, _BINS, -self.reach, self.reach).cpu()
+        # A step that shares no factor with any axis visits every channel and every position equally often.
+        step = next(step for step in count(max(1, len(flat) // _SAMPLED_VALUES)) if math.gcd(step, len(flat)) == 1)
+        self.counts += step * torch.histc(flat[::step], _BINS, -self.reach, self.reach).cpu()
 
     def best_thresholds(self, quantizer: Quantizer, target: Target) -> tuple[float, float]:
         centres = (torch.arange(_BINS, dtype=torch.float64) + 0.5) * (2 * self.reach / _BINS) - self.reach
