@@ -19,7 +19,7 @@ test-lowest: $(VENV)/.installed-all
 	rm -rf build/lowest && mkdir -p build && $(BIN)/python requirements/lowest.py > build/lowest.txt
 	$(BIN)/python -m pip install --no-deps --target build/lowest -r build/lowest.txt
 	$(BIN)/python -m pip install --upgrade --target build/lowest $$(grep '^pydantic' build/lowest.txt)  # with its own core
-	PYTHONPATH=$(CURDIR)/build/lowest $(MAKE) test
+	PYTHONPATH=$(CURDIR)/build/lowest PYTEST_ADDOPTS="-p no:platformdirs" $(MAKE) test  # only the newer one has that plugin
 
 # On a GPU host: the tests marked `gpu`, then the GPU benchmark. TensorRT is tried, and its tests skip without it.
 test-gpu: $(VENV)/.installed-all

@@ -1,8 +1,12 @@
 """The errors that users see. Each message gives the cause and, where there is one, the remedy."""
 
 import difflib
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+
+# OpenVINO puts a line for each of its layers before the cause.
+_ONLY_A_PLACE = re.compile(r"(Exception from|Check '.*' failed at) \S+:\d+:")
 
 
 class DeploykitError(Exception):
@@ -54,6 +58,7 @@ class InputError(DeploykitError):
 def first_line(error: BaseException) -> str:
     """A library's error, cut to what fits inside one of our sentences."""
     lines = [line.strip() for line in str(error).splitlines() if line.strip()]
+    lines = [line for line in lines if not _ONLY_A_PLACE.fullmatch(line)] or lines
     return lines[0].rstrip(".") if lines else type(error).__name__
 
 

@@ -73,7 +73,7 @@ def new_machine(tmp_path, monkeypatch):
 def test_the_probes_are_replayed_once_for_each_runtime_and_kind_of_hardware(int8_bundle, tmp_path, monkeypatch):
     replays, replay = [], self_check.replay
     monkeypatch.setattr(
-        self_check, "replay", lambda *arguments: replays.append(arguments[-1].split()[-1]) or replay(*arguments)
+        self_check, "replay", lambda *arguments: replays.append(arguments[-1].name.split()[-1]) or replay(*arguments)
     )
     moved = shutil.copytree(int8_bundle, tmp_path / "moved")
     for bundle, runtime in ((int8_bundle, "openvino"), (moved, "openvino"), (moved, "onnxruntime")):

@@ -6,7 +6,8 @@ import pytest
 
 from deploykit import Predictor, UnavailableError, UsageError
 from deploykit.bundle.reader import Bundle
-from deploykit.libraries import import_onnxruntime
+from deploykit.errors import first_line
+from deploykit.libraries import import_onnxruntime, import_openvino
 from deploykit.machine import CPU
 from deploykit.runtimes import onnxruntime as runtime_file
 from deploykit.runtimes.registry import open_runtime
@@ -47,6 +48,13 @@ def test_the_model_that_tries_a_provider_out_is_valid():
 def test_openvino_has_run_once_before_any_thread_gets_it(int8_bundle):
     """Two threads that make its first call together can deadlock."""
     assert open_runtime(Bundle.open(int8_bundle), "openvino")._idle.qsize() == 1
+
+
+def test_an_openvino_error_gives_its_cause_and_not_its_place_in_the_source(float_bundle):
+    model = (core := import_openvino().Core()).read_model(float_bundle / "float.onnx")
+    with pytest.raises(RuntimeError, match=r"^Exception from") as raised:
+        core.compile_model(model, "CPU", {"NO_SUCH_SETTING": 1})
+    assert "NO_SUCH_SETTING" in first_line(raised.value)
 
 
 def test_auto_moves_on_with_a_notice_and_a_named_runtime_refuses(int8_bundle, monkeypatch, caplog):
