@@ -40,6 +40,14 @@ def test_a_large_tensor_is_sampled_evenly_over_its_channels(layout):
     assert histogram.counts[histogram.counts > 0].tolist() == pytest.approx([8 * 96 * 80] * 36, rel=0.01)
 
 
+def test_an_outlier_at_the_same_place_in_every_batch_is_counted():
+    values, histogram = torch.zeros(8, 197, 768), Histogram()
+    values[3, 0, 7] = 100
+    for _ in range(10):
+        histogram.add(values)
+    assert histogram.counts[histogram.counts > 0][-1] == 10
+
+
 def test_pixels_around_a_mean_of_one_half_keep_their_levels():
     values = (torch.arange(256.0) - 127.5).repeat(10) / 127.5
     histogram, quantizer = Histogram(), Quantizer("input", signed=True)

@@ -28,6 +28,7 @@ class Histogram:
         self.counts = torch.zeros(_BINS, dtype=torch.float64)
         self.reach = SMALLEST_THRESHOLD
         self.least = self.most = 0.0
+        self._batches = 0
 
     def add(self, values: Tensor) -> None:
         # In memory order, so that a channels-last tensor is not copied.
@@ -39,9 +40,11 @@ class Histogram:
         while max(most, -least) > self.reach:
             self.counts = nn.functional.pad(self.counts.view(-1, 2).sum(dim=1), (_BINS // 4, _BINS // 4))
             self.reach *= 2
-        # A step that shares no factor with any axis visits every channel and every position equally often.
+        # The step shares no factor with any axis, so it visits every channel. The start moves on with each batch,
+        # because a transformer's outliers lie at the same few places in all of them.
         step = next(step for step in count(max(1, len(flat) // _SAMPLED_VALUES)) if math.gcd(step, len(flat)) == 1)
-        self.counts += step * torch.histc(flat[::step], _BINS, -self.reach, self.reach).cpu()
+        self.counts += step * torch.histc(flat[self._batches % step :: step], _BINS, -self.reach, self.reach).cpu()
+        self._batches += 1
 
     def best_thresholds(self, quantizer: Quantizer, target: Target) -> tuple[float, float]:
         centres = (torch.arange(_BINS, dtype=torch.float64) + 0.5) * (2 * self.reach / _BINS) - self.reach
