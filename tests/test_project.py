@@ -11,7 +11,7 @@ import pytest
 from typer.main import get_command
 
 import deploykit
-from deploykit.cli import app
+from deploykit.cli import make_app
 from tests.server import serving
 from tests.support import photo, run_python, write_video
 
@@ -69,7 +69,9 @@ def commands(group):
 
 
 def test_every_command_has_an_example():
-    assert [command.name for command in commands(get_command(app)) if "Example: deploykit" not in command.help] == []
+    assert [
+        command.name for command in commands(get_command(make_app())) if "Example: deploykit" not in command.help
+    ] == []
 
 
 def test_help_imports_nothing_heavy():

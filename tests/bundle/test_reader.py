@@ -21,6 +21,8 @@ def flip_a_byte(bundle):
     ("damage", "message"),
     [
         (flip_a_byte, "float.onnx does not match its hash"),
+        (lambda bundle: (Predictor(bundle, device="cpu"), flip_a_byte(bundle)), "its hash"),  # its engine is cached
+        (lambda bundle: edit_manifest(bundle, files={}), "does not list float.onnx"),
         (lambda bundle: os.truncate(bundle / "float.onnx", 10), "float.onnx has 10 bytes"),
         (lambda bundle: (bundle / "probes.npz").unlink(), "probes.npz is missing"),
         (lambda bundle: (bundle / "manifest.json").unlink(), "is not a bundle"),

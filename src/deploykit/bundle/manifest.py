@@ -179,3 +179,6 @@ class Manifest(Spec):
     accuracy: Accuracy | None = None
     speed: Speed | None = None
     classes: Classes
+
+    def sha256_of(self, graph: GraphName) -> str:
+        return self.files[self.graphs[graph].file].sha256

@@ -66,6 +66,8 @@ class Bundle:
             problem = error.errors()[0]
             where = ".".join(map(str, problem["loc"]))
             raise _damaged(folder, f"{MANIFEST_FILE} is wrong at {where} ({problem['msg']})") from error
+        if unlisted := [graph.file for graph in manifest.graphs.values() if graph.file not in manifest.files]:
+            raise _damaged(folder, f"{MANIFEST_FILE} does not list {unlisted[0]}")
         for name, record in manifest.files.items():
             if not (folder / name).is_file():
                 raise _damaged(folder, f"{name} is missing")

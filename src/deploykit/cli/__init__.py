@@ -7,45 +7,36 @@ import logging
 import os
 import signal
 import sys
+from importlib import import_module
 from typing import Annotated
 
 import typer
 
-from deploykit.cli import (
-    bench,
-    compile,
-    doctor,
-    evaluate,
-    export,
-    inspect,
-    predict,
-    recipes,
-    regress,
-    serve,
-    train,
-    triton,
-    verify,
-)
 from deploykit.cli.output import StderrHandler
 from deploykit.errors import DeploykitError
 from deploykit.version import __version__
 
 log = logging.getLogger("deploykit")
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-app.command("export")(export.export)
-app.command("predict", cls=predict.PredictCommand)(predict.predict)
-app.command("eval")(evaluate.evaluate)
-app.command("verify")(verify.verify)
-app.command("bench")(bench.bench)
-app.command("serve")(serve.serve)
-app.command("triton")(triton.triton)
-app.command("train")(train.train)
-app.command("compile")(compile.compile)
-app.command("inspect")(inspect.inspect)
-app.add_typer(recipes.app, name="recipes")
-app.command("regress")(regress.regress)
-app.command("doctor")(doctor.doctor)
+# In the order of `--help`. Each is a function of the module of its name.
+_COMMANDS = (
+    *("export", "predict", "eval", "verify", "bench", "serve", "triton"),
+    *("train", "compile", "inspect", "recipes", "regress", "doctor"),
+)
+
+
+def make_app(wanted: str = "") -> typer.Typer:
+    """With only the `wanted` command, if that is one: Typer builds the parser of each that it is given."""
+    app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+    app.callback()(_options)
+    for name in (wanted,) if wanted in _COMMANDS else _COMMANDS:
+        own = "evaluate" if name == "eval" else name
+        module = import_module(f"deploykit.cli.{own}")
+        if name == "recipes":
+            app.add_typer(module.app, name=name)
+        else:
+            app.command(name, cls=module.PredictCommand if name == "predict" else None)(getattr(module, own))
+    return app
 
 
 def _print_version(wanted: bool) -> None:
@@ -54,7 +45,6 @@ def _print_version(wanted: bool) -> None:
         raise typer.Exit
 
 
-@app.callback()
 def _options(
     version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
 ) -> None:
@@ -71,13 +61,14 @@ def main() -> None:
     gc.set_threshold(20_000)
     atexit.register(gc.freeze)
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # NumPy's threads would spin as it loads, and are never used
+    os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "1")  # looking for them reads every package's metadata
     log.handlers = [StderrHandler()]
     log.setLevel(logging.INFO)
     log.propagate = False
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # unwinds, so that work is cleaned up
     try:
-        app(prog_name="deploykit")
+        make_app(*sys.argv[1:2])(prog_name="deploykit")
     except DeploykitError as error:
         if os.environ.get("DEPLOYKIT_DEBUG"):
             raise

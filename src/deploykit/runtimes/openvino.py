@@ -2,6 +2,8 @@
 
 import io
 import threading
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
 from queue import Empty, SimpleQueue
 from typing import Any
 
@@ -36,8 +38,16 @@ class OpenVinoRuntime(Runtime):
 
     def __init__(self, bundle: Bundle, graph: GraphName, device: Device, tuning: Tuning | None = None) -> None:
         super().__init__(bundle, graph, device, tuning)
+        with ThreadPoolExecutor(1) as pool:  # the graph's hash is checked while the cached engine loads
+            checked = pool.submit(bundle.graph_file, graph)
+            self._load(checked)
+            checked.result()
+        self._idle: SimpleQueue[Any] = SimpleQueue()
+        with _first_call:
+            self._infer(np.zeros((1, *self.manifest.input.shape), self.manifest.input.dtype))
+
+    def _load(self, path: Future[Path]) -> None:
         self.version, core = import_openvino().__version__, import_openvino().Core()
-        path, spec = bundle.graph_file(graph), bundle.manifest.input
         settings = {
             "PERFORMANCE_HINT": "THROUGHPUT",
             "NUM_STREAMS": str(self.tuning.streams),
@@ -49,14 +59,14 @@ class OpenVinoRuntime(Runtime):
         self.compiled: Any = None
 
         def build() -> Engine:
-            model = core.read_model(path)
-            model.reshape([self.batch_size, *spec.shape])
+            model = core.read_model(path.result())
+            model.reshape([self.batch_size, *self.manifest.input.shape])
             self.compiled = core.compile_model(model, "CPU", settings)
             self.compiled.export_model(plan := io.BytesIO())
             return Engine(plan.getvalue(), {})
 
-        place = f"{hardware(device)}, {self.tuning.threads} threads in {self.tuning.streams} streams"
-        self.key = EngineKey(bundle.manifest.files[path.name].sha256, self.batch_size, self.name, self.version, place)
+        place = f"{hardware(self.device)}, {self.tuning.threads} threads in {self.tuning.streams} streams"
+        self.key = EngineKey(self.manifest.sha256_of(self.graph), self.batch_size, self.name, self.version, place)
         engine = cached_engine(self.key, build, quick=True)
         if self.compiled is None:
             try:
@@ -64,9 +74,6 @@ class OpenVinoRuntime(Runtime):
             except RuntimeError:
                 cached_engine(self.key, build, rejected=engine, quick=True)
                 self.compiled = self.compiled or core.import_model(cached_engine(self.key, build).plan, "CPU", settings)
-        self._idle: SimpleQueue[Any] = SimpleQueue()
-        with _first_call:
-            self._infer(np.zeros((1, *spec.shape), spec.dtype))
 
     def _infer(self, batch: Batch) -> Logits:
         assert isinstance(batch, np.ndarray)

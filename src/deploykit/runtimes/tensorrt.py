@@ -37,8 +37,7 @@ class TensorRtRuntime(Runtime):
         version = import_library(cls.module, cls.install).__version__
         manifest = bundle.manifest
         hardware = f"{'any RTX GPU' if cls.portable else require_gpu(device)}, {platform.system()} {platform.machine()}"
-        digest = manifest.files[manifest.graphs[graph].file].sha256
-        return EngineKey(digest, manifest.input.max_batch, cls.name, version, hardware)
+        return EngineKey(manifest.sha256_of(graph), manifest.input.max_batch, cls.name, version, hardware)
 
     @classmethod
     def compile(cls, bundle: Bundle, graph: GraphName, device: Device, rejected: Engine | None = None) -> Engine:
