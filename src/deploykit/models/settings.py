@@ -26,7 +26,8 @@ def resolve_input(recipe: Recipe, model: Model) -> tuple[InputSpec, Preprocessin
         source = "transform_ops" if recipe.transform_ops else model.origin.name
         raise UsageError(
             f"{source} does not say how its input is prepared, and a guess would cost accuracy; "
-            f"give {', '.join(missing)} as in training, with --resize and --interpolation if it resized."
+            f"give {', '.join(missing)} as in training, with --resize and --interpolation if it resized. "
+            "For `train`, these are fields of the recipe."
         )
     height, width = settings.pop("input_size")
     if unknown := [key for key in ("resize", "interpolation") if key not in settings]:
