@@ -17,7 +17,7 @@ import timm_script
 import torch
 from common import WORK, has_vnni, listed
 
-from deploykit.libraries import import_onnxruntime, import_openvino
+from deploykit.libraries import import_onnxruntime, import_openvino, openvino_core
 from deploykit.machine import cores
 
 os.environ["NNCF_CI"] = "1"  # turns its telemetry off
@@ -103,7 +103,7 @@ class Peers:
                 overflow_fix=nncf.OverflowFix.DISABLE if has_vnni() else nncf.OverflowFix.ENABLE
             )
             data = nncf.Dataset(self.fit, lambda image: image.numpy()[None])
-            model = ov.Core().read_model(self.float_graph())
+            model = openvino_core().read_model(self.float_graph())
             ov.save_model(
                 nncf.quantize(model, data, subset_size=len(self.fit), advanced_parameters=fix),
                 path,
@@ -112,7 +112,7 @@ class Peers:
         return path
 
     def queue(self, graph: Path, takes_pixels: bool) -> Callable[[Iterable[np.ndarray]], list[np.ndarray]]:
-        model = ov.Core().read_model(graph)
+        model = openvino_core().read_model(graph)
         if takes_pixels:
             steps, config = ov.preprocess.PrePostProcessor(model), self.model.pretrained_cfg
             steps.input().tensor().set_element_type(ov.Type.u8).set_layout(ov.Layout("NHWC"))
@@ -126,7 +126,7 @@ class Peers:
             "ENABLE_CPU_PINNING": False,
             "INFERENCE_PRECISION_HINT": "f32",
         }
-        requests = ov.AsyncInferQueue(ov.Core().compile_model(model, "CPU", settings), 2 * cores())
+        requests = ov.AsyncInferQueue(openvino_core().compile_model(model, "CPU", settings), 2 * cores())
 
         def run(inputs: Iterable[np.ndarray]) -> list[np.ndarray]:
             done = {}

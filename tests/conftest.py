@@ -13,15 +13,10 @@ from PIL import Image
 
 import deploykit
 from deploykit.cli import main
-from tests.crashes import RerunCrashed
 from tests.support import QUICK, leaves, tiny_model, unavailable
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
-
-
-def pytest_configure(config):
-    config.pluginmanager.register(RerunCrashed())
 
 
 def pytest_runtest_setup(item):

@@ -3,13 +3,14 @@
 import os
 import sys
 import threading
+from functools import cache
 from importlib import import_module
 from typing import Any
 
 from deploykit.errors import UnavailableError, first_line
 
 _CONVERTER = "openvino.tools.ovc"
-_lock = threading.Lock()
+_lock = threading.RLock()
 
 
 def import_library(module: str, install: str) -> Any:
@@ -31,6 +32,21 @@ def import_openvino() -> Any:
             del sys.modules[_CONVERTER]
         openvino.__getattr__ = _converter_on_demand
         return openvino
+
+
+def openvino_core() -> Any:
+    """One for the life of the process.
+
+    Each Core swaps in a signal stack of its own, and at its end frees it and puts back the one that it found. Once two
+    have ended oldest first, that is freed memory, and the next signal kills the process.
+    """
+    with _lock:
+        return _only_core()
+
+
+@cache
+def _only_core() -> Any:
+    return import_openvino().Core()
 
 
 def _converter_on_demand(name: str) -> Any:

@@ -7,7 +7,7 @@ import pytest
 from deploykit import Predictor, UnavailableError, UsageError
 from deploykit.bundle.reader import Bundle
 from deploykit.errors import first_line
-from deploykit.libraries import import_onnxruntime, import_openvino
+from deploykit.libraries import import_onnxruntime, openvino_core
 from deploykit.machine import CPU
 from deploykit.runtimes import onnxruntime as runtime_file
 from deploykit.runtimes.registry import open_runtime
@@ -50,8 +50,21 @@ def test_openvino_has_run_once_before_any_thread_gets_it(int8_bundle):
     assert open_runtime(Bundle.open(int8_bundle), "openvino")._idle.qsize() == 1
 
 
+def test_a_signal_is_survived_after_engines_were_closed_oldest_first(float_bundle):
+    script = (
+        "import gc, signal, sys; from deploykit import Predictor\n"
+        "for predictor in [Predictor(sys.argv[1], runtime='openvino') for _ in range(3)]:\n"
+        "    predictor.close()\n"
+        "    gc.collect()\n"
+        "signal.signal(signal.SIGUSR1, lambda *_: print('handled'))\n"
+        "signal.raise_signal(signal.SIGUSR1)"
+    )
+    run = run_python("-c", script, float_bundle)
+    assert (run.returncode, run.stdout) == (0, "handled\n")
+
+
 def test_an_openvino_error_gives_its_cause_and_not_its_place_in_the_source(float_bundle):
-    model = (core := import_openvino().Core()).read_model(float_bundle / "float.onnx")
+    model = (core := openvino_core()).read_model(float_bundle / "float.onnx")
     with pytest.raises(RuntimeError, match=r"^Exception from") as raised:
         core.compile_model(model, "CPU", {"NO_SUCH_SETTING": 1})
     assert "NO_SUCH_SETTING" in first_line(raised.value)

@@ -14,7 +14,7 @@ from deploykit.bundle.engines import Engine, EngineKey, cached_engine
 from deploykit.bundle.manifest import GraphName
 from deploykit.bundle.reader import Bundle
 from deploykit.device_pixels import Batch
-from deploykit.libraries import import_openvino
+from deploykit.libraries import import_openvino, openvino_core
 from deploykit.machine import Device, hardware
 from deploykit.runtimes.base import Runtime
 from deploykit.runtimes.tuning import Tuning
@@ -47,7 +47,7 @@ class OpenVinoRuntime(Runtime):
             self._infer(np.zeros((1, *self.manifest.input.shape), self.manifest.input.dtype))
 
     def _load(self, path: Future[Path]) -> None:
-        self.version, core = import_openvino().__version__, import_openvino().Core()
+        self.version, core = import_openvino().__version__, openvino_core()
         settings = {
             "PERFORMANCE_HINT": "THROUGHPUT",
             "NUM_STREAMS": str(self.tuning.streams),
