@@ -18,7 +18,7 @@ from deploykit.version import __version__
 
 log = logging.getLogger("deploykit")
 
-# In the order of `--help`. Each is a function of the module of its name.
+# In the order of `--help`, which lists the group `recipes` last.
 _COMMANDS = (
     *("export", "predict", "eval", "verify", "bench", "serve", "triton"),
     *("train", "compile", "inspect", "recipes", "regress", "doctor"),
