@@ -2,17 +2,36 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 EXTRAS := dev
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile
 
-.PHONY: demo test lint test-install test-lowest test-gpu
+.PHONY: demo test lint test-install test-newest test-torch test-lowest test-gpu
 
 demo: $(VENV)/.installed-demo
 	$(BIN)/python examples/demo.py $(if $(FILE),"$(FILE)")
 
 test: $(VENV)/.installed-all
-	OMP_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile $(ARGS)
+	$(PYTEST) $(ARGS)
 
 test-install: $(VENV)/.installed-all
 	.ci/install $(BIN)/python
+
+# The media and serving tests in an environment of their own, with whatever pip takes today. Give it the newest PYTHON.
+test-newest:
+	$(MAKE) test VENV=build/venv-newest ARGS="tests/media tests/serving tests/test_predictor.py $(ARGS)"
+
+# The tests that lean on torch's internals, with TORCH=2.11 or another release. Without TORCH, with the newest.
+TORCH_VENV := build/venv-torch-$(or $(TORCH),newest)
+test-torch: $(TORCH_VENV)/.installed-all
+	$(MAKE) test VENV=$(TORCH_VENV) ARGS="tests/checkpoints tests/exporting tests/formats tests/quant tests/training $(ARGS)"
+
+# torch goes in first, as on a user's machine, and must still be there afterwards.
+$(TORCH_VENV)/.installed-all: pyproject.toml
+	$(PYTHON) -m venv $(TORCH_VENV)
+	$(TORCH_VENV)/bin/pip install "torch$(if $(TORCH),==$(TORCH).*)" torchvision
+	$(TORCH_VENV)/bin/pip freeze | grep '^torch==' > $(TORCH_VENV)/torch-before.txt
+	$(TORCH_VENV)/bin/pip install --editable ".[$(EXTRAS)]"
+	$(TORCH_VENV)/bin/pip freeze | grep '^torch==' | diff $(TORCH_VENV)/torch-before.txt -
+	@touch $@
 
 # The tests again, with each dependency at its lower bound laid over the environment.
 test-lowest: $(VENV)/.installed-all
@@ -42,6 +61,8 @@ $(VENV)/.installed-demo: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --editable .
 	@touch $@
 
+ifneq ($(VENV),$(TORCH_VENV))
 $(VENV)/.installed-all: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --editable ".[$(EXTRAS)]"
 	@touch $@ $(VENV)/.installed-demo
+endif

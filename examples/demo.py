@@ -10,6 +10,7 @@ import av
 from PIL import Image
 
 WORK = Path("build/demo")
+WIDTH, HEIGHT = 480, 400
 
 
 def deploykit(*arguments: object) -> None:
@@ -23,10 +24,10 @@ def film(photo: Path, video: Path) -> None:
     """Two seconds of H.264 that pan across the photo."""
     image = Image.open(photo)
     with av.open(video, "w") as container:
-        stream = container.add_stream("libx264", rate=25, width=480, height=400)
+        stream = container.add_stream("libx264", rate=25, width=WIDTH, height=HEIGHT)
         for step in range(50):
-            left = step * (image.width - stream.width) // 49
-            view = image.crop((left, 0, left + stream.width, stream.height))
+            left = step * (image.width - WIDTH) // 49
+            view = image.crop((left, 0, left + WIDTH, HEIGHT))
             container.mux(stream.encode(av.VideoFrame.from_image(view)))
         container.mux(stream.encode())
 

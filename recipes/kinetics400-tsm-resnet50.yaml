@@ -4,7 +4,7 @@
 # weights: the recipe is tested with random ones in the same layout.
 description: Kinetics-400 actions by TSM on ResNet-50, from 8 segments
 model: tsm:torchvision:resnet50
-checkpoint: https://file.lzhu.me/projects/tsm/models/TSM_kinetics_RGB_resnet50_shift8_blockres_avg_segment8_e50.pth
+checkpoint: https://hanlab18.mit.edu/projects/tsm/models/TSM_kinetics_RGB_resnet50_shift8_blockres_avg_segment8_e50.pth
 num_classes: 400
 input_size: 224
 resize: 256

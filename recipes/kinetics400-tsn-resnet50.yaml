@@ -5,4 +5,4 @@
 description: Kinetics-400 actions by TSN on ResNet-50, from 8 segments
 <<: !include kinetics400-tsm-resnet50.yaml
 model: tsn:torchvision:resnet50
-checkpoint: https://file.lzhu.me/projects/tsm/models/TSM_kinetics_RGB_resnet50_avg_segment5_e50.pth
+checkpoint: https://hanlab18.mit.edu/projects/tsm/models/TSM_kinetics_RGB_resnet50_avg_segment5_e50.pth

@@ -5,5 +5,5 @@ from pathlib import Path
 
 if __name__ == "__main__":
     for line in tomllib.loads(Path("pyproject.toml").read_text())["project"]["dependencies"]:
-        if not line.startswith("torch"):  # these are held to one minor version
+        if not line.startswith("torch"):  # `make test-torch` tries these
             print(line.replace(">=", "==", 1))

@@ -170,7 +170,7 @@ def remux(source, target, shift=0, **options):
 
 
 def all_frames(path):
-    with av.open(str(path), metadata_errors="replace") as container:
+    with av.open(str(path)) as container:
         return [frame.to_ndarray(format="rgb24") for frame in container.decode(video=0)]
 
 

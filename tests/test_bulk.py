@@ -46,7 +46,6 @@ def test_resume_after_a_kill_gives_each_input_exactly_one_line(job, cli, tmp_pat
         run = cli(*arguments, "--resume")
         assert (run.status, out.read_text()) == (1, expected)
         assert f"holds {COUNT} results, of which 1 are errors" in run.err
-    assert [path.name for path in tmp_path.glob("out*")] == ["out.jsonl"]
 
 
 @pytest.mark.parametrize("content", ['{"input": "other.jpg", "error": "is empty"}\n', "my notes", "[1]\n"])

@@ -4,11 +4,13 @@ import os
 import threading
 from pathlib import Path
 
+from deploykit.errors import writing
+
 
 def write_atomically(path: Path, *parts: bytes) -> None:
     partial = path.with_name(f".{path.name}.{os.getpid()}.{threading.get_ident()}.partial")
     try:
-        with partial.open("wb") as file:
+        with writing(path), partial.open("wb") as file:
             file.writelines(parts)
             file.flush()
             os.fsync(file.fileno())

@@ -1,52 +1,74 @@
-"""Tells photos, videos and other files apart by their first bytes."""
+"""The one table of media formats. Folders, lists, the server and the decoders all ask it."""
 
+import re
+from dataclasses import dataclass
 from pathlib import Path
 
 HEADER_BYTES = 600
 
-_IMAGE_MAGIC = {
-    "JPEG": (b"\xff\xd8\xff",),
-    "PNG": (b"\x89PNG",),
-    "GIF": (b"GIF87a", b"GIF89a"),
-    "TIFF": (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+"),
-    "PPM": (b"P5\n", b"P6\n", b"P5 ", b"P6 "),
-}
-_HEIF_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"mif1", b"msf1")
-_AUDIO_BRANDS = (b"M4A ", b"M4B ", b"M4P ")
-_VIDEO_MAGIC = (b"\x1aE\xdf\xa3", b"\0\0\x01\xba", b"\0\0\x01\xb3", b"FLV\x01", b"0&\xb2u\x8ef\xcf\x11")
-MEDIA_SUFFIXES = frozenset(
-    {".jpg", ".jpeg", ".png", ".webp", ".gif", ".bmp", ".tif", ".tiff", ".heic", ".heif", ".avif", ".ppm", ".pgm"}
-    | {".mp4", ".m4v", ".mov", ".webm", ".mkv", ".avi", ".mpg", ".mpeg", ".mts", ".m2ts", ".flv", ".wmv", ".3gp"}
+
+@dataclass(frozen=True)
+class Format:
+    name: str
+    """Pillow's name for a photo format, and FFmpeg's for a video's demuxer."""
+    suffixes: str
+    start: bytes
+    """A regular expression for the first bytes of a file."""
+
+
+_HEIF_BRAND = rb"(?:hei[cxms]|hevc|m[is]f1)"
+_START_CODE = rb"\x00{2,3}\x01"
+
+PHOTO_FORMATS = (
+    Format("JPEG", ".jpg .jpeg .jpe .jfif .mpo", rb"\xff\xd8\xff"),
+    Format("PNG", ".png .apng", rb"\x89PNG"),
+    Format("WEBP", ".webp", rb"RIFF.{4}WEBP"),
+    Format("GIF", ".gif", rb"GIF8[79]a"),
+    Format("BMP", ".bmp", rb"BM.{13}\x00{3}"),  # the size of its second header is below 256
+    Format("TIFF", ".tif .tiff", rb"II[*+]\x00|MM\x00[*+]"),
+    Format("AVIF", ".avif", rb".{4}ftyp(?:avi[fs]|" + _HEIF_BRAND + rb"(?:.{4}){1,6}avif)"),
+    Format("HEIF", ".heic .heif .hif", rb".{4}ftyp" + _HEIF_BRAND),
+    Format("PPM", ".ppm .pgm .pbm .pnm", rb"P[456]\s|P[123]\s+[\d#]"),
 )
+
+# Playlists and concat scripts are left out: they make FFmpeg open other files and URLs.
+VIDEO_FORMATS = (
+    # M4A, M4B and M4P are audio. QuickTime from before `ftyp` starts with another box.
+    Format("mov", ".mp4 .m4v .mov .qt .3gp .3g2 .f4v", rb".{4}ftyp(?!M4[ABP] )|(?=.*\x00).{4}(?:moov|mdat|wide)"),
+    Format("matroska", ".mkv .webm", rb"\x1aE\xdf\xa3"),
+    Format("avi", ".avi", rb"RIFF.{4}AVI "),
+    Format("mpeg", ".mpg .mpeg .vob", rb"\x00\x00\x01\xba"),
+    # A G starts each packet, or follows a camcorder's four-byte time. `.ts` is also TypeScript, so content decides.
+    Format("mpegts", ".mts .m2ts", rb"(?:G.{187}){3}G|.{4}(?:G.{191}){3}G"),
+    Format("flv", ".flv", rb"FLV\x01"),
+    Format("asf", ".wmv", rb"0&\xb2u\x8ef\xcf\x11"),
+    Format("ogg", ".ogv", rb"OggS.*(?:\x80theora|OVP80)"),
+    Format("ivf", ".ivf", rb"DKIF"),
+    Format("yuv4mpegpipe", ".y4m", rb"YUV4MPEG2"),
+    # Streams without a container, as cameras write them.
+    Format("h264", ".h264 .264", _START_CODE + rb"[\x06\x09\x27\x47\x67]"),
+    Format("hevc", ".h265 .265 .hevc", _START_CODE + rb"[\x40\x46]\x01"),
+    Format("mpegvideo", ".m1v .m2v", rb"\x00\x00\x01\xb3"),
+    Format("m4v", "", rb"\x00\x00\x01\xb0"),
+    Format("mpjpeg", "", rb"(?i:\s*--[^\n]*\n(?:[^\n]+\n){0,4}content-type: ?image/jpeg)"),
+    Format("mjpeg", ".mjpeg .mjpg", rb"\xff\xd8\xff"),  # it starts as a photo does; `media/jpeg.py` tells them apart
+)
+
+PHOTO_SUFFIXES = frozenset(suffix for format in PHOTO_FORMATS for suffix in format.suffixes.split())
+MEDIA_SUFFIXES = PHOTO_SUFFIXES.union(*(format.suffixes.split() for format in VIDEO_FORMATS))
+
+
+def _first_match(formats: tuple[Format, ...], header: bytes) -> str | None:
+    return next((format.name for format in formats if re.match(format.start, header, re.DOTALL)), None)
 
 
 def image_format(header: bytes) -> str | None:
-    """Pillow's name for it."""
-    if header[4:8] == b"ftyp":
-        brands = header[8 : int.from_bytes(header[:4])]
-        if brands[:4] in (b"avif", b"avis") or (brands[:4] in _HEIF_BRANDS and b"avif" in brands):
-            return "AVIF"
-        return "HEIF" if brands[:4] in _HEIF_BRANDS else None
-    if header[:4] == b"RIFF" and header[8:12] == b"WEBP":
-        return "WEBP"
-    if header[:2] == b"BM" and header[15:18] == bytes(3):  # the size of its second header is below 256
-        return "BMP"
-    return next((name for name, magic in _IMAGE_MAGIC.items() if header.startswith(magic)), None)
+    return _first_match(PHOTO_FORMATS, header)
 
 
-def transport_packet_bytes(header: bytes) -> int | None:
-    """An MPEG transport stream has a G at the start of each packet, or after a camcorder's four-byte time."""
-    return next((188 + skip for skip in (0, 4) if header[skip :: 188 + skip][:4] == b"GGGG"), None)
-
-
-def is_video(header: bytes) -> bool:
-    return (
-        header.startswith(_VIDEO_MAGIC)
-        or (header[:4] == b"RIFF" and header[8:12] == b"AVI ")
-        or (header[4:8] == b"ftyp" and header[8:12] not in _AUDIO_BRANDS)
-        or (header[4:8] in (b"moov", b"mdat", b"wide") and b"\0" in header)  # QuickTime from before `ftyp`
-        or transport_packet_bytes(header) is not None
-    )
+def video_format(header: bytes) -> str | None:
+    """Ask `image_format` first: HEIF and JPEG photos start as videos do."""
+    return _first_match(VIDEO_FORMATS, header)
 
 
 def is_media(path: Path) -> bool:
@@ -60,4 +82,22 @@ def is_media(path: Path) -> bool:
             header = file.read(HEADER_BYTES)
     except OSError:
         return False
-    return image_format(header) is not None or is_video(header)
+    return image_format(header) is not None or video_format(header) is not None
+
+
+def numbered_frames(folder: Path) -> list[Path]:
+    """The photos of a folder in the order of their numbers, if it holds one video as frames. Otherwise nothing.
+
+    Frames share a name but for a number at its end, as in `img_00001.jpg`, and lie beside no other media or folder.
+    """
+    frames: list[tuple[int, Path]] = []
+    patterns = set()
+    for path in folder.iterdir():
+        if path.name.startswith(".") or not (path.is_dir() or is_media(path)):
+            continue
+        prefix = path.stem.rstrip("0123456789")
+        patterns.add((prefix, path.suffix))
+        if prefix == path.stem or path.suffix.lower() not in PHOTO_SUFFIXES or len(patterns) > 1:
+            return []
+        frames.append((int(path.stem.removeprefix(prefix)), path))
+    return [path for _, path in sorted(frames)] if len(frames) > 1 else []

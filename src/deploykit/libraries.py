@@ -8,9 +8,23 @@ from importlib import import_module
 from typing import Any
 
 from deploykit.errors import UnavailableError, first_line
+from deploykit.forks import keep_for_ever
 
+EXPORTING_PACKAGES = (
+    *("h5py", "huggingface-hub", "jinja2", "onnx", "onnx-ir", "onnxscript", "pyyaml", "requests", "safetensors"),
+    *("scikit-learn", "tensorboard", "timm", "torch", "torchvision", "urllib3"),
+)
+"""What an install for serving leaves out."""
+_PACKAGE_NAMES = {"yaml": "pyyaml", "sklearn": "scikit-learn", "PIL": "pillow"}
 _CONVERTER = "openvino.tools.ovc"
 _lock = threading.RLock()
+
+
+def install_command(module: str | None) -> str:
+    """Gets a module that is missing. It names the packages, so that it works however deploykit was installed."""
+    top = (module or "").partition(".")[0]
+    package = _PACKAGE_NAMES.get(top, top.replace("_", "-"))
+    return f"pip install {' '.join(EXPORTING_PACKAGES) if package in EXPORTING_PACKAGES else package}"
 
 
 def import_library(module: str, install: str) -> Any:
@@ -46,7 +60,9 @@ def openvino_core() -> Any:
 
 @cache
 def _only_core() -> Any:
-    return import_openvino().Core()
+    core = import_openvino().Core()
+    keep_for_ever(core)
+    return core
 
 
 def _converter_on_demand(name: str) -> Any:

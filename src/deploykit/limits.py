@@ -1,9 +1,9 @@
 """The largest inputs that are decoded. Past a limit, an input is refused from its header."""
 
-import math
 import os
 from dataclasses import dataclass, field, fields
 from functools import partial
+from numbers import Real
 
 from deploykit.errors import UsageError
 
@@ -32,5 +32,5 @@ class Limits:
 
     def __post_init__(self) -> None:
         for name in (entry.name for entry in fields(self)):
-            if math.isnan(value := getattr(self, name)) or value <= 0:
-                raise UsageError(f"The limit {name} ({variable_of(name)}) must be above 0, not {value}.")
+            if not isinstance(value := getattr(self, name), Real) or not float(value) > 0:
+                raise UsageError(f"The limit {name} ({variable_of(name)}) must be above 0, not {value!r}.")

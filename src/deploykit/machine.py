@@ -15,6 +15,8 @@ from typing import Literal
 from deploykit.errors import UnavailableError, UsageError
 
 _KERNEL_FEATURES = ("avx2", "avx512f", "avx512_vnni", "avx_vnni", "avx512_bf16", "amx_int8", "asimddp", "i8mm")
+_LEAST_CUDA = 13
+_LEAST_CAPABILITY = (7, 5)
 _CAPABILITY_ATTRIBUTES = (75, 76)  # CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR and _MINOR
 
 
@@ -67,15 +69,28 @@ def cpu_quota(membership: Path = Path("/proc/self/cgroup"), root: Path = Path("/
     return min(quotas, default=None)
 
 
+def memory_bytes() -> int | None:
+    """What this machine has, or its container may use. None on Windows."""
+    if not hasattr(os, "sysconf"):
+        return None
+    total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    with suppress(OSError, ValueError):  # no such file, or `max`
+        total = min(total, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return total
+
+
 def peak_memory_bytes() -> int | None:
     """Of this process. None on Windows."""
-    if (status := Path("/proc/self/status")).exists():  # there `getrusage` starts at the parent's peak
-        return 1024 * int(status.read_text().partition("VmHWM:")[2].split()[0])
-    if sys.platform != "darwin":
+    status = Path("/proc/self/status")
+    # Preferred, because on Linux `getrusage` starts at the parent's peak. Some sandboxes leave the line out.
+    if status.exists() and (line := re.search(r"VmHWM:\s*(\d+)", status.read_text(errors="replace"))):
+        return 1024 * int(line[1])
+    if sys.platform == "win32":
         return None
     import resource
 
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return peak if sys.platform == "darwin" else 1024 * peak
 
 
 def keep_freed_memory() -> None:
@@ -166,3 +181,21 @@ def require_gpu(device: Device) -> Gpu:
         cause = found.problem or f"this machine has {len(found.gpus)} GPUs, counted from 0"
         raise UnavailableError(f"{cause}; see `deploykit doctor`, or use a CPU runtime")
     return found.gpus[device.index]
+
+
+def require_cuda_13(device: Device) -> Gpu:
+    """For a library that is built for CUDA 13, as the current TensorRT, ONNX Runtime and PyTorch are."""
+    gpu, version = require_gpu(device), cuda().version or "0"
+    if int(version.partition(".")[0]) < _LEAST_CUDA:
+        raise UnavailableError(
+            f"it needs CUDA 13, and this driver has {version}; install NVIDIA driver 580 or newer, or use --device cpu"
+        )
+    if gpu.capability < _LEAST_CAPABILITY:
+        raise UnavailableError(f"it needs compute capability 7.5 or more, and this GPU is {gpu}; use --device cpu")
+    return gpu
+
+
+def require_gpu_for_torch(built_for_cuda: str | None, device: Device) -> Gpu:
+    """`built_for_cuda` is `torch.version.cuda`. A build for CUDA 12 also runs on older drivers and GPUs."""
+    needs_13 = int((built_for_cuda or "0").partition(".")[0]) >= _LEAST_CUDA
+    return require_cuda_13(device) if needs_13 else require_gpu(device)

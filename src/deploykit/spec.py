@@ -10,6 +10,7 @@ from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, PositiveInt, mod
 Pixels: TypeAlias = NDArray[np.uint8]
 Logits: TypeAlias = NDArray[np.float32]
 
+Alpha = Literal["white", "black", "drop"]
 ClipAxes = Literal["cthw", "tchw"]
 Interpolation = Literal["nearest", "bilinear", "bicubic", "lanczos", "box"]
 Layout = Literal["uint8_nhwc", "float_nchw"]
@@ -18,6 +19,7 @@ Quant = Literal["none", "fp16", "ptq", "pact"]
 Score = Literal["softmax", "sigmoid", "none"]
 Target = Literal["cpu", "gpu"]
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+Level = Annotated[int, Field(ge=0, le=255)]
 
 INPUT_NAME = "pixels"
 OUTPUT_NAME = "logits"
@@ -64,7 +66,7 @@ class InputSpec(Spec):
 
 
 class Window(NamedTuple):
-    """An image's size after the resize, and where the crop starts in it."""
+    """An image's size after the resize, and where the crop starts in it. A negative start lies in the border."""
 
     height: int
     width: int
@@ -87,6 +89,10 @@ class Preprocessing(Spec):
     """The order that the network was trained on, which is also the order of `mean` and `std`."""
     mean: tuple[FiniteFloat, ...]
     std: tuple[Positive, ...]
+    alpha: Alpha = "white"
+    """What shows behind transparent parts. `drop` shows the colours stored there, as Pillow's `convert` does."""
+    border: tuple[Level, ...] | None = None
+    """An RGB colour. With one, the image fits inside `resize` and does not cover it, and the rest has this colour."""
 
     @model_validator(mode="after")
     def _same_length(self) -> Self:
@@ -102,14 +108,19 @@ class Preprocessing(Spec):
         new_height, new_width = self.resize
         if self.keep_ratio:
             to_size = int if self.size_rounding == "floor" else round
-            if new_height * width >= new_width * height:
-                new_width = to_size(new_height * width / height)
+            is_wider = new_height * width >= new_width * height
+            if is_wider == (self.border is None):
+                new_width = max(1, to_size(new_height * width / height))
             else:
-                new_height = to_size(new_width * height / width)
-        to_offset = int if self.offset_rounding == "floor" else round
+                new_height = max(1, to_size(new_width * height / width))
         spare_rows, spare_columns = new_height - spec.height, new_width - spec.width
         down, across = (place, 0.5) if spare_rows > spare_columns else (0.5, place)
-        return Window(new_height, new_width, to_offset(spare_rows * down), to_offset(spare_columns * across))
+        return Window(new_height, new_width, self._offset(spare_rows, down), self._offset(spare_columns, across))
+
+    def _offset(self, spare: int, place: float) -> int:
+        if spare < 0:
+            return -(-spare // 2)  # the odd pixel of a border goes to its far side
+        return int(spare * place) if self.offset_rounding == "floor" else round(spare * place)
 
     def normalise(self, pixels: Pixels) -> NDArray[np.float32]:
         """RGB uint8 pixels as the float batch that the bare network takes, with the channels second."""

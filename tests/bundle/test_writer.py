@@ -15,8 +15,8 @@ def contents(folder):
 @pytest.mark.parametrize("failure", [RuntimeError, KeyboardInterrupt])
 def test_a_failed_export_leaves_the_old_bundle_and_nothing_else(own_bundle, failure):
     def fail():
-        with staged(own_bundle) as folder:
-            (folder / "float.onnx").write_text("half")
+        with staged(own_bundle) as new:
+            (new.folder / "float.onnx").write_text("half")
             raise failure
 
     before = contents(own_bundle.parent)
@@ -29,7 +29,7 @@ def test_a_killed_export_leaves_the_old_bundle_and_the_next_one_clears_up(own_bu
     before = contents(own_bundle)
     script = (
         "import os, pathlib, sys; from deploykit.bundle.writer import staged\n"
-        "with staged(pathlib.Path(sys.argv[1])) as folder: (folder / 'a').touch(); os.kill(os.getpid(), 9)"
+        "with staged(pathlib.Path(sys.argv[1])) as new: (new.folder / 'a').touch(); os.kill(os.getpid(), 9)"
     )
     assert run_python("-c", script, own_bundle).returncode == -signal.SIGKILL
     assert contents(own_bundle) == before
@@ -45,8 +45,8 @@ def test_replacing_a_bundle_keeps_the_users_own_files(own_bundle, monkeypatch, c
         monkeypatch.setattr(writer, "_exchange", lambda *_: False)
     (own_bundle / "notes").mkdir()
     (own_bundle / "notes/a.txt").write_text("mine")
-    with staged(own_bundle) as folder:
-        (folder / "float.onnx").write_text("new")
+    with staged(own_bundle) as new:
+        (new.folder / "float.onnx").write_text("new")
     assert contents(own_bundle.parent) == {"bundle/float.onnx": b"new", "bundle/notes/a.txt": b"mine"}
 
 

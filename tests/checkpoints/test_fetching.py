@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from deploykit import ModelError, UsageError
-from deploykit.checkpoints import fetching
+from deploykit.checkpoints import downloading
 from deploykit.checkpoints.reading import read_checkpoint
 
 
@@ -65,7 +65,7 @@ class Handler(BaseHTTPRequestHandler):
 def server(tmp_path, monkeypatch):
     monkeypatch.setenv("DEPLOYKIT_CACHE", str(tmp_path / "cache"))
     monkeypatch.setenv("NO_PROXY", "127.0.0.1")
-    monkeypatch.setattr(fetching, "RETRY_DELAYS_SECONDS", (0, 0, 0))
+    monkeypatch.setattr(downloading, "RETRY_DELAYS_SECONDS", (0, 0, 0))
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as running:
         running.body, running.script, running.requests = ONE, [], 0
         running.url = f"http://127.0.0.1:{running.server_port}/a.pth"

@@ -7,7 +7,7 @@ import pytest
 
 from deploykit import GateError, Predictor
 from deploykit.bundle.manifest import Thresholds
-from deploykit.checks.gate import agreement_gate, kept_gate
+from deploykit.checks.intervals import agreement_gate, kept_gate
 from deploykit.runtimes import self_check
 from deploykit.runtimes.openvino import OpenVinoRuntime
 
@@ -19,14 +19,17 @@ def pairs(both, gained, lost):
 @pytest.mark.parametrize(
     ("counts", "verdict"),
     [
-        ((400, 3, 5), "pass"),
+        ((4000, 30, 35), "pass"),
+        ((400, 3, 5), "warn"),
+        ((48, 0, 0), "warn"),
+        ((1, 0, 0), "warn"),
         ((400, 3, 9), "warn"),
         ((8000, 60, 180), "fail"),
         ((40, 0, 1), "warn"),
         ((40, 0, 6), "fail"),
     ],
 )
-def test_a_shortfall_fails_only_when_the_interval_shows_it(counts, verdict):
+def test_the_gate_passes_or_fails_only_when_the_interval_shows_it(counts, verdict):
     assert kept_gate(*pairs(*counts), Thresholds()).verdict == verdict
 
 

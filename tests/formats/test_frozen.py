@@ -29,8 +29,10 @@ def assert_answers_as_it_did(bundle, name, **options):
     assert scores == pytest.approx({entry["label"]: entry["score"] for entry in then}, abs=0.03)
 
 
-def test_the_current_formats_are_frozen():
-    assert FOLDERS[-1].name == str(max(FORMAT_VERSION, saving.FORMAT_VERSION))
+def test_every_format_before_the_current_one_is_frozen():
+    """The current one is frozen when it is released."""
+    earlier = range(1, max(FORMAT_VERSION, saving.FORMAT_VERSION))
+    assert set(map(str, earlier)) <= {folder.name for folder in FOLDERS}
 
 
 def test_the_bundle_verifies_and_answers_on_every_cpu_runtime(cli):

@@ -1,27 +1,58 @@
 """A results file with one line for each input, in order, that a killed job can go on with."""
 
 import json
+import logging
 import os
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, Literal
 
 from filelock import FileLock, Timeout
 
 from deploykit.atomic import write_atomically
-from deploykit.errors import DeploykitError, UsageError
+from deploykit.errors import DeploykitError, UsageError, writing
+from deploykit.spec import Spec
+
+log = logging.getLogger(__name__)
 
 _SECONDS_BETWEEN_SYNCS = 5
 
 
+class Job(Spec):
+    """What decides the results beside the inputs. Stored data: it lies beside them, as `OUTPUT.job`."""
+
+    format_version: Literal[1] = 1
+    manifest_sha256: str
+    precision: str
+    """`auto` until an engine has answered. In the records of deploykit 0.1 it stays so."""
+    topk: int
+
+    def joined(self, later: "Job", path: Path) -> "Job":
+        """This job as `later` goes on with it. Raises UsageError if their results would differ."""
+        if (self.manifest_sha256, self.topk) != (later.manifest_sha256, later.topk):
+            raise UsageError(f"{path} was begun with another bundle, --precision or --topk; resume with the same.")
+        if "auto" not in (self.precision, later.precision) and self.precision != later.precision:
+            raise UsageError(
+                f"{path} was begun in {self.precision}, and here {later.precision} would answer; "
+                f"resume with --precision {self.precision} on a host that has it, or choose another --output."
+            )
+        return later if self.precision == "auto" else self
+
+
 class Journal:
-    def __init__(self, file: BinaryIO, names: Sequence[str]) -> None:
-        self._file, self._names, self._synced = file, names, time.monotonic()
+    def __init__(self, path: Path, file: BinaryIO, names: Sequence[str], job: Job) -> None:
+        self._path, self._file, self._names, self._job = path, file, names, job
+        self._synced = time.monotonic()
         self.done = self.failed = 0
 
-    def catch_up(self, path: Path) -> None:
+    def record_precision(self, precision: str) -> None:
+        """Call it before an engine's first result. `auto` is not the same precision on every host."""
+        self._job = self._job.joined(self._job.model_copy(update={"precision": precision}), self._path)
+        write_atomically(_record_of(self._path), self._job.model_dump_json().encode())
+
+    def catch_up(self) -> None:
         """Counts the whole lines, and drops a last one that a kill cut short."""
         self._file.seek(0)
         end = 0
@@ -30,9 +61,9 @@ class Journal:
                 break
             try:
                 self._count(json.loads(line))
-            except (ValueError, LookupError, TypeError):
+            except (ValueError, LookupError, TypeError, RecursionError):
                 raise UsageError(
-                    f"Line {self.done + 1} of {path} is not the result of that input; "
+                    f"Line {self.done + 1} of {self._path} is not the result of that input; "
                     "resume with the same inputs, or choose another --output."
                 ) from None
             end += len(line)
@@ -57,29 +88,36 @@ class Journal:
 
 
 @contextmanager
-def open_journal(path: Path, names: Sequence[str], job: Mapping[str, object], resume: bool) -> Iterator[Journal]:
-    """`job` is what else decides the results. It lies beside them until they are complete, and must not change."""
-    record, lock = Path(f"{path}.job"), Path(f"{path}.lock")
+def open_journal(path: Path, names: Sequence[str], job: Job, resume: bool) -> Iterator[Journal]:
     path.parent.mkdir(parents=True, exist_ok=True)
     try:
-        held = FileLock(lock).acquire(timeout=0)
+        held = FileLock(f"{path}.lock").acquire(timeout=0)
     except Timeout:
         raise UsageError(f"Another job is writing {path}; wait for it, or choose another --output.") from None
-    with held:
-        try:
-            started = path.exists() and path.stat().st_size > 0
-            if started and not resume:
+    with held, writing(path, "go on with --resume"):
+        if path.exists() and path.stat().st_size > 0:
+            if not resume:
                 raise UsageError(f"{path} exists and is left alone; go on with --resume, or choose another --output.")
-            wanted = json.dumps({"format_version": 1, **job}).encode()
-            if started and record.exists() and record.read_bytes() != wanted:
-                raise UsageError(f"{path} was begun with another bundle, --precision or --topk; resume with the same.")
-            with path.open("a+b") as file:
-                journal = Journal(file, names)
-                journal.catch_up(path)
-                write_atomically(record, wanted)
-                yield journal
-            if journal.done != len(names):
-                raise DeploykitError(f"The job ended after {journal.done} of {len(names)} inputs; go on with --resume.")
-            record.unlink()
-        finally:
-            lock.unlink(missing_ok=True)
+            job = _resumed(path, job)
+        with path.open("a+b") as file:
+            journal = Journal(path, file, names, job)
+            journal.catch_up()
+            yield journal
+        if journal.done != len(names):
+            raise DeploykitError(f"The job ended after {journal.done} of {len(names)} inputs; go on with --resume.")
+
+
+def _record_of(path: Path) -> Path:
+    return Path(f"{path}.job")
+
+
+def _resumed(path: Path, job: Job) -> Job:
+    record = _record_of(path)
+    if not record.exists():
+        log.warning("%s is missing, so nothing shows that %s was begun with this bundle.", record, path)
+        return job
+    try:
+        begun = Job.model_validate_json(record.read_bytes())
+    except ValueError:
+        raise UsageError(f"{record} is damaged, or of a newer deploykit; remove it to resume unchecked.") from None
+    return begun.joined(job, path)

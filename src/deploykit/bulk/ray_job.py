@@ -4,7 +4,7 @@ import json
 import logging
 import os
 import tempfile
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,7 @@ from deploykit.predictor import Predictor
 
 log = logging.getLogger(__name__)
 
+_INSTALL = 'pip install "ray[data]"'
 _LEAST_IN_A_BLOCK = 32
 _MOST_BLOCKS = 20_000
 _RETRIES = 5  # a file that kills every worker must not do so for ever
@@ -40,13 +41,21 @@ class _Actor:
         outcomes = own.predict_many([os.path.join(task["folder"], name) for name in task["names"]], self._topk)  # noqa: PTH118
         lines = [outcome.to_dict() | {"input": name} for name, outcome in zip(task["names"], outcomes, strict=True)]
         engine = f"{own.model} in {own.precision} on {own.runtime} ({own.device}), {own.frontend} front end"
-        return {"lines": [json.dumps(lines)], "engine": [engine]}
+        return {"lines": [json.dumps(lines)], "engine": [engine], "precision": [own.precision]}
 
 
 def predict_on_ray(
-    bundle: Bundle, names: Sequence[str], address: str, options: Mapping[str, str], topk: int
+    bundle: Bundle,
+    names: Sequence[str],
+    address: str,
+    options: Mapping[str, str],
+    topk: int,
+    on_precision: Callable[[str], None],
 ) -> Generator[dict[str, object], None, None]:
-    """The lines of `predict`, in order. The workers must see the inputs at the same paths."""
+    """The lines of `predict`, in order. The workers must see the inputs at the same paths.
+
+    `on_precision` is told each precision that a worker answers in, before its lines come.
+    """
     ray = _connect(address)
     try:
         resources = ray.cluster_resources()
@@ -80,6 +89,7 @@ def predict_on_ray(
         for row in results.iter_rows():
             if row["engine"] not in engines:
                 engines.add(row["engine"])
+                on_precision(row["precision"])
                 log.info("%s, from %s", row["engine"], bundle.folder)
             yield from json.loads(row["lines"])
     except ray.exceptions.RayError as error:
@@ -98,8 +108,8 @@ def _connect(address: str) -> Any:
         os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # despite its name, this keeps Linux on loopback too
         local = {"include_dashboard": False, "num_cpus": cores(), "_node_ip_address": "127.0.0.1"}
     with explaining(f"Ray cannot be used at {address}"):
-        ray = import_library("ray", 'pip install ".[ray]"')
-        import_library("ray.data", 'pip install ".[ray]"')
+        ray = import_library("ray", _INSTALL)
+        import_library("ray.data", _INSTALL)
         ray.init(address, logging_level=logging.ERROR, log_to_driver=False, **local)
     logging.getLogger("ray.data").setLevel(logging.CRITICAL)
     return ray

@@ -8,7 +8,8 @@ from deploykit.errors import some
 from deploykit.spec import Classes, InputSpec, Precision, Preprocessing, Quant, Sampling, Score, Spec, Target
 
 FORMAT: Final = "deploykit-bundle"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""Format 2 only adds fields, and their defaults are what format 1 meant."""
 MANIFEST_FILE = "manifest.json"
 PROBES_FILE = "probes.npz"
 TABLE_FILE = "calibration.json"
@@ -16,6 +17,7 @@ REPORT_FILE = "report.html"
 
 GraphName = Literal["float", "cpu", "gpu", "torchscript", "program"]
 Verdict = Literal["pass", "warn", "fail", "skipped"]
+Outcome = Literal["passed", "undecided", "failed", "not measured"]
 StageKind = Literal["front end", "float engine", "simulation", "int8 engine"]
 """In the order that an input passes through them."""
 FileName = Annotated[str, Field(pattern=r"^\w[\w.-]*$")]
@@ -103,10 +105,16 @@ class Gate(Spec):
     value: float
     interval: tuple[float, float]
     wanted: float
+    inputs_to_decide: int | None = None
+    """If it is undecided: about how many inputs that fall as these did would decide it, unless that is millions."""
 
     @property
     def verdict(self) -> Verdict:
-        return "pass" if self.value >= self.wanted else "fail" if self.interval[1] < self.wanted else "warn"
+        """`warn` means undecided: what is wanted lies inside the interval."""
+        low, high = self.interval
+        if low >= self.wanted:
+            return "pass"
+        return "fail" if high < self.wanted else "warn"
 
     def __str__(self) -> str:
         what = "keeps {:.1%} of float top-1" if self.measure == "top-1 kept" else "gives float's class on {:.1%}"
@@ -130,6 +138,26 @@ class Accuracy(Spec):
     simulated_top1: float | None = None
     overlap: int = 0
     """How many of the inputs were also there to be fitted on."""
+    graph: GraphName | None = None
+    device: str | None = None
+    """Format 1 recorded neither the graph nor the device."""
+    float_near_chance: bool = False
+
+    @property
+    def verdict(self) -> Verdict:
+        """The gate's, where the gate means something. Float has no loss to measure, and chance has none to show."""
+        verdict = "pass" if self.precision == "float32" else self.gate.verdict
+        return "warn" if verdict == "pass" and self.float_near_chance else verdict
+
+    @property
+    def doubt(self) -> str:
+        """Why the verdict is undecided, as a clause."""
+        if self.float_near_chance:
+            return "the float model itself scores near chance; check the class order, the preprocessing and the weights"
+        too_few = f"{self.count} inputs are too few to tell" if self.count > 1 else "one input cannot tell"
+        if self.gate.inputs_to_decide:
+            return f"{too_few}; a --val of about {self.gate.inputs_to_decide:,} would decide"
+        return f"{too_few}, so near to what is wanted; measure with a far larger --val"
 
     def __str__(self) -> str:
         parts = [] if self.top1 is None else [f"top-1 {self.top1:.2%}, top-5 {self.top5:.2%}"]
@@ -137,8 +165,10 @@ class Accuracy(Spec):
             parts += [] if self.top1 is None else [f"float has {self.float_top1:.2%} and {self.float_top5:.2%}"]
             parts += [] if self.simulated_top1 is None else [f"the simulation has {self.simulated_top1:.2%}"]
             parts.append(f"the engine {self.gate}")
+        graph = f"{self.graph} graph in " if self.graph else ""
         unread = f", {self.failed} of them unreadable" if self.failed else ""
-        return f"{'; '.join(parts) or 'no labels'} ({self.count} inputs{unread}, {self.precision} on {self.runtime})"
+        engine = f"{graph}{self.precision} on {self.runtime}"
+        return f"{'; '.join(parts) or 'no labels'} ({self.count} inputs{unread}, {engine})"
 
 
 class Speed(Spec):
@@ -179,6 +209,14 @@ class Manifest(Spec):
     accuracy: Accuracy | None = None
     speed: Speed | None = None
     classes: Classes
+
+    def outcome_of(self, accuracy: Accuracy | None) -> Outcome:
+        """The verdict on this bundle's accuracy, in a word."""
+        # deploykit 0.1 could measure a quantized bundle with its float graph, which shows nothing.
+        if accuracy is None or (accuracy.precision == "float32" and self.quantization.method != "none"):
+            return "not measured"
+        outcomes: dict[Verdict, Outcome] = {"pass": "passed", "warn": "undecided", "fail": "failed"}
+        return outcomes[accuracy.verdict]
 
     def sha256_of(self, graph: GraphName) -> str:
         return self.files[self.graphs[graph].file].sha256

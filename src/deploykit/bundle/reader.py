@@ -34,7 +34,7 @@ def read_raw_manifest(folder: Path) -> dict[str, Any]:
         raise BundleError(f"{folder} is not a bundle: a bundle is a folder that holds {MANIFEST_FILE}.")
     try:
         raw = json.loads((folder / MANIFEST_FILE).read_bytes())
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise _damaged(folder, f"{MANIFEST_FILE} is not JSON ({first_line(error)})") from error
     if not isinstance(raw, dict) or raw.get("format") != FORMAT:
         raise BundleError(f"{folder} is not a bundle: its {MANIFEST_FILE} was not written by deploykit.")

@@ -7,13 +7,14 @@ import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
 from deploykit.bundle.manifest import MANIFEST_FILE, Manifest
 from deploykit.bundle.reader import Bundle, read_raw_manifest
-from deploykit.errors import BundleError, UsageError
+from deploykit.errors import BundleError, UsageError, writing
 
 _AT_FDCWD = -100
 _RENAME_EXCHANGE = 2
@@ -24,59 +25,108 @@ def write_manifest(folder: Path, manifest: Manifest) -> Bundle:
     return Bundle(folder, manifest)
 
 
+@dataclass(frozen=True)
+class Staging:
+    folder: Path
+    """Empty at first, and the new bundle in the end."""
+    failed_report: Path
+    """Where the report of a failed export can be kept."""
+
+
 @contextmanager
-def staged(destination: Path) -> Iterator[Path]:
-    """Yields an empty folder, which becomes `destination` if the block ends without an error."""
+def staged(destination: Path) -> Iterator[Staging]:
+    """Its folder becomes `destination` if the block ends without an error."""
     destination = destination.resolve()
-    _foreign_entries(destination)  # refuse before the work, not only after it
-    prefix = f".{destination.name}.partial-"
     try:
         destination.parent.mkdir(parents=True, exist_ok=True)
-        _remove_abandoned(destination, prefix)
-        workspace = Path(tempfile.mkdtemp(prefix=prefix, dir=destination.parent))
+        _remove_abandoned(destination)
+        _users_entries(destination)  # refuse before the work, not only after it
+        workspace = _make_workspace(destination)
     except OSError as error:
         raise UsageError(f"Cannot write a bundle at {destination}: {error.strerror}; choose another -o.") from error
     try:
-        with FileLock(workspace / "lock"):
+        with writing(destination), FileLock(workspace / "lock"):
             new = workspace / "new"
             new.mkdir()
-            yield new
+            yield Staging(new, workspace.with_name(_failed_report_name(destination)))
             _commit(new, destination)
     finally:
         _discard(workspace, destination)
 
 
-def _foreign_entries(destination: Path) -> list[Path]:
+def _workspace_prefix(destination: Path) -> str:
+    return f".{destination.name}.partial-"
+
+
+def _failed_report_name(destination: Path) -> str:
+    return f"{destination.name}.failed.html"
+
+
+def _make_workspace(destination: Path) -> Path:
+    """Beside the destination if a folder can move from there into it, which it cannot into a mount point."""
+    prefix = _workspace_prefix(destination)
+    if not destination.exists() or not os.access(destination, os.W_OK):
+        return Path(tempfile.mkdtemp(prefix=prefix, dir=destination.parent))
+    inside = Path(tempfile.mkdtemp(prefix=prefix, dir=destination))
+    try:
+        return inside.rename(destination.with_name(inside.name))
+    except OSError:
+        return inside
+
+
+def _users_entries(destination: Path) -> list[Path]:
     """What the user has put into the bundle that is being replaced. Raises if it is not a bundle."""
     if Path.cwd().is_relative_to(destination):
         raise UsageError(f"{destination} holds the current folder and cannot be replaced; choose another -o.")
-    if not destination.exists() or (destination.is_dir() and not any(destination.iterdir())):
+    if not destination.exists():
+        return []
+    prefix, expected = _workspace_prefix(destination), ("lost+found", _failed_report_name(destination))
+    if destination.is_dir() and all(name in expected or name.startswith(prefix) for name in os.listdir(destination)):  # noqa: PTH208
         return []
     try:
-        ours = {MANIFEST_FILE, *read_raw_manifest(destination).get("files", ())}
+        return _foreign_entries(destination)
     except BundleError as error:
         raise UsageError(
             f"{destination} exists and is not a bundle, so it is left alone; choose another -o or remove it."
         ) from error
-    return [entry for entry in destination.iterdir() if entry.name not in ours]
+
+
+def _own_names(bundle: Path) -> set[str]:
+    return {MANIFEST_FILE, *read_raw_manifest(bundle).get("files", ())}
+
+
+def _foreign_entries(bundle: Path) -> list[Path]:
+    own = _own_names(bundle)
+    return [entry for entry in bundle.iterdir() if entry.name not in own]
 
 
 def _commit(new: Path, destination: Path) -> None:
     for file in new.iterdir():
         with file.open("rb+") as handle:
             os.fsync(handle.fileno())
-    for entry in _foreign_entries(destination):
+    for entry in _users_entries(destination):
         if (new / entry.name).exists():
             raise UsageError(f"{entry} is not the old bundle's and the new bundle needs its name; move it away.")
-        if entry.is_dir() and not entry.is_symlink():
-            shutil.copytree(entry, new / entry.name, symlinks=True)
-        else:
-            shutil.copy2(entry, new / entry.name, follow_symlinks=False)
-    if not destination.exists():
+    if new.is_relative_to(destination):
+        _replace_files(new, destination)
+    elif not destination.exists():
         new.rename(destination)
-    elif not _exchange(new, destination):
-        destination.rename(new.with_name("old"))
-        new.rename(destination)
+    else:
+        whole = new.rename(new.with_name("swapped"))  # under this name lies a whole bundle, the new or the old
+        if not _exchange(whole, destination):
+            destination.rename(new.with_name("old"))
+            whole.rename(destination)
+
+
+def _replace_files(new: Path, destination: Path) -> None:
+    """For a folder that cannot be swapped. The manifest goes first, so that a kill leaves what export will replace."""
+    if (destination / MANIFEST_FILE).exists():
+        own = _own_names(destination)
+        for entry in destination.iterdir():
+            if entry.name in own and not (new / entry.name).exists():
+                entry.unlink()
+    for file in sorted(new.iterdir(), key=lambda file: file.name != MANIFEST_FILE):
+        file.replace(destination / file.name)
 
 
 def _exchange(first: Path, second: Path) -> bool:
@@ -86,13 +136,21 @@ def _exchange(first: Path, second: Path) -> bool:
 
 
 def _discard(workspace: Path, destination: Path) -> None:
+    """The user's own files are moved on, never copied, so that a job which has one open goes on writing to it."""
     if (workspace / "old").exists() and not destination.exists():  # stopped between the two renames
         (workspace / "old").rename(destination)
+    for replaced in (workspace / "old", workspace / "swapped"):
+        with suppress(BundleError):  # it is not there, or was empty
+            for entry in _foreign_entries(replaced):
+                entry.replace(destination / entry.name)
     shutil.rmtree(workspace, ignore_errors=True)
 
 
-def _remove_abandoned(destination: Path, prefix: str) -> None:
+def _remove_abandoned(destination: Path) -> None:
     """Clears what a killed export left. A running export holds the lock of its workspace."""
-    for lock in destination.parent.glob(f"{glob.escape(prefix)}*/lock"):
-        with suppress(Timeout), FileLock(lock, timeout=0):
+    pattern = f"{glob.escape(_workspace_prefix(destination))}*/lock"
+    for lock in [*destination.parent.glob(pattern), *destination.glob(pattern)]:
+        with suppress(Timeout):
+            with FileLock(lock, timeout=0):
+                pass  # released first, because Windows cannot remove a file that is held
             _discard(lock.parent, destination)

@@ -1,6 +1,10 @@
-"""Takes one checkpoint out of a tar or zip. A member's name is never used as a path, so none can escape."""
+"""Takes one checkpoint out of a tar, a zip or a compressed file. No member's name is ever used as a path."""
 
+import bz2
+import gzip
 import hashlib
+import lzma
+import os
 import posixpath
 import shutil
 import tarfile
@@ -10,33 +14,62 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 from filelock import FileLock
 
 from deploykit.bundle.reader import sha256_of
-from deploykit.errors import ModelError, UsageError, did_you_mean, first_line, some
+from deploykit.errors import ModelError, UsageError, did_you_mean, first_line, some, writing
 from deploykit.locations import cache_dir
 
 SUFFIXES = (".pt", ".pth", ".th", ".bin", ".ckpt", ".pth.tar", ".safetensors")
-_COMPRESSED = (b"\x1f\x8b", b"BZh", b"\xfd7zXZ")
-_DAMAGE = (tarfile.TarError, zipfile.BadZipFile, zlib.error, EOFError)
+_DECOMPRESSORS: dict[bytes, Callable[[Path], Any]] = {b"\x1f\x8b": gzip.open, b"BZh": bz2.open, b"\xfd7zXZ": lzma.open}
+_DAMAGE = (tarfile.TarError, zipfile.BadZipFile, gzip.BadGzipFile, zlib.error, lzma.LZMAError, EOFError)
+_OLD_TORCH_MEMBERS = {"sys_info", "pickle", "tensors", "storages"}
 
 
 def is_archive(path: Path) -> bool:
-    """By content: a `.pth.tar` is seldom a tar, and what `torch.save` writes is itself a zip."""
-    with path.open("rb") as file:
-        header = file.read(512)
-    if header.startswith(b"PK") and zipfile.is_zipfile(path):
+    """By content: a `.pth.tar` is seldom a tar, and what `torch.save` writes is itself a zip, or was a tar."""
+    if _header(path).startswith(b"PK") and zipfile.is_zipfile(path):
         with zipfile.ZipFile(path) as archive:
             return not any(posixpath.basename(name) == "data.pkl" for name in archive.namelist())
-    is_tar = header[257:262] == b"ustar" and not header.startswith((b"././@PaxHeader\0sys_info", b"sys_info\0"))
-    return is_tar or (header.startswith(_COMPRESSED) and header[8:9] != b"{")  # or it is a safetensors length
+    try:
+        with tarfile.open(path) as tar:
+            first = tar.next()
+    except (*_DAMAGE, OSError):
+        return False
+    return first is not None and first.name not in _OLD_TORCH_MEMBERS
+
+
+def is_compressed(path: Path) -> bool:
+    header = _header(path)
+    return header.startswith(tuple(_DECOMPRESSORS)) and header[8:9] != b"{"  # or it is a safetensors length
+
+
+def decompressed(path: Path, name: str) -> Path:
+    decompress = next(function for magic, function in _DECOMPRESSORS.items() if _header(path).startswith(magic))
+    return _extracted(path, "decompressed", name, lambda _: decompress(path))
 
 
 def unpacked(path: Path, member: str | None, name: str) -> Path:
     """Without `member`, the archive's only checkpoint."""
-    destination = cache_dir() / "downloads" / hashlib.sha256(f"{sha256_of(path)} {member}".encode()).hexdigest()[:32]
+
+    def open_member(stack: ExitStack) -> IO[bytes] | None:
+        members = _members(path, stack)
+        return members[_chosen(list(members), member, name)]()
+
+    return _extracted(path, member, name, open_member)
+
+
+def _header(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return file.read(16)
+
+
+def _extracted(path: Path, part: str | None, name: str, open_part: Callable[[ExitStack], IO[bytes] | None]) -> Path:
+    """Copies a part of a file into the cache, once."""
+    key = hashlib.sha256(os.fsencode(f"{sha256_of(path)} {part}")).hexdigest()[:32]
+    destination = cache_dir() / "downloads" / key
     destination.parent.mkdir(parents=True, exist_ok=True)
     unfinished = destination.with_suffix(".partial")
     with FileLock(destination.with_suffix(".lock")), ExitStack() as stack:
@@ -44,13 +77,12 @@ def unpacked(path: Path, member: str | None, name: str) -> Path:
             return destination
         stack.callback(unfinished.unlink, missing_ok=True)
         try:
-            members = _members(path, stack)
-            source = members[_chosen(list(members), member, name)]()
+            source = open_part(stack)
             assert source is not None
-            with source, unfinished.open("wb") as file:
+            with source, writing(destination.parent), unfinished.open("wb") as file:
                 shutil.copyfileobj(source, file)
         except _DAMAGE as error:
-            raise ModelError(f"{name} is not a whole tar or zip archive ({first_line(error)}).") from error
+            raise ModelError(f"{name} is not a whole archive or compressed file ({first_line(error)}).") from error
         return unfinished.replace(destination)
 
 

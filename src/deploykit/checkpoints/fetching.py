@@ -6,28 +6,23 @@ for a file inside a tar or zip.
 
 import hashlib
 import logging
+import posixpath
 import re
-import time
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
-from urllib.parse import unquote, urlsplit
+from typing import Self
+from urllib.parse import quote, unquote, urlsplit
 
-import pooch
-import requests
 from filelock import FileLock
 
-from deploykit.checkpoints.archives import is_archive, unpacked
+from deploykit.checkpoints.archives import decompressed, is_archive, is_compressed, unpacked
+from deploykit.checkpoints.downloading import download
 from deploykit.errors import ModelError, UsageError
 from deploykit.locations import cache_dir
-from deploykit.progress import meter
+from deploykit.textfiles import as_text
 
 log = logging.getLogger(__name__)
 
-RETRY_DELAYS_SECONDS: tuple[float, ...] = (1, 2, 4)
-_TIMEOUT_SECONDS = 30
-_CHUNK_BYTES = 2**20
 _HASH_LENGTHS = {"sha256": 64, "md5": 32}
 
 
@@ -59,7 +54,16 @@ class Address:
         """Fit for a log or a manifest: without the password or the signed query of a URL, or a file's folder."""
         parts = urlsplit(self.location) if self.is_url else None
         name = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}" if parts else Path(self.location).name
-        return f"{name}#member={self.member}" if self.member else name
+        return as_text(f"{name}#member={self.member}" if self.member else name)
+
+    def beside(self, name: str) -> "Address":
+        """The file of this name in the same folder."""
+        if self.is_url and not self.member:
+            parts = urlsplit(self.location)
+            return Address(parts._replace(path=posixpath.join(posixpath.dirname(parts.path), quote(name))).geturl(), {})
+        if self.member:
+            return Address(self.location, self.hashes, posixpath.join(posixpath.dirname(self.member), name))
+        return Address(str(Path(self.location).with_name(name)), {})
 
     @property
     def cached(self) -> Path:
@@ -72,10 +76,14 @@ def fetch(address: Address) -> Path:
         path = _download(address)
     else:
         path = Path(address.location).expanduser()
+        if path.is_dir():
+            raise UsageError(f"{path} is a folder; give the weights' file in it, or the index.json of its shards.")
         if not path.is_file():
             raise UsageError(f"There is no checkpoint file {path}.")
         if wrong := _wrong_hash(path, address):
             raise ModelError(f"The checkpoint {path} {wrong}.")
+    if is_compressed(path) and not is_archive(path):
+        path = decompressed(path, str(address))
     return unpacked(path, address.member, str(address)) if address.member or is_archive(path) else path
 
 
@@ -87,7 +95,9 @@ def forget(address: Address) -> None:
 
 def _wrong_hash(path: Path, address: Address) -> str | None:
     for name, expected in address.hashes.items():
-        if (actual := pooch.file_hash(str(path), name)) != expected:
+        with path.open("rb") as file:
+            actual = hashlib.file_digest(file, name).hexdigest()
+        if actual != expected:
             return f"has the {name} {actual}, not {expected}"
     return None
 
@@ -103,45 +113,22 @@ def _download(address: Address) -> Path:
             return path
         log.info("Downloading %s.", address)
         try:
-            _download_with_retries(address, partial)
-            if wrong := _wrong_hash(partial, address):
-                raise ModelError(f"The download of {address} {wrong}; check the address and the hash.")
+            download(address.location, partial, str(address))
+            _check_download(partial, address)
             partial.replace(path)
         finally:
             partial.unlink(missing_ok=True)
     return path
 
 
-def _download_with_retries(address: Address, destination: Path) -> None:
-    for attempt, delay in enumerate((*RETRY_DELAYS_SECONDS, None), 1):
-        try:
-            with meter("Downloading, MB", None) as advance:
-                bar = _Bar(advance)
-                download = pooch.HTTPDownloader(bar, _CHUNK_BYTES, timeout=_TIMEOUT_SECONDS)
-                download(address.location, str(destination), None)
+def _check_download(path: Path, address: Address) -> None:
+    """A server may compress what it sends, and then the hash is that of the content."""
+    wrong = _wrong_hash(path, address)
+    if wrong and is_compressed(path):
+        content = decompressed(path, str(address))
+        if not _wrong_hash(content, address):
+            content.replace(path)
             return
-        except requests.RequestException as error:
-            # The library's own message would repeat the URL, with its credentials.
-            status = None if error.response is None else error.response.status_code
-            cause = f"HTTP {status}" if status else type(error).__name__
-            if delay is None or (status and status < 500 and status not in (408, 429)):
-                raise ModelError(f"Cannot download {address}: {cause}, on attempt {attempt}.") from error
-            log.warning("The download failed (%s); trying again in %g s.", cause, delay)
-            time.sleep(delay)
-
-
-class _Bar:
-    """The part of tqdm's interface that pooch drives."""
-
-    def __init__(self, advance: Callable[..., Any]) -> None:
-        self.total = 0
-        self._advance = advance
-
-    def update(self, size: int) -> None:
-        self._advance(size // _CHUNK_BYTES, -(-self.total // _CHUNK_BYTES) or None)
-
-    def reset(self) -> None:
-        """pooch calls this at the end, and then reports the whole size once more."""
-        self._advance = lambda *_: None
-
-    close = reset
+        content.unlink()
+    if wrong:
+        raise ModelError(f"The download of {address} {wrong}; check the address and the hash.")

@@ -30,6 +30,7 @@ class Choice:
     prefix: str
     keys: list[str]
     """The checkpoint's keys that belong to this set of weights, whether the model has them or not."""
+    is_ema: bool
 
 
 def unwrapped(key: str) -> str:
@@ -42,8 +43,13 @@ def renamed(key: str, rules: Sequence[Rule]) -> str:
     return key
 
 
-def is_ema(prefix: str) -> bool:
-    return bool(_EMA_WORDS & _words(prefix))
+def _is_ema(prefix: str, checkpoint: Checkpoint) -> bool:
+    return bool(_EMA_WORDS & _words(prefix)) != _is_swapped(checkpoint)
+
+
+def _is_swapped(checkpoint: Checkpoint) -> bool:
+    """mmengine saves the EMA weights as `state_dict`, to be deployed, and the raw ones as `ema_state_dict`."""
+    return "ema_state_dict.steps" in checkpoint.tensors and "meta" in checkpoint.dicts.get("", ())
 
 
 def _words(prefix: str) -> set[str]:
@@ -64,7 +70,8 @@ def choose_weights(
             raise UsageError(f"{checkpoint.name} has this model's weights under {_listed(sets)}, not under {key!r}.")
     fitting = [prefix for prefix in fitting if "teacher" not in _words(prefix)] or fitting
     fitting = [prefix for prefix in fitting if "student" in _words(prefix)] or fitting
-    fitting = [prefix for prefix in fitting if is_ema(prefix) == ema] or fitting
+    wants_ema = ema or _is_swapped(checkpoint)  # by default, what the trainer itself would load
+    fitting = [prefix for prefix in fitting if _is_ema(prefix, checkpoint) == wants_ema] or fitting
     most = max(len(sets[prefix]) for prefix in fitting)
     chosen, *rivals = [prefix for prefix in fitting if len(sets[prefix]) >= 0.9 * most]
     if rivals := [prefix for prefix in rivals if not _same(checkpoint, sets[prefix], sets[chosen])]:
@@ -75,13 +82,13 @@ def choose_weights(
     others = [prefix for prefix in sets if prefix != chosen]
     if others or "teacher" in _words(chosen):
         also = f" It also holds {_listed(others)}; choose with --ema or --checkpoint-key." if others else ""
-        kind = "EMA" if is_ema(chosen) else "raw"
+        kind = "EMA" if _is_ema(chosen, checkpoint) else "raw"
         log.warning("Took the %s weights under %s of %s.%s", kind, _listed([chosen]), checkpoint.name, also)
 
     inner = tuple(prefix for prefix in others if prefix.startswith(chosen))
     holders = {checkpoint.containers[name] for name in sets[chosen].values()}
     own = [name for name in checkpoint.tensors if name.startswith(chosen) and checkpoint.containers[name] in holders]
-    return Choice(chosen, [name for name in own if not name.startswith(inner)])
+    return Choice(chosen, [name for name in own if not name.startswith(inner)], _is_ema(chosen, checkpoint))
 
 
 def _weight_sets(checkpoint: Checkpoint, wanted: set[str], rules: Sequence[Rule]) -> dict[str, dict[str, str]]:

@@ -25,6 +25,7 @@ from deploykit.predictor import Predictor
 from deploykit.runtimes.base import Runtime
 from deploykit.runtimes.registry import RUNTIMES, devices, load, open_runtime, runtime_named
 from deploykit.spec import Pixels
+from deploykit.streaming import AtRest
 
 log = logging.getLogger(__name__)
 
@@ -143,7 +144,7 @@ def _whole(bundle: Bundle, engine: Runtime, data: Dataset | None, frontend: str,
         predictor.predict(sources[0])
         start = time.perf_counter()
         inputs = takewhile(lambda _: time.perf_counter() < start + 2 * seconds, cycle(sources))
-        rate = sum(1 for _ in predictor.predict_many(inputs)) / (time.perf_counter() - start)
+        rate = sum(1 for _ in predictor.predict_many(AtRest(inputs))) / (time.perf_counter() - start)
     cold, peak = _cold_start(bundle, predictor, sources[0])
     what = f"{len(sources)} of {data.path}" if data else "synthetic photos"
     decode, resize, network = (1000 * np.mean(parts, axis=0)).tolist()

@@ -1,71 +1,67 @@
 """The stage table's rows for the simulations and the engines."""
 
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Collection, Iterator, Sequence
 
-from deploykit.bundle.manifest import Check, GraphName, Manifest
+from deploykit.bundle.manifest import Check
 from deploykit.bundle.parity import Stage, agreement, relative_error, replay
 from deploykit.bundle.probes import Probes
 from deploykit.bundle.reader import Bundle
+from deploykit.checks.pairings import Pairing, all_pairings, target_gpu_pairing
 from deploykit.errors import UnavailableError
 from deploykit.machine import CPU, Device
-from deploykit.runtimes.base import Runtime
-from deploykit.runtimes.registry import RUNTIMES, devices, load
+from deploykit.runtimes.registry import load
 from deploykit.runtimes.self_check import remember
 
 _LARGE_NOISE = 0.5
 
 
-class Pairing(NamedTuple):
-    graph: GraphName
-    runtime: type[Runtime]
-    device: Device
-
-    @property
-    def engine(self) -> str:
-        return self.runtime.name + ("" if self.device == CPU else f" ({self.device})")
-
-
-def pairings(manifest: Manifest, device: Device, with_torch: bool) -> list[Pairing]:
-    """Every graph with every runtime that takes it here: float first, so that the earliest fault is the first row."""
-    found = [
-        Pairing(graph, runtime, place)
-        for place in dict.fromkeys([CPU, *devices(device)])
-        for runtime in RUNTIMES.values()
-        for graph in runtime.graphs.get(place.kind, ())
-        if graph in manifest.graphs and (place.kind, manifest.graphs[graph].precision) not in runtime.lacks
-        if with_torch or not runtime.needs_torch
+def check_engines_of_export(bundle: Bundle, sets: Sequence[Probes], device: Device) -> list[Check]:
+    """On a GPU only the target's engine is built and may fail the export. `auto` passes over a spare that is wrong."""
+    target = target_gpu_pairing(bundle.manifest, device)
+    chosen = [
+        pairing
+        for pairing in all_pairings(bundle.manifest, device, with_torch=True)
+        if pairing == target or not pairing.runtime.builds_slowly
     ]
-    if "gpu" in manifest.graphs:  # so that it is checked where there is no GPU
-        found.append(Pairing("gpu", RUNTIMES["onnxruntime"], CPU))
-    return sorted(
-        found, key=lambda pairing: (manifest.graphs[pairing.graph].precision != "float32", pairing.graph == "gpu")
-    )
+    spares = [pairing for pairing in chosen if pairing.device != CPU and pairing != target]
+    return check_engines(bundle, chosen, sets, target=target, spares=spares)
 
 
 def check_engines(
-    bundle: Bundle, chosen: Sequence[Pairing], sets: Sequence[Probes], on_files: bool = False
-) -> Iterator[Check]:
-    """A runtime that is not installed is skipped. A graph that a CPU engine cannot load fails."""
-    for pairing in chosen:
-        graph, runtime, device = pairing
-        precision = bundle.manifest.graphs[graph].precision
-        stage = Stage.of_engine(graph, precision, pairing.engine, on_files)
-        try:
-            runtime.require(device)
-        except UnavailableError as error:
-            yield stage.judged("skipped", str(error))
-            continue
-        try:
-            engine = load(runtime, bundle, graph, device)
-        except UnavailableError as error:
-            # On a GPU it is more often the driver or the memory, and `auto` passes over such a runtime.
-            yield stage.judged("fail" if device == CPU else "skipped", str(error).rstrip("."))
-            continue
-        check = replay(sets, graph, precision, device, engine.run, stage)
-        if not on_files and (len(sets) == 1 or check.verdict == "pass"):
-            remember(bundle, engine, check)
-        yield check
+    bundle: Bundle,
+    chosen: Sequence[Pairing],
+    sets: Sequence[Probes],
+    on_files: bool = False,
+    target: Pairing | None = None,
+    spares: Collection[Pairing] = (),
+) -> list[Check]:
+    """A runtime that is not installed is skipped, and so is one that cannot load a graph, unless it is needed.
+
+    The `target` is needed, and for each graph some engine on the CPU. One of the `spares` that fails is a warning.
+    """
+    checks = {pairing: _check_engine(bundle, pairing, sets, on_files) for pairing in chosen}
+    run_on_a_cpu = {each.graph for each, check in checks.items() if each.device == CPU and check.verdict != "skipped"}
+    for pairing, check in checks.items():
+        is_needed = pairing == target or (pairing.device == CPU and pairing.graph not in run_on_a_cpu and not on_files)
+        if check.verdict == "skipped" and is_needed and pairing.is_installed:
+            checks[pairing] = check.model_copy(update={"verdict": "fail"})
+        elif check.verdict == "fail" and pairing in spares:
+            checks[pairing] = check.model_copy(update={"verdict": "warn"})
+    return list(checks.values())
+
+
+def _check_engine(bundle: Bundle, pairing: Pairing, sets: Sequence[Probes], on_files: bool) -> Check:
+    graph, runtime, device = pairing
+    precision = bundle.manifest.graphs[graph].precision
+    stage = Stage.of_engine(graph, precision, pairing.engine, on_files)
+    try:
+        engine = load(runtime, bundle, graph, device)
+    except UnavailableError as error:
+        return stage.judged("skipped", str(error).rstrip("."))
+    check = replay(sets, graph, precision, device, engine.run, stage)
+    if not on_files and (len(sets) == 1 or check.verdict == "pass"):
+        remember(bundle, engine, check)
+    return check
 
 
 def check_simulations(sets: Sequence[Probes]) -> Iterator[Check]:

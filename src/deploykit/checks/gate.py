@@ -1,18 +1,21 @@
-"""The accuracy gate: the compiled engine against the float graph, on the same files."""
+"""The accuracy gate: the graph that will ship, in its own precision, against the float graph on the same files."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import numpy as np
-
-from deploykit.bundle.manifest import Accuracy, Gate, Thresholds
+from deploykit.bundle.manifest import Accuracy
 from deploykit.bundle.reader import Bundle
-from deploykit.checks.evaluation import Ranking, rank, score
+from deploykit.checks.evaluation import Ranking, is_near_chance, rank, score, warn_of_doubtful_labels
+from deploykit.checks.intervals import agreement_gate, kept_gate
+from deploykit.checks.pairings import open_gated_engine, open_reference_engine
 from deploykit.datasets.dataset import Dataset
 from deploykit.errors import DeploykitError
-from deploykit.predictor import Predictor
-
-_DRAWS = 20_000
+from deploykit.limits import Limits
+from deploykit.machine import Device
+from deploykit.media.registry import open_frontend
+from deploykit.pipeline import Pipeline
+from deploykit.runtimes.base import Runtime
+from deploykit.workers import Workers
 
 
 @dataclass(frozen=True)
@@ -22,48 +25,49 @@ class Measured:
     float_rankings: Sequence[Ranking]
 
 
-def measure(bundle: Bundle, data: Dataset, device: str, float_rankings: Sequence[Ranking] | None = None) -> Measured:
-    """With the engine that `predict` would choose. `float_rankings` of an earlier call spare the float pass."""
-    with Predictor(bundle.folder, device=device) as predictor:
-        rankings = rank(predictor, data)
-    if predictor.precision == "float32":
-        float_rankings = rankings
-    elif float_rankings is None:
-        with Predictor(bundle.folder, device=device, precision="float32") as float_predictor:
-            float_rankings = rank(float_predictor, data)
+def measure(bundle: Bundle, data: Dataset, device: Device, float_rankings: Sequence[Ranking] | None = None) -> Measured:
+    """`float_rankings` of an earlier call spare the float pass."""
+    engine, labels, class_count = open_gated_engine(bundle, device), data.labels, len(bundle.manifest.classes.labels)
+    rankings = _rank(engine, data)
+    if float_rankings is None:
+        is_float = engine.precision == "float32"
+        float_rankings = rankings if is_float else _rank(open_reference_engine(bundle, engine.device), data)
+        if labels is not None:
+            warn_of_doubtful_labels("The float model", float_rankings, labels, class_count)
+
     # An input that only the engine fails on, by an output that is not finite, counts against it.
     same = [ours[:1] == theirs[:1] for ours, theirs in zip(rankings, float_rankings, strict=True) if theirs]
     if not same:
         raise DeploykitError(f"None of the {len(data)} inputs of {data.path} gave an answer.")
-    fields = {"count": len(data), "runtime": predictor.runtime, "precision": predictor.precision}
-    fields |= {"top1_agreement": sum(same) / len(same), "failed": len(data) - len(same)}
-    gate = agreement_gate(same, bundle.manifest.gate)
-    if (labels := data.labels) is not None:
+    accuracy = Accuracy(
+        count=len(data),
+        failed=len(data) - len(same),
+        graph=engine.graph,
+        runtime=engine.name,
+        device=str(engine.device),
+        precision=engine.precision,
+        top1_agreement=sum(same) / len(same),
+        gate=agreement_gate(same, bundle.manifest.gate),
+    )
+    if labels is not None:
         ours, theirs = score(rankings, labels), score(float_rankings, labels)
-        fields |= {"top1": ours.top1, "top5": ours.top5, "float_top1": theirs.top1, "float_top5": theirs.top5}
+        gate = accuracy.gate
         if theirs.top1:
-            right = [
-                [(label,) == own[:1] for own, label in zip(each, labels, strict=True)]
-                for each in (rankings, float_rankings)
-            ]
-            gate = kept_gate(right[0], right[1], bundle.manifest.gate)
-    return Measured(Accuracy.model_validate(fields | {"gate": gate}), rankings, float_rankings)
+            gate = kept_gate(_right(rankings, labels), _right(float_rankings, labels), bundle.manifest.gate)
+        with_labels = {"top1": ours.top1, "top5": ours.top5, "float_top1": theirs.top1, "float_top5": theirs.top5}
+        near_chance = is_near_chance(theirs.top1, class_count)
+        accuracy = accuracy.model_copy(update=with_labels | {"gate": gate, "float_near_chance": near_chance})
+    return Measured(accuracy, rankings, float_rankings)
 
 
-def kept_gate(right: Sequence[bool], float_right: Sequence[bool], wanted: Thresholds) -> Gate:
-    """Paired: what decides is the inputs that only one of the two gets right.
-
-    The interval is that of Jeffreys' prior on the three counts, which keeps its width when a count is zero.
-    """
-    pairs = list(zip(right, float_right, strict=True))
-    counts = [pairs.count(pair) for pair in ((True, True), (True, False), (False, True))]
-    both, gained, lost = np.random.default_rng(0).dirichlet(np.add(counts, 0.5), _DRAWS).T
-    low, high = np.quantile((both + gained) / (both + lost), (0.025, 0.975))
-    value = sum(right) / sum(float_right)
-    return Gate(measure="top-1 kept", value=value, interval=(min(low, value), max(high, value)), wanted=wanted.kept)
+def _rank(engine: Runtime, data: Dataset) -> list[Ranking]:
+    frontend = open_frontend(engine.manifest, "auto", engine.device, Limits())
+    workers = Workers(Pipeline(engine.manifest, frontend, engine))
+    try:
+        return rank(workers.stream, data, engine.precision)
+    finally:
+        workers.close(cancel=True)
 
 
-def agreement_gate(same: Sequence[bool], wanted: Thresholds) -> Gate:
-    draws = np.random.default_rng(0).beta(sum(same) + 0.5, len(same) - sum(same) + 0.5, _DRAWS)
-    (low, high), value = np.quantile(draws, (0.025, 0.975)), sum(same) / len(same)
-    return Gate(measure="agreement", value=value, interval=(min(low, value), max(high, value)), wanted=wanted.agreement)
+def _right(rankings: Sequence[Ranking], labels: Sequence[int]) -> list[bool]:
+    return [ranking[:1] == (label,) for ranking, label in zip(rankings, labels, strict=True)]

@@ -38,9 +38,12 @@ def filled(pixels: Pixels, rows: int) -> Pixels:
 
 
 def against_float(bundle: Bundle, device: str) -> Speed | None:
-    """The engine that `predict` would choose, taking turns with float32 on the same one. None if they are the same."""
+    """The engine that `predict` would choose, taking turns with float32 on the same one.
+
+    None if they are the same, or if float32 would need a slow build of its own.
+    """
     engine = open_runtime(bundle, device=device)
-    if engine.precision == "float32":
+    if engine.precision == "float32" or engine.builds_slowly:
         return None
     pair: Sequence[Runtime] = (engine, open_runtime(bundle, engine.name, str(engine.device), "float32"))
     batch = filled(Probes.of(bundle).pixels, engine.batch_size)

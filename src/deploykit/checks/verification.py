@@ -6,12 +6,13 @@ from itertools import islice
 
 import numpy as np
 
-from deploykit.bundle.manifest import Accuracy, Check
+from deploykit.bundle.manifest import Accuracy, Check, Outcome
 from deploykit.bundle.parity import Stage, in_order
 from deploykit.bundle.probes import Probes
 from deploykit.bundle.reader import Bundle
 from deploykit.checks import engine_stages, pixel_stages
 from deploykit.checks.gate import measure
+from deploykit.checks.pairings import Pairing, all_pairings, target_gpu_pairing
 from deploykit.datasets.dataset import Dataset
 from deploykit.errors import DeploykitError, UnavailableError
 from deploykit.limits import Limits
@@ -31,16 +32,20 @@ class Verification:
     accuracy: Accuracy | None
     """On the given data."""
     stored_accuracy: Accuracy | None
+    outcome: Outcome
+    """Of the accuracy on the given data, or else of the stored one."""
 
     @property
     def passed(self) -> bool:
-        verdicts = [check.verdict for check in self.checks] + ([self.accuracy.gate.verdict] if self.accuracy else [])
+        verdicts = [check.verdict for check in self.checks] + ([self.accuracy.verdict] if self.accuracy else [])
         return "fail" not in verdicts
 
     def to_dict(self) -> dict[str, object]:
         rows = [check.model_dump() | {"stored": check in self.stored} for check in self.rows]
         accuracy = self.accuracy or self.stored_accuracy
-        extra = {"verdict": accuracy.gate.verdict, "stored": self.accuracy is None} if accuracy else {}
+        extra = (
+            {"verdict": accuracy.verdict, "outcome": self.outcome, "stored": self.accuracy is None} if accuracy else {}
+        )
         return {"passed": self.passed, "stages": rows, "accuracy": accuracy and accuracy.model_dump() | extra}
 
     @property
@@ -51,22 +56,24 @@ class Verification:
 def verify(bundle: Bundle, data: Dataset | None, device: str) -> Verification:
     manifest, place = bundle.manifest, Device.parse(device)
     bundle.check_hashes()
-    probes, pairings = [Probes.of(bundle)], engine_stages.pairings(manifest, place, with_torch=False)
+    probes, pairings = [Probes.of(bundle)], all_pairings(manifest, place, with_torch=False)
     checks = [
         *pixel_stages.check_front_ends(bundle, probes, place),
-        *engine_stages.check_engines(bundle, pairings, probes),
+        *engine_stages.check_engines(bundle, pairings, probes, target=target_gpu_pairing(manifest, place)),
     ]
+    if all(check.verdict == "skipped" for check in checks if check.kind != "front end"):
+        raise UnavailableError("No runtime is installed, so nothing can be verified; see `deploykit doctor`.")
     accuracy = None
     if data and all(check.verdict != "fail" for check in checks):
         checks += _on_files(bundle, data, pairings, place)
-        accuracy = measure(bundle, data, device).accuracy
+        accuracy = measure(bundle, data, place).accuracy
     ran = {check.stage for check in checks if check.verdict != "skipped"}
     stored = [check for check in manifest.checks if check.stage not in ran and check.verdict != "skipped"]
     checks = [check for check in checks if check.stage not in {other.stage for other in stored}]
-    return Verification(checks, stored, accuracy, manifest.accuracy)
+    return Verification(checks, stored, accuracy, manifest.accuracy, manifest.outcome_of(accuracy or manifest.accuracy))
 
 
-def _on_files(bundle: Bundle, data: Dataset, pairings: list[engine_stages.Pairing], device: Device) -> Iterator[Check]:
+def _on_files(bundle: Bundle, data: Dataset, pairings: list[Pairing], device: Device) -> Iterator[Check]:
     """The CPU front end and ONNX Runtime, which follows the simulation to the bit, stand in for what needs torch."""
     manifest = bundle.manifest
     ours, count = open_frontend(manifest, "cpu", CPU, Limits()), max(2, _FILES // (manifest.input.frames or 1))
@@ -87,7 +94,7 @@ def _on_files(bundle: Bundle, data: Dataset, pairings: list[engine_stages.Pairin
         )
 
     pixels = pixels[:count]
-    references = [engine_stages.Pairing(graph, RUNTIMES["onnxruntime"], CPU) for graph in ("float", "cpu", "gpu")]
+    references = [Pairing(graph, RUNTIMES["onnxruntime"], CPU) for graph in ("float", "cpu", "gpu")]
     references = [
         each for each in references if each in pairings and manifest.graphs[each.graph].precision != "float16"
     ]

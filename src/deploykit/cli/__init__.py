@@ -12,8 +12,10 @@ from typing import Annotated
 
 import typer
 
+from deploykit.cli.options import Command
 from deploykit.cli.output import StderrHandler
 from deploykit.errors import DeploykitError
+from deploykit.libraries import install_command
 from deploykit.version import __version__
 
 log = logging.getLogger("deploykit")
@@ -35,7 +37,7 @@ def make_app(wanted: str = "") -> typer.Typer:
         if name == "recipes":
             app.add_typer(module.app, name=name)
         else:
-            app.command(name, cls=module.PredictCommand if name == "predict" else None)(getattr(module, own))
+            app.command(name, cls=module.PredictCommand if name == "predict" else Command)(getattr(module, own))
     return app
 
 
@@ -77,10 +79,11 @@ def main() -> None:
     except ModuleNotFoundError as error:  # as on a host that has the serving requirements only
         if os.environ.get("DEPLOYKIT_DEBUG"):
             raise
-        log.error(
-            "This command needs %s, which is not installed; run `pip install .` in a clone of deploykit.", error.name
-        )
+        log.error("This command needs %s, which is not installed; run `%s`.", error.name, install_command(error.name))
         sys.exit(1)
-    except OSError as error:  # a full disk, a folder that may not be written
+    except MemoryError:
+        log.error("There is not enough memory; use less data or a smaller batch, or a larger machine.")
+        sys.exit(1)
+    except OSError as error:  # such as a folder that may not be read
         log.error("%s%s.", error.strerror or error, f": {error.filename}" if error.filename else "")
         sys.exit(1)

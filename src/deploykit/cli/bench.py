@@ -41,7 +41,8 @@ def bench(
     from deploykit.machine import Device
     from deploykit.runtimes.registry import devices
 
-    opened, dataset = Bundle.open(bundle_path(bundle)), open_dataset(data, None) if data else None
+    opened = Bundle.open(bundle_path(bundle))
+    dataset = open_dataset(data, None, clips=opened.manifest.input.frames is not None) if data else None
     largest = opened.manifest.input.max_batch
     if batch_size and max(batch_size) > largest:
         raise UsageError(f"This bundle takes batches of up to {largest}; export it with a larger --max-batch.")

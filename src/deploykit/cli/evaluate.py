@@ -41,11 +41,13 @@ def evaluate(
     from deploykit.datasets.dataset import open_dataset
 
     path = bundle_path(bundle)
-    dataset = open_dataset(data, Bundle.open(path).manifest.classes)
+    manifest = Bundle.open(path).manifest
+    dataset = open_dataset(data, manifest.classes, clips=manifest.input.frames is not None)
     if (labels := dataset.labels) is None:
         raise UsageError(f"{data} has no labels; sort the files into class folders, or list them as `path label`.")
     with open_predictor(path, runtime, frontend, device, precision) as predictor:
-        rankings, names = evaluation.rank(predictor, dataset), predictor.labels
+        rankings, names = evaluation.rank(predictor.predict_many, dataset, predictor.precision), predictor.labels
+    evaluation.warn_of_doubtful_labels("The model", rankings, labels, len(names))
     result = evaluation.score(rankings, labels)
     report = asdict(result)
     lines = [f"top-1 {result.top1:.2%}  top-5 {result.top5:.2%}  ({result.count} inputs, {result.failed} failed)"]

@@ -14,8 +14,9 @@ def export(
     model: Annotated[
         str | None,
         Argument(
-            help="A timm name, cifar_resnet20, torchvision:NAME, hf:OWNER/NAME, file.py:factory or "
-            "package.module:factory; for video, also tsm: or tsn: before one of these. Default: resnet50.a1_in1k.",
+            help="A timm name, hf-hub:OWNER/NAME, local-dir:FOLDER, cifar_resnet20, torchvision:NAME, hf:OWNER/NAME, "
+            "file.py:factory or package.module:factory; for video, also tsm: or tsn: before one of these. "
+            "Default: resnet50.a1_in1k.",
             show_default=False,
         ),
     ] = None,
@@ -44,6 +45,9 @@ def export(
     interpolation: Annotated[str | None, Option(help="nearest, bilinear, bicubic, lanczos or box.")] = None,
     mean: Annotated[tuple[float, float, float] | None, Option(metavar="R G B", help="On a scale of 0 to 1.")] = None,
     std: Annotated[tuple[float, float, float] | None, Option(metavar="R G B", help="On a scale of 0 to 1.")] = None,
+    alpha: Annotated[
+        str | None, Option(help="Behind transparent parts: white (default), black, or drop as ImageFolder does.")
+    ] = None,
     transform: Annotated[
         str | None, Option(metavar="FILE.py:NAME", help="Your evaluation transform, to check these against.")
     ] = None,

@@ -79,8 +79,12 @@ def _bundle_rows(manifest: "Manifest") -> Iterator[tuple[str, str]]:
     if manifest.model.random_weights:
         yield "RANDOM", some(manifest.model.random_weights)
     yield "input", f"{spec.dtype} (batch, {', '.join(map(str, spec.shape))}), batches up to {spec.max_batch}"
-    size = f"{'to cover' if steps.keep_ratio else 'to exactly'} {steps.resize[0]}x{steps.resize[1]}"
+    how = "to cover" if steps.keep_ratio else "to exactly"
+    if steps.border:
+        how = f"with a border of {list(steps.border)} to fit inside"
+    size = f"{how} {steps.resize[0]}x{steps.resize[1]}"
     yield "resize", f"{size}, {steps.interpolation}{'' if steps.antialias else ' without antialiasing'}, centre crop"
+    yield "alpha", steps.alpha
     yield "normalise", f"{steps.channel_order}, mean {list(steps.mean)}, std {list(steps.std)}"
     yield "sampling", ", ".join(f"{name.replace('_', ' ')} {value}" for name, value in manifest.sampling)
     yield "classes", f"{len(manifest.classes.labels)}, scored by {manifest.score}: {some(manifest.classes.labels)}"
@@ -94,6 +98,7 @@ def _bundle_rows(manifest: "Manifest") -> Iterator[tuple[str, str]]:
         yield "in float", ", ".join(quantization.float_layers)
     for check in manifest.checks:
         yield "check", f"{check.stage}: {check.verdict}" + ("" if check.error is None else f", error {check.error:.2g}")
-    yield "accuracy", str(manifest.accuracy or "not measured")
+    outcome = manifest.outcome_of(manifest.accuracy)
+    yield "accuracy", f"{manifest.accuracy}: {outcome}" if manifest.accuracy else outcome
     if manifest.speed:
         yield "speed", str(manifest.speed)

@@ -2,10 +2,14 @@
 
 import logging
 import os
+from collections import Counter
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
+from typer.core import TyperCommand
+
+from deploykit.errors import UsageError
 
 if TYPE_CHECKING:
     from deploykit.predictor import Predictor
@@ -28,6 +32,19 @@ AllowPickleOption = Annotated[
 JsonOption = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 
 LOCAL_BUNDLE = Path("bundle")
+
+
+class Command(TyperCommand):
+    """Typer keeps only the last value of an option that is given twice, and says nothing."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        _, _, given = self.make_parser(ctx).parse_args(list(args))
+        for option, count in Counter(given).items():
+            if count > 1 and not option.multiple and not getattr(option, "is_flag", False):
+                if (self.name, option.name) == ("serve", "bundle"):
+                    raise UsageError("serve takes one bundle; start a server for each, on its own --port.")
+                log.warning("%s was given %d times, and only the last one counts.", option.opts[0], count)
+        return super().parse_args(ctx, args)
 
 
 def named_bundle(option: Path | None) -> Path | None:

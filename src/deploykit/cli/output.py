@@ -3,12 +3,17 @@
 import csv
 import json
 import logging
+import re
 import sys
+import traceback
 from enum import StrEnum
 
-from deploykit.errors import InputError
+from deploykit.errors import InputError, writing
 from deploykit.progress import say
 from deploykit.results import Result
+
+# C0 and C1 controls, line separators, the marks that reorder text, and the stand-ins for undecodable bytes.
+_CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 class Format(StrEnum):
@@ -19,7 +24,7 @@ class Format(StrEnum):
 
 def printable(text: str) -> str:
     """Spells out control characters and undecodable bytes, which a terminal would act on or choke on."""
-    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
+    return _CONTROLS.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
 class StderrHandler(logging.Handler):
@@ -28,6 +33,9 @@ class StderrHandler(logging.Handler):
             record.levelname, ("", "")
         )
         say(prefix + printable(record.getMessage()), style)
+        if record.exc_info:
+            for line in "".join(traceback.format_exception(record.exc_info[1])).splitlines():
+                say(f"  {printable(line)}")
 
 
 class ResultWriter:
@@ -39,6 +47,10 @@ class ResultWriter:
             self._csv.writerow(["input", "rank", "index", "label", "score", "error", *(["start", "end"] * timeline)])
 
     def write(self, outcome: Result | InputError) -> None:
+        with writing("the results to stdout"):
+            self._write(outcome)
+
+    def _write(self, outcome: Result | InputError) -> None:
         if self._format is Format.jsonl:
             print(json.dumps(outcome.to_dict()))
         elif self._format is Format.csv:

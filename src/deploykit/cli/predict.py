@@ -9,12 +9,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
-from typer.core import TyperCommand
 
 from deploykit.cli.default_bundle import default_bundle
 from deploykit.cli.options import (
     LOCAL_BUNDLE,
     BundleOption,
+    Command,
     DeviceOption,
     FrontEndOption,
     PrecisionOption,
@@ -25,6 +25,7 @@ from deploykit.cli.options import (
 from deploykit.cli.output import Format, ResultWriter
 from deploykit.errors import DeploykitError, InputError, UsageError
 from deploykit.results import Result
+from deploykit.streaming import AtRest
 
 if TYPE_CHECKING:
     from deploykit.predictor import Predictor
@@ -39,7 +40,7 @@ _STILL = "This model takes clips, so a photo is classified as a clip in which no
 _RAY_ADDRESS = re.compile(r"auto|local|ray://.+|[\w.\[\]:-]+:\d+")
 
 
-class PredictCommand(TyperCommand):
+class PredictCommand(Command):
     """Typer has no option whose value may be left out, so `--ray` by itself gets one here."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
@@ -81,6 +82,8 @@ def predict(
 
     Example: deploykit predict video.mp4 photos/ --topk 5
     """
+    from deploykit.bundle.reader import Bundle
+
     if not inputs and not from_list:
         raise UsageError("There is nothing to classify; name photos, videos or folders, or give --from-list.")
     if output is None and (resume or ray):
@@ -88,8 +91,9 @@ def predict(
     if output and (window is not None or format not in (None, Format.jsonl)):
         raise UsageError("--output writes one JSON line for each input; with --window or --format, redirect stdout.")
     empty_folders: list[str] = []
-    files = chain(_files(inputs or [], empty_folders), _listed(from_list) if from_list else ())
     path = named_bundle(bundle) or (LOCAL_BUNDLE if LOCAL_BUNDLE.exists() else default_bundle())
+    clips = Bundle.open(path).manifest.input.frames is not None
+    files = chain(_files(inputs or [], clips, empty_folders), _listed(from_list, clips) if from_list else ())
     options = {"runtime": runtime, "frontend": frontend, "device": device, "precision": precision}
     if output:
         failed = _to_file(path, [*map(str, files)], options, topk, output, resume, ray)
@@ -109,7 +113,7 @@ def _to_file(
     path: Path, names: list[str], options: dict[str, str], topk: int, output: Path, resume: bool, ray: str | None
 ) -> bool:
     """Returns whether any input failed, in this run or before it."""
-    from deploykit.bulk.journal import open_journal
+    from deploykit.bulk.journal import Job, open_journal
     from deploykit.bulk.ray_job import predict_on_ray
     from deploykit.bundle.manifest import MANIFEST_FILE
     from deploykit.bundle.reader import Bundle, sha256_of
@@ -117,15 +121,17 @@ def _to_file(
 
     def here(rest: list[str]) -> Generator[dict[str, object], None, None]:
         with open_predictor(path, **options) as predictor:
+            journal.record_precision(predictor.precision)
             yield from (outcome.to_dict() for outcome in _outcomes(predictor, rest, topk, None))
 
     bundle = Bundle.open(path)
-    job = {"manifest_sha256": sha256_of(path / MANIFEST_FILE), "precision": options["precision"], "topk": topk}
+    job = Job(manifest_sha256=sha256_of(path / MANIFEST_FILE), precision=options["precision"], topk=topk)
     with open_journal(output, names, job, resume) as journal:
         if journal.done:
             log.info("%d of %d inputs are done already.", journal.done, len(names))
         if rest := names[journal.done :]:
-            with closing(predict_on_ray(bundle, rest, ray, options, topk) if ray else here(rest)) as lines:
+            lines = predict_on_ray(bundle, rest, ray, options, topk, journal.record_precision) if ray else here(rest)
+            with closing(lines):
                 for line in track(lines, "Predicting", len(rest)):
                     journal.append(line)
     log.info("%s holds %d results, of which %d are errors.", output, journal.done, journal.failed)
@@ -137,7 +143,7 @@ def _outcomes(
 ) -> Iterator[Result | InputError]:
     noted = False
     for outcome in (
-        predictor.predict_many(files, topk) if window is None else _timelines(predictor, files, window, topk)
+        predictor.predict_many(AtRest(files), topk) if window is None else _timelines(predictor, files, window, topk)
     ):
         if isinstance(outcome, Result) and bool(outcome.frames) != bool(predictor.clip_frames) and not noted:
             noted = True
@@ -145,10 +151,10 @@ def _outcomes(
         yield outcome
 
 
-def _listed(path: Path) -> list[Path]:
+def _listed(path: Path, clips: bool) -> list[Path]:
     from deploykit.datasets.lists import read_list
 
-    if not (files := read_list(path, None)[0]):
+    if not (files := read_list(path, None, clips)[0]):
         raise UsageError(f"{path} lists no photos or videos.")
     return files
 
@@ -163,14 +169,14 @@ def _timelines(
             yield error
 
 
-def _files(inputs: list[str], empty_folders: list[str]) -> Iterator[str | Path]:
+def _files(inputs: list[str], clips: bool, empty_folders: list[str]) -> Iterator[str | Path]:
     from deploykit.datasets.folders import walk
 
     for name in inputs:
         if not name or not Path(name).is_dir():
             yield name
             continue
-        files = walk(Path(name))
+        files = walk(Path(name), clips)
         if first := next(files, None):
             yield first
             yield from files

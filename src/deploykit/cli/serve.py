@@ -36,6 +36,9 @@ def serve(
     max_wait_ms: Annotated[
         float, Option(min=0, max=60_000, help="How long a batch may wait to fill.")
     ] = Settings.max_wait_seconds * 1e3,
+    drain_seconds: Annotated[
+        int, Option(min=0, help="How long requests in flight may go on after SIGTERM.")
+    ] = Settings.drain_seconds,
     runtime: RuntimeOption = "auto",
     frontend: FrontEndOption = "auto",
     device: DeviceOption = "auto",
@@ -57,7 +60,9 @@ def serve(
     token = os.environ.get("DEPLOYKIT_TOKEN") if token is None else token
     if token is not None and not (token := token.strip()):  # as from a variable that was never set
         raise UsageError("The token is empty; give one, or leave out --token and unset DEPLOYKIT_TOKEN.")
-    settings = Settings(name, token, round(max_upload_mb * 1e6), max_queue, max_videos, max_wait_ms / 1e3)
+    settings = Settings(
+        name, token, round(max_upload_mb * 1e6), max_queue, max_videos, max_wait_ms / 1e3, drain_seconds=drain_seconds
+    )
     with bound_socket(host, port) as listener:
         path = bundle_path(bundle)
         pipeline = Pipeline.open(Bundle.open(path), runtime, frontend, device, precision, Limits())

@@ -29,13 +29,17 @@ def verify(
     from deploykit.datasets.dataset import open_dataset
 
     opened = Bundle.open(bundle_path(bundle))
-    result = verification.verify(opened, open_dataset(data, opened.manifest.classes) if data else None, device)
+    manifest = opened.manifest
+    dataset = open_dataset(data, manifest.classes, clips=manifest.input.frames is not None) if data else None
+    result = verification.verify(opened, dataset, device)
     if as_json:
         print(json.dumps(result.to_dict()))
     else:
         print(*map(printable, table.lines(result.rows, result.stored)), sep="\n")
         if accuracy := result.accuracy or result.stored_accuracy:
-            print(f"accuracy{'' if result.accuracy else ' (stored at export)'}: {accuracy}: {accuracy.gate.verdict}")
+            heading = "accuracy" if result.accuracy else "accuracy (stored at export)"
+            doubt = f": {accuracy.doubt}" if result.outcome == "undecided" else ""
+            print(f"{heading}: {accuracy}: {result.outcome}{doubt}")
     if broken := next((check for check in result.rows if check.verdict == "fail"), None):
         raise GateError(failure(broken))
     if result.accuracy and not result.passed:

@@ -1,24 +1,34 @@
 """Reads YAML into plain data, following `!include` and remembering where each key was written."""
 
+import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-from deploykit.errors import UsageError
+from deploykit.errors import UsageError, quoted, shortened
 from deploykit.locations import shipped
 from deploykit.textfiles import read_text
 
 Key = tuple[str | int, ...]
 
+_LARGEST_MEGABYTES = 1
+_MOST_VALUES = 100_000
+_DEEPEST = 32
+_BAD_SCALAR = (ValueError, KeyError, IndexError)  # what PyYAML raises for a value that does not fit its type
+_VALUES_FOR_A_FILE = 500  # which bounds the number of includes
+
 
 class _Loader(yaml.SafeLoader):
-    """YAML 1.1 reads `1e-4` as a string."""
+    """YAML 1.1 reads `1e-4` as a string, and `2024-01-31` as a date. No field is a date."""
 
 
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.value)
 _Loader.add_implicit_resolver(
     "tag:yaml.org,2002:float", re.compile(r"^[+-]?(?:\d+\.?\d*|\.\d+)[eE][+-]?\d+$"), list("+-.0123456789")
 )
@@ -48,6 +58,33 @@ class Document:
         return next((place for place in known if place), Place("The recipe"))
 
 
+@dataclass
+class _Budget:
+    """Aliases and includes let a few lines stand for billions of values."""
+
+    values: int = _MOST_VALUES
+
+    def spend_on(self, node: yaml.Node, where: str, around: tuple[yaml.Node, ...] = ()) -> None:
+        self.values -= 1
+        if node in around:
+            raise UsageError(f"{where}, line {node.start_mark.line + 1}: this value refers to itself.")
+        if len(around) > _DEEPEST:
+            raise RecursionError
+        if self.values < 0:
+            raise UsageError(f"{where} holds over {_MOST_VALUES:,} values, with its aliases and includes written out.")
+        if isinstance(node, yaml.CollectionNode):
+            for child in chain.from_iterable(node.value) if isinstance(node, yaml.MappingNode) else node.value:
+                self.spend_on(child, where, (*around, node))
+
+
+@contextmanager
+def _refusing_depth(where: str) -> Iterator[None]:
+    try:
+        yield
+    except RecursionError:
+        raise UsageError(f"{where} is nested more than {_DEEPEST} levels deep.") from None
+
+
 def _merged(base: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any]:
     result = dict(base)
     for key, value in over.items():
@@ -58,7 +95,8 @@ def _merged(base: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any]:
 
 def read_document(path: Path) -> Document:
     places: dict[Key, Place] = {}
-    values = _read(path, (), places, ())
+    with _refusing_depth(str(path)):
+        values = _read(path, (), places, (), _Budget())
     if not isinstance(values, dict):
         raise UsageError(f"{path} is not a recipe: it should hold `key: value` lines.")
     return Document(values, places)
@@ -70,41 +108,46 @@ def read_setting(setting: str) -> Document:
     if not equals or not dotted.strip():
         raise UsageError(f"--set takes KEY=VALUE, such as train.steps=100, not {setting!r}.")
     try:
-        value = yaml.load(text, _Loader)
-    except yaml.YAMLError as error:
-        raise UsageError(f"--set {setting}: the value is not valid YAML; put it in quotes.") from error
+        with _refusing_depth(f"--set {dotted}"):
+            loader = _Loader(text)
+            if root := loader.get_single_node():
+                _Budget().spend_on(root, f"--set {dotted}")
+            value = root and loader.construct_document(root)
+    except (yaml.YAMLError, *_BAD_SCALAR) as error:
+        raise UsageError(f"--set {shortened(setting, 120)}: the value is not valid YAML; put it in quotes.") from error
     return one_value(dotted.strip(), value)
 
 
 def one_value(dotted: str, value: Any) -> Document:
-    key = tuple(dotted.split("."))
+    key = tuple(dotted.split(".", _DEEPEST))
     for part in reversed(key):
         value = {part: value}
     return Document(value, {key[:length]: Place(f"--set {dotted}") for length in range(1, len(key) + 1)})
 
 
-def _read(path: Path, at: Key, places: dict[Key, Place], including: tuple[Path, ...]) -> Any:
+def _read(path: Path, at: Key, places: dict[Key, Place], including: tuple[Path, ...], budget: _Budget) -> Any:
     if path.resolve() in (parent.resolve() for parent in including):
         raise UsageError(f"Recipes include each other in a cycle: {' -> '.join(map(str, (*including, path)))}.")
 
-    def convert(node: yaml.Node, key: Key, around: tuple[yaml.Node, ...]) -> Any:
+    def convert(node: yaml.Node, key: Key) -> Any:
         where = f"{path}, line {node.start_mark.line + 1}"
-        if node in around:
-            raise UsageError(f"{where}: this value refers to itself.")
         if node.tag == "!include":
             # The shipped recipes come second, so that a copy of one still finds those that it builds on.
             files = (folder / str(node.value) for folder in (path.parent, shipped("recipes")))
-            if not isinstance(node, yaml.ScalarNode) or not (included := next(filter(Path.is_file, files), None)):
+            if not isinstance(node, yaml.ScalarNode) or not (included := next(filter(os.path.isfile, files), None)):
                 raise UsageError(f"{where}: !include needs the path of a file, relative to this one.")
-            return _read(included, key, places, (*including, path))
+            return _read(included, key, places, (*including, path), budget)
         if isinstance(node, yaml.ScalarNode) and key[:1] == ("labels",) and len(key) == 2:
             return node.value  # as written: `no` and `007` are names here
         if isinstance(node, yaml.ScalarNode) or not node.tag.endswith((":seq", ":map")):
-            return loader.construct_object(node, deep=True)  # the safe loader refuses Python tags
+            try:
+                return loader.construct_object(node, deep=True)  # the safe loader refuses Python tags
+            except _BAD_SCALAR:
+                raise UsageError(f"{where}: {quoted(node.value)} cannot be read; put it in quotes.") from None
         if isinstance(node, yaml.SequenceNode):
             for position, item in enumerate(node.value):
                 places[(*key, position)] = Place(f"{path}, line {item.start_mark.line + 1}", path.parent)
-            return [convert(item, (*key, position), (*around, node)) for position, item in enumerate(node.value)]
+            return [convert(item, (*key, position)) for position, item in enumerate(node.value)]
 
         result: dict[str, Any] = {}
         seen = set()
@@ -113,21 +156,25 @@ def _read(path: Path, at: Key, places: dict[Key, Place], including: tuple[Path, 
             line = f"{path}, line {name.start_mark.line + 1}"
             if name.value == "<<":
                 for part in value.value if isinstance(value, yaml.SequenceNode) else [value]:
-                    if not isinstance(base := convert(part, key, (*around, node)), dict):
+                    if not isinstance(base := convert(part, key), dict):
                         raise UsageError(f"{line}: `<<` takes `key: value` lines, or a file of them.")
                     result = _merged(result, base)
                 continue
             if not isinstance(name, yaml.ScalarNode) or name.value in seen:
-                raise UsageError(f"{line}: the key {name.value!r} is given twice, or is not a plain word.")
+                raise UsageError(f"{line}: the key {quoted(name.value)} is given twice, or is not a plain word.")
             seen.add(name.value)
             places[(*key, name.value)] = Place(line, path.parent)
-            result = _merged(result, {name.value: convert(value, (*key, name.value), (*around, node))})
+            inherited = {name.value: result.get(name.value)}
+            result |= _merged(inherited, {name.value: convert(value, (*key, name.value))})
         return result
 
     try:
-        loader = _Loader(read_text(path))
-        root = loader.get_single_node()
-        return convert(root, at, ()) if root else None
+        loader = _Loader(read_text(path, _LARGEST_MEGABYTES))
+        if (root := loader.get_single_node()) is None:
+            return None
+        budget.values -= _VALUES_FOR_A_FILE
+        budget.spend_on(root, str(path))
+        return convert(root, at)
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         raise UsageError(f"{path}, line {line}: this is not valid YAML ({error.problem}).") from error

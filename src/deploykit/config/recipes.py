@@ -10,7 +10,7 @@ from pydantic import BaseModel, ValidationError
 
 from deploykit.config.document import Document, Key, Place, one_value, read_document, read_setting
 from deploykit.config.schema import Recipe
-from deploykit.errors import UsageError, did_you_mean
+from deploykit.errors import UsageError, did_you_mean, quoted
 from deploykit.locations import shipped
 
 _PATH_FIELDS = ("labels", "data", "val", "calib", "checkpoint", "teacher")
@@ -100,7 +100,7 @@ def _explained(error: ValidationError, document: Document) -> UsageError:
         # A right name may also stand in the wrong section.
         misplaced = [name for name in known if name.rpartition(".")[2] == key[-1]]
         hint = f" (did you mean {misplaced[0]!r}?)" if misplaced else did_you_mean(dotted, known)
-        return UsageError(f"{where}: unknown key {dotted!r}{hint}.")
+        return UsageError(f"{where}: unknown key {quoted(dotted)}{hint}.")
     if key == ("version",):
         return UsageError(f"{where}: this deploykit reads recipes of version 1, not {problem['input']!r}; upgrade it.")
     while dotted and dotted not in known:  # pydantic adds the names of a union's members
@@ -110,7 +110,7 @@ def _explained(error: ValidationError, document: Document) -> UsageError:
     reason = problem["msg"].removeprefix("Value error, ").replace("Input should", "it should")
     if dotted in ("mean", "std") and problem["type"] == "less_than_equal":
         reason = "it is on a scale of 0 to 1, so divide by 255"
-    value = "is wrong" if isinstance(problem["input"], dict | list) else f"cannot be {problem['input']!r}"
+    value = "is wrong" if isinstance(problem["input"], dict | list) else f"cannot be {quoted(problem['input'])}"
     return UsageError(f"{where}: {dotted} {value}: {reason}.")
 
 

@@ -20,7 +20,7 @@ from deploykit.config.types import (
     Text,
     Texts,
 )
-from deploykit.spec import ClipAxes, Interpolation, Layout, Quant, Sampling, Score, Spec, Target
+from deploykit.spec import Alpha, ClipAxes, Interpolation, Layout, Quant, Sampling, Score, Spec, Target
 
 DEFAULT_MODEL = "resnet50.a1_in1k"
 
@@ -80,6 +80,10 @@ class Recipe(Spec):
     antialias: bool | None = Field(None, description="Whether the filter widens when it shrinks, as Pillow's does.")
     channel_order: Literal["rgb", "bgr"] | None = Field(
         None, description="As in training; also the order of `mean` and `std`."
+    )
+    alpha: Alpha | None = Field(
+        None,
+        description="What shows behind transparent parts: white (the default) or black, or `drop` to ignore alpha.",
     )
     mean: Means | None = Field(
         None, description="For each channel, on a scale of 0 to 1. One value means a one-channel model."

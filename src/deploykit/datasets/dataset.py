@@ -1,6 +1,9 @@
 """DATA: a folder, a list file, or arrays in an `.npz` or HDF5 file."""
 
+import logging
+import math
 import zipfile
+import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -13,7 +16,12 @@ from deploykit.datasets.labels import ClassIndex
 from deploykit.datasets.lists import read_list
 from deploykit.datasets.named import is_named, open_named
 from deploykit.errors import UsageError, first_line
+from deploykit.filetypes import PHOTO_SUFFIXES
+from deploykit.machine import memory_bytes
 from deploykit.spec import Classes, Pixels
+from deploykit.textfiles import as_text
+
+log = logging.getLogger(__name__)
 
 _HDF5_SUFFIXES = (".h5", ".hdf5", ".hdf")
 
@@ -45,11 +53,11 @@ class Dataset:
         return replace(self, rows=[self.rows[position] for position in positions])
 
 
-def open_dataset(path: Path, classes: Classes | None) -> Dataset:
-    """Labels become indices into `classes`. Without `classes` they are not read."""
+def open_dataset(path: Path, classes: Classes | None, clips: bool = False) -> Dataset:
+    """Labels become indices into `classes`, and are not read without them. `clips` is for a model that takes clips."""
     store: Any
     if path.is_dir():
-        store = list(walk(path))
+        store = list(walk(path, clips))
         labels = _folder_labels(path, store, classes) if classes else None
     elif is_named(path):
         store, own, names = open_named(path)
@@ -60,19 +68,27 @@ def open_dataset(path: Path, classes: Classes | None) -> Dataset:
     elif path.suffix.lower() in (".npz", *_HDF5_SUFFIXES):
         store, labels = _open_arrays(path, classes)
     else:
-        store, labels = read_list(path, classes)
+        store, labels = read_list(path, classes, clips)
     if not len(store):
         raise UsageError(f"{path} holds no photos or videos.")
+    if clips and _holds_only_photos(store):
+        log.warning("The model takes clips, and %s holds only photos, so it sees no motion.", path)
     return Dataset(path, store, range(len(store)), labels)
 
 
+def _holds_only_photos(store: Any) -> bool:
+    if isinstance(store, list):
+        return all(file.suffix.lower() in PHOTO_SUFFIXES for file in store)
+    return bool(store.ndim < 5)
+
+
 def _folder_labels(root: Path, files: list[Path], classes: Classes) -> list[int] | None:
-    loose = [file for file in files if file.parent == root]
+    loose = [file for file in files if file == root or (file.parent == root and not file.is_dir())]
     if len(loose) == len(files):
         return None
     if loose:
         raise UsageError(f"{loose[0]} lies beside the class folders of {root}; move it into its class or away.")
-    names = [file.relative_to(root).parts[0] for file in files]
+    names = [as_text(file.relative_to(root).parts[0]) for file in files]
     indices = ClassIndex(classes).of_folders(sorted(set(names)), root)
     return [indices[name] for name in names]
 
@@ -85,8 +101,12 @@ def _open_arrays(path: Path, classes: Classes | None) -> tuple[Any, list[int] | 
             arrays = h5py.File(path)  # stays open: images are read as they are needed
         else:
             with np.load(path) as archive:
+                if sum(entry.file_size for entry in archive.zip.infolist()) > (memory_bytes() or math.inf):
+                    raise MemoryError
                 arrays = {key: archive[key] if key in ("images", "labels") else None for key in archive}
-    except (OSError, ValueError, EOFError, zipfile.BadZipFile) as error:
+    except MemoryError:
+        raise UsageError(f"{path} does not fit in memory; save it as HDF5, which is read row by row.") from None
+    except (OSError, ValueError, TypeError, EOFError, zipfile.BadZipFile, zlib.error) as error:
         raise UsageError(f"Cannot read {path}: {first_line(error)}.") from error
     if "images" not in arrays:
         raise UsageError(f"{path} has no array named 'images'; it has {', '.join(arrays) or 'none'}.")

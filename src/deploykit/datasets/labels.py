@@ -6,13 +6,13 @@ import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
 
-from deploykit.errors import UsageError, did_you_mean, some
+from deploykit.errors import UsageError, did_you_mean, quoted, some
 from deploykit.spec import Classes
 
 log = logging.getLogger(__name__)
 
 WORDNET_ID = re.compile(r"n\d{8}")
-WHOLE_NUMBER = re.compile(r"([+-]?\d+)(?:[.,]0+)?")  # spreadsheets write 3 as 3.0
+WHOLE_NUMBER = re.compile(r"([+-]?\d{1,18})(?:[.,]0+)?")  # spreadsheets write 3 as 3.0
 
 
 def _plain(name: str) -> str:
@@ -77,5 +77,7 @@ class ClassIndex:
             raise UsageError(f"{where}: {name!r} names classes {some(found)}; use an index or a WordNet id.")
         if not found:
             hint = did_you_mean(name, self._classes.labels)
-            raise UsageError(f"{where}: the model has no class {name!r}{hint}; use one of its labels or an index.")
+            raise UsageError(
+                f"{where}: the model has no class {quoted(name)}{hint}; use one of its labels or an index."
+            )
         return found[0]

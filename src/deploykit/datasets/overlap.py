@@ -5,6 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from deploykit.datasets.dataset import Dataset
+from deploykit.filetypes import numbered_frames
 from deploykit.spec import Pixels
 
 
@@ -23,13 +24,22 @@ def shared_inputs(first: Dataset, second: Dataset) -> tuple[set[int], set[int]]:
 
 def _size(source: Path | Pixels) -> int:
     with suppress(OSError):  # a file that cannot be read is reported where it is used
-        return source.stat().st_size if isinstance(source, Path) else source.nbytes
+        return sum(file.stat().st_size for file in _files(source)) if isinstance(source, Path) else source.nbytes
     return 0
 
 
 def _digest(source: Path | Pixels) -> bytes:
     if not isinstance(source, Path):
         return hashlib.sha256(source.tobytes()).digest()
-    with suppress(OSError), source.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").digest()
+    with suppress(OSError):
+        return b"".join(map(_file_digest, _files(source)))
     return b""
+
+
+def _file_digest(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").digest()
+
+
+def _files(source: Path) -> list[Path]:
+    return numbered_frames(source) if source.is_dir() else [source]

@@ -6,18 +6,19 @@ from contextlib import suppress
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from PIL import Image, ImageOps
 
 from deploykit.bundle.parity import FLOAT32_LIMIT, relative_error
 from deploykit.bundle.probes import Probes
 from deploykit.datasets.dataset import Dataset
 from deploykit.errors import GateError
-from deploykit.media.image import open_image, read_image
-from deploykit.media.source import holds_image
-from deploykit.models.network import graph_input, logits_of
+from deploykit.media.image import open_image, read_photo
+from deploykit.models.network import graph_input
 from deploykit.models.transforms import as_levels
 from deploykit.quant.capture import tracing_failure
 from deploykit.quant.generated import dead_leaves
@@ -27,6 +28,7 @@ from deploykit.training.start import Start
 
 _PHOTO_SHAPES = ((2.3, 3.1), (2.9, 2.2))  # in sizes of the resize: one wide and one tall
 _GRAIN = 20
+_LARGEST_PHOTO_PIXELS = 5e7
 
 
 def synthetic_probes(start: Start) -> Probes:
@@ -47,6 +49,13 @@ def real_probes(start: Start, data: Dataset) -> Probes:
     return _probes(start, pixels, list(islice(filter(None, (_plain_photo(start, source) for source in spread)), count)))
 
 
+def range_samples(start: Start, sets: Sequence[Probes]) -> list[NDArray[Any]]:
+    """Batches of one as the graphs take them, to measure activations on: the probes, and all black and all white."""
+    flat = [np.full(start.spec.pixel_shape, level, np.uint8) for level in (0, 255)]
+    rows = [*flat, *(row for probes in sets for row in probes.pixels)]
+    return [graph_input(row[None], start.spec, start.preprocessing).numpy() for row in rows]
+
+
 @torch.no_grad()
 def with_simulation(probes: Probes, simulation: Simulation, start: Start) -> Probes:
     logits = dict(probes.logits)
@@ -61,7 +70,7 @@ def eager_logits(start: Start, pixels: Pixels, batch_size: int = 1) -> Logits:
     """Of the bare model, so that the graphs' own normalisation is checked too."""
     batch = torch.from_numpy(start.preprocessing.normalise(pixels))
     batch = batch.transpose(1, 2).contiguous() if start.network.time_first else batch
-    return torch.cat([logits_of(start.network.model(row)) for row in batch.split(batch_size)]).numpy()
+    return torch.cat([start.network.call_model(row) for row in batch.split(batch_size)]).numpy()
 
 
 def _count(start: Start, usual: int) -> int:
@@ -95,14 +104,27 @@ def _grainy_photo(side: int, shape: tuple[float, float], seed: int) -> bytes:
     return buffer.getvalue()
 
 
-def _plain_photo(start: Start, source: Path | Pixels) -> bytes | None:
-    """For alpha, CMYK and 16 bits, Pillow's own conversion is not what a viewer shows, so it is no reference."""
+def opened_photo(start: Start, source: Path | Pixels) -> tuple[bytes, Image.Image] | None:
+    """A file's content, and its image with only the header read. None for a video, an array or a huge photo."""
     if isinstance(source, Path):
         limits = start.reader.frontend.limits
         with suppress(Exception), source.open("rb") as file:  # a bad file is reported where accuracy is measured
-            if holds_image(file):
-                image = open_image(data := read_image(file, limits), limits)
-                if image.mode in ("RGB", "L") and not image.has_transparency_data and image.height * image.width < 5e7:
-                    image.load()
-                    return data
+            if data := read_photo(file, limits):
+                image = open_image(data, limits)
+                return (data, image) if image.height * image.width < _LARGEST_PHOTO_PIXELS else None
+    return None
+
+
+def is_plain(image: Image.Image) -> bool:
+    """Whether there is only one way to make 8-bit RGB of it. `odd_files.py` checks the others."""
+    return image.mode in ("RGB", "L", "P", "1") and not image.has_transparency_data
+
+
+def _plain_photo(start: Start, source: Path | Pixels) -> bytes | None:
+    if opened := opened_photo(start, source):
+        data, image = opened
+        with suppress(Exception):
+            if is_plain(image):
+                image.load()
+                return data
     return None

@@ -2,47 +2,73 @@
 
 import copy
 import io
+import logging
 import zipfile
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import onnx_ir as ir
 import torch
+from numpy.typing import NDArray
 from torch.export import ExportedProgram
 
 from deploykit.bundle.manifest import Graph, GraphName
-from deploykit.config.schema import Recipe
-from deploykit.errors import ModelError, first_line
+from deploykit.errors import ModelError, first_line, some
 from deploykit.models.blame import offending_line
 from deploykit.models.network import Network
 from deploykit.quant.capture import capture, example_input, quietly, to_onnx
 from deploykit.quant.half import convert_to_half
 from deploykit.quant.lowering import lower
+from deploykit.quant.plain_operators import PlainOperators
+from deploykit.quant.ranges import large_activations
 from deploykit.quant.simulation import Simulation
 from deploykit.quant.tensorrt_rules import check_for_tensorrt
 from deploykit.spec import InputSpec, Precision
+from deploykit.training.start import Start
+
+log = logging.getLogger(__name__)
+
+Samples = Sequence[NDArray[Any]]
+"""Batches on which the activations are measured, to know which of them float16 can hold."""
 
 
 def write_float_graphs(
-    folder: Path, network: Network, program: ExportedProgram, spec: InputSpec, recipe: Recipe
+    folder: Path, start: Start, program: ExportedProgram, samples: Samples
 ) -> dict[GraphName, Graph]:
-    model = to_onnx(program)
+    model, recipe = to_onnx(program), start.recipe
     graphs: dict[GraphName, Graph] = {
         "float": _save(model, folder / "float.onnx", "float32"),
-        "torchscript": _trace(network, spec, folder / "torchscript.pt"),
+        "torchscript": _trace(start.network, start.spec, folder / "torchscript.pt"),
     }
+    fits_half = False
     if recipe.quant == "fp16":
-        convert_to_half(model)
+        large = _too_large_for_half(model, samples)
+        fits_half = not large
+        convert_to_half(model, large)
         check_for_tensorrt(model)
         graphs["gpu"] = _save(model, folder / "gpu.onnx", "float16")
     if recipe.target == "gpu":
-        graphs["program"] = _save_program(network, spec, folder / "program.pt2", half=recipe.quant == "fp16")
+        # A program has one type throughout.
+        graphs["program"] = _save_program(start.network, start.spec, folder / "program.pt2", half=fits_half)
     return graphs
 
 
-def write_int8_graphs(folder: Path, template: ir.Model, simulation: Simulation) -> dict[GraphName, Graph]:
-    for_cpu, for_gpu = lower(template, simulation, "cpu"), lower(template, simulation, "gpu")
+def write_int8_graphs(
+    folder: Path, template: ir.Model, simulation: Simulation, samples: Samples
+) -> dict[GraphName, Graph]:
+    for_cpu = lower(template, simulation, "cpu")
+    # The two graphs name their activations alike, and the CPU's holds them in float32.
+    for_gpu = lower(template, simulation, "gpu", _too_large_for_half(for_cpu, samples))
     check_for_tensorrt(for_gpu)
     return {"cpu": _save(for_cpu, folder / "cpu.onnx", "int8"), "gpu": _save(for_gpu, folder / "gpu.onnx", "int8")}
+
+
+def _too_large_for_half(model: ir.Model, samples: Samples) -> set[str]:
+    large = large_activations(model, samples)
+    if large:
+        log.info("On a GPU these activations stay in float32, since float16 is too small: %s.", some(sorted(large)))
+    return large
 
 
 def _save_program(network: Network, spec: InputSpec, path: Path, half: bool) -> Graph:
@@ -51,7 +77,8 @@ def _save_program(network: Network, spec: InputSpec, path: Path, half: bool) -> 
     for node in program.graph.nodes:
         node.meta.pop("stack_trace", None)  # holds the paths of the machine that exported
     with quietly():
-        torch.export.save(program, path)
+        torch.export.save(program, whole := io.BytesIO())
+    path.write_bytes(whole.getbuffer())  # torch's own writer would not say that the disk is full
     return Graph(file=path.name, precision="float16" if half else "float32")
 
 
@@ -62,7 +89,7 @@ def _save(model: ir.Model, path: Path, precision: Precision) -> Graph:
 
 def _trace(network: Network, spec: InputSpec, path: Path) -> Graph:
     try:
-        with quietly(), torch.no_grad():
+        with quietly(), torch.no_grad(), PlainOperators({}):
             traced = torch.jit.trace(network, example_input(spec), check_trace=False)
     except Exception as error:
         where = offending_line(error)

@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from deploykit.bundle.manifest import Accuracy, Manifest
-from deploykit.datasets.dataset import Dataset, open_dataset
+from deploykit.datasets.dataset import Dataset
 from deploykit.datasets.overlap import shared_inputs
 from deploykit.errors import GateError, UsageError, some
 from deploykit.quant.folding import op_of
@@ -32,14 +32,14 @@ class Split:
 
 def split_for_verdict(start: Start, data: TrainingData | None) -> Split:
     recipe = start.recipe
-    val = open_dataset(recipe.val, start.classes) if recipe.val else None
+    val = start.open(recipe.val) if recipe.val else None
     if data is None or data.generated:
         return Split(val, data.fit if data else None, generated=True)
     if val is None:
         held_out = data.held_out
         if held_out.all_labels is None:
             with suppress(UsageError):  # --data need not be sorted into this model's classes
-                held_out = replace(held_out, all_labels=open_dataset(held_out.path, start.classes).all_labels)
+                held_out = replace(held_out, all_labels=start.open(held_out.path).all_labels)
         return Split(held_out, data.fit)
     ours, theirs = shared_inputs(replace(data.fit, rows=[*data.fit.rows, *data.held_out.rows]), val)
     if theirs:
@@ -57,11 +57,9 @@ def judge_accuracy(accuracy: Accuracy, repair_note: str) -> None:
     if accuracy.simulated_top1 is not None and abs(accuracy.simulated_top1 - (accuracy.top1 or 0)) > _SIMULATION_GAP:
         log.warning("The engine's top-1 is more than a point away from the simulation's.")
     gate = accuracy.gate
-    if gate.verdict == "warn":
-        log.warning(
-            "The engine %s, but %d inputs are too few to tell; measure with a larger --val.", gate, accuracy.count
-        )
-    elif gate.verdict == "fail":
+    if accuracy.verdict == "warn":
+        log.warning("The accuracy gate is undecided: %s.", accuracy.doubt)
+    elif accuracy.verdict == "fail":
         field = "kept" if gate.measure == "top-1 kept" else "agreement"
         raise GateError(
             f"The accuracy gate failed: the engine {gate}{repair_note}; try --quant pact with more --data, "

@@ -13,12 +13,14 @@ from deploykit.bundle.reader import Bundle, record_of
 from deploykit.bundle.writer import staged, write_manifest
 from deploykit.checks import engine_stages, pixel_stages, table
 from deploykit.checks.gate import measure
+from deploykit.checks.pairings import target_gpu_pairing
 from deploykit.checks.timing import against_float
 from deploykit.config.schema import Recipe
 from deploykit.errors import GateError, UsageError, some
-from deploykit.exporting.evidence import real_probes, synthetic_probes, with_simulation
+from deploykit.exporting.evidence import range_samples, real_probes, synthetic_probes, with_simulation
 from deploykit.exporting.graphs import write_float_graphs, write_int8_graphs
 from deploykit.exporting.judging import judge_accuracy, judge_speed, split_for_verdict
+from deploykit.exporting.odd_files import check_odd_files
 from deploykit.exporting.quantizing import Quantizing, simulated_top1
 from deploykit.exporting.repair import repair
 from deploykit.exporting.report import Findings, render
@@ -27,8 +29,6 @@ from deploykit.models.source import Transform
 from deploykit.quant.capture import capture
 from deploykit.quant.sensitivity import profile
 from deploykit.quant.template import export_template
-from deploykit.runtimes.registry import RUNTIMES
-from deploykit.spec import Target
 from deploykit.training.jobs import with_defaults
 from deploykit.training.saving import Saved
 from deploykit.training.seeding import seeded
@@ -49,10 +49,14 @@ def run_export(recipe: Recipe, module: nn.Module | None = None, transform: Trans
             raise UsageError(f"{flag} has no use with --quant {recipe.quant}; add --quant ptq or pact.")
         if recipe.data and not trained:
             log.warning("--data is not used with --quant %s; use ptq or pact, or measure with --val.", recipe.quant)
+    if trained and trained.header.is_untrained and not trained.header.table:
+        log.warning(
+            "%s holds the weights that its run started with, so a new head is still random.", recipe.checkpoint[-1]
+        )
     if recipe.quant != "pact":  # nothing trains, so nothing needs labels
         recipe = recipe.model_copy(update={"train": recipe.train.model_copy(update={"distill": 1})})
-    failed_report = Path(f"{recipe.out.resolve()}.failed.html")
-    with staged(recipe.out) as folder, seeded(recipe.seed):
+    with staged(recipe.out) as staging, seeded(recipe.seed):
+        folder, failed_report = staging.folder, staging.failed_report
         start = load_start(
             with_defaults(recipe, exporting=True), module, trained.header if trained else None, transform
         )
@@ -86,6 +90,7 @@ class _Export:
             synthetic_probes(start),
             *([real_probes(start, self.split.verdict)] if self.split.verdict else []),
         ]
+        self._samples = range_samples(start, self.probes)
         self.manifest = Manifest(
             deploykit_version=__version__,
             model=start.origin,
@@ -94,7 +99,7 @@ class _Export:
             sampling=recipe.sampling,
             score=recipe.score or "softmax",
             quantization=Quantization(method=recipe.quant, target=recipe.target),
-            graphs=write_float_graphs(folder, start.network, program, start.spec, recipe),
+            graphs=write_float_graphs(folder, start, program, self._samples),
             files={},
             gate=Thresholds(kept=recipe.gate.kept, agreement=recipe.gate.agreement),
             classes=start.classes,
@@ -119,7 +124,7 @@ class _Export:
             self._measure(bundle)
             accuracy = self.manifest.accuracy
             assert accuracy is not None
-            if accuracy.gate.verdict != "pass" and accuracy.precision == "int8":
+            if accuracy.gate.value < accuracy.gate.wanted and accuracy.precision == "int8":
                 note = self._repair() if recipe.gate.repair else ", and repair is off"
         elif self.simulation:
             log.warning(
@@ -127,7 +132,7 @@ class _Export:
                 "(no labels needed), and --val with a labelled folder or list to measure top-1."
             )
         if self.manifest.quantization.method != "none":
-            self._update(speed=against_float(self.seal(), recipe.device))
+            self._update(speed=against_float(self.seal(), self._timed_device))
             judge_speed(self.manifest, self.simulation)
         if self.manifest.accuracy:
             judge_accuracy(self.manifest.accuracy, note)
@@ -147,7 +152,7 @@ class _Export:
         if simulation := self.simulation:
             in_float = tuple(layer.name for layer in simulation.layers if layer.name in simulation.in_float)
             self._update(
-                graphs=self.manifest.graphs | write_int8_graphs(self.folder, self.template, simulation),
+                graphs=self.manifest.graphs | write_int8_graphs(self.folder, self.template, simulation, self._samples),
                 quantization=self.manifest.quantization.model_copy(update={"float_layers": in_float}),
             )
             self.probes = [with_simulation(probes, simulation, self.start) for probes in self.probes]
@@ -156,12 +161,12 @@ class _Export:
         bundle, device = self.seal(*written), Device.parse(self.start.recipe.device)
 
         log.info("Checking each stage.")
-        pairings = engine_stages.pairings(self.manifest, device, with_torch=True)
         checks = in_order(
             chain(
                 pixel_stages.check_front_ends(bundle, self.probes, device),
                 engine_stages.check_simulations(self.probes),
-                engine_stages.check_engines(bundle, pairings, self.probes),
+                engine_stages.check_engines_of_export(bundle, self.probes, device),
+                check_odd_files(self.start, [self.split.verdict, self.split.others]),
             )
         )
         self._update(checks=tuple(checks))
@@ -169,26 +174,30 @@ class _Export:
             log.info("  %s", line)
         if broken := next((check for check in checks if check.verdict == "fail"), None):
             raise GateError(failure(broken))
+        for check in checks:
+            if check.verdict == "warn" and check.kind != "simulation":
+                log.warning("At '%s': %s.", check.stage, check.note)
         return bundle
 
     def _measure(self, bundle: Bundle) -> None:
         data, before = self.split.verdict, self.findings.measured
         assert data is not None
         self.findings.measured = measure(
-            bundle, data, self.start.recipe.device, before.float_rankings if before else None
+            bundle, data, Device.parse(self.start.recipe.device), before.float_rankings if before else None
         )
         self._update(accuracy=self.findings.measured.accuracy.model_copy(update={"overlap": self.split.overlap}))
         # With few bits the limit on the logits is wide, so the simulation is also compared on top-1.
         wanted = self.start.recipe.gate.simulate
         if self.simulation and data.labels and (bool(self.manifest.quantization.bits) if wanted is None else wanted):
             assert self.manifest.accuracy is not None
-            top1 = simulated_top1(self.simulation, self.start, data, self._measured_target)
+            top1 = simulated_top1(self.simulation, self.start, data, self.start.recipe.target)
             self._update(accuracy=self.manifest.accuracy.model_copy(update={"simulated_top1": top1}))
 
     @property
-    def _measured_target(self) -> Target:
-        assert self.manifest.accuracy is not None
-        return "cpu" if "cpu" in RUNTIMES[self.manifest.accuracy.runtime].graphs else "gpu"
+    def _timed_device(self) -> str:
+        """Where the target's engine runs, so that timing builds no other."""
+        on_gpu = target_gpu_pairing(self.manifest, Device.parse(self.start.recipe.device))
+        return str(on_gpu.device) if on_gpu else "cpu"
 
     def _repair(self) -> str:
         """Returns a clause for the message of a gate that still fails."""
@@ -203,7 +212,7 @@ class _Export:
         batches = list(
             islice(start.reader.in_order(others.subset(reversed(range(len(others)))), start.batch_size), count)
         )
-        layers = repair(self.simulation, start, batches, accuracy.gate, self._measured_target, self.split.generated)
+        layers = repair(self.simulation, start, batches, accuracy.gate, start.recipe.target, self.split.generated)
         if not layers:
             log.info(
                 "No layer is returned to float: %s.",

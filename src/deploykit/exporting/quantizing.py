@@ -48,7 +48,8 @@ class Quantizing:
                     "The PACT checkpoint started from other weights or preprocessing; give those weights as a "
                     "--checkpoint before it, and leave its preprocessing as it was."
                 )
-        self.data = training_data(recipe, start.classes) or generated_data(recipe, start.spec, start.preprocessing)
+        own_data = training_data(recipe, start.classes, clips=start.spec.frames is not None)
+        self.data = own_data or generated_data(recipe, start.spec, start.preprocessing)
         self.trains = recipe.quant == "pact" and self.student is None
         self.loader = make_loader(recipe, self.data, start.reader, self.world) if self.trains else None
 

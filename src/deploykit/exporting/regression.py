@@ -12,8 +12,8 @@ from typing import Any, Literal
 
 from deploykit.bundle.reader import Bundle
 from deploykit.config.recipes import build_recipe
-from deploykit.datasets.tables import SEPARATORS, cells, heading, read_lines
-from deploykit.errors import DeploykitError, UsageError, first_line
+from deploykit.datasets.tables import SEPARATORS, cells, heading, is_comment, read_lines
+from deploykit.errors import DeploykitError, UsageError, first_line, quoted
 from deploykit.exporting.pipeline import run_export
 
 log = logging.getLogger(__name__)
@@ -39,14 +39,16 @@ class Verdict:
 def read_cases(path: Path) -> list[Case]:
     """Reads every line before any is run. Files are relative to the list, and a checkpoint of `-` means none."""
     cases = []
-    for position, line in enumerate(read_lines(path)):
+    for position, line in enumerate(line for line in read_lines(path) if not is_comment(line)):
         rows = [*(cells(line.text, separator) for separator in SEPARATORS), _words(line.text)]
         row = next((row for row in rows if len(row) == 4), None)
         if row and position == 0 and heading(row[0]) == "top1":
             continue
         number = re.fullmatch(r"(\d*[.,]?\d+)\s*(%?)", row[0]) if row else None
         if not row or not number or (top1 := float(number[1].replace(",", "."))) > 100:
-            raise UsageError(f"{path}, line {line.number}: expected `top1 name recipe checkpoint`, not {line.text!r}.")
+            raise UsageError(
+                f"{path}, line {line.number}: expected `top1 name recipe checkpoint`, not {quoted(line.text)}."
+            )
         _, name, recipe, checkpoint = row
         recipe = str(path.parent / recipe) if os.path.isfile(path.parent / recipe) else recipe  # noqa: PTH113
         located = None if checkpoint == "-" else checkpoint if "://" in checkpoint else str(path.parent / checkpoint)

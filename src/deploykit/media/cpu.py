@@ -1,17 +1,20 @@
 """The CPU front end. Its decoders and its resizer release the GIL, so threads scale."""
 
 from collections.abc import Callable, Generator, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Self, TypeVar
 
 import numpy as np
 from PIL import Image
 
+from deploykit.cancellation import stop_if_cancelled
 from deploykit.errors import InputError
+from deploykit.filetypes import numbered_frames
 from deploykit.machine import Device
 from deploykit.media.frontend import Block, FrontEnd, Loaded
-from deploykit.media.image import decode_image, from_array, from_pil, read_image
+from deploykit.media.image import decode_image, from_array, from_pil, read_photo
 from deploykit.media.resize import Picture, fit
-from deploykit.media.source import MediaError, Source, blaming, check_limit, holds_image, open_encoded
+from deploykit.media.source import MediaError, Source, blaming, check_limit, frames_folder, open_encoded
 from deploykit.spec import Pixels, Preprocessing
 
 if TYPE_CHECKING:
@@ -22,7 +25,7 @@ T = TypeVar("T")
 
 class CpuFrontEnd(FrontEnd):
     name = "cpu"
-    install = "pip install ."
+    install = "pip install av"
 
     @classmethod
     def require(cls, device: Device) -> None:
@@ -38,6 +41,7 @@ class CpuFrontEnd(FrontEnd):
         rows: list[Pixels] = []
         owners: list[int] = []
         for position, source in enumerate(sources):
+            stop_if_cancelled()
             try:
                 images, frames = self.read(source)
             except InputError as error:
@@ -65,9 +69,9 @@ class CpuFrontEnd(FrontEnd):
     ) -> Generator[tuple["Span | None", list[Pixels], tuple[int, ...] | None], None, None]:
         """Like `read`, for each stretch of a video. Anything else has no time, and is read whole."""
         with blaming(source):
-            if not isinstance(source, np.ndarray | Image.Image):
+            if not isinstance(source, np.ndarray | Image.Image) and not frames_folder(source, self.spec):
                 with open_encoded(source) as file:
-                    is_video = not holds_image(file)
+                    is_video = read_photo(file, self.limits) is None
                 if is_video:
                     from deploykit.media.video import Video
 
@@ -79,27 +83,47 @@ class CpuFrontEnd(FrontEnd):
 
     def still(self, source: Source, reduce_for: Preprocessing | None) -> Picture | None:
         """None for a video."""
+        alpha = self.preprocessing.alpha
         if isinstance(source, np.ndarray):
-            return None if source.ndim == 4 else Picture.of(from_array(source))
+            return None if source.ndim == 4 else Picture.of(from_array(source, alpha))
         if isinstance(source, Image.Image):
             check_limit(self.limits, "image_pixels", source.height * source.width)
-            return Picture.of(from_pil(source))
+            return Picture.of(from_pil(source, alpha))
+        if frames_folder(source, self.spec):
+            return None
         with open_encoded(source) as file:
-            return decode_image(read_image(file, self.limits), self.limits, reduce_for) if holds_image(file) else None
+            data = read_photo(file, self.limits)
+        return None if data is None else decode_image(data, self.limits, reduce_for, alpha, source)
 
     def frames(
         self, source: Source, choose: "Choose", finish: Callable[[Picture], T], reduce_for: Preprocessing | None
     ) -> tuple[list[T], tuple[int, ...]]:
-        """The chosen frames of a video, which may be an array with time as its first axis, and their indices."""
+        """The chosen frames and their indices: of a video, an array with time first, or a folder of frames."""
         assert not isinstance(source, Image.Image)
         if isinstance(source, np.ndarray):
             if not len(source):
                 raise MediaError("is an array of no frames")
             indices = tuple(choose(len(source)))
-            return [finish(Picture.of(from_array(source[index]))) for index in indices], indices
+            pictures = (Picture.of(from_array(source[index], self.preprocessing.alpha)) for index in indices)
+            return [*map(finish, pictures)], indices
+        if folder := frames_folder(source, self.spec):
+            if not (files := numbered_frames(folder)):
+                raise MediaError("is a folder, but not one of numbered frames such as 0001.jpg and 0002.jpg")
+            indices = tuple(choose(len(files)))
+            return [finish(self._frame(files[index], reduce_for)) for index in indices], indices
         from deploykit.media.video import Video  # PyAV is slow to import
 
         return Video(source, self.limits, finish, reduce_for).sample(choose)
+
+    def _frame(self, file: Path, reduce_for: Preprocessing | None) -> Picture:
+        try:
+            with blaming(file):
+                picture = self.still(file, reduce_for)
+        except InputError as error:
+            raise MediaError(f"has the frame {file.name}, which {error.reason}") from error
+        if picture is None:
+            raise MediaError(f"has the frame {file.name}, which is not a photo")
+        return picture
 
     def _choose(self, frame_count: int) -> tuple[int, ...]:
         return self.sampling.indices_for(self.spec, frame_count)

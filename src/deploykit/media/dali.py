@@ -17,7 +17,7 @@ from deploykit.limits import Limits
 from deploykit.machine import Device, require_gpu
 from deploykit.media.cpu import CpuFrontEnd
 from deploykit.media.dali_jobs import Job, NotForDali, plan
-from deploykit.media.dali_pipeline import FILTERS, define_pipeline, feed
+from deploykit.media.dali_pipeline import define_pipeline, feed, lacking_step
 from deploykit.media.frontend import Block, FrontEnd, Loaded
 from deploykit.media.resize import Picture, fit
 from deploykit.media.source import Source, blaming, name_of
@@ -32,7 +32,7 @@ class DaliFrontEnd(FrontEnd):
     """A file that DALI cannot decode, or would decode otherwise than a viewer, goes through the CPU front end."""
 
     name = "dali"
-    install = 'pip install ".[dali]"'
+    install = "pip install nvidia-dali-cuda120"
 
     @classmethod
     def require(cls, device: Device) -> None:
@@ -49,8 +49,8 @@ class DaliFrontEnd(FrontEnd):
         limits: Limits | None = None,
     ) -> None:
         super().__init__(spec, preprocessing, sampling, device, limits)
-        if preprocessing.interpolation not in FILTERS:
-            raise UnavailableError(f"it has no {preprocessing.interpolation} filter; use --frontend cpu")
+        if step := lacking_step(preprocessing):
+            raise UnavailableError(f"it has no {step}; use --frontend cpu")
         self.batch_size = spec.max_batch
         self._cpu = CpuFrontEnd.like(self)
         self._pipelines: dict[bool, Any] = {}

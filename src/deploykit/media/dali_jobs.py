@@ -8,8 +8,8 @@ from PIL import Image
 
 from deploykit.limits import Limits
 from deploykit.media.frontend import FrontEnd
-from deploykit.media.image import open_image, orientation, read_image
-from deploykit.media.source import Encoded, Source, holds_image, open_encoded
+from deploykit.media.image import open_image, orientation, read_photo
+from deploykit.media.source import Encoded, Source, frames_folder, open_encoded
 
 _CPU_CODECS = ("vp8", "vp9")
 _GPU_CODECS = (*_CPU_CODECS, "h264", "hevc", "mpeg4", "av1")
@@ -38,12 +38,15 @@ class NotForDali:
 def plan(source: Source, frontend: FrontEnd) -> Job | NotForDali:
     if isinstance(source, np.ndarray | Image.Image):
         return NotForDali("it is already decoded")
+    if frames_folder(source, frontend.spec):
+        return NotForDali("it is a folder of frames")
     with open_encoded(source) as file:
-        if not holds_image(file):
-            return _plan_video(source, frontend)
-        if frontend.spec.frames:
-            return NotForDali("it is a photo, and the model takes clips")
-        return plan_image(read_image(file, frontend.limits), frontend.limits)
+        data = read_photo(file, frontend.limits)
+    if data is None:
+        return _plan_video(source, frontend)
+    if frontend.spec.frames:
+        return NotForDali("it is a photo, and the model takes clips")
+    return plan_image(data, frontend.limits)
 
 
 def plan_image(data: bytes, limits: Limits) -> Job | NotForDali:
@@ -78,7 +81,7 @@ def _plan_video(source: Encoded, frontend: FrontEnd) -> Job | NotForDali:
         if file.seek(0, os.SEEK_END) > _LARGEST_VIDEO_BYTES:
             return NotForDali("it is too large to hold in memory")
     with open_video(source, frontend.limits) as video:
-        container, stream = video
+        container, stream = video.container, video.stream
         codec = stream.codec_context.codec.canonical_name
         if codec not in (_GPU_CODECS if frontend.device.kind == "cuda" else _CPU_CODECS):
             return NotForDali(f"DALI does not decode {codec} on {frontend.device}")
@@ -90,7 +93,9 @@ def _plan_video(source: Encoded, frontend: FrontEnd) -> Job | NotForDali:
         if start.keyframe_pts != start.pts:
             return NotForDali("it has an edit list")
         container.seek(start.pts, stream=stream)
-        first = next(container.decode(stream))
+        first = next(video.frames(), None)
+        if first is None or video.bad_packets:
+            return NotForDali("it is damaged")
         if any(turn_of(first)) or (stream.sample_aspect_ratio or 1) != 1:
             return NotForDali("it is rotated, or its pixels are not square")
         if first.format.name != "yuv420p" or first.colorspace not in _BT601 or first.color_range == _FULL_RANGE:

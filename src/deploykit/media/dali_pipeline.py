@@ -13,6 +13,13 @@ from deploykit.spec import InputSpec, Preprocessing
 FILTERS = {"bilinear": "INTERP_LINEAR", "bicubic": "INTERP_CUBIC", "lanczos": "INTERP_LANCZOS3"}
 
 
+def lacking_step(preprocessing: Preprocessing) -> str | None:
+    """The step that keeps this pipeline from giving the pixels of training, if there is one."""
+    if preprocessing.interpolation not in FILTERS:
+        return f"{preprocessing.interpolation} filter"
+    return "resize with a border" if preprocessing.border else None
+
+
 def define_pipeline(spec: InputSpec, preprocessing: Preprocessing, device: Device, is_video: bool) -> Any:
     """Encoded bytes and a region in, uint8 pixels at the input size out.
 

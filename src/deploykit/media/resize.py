@@ -8,7 +8,7 @@ from cykooz_resizer import Algorithm, CropBox, FilterType, ImageData, PixelType,
 from numpy.typing import NDArray
 from PIL import Image
 
-from deploykit.spec import InputSpec, Pixels, Preprocessing
+from deploykit.spec import InputSpec, Pixels, Preprocessing, Window
 
 _WIDEST_KERNEL = 3  # Lanczos reaches this many output pixels to each side
 _REDUCED_FROM_PIXELS = 900_000
@@ -48,12 +48,25 @@ def reduction(height: int, width: int, preprocessing: Preprocessing | None) -> f
 
 def fit(picture: Picture, preprocessing: Preprocessing, spec: InputSpec, place: float = 0.5) -> Pixels:
     """The picture at the network's input size."""
+    window = preprocessing.window(picture.height, picture.width, spec, place)
+    if preprocessing.border is None:
+        return _resized_crop(picture, window, preprocessing, spec)
+    rows, columns = min(spec.height, window.height), min(spec.width, window.width)
+    inside = window._replace(top=max(0, window.top), left=max(0, window.left))
+    top, left = max(0, -window.top), max(0, -window.left)
+    framed = np.full(spec.frame_shape, preprocessing.border, np.uint8)
+    framed[top : top + rows, left : left + columns] = _resized_crop(
+        picture, inside, preprocessing, spec.model_copy(update={"height": rows, "width": columns})
+    )
+    return framed
+
+
+def _resized_crop(picture: Picture, window: Window, preprocessing: Preprocessing, spec: InputSpec) -> Pixels:
     rgb = picture.rgb
     if spec.channels == 1:
         rgb = np.asarray(Image.fromarray(rgb).convert("L"))[..., None]
     height, width = rgb.shape[:2]
     box = picture.box or (0, 0, height, width)
-    window = preprocessing.window(picture.height, picture.width, spec, place)
     if box == (0, 0, window.height, window.width):
         return rgb[window.top : window.top + spec.height, window.left : window.left + spec.width]
 

@@ -1,21 +1,36 @@
-"""What can be given as an input, and how its content tells a photo from a video."""
+"""What can be given as an input, and how it is named when something is wrong with it."""
 
 import io
+import logging
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import BinaryIO, TypeAlias
 
 import numpy as np
 from PIL import Image
 
 from deploykit.errors import InputError, first_line
-from deploykit.filetypes import HEADER_BYTES, image_format
 from deploykit.limits import Limits, variable_of
-from deploykit.spec import Pixels
+from deploykit.spec import InputSpec, Pixels
+
+log = logging.getLogger(__name__)
 
 Encoded: TypeAlias = str | os.PathLike[str] | bytes
 Source: TypeAlias = Encoded | Image.Image | Pixels
+
+
+class NamedBytes(bytes):
+    """The content of a file, which results and messages call by the file's name."""
+
+    name: str
+
+    @classmethod
+    def of(cls, data: bytes, name: str) -> "NamedBytes":
+        named = cls(data)
+        named.name = name
+        return named
 
 
 class MediaError(Exception):
@@ -31,6 +46,8 @@ def check_limit(limits: Limits, name: str, amount: float) -> None:
 def name_of(source: object) -> str:
     if isinstance(source, str | os.PathLike):
         return os.fsdecode(source)
+    if isinstance(source, NamedBytes):
+        return source.name
     if isinstance(source, np.ndarray):
         return "<array>"
     return "<image>" if isinstance(source, Image.Image) else f"<{type(source).__name__}>"
@@ -58,10 +75,12 @@ def open_encoded(source: object) -> BinaryIO:
     raise MediaError("is not a path, bytes, a PIL image or an array")
 
 
-def holds_image(file: BinaryIO) -> bool:
-    """Whether a file starts like a still image. Leaves it at its start."""
-    header = file.read(HEADER_BYTES)
-    file.seek(0)
-    if not header:
-        raise MediaError("is empty")
-    return image_format(header) is not None
+def warn_of_flaw(source: object, flaw: str) -> None:
+    log.warning("%s %s, and was read all the same.", name_of(source), flaw)
+
+
+def frames_folder(source: object, spec: InputSpec) -> Path | None:
+    """For a model that takes clips, an input that is a folder stands for the video whose frames it holds."""
+    if spec.frames and isinstance(source, str | os.PathLike) and os.path.isdir(source):  # noqa: PTH112
+        return Path(source)
+    return None

@@ -50,7 +50,7 @@ def read_timeline(video: Opened, limits: Limits) -> Timeline:
 
 def count_packets(video: Opened, limits: Limits) -> int:
     """A guess at the number of frames, for a video that is not seekable."""
-    packets = (packet for packet in video.container.demux(video.stream) if packet.size and not packet.is_discard)
+    packets = (packet for packet in video.packets() if packet.size and not packet.is_discard)
     count = sum(1 for _ in islice(packets, int(min(limits.video_frames, 2**62)) + 1))
     check_limit(limits, "video_frames", count)
     return count
@@ -61,7 +61,7 @@ class _Scanned:
 
     def __init__(self, video: Opened, limits: Limits) -> None:
         shown, keyframes = array("q"), array("q")
-        for packet in video.container.demux(video.stream):
+        for packet in video.packets():
             if not packet.size:
                 continue
             if packet.pts is None:
@@ -111,11 +111,11 @@ class _Indexed:
     def _times(self, group: int) -> list[int]:
         start = self._starts[group]
         end = self._starts[group + 1] if group + 1 < len(self._starts) else self.count
-        container, stream = self._video
+        container, stream = self._video.container, self._video.stream
         container.seek(self._entries[end - 1].timestamp, stream=stream)  # lands on this keyframe or an earlier one
         first, last = self._entries[start].pos, self._entries[end - 1].pos
         times: list[int] = []
-        for packet in container.demux(stream):
+        for packet in self._video.packets():
             if packet.pts is not None and (times or packet.pos == first):
                 times.append(packet.pts)
             if packet.pos == last:

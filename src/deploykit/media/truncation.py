@@ -3,10 +3,9 @@
 import os
 from typing import BinaryIO
 
-from deploykit.filetypes import HEADER_BYTES, transport_packet_bytes
+from deploykit.filetypes import HEADER_BYTES, video_format
 from deploykit.media.source import MediaError
 
-_FIRST_BOXES = (b"ftyp", b"moov", b"mdat", b"wide")
 _MEDIA_BOXES = (b"moov", b"mdat", b"moof")  # cameras append data of their own, which only looks like a box
 _SEGMENT = b"\x18\x53\x80\x67"
 _MOST_PARTS = 1_000_000
@@ -16,16 +15,18 @@ def check_complete(file: BinaryIO) -> None:
     size = file.seek(0, os.SEEK_END)
     header = _read(file, 0, HEADER_BYTES)
     declared = size
-    if header[4:8] in _FIRST_BOXES:
-        declared = _end_of_boxes(file, size)
-    elif header[:4] == b"RIFF" and header[8:12] == b"AVI ":
-        declared = _end_of_riff(file)
-    elif header[:4] == b"\x1aE\xdf\xa3":
-        declared = _end_of_segment(header) or size
-    elif header[:4] == b"\0\0\x01\xba":
-        declared = _end_of_last_packet(file, size)
-    elif packet := transport_packet_bytes(header):
-        declared = size + -size % packet
+    match video_format(header):
+        case "mov":
+            declared = _end_of_boxes(file, size)
+        case "avi":
+            declared = _end_of_riff(file)
+        case "matroska":
+            declared = _end_of_segment(header) or size
+        case "mpeg":
+            declared = _end_of_last_packet(file, size)
+        case "mpegts":
+            packet_bytes = 188 if header[:565:188] == b"GGGG" else 192
+            declared = size + -size % packet_bytes
     if declared > size:
         raise MediaError(f"is truncated: it ends after {size:,} bytes, and declares at least {declared:,}")
 

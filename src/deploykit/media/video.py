@@ -5,18 +5,19 @@ Either way, frame n is the one that a full decode would give as its n-th.
 
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, suppress
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, ExitStack, suppress
+from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Generic, NamedTuple, TypeVar
 
 import av
 
+from deploykit.cancellation import Cancellation, current_cancellation
 from deploykit.limits import Limits
 from deploykit.machine import cores
 from deploykit.media.container import Converter, Opened, open_video
 from deploykit.media.resize import Picture
-from deploykit.media.source import Encoded, MediaError, open_encoded
+from deploykit.media.source import Encoded, MediaError, open_encoded, warn_of_flaw
 from deploykit.media.timeline import NotSeekableError, Spot, Timeline, count_packets, read_timeline
 from deploykit.media.truncation import check_complete
 from deploykit.spec import Preprocessing
@@ -26,6 +27,7 @@ Choose = Callable[[int], Sequence[int]]
 """From a number of frames to the indices that are wanted, in any order and with repeats."""
 
 _MOST_DECODERS = 4  # each holds a dozen frames or more
+_MOST_DAMAGE = 0.25  # the share of packets that may be bad in a video that still gets an answer
 _NO_FRAME = "is a video with no frame that can be decoded"
 
 
@@ -43,6 +45,7 @@ class Video(Generic[T]):
     finish: Callable[[Picture], T]
     """Gives what is kept of a frame, so that no more than one is held at its full size."""
     reduce_for: Preprocessing | None = None
+    _bad_packets: set[int | None] = field(default_factory=set, init=False)
 
     def __post_init__(self) -> None:
         with open_encoded(self.source) as file:
@@ -50,21 +53,28 @@ class Video(Generic[T]):
 
     def sample(self, choose: Choose) -> tuple[list[T], tuple[int, ...]]:
         """The chosen frames, and their indices."""
-        with suppress(NotSeekableError), open_video(self.source, self.limits) as video:
+        sampled = self._sample(choose)
+        self._report_damage()
+        return sampled
+
+    def _sample(self, choose: Choose) -> tuple[list[T], tuple[int, ...]]:
+        with suppress(NotSeekableError), self._open() as video:
             timeline = read_timeline(video, self.limits)
             indices = tuple(choose(timeline.count))
             frames = self._seek_side_by_side(video, _spots(timeline, indices))
             return [frames[index] for index in indices], indices
-        with open_video(self.source, self.limits) as video:
+        with self._open() as video:
             count = count_packets(video, self.limits)
         for _ in range(2):  # packets are only a guess at the number of frames
             if not count:
                 break
             indices = tuple(choose(count))
-            with open_video(self.source, self.limits) as video:
+            with self._open() as video:
                 reader = _InOrder(video, self._finisher(video))
                 frames = reader.take(indices)
                 decoded = reader.count()
+            if len(self._bad_packets) > max(1, _MOST_DAMAGE * count):
+                raise MediaError(f"is damaged: {len(self._bad_packets)} of its {count} packets cannot be decoded")
             if decoded == count:
                 return [frames[index] for index in indices], indices
             count = decoded
@@ -75,7 +85,7 @@ class Video(Generic[T]):
         with ExitStack() as stack:
 
             def reopen() -> Opened:
-                return stack.enter_context(open_video(self.source, self.limits))
+                return stack.enter_context(self._open())
 
             scout, video = reopen(), reopen()
             timeline, seeker, in_order = None, _Seeker(video, self._finisher(video)), None
@@ -93,6 +103,14 @@ class Video(Generic[T]):
                 if len(frames := in_order.take(indices)) < len(set(indices)):
                     raise MediaError(f"is damaged after {span.start:g} seconds")
                 yield span, [frames[index] for index in indices], indices
+        self._report_damage()
+
+    def _open(self) -> AbstractContextManager[Opened]:
+        return open_video(self.source, self.limits, self._bad_packets)
+
+    def _report_damage(self) -> None:
+        if self._bad_packets:
+            warn_of_flaw(self.source, f"has damaged packets ({len(self._bad_packets)})")
 
     def _finisher(self, video: Opened) -> Callable[[av.VideoFrame], T]:
         convert = Converter(video.stream, self.reduce_for)
@@ -112,14 +130,18 @@ class Video(Generic[T]):
             return {index: frame for group in waiting for index, frame in seeker.take(group).items()}
 
         def help_out() -> dict[int, T]:
-            with open_video(self.source, self.limits) as own:
+            with self._open() as own:
                 return work(own)
 
+        helping = Cancellation(current_cancellation())
         with ThreadPoolExecutor(max(1, helpers)) as pool:
-            futures = [pool.submit(help_out) for _ in range(helpers)]
-            frames = work(video)
-            for future in futures:
-                frames |= future.result()
+            try:
+                futures = [pool.submit(helping.run, help_out) for _ in range(helpers)]
+                frames = work(video)
+                for future in futures:
+                    frames |= future.result()
+            finally:
+                helping.cancel()
         return frames
 
 
@@ -153,16 +175,16 @@ def _decode_from(video: Opened, keyframe_pts: int, wanted: set[int]) -> Iterator
     context = video.stream.codec_context
     may_skip = context.codec.canonical_name != "av1"  # its decoder reads the setting once, as it opens
     video.container.seek(keyframe_pts, stream=video.stream)
-    for packet in video.container.demux(video.stream):
+    for packet in video.packets():
         # A frame that no other refers to need not be decoded, unless it is wanted or a later call may want it.
         passed_over = may_skip and packet.pts is not None and packet.pts not in wanted and packet.pts < max(wanted)
         context.skip_frame = "NONREF" if passed_over else "DEFAULT"
-        yield from packet.decode()
+        yield from video.decode(packet)
 
 
 class _InOrder(Generic[T]):
     def __init__(self, video: Opened, finish: Callable[[av.VideoFrame], T]) -> None:
-        self._decoded, self._finish, self._next = video.container.decode(video.stream), finish, 0
+        self._decoded, self._finish, self._next = video.frames(), finish, 0
 
     def take(self, indices: Iterable[int]) -> dict[int, T]:
         """Those of the frames that there are. They must lie after the ones taken before."""
@@ -189,7 +211,7 @@ def _listed_times(video: Opened, timeline: Timeline) -> Iterator[float]:
 def _decoded_times(video: Opened) -> Iterator[float]:
     """An AVI has no presentation times, and those that FFmpeg makes up for it are out of order."""
     rate, is_avi = float(video.stream.guessed_rate or 25), video.container.format.name == "avi"
-    for index, frame in enumerate(video.container.decode(video.stream)):
+    for index, frame in enumerate(video.frames()):
         ticks = frame.dts if is_avi else frame.pts
         yield index / rate if ticks is None else float(ticks * (video.stream.time_base or 0))
 

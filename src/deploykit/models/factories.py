@@ -17,7 +17,7 @@ from torch import nn
 
 from deploykit.errors import UsageError, did_you_mean
 from deploykit.models.source import Built, Request
-from deploykit.models.timm_models import classes_of, settings_of, transform_of
+from deploykit.models.timm_models import classes_of, config_of, settings_of, transform_of
 from deploykit.spec import Sampling
 
 
@@ -55,7 +55,7 @@ def find(address: str) -> Any:
 
 
 def described(model: nn.Module, weights: str | None) -> Built:
-    config = getattr(model, "pretrained_cfg", None) or {}
+    config = config_of(model)
     built = Built(model, weights, settings_of(config), classes_of(config, getattr(model, "num_classes", None)))
     if len(size := list(config.get("input_size") or ())) == 4:  # channels, frames, height, width
         return replace(built, clip_axes="cthw", sampling=Sampling(segments=size[1]))

@@ -1,9 +1,11 @@
-"""Hugging Face image and video classifiers: `hf:OWNER/NAME`, or `hf:FOLDER` for one that `save_pretrained` wrote."""
+"""Hugging Face image and video classifiers: `hf:OWNER/NAME[@REVISION]`, or `hf:FOLDER` from `save_pretrained`."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,8 +15,8 @@ from pydantic import ValidationError
 from deploykit.errors import ModelError
 from deploykit.libraries import import_library
 from deploykit.media.resize import Picture, fit
-from deploykit.models.source import Built, Request
-from deploykit.models.timm_models import imagenet_classes
+from deploykit.models.source import Built, Request, Transform
+from deploykit.models.timm_models import config_of, imagenet_classes, settings_of, transform_of
 from deploykit.spec import Classes, InputSpec, Preprocessing, Sampling, Score
 
 log = logging.getLogger(__name__)
@@ -25,10 +27,11 @@ _PIXEL_LIMIT = 1.0  # of 255, on average
 
 
 def build(request: Request) -> Built:
-    transformers = import_library("transformers", 'pip install ".[hf]"')
+    transformers = import_library("transformers", "pip install transformers")
+    load = _loader(request.name)
     with _quiet(transformers):
         overrides = request.arguments | ({"num_labels": request.num_classes} if request.num_classes else {})
-        config = _cached_first(transformers.AutoConfig, request.name)
+        config = load(transformers.AutoConfig)
         if overrides.get("num_labels") == config.num_labels:  # setting it would erase the names
             del overrides["num_labels"]
         config.update(overrides)
@@ -41,24 +44,20 @@ def build(request: Request) -> Built:
         )
         random = frozenset[str]()
         if request.pretrained:
-            module, loading = _cached_first(auto, request.name, config=config, output_loading_info=True)
+            module, loading = load(auto, config=config, output_loading_info=True)
             random = frozenset(loading["missing_keys"])
         else:
             module = auto.from_config(config)
-        try:
-            processor = _cached_first(transformers.AutoImageProcessor, request.name)
-            settings = _checked_settings(processor)
-        except OSError:  # it has no processor, so the user is asked
-            settings = {}
+        if config.model_type == "timm_wrapper":
+            own = config_of(module.timm_model) | dict(getattr(config, "pretrained_cfg", None) or {})
+            settings, transform = settings_of(own), transform_of(own)
+        else:
+            settings, transform = _preprocessing(transformers, load, for_video)
     # As transformers' own pipeline decides.
     multi_label = config.problem_type == "multi_label_classification" or config.num_labels == 1
     score: Score = "none" if config.problem_type == "regression" else "sigmoid" if multi_label else "softmax"
     weights = f"hf:{request.name}" if request.pretrained else None
-    built = Built(module, weights, settings, _classes(config), score, random, _saved_names(module))
-    if settings:
-        built = replace(
-            built, transform=lambda image: processor(image, return_tensors="pt")["pixel_values"].flatten(0, -4)[0]
-        )
+    built = Built(module, weights, settings, _classes(config), score, random, _saved_names(module), transform)
     if not for_video:
         return built
     # A config gives the length of a clip, but not its stride.
@@ -94,12 +93,19 @@ def _quiet(transformers: Any) -> Iterator[None]:
             logs.enable_progress_bar()
 
 
-def _cached_first(auto: Any, name: str, **options: Any) -> Any:
-    """Asks the hub only for what is not on this machine, and never runs a repository's own code."""
-    try:
-        return auto.from_pretrained(name, local_files_only=True, trust_remote_code=False, **options)
-    except OSError:
-        return auto.from_pretrained(name, trust_remote_code=False, **options)
+def _loader(name: str) -> Callable[..., Any]:
+    """A function that loads a part of this model, by one of transformers' Auto classes."""
+    repository, _, revision = (name, "", "") if Path(name).is_dir() else name.partition("@")
+    # A repository's own code is never run.
+    fixed = {"revision": revision or "main", "trust_remote_code": False}
+
+    def load(auto: Any, **options: Any) -> Any:
+        try:  # the hub is asked only for what is not on this machine
+            return auto.from_pretrained(repository, local_files_only=True, **fixed, **options)
+        except OSError:
+            return auto.from_pretrained(repository, **fixed, **options)
+
+    return load
 
 
 def _classes(config: Any) -> Classes | None:
@@ -113,11 +119,32 @@ def _classes(config: Any) -> Classes | None:
     return Classes(labels=labels)
 
 
-def _checked_settings(processor: Any) -> dict[str, Any]:
+def _preprocessing(
+    transformers: Any, load: Callable[..., Any], for_video: bool
+) -> tuple[dict[str, Any], Transform | None]:
+    """The processor's settings, and the processor as a transform. Without one there are none, and the user is asked."""
+    for auto in (transformers.AutoImageProcessor, *([transformers.AutoVideoProcessor] if for_video else [])):
+        try:
+            processor = load(auto)
+        except (OSError, ValueError):
+            continue
+        transform = partial(_processed, processor, auto is transformers.AutoVideoProcessor)
+        settings = _checked_settings(processor, transform)
+        return settings, transform if settings else None
+    return {}, None
+
+
+def _processed(processor: Any, takes_videos: bool, image: Image.Image) -> Any:
+    if takes_videos:
+        return processor([[image]], return_tensors="pt")["pixel_values_videos"][0, 0]
+    return processor(image, return_tensors="pt")["pixel_values"].flatten(0, -4)[0]
+
+
+def _checked_settings(processor: Any, transform: Transform) -> dict[str, Any]:
     """Processors have many dialects, so what was read from one is tried against the processor itself."""
     noise = np.random.default_rng(0).integers(0, 256, (90, 130, 3), dtype=np.uint8)
     image = Image.fromarray(noise).resize((523, 361), Image.Resampling.BICUBIC)
-    theirs = np.asarray(processor(image, return_tensors="pt")["pixel_values"])
+    theirs = np.asarray(transform(image))
     try:
         settings = _settings(processor)
         steps = Preprocessing(**settings)

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import nn
 
 from deploykit.bundle.manifest import Origin, WeightSource
@@ -17,8 +18,10 @@ from deploykit.config.schema import Recipe
 from deploykit.errors import DeploykitError, ModelError, UnavailableError, first_line, some
 from deploykit.models import cifar, factories, hf_models, temporal, timm_models, torchvision_models
 from deploykit.models.blame import offending_line
+from deploykit.models.paths import refuse_a_path
 from deploykit.models.source import Built, Request, Transform
 from deploykit.spec import Classes, ClipAxes, Sampling, Score
+from deploykit.textfiles import as_text
 
 log = logging.getLogger(__name__)
 
@@ -44,12 +47,12 @@ def load_model(recipe: Recipe, given: nn.Module | None = None) -> Model:
     """A module that is `given` is copied, so that the caller's stays as it was."""
     checkpoints: Iterable[Checkpoint] | None = None
     if given is None:
-        name = Path(recipe.model).name if ".py:" in recipe.model else recipe.model
+        name = as_text(Path(recipe.model).name) if ".py:" in recipe.model else as_text(recipe.model)
         built, checkpoints = _from_source(recipe)
     else:
         name = type(_bare(given)).__name__
-        built = factories.described(copy.deepcopy(_bare(given)), None if recipe.checkpoint else "a module")
-    module = _bare(built.module).cpu().float().eval()
+        built = factories.described(_copy_of(_bare(given)), None if recipe.checkpoint else "a module")
+    module = _bare(built.module).cpu().float()
 
     if recipe.checkpoint:
         checkpoints = (read_checkpoint(address, recipe.allow_pickle) for address in recipe.checkpoint)
@@ -59,6 +62,7 @@ def load_model(recipe: Recipe, given: nn.Module | None = None) -> Model:
             if checkpoints is None
             else load_checkpoints(module, checkpoints, recipe, built.saved_names)
         )
+    module.eval()  # only now, since some modules fold their weights as they leave training
     if outcome.unloaded and not recipe.allow_random_weights:
         remedy = outcome.hint or "give a --checkpoint that holds them"
         raise ModelError(
@@ -103,6 +107,26 @@ def _bare(module: nn.Module) -> nn.Module:
     return _bare(module.get_submodule("_orig_mod")) if hasattr(module, "_orig_mod") else module
 
 
+def _copy_of(module: nn.Module) -> nn.Module:
+    if isinstance(module, torch.jit.ScriptModule):
+        raise ModelError(
+            "This is a TorchScript program, which cannot be captured; give the nn.Module that it came from."
+        )
+    # Weight norm and pruning keep a computed weight as an attribute, and deepcopy refuses a computed tensor.
+    computed = {
+        id(value): value.detach().clone()
+        for part in module.modules()
+        for value in (*vars(part).values(), *part.buffers(recurse=False))
+        if isinstance(value, torch.Tensor) and not value.is_leaf
+    }
+    try:
+        return copy.deepcopy(module, computed)
+    except Exception as error:
+        raise ModelError(
+            f"The module cannot be copied ({first_line(error)}); name a function that builds it, as file.py:factory."
+        ) from error
+
+
 def _as_built(built: Built, module: nn.Module, recipe: Recipe) -> Outcome:
     if recipe.ignore or recipe.rename or recipe.ema or recipe.checkpoint_key:
         log.warning("There is no checkpoint, so --ignore, --rename, --ema and --checkpoint-key do nothing.")
@@ -120,6 +144,8 @@ def _from_source(recipe: Recipe) -> tuple[Built, list[Checkpoint] | None]:
         built, checkpoints = _from_source(recipe.model_copy(update={"model": backbone, "model_args": arguments}))
         return temporal.over_time(built, kind, recipe.sampling.over(built.sampling).frames, divisor), checkpoints
     build, name = _source_of(recipe.model)
+    if build is not factories.build:
+        recipe = _with_class_count(recipe)
     empty = Request(name, False, recipe.num_classes, recipe.model_args)
     if recipe.checkpoint or not recipe.pretrained or build is cifar.build:
         return _built(build, empty), None
@@ -138,12 +164,27 @@ def _from_source(recipe: Recipe) -> tuple[Built, list[Checkpoint] | None]:
     return _built(build, empty), [Checkpoint(pretrained.weights, "", tensors, dict.fromkeys(tensors, ""), {})]
 
 
+def _with_class_count(recipe: Recipe) -> Recipe:
+    """A number of classes among the model's arguments is `--num-classes`. A library would put in a random head."""
+    arguments = dict(recipe.model_args)
+    count = recipe.num_classes
+    for key in ("num_classes", "num_labels"):
+        if arguments.get(key):
+            own = arguments.pop(key)
+            count = count or own
+    return recipe.model_copy(update={"model_args": arguments, "num_classes": count})
+
+
 def _source_of(model: str) -> tuple[Callable[[Request], Built], str]:
+    refuse_a_path(model)
     scheme, colon, rest = model.partition(":")
-    if not colon:
+    if not colon or scheme in timm_models.SCHEMES:
         return cifar.build if model in cifar.DEPTHS else timm_models.build, model
     if scheme == "hf":
-        return (timm_models.build, rest.removeprefix("timm/")) if rest.startswith("timm/") else (hf_models.build, rest)
+        if not rest.startswith("timm/"):
+            return hf_models.build, rest
+        name = rest.removeprefix("timm/")
+        return timm_models.build, name if timm_models.is_known(name) else f"hf-hub:{rest}"
     return (torchvision_models.build, rest) if scheme == "torchvision" else (factories.build, model)
 
 
@@ -162,7 +203,7 @@ def _built(build: Callable[[Request], Built], request: Request) -> Built:
 def _digest(module: nn.Module) -> str:
     digest = hashlib.sha256()
     for key, tensor in sorted(tensors_of(module).items()):
-        if tensor.is_floating_point():
+        if tensor.is_floating_point() and not nn.parameter.is_lazy(tensor):
             digest.update(key.encode())
             digest.update(tensor.contiguous().numpy().tobytes())
     return digest.hexdigest()

@@ -20,6 +20,8 @@ class Network(nn.Module):
         self.frames = spec.frames
         self.time_first = clip_axes == "tchw"
         self.model = model
+        self.needs_pairs = False
+        """Whether the model fails on a batch of one, as it does if a bare `squeeze()` takes that axis too."""
         self.takes_pixels = spec.layout == "uint8_nhwc"
         self.swaps_channels = preprocessing.channel_order == "bgr" and spec.channels == 3
         self.register_buffer("mean", 255 * torch.tensor(preprocessing.mean).view(1, -1, 1, 1))
@@ -37,7 +39,14 @@ class Network(nn.Module):
                 pixels = pixels.reshape(-1, self.frames, *pixels.shape[1:])
         if self.frames and self.time_first != self.takes_pixels:
             pixels = pixels.transpose(1, 2).contiguous()
-        return logits_of(self.model(pixels))
+        return self.call_model(pixels)
+
+    def call_model(self, batch: Tensor) -> Tensor:
+        """The logits for a normalised batch."""
+        rows = batch.shape[0]  # while a graph is captured, this is a symbol or a tensor
+        if self.needs_pairs and isinstance(rows, int) and rows == 1:
+            return logits_of(self.model(torch.cat([batch, batch])))[:1]
+        return logits_of(self.model(batch))
 
 
 def graph_input(pixels: Pixels, spec: InputSpec, preprocessing: Preprocessing) -> Tensor:

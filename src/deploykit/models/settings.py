@@ -1,6 +1,7 @@
 """Settles the input, the preprocessing and the labels: the model's own settings, overridden by the recipe."""
 
 import logging
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -8,10 +9,13 @@ from pydantic import ValidationError
 
 from deploykit.config.schema import Recipe
 from deploykit.config.transform_ops import settings_of
+from deploykit.datasets.folders import class_folders
 from deploykit.datasets.label_files import read_label_file
 from deploykit.errors import UsageError
 from deploykit.models.loading import Model
+from deploykit.models.numbered_classes import numbered_classes
 from deploykit.spec import Classes, InputSpec, Preprocessing
+from deploykit.textfiles import as_text
 
 log = logging.getLogger(__name__)
 
@@ -38,6 +42,8 @@ def resolve_input(recipe: Recipe, model: Model) -> tuple[InputSpec, Preprocessin
             settings["interpolation"],
             " and --".join(unknown),
         )
+    if settings.get("border") and len(settings["border"]) != len(settings["mean"]):  # the recipe has made it grey
+        settings["border"] = settings["border"][:1] * len(settings["mean"])
     try:
         preprocessing = Preprocessing(**settings)
     except ValidationError as error:
@@ -58,12 +64,12 @@ def resolve_input(recipe: Recipe, model: Model) -> tuple[InputSpec, Preprocessin
 
 def _overrides(recipe: Recipe, own: dict[str, Any]) -> dict[str, Any]:
     given = recipe.model_dump(
-        include={"input_size", "interpolation", "antialias", "channel_order", "mean", "std"}, exclude_none=True
+        include={"input_size", "interpolation", "antialias", "channel_order", "alpha", "mean", "std"}, exclude_none=True
     )
     if isinstance(recipe.resize, int):
         given |= {"resize": (recipe.resize, recipe.resize), "keep_ratio": True}
     elif recipe.resize:
-        given |= {"resize": recipe.resize, "keep_ratio": False}
+        given |= {"resize": recipe.resize, "keep_ratio": False, "border": None}
     elif recipe.input_size and "resize" in own and recipe.input_size != own["input_size"]:
         # The crop keeps the share of the image that the model was evaluated with.
         sides = zip(recipe.input_size, own["resize"], own["input_size"], strict=True)
@@ -71,7 +77,8 @@ def _overrides(recipe: Recipe, own: dict[str, Any]) -> dict[str, Any]:
     return given
 
 
-def resolve_classes(recipe: Recipe, model: Model, outputs: int) -> Classes:
+def resolve_classes(recipe: Recipe, model: Model, outputs: int, answer: Callable[[Path], int | None]) -> Classes:
+    """`answer` gives the model's best output for a file."""
     if recipe.num_classes not in (None, outputs):
         raise UsageError(f"--num-classes is {recipe.num_classes}, but {model.origin.name} has {outputs} outputs.")
     if isinstance(recipe.labels, Path):
@@ -80,14 +87,17 @@ def resolve_classes(recipe: Recipe, model: Model, outputs: int) -> Classes:
         if len(recipe.labels) != outputs:
             raise UsageError(f"The recipe lists {len(recipe.labels)} labels, but the model has {outputs} outputs.")
         return Classes(labels=recipe.labels)
-    if model.classes and len(model.classes.labels) == outputs:
+    if model.classes and len(model.classes.labels) == outputs and (model.classes.named or model.own_labels):
         if recipe.checkpoint and not model.own_labels:
             log.info("Labels are those of %s; if the checkpoint has other classes, give --labels.", model.origin.name)
         return model.classes
+    for root in (recipe.val, recipe.data):
+        if root and root.is_dir() and (classes := numbered_classes(root, outputs, bool(model.clip_axes), answer)):
+            return classes
     if recipe.data and recipe.data.is_dir():
-        folders = sorted(entry.name for entry in recipe.data.iterdir() if entry.is_dir() and entry.name[0] != ".")
+        folders = class_folders(recipe.data)
         if len(folders) == outputs and not all(name.isdecimal() for name in folders):
             log.warning("The model has no class names, so they are the folders of %s, in sorted order.", recipe.data)
-            return Classes(labels=tuple(folders))
+            return Classes(labels=tuple(map(as_text, folders)))
     log.warning("The model has no class names, so labels are indices; give names with --labels FILE.")
     return Classes.numbered(outputs)

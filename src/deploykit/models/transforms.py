@@ -41,11 +41,17 @@ def reference_transform(
     return None
 
 
-def as_levels(transform: Transform, image: Image.Image, preprocessing: Preprocessing) -> NDArray[np.float32]:
-    """The pixels that a front end would have to give for the network to see what the transform gives."""
+def as_levels(
+    transform: Transform, image: Image.Image, preprocessing: Preprocessing, convert: bool = True
+) -> NDArray[np.float32]:
+    """The pixels that a front end would have to give for the network to see what the transform gives.
+
+    With `convert`, the image first becomes RGB or grey by Pillow's own rule, as in ImageFolder's loader.
+    """
     channels = len(preprocessing.mean)
     try:
-        values = np.asarray(transform(image.convert("RGB" if channels == 3 else "L")), np.float32)
+        given = image.convert("RGB" if channels == 3 else "L") if convert else image
+        values = np.asarray(transform(given), np.float32)
     except Exception as error:
         raise UsageError(f"The transform fails on a PIL image: {first_line(error)}.") from error
     if values.ndim != 3 or len(values) != channels or not np.isfinite(values).all():
@@ -60,7 +66,8 @@ def _from_settings(spec: InputSpec, steps: Preprocessing, image: Image.Image) ->
         pixels = functional.pil_to_tensor(functional.resize(image, window[:2], mode))
     else:  # Pillow always antialiases
         pixels = functional.resize(functional.pil_to_tensor(image), window[:2], mode, antialias=False)
-    pixels = functional.crop(pixels, window.top, window.left, spec.height, spec.width) / 255
+    ground = torch.tensor(steps.border or (0,)).view(-1, 1, 1)  # torchvision fills what lies outside with zeros
+    pixels = (functional.crop(pixels - ground, window.top, window.left, spec.height, spec.width) + ground) / 255
     normalised: torch.Tensor = functional.normalize(
         pixels.flip(0) if steps.channel_order == "bgr" else pixels, steps.mean, steps.std
     )

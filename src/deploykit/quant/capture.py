@@ -3,7 +3,7 @@
 import logging
 import re
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, redirect_stderr
 from io import StringIO
 
@@ -16,6 +16,7 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from deploykit.errors import DeploykitError, GateError, ModelError, first_line
 from deploykit.models.blame import offending_line
+from deploykit.quant.plain_operators import Place, PlainOperators, constants_of
 from deploykit.spec import INPUT_NAME, OUTPUT_NAME, InputSpec
 
 OPSET = 20  # the first with Gelu
@@ -48,9 +49,18 @@ def tracing_failure(cause: str) -> GateError:
 
 def capture(network: nn.Module, spec: InputSpec, functional: bool = False) -> ExportedProgram:
     """In the result no operator changes its input, so nodes can be replaced. `functional` says none did before."""
+    example = example_input(spec)
+
+    def export(constants: Mapping[Place, Sequence[object]]) -> ExportedProgram:
+        with PlainOperators(constants):
+            return torch.export.export(network, (example,), dynamic_shapes=({0: Dim.DYNAMIC},))
+
     try:
         with quietly():
-            program = torch.export.export(network, (example_input(spec),), dynamic_shapes=({0: Dim.DYNAMIC},))
+            try:
+                program = export({})
+            except GuardOnDataDependentSymNode:
+                program = export(constants_of(network, example))
             return program if functional else program.run_decompositions({})
     except DeploykitError:
         raise
@@ -78,6 +88,11 @@ def to_onnx(program: ExportedProgram) -> ir.Model:
         cause: BaseException = error
         while cause.__cause__:
             cause = cause.__cause__
+        if lacking := re.search(r"No ONNX function found for <OpOverload\(op='([\w.]+)'", str(cause)):
+            raise ModelError(
+                f"The model uses {lacking[1]}, which PyTorch's ONNX exporter lacks; "
+                "write that step with other operators."
+            ) from error
         raise ModelError(f"The model cannot be written as ONNX: {first_line(cause)}.") from error
     assert exported is not None
     model = exported.model

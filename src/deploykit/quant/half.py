@@ -1,51 +1,105 @@
-"""Rewrites a float32 graph in float16. TensorRT takes its precision from the graph's types, not from a flag."""
+"""Rewrites a float32 graph in float16. TensorRT takes its precision from the graph's types, not from a flag.
+
+An operator that reads or writes a value too large for float16 stays in float32.
+"""
+
+from collections.abc import Collection
 
 import numpy as np
 import onnx_ir as ir
-
-from deploykit.errors import ModelError
+from onnx_ir.passes.common import LiftConstantsToInitializersPass, NameFixPass, RemoveUnusedNodesPass
 
 _FLOAT, _HALF = ir.DataType.FLOAT, ir.DataType.FLOAT16
 _HALF_RANGE = np.finfo(np.float16)
-_MASK = 1e8  # beyond this, a constant only stands for infinity, as in an attention mask
-_FLOAT32_INPUTS = {"Resize": (2,), "Range": (0, 1, 2)}  # ONNX allows no float16 here
+_FLOAT32_INPUTS = {"Resize": (2,)}  # ONNX allows no float16 here
+_FLOAT32_OPERATORS = ("Range",)
 
 
-def convert_to_half(model: ir.Model) -> None:
-    """The graph's own input and output keep their types, so callers see no difference."""
+def convert_to_half(model: ir.Model, large: Collection[str] = (), marker_domain: str | None = None) -> None:
+    """The graph's own input and output keep their types, so callers see no difference.
+
+    Args:
+        model: Is changed in place.
+        large: The names of the activations that need float32, as `ranges.py` finds them.
+        marker_domain: Nodes of this domain will become Q/DQ, so no cast may come between one and its readers.
+    """
+    LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
     graph = model.graph
-    originals = {}
-    for value in graph.initializers.values():
-        if value.const_value is not None and value.const_value.dtype == _FLOAT:
-            originals[value] = value.const_value
-            value.const_value, value.type = _halved(value.const_value), ir.TensorType(_HALF)
-    for node in list(graph):
-        for name, attribute in list(node.attributes.items()):
-            if node.op_type == "Cast" and name == "to" and attribute.value == _FLOAT:
-                node.attributes[name] = ir.AttrInt64(name, _HALF)
-            elif attribute.type == ir.AttributeType.TENSOR and attribute.value.dtype == _FLOAT:
-                node.attributes[name] = ir.AttrTensor(name, _halved(attribute.value))
-            elif node.op_type == "Constant" and name in ("value_float", "value_floats"):
-                half = _halved(ir.tensor(np.array(node.attributes.pop(name).value, np.float32)))
-                node.attributes["value"] = ir.AttrTensor("value", half)
-        for output in node.outputs:
-            if output.dtype == _FLOAT:
-                output.type = ir.TensorType(_HALF)
-        for position in _FLOAT32_INPUTS.get(node.op_type, ()):
-            if position < len(node.inputs) and (source := node.inputs[position]) is not None and source.dtype == _HALF:
-                exact = ir.node("Constant", [], {"value": originals[source]}) if source in originals else None
-                graph.insert_before(node, wide := _cast(source, _FLOAT) if exact is None else exact)
-                node.replace_input_with(position, wide.outputs[0])
-        if node.op_type == "Range" and node.outputs[0].dtype == _HALF:
-            node.outputs[0].type = ir.TensorType(_FLOAT)
-            _read_as_half(graph, node.outputs[0])
+    wide = _float32_nodes(graph, large, marker_domain)
+    floats = {value for node in graph for value in (*node.inputs, *node.outputs) if value and value.dtype == _FLOAT}
+    converted: dict[ir.Value, ir.Value] = {}
 
-    (source,), (result,) = graph.inputs, graph.outputs
-    if source.dtype == _FLOAT:
-        _read_as_half(graph, source)
-    graph.append(widen := _cast(result, _FLOAT))
-    result.name, widen.outputs[0].name = f"{result.name}_half", result.name
-    graph.outputs[0] = widen.outputs[0]
+    for node in list(graph):
+        own_type = _FLOAT if node in wide else _HALF
+        for position, value in enumerate(node.inputs):
+            wanted = _FLOAT if position in _FLOAT32_INPUTS.get(node.op_type, ()) else own_type
+            if value in floats and value.dtype != wanted:
+                if value not in converted:
+                    converted[value] = _as_other_type(graph, value, wanted, before=node)
+                node.replace_input_with(position, converted[value])
+        if own_type == _HALF:
+            _narrow(node)
+
+    (result,) = graph.outputs
+    if result.dtype == _HALF:
+        graph.append(widen := _cast(result, _FLOAT))
+        result.name, widen.outputs[0].name = f"{result.name}_half", result.name
+        graph.outputs[0] = widen.outputs[0]
+    RemoveUnusedNodesPass()(model)
+    NameFixPass()(model)
+
+
+def _float32_nodes(graph: ir.Graph, large: Collection[str], marker_domain: str | None) -> set[ir.Node]:
+    def is_large(value: ir.Value | None) -> bool:
+        if value is None or value.dtype != _FLOAT:
+            return False
+        if value.const_value is None:
+            return value.name in large
+        magnitudes = np.abs(value.const_value.numpy())
+        return bool((np.isfinite(magnitudes) & (magnitudes > _HALF_RANGE.max)).any())
+
+    def is_marked(node: ir.Node) -> bool:
+        """A linear layer's weight reaches it through a transpose."""
+        is_transposed_marker = node.op_type == "Transpose" and any(map(is_marked, node.predecessors()))
+        return node.domain == marker_domain or is_transposed_marker
+
+    pending = [
+        node
+        for node in graph
+        if node.op_type in _FLOAT32_OPERATORS or any(map(is_large, (*node.inputs, *node.outputs)))
+    ]
+    wide: set[ir.Node] = set()
+    while pending:
+        node = pending.pop()
+        if node not in wide:
+            wide.add(node)
+            pending += filter(is_marked, node.predecessors())
+            if is_marked(node):
+                pending += node.successors()
+    return wide
+
+
+def _narrow(node: ir.Node) -> None:
+    for name, attribute in list(node.attributes.items()):
+        if node.op_type == "Cast" and name == "to" and attribute.value == _FLOAT:
+            node.attributes[name] = ir.AttrInt64(name, _HALF)
+        elif attribute.type == ir.AttributeType.TENSOR and attribute.value.dtype == _FLOAT:
+            node.attributes[name] = ir.AttrTensor(name, _halved(attribute.value, attribute.value.name))
+    for output in node.outputs:
+        if output.dtype == _FLOAT:
+            output.type = ir.TensorType(_HALF)
+
+
+def _as_other_type(graph: ir.Graph, value: ir.Value, wanted: ir.DataType, before: ir.Node) -> ir.Value:
+    if value.const_value is None:
+        graph.insert_before(before, cast := _cast(value, wanted))
+        return cast.outputs[0]
+    name = f"{value.name}_half"
+    halved = ir.Value(
+        name=name, const_value=_halved(value.const_value, name), shape=value.shape, type=ir.TensorType(_HALF)
+    )
+    graph.register_initializer(halved)
+    return halved
 
 
 def _cast(value: ir.Value, to: ir.DataType) -> ir.Node:
@@ -54,22 +108,8 @@ def _cast(value: ir.Value, to: ir.DataType) -> ir.Node:
     return node
 
 
-def _read_as_half(graph: ir.Graph, value: ir.Value) -> None:
-    uses = list(value.uses())
-    cast = _cast(value, _HALF)
-    if (producer := value.producer()) is None:
-        graph.insert_before(graph[0], cast)
-    else:
-        graph.insert_after(producer, cast)
-    for node, position in uses:
-        node.replace_input_with(position, cast.outputs[0])
-
-
-def _halved(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
+def _halved(tensor: ir.TensorProtocol, name: str | None) -> ir.TensorProtocol:
     values = tensor.numpy()
-    magnitudes = np.abs(values)
-    if ((magnitudes > _HALF_RANGE.max) & (magnitudes < _MASK)).any():
-        raise ModelError(f"{tensor.name or 'A constant'} holds values too large for float16; use --quant none.")
-    if values.size == 1 and 0 < magnitudes.max() < _HALF_RANGE.smallest_subnormal:  # an epsilon must not vanish
+    if values.size == 1 and 0 < np.abs(values).max() < _HALF_RANGE.smallest_subnormal:  # an epsilon must not vanish
         values = np.sign(values) * _HALF_RANGE.smallest_subnormal
-    return ir.tensor(np.asarray(values.clip(_HALF_RANGE.min, _HALF_RANGE.max), np.float16), name=tensor.name)
+    return ir.tensor(np.asarray(values.clip(_HALF_RANGE.min, _HALF_RANGE.max), np.float16), name=name)

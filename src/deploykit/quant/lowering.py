@@ -1,5 +1,6 @@
 """Turns the template's markers into the Q/DQ nodes of one target."""
 
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
@@ -15,15 +16,19 @@ from deploykit.quant.simulation import Simulation
 from deploykit.quant.template import DOMAIN
 from deploykit.spec import Target
 
+_HALF = ir.DataType.FLOAT16
 _GPU_OPSET = 23  # the first with float32 scales on float16 tensors; TensorRT converts float16 scales, and warns
 
 
-def lower(template: ir.Model, simulation: Simulation, target: Target) -> ir.Model:
-    """CPU: uint8 activations, int32 biases, float32 between. GPU: symmetric int8, float16 biases and between."""
+def lower(template: ir.Model, simulation: Simulation, target: Target, large: Collection[str] = ()) -> ir.Model:
+    """CPU: uint8 activations, int32 biases, float32 between. GPU: symmetric int8, float16 biases and between.
+
+    On the GPU, what reads or writes one of the `large` activations stays in float32.
+    """
     model = template.clone()
     if target == "gpu":
         convert_version(model, _GPU_OPSET)
-        convert_to_half(model)
+        convert_to_half(model, large, DOMAIN)
     _Lowering(model.graph, simulation, target).run()
     for cleanup in (RemoveUnusedNodesPass(), RemoveUnusedOpsetsPass(), NameFixPass()):
         cleanup(model)
@@ -34,7 +39,6 @@ class _Lowering:
     def __init__(self, graph: ir.Graph, simulation: Simulation, target: Target) -> None:
         self.graph, self.body, self.target = graph, simulation.body, target
         self.in_float = simulation.in_float
-        self.float: type[np.floating[Any]] = np.float32 if target == "cpu" else np.float16
         self.quantized: dict[tuple[ir.Value, Quantizer], ir.Value] = {}
         self.biases: dict[Layer, tuple[NDArray[Any], NDArray[Any]]] = {}
 
@@ -42,6 +46,7 @@ class _Lowering:
         markers = [node for node in self.graph if node.domain == DOMAIN]
         for marker in sorted(markers, key=lambda node: node.op_type == "Bias"):  # a bias needs its weight's scale
             self.marker = marker
+            self.float: type[np.floating[Any]] = np.float16 if marker.outputs[0].dtype == _HALF else np.float32
             module = self.body.get_submodule(marker.attributes["key"].as_string())
             if isinstance(module, Site):
                 value = self.activation(module)
@@ -111,7 +116,7 @@ class _Lowering:
 
     def node(self, name: str, op_type: str, *inputs: ir.Value, **attributes: int) -> ir.Value:
         if self.target == "gpu" and op_type == "DequantizeLinear":
-            attributes["output_dtype"] = int(ir.DataType.FLOAT16)
+            attributes["output_dtype"] = int(ir.DataType.from_numpy(np.dtype(self.float)))
         node = ir.node(op_type, inputs, attributes, name=name)
         node.outputs[0].name = f"{name}/output"
         if op_type == "DequantizeLinear":  # so that the rules for TensorRT can see mixed types

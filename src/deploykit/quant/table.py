@@ -18,6 +18,7 @@ from deploykit.spec import InputSpec, Positive, Preprocessing, Spec, Target
 
 FORMAT: Final = "deploykit-calibration"
 FORMAT_VERSION = 1
+_LARGEST_BYTES = 10**8
 
 
 class Subject(Spec):
@@ -76,10 +77,10 @@ def read_table(path: Path, subject: Subject) -> Table:
             raise UsageError(f"The bundle {path} is not int8, so it has no calibration table.")
         path = bundle.file(TABLE_FILE)
     try:
-        raw = json.loads(path.read_bytes())
+        raw = json.loads(path.read_bytes()) if path.stat().st_size <= _LARGEST_BYTES else None
     except OSError as error:
         raise UsageError(f"Cannot read the calibration table {path}: {error.strerror}.") from error
-    except ValueError:
+    except (ValueError, RecursionError):
         raw = None
     if not isinstance(raw, dict) or raw.get("format") != FORMAT:
         raise UsageError(f"{path} is not a calibration table; give the {TABLE_FILE} of an int8 bundle.")

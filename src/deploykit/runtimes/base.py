@@ -28,6 +28,10 @@ class Runtime(ABC):
     """The precisions that it has no kernels for, each with the kind of device."""
     install: ClassVar[str]
     needs_torch: ClassVar[bool] = False
+    builds_slowly: ClassVar[bool] = False
+    """Whether opening a graph for the first time may take minutes."""
+    survives_fork: ClassVar[bool] = False
+    """Whether it works in a process that was forked from one that had used it."""
     version: str
     """Of its library. Set when it is opened."""
 

@@ -9,7 +9,7 @@ from deploykit.bundle.reader import Bundle
 from deploykit.device_pixels import Batch, DevicePixels
 from deploykit.errors import UnavailableError, first_line
 from deploykit.libraries import import_onnxruntime
-from deploykit.machine import Device, require_gpu
+from deploykit.machine import Device, require_cuda_13
 from deploykit.runtimes.base import Runtime
 from deploykit.runtimes.tuning import Tuning
 from deploykit.spec import INPUT_NAME, OUTPUT_NAME, Logits
@@ -28,6 +28,7 @@ class OnnxRuntime(Runtime):
     graphs = {"cpu": ("cpu", "float"), "cuda": ("gpu", "float")}  # noqa: RUF012
     lacks = frozenset({("cuda", "int8")})  # the CUDA provider would only imitate it, slower than float
     install = "pip install onnxruntime"
+    survives_fork = True  # on the CPU; its CUDA provider then fails to start
 
     @classmethod
     def install_for(cls, device: Device) -> str:
@@ -37,7 +38,7 @@ class OnnxRuntime(Runtime):
     def require(cls, device: Device) -> None:
         onnxruntime = import_onnxruntime()
         if device.kind == "cuda":
-            require_gpu(device)
+            require_cuda_13(device)
             if _CUDA not in onnxruntime.get_available_providers():
                 raise UnavailableError(f"the installed package has no CUDA provider; run `{_CUDA_INSTALL}`")
             onnxruntime.preload_dlls()  # finds CUDA and cuDNN in their wheels

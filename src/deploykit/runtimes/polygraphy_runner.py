@@ -15,10 +15,13 @@ from deploykit.spec import INPUT_NAME, OUTPUT_NAME, Logits
 
 
 def import_polygraphy(module: str, install: str) -> Any:
-    """Polygraphy binds to `tensorrt` or to `tensorrt_rtx` when its back end is first imported."""
+    """Polygraphy binds to `tensorrt` or to `tensorrt_rtx` when its utilities are first imported.
+
+    Nearly all of its modules import those, so this must come before them.
+    """
     config = import_library("polygraphy.config", install)
     wants_rtx = module == "tensorrt_rtx"
-    if "polygraphy.backend.trt" not in sys.modules:
+    if "polygraphy.util" not in sys.modules:
         config.USE_TENSORRT_RTX = wants_rtx
     elif wants_rtx != config.USE_TENSORRT_RTX:
         raise UnavailableError("this process already uses the other TensorRT; start a new one")

@@ -7,6 +7,7 @@ from deploykit import machine
 from deploykit.bundle.manifest import GraphName
 from deploykit.bundle.reader import Bundle
 from deploykit.errors import GateError, UnavailableError, UsageError, did_you_mean, explaining
+from deploykit.forks import claim
 from deploykit.machine import CPU, Device
 from deploykit.runtimes.base import Runtime
 from deploykit.runtimes.onnxruntime import OnnxRuntime
@@ -99,6 +100,8 @@ def load(
 ) -> Runtime:
     """Without the self-check, and with the stored tuning unless one is given."""
     with explaining(f"{runtime.name} cannot run on {device}"):
+        if not runtime.survives_fork:
+            claim(runtime.name)
         runtime.require(device)
         return runtime(bundle, graph, device, tuning or tuned(bundle, device).get(runtime.name))
 

@@ -10,7 +10,7 @@ from deploykit.bundle.reader import Bundle
 from deploykit.device_pixels import Batch
 from deploykit.errors import UnavailableError
 from deploykit.libraries import import_library
-from deploykit.machine import Device, require_gpu
+from deploykit.machine import Device, require_cuda_13, require_gpu
 from deploykit.runtimes.base import Runtime
 from deploykit.runtimes.polygraphy_runner import Runner, import_polygraphy, select_gpu
 from deploykit.runtimes.tensorrt_build import build_engine, logger_for
@@ -21,7 +21,8 @@ from deploykit.spec import Logits
 class TensorRtRuntime(Runtime):
     name = "tensorrt"
     graphs = {"cuda": ("gpu", "float")}  # noqa: RUF012
-    install = 'pip install ".[tensorrt]"'
+    install = "pip install polygraphy tensorrt"
+    builds_slowly = True
     module: ClassVar[str] = "tensorrt"
     portable: ClassVar[bool] = False
     """Whether an engine is built without a GPU and specialised when it is loaded. Such a build times no kernels."""
@@ -30,7 +31,7 @@ class TensorRtRuntime(Runtime):
     def require(cls, device: Device) -> None:
         import_library(cls.module, cls.install)
         import_library("polygraphy", cls.install)
-        require_gpu(device)
+        require_cuda_13(device)
 
     @classmethod
     def engine_key(cls, bundle: Bundle, graph: GraphName, device: Device) -> EngineKey:
@@ -46,7 +47,7 @@ class TensorRtRuntime(Runtime):
         def build() -> Engine:
             timings = None
             if not cls.portable:
-                import_library("polygraphy", cls.install)
+                import_polygraphy(cls.module, cls.install)
                 select_gpu(device.index)
                 name = hashlib.sha256(f"{key.version} {key.hardware}".encode()).hexdigest()[:16]
                 timings = key.path.with_name(f"{cls.name}-{name}.timings")
@@ -59,6 +60,7 @@ class TensorRtRuntime(Runtime):
         super().__init__(bundle, graph, device, tuning)
         trt = import_library(self.module, self.install)
         self.version = trt.__version__
+        backend = import_polygraphy(self.module, self.install)  # before anything else of Polygraphy's is imported
         select_gpu(device.index)
         logger = logger_for(trt)
         loader = trt.Runtime(logger)
@@ -70,7 +72,7 @@ class TensorRtRuntime(Runtime):
         cached = self.compile(bundle, graph, device)
         if (loaded := load(cached)) is None and (loaded := load(self.compile(bundle, graph, device, cached))) is None:
             raise UnavailableError(f"its engine does not load on this GPU ({''.join(logger.errors[:1])})")
-        self._runner = Runner(import_polygraphy(self.module, self.install), loaded, loader, device.index)
+        self._runner = Runner(backend, loaded, loader, device.index)
 
     def _infer(self, batch: Batch) -> Logits:
         return self._runner.infer(batch)
@@ -78,6 +80,16 @@ class TensorRtRuntime(Runtime):
 
 class TensorRtRtxRuntime(TensorRtRuntime):
     name = "tensorrt-rtx"
-    install = 'pip install ".[tensorrt-rtx]"'
+    install = "pip install polygraphy tensorrt-rtx"
     module = "tensorrt_rtx"
     portable = True
+
+    @classmethod
+    def require(cls, device: Device) -> None:
+        super().require(device)
+        gpu = require_gpu(device)
+        if gpu.capability not in ((8, 0), (8, 6), (8, 9)) and gpu.capability < (12, 0):
+            raise UnavailableError(
+                f"its engines are for compute capability 8.0, 8.6, 8.9, or 12.0 and up, and this GPU is {gpu}; "
+                f"use --runtime tensorrt, after `{TensorRtRuntime.install}`"
+            )

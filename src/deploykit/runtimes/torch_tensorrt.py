@@ -24,7 +24,8 @@ def load_program(bundle: Bundle, device: Device) -> Any:
 class TorchTensorRtRuntime(TorchScriptRuntime):
     name = "torch-tensorrt"
     graphs = {"cuda": ("program",)}  # noqa: RUF012
-    install = 'pip install ".[tensorrt]"'
+    install = "pip install torch-tensorrt"
+    builds_slowly = True
 
     @classmethod
     def require(cls, device: Device) -> None:

@@ -9,10 +9,19 @@ from deploykit.bundle.reader import Bundle
 from deploykit.device_pixels import Batch, DevicePixels
 from deploykit.errors import UnavailableError
 from deploykit.libraries import import_library
-from deploykit.machine import Device, require_gpu
+from deploykit.machine import Device, require_gpu, require_gpu_for_torch
 from deploykit.runtimes.base import Runtime
 from deploykit.runtimes.tuning import Tuning
 from deploykit.spec import InputSpec, Logits
+
+
+def move_constants(module: Any, device: str) -> None:
+    """A trace records `device=x.device` as the constant "cpu", which `map_location` leaves as it is."""
+    for part in module.modules():
+        for name in part._c._method_names():  # a part that ran twice has a method for each call
+            for node in part._c._get_method(name).graph.findAllNodes("prim::Constant"):
+                if node.output().type().kind() == "DeviceObjType":
+                    node.s_("value", device)
 
 
 class TorchScriptRuntime(Runtime):
@@ -26,6 +35,8 @@ class TorchScriptRuntime(Runtime):
         if device.kind == "cuda":
             require_gpu(device)
         torch = import_library("torch", cls.install)
+        if device.kind == "cuda":
+            require_gpu_for_torch(torch.version.cuda, device)
         if device.kind == "cuda" and not torch.cuda.is_available():
             raise UnavailableError(f"torch {torch.__version__} cannot use this driver; install a CUDA build that can")
 
@@ -46,8 +57,9 @@ class TorchScriptRuntime(Runtime):
         import torch
 
         with warnings.catch_warnings(action="ignore"):  # torch.jit is deprecated, and says so
-            module: Callable[[Any], Any] = torch.jit.load(bundle.graph_file(graph), map_location=str(self.device))
-        return module
+            module = torch.jit.load(bundle.graph_file(graph), map_location=str(self.device))
+        move_constants(module, str(self.device))
+        return module  # type: ignore[no-any-return]
 
     def _infer(self, batch: Batch) -> Logits:
         import torch

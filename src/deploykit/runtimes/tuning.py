@@ -33,7 +33,7 @@ def tuned(bundle: Bundle, device: Device) -> dict[str, Tuning]:
         stored = {name: Tuning(**fields) for name, fields in json.loads(path.read_bytes()).items()}
         if all(type(value) is int and value > 0 for each in stored.values() for value in asdict(each).values()):
             return stored
-    except (OSError, ValueError, TypeError, AttributeError):
+    except (OSError, ValueError, TypeError, AttributeError, RecursionError):
         pass
     log.warning("The tuning in %s is damaged and not used; run `deploykit bench --tune` again.", path)
     return {}

@@ -1,5 +1,6 @@
 """The routes, and what stands in front of them all."""
 
+import asyncio
 import hmac
 import logging
 import time
@@ -15,12 +16,12 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from deploykit.errors import InputError
+from deploykit.errors import InputError, shortened
 from deploykit.results import Result
 from deploykit.serving.protocol import protocol_routes
 from deploykit.serving.service import Service
 from deploykit.serving.settings import RefusedError
-from deploykit.serving.uploads import BODY_NAME, Upload, boundary_of, chunks, read_parts
+from deploykit.serving.uploads import BODY_NAME, Upload, boundary_of, chunks, read_parts, while_connected
 from deploykit.version import __version__
 
 log = logging.getLogger(__name__)
@@ -88,7 +89,7 @@ def make_app(service: Service) -> FastAPI:
                     whole.write(chunk)
             if not uploads:
                 raise RefusedError(400, "The multipart request holds no file; with curl, write -F files=@photo.jpg.")
-            outcomes = await service.score(uploads)
+            outcomes = await while_connected(request, service.score(uploads))
         lines = [
             (
                 outcome if isinstance(outcome, InputError) else service.pipeline.result(upload.name, outcome, topk)
@@ -121,7 +122,7 @@ def make_app(service: Service) -> FastAPI:
 
 def _error(status: int, message: str) -> Response:
     headers = {503: {"Retry-After": "1"}, 401: {"WWW-Authenticate": "Bearer"}}.get(status)
-    return JSONResponse({"error": message}, status, headers)
+    return JSONResponse({"error": shortened(message, 500)}, status, headers)
 
 
 class _Front:
@@ -135,6 +136,8 @@ class _Front:
             await self._app(scope, receive, send)
             return
         start, status = time.perf_counter(), 0
+        if scope["method"] == "HEAD":  # answered as a GET, whose body uvicorn then leaves out
+            scope = {**scope, "method": "GET"}
 
         async def noting(message: Message) -> None:
             nonlocal status
@@ -146,8 +149,11 @@ class _Front:
             await (self._app if allowed else _error(401, "Send the token as `Authorization: Bearer TOKEN`."))(
                 scope, receive, noting
             )
+        except asyncio.CancelledError:  # the time to drain has run out
+            if not status:
+                await _error(503, "The server is stopping; try again.")(scope, receive, noting)
         except Exception as error:
-            log.error("A request failed: %s: %s", type(error).__name__, error)
+            log.exception("A request failed: %s: %s", type(error).__name__, error)
             if not status:
                 await _error(500, "The server failed on this request; its log has the cause.")(scope, receive, noting)
         route = getattr(scope.get("route"), "path", "other")  # never the client's own text, which has no bound

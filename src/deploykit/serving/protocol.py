@@ -13,7 +13,7 @@ from deploykit.pipeline import scores_of
 from deploykit.serving import tensors
 from deploykit.serving.service import Service
 from deploykit.serving.settings import RefusedError
-from deploykit.serving.uploads import Upload, chunks
+from deploykit.serving.uploads import Upload, chunks, while_connected
 from deploykit.spec import INPUT_NAME, OUTPUT_NAME
 from deploykit.tensor_names import ENCODED_NAME, SCORES_NAME, network_name
 from deploykit.version import __version__
@@ -56,12 +56,17 @@ def protocol_routes(service: Service) -> APIRouter:
         with service.places.take():
             limit = min(_LARGEST_BYTES, settings.max_upload_bytes)
             body = b"".join([chunk async for chunk in chunks(request, limit, settings)])
-            message, binary = await run_in_threadpool(tensors.parse, body, request.headers.get(tensors.HEADER_LENGTH))
+            header_length = request.headers.get(tensors.HEADER_LENGTH)
+            if header_length == "0":
+                message, binary = tensors.parse_raw(body, taken)
+            else:
+                message, binary = await run_in_threadpool(tensors.parse, body, header_length)
             (tensor,) = message.inputs
             if tensor.name != taken["name"] or any(output.name not in given for output in message.outputs):
                 raise RefusedError(400, f"{name} takes {taken['name']} and gives {' and '.join(given)}.")
             with service.places.take(tensor.shape[0] - 1, held=1):
-                outputs = await (of_files if name == settings.name else of_pixels)(tensor, binary)
+                answer = of_files if name == settings.name else of_pixels
+                outputs = await while_connected(request, answer(tensor, binary))
         content, headers = tensors.respond(message, name, outputs, labels)
         return Response(content, headers=headers)
 

@@ -2,6 +2,7 @@
 
 import ipaddress
 import logging
+import os
 import signal
 import socket
 from types import FrameType
@@ -10,6 +11,7 @@ import uvicorn
 
 from deploykit.errors import DeploykitError
 from deploykit.serving.app import make_app
+from deploykit.serving.connections import protocol_with_header_timeout
 from deploykit.serving.service import Service
 
 log = logging.getLogger(__name__)
@@ -20,7 +22,8 @@ def bound_socket(host: str, port: int) -> socket.socket:
     try:
         family, kind, protocol, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
         listener = socket.socket(family, kind, protocol)
-        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        if os.name == "posix":  # on Windows this option lets a second server take a port that is in use
+            listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         listener.bind(address)
     except OSError as error:
         raise DeploykitError(
@@ -50,6 +53,13 @@ def run(service: Service, listener: socket.socket) -> None:
     # uvicorn raises the signal again once it has drained. That was an orderly end.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: None)
-    Server(
-        uvicorn.Config(make_app(service), log_level="warning", access_log=False, server_header=False, ws="none")
-    ).run([listener])
+    config = uvicorn.Config(
+        make_app(service),
+        http=protocol_with_header_timeout(service.settings.header_seconds),
+        ws="none",
+        timeout_graceful_shutdown=service.settings.drain_seconds,
+        log_level="warning",
+        access_log=False,
+        server_header=False,
+    )
+    Server(config).run([listener])

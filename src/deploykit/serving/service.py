@@ -8,8 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
+from deploykit.cancellation import Cancellation, Cancelled
 from deploykit.errors import InputError
-from deploykit.media.source import Source
+from deploykit.media.source import Source, name_of
 from deploykit.pipeline import Pipeline, Scored
 from deploykit.serving.queues import Batcher, Places
 from deploykit.serving.settings import Settings
@@ -22,6 +23,7 @@ class Service:
         self.pipeline, self.settings = pipeline, settings
         self.places, self._video_places = Places(settings.max_queue, "inputs"), Places(settings.max_videos, "videos")
         self.draining = False
+        self._closing = Cancellation()
 
         self.metrics = registry = CollectorRegistry()
         ProcessCollector(registry=registry)
@@ -37,15 +39,22 @@ class Service:
 
         engine, wait = pipeline.engine, settings.max_wait_seconds
         self._photos = Batcher(self._score, pipeline.batch_size, pipeline.workers, wait)
-        self._videos = Batcher(self._score, 1, max(1, engine.lanes // 4), 0)  # each has several decoding threads
+        self._videos = Batcher(self._score_video, 1, max(1, engine.lanes // 4), 0)  # each decodes on several threads
         self._pixels = Batcher(self._run, engine.batch_size, engine.lanes, wait)
 
     async def score(self, uploads: Sequence[Upload]) -> list[Scored | InputError]:
         """The caller holds a place for each. An error has the upload's name, never that of its temporary file."""
         slow = [upload.is_slow for upload in uploads]
+        cancellation = Cancellation(self._closing)
         with self._video_places.take(sum(slow)):
-            queues = (self._videos if is_slow else self._photos for is_slow in slow)
-            outcomes = await _all([queue.submit(upload.source) for queue, upload in zip(queues, uploads, strict=True)])
+            futures = [
+                self._videos.submit((upload.source, cancellation)) if is_slow else self._photos.submit(upload.source)
+                for upload, is_slow in zip(uploads, slow, strict=True)
+            ]
+            try:
+                outcomes = await _all(futures)
+            finally:
+                cancellation.cancel()
         for position, (upload, outcome) in enumerate(zip(uploads, outcomes, strict=True)):
             if isinstance(outcome, InputError):
                 outcomes[position] = InputError(upload.name, outcome.reason)
@@ -56,12 +65,20 @@ class Service:
         return np.stack(await _all([self._pixels.submit(row) for row in batch]))
 
     def close(self) -> None:
+        self._closing.cancel()
         for queue in (self._photos, self._videos, self._pixels):
             queue.close()
 
     def _score(self, sources: Sequence[Source]) -> list[Scored | InputError]:
         self._batches.observe(len(sources))
         return self.pipeline.score(sources)
+
+    def _score_video(self, batch: Sequence[tuple[Source, Cancellation]]) -> list[Scored | InputError]:
+        ((source, cancellation),) = batch
+        try:
+            return cancellation.run(self._score, [source])
+        except Cancelled:
+            return [InputError(name_of(source), "was cancelled")]
 
     def _run(self, rows: Sequence[NDArray[Any]]) -> list[Logits]:
         self._batches.observe(len(rows))

@@ -17,6 +17,12 @@ class Settings:
     """For a batch to fill."""
     stall_seconds: float = 30
     """An upload that sends nothing for so long gives up its place."""
+    least_bytes_a_second: float = 8000
+    """So does one that falls `stall_seconds` behind this rate."""
+    header_seconds: float = 20
+    """A connection is closed if a request's headers take longer to arrive."""
+    drain_seconds: int = 20
+    """How long the requests in flight may go on after a signal to stop."""
 
 
 class RefusedError(Exception):

@@ -23,7 +23,7 @@ class _InputParameters(BaseModel):
 class Input(BaseModel):
     name: str
     datatype: str
-    shape: Annotated[list[PositiveInt], Field(min_length=1, max_length=5)]
+    shape: Annotated[list[Annotated[PositiveInt, Field(lt=2**31)]], Field(min_length=1, max_length=5)]
     parameters: _InputParameters = _InputParameters()
     data: list[Any] | None = None
 
@@ -69,6 +69,13 @@ def parse(body: bytes, header_length: str | None) -> tuple[InferenceRequest, byt
     return request, body[length:]
 
 
+def parse_raw(body: bytes, taken: Mapping[str, Any]) -> tuple[InferenceRequest, bytes]:
+    """Triton's raw binary request has no JSON. Its body is one row of the input `taken`, and its answer is binary."""
+    tensor = Input(name=taken["name"], datatype=taken["datatype"], shape=[1, *taken["shape"][1:]])
+    request = InferenceRequest(inputs=(tensor,), parameters=_RequestParameters(binary_data_output=True))
+    return request, len(body).to_bytes(4, "little") + body if tensor.datatype == "BYTES" else body
+
+
 def numbers(tensor: Input, binary: bytes, dtype: str) -> NDArray[Any]:
     if tensor.datatype != DATATYPES[dtype]:
         raise RefusedError(400, f"{tensor.name} must be {DATATYPES[dtype]}, not {tensor.datatype}.")
@@ -76,9 +83,11 @@ def numbers(tensor: Input, binary: bytes, dtype: str) -> NDArray[Any]:
         if tensor.data is None:
             values = np.frombuffer(binary, np.dtype(dtype).newbyteorder("<")).astype(dtype, copy=False)
         else:
-            given = np.array(tensor.data)
-            if given.dtype.kind not in "iuf":
+            # As objects first: for one long string among the numbers, NumPy would make every element that long.
+            elements = np.array(tensor.data, object).ravel()
+            if not set(map(type, elements)) <= {int, float}:
                 raise ValueError
+            given = elements.astype(np.float64)
             with np.errstate(all="ignore"):
                 values = given.astype(dtype)
             if dtype == "uint8" and not np.array_equal(values, given):

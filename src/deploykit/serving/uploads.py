@@ -1,18 +1,23 @@
 """Receives a body or multipart files as they stream in. A client's file name is only ever a label."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import ExitStack
 from pathlib import Path
-from tempfile import NamedTemporaryFile
-from typing import IO
+from tempfile import TemporaryDirectory
+from typing import IO, TypeVar
 
 from python_multipart.exceptions import FormParserError
 from python_multipart.multipart import MultipartParser, parse_options_header
 from starlette.requests import ClientDisconnect, Request
 
-from deploykit.filetypes import HEADER_BYTES, image_format, is_video
+from deploykit.filetypes import HEADER_BYTES, image_format, video_format
+from deploykit.media.jpeg import is_jpeg_stream
+from deploykit.media.source import NamedBytes
 from deploykit.serving.settings import RefusedError, Settings
+
+T = TypeVar("T")
 
 BODY_NAME = "<body>"
 _IN_MEMORY_BYTES = 2**20
@@ -25,6 +30,7 @@ class Upload:
         self.name, self._cleanup = name, cleanup
         self._held = bytearray()
         self._file: IO[bytes] | None = None
+        self._is_slow: bool | None = None
 
     def write(self, data: bytes) -> None:
         if self._file:
@@ -32,20 +38,27 @@ class Upload:
             return
         self._held += data
         if len(self._held) > _IN_MEMORY_BYTES:
-            self._file = self._cleanup.enter_context(NamedTemporaryFile(prefix="deploykit-upload-"))  # noqa: SIM115
+            # In a folder of its own, because Windows cannot open a NamedTemporaryFile a second time.
+            folder = self._cleanup.enter_context(TemporaryDirectory(prefix="deploykit-", ignore_cleanup_errors=True))
+            self._file = self._cleanup.enter_context(Path(folder, "upload").open("wb"))  # noqa: SIM115
             self._file.write(self._held)
-            del self._held[HEADER_BYTES:]
+            self._is_slow = self.is_slow
+            self._held.clear()
 
     @property
     def is_slow(self) -> bool:
         """Whether it may be a video. Anything small that looks like none is refused quickly."""
+        if self._is_slow is not None:
+            return self._is_slow
         header = bytes(self._held[:HEADER_BYTES])
-        return image_format(header) is None and (is_video(header) or self._file is not None)
+        if image_format(header):
+            return is_jpeg_stream(bytes(self._held))
+        return video_format(header) is not None or self._file is not None
 
     @property
     def source(self) -> Path | bytes:
         if not self._file:
-            return bytes(self._held)
+            return NamedBytes.of(bytes(self._held), self.name)
         self._file.flush()
         return Path(self._file.name)
 
@@ -56,13 +69,18 @@ async def chunks(request: Request, limit: int, settings: Settings) -> AsyncItera
         raise too_large
     if (encoding := request.headers.get("content-encoding", "identity")) != "identity":
         raise RefusedError(415, f"A request in {encoding} is not read; send it without compression.")
-    stream, received = request.stream(), 0
+    stream, received, start = request.stream(), 0, time.monotonic()
     while True:
+        behind_seconds = max(0, time.monotonic() - start - received / settings.least_bytes_a_second)
         try:
-            async with asyncio.timeout(settings.stall_seconds):
+            async with asyncio.timeout(settings.stall_seconds - behind_seconds):
                 chunk = await anext(stream, None)
         except TimeoutError:
-            raise RefusedError(408, f"Nothing came for {settings.stall_seconds:g} seconds.") from None
+            raise RefusedError(
+                408,
+                f"Nothing came for {settings.stall_seconds:g} seconds, "
+                f"or less than {settings.least_bytes_a_second:,g} bytes a second.",
+            ) from None
         except ClientDisconnect:
             raise RefusedError(400, "The client left before its upload ended.") from None
         if chunk is None:
@@ -70,6 +88,19 @@ async def chunks(request: Request, limit: int, settings: Settings) -> AsyncItera
         if (received := received + len(chunk)) > limit:
             raise too_large
         yield chunk
+
+
+async def while_connected(request: Request, work: Awaitable[T]) -> T:
+    """Cancels the work if the client leaves. The body must have been read, so that no other message can come."""
+    working, leaving = asyncio.ensure_future(work), asyncio.ensure_future(request.receive())
+    try:
+        await asyncio.wait((working, leaving), return_when=asyncio.FIRST_COMPLETED)
+        if not working.done():
+            raise RefusedError(400, "The client left before its answer was ready.")
+        return working.result()
+    finally:
+        working.cancel()
+        leaving.cancel()
 
 
 def boundary_of(request: Request) -> bytes | None:

@@ -17,8 +17,8 @@ from deploykit.machine import Device, cores
 from deploykit.media.dali import DaliFrontEnd
 from deploykit.media.dali_jobs import Job, plan_image
 from deploykit.media.dali_pipeline import FILTERS
-from deploykit.media.image import read_image
-from deploykit.media.source import blaming, holds_image
+from deploykit.media.image import read_photo
+from deploykit.media.source import blaming
 from deploykit.spec import Pixels
 from deploykit.training.augment import COLOUR_AXES, COLOUR_SPREADS, mean_colour
 from deploykit.training.loaders import Batch, Loader
@@ -147,7 +147,8 @@ def _as_job(source: Path | Pixels, limits: Limits) -> Job | None:
         return None
     try:
         with blaming(source), source.open("rb") as file:
-            job = plan_image(read_image(file, limits), limits) if holds_image(file) else None
+            data = read_photo(file, limits)
+            job = None if data is None else plan_image(data, limits)
     except InputError:
         return None
     return job if isinstance(job, Job) else None

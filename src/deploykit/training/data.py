@@ -29,7 +29,7 @@ class TrainingData:
     generated: bool = False
 
 
-def training_data(recipe: Recipe, classes: Classes, val: Dataset | None = None) -> TrainingData | None:
+def training_data(recipe: Recipe, classes: Classes, clips: bool, val: Dataset | None = None) -> TrainingData | None:
     """Held out is the recipe's fold, else `val`, else a random share. None if there is no data."""
     path, settings = recipe.data, recipe.train
     if path is None and DEFAULT_DATA.is_dir() and any(walk(DEFAULT_DATA)):
@@ -40,7 +40,7 @@ def training_data(recipe: Recipe, classes: Classes, val: Dataset | None = None) 
     # Where labels are not used they are not read, so that any folder of photos will do.
     by_label = settings.subset or settings.folds or settings.only_class or settings.sampler != "random"
     labelled_by = classes if by_label or (settings.distill or 0) < 1 or (val is None and recipe.train.out) else None
-    data = open_dataset(path, labelled_by)
+    data = open_dataset(path, labelled_by, clips)
     if settings.subset:
         data = stratified_subset(data, settings.subset, recipe.seed)
     data = data.subset(np.random.default_rng(recipe.seed).permutation(len(data)).tolist())
@@ -56,7 +56,7 @@ def training_data(recipe: Recipe, classes: Classes, val: Dataset | None = None) 
     if settings.only_class:
         index = ClassIndex(classes).of(settings.only_class, "train.only_class")
         fit, held_out = of_class(fit, index), of_class(held_out, index)
-    return TrainingData(fit, held_out, tuple(open_dataset(part.data, labelled_by) for part in settings.mix))
+    return TrainingData(fit, held_out, tuple(open_dataset(part.data, labelled_by, clips) for part in settings.mix))
 
 
 def generated_data(recipe: Recipe, spec: InputSpec, preprocessing: Preprocessing) -> TrainingData:

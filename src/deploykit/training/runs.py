@@ -2,6 +2,7 @@
 
 import copy
 import logging
+from contextlib import ExitStack, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,6 @@ from typing import Any
 from torch import nn
 
 from deploykit.config.schema import Recipe
-from deploykit.datasets.dataset import open_dataset
 from deploykit.errors import UsageError, some
 from deploykit.quant.capture import capture
 from deploykit.quant.simulation import Simulation
@@ -19,7 +19,8 @@ from deploykit.training.jobs import make_job, make_loader, with_defaults
 from deploykit.training.loaders import Loader
 from deploykit.training.loop import Job, Trainer
 from deploykit.training.monitor import Curves
-from deploykit.training.saving import Header, Saved, read_saved, write_saved
+from deploykit.training.run_folder import claimed, last_of
+from deploykit.training.saving import Header, Saved, write_saved
 from deploykit.training.seeding import seeded
 from deploykit.training.start import Start, load_start, start_quantizing
 from deploykit.training.trained import following_checkpoint
@@ -44,7 +45,9 @@ def run_training(recipe: Recipe, resume: bool) -> Path | None:
     with joined(recipe.device) as world, seeded(recipe.seed):
         if not world.leads:
             logging.getLogger("deploykit").setLevel(logging.ERROR)
-        best = _train(recipe, resume, world)
+        assert recipe.train.out is not None
+        with claimed(recipe.train.out) if world.leads else nullcontext():
+            best = _train(recipe, resume, world)
     return best if world.leads else None
 
 
@@ -53,7 +56,7 @@ def _train(recipe: Recipe, resume: bool, world: World) -> Path:
     recipe = with_defaults(recipe, exporting=False)
     assert recipe.train.out is not None
     folder = recipe.train.out
-    last = _last_of(folder, resume)
+    last = last_of(folder, resume)
     pact = recipe.quant == "pact"
     # Float training is what fills a new head, so there a tensor that does not fit is dropped with a notice.
     lenient = {} if pact else {"drop_mismatched": True, "allow_random_weights": True}
@@ -61,7 +64,9 @@ def _train(recipe: Recipe, resume: bool, world: World) -> Path:
     start = replace(
         start, recipe=recipe.model_copy(update={"score": start.recipe.score, "sampling": start.recipe.sampling})
     )
-    data = training_data(recipe, start.classes, open_dataset(recipe.val, start.classes) if recipe.val else None)
+    data = training_data(
+        recipe, start.classes, start.spec.frames is not None, start.open(recipe.val) if recipe.val else None
+    )
     if data is None:
         raise UsageError("There is nothing to train on; set `data` in the recipe, or pass --data.")
     loader = make_loader(start.recipe, data, start.reader, world)
@@ -82,12 +87,17 @@ def _train(recipe: Recipe, resume: bool, world: World) -> Path:
     log.info("Training %s on %s, into %s.", "with PACT" if pact else "in float", world.device, folder)
     trainer = Trainer(_saving(job, student, header), last.progress if last else None)
     trainer.run()
-    log.info(
-        "The best step was %d. Export it with `deploykit export --checkpoint %s`.",
-        trainer.best_step,
-        folder / "best.pt",
-    )
-    return folder / "best.pt"
+    best = folder / "best.pt"
+    if trainer.best_step:
+        log.info("The best step was %d. Export it with `deploykit export --checkpoint %s`.", trainer.best_step, best)
+    else:
+        log.warning(
+            "Training did not help: no step beat the start on the held-out inputs, so %s holds %s. "
+            "Check the labels, or change train.lr or train.epochs.",
+            best,
+            "weights that are still random" if start.origin.random_weights else "the weights that it started with",
+        )
+    return best
 
 
 def run_pact(
@@ -100,11 +110,13 @@ def run_pact(
             tensor.requires_grad_(tensor.requires_grad and tensor in thresholds)
     # On a small held-out set, the distance from the teacher is far steadier than top-1.
     job = _job(start, simulation, data, loader, world, by_top1=not start.recipe.train.distill)
-    if folder := start.recipe.train.out:
-        _last_of(folder, resume=False)
-        job = _saving(job, simulation, _header(start, job, table))
-    trainer = Trainer(job)
-    trainer.run()
+    with ExitStack() as stack:
+        if folder := start.recipe.train.out:
+            stack.enter_context(claimed(folder))
+            last_of(folder, resume=False)
+            job = _saving(job, simulation, _header(start, job, table))
+        trainer = Trainer(job)
+        trainer.run()
     assert trainer.best_state is not None
     job.student.eval().load_state_dict(trainer.best_state)
     log.info(
@@ -150,18 +162,6 @@ def _saving(job: Job, student: nn.Module, header: Header) -> Job:
         )
 
     return replace(job, save=save)
-
-
-def _last_of(folder: Path, resume: bool) -> Saved | None:
-    path = folder / "last.pt"
-    if not resume:
-        if path.exists() or (folder / "best.pt").exists():
-            raise UsageError(f"{folder} holds an earlier run; go on with `deploykit train --resume`, or set train.out.")
-        return None
-    saved = read_saved(str(path)) if path.exists() else None
-    if saved is None or saved.progress is None:
-        raise UsageError(f"There is no run to resume in {folder}; leave out --resume to start one.")
-    return saved
 
 
 def _check_resumable(before: Header, now: Header) -> None:

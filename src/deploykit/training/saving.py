@@ -10,12 +10,13 @@ A checkpoint is a dict that `torch.load(weights_only=True)` reads:
 """
 
 import io
+import json
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
-from pydantic import Field, ValidationError
+from pydantic import Field
 from torch import Tensor
 
 from deploykit.atomic import write_atomically
@@ -27,7 +28,8 @@ from deploykit.spec import Classes, InputSpec, Preprocessing, Spec
 from deploykit.training.monitor import Curves
 
 FORMAT = "deploykit-training"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""Format 2 only adds fields to the header, and their defaults are what format 1 meant."""
 
 
 class Header(Spec):
@@ -41,6 +43,11 @@ class Header(Spec):
     """For PACT: the calibrated start, which names the float weights that the student came from."""
     curves: Curves = Field(default_factory=dict)
 
+    @property
+    def is_untrained(self) -> bool:
+        """Whether it was saved before the first step, when only the start had been evaluated."""
+        return "training loss" not in self.curves and [step for step, _ in self.curves.get("held-out loss", ())] == [0]
+
 
 @dataclass(frozen=True)
 class Saved:
@@ -53,7 +60,8 @@ def write_saved(path: Path, saved: Saved) -> None:
     content = {
         "format": FORMAT,
         "format_version": FORMAT_VERSION,
-        "header": saved.header.model_dump_json(exclude_none=True),
+        # Not pydantic's JSON, which refuses a path that is not UTF-8.
+        "header": json.dumps(saved.header.model_dump(exclude_none=True), default=str),
         "student" if saved.header.table else "model": {key: tensor.cpu() for key, tensor in saved.state.items()},
         "progress": saved.progress,
     }
@@ -67,10 +75,12 @@ def read_saved(address: str, allow_pickle: bool = False) -> Saved | None:
     content, _ = load_content(address, allow_pickle)
     if not isinstance(content, dict) or not isinstance(content.get("format"), str) or content["format"] != FORMAT:
         return None
-    if (version := content.get("format_version")) != FORMAT_VERSION:
-        raise ModelError(f"{address} has format {version}, and this deploykit reads {FORMAT_VERSION}; upgrade it.")
+    if isinstance(version := content.get("format_version"), int) and version > FORMAT_VERSION:
+        raise ModelError(
+            f"{address} has format {version}, and this deploykit reads up to {FORMAT_VERSION}; upgrade it."
+        )
     try:
-        header = Header.model_validate_json(content["header"])
+        header = Header.model_validate(json.loads(content["header"]))
         return Saved(header, content["student" if header.table else "model"], content.get("progress"))
-    except (KeyError, ValidationError) as error:
+    except (KeyError, TypeError, ValueError, RecursionError) as error:
         raise ModelError(f"The training checkpoint {address} is damaged: its header does not fit it.") from error

@@ -3,17 +3,20 @@
 import logging
 from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from deploykit.bundle.manifest import Origin
 from deploykit.config.schema import Recipe
+from deploykit.datasets.dataset import Dataset, open_dataset
 from deploykit.errors import DeploykitError, ModelError, first_line
 from deploykit.media.cpu import CpuFrontEnd
 from deploykit.models.blame import offending_line
 from deploykit.models.loading import load_model
-from deploykit.models.network import Network
+from deploykit.models.network import Network, graph_input
 from deploykit.models.settings import resolve_classes, resolve_input
 from deploykit.models.source import Transform
 from deploykit.models.transforms import reference_transform
@@ -48,6 +51,11 @@ class Start:
     classes: Classes
     reader: Reader
     transform: Transform | None
+    has_own_transform: bool = False
+    """Whether the user named that transform."""
+
+    def open(self, data: Path) -> Dataset:
+        return open_dataset(data, self.classes, clips=self.spec.frames is not None)
 
     @property
     def batch_size(self) -> int:
@@ -70,11 +78,29 @@ def load_start(
         model = model.with_settings(own, trained.classes)
     spec, preprocessing = resolve_input(recipe, model)
     network = Network(model.module, spec, preprocessing, model.clip_axes).eval()
-    classes = resolve_classes(recipe, model, _count_outputs(network, spec))
+    outputs = _count_outputs(network, spec)
+    network.needs_pairs = _fails_on_one_input(network, spec)
     reader = Reader(CpuFrontEnd(spec, preprocessing, model.sampling))
+
+    @torch.no_grad()
+    def answer(file: Path) -> int | None:
+        if model.origin.random_weights or not (rows := reader.read(file)):
+            return None
+        return int(network(graph_input(np.stack(rows), spec, preprocessing)).mean(0).argmax())
+
+    classes = resolve_classes(recipe, model, outputs, answer)
     scored = recipe.model_copy(update={"score": recipe.score or model.score, "sampling": model.sampling})
+    is_own = transform is not None or recipe.transform is not None
     transform = reference_transform(recipe, model, spec, preprocessing, transform)
-    return Start(scored, network, model.origin, spec, preprocessing, classes, reader, transform)
+    return Start(scored, network, model.origin, spec, preprocessing, classes, reader, transform, is_own)
+
+
+def _fails_on_one_input(network: Network, spec: InputSpec) -> bool:
+    try:
+        with torch.no_grad():
+            return len(network(example_input(spec)[:1])) != 1
+    except Exception:
+        return True
 
 
 def _count_outputs(network: Network, spec: InputSpec) -> int:

@@ -1,5 +1,6 @@
 """The processes of a run: one, or those that torchrun started."""
 
+import logging
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -8,8 +9,11 @@ from dataclasses import dataclass
 import torch
 from torch import distributed, nn
 
+from deploykit import machine
 from deploykit.errors import UnavailableError
-from deploykit.machine import Device, cores
+from deploykit.machine import Device, cores, require_gpu_for_torch
+
+log = logging.getLogger(__name__)
 
 
 def respect_quota() -> None:
@@ -19,9 +23,20 @@ def respect_quota() -> None:
 
 def torch_device(text: str, local_rank: int = 0) -> torch.device:
     device = Device.parse(text)
-    if device.kind == "cpu" or (device.kind == "auto" and not torch.cuda.is_available()):
+    if device.kind == "cpu":
         return torch.device("cpu")
-    if (index := device.index + local_rank) >= (found := torch.cuda.device_count()):
+    index = device.index + local_rank
+    try:
+        if machine.cuda().gpus:
+            require_gpu_for_torch(torch.version.cuda, Device("cuda", index))
+    except UnavailableError as error:
+        if device.kind == "cuda" or index >= len(machine.cuda().gpus):
+            raise UnavailableError(f"PyTorch cannot use cuda:{index}: {error}.") from error
+        log.warning("PyTorch runs on the CPU, since on the GPU %s.", error)
+        return torch.device("cpu")
+    if device.kind == "auto" and not torch.cuda.is_available():
+        return torch.device("cpu")
+    if index >= (found := torch.cuda.device_count()):
         raise UnavailableError(f"There is no cuda:{index}: PyTorch sees {found} GPUs here; use --device cpu.")
     return torch.device("cuda", index)
 

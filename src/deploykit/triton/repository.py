@@ -11,10 +11,10 @@ import onnx
 
 from deploykit.bundle.manifest import GraphName, Manifest
 from deploykit.bundle.reader import Bundle
-from deploykit.errors import UsageError, explaining
+from deploykit.errors import UsageError, explaining, writing
 from deploykit.machine import CPU
 from deploykit.media.dali import DaliFrontEnd
-from deploykit.media.dali_pipeline import FILTERS
+from deploykit.media.dali_pipeline import lacking_step
 from deploykit.spec import INPUT_NAME, OUTPUT_NAME, Score
 from deploykit.tensor_names import ENCODED_NAME, SCORES_NAME, network_name
 from deploykit.triton.pipeline import serialized_pipeline
@@ -35,7 +35,8 @@ def write_repository(bundle: Bundle, out: Path, name: str, on_gpu: bool) -> list
     if taken := [model for model in models if (out / model).exists()]:
         raise UsageError(f"{out / taken[0]} exists and is left alone; remove it, or choose another -o or --name.")
     out.mkdir(parents=True, exist_ok=True)
-    with TemporaryDirectory(prefix=".partial-", dir=out) as staging:  # a running Triton must never see half a model
+    # A running Triton must never see half a model.
+    with writing(out), TemporaryDirectory(prefix=".partial-", dir=out) as staging:
         for model, files in models.items():
             Path(staging, model, "1").mkdir(parents=True)
             for file, data in files.items():
@@ -74,12 +75,9 @@ def _models(bundle: Bundle, name: str, on_gpu: bool) -> dict[str, dict[str, byte
             _LABELS: labels,
         }
     }
-    if spec.frames or manifest.preprocessing.interpolation not in FILTERS:
-        cause = (
-            "takes clips"
-            if spec.frames
-            else f"needs the {manifest.preprocessing.interpolation} filter, which DALI lacks"
-        )
+    step = lacking_step(manifest.preprocessing)
+    if spec.frames or step:
+        cause = "takes clips" if spec.frames else f"needs the {step}, which DALI lacks"
         log.warning("This model %s, so only %s is written, and clients must send it pixels.", cause, network)
         return models
     with explaining("The DALI pipeline cannot be written"):

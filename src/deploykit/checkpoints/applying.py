@@ -1,0 +1,46 @@
+"""Puts weights into a module by its own `load_state_dict`, so that the module's hooks and overrides take part."""
+
+import inspect
+import re
+from collections import OrderedDict
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+
+from deploykit.errors import ModelError, first_line
+
+
+@dataclass(frozen=True)
+class Applied:
+    missing: frozenset[str]
+    unexpected: frozenset[str]
+    mismatched: frozenset[str]
+    """The keys of another shape than the model's. They were left out, so they are missing too."""
+
+
+def apply_state(module: nn.Module, state: Mapping[str, Any], versions: Mapping[str, Any], source: str) -> Applied:
+    """`versions` is the `_metadata` that a state dict carries, by which a module knows an older form of itself."""
+    mismatched: set[str] = set()
+    while True:
+        given: Any = OrderedDict((key, value) for key, value in state.items() if key not in mismatched)
+        given._metadata = versions
+        try:
+            missing, unexpected = _load(module, given)
+        except Exception as error:
+            # Only the module knows whether it can take another shape, and it tells only in this way.
+            refused = set(re.findall(r"size mismatch for (\S+):", str(error))) & given.keys()
+            if not refused:
+                raise ModelError(f"{source} does not load into the model: {first_line(error)}.") from error
+            mismatched |= refused
+        else:
+            return Applied(frozenset(missing), frozenset(unexpected), frozenset(mismatched))
+
+
+def _load(module: nn.Module, state: Mapping[str, Any]) -> Any:
+    """The missing and the unexpected keys. An override may lack `strict`, or return nothing."""
+    parameters = inspect.signature(module.load_state_dict).parameters
+    if len(parameters) > 1 and (result := module.load_state_dict(state, strict=False)) is not None:
+        return result
+    return nn.Module.load_state_dict(module, state, strict=False)

@@ -1,0 +1,37 @@
+"""Fixes an input as it is now. A camera loop refills its array, or rewrites its file, as soon as it has yielded it."""
+
+import os
+import stat
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from deploykit.errors import InputError
+from deploykit.media.cpu import CpuFrontEnd
+from deploykit.media.source import NamedBytes, Source, blaming, name_of
+
+_LARGEST_FILE_BYTES = 2**24  # a larger file is read when its turn comes
+
+
+def snapshot(source: Source, frontend: CpuFrontEnd) -> Source | InputError:
+    """A copy that has the input's name and gives its pixels, or the reason why it cannot be read."""
+    if isinstance(source, np.ndarray):
+        return source.copy()
+    if isinstance(source, bytearray | memoryview):
+        return NamedBytes.of(bytes(source), name_of(source))
+    if isinstance(source, Image.Image):
+        try:
+            with blaming(source):
+                picture = frontend.still(source, None)  # a plain copy would lose what its file says of its pixels
+        except InputError as error:
+            return error
+        assert picture is not None
+        return Image.fromarray(picture.rgb)
+    if isinstance(source, str | os.PathLike):
+        with suppress(OSError, ValueError):  # the front end names the cause
+            status = Path(name_of(source)).stat()
+            if stat.S_ISREG(status.st_mode) and status.st_size <= _LARGEST_FILE_BYTES:
+                return NamedBytes.of(Path(name_of(source)).read_bytes(), name_of(source))
+    return source

@@ -1,0 +1,133 @@
+"""Runs a stream of inputs on a pool of threads, and gives the outcomes back in order."""
+
+import contextvars
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future
+from contextlib import suppress
+from dataclasses import dataclass
+from queue import Empty, SimpleQueue
+from typing import Generic, TypeVar
+
+In = TypeVar("In")
+Out = TypeVar("Out")
+
+_POLL_SECONDS = 0.1
+
+
+@dataclass(frozen=True)
+class AtRest(Generic[In]):
+    """Marks inputs that are as good as a list: drawing one never waits for long, and none changes afterwards."""
+
+    inputs: Iterable[In]
+
+    def __iter__(self) -> Iterator[In]:
+        return iter(self.inputs)
+
+
+def is_at_rest(inputs: object) -> bool:
+    return isinstance(inputs, list | tuple | AtRest)
+
+
+@dataclass(frozen=True)
+class Streamer(Generic[In, Out]):
+    """Where drawing an input raises, the outcomes of those before it come first, and then the error."""
+
+    submit: Callable[[Sequence[In]], Future[list[Out]]]
+    """Starts the work on a batch."""
+    batch_size: int
+    workers: int
+
+    def at_rest(self, inputs: Iterable[In]) -> Iterator[Out]:
+        """Draws on the caller's thread, in whole batches."""
+        running: deque[Future[list[Out]]] = deque()
+        iterator, ended, failure = iter(inputs), False, None
+        while not ended:
+            batch: list[In] = []
+            try:
+                while len(batch) < self.batch_size:
+                    batch.append(next(iterator))
+            except StopIteration:
+                ended = True
+            except Exception as error:
+                ended, failure = True, error
+            if batch:
+                running.append(self.submit(batch))
+            while running and (ended or len(running) > 2 * self.workers or running[0].done()):
+                yield from running.popleft().result()
+        if failure:
+            raise failure
+
+    def live(self, inputs: Iterator[In], check_open: Callable[[], object]) -> Iterator[Out]:
+        """Draws on a thread of its own, so that an input that is slow to come holds back no earlier answer.
+
+        A batch that is not full starts when a worker is free. `check_open` raises if the wait has become pointless.
+        """
+        running: deque[Future[list[Out]]] = deque()
+        drawer = _Drawer(inputs, ahead=2 * self.workers * self.batch_size)
+        try:
+            while not drawer.ended or drawer.drawn or running:
+                is_idle = sum(not future.done() for future in running) < self.workers
+                if len(drawer.drawn) >= self.batch_size or (drawer.drawn and is_idle):
+                    running.append(self.submit(drawer.take(self.batch_size)))
+                    running[-1].add_done_callback(drawer.wake)
+                elif running and running[0].done():
+                    for outcome in running.popleft().result():
+                        yield outcome
+                        drawer.make_room()
+                else:
+                    if not running and not drawer.ended:
+                        check_open()
+                    drawer.wait()
+        finally:
+            drawer.stop()
+        if drawer.failure:
+            raise drawer.failure
+
+
+class _Drawer(Generic[In]):
+    """Draws up to `ahead` inputs beyond those that have been answered."""
+
+    def __init__(self, inputs: Iterator[In], ahead: int) -> None:
+        self.drawn: deque[In] = deque()
+        self.ended = False
+        self.failure: BaseException | None = None
+        self._room = threading.Semaphore(ahead)
+        self._stopped = False
+        self._news: SimpleQueue[None] = SimpleQueue()
+        # A daemon, because the inputs may wait for ever on a camera or a queue.
+        context = contextvars.copy_context()
+        threading.Thread(target=context.run, args=(self._draw, inputs), name="deploykit-inputs", daemon=True).start()
+
+    def take(self, most: int) -> list[In]:
+        return [self.drawn.popleft() for _ in range(min(most, len(self.drawn)))]
+
+    def make_room(self) -> None:
+        self._room.release()
+
+    def wake(self, _: object = None) -> None:
+        self._news.put(None)
+
+    def wait(self) -> None:
+        """Until something may have changed."""
+        with suppress(Empty):
+            self._news.get(timeout=_POLL_SECONDS)
+            while True:
+                self._news.get_nowait()
+
+    def stop(self) -> None:
+        self._stopped = True
+        self._room.release()
+
+    def _draw(self, inputs: Iterator[In]) -> None:
+        try:
+            while self._room.acquire() and not self._stopped:
+                self.drawn.append(next(inputs))
+                self.wake()
+        except StopIteration:
+            pass
+        except BaseException as error:  # raised again on the caller's thread
+            self.failure = error
+        self.ended = True
+        self.wake()
