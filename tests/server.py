@@ -52,8 +52,9 @@ class Server:
 
 
 @contextmanager
-def serving(bundle, *flags, **environment):
-    command = [sys.executable, "-c", SERVE, "serve", "-b", bundle, "--port", 0, "--device", "cpu", *flags]
+def serving(bundle, *flags, prelude="", **environment):
+    """`prelude` is Python that runs in the server first."""
+    command = [sys.executable, "-c", prelude + SERVE, "serve", "-b", bundle, "--port", 0, "--device", "cpu", *flags]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     with (
         TemporaryDirectory() as temporary,

@@ -12,6 +12,8 @@ from typer.main import get_command
 
 import deploykit
 from deploykit.cli import make_app
+from deploykit.libraries import install_command
+from deploykit.machine import peak_memory_bytes
 from tests.server import serving
 from tests.support import photo, run_python, write_video
 
@@ -103,3 +105,21 @@ def test_the_public_api_is_what_was_promised():
     errors = {f"{kind}Error" for kind in ("Deploykit", "Bundle", "Gate", "Input", "Model", "Unavailable", "Usage")}
     assert set(deploykit.__all__) == errors | {"export", "Predictor", "Result", "Prediction", "Limits", "__version__"}
     assert all(getattr(deploykit, name) for name in deploykit.__all__)
+
+
+def package_names(requirements):
+    return {re.match(r"[\w-]+", line)[0] for line in requirements}
+
+
+def test_advice_to_install_names_our_own_requirements_and_needs_no_clone():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    serving = (ROOT / "requirements/serving.txt").read_text().splitlines()
+    exporting = package_names(project["dependencies"]) - package_names(line for line in serving if line[0] != "#")
+    assert set(install_command("yaml").split()[2:]) == exporting - {"onnxruntime-gpu"}
+    for file in ROOT.glob("src/**/*.py"):
+        assert not re.search(r"pip install \W?\.", file.read_text()), file
+
+
+def test_peak_memory_is_known_where_the_kernel_leaves_its_line_out(monkeypatch):
+    monkeypatch.setattr(Path, "read_text", lambda *_, **__: "Name: python\nVmRSS: 5 kB\n")
+    assert peak_memory_bytes() > 10**7

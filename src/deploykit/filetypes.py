@@ -50,7 +50,6 @@ VIDEO_FORMATS = (
     Format("hevc", ".h265 .265 .hevc", _START_CODE + rb"[\x40\x46]\x01"),
     Format("mpegvideo", ".m1v .m2v", rb"\x00\x00\x01\xb3"),
     Format("m4v", "", rb"\x00\x00\x01\xb0"),
-    Format("mpjpeg", "", rb"(?i:\s*--[^\n]*\n(?:[^\n]+\n){0,4}content-type: ?image/jpeg)"),
     Format("mjpeg", ".mjpeg .mjpg", rb"\xff\xd8\xff"),  # it starts as a photo does; `media/jpeg.py` tells them apart
 )
 

@@ -28,7 +28,7 @@ def flip_a_byte(bundle):
         (lambda bundle: (bundle / "manifest.json").unlink(), "is not a bundle"),
         (lambda bundle: (bundle / "manifest.json").write_text("{"), "manifest.json is not JSON"),
         (lambda bundle: edit_manifest(bundle, score="odd"), "is wrong at score"),
-        (lambda bundle: edit_manifest(bundle, format_version=2, more=1), "has format 2.*upgrade deploykit"),
+        (lambda bundle: edit_manifest(bundle, format_version=99, more=1), "has format 99.*upgrade deploykit"),
         (lambda bundle: edit_manifest(bundle, files={"../x": {"sha256": "", "size": 0}}), "is wrong at files"),
     ],
 )

@@ -1,3 +1,4 @@
+import gzip
 import hashlib
 import io
 import subprocess
@@ -7,6 +8,7 @@ import threading
 import time
 import zipfile
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -50,8 +52,15 @@ class Handler(BaseHTTPRequestHandler):
         if isinstance(act, int):
             self.send_error(act)
             return
+        if isinstance(act, dict):
+            self.send_response(429)
+            self.send_header("Retry-After", act["Retry-After"])
+            self.end_headers()
+            return
         time.sleep(2 if act == "slow" else 0)
         self.send_response(200)
+        if act == "gzip":
+            self.send_header("Content-Encoding", "gzip")
         if act != "cut, no length":
             self.send_header("Content-Length", str(len(server.body)))
         self.end_headers()
@@ -158,3 +167,21 @@ def test_a_members_name_never_becomes_a_path(server, tmp_path, kind):
 def test_a_wrong_address_is_refused(address, message):
     with pytest.raises(UsageError, match=message):
         value_at(address)
+
+
+def test_a_server_that_asks_for_a_wait_gets_it_up_to_a_limit(server, monkeypatch):
+    monkeypatch.setattr(downloading, "time", SimpleNamespace(sleep=(waits := []).append))
+    server.script = [{"Retry-After": "40"}, {"Retry-After": "soon"}]
+    assert value_at(server.url) == 1
+    assert waits == [40, 0]
+    server.script = [{"Retry-After": "3600"}]
+    with pytest.raises(ModelError, match="asks to wait 3600 s"):
+        value_at(f"{server.url}?again")
+
+
+@pytest.mark.parametrize("hashed", ["as sent", "the content", "nothing"])
+def test_a_download_under_content_encoding_passes_either_right_hash(server, hashed):
+    server.body, server.script = gzip.compress(ONE), ["gzip"]
+    digests = {"as sent": hashlib.sha256(server.body), "the content": hashlib.sha256(ONE)}
+    address = server.url + (f"#sha256={digests[hashed].hexdigest()}" if hashed in digests else "")
+    assert (value_at(address), value_at(address), server.requests) == (1, 1, 1)

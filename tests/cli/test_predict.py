@@ -101,3 +101,19 @@ def test_window_gives_a_timeline_and_a_bad_video_costs_only_itself(cli, float_bu
     rows = csv.DictReader(cli(*arguments, "--format", "csv").out.splitlines())
     assert [row["end"] for row in rows] == ["", "1.0", "2.0", "2.4", ""]
     assert cli("predict", "a.mp4", "-b", float_bundle, "--window", 0).status == 2
+
+
+@pytest.mark.parametrize(
+    "name", ["at 9.41\u202fAM.jpg", "a\u3000b.jpg", "a\xa0b.jpg", "a\u200cb.jpg", "👩\u200d🔬.jpg"]
+)
+def test_a_name_with_an_unusual_space_or_joiner_still_names_its_file(cli, float_bundle, photos, name):
+    shutil.copy(photos / "00.jpg", name)
+    (row,) = csv.DictReader(cli("predict", name, "-b", float_bundle, "--format", "csv", "--topk", 1).out.splitlines())
+    assert row["input"] == name
+    assert cli("predict", name, "-b", float_bundle).out.startswith(name)
+
+
+def test_an_option_that_is_given_twice_is_not_dropped_in_silence(cli, float_bundle, photos):
+    run = cli("predict", photos / "00.jpg", "-b", "other", "-b", float_bundle)
+    assert run.status == 0
+    assert "--bundle was given 2 times, and only the last one counts" in run.err

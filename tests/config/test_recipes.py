@@ -122,3 +122,35 @@ transform_ops:
     in_graph = Network(torch.nn.Flatten(), spec, steps)(torch.tensor(pixels)).view(1, 3, 200, 224).numpy()
     for ours in (steps.normalise(pixels), in_graph):
         assert np.abs((ours[0].transpose(1, 2, 0) - expected) * [0.2, 0.3, 0.4] / factor).max() < 1.5
+
+
+ALIASES = "a0: &a0 [x, x, x]\n" + "".join(f"a{n}: &a{n} [{f'*a{n - 1}, ' * 9}]\n" for n in range(1, 10))
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (ALIASES, "holds over 100,000 values"),
+        ("model_args: " + "[" * 5000 + "]" * 5000, "nested more than 32 levels"),
+        ("seed: " + "9" * 5000, "cannot be read"),
+        ("seed: !!bool maybe", "cannot be read"),
+        ("seed: 2024-13-45", "seed cannot be '2024-13-45'"),
+        ("quant: " + "x" * 200_000, "quant cannot be"),
+        ("description: " + "x" * 2_000_000, "over the limit of 1 MB"),
+    ],
+    ids=range(7),
+)
+def test_a_recipe_that_would_cost_without_bound_gets_one_short_sentence(write, text, message):
+    with pytest.raises(UsageError, match=message) as refusal:
+        build_recipe(write(text))
+    assert len(str(refusal.value)) < 600
+
+
+def test_a_setting_and_includes_have_the_same_bounds_and_a_date_is_text(write):
+    with pytest.raises(UsageError, match="holds over 100,000 values"):
+        build_recipe(settings=["model_args=" + ALIASES])
+    for level in range(9):
+        write(f"[{f'!include {level + 1}.yaml, ' * 9}]" if level < 8 else "1", f"{level}.yaml")
+    with pytest.raises(UsageError, match="holds over 100,000 values"):
+        build_recipe(write("labels: !include 0.yaml"))
+    assert build_recipe(write("description: 2024-13-45"), settings=["out=2024-01-31"]).out.name == "2024-01-31"

@@ -1,3 +1,5 @@
+import zipfile
+
 import h5py
 import numpy as np
 import pytest
@@ -69,3 +71,28 @@ def test_wrong_arrays_are_refused(tmp_path, arrays, message):
     np.savez(tmp_path / "a.npz", **arrays)
     with pytest.raises(UsageError, match=message):
         open_dataset(tmp_path / "a.npz", PETS)
+
+
+def test_an_npz_larger_than_memory_gets_a_sentence(tmp_path):
+    with zipfile.ZipFile(tmp_path / "a.npz", "w") as archive, archive.open("images.npy", "w") as member:
+        header = {"descr": "|u1", "fortran_order": False, "shape": (10**10, 224, 224, 3)}
+        np.lib.format.write_array_header_1_0(member, header)
+    with pytest.raises(UsageError, match="does not fit in memory; save it as HDF5"):
+        open_dataset(tmp_path / "a.npz", PETS)
+
+
+def test_for_a_model_that_takes_clips_each_folder_of_frames_is_an_input(tmp_path, caplog):
+    takes = [tmp_path / "clips" / name for name in ("cat/take0", "cat/take1", "dog/take0")]
+    for take in takes:
+        take.mkdir(parents=True)
+        for number in range(3):
+            (take / f"img_{number:05}.jpg").touch()
+    (tmp_path / "list.txt").write_text("clips/cat/take0 1\nclips/cat/take1 1\nclips/dog/take0 0")
+    for source in ("clips", "list.txt"):
+        data = open_dataset(tmp_path / source, PETS, clips=True)
+        assert (list(data), data.labels) == (takes, [1, 1, 0])
+    assert "only photos" not in caplog.text
+
+    (tmp_path / "photos").mkdir()
+    open_dataset(folders(tmp_path / "photos", "cat", "dog"), PETS, clips=True)
+    assert "holds only photos" in caplog.text

@@ -8,6 +8,7 @@ from deploykit import UsageError
 from deploykit.datasets.label_files import read_label_file
 from deploykit.datasets.lists import read_list
 from deploykit.spec import Classes
+from tests.support import write_video
 
 CLASSES = Classes(labels=("dog", "cat", "guinea pig"), aliases=(("n00000001",), ("n00000002",), ("n00000003", "a, b")))
 NAMES = ["a.jpg", "my photos/café 1.jpg", "x,y;z.png"]
@@ -126,3 +127,86 @@ def test_numbers_in_names_are_not_taken_for_indices(write, names):
 def test_a_wrong_label_file_gets_the_line_and_the_cause(write, text, message):
     with pytest.raises(UsageError, match=message):
         read_label_file(write(text), 3)
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ("iPhone 3", "Pixel 2", "Galaxy 1"),
+        ("Pixel 1", "Galaxy 2", "iPhone 3"),
+        ("1 person", "2 people", "3 people"),
+        ("0 people", "1 person", "2 people"),
+        ("1 bedroom", "2 bathrooms", "3 garages"),
+        ("3 Musketeers", "1 Direction", "2 Fast"),
+        ("a", "#", ",", "|", "b"),
+    ],
+)
+def test_names_that_might_be_numbered_or_commented_stay_as_written(write, names):
+    assert read_label_file(write("\n".join(names)), len(names)).labels == names
+
+
+@pytest.mark.parametrize("text", ["1 dog\n2 cat\n3 pig", "cat 1\ndog 0\npig 2", "pig,3\ncat,2\ndog,1"])
+def test_numbers_that_are_taken_as_indices_are_announced(write, caplog, text):
+    with caplog.at_level("INFO"):
+        assert read_label_file(write(text), 3).labels == ("dog", "cat", "pig")
+    assert "as its class's index" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("encoding", "names"),
+    [
+        ("gbk", ("猫", "狗")),
+        ("gbk", ("合格", "不合格")),
+        ("cp1252", ("niño", "piña")),
+        ("cp1252", ("über", "für")),
+        ("cp1252", ("ação", "maçã")),
+        ("cp1252", ("20°C", "30°C")),
+        ("utf-8", ("±", "§", "¶", "©")),
+        ("utf-8", ("a\u202fb", "\u200cx")),
+    ],
+)
+def test_short_label_files_are_read_in_their_own_encoding(write, caplog, encoding, names):
+    assert read_label_file(write("\n".join(names) + "\n", encoding), len(names)).labels == names
+    assert ("is not UTF-8" in caplog.text) == (encoding != "utf-8")
+
+
+def test_a_line_that_names_a_file_is_no_comment(write, tmp_path):
+    (tmp_path / "# 1.png").touch()
+    expected = ([tmp_path / "# 1.png", tmp_path / "a.jpg"], [1, 0])
+    assert read_list(write("# a.jpg 2\n# 1.png 1\na.jpg 0"), CLASSES) == expected
+
+
+@pytest.mark.parametrize("suffix", ["", ".raw"])
+@pytest.mark.parametrize("header", ["", "path label\n"])
+def test_missing_files_in_the_first_lines_are_no_header(write, tmp_path, suffix, header):
+    (tmp_path / f"here{suffix}").touch()
+    files, labels = read_list(write(f"{header}gone{suffix} 1\nhere{suffix} 0\nlost{suffix} 2"), CLASSES)
+    assert [file.stem for file in files] == ["gone", "here", "lost"]
+    assert labels == [1, 0, 2]
+
+
+@pytest.mark.parametrize(
+    ("read", "text", "message"),
+    [
+        (lambda path: read_list(path, None), "a.jpg " * 12_000, "over the limit of 10,000"),
+        (lambda path: read_list(path, None), "a.jpg " * 5, "names several files"),
+        (lambda path: read_list(path, CLASSES), "a.jpg " + "9" * 5000, "has no class"),
+        (lambda path: read_list(path, None), "x" * 9000, "names no file"),
+        (lambda path: read_label_file(path, 3), "x" * 200_000, "over the limit of 10,000"),
+        (lambda path: read_label_file(path, 3), "[\n" * 100_000, "nested too deeply"),
+    ],
+    ids=range(6),
+)
+def test_a_monstrous_line_gets_one_short_sentence(write, read, text, message):
+    with pytest.raises(UsageError, match=message) as refusal:
+        read(write(text))
+    assert len(str(refusal.value)) < 600
+
+
+def test_a_huge_file_or_a_video_is_not_read_as_a_list(tmp_path):
+    with (tmp_path / "huge").open("wb") as file:
+        file.truncate(3 * 10**9)
+    with pytest.raises(UsageError, match="over the limit of 1,000 MB"):
+        read_list(tmp_path / "huge", None)
+    with pytest.raises(UsageError, match="is a photo or video, not a text file"):
+        read_list(write_video(tmp_path / "a.mp4"), None)

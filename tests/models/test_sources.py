@@ -12,7 +12,8 @@ from deploykit.config.recipes import build_recipe
 from deploykit.models.cifar import CifarResNet
 from deploykit.models.loading import load_model
 from deploykit.models.network import logits_of
-from tests.support import need
+from deploykit.models.timm_models import is_known
+from tests.support import need, photo
 
 NET = """
 import torch
@@ -143,3 +144,81 @@ def test_a_saved_hugging_face_folder_and_its_weights_file_both_load(tmp_path):
     transformers.ViTModel(config).save_pretrained(tmp_path)
     with pytest.raises(ModelError, match=r"would stay random \(classifier.weight"):
         loaded(f"hf:{tmp_path}")
+
+
+@pytest.mark.parametrize("arguments", [{"num_classes": 5}, {"num_classes": 1000, "global_pool": "avg"}], ids=str)
+def test_a_class_count_among_the_arguments_never_brings_a_random_head(arguments):
+    if arguments["num_classes"] == 1000:
+        assert loaded("resnet18.a1_in1k", model_args=arguments).origin.random_weights == ()
+    else:
+        with pytest.raises(ModelError, match="--num-classes 1000"):
+            loaded("resnet18.a1_in1k", model_args=arguments)
+
+
+def test_timms_old_names_and_its_hub_prefix_load():
+    old, current = next((old, new) for old, new in timm.models.get_deprecated_models().items() if "resnet18" in old)
+    model = loaded(old, pretrained=False, allow_random_weights=True)
+    assert f"resnet18.{model.module.pretrained_cfg['tag']}" == current
+    assert all(is_known(name) for name, new in timm.models.get_deprecated_models().items() if new)
+    by_hub, by_name = loaded("hf-hub:timm/resnet18.a1_in1k"), loaded("resnet18.a1_in1k")
+    assert by_hub.origin.weights_sha256 == by_name.origin.weights_sha256
+    assert (by_hub.settings["resize"], by_hub.classes) == ((235, 235), by_name.classes)
+
+
+def test_the_input_size_follows_img_size():
+    model = loaded("test_vit", pretrained=False, allow_random_weights=True, model_args={"img_size": 64})
+    assert model.settings["input_size"] == (64, 64)
+    assert load_model(build_recipe(), model.module).settings["input_size"] == (64, 64)
+
+
+@pytest.mark.parametrize("scheme", ["local-dir", "hf"])
+def test_a_folder_that_timm_saved_brings_its_labels_and_its_border(tmp_path, photos, scheme):
+    need("transformers", "hf")
+    saved = timm.create_model("test_resnet", num_classes=3).eval()
+    saved.pretrained_cfg |= {"crop_mode": "border", "crop_pct": 0.9, "input_size": (3, 48, 48), "mean": (0.2, 0.5, 0.7)}
+    names = {"1": "b", "0": "a", "2": "c"} if scheme == "local-dir" else ["a", "b", "c"]
+    timm.models._hub.save_for_hf(saved, tmp_path / "saved", model_config={"label_names": names})
+    bundle = deploykit.export(f"{scheme}:{tmp_path / 'saved'}", val=photos, out=tmp_path / "b", device="cpu")
+
+    transform = timm.data.create_transform(**timm.data.resolve_data_config(saved.pretrained_cfg))
+    with Predictor(bundle, device="cpu") as predictor:
+        assert predictor.labels == ("a", "b", "c")
+        for size in ((200, 61), (33, 90)):
+            image = photo().resize(size)
+            scores = {entry.index: entry.score for entry in predictor.predict(image).predictions}
+            expected = saved(transform(image)[None]).softmax(1)[0].tolist()
+            assert [scores[index] for index in range(3)] == pytest.approx(expected, abs=1e-3)
+    assert Bundle.open(bundle).manifest.checks[0].error < 0.5
+
+
+def test_a_hugging_face_revision_is_asked_for(tmp_path, monkeypatch):
+    """In a cache that holds one commit, with no network to fall back on."""
+    need("transformers", "hf")
+    import huggingface_hub
+    import transformers
+
+    commit = "c" * 40
+    config = transformers.ResNetConfig(embedding_size=4, hidden_sizes=[4], depths=[1], id2label={0: "no", 1: "yes"})
+    folder = tmp_path / "models--someone--tiny/snapshots" / commit
+    transformers.ResNetForImageClassification(config).save_pretrained(folder)
+    transformers.ConvNextImageProcessor().save_pretrained(folder)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    assert loaded(f"hf:someone/tiny@{commit}").classes.labels == ("no", "yes")
+    with pytest.raises(ModelError, match="Cannot load someone/tiny"):
+        loaded("hf:someone/tiny")
+
+
+def test_a_video_processor_gives_its_settings(tmp_path):
+    need("transformers", "hf")
+    import transformers
+
+    sizes = {"hidden_size": 24, "num_hidden_layers": 1, "num_attention_heads": 2, "num_pooler_layers": 1}
+    predictor = {"pred_hidden_size": 24, "pred_num_hidden_layers": 1, "pred_num_attention_heads": 2}
+    config = transformers.VJEPA2Config(crop_size=32, frames_per_clip=4, **sizes, **predictor)
+    transformers.VJEPA2ForVideoClassification(config).save_pretrained(tmp_path)
+    transformers.VJEPA2VideoProcessor(crop_size=32, image_mean=[0.1, 0.2, 0.3]).save_pretrained(tmp_path)
+    model = loaded(f"hf:{tmp_path}")
+    assert (model.settings["input_size"], model.settings["resize"]) == ((32, 32), (36, 36))
+    assert model.settings["mean"] == pytest.approx([0.1, 0.2, 0.3])
+    assert model.sampling.frames == 4

@@ -1,9 +1,9 @@
+import onnx
 import pytest
 import torch
 from torch import nn
 
 import deploykit
-from deploykit import ModelError
 from deploykit.bundle.reader import Bundle
 from tests.support import TinyResNet, settled, tiny_model
 
@@ -26,9 +26,11 @@ def test_a_float16_graph_keeps_its_input_and_output_types_and_its_answers(tmp_pa
     assert 1e-5 < check.error < 0.02
 
 
-def test_weights_too_large_for_float16_are_refused(tmp_path):
+def test_weights_too_large_for_float16_stay_in_float32(tmp_path):
     model = tiny_model()
     with torch.no_grad():
         model.fc.weight[0, 0] = 1e6
-    with pytest.raises(ModelError, match=r"fc.weight holds values too large for float16"):
-        deploykit.export(model, quant="fp16", out=tmp_path / "bundle")
+    graph = onnx.load(deploykit.export(model, quant="fp16", out=tmp_path / "bundle") / "gpu.onnx").graph
+    weights = {tensor.name: onnx.numpy_helper.to_array(tensor) for tensor in graph.initializer}
+    assert weights.pop("model.fc.weight")[0, 0] == 1e6
+    assert {tensor.dtype.name for tensor in weights.values() if tensor.ndim == 4} == {"float16"}

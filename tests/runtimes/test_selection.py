@@ -1,5 +1,6 @@
 """What happens where a GPU is missing, or is reported but does not work."""
 
+import io
 import json
 
 import pytest
@@ -10,7 +11,8 @@ from deploykit.bundle.parity import relative_error
 from deploykit.bundle.reader import Bundle
 from deploykit.checks.doctor import clashes
 from deploykit.runtimes.torch_tensorrt import load_program
-from tests.support import leaves
+from deploykit.runtimes.torchscript import move_constants
+from tests.support import leaves, need, photo
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
 GPU_RUNTIMES = ["tensorrt", "tensorrt-rtx", "torch-tensorrt", "onnxruntime", "torchscript"]
@@ -74,3 +76,40 @@ def test_doctor_gives_each_part_a_verdict_a_reason_and_a_command(cli):
 def test_packages_that_overwrite_each_other_are_found():
     (clash,) = clashes(["onnxruntime", "onnxruntime_gpu", "onnxruntime-extensions", "nvidia-dali-cuda120", "Pillow"])
     assert clash.startswith("onnxruntime and onnxruntime-gpu overwrite each other")
+
+
+@pytest.mark.parametrize(
+    ("version", "capability", "remedy"), [("12.4", (8, 9), "driver 580 or newer"), ("13.0", (7, 0), "capability 7.5")]
+)
+def test_an_old_driver_or_gpu_is_refused_with_the_remedy(cli, fp16_bundle, monkeypatch, version, capability, remedy):
+    need("tensorrt_rtx", "tensorrt-rtx")
+    monkeypatch.setattr(machine, "cuda", lambda: machine.Cuda((machine.Gpu("A GPU", capability, 2**33),), version))
+    parts = {(part["name"], part["device"]): part for part in json.loads(cli("doctor", "--json").out)["parts"]}
+    for name in ("tensorrt-rtx", "onnxruntime"):
+        assert remedy in parts[name, "cuda:0"]["reason"]
+        with pytest.raises(UnavailableError, match=remedy):
+            Predictor(fp16_bundle, runtime=name)
+    run = cli("predict", "-b", fp16_bundle, photo().filename)
+    assert "on openvino (cpu)" in run.err
+    assert remedy in run.err
+
+
+class MakesATensor(torch.nn.Module):
+    def forward(self, x):
+        return x + torch.arange(x.shape[1], device=x.device) + torch.ones(x.shape[1]).to(x.device)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_tensors_that_a_trace_creates_follow_it_to_its_device():
+    """The meta device stands in for a GPU: it too refuses to mix with the CPU."""
+    part = MakesATensor()
+    traced = torch.jit.trace(torch.nn.Sequential(part, torch.nn.Linear(3, 3), part), torch.ones(2, 3))
+
+    def loaded():
+        return torch.jit.load(io.BytesIO(traced.save_to_buffer()), map_location="meta")
+
+    move_constants(module := loaded(), "meta")
+    with torch.jit.optimized_execution(False):
+        with pytest.raises(RuntimeError, match="expected device"):
+            loaded()(torch.ones(2, 3, device="meta"))
+        assert module(torch.ones(2, 3, device="meta")).is_meta

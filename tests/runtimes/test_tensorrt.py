@@ -3,6 +3,8 @@
 import json
 import subprocess
 import sys
+from contextlib import nullcontext
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -11,7 +13,7 @@ import timm
 import torch
 
 import deploykit
-from deploykit import Predictor, UnavailableError
+from deploykit import Predictor, UnavailableError, machine
 from deploykit.bundle.reader import Bundle
 from deploykit.device_pixels import DevicePixels
 from deploykit.machine import Device
@@ -19,7 +21,7 @@ from deploykit.runtimes import polygraphy_runner
 from deploykit.runtimes.tensorrt import TensorRtRtxRuntime
 from deploykit.runtimes.tensorrt_build import build_engine
 from deploykit.spec import InputSpec
-from tests.support import QUICK, SPEC, need, settled
+from tests.support import QUICK, SPEC, need, run_python, settled
 
 
 @pytest.fixture(autouse=True)
@@ -157,3 +159,19 @@ def test_selecting_a_gpu_that_is_not_there_is_an_error(int8_bundle):
         polygraphy_runner.select_gpu(0)
     with pytest.raises(UnavailableError, match="tensorrt-rtx cannot run on cuda:0: no NVIDIA driver"):
         Predictor(int8_bundle, runtime="tensorrt-rtx")
+
+
+def test_the_runtime_answers_through_polygraphys_own_runner(float_bundle):
+    run = run_python(Path(__file__).with_name("stand_in_gpu.py"), float_bundle)
+    assert run.returncode == 0, run.stderr
+    expected = np.load(float_bundle / "probes.npz")["float"]
+    assert np.array(json.loads(run.stdout.splitlines()[-1])) == pytest.approx(expected, abs=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("capability", "usable"), [((7, 5), False), ((8, 6), True), ((9, 0), False), ((10, 0), False), ((12, 1), True)]
+)
+def test_a_gpu_that_the_engines_do_not_cover_is_refused_before_any_build(monkeypatch, capability, usable):
+    monkeypatch.setattr(machine, "cuda", lambda: machine.Cuda((machine.Gpu("A GPU", capability, 2**33),), "13.0"))
+    with nullcontext() if usable else pytest.raises(UnavailableError, match="use --runtime tensorrt"):
+        TensorRtRtxRuntime.require(Device("cuda"))

@@ -72,7 +72,7 @@ def test_mixed_datasets_each_get_their_part_of_every_batch():
 
 
 def split(colours, **train):
-    return training_data(build_recipe(flags={"data": colours, "train": train}), Classes(labels=COLOURS))
+    return training_data(build_recipe(flags={"data": colours, "train": train}), Classes(labels=COLOURS), clips=False)
 
 
 def test_folds_are_stratified_disjoint_and_cover_the_data(colours):

@@ -16,6 +16,7 @@ from deploykit.config.training import Training
 from deploykit.training import loop
 from deploykit.training.losses import distillation, supervision
 from deploykit.training.optimizers import learning_rate_share
+from deploykit.training.run_folder import claimed
 from tests.support import need, tiny_model
 from tests.training.conftest import COLOURS
 
@@ -189,3 +190,34 @@ def test_losses_worked_by_hand():
     )
     smoothed = supervision(skewed, torch.tensor([0]), "softmax", smoothing=0.2).item()
     assert smoothed == pytest.approx(0.9 * 0.287682 + 0.1 * 1.386294, abs=1e-5)
+
+
+def test_a_second_run_in_the_same_folder_is_refused_while_the_first_loads(cli, recipe):
+    with claimed(Path("runs/job")):
+        run = cli("train", recipe())
+    assert run.status == 2
+    assert "Another run is writing to runs/job" in run.err
+
+
+@pytest.mark.parametrize("flags", [[], ["--resume"]])
+def test_a_kill_between_the_first_two_checkpoints_lets_the_run_start_again(cli, recipe, monkeypatch, flags):
+    save = loop.Trainer._save
+    with monkeypatch.context() as killed:
+        killed.setattr(loop.Trainer, "_save", lambda own, name: sys.exit(137) if name == "last" else save(own, name))
+        assert cli("train", recipe({"epochs": 2})).status == 137
+    assert cli("train", "job.yaml", *flags).status == 0
+    assert saved()["progress"]["step"] == 10
+
+    Path("runs/job/last.pt").unlink()
+    assert "give --checkpoint runs/job/best.pt" in cli("train", "job.yaml", *flags).err
+
+
+def test_a_run_that_never_beats_its_start_says_so_and_so_does_its_export(cli, recipe):
+    run = cli("train", recipe({"lr": 0, "epochs": 1, "live_norm": False}))
+    assert "Training did not help" in run.err
+    assert "still random" in run.err
+    assert "Export it" not in run.err
+    assert (
+        "holds the weights that its run started with"
+        in cli("export", "--recipe", "job.yaml", "--checkpoint", "runs/job/best.pt").err
+    )

@@ -60,7 +60,7 @@ def read_label_file(path: Path, count: int) -> Classes:
 
 
 def _is_header(text: str) -> bool:
-    return all(_HEADING.fullmatch(heading(cell)) for cell in re.split(r"[\s;,|]+", text))
+    return bool(heading(text)) and all(_HEADING.fullmatch(heading(cell)) for cell in re.split(r"[\s;,|]+", text))
 
 
 def _table_entries(lines: list[Line], path: Path) -> list[_Entry]:

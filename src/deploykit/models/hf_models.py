@@ -35,6 +35,8 @@ def build(request: Request) -> Built:
         if overrides.get("num_labels") == config.num_labels:  # setting it would erase the names
             del overrides["num_labels"]
         config.update(overrides)
+        if config.model_type == "timm_wrapper" and config.model_args:
+            config.model_args.pop("num_classes", None)  # timm saves it there, and the wrapper passes it again
         for_video = type(config) in transformers.MODEL_FOR_VIDEO_CLASSIFICATION_MAPPING
         if not for_video and type(config) not in transformers.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING:
             kind = (config.architectures or [config.model_type])[0]

@@ -36,8 +36,11 @@ def _tagged(architecture: str) -> list[str]:
 
 
 def _current_name(name: str) -> str:
-    current: str = get_deprecated_models().get(name) or name
-    return current
+    current: str | None = get_deprecated_models().get(name)
+    if current is None or "." not in current:
+        return current or name
+    # timm's own table lags behind two tags: `.sam` has become `.sam_in1k`.
+    return min((each for each in _tagged(current.partition(".")[0]) if each.startswith(current)), default=current)
 
 
 def build(request: Request) -> Built:

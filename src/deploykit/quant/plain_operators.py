@@ -3,13 +3,17 @@
 Every size but the batch's is fixed by then, which is what makes these rewrites exact.
 """
 
+import math
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from itertools import cycle
 from typing import Any
 
+import numpy as np
 import torch
+from PIL import Image
 from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
@@ -84,15 +88,19 @@ def _caller() -> Place:
     return frame.f_code.co_filename, frame.f_lineno
 
 
-def _squeeze(input: Tensor, *axes: object, **named_axes: object) -> Tensor | None:
-    """A bare `squeeze()` would also take the batch's axis from a batch of one. The captured batch has two."""
-    if axes or named_axes:
-        return None
-    for axis in reversed(range(input.ndim)):
-        size = input.shape[axis]
-        if not isinstance(size, torch.SymInt) and int(size) == 1:
-            input = input.squeeze(axis)
-    return input
+def _squeeze(input: Tensor, dim: object = None) -> Tensor | None:
+    """`squeeze()` and `squeeze(0)` would take the batch's axis from a batch of one. The captured batch has two."""
+    if dim is None:
+        for axis in reversed(range(input.ndim)):
+            if _has_one(input, axis):
+                input = input.squeeze(axis)
+        return input
+    return input if dim == 0 and input.ndim and not _has_one(input, 0) else None
+
+
+def _has_one(tensor: Tensor, axis: int) -> bool:
+    size = tensor.shape[axis]
+    return not isinstance(size, torch.SymInt) and int(size) == 1
 
 
 def _pad(input: Tensor, pad: Sequence[int], mode: str = "constant", value: object = None) -> Tensor | None:
@@ -106,30 +114,64 @@ def _pad(input: Tensor, pad: Sequence[int], mode: str = "constant", value: objec
     return input
 
 
-def _adaptive_max_pool(axes: int) -> Callable[..., Tensor | None]:
-    """The ONNX exporter has adaptive max pooling only where it divides evenly, or not at all."""
+def _adaptive_max_pool(axes: int, input: Tensor, output_size: Any, return_indices: bool = False) -> Tensor | None:
+    """The ONNX exporter has it only where the output's sizes divide the input's."""
+    counts = _output_sizes(input, output_size, axes)
+    if return_indices or all(int(input.shape[axis]) % count == 0 for axis, count in counts.items()):
+        return None
+    return _pooled(input, counts, torch.amax)
 
-    def pool(input: Tensor, output_size: Any, return_indices: bool = False) -> Tensor | None:
-        if return_indices:
-            return None
-        counts = [output_size] * axes if isinstance(output_size, int) else output_size
-        for axis, count in zip(range(-axes, 0), counts, strict=True):
-            size = int(input.shape[axis])
-            if count not in (None, size):
-                spans = [(part * size // count, -(-(part + 1) * size // count)) for part in range(count)]
-                maxima = [input.narrow(axis, start, end - start).amax(axis, keepdim=True) for start, end in spans]
-                input = torch.cat(maxima, dim=axis)
-        return input
 
-    return pool
+def _adaptive_avg_pool3d(input: Tensor, output_size: Any) -> Tensor | None:
+    """The ONNX exporter has it only for an output of one value."""
+    counts = _output_sizes(input, output_size, 3)
+    return None if set(counts.values()) == {1} else _pooled(input, counts, torch.mean)
+
+
+def _output_sizes(input: Tensor, output_size: Any, axes: int) -> dict[int, int]:
+    counts = [output_size] * axes if isinstance(output_size, int) else output_size
+    return {axis: int(count or input.shape[axis]) for axis, count in zip(range(-axes, 0), counts, strict=True)}
+
+
+def _pooled(input: Tensor, counts: Mapping[int, int], reduce: Callable[..., Tensor]) -> Tensor:
+    """One axis after another, over the windows that PyTorch's adaptive pooling takes."""
+    for axis, count in counts.items():
+        size = int(input.shape[axis])
+        if count != size:
+            spans = [(part * size // count, math.ceil((part + 1) * size / count)) for part in range(count)]
+            parts = [reduce(input.narrow(axis, start, end - start), axis, keepdim=True) for start, end in spans]
+            input = torch.cat(parts, dim=axis)
+    return input
+
+
+def _interpolate(input: Tensor, size: Any = None, mode: str = "nearest", **options: Any) -> Tensor | None:
+    """The ONNX exporter leaves antialiasing out, which torchvision's `Resize` asks for. It is two matrix products."""
+    is_batch = isinstance(input.shape[0], torch.SymInt)
+    if not (is_batch and options.get("antialias") and size is not None and not options.get("align_corners")):
+        return None
+    sizes = _output_sizes(input, size, 2)
+    if all(count >= input.shape[axis] for axis, count in sizes.items()):
+        return None
+
+    def weights(axis: int) -> Tensor:
+        """Pillow's filters are the ones that PyTorch imitates."""
+        length = int(input.shape[axis])
+        resized = Image.fromarray(np.eye(length, dtype=np.float32)).resize(
+            (sizes[axis], length), Image.Resampling[mode.upper()]
+        )
+        return torch.tensor(np.array(resized), dtype=input.dtype, device=input.device)
+
+    return weights(-2).T @ input @ weights(-1)
 
 
 _REWRITES: dict[Any, Callable[..., Tensor | None]] = {
     Tensor.squeeze: _squeeze,
     torch.squeeze: _squeeze,
     functional.pad: _pad,
-    functional.adaptive_max_pool1d: _adaptive_max_pool(1),
-    functional.adaptive_max_pool2d: _adaptive_max_pool(2),
-    functional.adaptive_max_pool3d: _adaptive_max_pool(3),
+    functional.adaptive_max_pool1d: partial(_adaptive_max_pool, 1),
+    functional.adaptive_max_pool2d: partial(_adaptive_max_pool, 2),
+    functional.adaptive_max_pool3d: partial(_adaptive_max_pool, 3),
+    functional.adaptive_avg_pool3d: _adaptive_avg_pool3d,
+    functional.interpolate: _interpolate,
 }
-"""Each returns None to leave a call as it is."""
+"""Each returns None to leave a call as it is, and does so wherever it can: stored calibration tables name operators."""

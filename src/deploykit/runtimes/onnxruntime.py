@@ -13,6 +13,7 @@ from deploykit.machine import Device, require_cuda_13
 from deploykit.runtimes.base import Runtime
 from deploykit.runtimes.tuning import Tuning
 from deploykit.spec import INPUT_NAME, OUTPUT_NAME, Logits
+from deploykit.textfiles import as_text
 
 _CUDA = "CUDAExecutionProvider"
 _CUDA_INSTALL = 'pip uninstall onnxruntime; pip install --force-reinstall "onnxruntime-gpu[cuda,cudnn]"'
@@ -50,7 +51,10 @@ class OnnxRuntime(Runtime):
         # An export runs the GPU's int8 graph on the CPU to check it. The optimizer would fuse it into kernels
         # that saturate, or move its quantizers and lose their types.
         as_written = graph == "gpu" and self.precision == "int8"
-        self._session = _session(str(bundle.graph_file(graph)), device, self.tuning.threads, optimize=not as_written)
+        path = bundle.graph_file(graph)
+        # By path, the session keeps no second copy of the weights. But it refuses a path that is not UTF-8.
+        model = str(path) if as_text(str(path)) == str(path) else path.read_bytes()
+        self._session = _session(model, device, self.tuning.threads, optimize=not as_written)
 
     def _infer(self, batch: Batch) -> Logits:
         if isinstance(batch, DevicePixels):

@@ -1,6 +1,7 @@
 """OpenVINO on the CPU."""
 
 import io
+import re
 import threading
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
@@ -14,6 +15,7 @@ from deploykit.bundle.engines import Engine, EngineKey, cached_engine
 from deploykit.bundle.manifest import GraphName
 from deploykit.bundle.reader import Bundle
 from deploykit.device_pixels import Batch
+from deploykit.errors import UnavailableError
 from deploykit.libraries import import_openvino, openvino_core
 from deploykit.machine import Device, hardware
 from deploykit.runtimes.base import Runtime
@@ -23,6 +25,19 @@ from deploykit.spec import Logits
 # The bindings build static tables on first use, and release the GIL while they do. A second thread that arrives then
 # waits for the table while it holds the GIL, and both hang for good. So each engine's first call is made alone.
 _first_call = threading.Lock()
+
+
+def _read_model(core: Any, path: Path) -> Any:
+    try:
+        return core.read_model(path)
+    except Exception as error:  # its report runs over many lines, with the operators at the end
+        if operators := re.findall(
+            r"(?:No conversion rule found for operations|Conversion is failed for): (.*)", str(error)
+        ):
+            raise UnavailableError(
+                f"it cannot convert these operators of {path.name}: {', '.join(operators)}"
+            ) from error
+        raise
 
 
 class OpenVinoRuntime(Runtime):
@@ -59,7 +74,7 @@ class OpenVinoRuntime(Runtime):
         self.compiled: Any = None
 
         def build() -> Engine:
-            model = core.read_model(path.result())
+            model = _read_model(core, path.result())
             model.reshape([self.batch_size, *self.manifest.input.shape])
             self.compiled = core.compile_model(model, "CPU", settings)
             self.compiled.export_model(plan := io.BytesIO())

@@ -56,8 +56,9 @@ class TorchScriptRuntime(Runtime):
     def _load(self, bundle: Bundle, graph: GraphName) -> Callable[[Any], Any]:
         import torch
 
-        with warnings.catch_warnings(action="ignore"):  # torch.jit is deprecated, and says so
-            module = torch.jit.load(bundle.graph_file(graph), map_location=str(self.device))
+        # torch.jit is deprecated, and says so. It also refuses a path that is not UTF-8.
+        with warnings.catch_warnings(action="ignore"), bundle.graph_file(graph).open("rb") as file:
+            module = torch.jit.load(file, map_location=str(self.device))
         move_constants(module, str(self.device))
         return module  # type: ignore[no-any-return]
 
