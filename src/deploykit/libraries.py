@@ -5,6 +5,7 @@ import sys
 import threading
 from functools import cache
 from importlib import import_module
+from types import SimpleNamespace
 from typing import Any
 
 from deploykit.errors import UnavailableError, first_line
@@ -70,6 +71,15 @@ def _converter_on_demand(name: str) -> Any:
     if name != "convert_model":
         raise AttributeError(f"module 'openvino' has no attribute {name!r}")
     return import_module(_CONVERTER).convert_model
+
+
+def import_torchscript() -> Any:
+    """TorchScript's `trace`, `save` and `load`. torch 2.16 no longer offers them in `torch.jit`, but still has them."""
+    try:
+        tracing, files = (import_module(f"torch.jit.{name}") for name in ("_trace", "_serialization"))
+        return SimpleNamespace(trace=tracing.trace, save=files.save, load=files.load)
+    except (ImportError, AttributeError) as error:
+        raise UnavailableError("this torch has no TorchScript; torch 2.16 and older do") from error
 
 
 def import_onnxruntime() -> Any:

@@ -28,7 +28,7 @@ def read_text(path: Path, most_megabytes: int) -> str:
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise UsageError(f"{path}, line {line}: this is not text in a known encoding; save it as UTF-8.") from error
-    if not encoding.lower().startswith("utf"):
+    if not encoding.lower().startswith("utf") and not data.isascii():
         log.warning("%s is not UTF-8, so it was read as %s; if that is wrong, save it as UTF-8.", path, encoding)
     return re.sub(r"\r+\n?", "\n", text.replace("\ufeff", ""))
 

@@ -161,6 +161,7 @@ def test_numbers_that_are_taken_as_indices_are_announced(write, caplog, text):
         ("cp1252", ("über", "für")),
         ("cp1252", ("ação", "maçã")),
         ("cp1252", ("20°C", "30°C")),
+        ("utf-8", ("plain", "ascii")),
         ("utf-8", ("±", "§", "¶", "©")),
         ("utf-8", ("a\u202fb", "\u200cx")),
     ],

@@ -96,6 +96,17 @@ def test_an_engine_that_lacks_an_operator_is_left_out_by_name(tmp_path, monkeypa
     assert manifest.accuracy.runtime == Predictor(tmp_path / "b", device="cpu").runtime == "onnxruntime"
 
 
+def test_a_model_that_torchscript_cannot_trace_gets_a_bundle_without_it(tmp_path, caplog):
+    def only_eagerly(x):
+        assert not torch.jit.is_tracing()
+        return x.mean((2, 3))
+
+    bundle = deploykit.export(Net(pool=only_eagerly), out=tmp_path / "b", **SETTINGS)
+    assert "The bundle has no torchscript.pt: the model cannot be traced at" in caplog.text
+    with pytest.raises(UnavailableError, match="holds no graph for torchscript; choose another --runtime"):
+        Predictor(bundle, runtime="torchscript")
+
+
 def test_a_graph_that_no_engine_loads_fails_the_export(tmp_path, monkeypatch):
     def refuse(*_):
         raise UnavailableError("it lacks an operator")

@@ -10,6 +10,7 @@ from deploykit import Predictor, UnavailableError, machine
 from deploykit.bundle.parity import relative_error
 from deploykit.bundle.reader import Bundle
 from deploykit.checks.doctor import clashes
+from deploykit.libraries import import_torchscript
 from deploykit.runtimes.torch_tensorrt import load_program
 from deploykit.runtimes.torchscript import move_constants
 from tests.support import leaves, need, photo
@@ -103,10 +104,10 @@ class MakesATensor(torch.nn.Module):
 def test_tensors_that_a_trace_creates_follow_it_to_its_device():
     """The meta device stands in for a GPU: it too refuses to mix with the CPU."""
     part = MakesATensor()
-    traced = torch.jit.trace(torch.nn.Sequential(part, torch.nn.Linear(3, 3), part), torch.ones(2, 3))
+    traced = import_torchscript().trace(torch.nn.Sequential(part, torch.nn.Linear(3, 3), part), torch.ones(2, 3))
 
     def loaded():
-        return torch.jit.load(io.BytesIO(traced.save_to_buffer()), map_location="meta")
+        return import_torchscript().load(io.BytesIO(traced.save_to_buffer()), map_location="meta")
 
     move_constants(module := loaded(), "meta")
     with torch.jit.optimized_execution(False):

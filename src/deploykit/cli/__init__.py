@@ -56,12 +56,17 @@ def _options(
     """
 
 
+def _skip_last_collection() -> None:
+    if "torch" not in sys.modules:  # its compiler would report each of its own objects as a leak
+        gc.freeze()
+
+
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a label must not crash a terminal that cannot show it
     # Imports make many objects that all stay. Collecting among them, now and again at exit, only delays the answer.
     gc.set_threshold(20_000)
-    atexit.register(gc.freeze)
+    atexit.register(_skip_last_collection)
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # NumPy's threads would spin as it loads, and are never used
     os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "1")  # looking for them reads every package's metadata
     log.handlers = [StderrHandler()]

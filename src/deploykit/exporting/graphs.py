@@ -14,7 +14,8 @@ from numpy.typing import NDArray
 from torch.export import ExportedProgram
 
 from deploykit.bundle.manifest import Graph, GraphName
-from deploykit.errors import ModelError, first_line, some
+from deploykit.errors import ModelError, UnavailableError, first_line, some
+from deploykit.libraries import import_torchscript
 from deploykit.models.blame import offending_line
 from deploykit.models.network import Network
 from deploykit.quant.capture import capture, example_input, quietly, to_onnx
@@ -37,10 +38,11 @@ def write_float_graphs(
     folder: Path, start: Start, program: ExportedProgram, samples: Samples
 ) -> dict[GraphName, Graph]:
     model, recipe = to_onnx(program), start.recipe
-    graphs: dict[GraphName, Graph] = {
-        "float": _save(model, folder / "float.onnx", "float32"),
-        "torchscript": _trace(start.network, start.spec, folder / "torchscript.pt"),
-    }
+    graphs: dict[GraphName, Graph] = {"float": _save(model, folder / "float.onnx", "float32")}
+    try:
+        graphs["torchscript"] = _trace(start.network, start.spec, folder / "torchscript.pt")
+    except UnavailableError as error:
+        log.warning("The bundle has no torchscript.pt: %s.", error)
     fits_half = False
     if recipe.quant == "fp16":
         large = _too_large_for_half(model, samples)
@@ -88,14 +90,15 @@ def _save(model: ir.Model, path: Path, precision: Precision) -> Graph:
 
 
 def _trace(network: Network, spec: InputSpec, path: Path) -> Graph:
+    torchscript = import_torchscript()
     try:
         with quietly(), torch.no_grad(), PlainOperators({}):
-            traced = torch.jit.trace(network, example_input(spec), check_trace=False)
+            traced = torchscript.trace(network, example_input(spec), check_trace=False)
     except Exception as error:
         where = offending_line(error)
-        raise ModelError(f"The model cannot be traced to TorchScript{where}: {first_line(error)}.") from error
+        raise UnavailableError(f"the model cannot be traced{where} ({first_line(error)})") from error
     with quietly():
-        torch.jit.save(traced, whole := io.BytesIO())
+        torchscript.save(traced, whole := io.BytesIO())
     # Its debugging records hold the model's source, with the paths of the machine that exported.
     with zipfile.ZipFile(whole) as source, zipfile.ZipFile(path, "w") as target:
         for entry in source.infolist():

@@ -84,7 +84,10 @@ def graph_for(runtime: type[Runtime], bundle: Bundle, device: Device, precision:
     held = [name for name in runtime.graphs[device.kind] if name in graphs]
     usable = [name for name in held if (device.kind, graphs[name].precision) not in runtime.lacks]
     if not usable:
-        raise UnavailableError(f"{bundle.folder} holds no graph for {runtime.name}; export it with --target gpu.")
+        remedy = (
+            "export it with --target gpu" if "program" in runtime.graphs[device.kind] else "choose another --runtime"
+        )
+        raise UnavailableError(f"{bundle.folder} holds no graph for {runtime.name}; {remedy}.")
     for name in usable:
         if precision in ("auto", graphs[name].precision):
             return name

@@ -8,7 +8,7 @@ from deploykit.bundle.manifest import GraphName
 from deploykit.bundle.reader import Bundle
 from deploykit.device_pixels import Batch, DevicePixels
 from deploykit.errors import UnavailableError
-from deploykit.libraries import import_library
+from deploykit.libraries import import_library, import_torchscript
 from deploykit.machine import Device, require_gpu, require_gpu_for_torch
 from deploykit.runtimes.base import Runtime
 from deploykit.runtimes.tuning import Tuning
@@ -54,11 +54,9 @@ class TorchScriptRuntime(Runtime):
         return Tuning(usual.threads, 2, min(spec.max_batch, max(usual.batch_size, 8 // (spec.frames or 1))))
 
     def _load(self, bundle: Bundle, graph: GraphName) -> Callable[[Any], Any]:
-        import torch
-
         # torch.jit is deprecated, and says so. It also refuses a path that is not UTF-8.
         with warnings.catch_warnings(action="ignore"), bundle.graph_file(graph).open("rb") as file:
-            module = torch.jit.load(file, map_location=str(self.device))
+            module = import_torchscript().load(file, map_location=str(self.device))
         move_constants(module, str(self.device))
         return module  # type: ignore[no-any-return]
 
