@@ -3,6 +3,7 @@ import collections
 import dataclasses
 import datetime
 import os
+import pickle
 from pathlib import Path
 
 import numpy as np
@@ -86,12 +87,12 @@ def test_every_usual_layout_loads_fully(load, content):
     assert_holds(load(content), RIGHT)
 
 
-@pytest.mark.parametrize("name", ["a.pt", "a.th", "a.bin", "a.ckpt", "a.pth.tar", "old.pth", "a.safetensors", "st.bin"])
+@pytest.mark.parametrize("name", ["a.pt", "a.th", "a.bin", "a.ckpt", "a.pth.tar", "a.safetensors", "st.bin"])
 def test_content_decides_the_format(load, tmp_path, name):
     if name in ("a.safetensors", "st.bin"):
         safetensors.torch.save_file(RIGHT, tmp_path / name)
     else:
-        torch.save(RIGHT, tmp_path / name, _use_new_zipfile_serialization=name != "old.pth")
+        torch.save(RIGHT, tmp_path / name)
     assert_holds(load(tmp_path / name), RIGHT)
 
 
@@ -100,8 +101,21 @@ def test_half_precision_is_widened(load, dtype):
     assert_holds(load({key: value.to(dtype) for key, value in RIGHT.items()}), RIGHT, atol=1e-4, rtol=1e-2)
 
 
-@pytest.mark.parametrize("zipped", [True, False])
-def test_harmless_extras_load_without_the_flag(load, tmp_path, zipped):
+def test_the_format_before_pytorch_1_6_needs_the_flag_only_where_pytorch_does_not_read_it_safely(load, tmp_path):
+    old = tmp_path / "old.pth"
+    torch.save(RIGHT, old, _use_new_zipfile_serialization=False)
+    try:
+        torch.load(old, weights_only=True)
+    except pickle.UnpicklingError:
+        with pytest.raises(ModelError, match=r"format of PyTorch before 1\.6.*pass --allow-pickle"):
+            load(old)
+    else:
+        torch.save({"model": RIGHT, "args": argparse.Namespace(lr=0.1)}, old, _use_new_zipfile_serialization=False)
+        assert_holds(load(old), RIGHT)
+    assert_holds(load(old, allow_pickle=True), RIGHT)
+
+
+def test_harmless_extras_load_without_the_flag(load, tmp_path):
     extras = {
         "args": argparse.Namespace(lr=0.1, out=Path("runs")),
         "best": np.float64(0.9),
@@ -111,7 +125,7 @@ def test_harmless_extras_load_without_the_flag(load, tmp_path, zipped):
         "seen": collections.defaultdict(list, a=[1]),
         "when": datetime.datetime(2020, 1, 1),
     }
-    torch.save({"model": RIGHT, **extras}, tmp_path / "a.pt", _use_new_zipfile_serialization=zipped)
+    torch.save({"model": RIGHT, **extras}, tmp_path / "a.pt")
     assert_holds(load(tmp_path / "a.pt"), RIGHT)
 
 

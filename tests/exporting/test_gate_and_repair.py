@@ -33,7 +33,8 @@ def cifar(shared, tmp_path_factory):
 
 @pytest.fixture
 def resnet20(shared):
-    model = load_model(build_recipe("cifar10-resnet20", {"checkpoint": shared / "cifar10/resnet20-12fca82f.th"})).module
+    flags = {"checkpoint": shared / "cifar10/resnet20-12fca82f.th", "allow_pickle": True}
+    model = load_model(build_recipe("cifar10-resnet20", flags)).module
     model.pretrained_cfg = {"input_size": (3, 32, 32)}
     return model.requires_grad_(False)
 

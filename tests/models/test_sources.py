@@ -104,7 +104,7 @@ def test_cifar_resnets_have_their_published_sizes(depth, millions):
 
 def test_a_strangers_resnet20_scores_what_its_author_published(cli, shared):
     checkpoint = shared / "cifar10/resnet20-12fca82f.th"
-    assert cli("export", "--recipe", "cifar10-resnet20", "--checkpoint", checkpoint).status == 0
+    assert cli("export", "--recipe", "cifar10-resnet20", "--checkpoint", checkpoint, "--allow-pickle").status == 0
     for runtime in ("openvino", "onnxruntime", "torchscript"):
         run = cli("eval", shared / "cifar10/test.npz", "--runtime", runtime, "--device", "cpu", "--json")
         assert json.loads(run.out)["top1"] == 0.9173

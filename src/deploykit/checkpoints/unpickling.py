@@ -4,6 +4,7 @@ import enum
 import pickle
 import re
 import sys
+import tarfile
 from collections import OrderedDict
 from pathlib import Path
 from typing import Any
@@ -35,6 +36,11 @@ def load_inertly(path: Path, name: str, is_torch: bool) -> object:
                 for full_name in (unknown[1], f"builtins.{unknown[1]}"):  # the message leaves this module out
                     allowed.append((_stand_in(unknown[1], name), full_name))
                 continue
+            if "not in the zipfile format" in message and (is_torch or tarfile.is_tarfile(path)):
+                raise RunsCodeError(
+                    f"{name} has the format of PyTorch before 1.6, which PyTorch {torch.__version__} reads only with "
+                    "the full unpickler, and that can run code; if you trust the file, pass --allow-pickle."
+                ) from error
             if not (is_torch or "legacy .tar" in message) or "weights_only" not in message:
                 raise
             blocked = re.search(r"GLOBAL (\S+) whose module", message)
