@@ -7,7 +7,8 @@ import sys
 import time
 from pathlib import Path
 
-from deploykit import machine
+from deploykit.host import machine
+from deploykit.host.cpu import cores
 
 MODELS = ("resnet18.a1_in1k", "resnet50.a1_in1k")
 WORK = Path(os.environ.get("DEPLOYKIT_BENCH_DIR", "build/benchmarks"))
@@ -21,7 +22,7 @@ def sample(name: str) -> Path:
 
 
 def hardware() -> str:
-    return f"{machine.hardware(machine.CPU)}, {machine.cores()} cores"
+    return f"{machine.hardware(machine.CPU)}, {cores()} cores"
 
 
 def has_vnni() -> bool:

@@ -12,8 +12,8 @@ import torch
 
 import deploykit
 from deploykit.bundle.reader import Bundle
-from deploykit.quant.generated import dead_leaves
-from deploykit.spec import InputSpec
+from deploykit.core.inputs import InputSpec
+from deploykit.datasets.generated import dead_leaves
 
 FAMILIES = ("mobilenetv3_large_100", "efficientnet_b0", "densenet121", "convnext_tiny", "swin_tiny_patch4_window7_224")
 

@@ -13,7 +13,8 @@ from common import MODELS, WORK, bundle, hardware, listed
 from peers import Top5
 from throughput import predict, race
 
-from deploykit import DeploykitError, Predictor, machine
+from deploykit import DeploykitError, Predictor
+from deploykit.host import machine
 
 RUNS = (
     ("tensorrt", "ptq"),

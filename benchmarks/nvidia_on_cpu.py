@@ -15,7 +15,7 @@ from PIL import Image
 
 from deploykit import Predictor
 from deploykit.bundle.reader import Bundle
-from deploykit.machine import CPU
+from deploykit.host.machine import CPU
 from deploykit.media.registry import open_frontend
 from deploykit.runtimes.onnxruntime import OnnxRuntime
 

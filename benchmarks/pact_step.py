@@ -11,14 +11,15 @@ import torch
 from common import hardware
 
 from deploykit.config.schema import Recipe
-from deploykit.machine import keep_freed_memory
+from deploykit.core.inputs import InputSpec
+from deploykit.core.preprocessing import Preprocessing
+from deploykit.graphs.capture import capture
+from deploykit.graphs.network import Network
+from deploykit.host.memory import keep_freed_memory
 from deploykit.models.cifar import CifarResNet
-from deploykit.models.network import Network
 from deploykit.quant.calibration import calibrate, fit_weight_thresholds
-from deploykit.quant.capture import capture
 from deploykit.quant.layer import Norm
 from deploykit.quant.simulation import Simulation
-from deploykit.spec import InputSpec, Preprocessing
 
 TURNS = 7
 

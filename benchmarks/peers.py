@@ -17,8 +17,8 @@ import timm_script
 import torch
 from common import WORK, has_vnni, listed
 
-from deploykit.libraries import import_onnxruntime, import_openvino, openvino_core
-from deploykit.machine import cores
+from deploykit.host.cpu import cores
+from deploykit.host.libraries import import_onnxruntime, import_openvino, openvino_core
 
 os.environ["NNCF_CI"] = "1"  # turns its telemetry off
 cv2.setNumThreads(1)  # the files are spread over threads instead

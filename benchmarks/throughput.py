@@ -19,7 +19,7 @@ from PIL import Image
 
 from deploykit import Predictor
 from deploykit.bundle.reader import Bundle
-from deploykit.machine import cores
+from deploykit.host.cpu import cores
 from deploykit.media.cpu import CpuFrontEnd
 
 TURNS = 5  # each takes a fifth of the files, so that a noisy minute hits every contender

@@ -18,7 +18,7 @@ from footage import hd_video
 from peers import Peers
 
 from deploykit import Predictor
-from deploykit.spec import Sampling
+from deploykit.core.sampling import Sampling
 
 TURNS = 3
 

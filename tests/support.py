@@ -18,12 +18,13 @@ from PIL import Image
 from torch import nn
 
 from deploykit.config.schema import Recipe
-from deploykit.models.network import Network
+from deploykit.core.inputs import InputSpec
+from deploykit.core.preprocessing import Preprocessing
+from deploykit.datasets.generated import dead_leaves
+from deploykit.graphs.capture import capture
+from deploykit.graphs.network import Network
 from deploykit.quant.calibration import calibrate, fit_weight_thresholds
-from deploykit.quant.capture import capture
-from deploykit.quant.generated import dead_leaves
 from deploykit.quant.simulation import Simulation
-from deploykit.spec import InputSpec, Preprocessing
 
 SPEC = InputSpec(height=32, width=32)
 PREPROCESSING = Preprocessing(resize=(36, 36), interpolation="bicubic", mean=(0.5, 0.4, 0.3), std=(0.2, 0.25, 0.3))

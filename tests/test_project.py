@@ -12,8 +12,8 @@ from typer.main import get_command
 
 import deploykit
 from deploykit.cli import make_app
-from deploykit.libraries import install_command
-from deploykit.machine import peak_memory_bytes
+from deploykit.host.libraries import install_command
+from deploykit.host.memory import peak_memory_bytes
 from tests.server import serving
 from tests.support import photo, run_python, write_video
 
@@ -116,7 +116,7 @@ def test_advice_to_install_names_our_own_requirements_and_needs_no_clone():
     serving = (ROOT / "requirements/serving.txt").read_text().splitlines()
     exporting = package_names(project["dependencies"]) - package_names(line for line in serving if line[0] != "#")
     assert set(install_command("yaml").split()[2:]) == exporting - {"onnxruntime-gpu"}
-    for file in ROOT.glob("src/**/*.py"):
+    for file in ROOT.glob("deploykit/**/*.py"):
         assert not re.search(r"pip install \W?\.", file.read_text()), file
 
 

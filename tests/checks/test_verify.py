@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from deploykit import GateError, Predictor
-from deploykit.bundle.manifest import Thresholds
+from deploykit.bundle.measurements import GateLimits
 from deploykit.checks.intervals import agreement_gate, kept_gate
 from deploykit.runtimes import self_check
 from deploykit.runtimes.openvino import OpenVinoRuntime
@@ -30,17 +30,17 @@ def pairs(both, gained, lost):
     ],
 )
 def test_the_gate_passes_or_fails_only_when_the_interval_shows_it(counts, verdict):
-    assert kept_gate(*pairs(*counts), Thresholds()).verdict == verdict
+    assert kept_gate(*pairs(*counts), GateLimits()).verdict == verdict
 
 
 def test_the_paired_interval_covers_the_truth_about_95_times_in_100():
     draws = np.random.default_rng(1).multinomial(500, [0.78, 0.01, 0.02, 0.19], 200)
-    intervals = np.array([kept_gate(*pairs(*draw[:3]), Thresholds()).interval for draw in draws])
+    intervals = np.array([kept_gate(*pairs(*draw[:3]), GateLimits()).interval for draw in draws])
     assert 0.91 <= ((intervals[:, 0] < 0.79 / 0.80) & (intervals[:, 1] > 0.79 / 0.80)).mean() <= 0.99
 
 
 def test_agreement_has_jeffreys_interval():
-    gate = agreement_gate([True] * 81 + [False] * 182, Thresholds())
+    gate = agreement_gate([True] * 81 + [False] * 182, GateLimits())
     assert gate.interval == pytest.approx((0.2545, 0.3656), abs=2e-3)  # quantiles of Beta(81.5, 182.5)
 
 

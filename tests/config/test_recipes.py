@@ -4,9 +4,9 @@ import torch
 
 from deploykit import UsageError
 from deploykit.config.recipes import build_recipe, shipped_recipes
+from deploykit.graphs.network import Network
 from deploykit.media.resize import Picture, fit
 from deploykit.models.loading import load_model
-from deploykit.models.network import Network
 from deploykit.models.settings import resolve_input
 from docs import recipe_fields
 from tests.support import TinyResNet, need, photo

@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 
 from deploykit import UsageError
+from deploykit.core.classes import Classes
 from deploykit.datasets.dataset import open_dataset
 from deploykit.models.timm_models import imagenet_classes
-from deploykit.spec import Classes
 from tests.support import leaves
 
 PETS = Classes(labels=("dog", "cat", "guinea pig"))

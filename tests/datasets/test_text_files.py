@@ -5,9 +5,9 @@ import unicodedata
 import pytest
 
 from deploykit import UsageError
+from deploykit.core.classes import Classes
 from deploykit.datasets.label_files import read_label_file
 from deploykit.datasets.lists import read_list
-from deploykit.spec import Classes
 from tests.support import write_video
 
 CLASSES = Classes(labels=("dog", "cat", "guinea pig"), aliases=(("n00000001",), ("n00000002",), ("n00000003", "a, b")))

@@ -11,8 +11,8 @@ from PIL import Image
 
 import deploykit
 from deploykit import ModelError, Predictor, UsageError
-from deploykit.bundle.parity import relative_error
 from deploykit.bundle.reader import Bundle
+from deploykit.runtimes.parity import relative_error
 from tests.support import PREPROCESSING, QUICK, TinyResNet, leaves, photo, tiny_model
 
 

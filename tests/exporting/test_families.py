@@ -10,7 +10,7 @@ from timm.models.swin_transformer import SwinTransformer
 import deploykit
 from deploykit import Predictor
 from deploykit.bundle.reader import Bundle
-from deploykit.spec import InputSpec
+from deploykit.core.inputs import InputSpec
 from tests.support import PREPROCESSING, QUICK, photo, settled
 
 FAMILIES = {

@@ -9,11 +9,11 @@ from hypothesis import strategies as st
 
 import deploykit
 from deploykit import GateError
-from deploykit.bundle.manifest import Speed
+from deploykit.bundle.measurements import Speed
 from deploykit.bundle.reader import Bundle
 from deploykit.config.recipes import build_recipe
 from deploykit.exporting import repair
-from deploykit.exporting.judging import judge_speed
+from deploykit.exporting.verdicts import judge_speed
 from deploykit.models.loading import load_model
 from deploykit.quant import equalization
 from tests.support import LABELS, QUICK, tiny_model

@@ -11,11 +11,12 @@ from torch import nn
 from torchvision import datasets, transforms
 
 import deploykit
-from deploykit import GateError, Predictor, UnavailableError, machine
-from deploykit.bundle.manifest import Thresholds
+from deploykit import GateError, Predictor, UnavailableError
+from deploykit.bundle.measurements import GateLimits
 from deploykit.bundle.reader import Bundle
 from deploykit.checks.intervals import agreement_gate, kept_gate
-from deploykit.machine import CPU
+from deploykit.host import machine
+from deploykit.host.machine import CPU
 from deploykit.runtimes.onnxruntime import OnnxRuntime
 from deploykit.runtimes.tensorrt import TensorRtRtxRuntime
 from deploykit.runtimes.torchscript import TorchScriptRuntime
@@ -120,13 +121,13 @@ def test_float16_is_gated_in_float16_on_a_cpu(tmp_path, val):
 @pytest.mark.parametrize(("lost", "decided"), [(0, "pass"), (2, "fail")])
 def test_an_undecided_gate_says_how_many_inputs_would_decide(lost, decided):
     def gate_on(times):
-        return kept_gate(([True] * (48 - lost) + [False] * lost) * times, [True] * 48 * times, Thresholds())
+        return kept_gate(([True] * (48 - lost) + [False] * lost) * times, [True] * 48 * times, GateLimits())
 
     enough = -(-gate_on(1).inputs_to_decide // 48)
     assert gate_on(1).verdict == "warn"
     assert gate_on(enough).verdict == decided
     assert gate_on(max(1, enough - 2)).verdict == "warn"
-    assert agreement_gate([True], Thresholds()).inputs_to_decide > 10
+    assert agreement_gate([True], GateLimits()).inputs_to_decide > 10
 
 
 def test_few_inputs_are_undecided_everywhere_and_exit_0(cli, tmp_path):

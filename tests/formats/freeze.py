@@ -17,9 +17,9 @@ from PIL import Image
 
 import deploykit
 from deploykit.config.recipes import build_recipe
-from deploykit.spec import InputSpec
+from deploykit.core.inputs import InputSpec
 from deploykit.training.loop import InterruptedTrainingError, Trainer
-from deploykit.training.runs import run_training
+from deploykit.training.train import run_training
 from tests.support import leaves
 
 MODEL = "tests.formats.micro:micro"

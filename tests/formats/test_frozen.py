@@ -11,7 +11,7 @@ import deploykit
 from deploykit import Predictor
 from deploykit.bundle.manifest import FORMAT_VERSION
 from deploykit.config.recipes import build_recipe
-from deploykit.training import saving
+from deploykit.preparing import training_checkpoints
 from tests.formats.freeze import MODEL
 
 FOLDERS = sorted(Path(__file__).parent.glob("[0-9]*"))
@@ -31,7 +31,7 @@ def assert_answers_as_it_did(bundle, name, **options):
 
 def test_every_format_before_the_current_one_is_frozen():
     """The current one is frozen when it is released."""
-    earlier = range(1, max(FORMAT_VERSION, saving.FORMAT_VERSION))
+    earlier = range(1, max(FORMAT_VERSION, training_checkpoints.FORMAT_VERSION))
     assert set(map(str, earlier)) <= {folder.name for folder in FOLDERS}
 
 

@@ -9,12 +9,12 @@ import pytest
 from PIL import ExifTags, Image
 
 from deploykit import InputError, Limits
+from deploykit.core.filetypes import VIDEO_FORMATS, video_format
+from deploykit.core.sampling import Sampling
 from deploykit.datasets.folders import walk
-from deploykit.filetypes import VIDEO_FORMATS, video_format
 from deploykit.media.container import Converter
 from deploykit.media.cpu import CpuFrontEnd
 from deploykit.media.video import Video
-from deploykit.spec import Sampling
 from tests.support import PREPROCESSING, SPEC, all_frames, encoded, leaves, photo, write_video
 
 # For each demuxer: FFmpeg's muxer and a codec that it holds.

@@ -6,11 +6,12 @@ from PIL import ExifTags, Image, ImageOps
 from torchvision import transforms
 
 from deploykit import Predictor, UnavailableError
-from deploykit.device_pixels import on_host
-from deploykit.machine import CPU, Device
+from deploykit.core.device_pixels import on_host
+from deploykit.core.inputs import InputSpec
+from deploykit.core.sampling import Sampling
+from deploykit.host.machine import CPU, Device
 from deploykit.media.cpu import CpuFrontEnd
 from deploykit.media.dali import DaliFrontEnd
-from deploykit.spec import InputSpec, Sampling
 from tests.support import PREPROCESSING, encoded, need, photo, write_video
 
 SPEC = InputSpec(height=96, width=96, max_batch=4)

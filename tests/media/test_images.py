@@ -11,11 +11,13 @@ from PIL import ExifTags, Image, ImageOps
 from torchvision import transforms
 
 from deploykit import InputError, Limits, UsageError
+from deploykit.core.inputs import InputSpec
+from deploykit.core.preprocessing import Preprocessing
+from deploykit.core.sampling import Sampling
 from deploykit.media import image as images
 from deploykit.media.cpu import CpuFrontEnd
 from deploykit.media.resize import Picture, fit
 from deploykit.models.timm_models import settings_of
-from deploykit.spec import InputSpec, Preprocessing, Sampling
 from tests.support import PREPROCESSING, SPEC, encoded, photo
 
 

@@ -10,11 +10,12 @@ from PIL import Image, ImageOps
 from torchvision import transforms
 
 from deploykit import Predictor
+from deploykit.core.inputs import InputSpec
+from deploykit.core.sampling import Sampling
 from deploykit.datasets.folders import walk
-from deploykit.machine import CPU
+from deploykit.host.machine import CPU
 from deploykit.media.cpu import CpuFrontEnd
 from deploykit.media.dali import DaliFrontEnd
-from deploykit.spec import InputSpec, Sampling
 from tests.support import PREPROCESSING, need
 
 SPEC = InputSpec(height=96, width=96)

@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 from deploykit import Limits
+from deploykit.core.sampling import Sampling
 from deploykit.media import timeline, video
 from deploykit.media.source import MediaError
-from deploykit.spec import Sampling
 from tests.support import all_frames, remux, write_video
 
 OPEN_GOP = {"options": {"x264-params": "keyint=10:open-gop=1:bframes=3:b-adapt=0:scenecut=0"}}

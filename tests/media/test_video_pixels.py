@@ -7,10 +7,11 @@ import numpy as np
 import pytest
 
 from deploykit import Limits
+from deploykit.core.inputs import InputSpec
+from deploykit.core.sampling import Sampling
 from deploykit.media.cpu import CpuFrontEnd
 from deploykit.media.resize import Picture, fit
 from deploykit.media.video import Video
-from deploykit.spec import InputSpec, Sampling
 from tests.support import PREPROCESSING, SPEC, all_frames, write_video
 
 LUMA_WEIGHTS = {6: (0.299, 0.114), 1: (0.2126, 0.0722), 9: (0.2627, 0.0593)}  # BT.601, BT.709, BT.2020

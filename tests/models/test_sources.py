@@ -9,9 +9,9 @@ import deploykit
 from deploykit import ModelError, Predictor, UsageError
 from deploykit.bundle.reader import Bundle
 from deploykit.config.recipes import build_recipe
+from deploykit.graphs.network import logits_of
 from deploykit.models.cifar import CifarResNet
 from deploykit.models.loading import load_model
-from deploykit.models.network import logits_of
 from deploykit.models.timm_models import is_known
 from tests.support import need, photo
 

@@ -12,11 +12,11 @@ import deploykit
 from deploykit import ModelError, Predictor, UsageError
 from deploykit.bundle.reader import Bundle
 from deploykit.config.recipes import build_recipe
-from deploykit.machine import Device
+from deploykit.core.sampling import Sampling
+from deploykit.host.machine import Device
 from deploykit.models.loading import load_model
 from deploykit.models.temporal import Shift
 from deploykit.runtimes.tensorrt import TensorRtRtxRuntime
-from deploykit.spec import Sampling
 from tests.support import all_frames, need, write_video
 
 SMALL = {"input_size": 32, "resize": 32, "max_batch": 2, "device": "cpu", "allow_random_weights": True}

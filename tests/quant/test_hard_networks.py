@@ -6,10 +6,10 @@ import timm
 import torch
 from torch import nn
 
-from deploykit.bundle.parity import relative_error
 from deploykit.quant.calibration import calibrate, fit_weight_thresholds
 from deploykit.quant.equalization import equalize, measure_factors
 from deploykit.quant.sensitivity import profile
+from deploykit.runtimes.parity import relative_error
 from tests.support import calibrated, leaves, simulate, tiny_model
 
 

@@ -6,10 +6,10 @@ import onnx_ir as ir
 import pytest
 import torch
 
-from deploykit.bundle.parity import relative_error
-from deploykit.libraries import import_onnxruntime
+from deploykit.host.libraries import import_onnxruntime
 from deploykit.quant.lowering import lower
 from deploykit.quant.template import export_template
+from deploykit.runtimes.parity import relative_error
 from tests.support import SPEC, calibrated, leaves, tiny_model
 
 

@@ -3,7 +3,7 @@ import torch
 from torch import nn
 
 from deploykit.errors import GateError
-from deploykit.models.network import Network
+from deploykit.graphs.network import Network
 from deploykit.quant.equalization import equalize, measure_factors
 from tests.support import PREPROCESSING, SPEC, calibrated, leaves, settled, simulate, tiny_model
 

@@ -13,7 +13,8 @@ import numpy as np
 import onnxruntime
 import tensorrt_rtx as trt
 
-from deploykit import Predictor, machine
+from deploykit import Predictor
+from deploykit.host import machine
 
 
 class CudaRuntime:

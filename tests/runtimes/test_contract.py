@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from deploykit import UsageError
-from deploykit.bundle.parity import relative_error
 from deploykit.bundle.reader import Bundle
+from deploykit.runtimes.parity import relative_error
 from deploykit.runtimes.registry import RUNTIMES, open_runtime
 from tests.support import PREPROCESSING, leaves, tiny_model
 

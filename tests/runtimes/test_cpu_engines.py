@@ -7,8 +7,8 @@ import pytest
 from deploykit import Predictor, UnavailableError, UsageError
 from deploykit.bundle.reader import Bundle
 from deploykit.errors import first_line
-from deploykit.libraries import import_onnxruntime, openvino_core
-from deploykit.machine import CPU
+from deploykit.host.libraries import import_onnxruntime, openvino_core
+from deploykit.host.machine import CPU
 from deploykit.runtimes import onnxruntime as runtime_file
 from deploykit.runtimes.registry import open_runtime
 from tests.support import run_python
@@ -32,7 +32,7 @@ def test_openvino_uses_integer_kernels_throughout(resnet18_pact):
 
 def test_int8_passes_its_checks_without_vnni(resnet18_pact):
     script = (
-        "import sys, numpy; from deploykit import Predictor; from deploykit.bundle.parity import relative_error\n"
+        "import sys, numpy; from deploykit import Predictor; from deploykit.runtimes.parity import relative_error\n"
         "probes = numpy.load(sys.argv[1] + '/probes.npz')\n"
         "logits = Predictor(sys.argv[1], runtime='openvino').logits(probes['pixels'])\n"
         "print(relative_error(logits, probes['cpu']))"

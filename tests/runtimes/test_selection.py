@@ -6,11 +6,12 @@ import json
 import pytest
 import torch
 
-from deploykit import Predictor, UnavailableError, machine
-from deploykit.bundle.parity import relative_error
+from deploykit import Predictor, UnavailableError
 from deploykit.bundle.reader import Bundle
-from deploykit.checks.doctor import clashes
-from deploykit.libraries import import_torchscript
+from deploykit.host import machine
+from deploykit.host.libraries import import_torchscript
+from deploykit.profiling.doctor import clashes
+from deploykit.runtimes.parity import relative_error
 from deploykit.runtimes.torch_tensorrt import load_program
 from deploykit.runtimes.torchscript import move_constants
 from tests.support import leaves, need, photo

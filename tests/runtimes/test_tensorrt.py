@@ -13,14 +13,15 @@ import timm
 import torch
 
 import deploykit
-from deploykit import Predictor, UnavailableError, machine
+from deploykit import Predictor, UnavailableError
 from deploykit.bundle.reader import Bundle
-from deploykit.device_pixels import DevicePixels
-from deploykit.machine import Device
+from deploykit.core.device_pixels import DevicePixels
+from deploykit.core.inputs import InputSpec
+from deploykit.host import machine
+from deploykit.host.machine import Device
 from deploykit.runtimes import polygraphy_runner
 from deploykit.runtimes.tensorrt import TensorRtRtxRuntime
 from deploykit.runtimes.tensorrt_build import build_engine
-from deploykit.spec import InputSpec
 from tests.support import QUICK, SPEC, need, run_python, settled
 
 
@@ -129,7 +130,7 @@ def test_compile_refuses_what_it_cannot_build(cli, int8_bundle, options, status,
 def test_polygraphy_takes_what_the_runner_gives_it():
     script = """
 import inspect, json, os
-from deploykit.device_pixels import DevicePixels
+from deploykit.core.device_pixels import DevicePixels
 from deploykit.runtimes import polygraphy_runner as ours
 backend = ours.import_polygraphy("tensorrt_rtx", "")
 from polygraphy import util

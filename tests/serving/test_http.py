@@ -11,11 +11,11 @@ from urllib3 import encode_multipart_formdata
 
 from deploykit import Limits, Predictor
 from deploykit.bundle.reader import Bundle
-from deploykit.pipeline import Pipeline
+from deploykit.inference.cascade import Pipeline
 from deploykit.serving.queues import Batcher
 from deploykit.serving.server import warn_if_open
 from deploykit.serving.service import Service
-from deploykit.serving.settings import RefusedError, Settings
+from deploykit.serving.settings import RefusedError, ServerSettings
 from deploykit.serving.uploads import Upload, chunks
 from tests.server import serving
 from tests.support import encoded, eventually, photo, write_video
@@ -106,7 +106,7 @@ def test_a_stalled_upload_gives_up_its_place():
             yield await asyncio.Future()
 
     async def read():
-        return await anext(chunks(Stalled(), 10, Settings(stall_seconds=0.01)))
+        return await anext(chunks(Stalled(), 10, ServerSettings(stall_seconds=0.01)))
 
     with pytest.raises(RefusedError, match="Nothing came"):
         asyncio.run(read())
@@ -166,7 +166,7 @@ def test_a_video_that_takes_for_ever_holds_up_no_photo(int8_bundle, photos, tmp_
         return asyncio.ensure_future(service.score([upload]))
 
     async def run():
-        service = Service(replace(pipeline, frontend=Slow()), Settings())
+        service = Service(replace(pipeline, frontend=Slow()), ServerSettings())
         videos = [score(service, video) for _ in range(8)]
         assert (await score(service, still))[0].frames is None
         with pytest.raises(RefusedError, match="queue of videos is full"):

@@ -17,7 +17,7 @@ from tests.support import eventually, leaves, write_video
 
 SHORT_TIMEOUTS = """
 import functools, deploykit.cli.serve as command
-command.Settings = functools.partial(command.Settings, stall_seconds=1, header_seconds=1)
+command.ServerSettings = functools.partial(command.ServerSettings, stall_seconds=1, header_seconds=1)
 """
 # A video's decoding never ends, and an upload of one byte meets a fault of ours.
 FAULTY = """

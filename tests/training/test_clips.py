@@ -8,11 +8,12 @@ import yaml
 from deploykit import UsageError
 from deploykit.config.augmentation import Step
 from deploykit.config.recipes import build_recipe
+from deploykit.core.inputs import InputSpec
+from deploykit.core.sampling import Sampling
 from deploykit.media.cpu import CpuFrontEnd
-from deploykit.spec import InputSpec, Sampling
+from deploykit.preparing.reader import Reader
 from deploykit.training.augment import build_transform
-from deploykit.training.reader import Reader
-from deploykit.training.runs import run_training
+from deploykit.training.train import run_training
 from tests.support import PREPROCESSING, SPEC, leaves, write_frames
 
 CLIPS = SPEC.model_copy(update={"frames": 4})

@@ -5,8 +5,8 @@ import torch
 
 import deploykit
 from deploykit import Predictor
-from deploykit.bundle.parity import relative_error
 from deploykit.bundle.reader import Bundle
+from deploykit.runtimes.parity import relative_error
 from tests.support import QUICK, TinyResNet, calibrated, leaves, settled, tiny_model
 
 

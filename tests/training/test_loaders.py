@@ -13,9 +13,9 @@ from deploykit.config.augmentation import PolicyOperation, Step
 from deploykit.config.recipes import build_recipe
 from deploykit.datasets.dataset import Dataset
 from deploykit.media.cpu import CpuFrontEnd
-from deploykit.training.data import TrainingData
-from deploykit.training.jobs import make_loader, with_defaults
-from deploykit.training.reader import Reader
+from deploykit.preparing.data import FittingData
+from deploykit.preparing.reader import Reader
+from deploykit.training.setup import make_loader, with_defaults
 from deploykit.training.world import World
 from tests.support import PREPROCESSING, SPEC, leaves, need
 
@@ -35,7 +35,7 @@ def loader(kind, store=IMAGES, rank=0, world=1, flags=None, **train):
     recipe = with_defaults(build_recipe(flags={"train": {"loader": kind, **train}, **(flags or {})}), exporting=False)
     data = Dataset(Path("images"), store, range(len(store)), range(len(store)))
     reader = Reader(CpuFrontEnd(SPEC, STEPS, recipe.sampling))
-    return make_loader(recipe, TrainingData(data, data), reader, World(torch.device("cpu"), rank, world))
+    return make_loader(recipe, FittingData(data, data), reader, World(torch.device("cpu"), rank, world))
 
 
 def augmented(kind, *steps, **options):

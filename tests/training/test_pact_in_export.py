@@ -10,14 +10,14 @@ import deploykit
 from deploykit.bundle.reader import Bundle
 from deploykit.config.recipes import build_recipe
 from deploykit.config.schema import Recipe
-from deploykit.config.training import Training
+from deploykit.config.training import TrainingSettings
 from deploykit.exporting.quantizing import Quantizing
+from deploykit.preparing.model import load_start
 from deploykit.quant.widths import widths_of
 from deploykit.training.features import Features
-from deploykit.training.jobs import make_loader, with_defaults
 from deploykit.training.optimizers import make_optimizers
-from deploykit.training.runs import run_pact
-from deploykit.training.start import load_start
+from deploykit.training.setup import make_loader, with_defaults
+from deploykit.training.train import run_pact
 from tests.support import calibrated, leaves, tiny_model
 
 
@@ -55,7 +55,7 @@ def test_pact_reopens_a_tight_threshold_and_tunes_weights_only_on_real_data(stud
 
 
 def test_the_penalty_pulls_thresholds_down(student, calibrated_start):
-    optimizer = make_optimizers(student, Training(lr=0, threshold_decay=0.5))[1]
+    optimizer = make_optimizers(student, TrainingSettings(lr=0, threshold_decay=0.5))[1]
     quantizer = student.quantizers[2]
     quantizer.high.grad = torch.zeros(())
     optimizer.step()

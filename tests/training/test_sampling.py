@@ -12,11 +12,11 @@ from hypothesis import strategies as st
 
 from deploykit import DeploykitError, UsageError
 from deploykit.config.recipes import build_recipe
-from deploykit.config.training import Training
+from deploykit.config.training import TrainingSettings
+from deploykit.core.classes import Classes
 from deploykit.datasets.dataset import open_dataset
 from deploykit.models.timm_models import imagenet_classes
-from deploykit.spec import Classes
-from deploykit.training.data import training_data
+from deploykit.preparing.data import fitting_data
 from deploykit.training.samplers import Sampler
 from tests.support import leaves
 from tests.training.conftest import COLOURS
@@ -30,7 +30,7 @@ def epoch(settings, number=0, sizes=(160,), world=1):
 
 @given(st.integers(8, 160), st.integers(1, 4), st.integers(1, 2), st.sampled_from(["fill", "partial", "drop"]))
 def test_shards_have_equal_steps_and_share_the_epoch(size, world, batch_size, last_batch):
-    shards = epoch(Training(batch_size=batch_size, last_batch=last_batch), sizes=(size,), world=world)
+    shards = epoch(TrainingSettings(batch_size=batch_size, last_batch=last_batch), sizes=(size,), world=world)
     assert len({len(shard) for shard in shards}) == 1
     assert all(len(batch) for shard in shards for batch in shard)
     seen, rest = (
@@ -44,35 +44,35 @@ def test_shards_have_equal_steps_and_share_the_epoch(size, world, batch_size, la
 
 @pytest.mark.parametrize("sampler", ["random", "stratified", "pk"])
 def test_each_epoch_is_reshuffled_and_can_be_replayed(sampler):
-    first, again, second = (np.array(epoch(Training(sampler=sampler), number, world=2)) for number in (0, 0, 1))
+    first, again, second = (np.array(epoch(TrainingSettings(sampler=sampler), number, world=2)) for number in (0, 0, 1))
     assert np.array_equal(first, again)
     assert not np.array_equal(first, second)
     assert not np.array_equal(*first)
 
 
 def test_stratified_batches_have_the_datas_proportions():
-    for shard in epoch(Training(sampler="stratified", batch_size=40), world=2):
+    for shard in epoch(TrainingSettings(sampler="stratified", batch_size=40), world=2):
         for batch in shard:
             assert np.abs(np.bincount(LABELS[batch], minlength=4) - [20, 10, 9, 1]).max() <= 1
 
 
 @pytest.mark.parametrize(("draw", "low", "high"), [("even", 0.2, 0.3), ("size", 0, 0.07)])
 def test_pk_batches_hold_p_classes_of_k_each(draw, low, high):
-    settings = Training(sampler="pk", classes_per_batch=2, batch_size=10, class_draw=draw)
+    settings = TrainingSettings(sampler="pk", classes_per_batch=2, batch_size=10, class_draw=draw)
     batches = [LABELS[batch] for number in range(10) for shard in epoch(settings, number, world=2) for batch in shard]
     assert {tuple(Counter(batch).values()) for batch in batches} == {(5, 5)}
     assert low < np.mean(np.array(batches) == 3) < high
 
 
 def test_mixed_datasets_each_get_their_part_of_every_batch():
-    settings = Training(batch_size=12, mix=[{"data": "a", "ratio": 0.25}, {"data": "b", "batch_size": 1}])
+    settings = TrainingSettings(batch_size=12, mix=[{"data": "a", "ratio": 0.25}, {"data": "b", "batch_size": 1}])
     batches = [batch for shard in epoch(settings, sizes=(160, 7, 50), world=2) for batch in shard]
     assert {tuple(np.bincount(np.digitize(batch, [160, 167]))) for batch in batches} == {(8, 3, 1)}
     assert set(range(167)) <= set(np.concatenate(batches))
 
 
 def split(colours, **train):
-    return training_data(build_recipe(flags={"data": colours, "train": train}), Classes(labels=COLOURS), clips=False)
+    return fitting_data(build_recipe(flags={"data": colours, "train": train}), Classes(labels=COLOURS), clips=False)
 
 
 def test_folds_are_stratified_disjoint_and_cover_the_data(colours):

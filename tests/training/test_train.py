@@ -12,9 +12,9 @@ import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from deploykit.bundle.reader import Bundle
-from deploykit.config.training import Training
+from deploykit.config.training import TrainingSettings
+from deploykit.objectives.classification import distillation, supervision
 from deploykit.training import loop
-from deploykit.training.losses import distillation, supervision
 from deploykit.training.optimizers import learning_rate_share
 from deploykit.training.run_folder import claimed
 from tests.support import need, tiny_model
@@ -176,7 +176,9 @@ def test_two_processes_train_as_one_and_count_each_held_out_input_once(cli, reci
     [("cosine", [1, 0.854, 0.5, 0]), ("linear", [1, 0.75, 0.5, 0]), ("piecewise", [1, 1, 0.1, 0.01])],
 )
 def test_the_rate_warms_up_into_its_decay(schedule, shares):
-    ours = [learning_rate_share(step, 10, Training(warmup=0.2, schedule=schedule)) for step in (0, 1, 2, 4, 6, 10)]
+    ours = [
+        learning_rate_share(step, 10, TrainingSettings(warmup=0.2, schedule=schedule)) for step in (0, 1, 2, 4, 6, 10)
+    ]
     assert ours == pytest.approx([1 / 3, 2 / 3, *shares], abs=1e-3)
 
 

@@ -1,0 +1,123 @@
+"""A results file with one line for each input, in order, that a killed job can go on with."""
+
+import json
+import logging
+import os
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import BinaryIO, Literal
+
+from filelock import FileLock, Timeout
+
+from deploykit.core.schema import Spec
+from deploykit.errors import DeploykitError, UsageError, writing
+from deploykit.host.atomic import write_atomically
+
+log = logging.getLogger(__name__)
+
+_SECONDS_BETWEEN_SYNCS = 5
+
+
+class JobRecord(Spec):
+    """What decides the results beside the inputs. Stored data: it lies beside them, as `OUTPUT.job`."""
+
+    format_version: Literal[1] = 1
+    manifest_sha256: str
+    precision: str
+    """`auto` until an engine has answered. In the records of deploykit 0.1 it stays so."""
+    topk: int
+
+    def joined(self, later: "JobRecord", path: Path) -> "JobRecord":
+        """This job as `later` goes on with it. Raises UsageError if their results would differ."""
+        if (self.manifest_sha256, self.topk) != (later.manifest_sha256, later.topk):
+            raise UsageError(f"{path} was begun with another bundle, --precision or --topk; resume with the same.")
+        if "auto" not in (self.precision, later.precision) and self.precision != later.precision:
+            raise UsageError(
+                f"{path} was begun in {self.precision}, and here {later.precision} would answer; "
+                f"resume with --precision {self.precision} on a host that has it, or choose another --output."
+            )
+        return later if self.precision == "auto" else self
+
+
+class Journal:
+    def __init__(self, path: Path, file: BinaryIO, names: Sequence[str], job: JobRecord) -> None:
+        self._path, self._file, self._names, self._job = path, file, names, job
+        self._synced = time.monotonic()
+        self.done = self.failed = 0
+
+    def record_precision(self, precision: str) -> None:
+        """Call it before an engine's first result. `auto` is not the same precision on every host."""
+        self._job = self._job.joined(self._job.model_copy(update={"precision": precision}), self._path)
+        write_atomically(_record_of(self._path), self._job.model_dump_json().encode())
+
+    def catch_up(self) -> None:
+        """Counts the whole lines, and drops a last one that a kill cut short."""
+        self._file.seek(0)
+        end = 0
+        for line in self._file:
+            if not line.endswith(b"\n") and (b'{"input": '.startswith(line[:10]) or not line.strip(b"\0")):
+                break
+            try:
+                self._count(json.loads(line))
+            except (ValueError, LookupError, TypeError, RecursionError):
+                raise UsageError(
+                    f"Line {self.done + 1} of {self._path} is not the result of that input; "
+                    "resume with the same inputs, or choose another --output."
+                ) from None
+            end += len(line)
+        self._file.truncate(end)
+
+    def append(self, line: Mapping[str, object]) -> None:
+        try:
+            self._count(line)
+        except LookupError:
+            raise DeploykitError(f"The result for {line['input']} came out of order; go on with --resume.") from None
+        self._file.write(json.dumps(line).encode() + b"\n")
+        self._file.flush()
+        if time.monotonic() - self._synced > _SECONDS_BETWEEN_SYNCS or self.done == len(self._names):
+            os.fsync(self._file.fileno())
+            self._synced = time.monotonic()
+
+    def _count(self, line: Mapping[str, object]) -> None:
+        if line["input"] != self._names[self.done]:
+            raise LookupError
+        self.done += 1
+        self.failed += "error" in line
+
+
+@contextmanager
+def open_journal(path: Path, names: Sequence[str], job: JobRecord, resume: bool) -> Iterator[Journal]:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        held = FileLock(f"{path}.lock").acquire(timeout=0)
+    except Timeout:
+        raise UsageError(f"Another job is writing {path}; wait for it, or choose another --output.") from None
+    with held, writing(path, "go on with --resume"):
+        if path.exists() and path.stat().st_size > 0:
+            if not resume:
+                raise UsageError(f"{path} exists and is left alone; go on with --resume, or choose another --output.")
+            job = _resumed(path, job)
+        with path.open("a+b") as file:
+            journal = Journal(path, file, names, job)
+            journal.catch_up()
+            yield journal
+        if journal.done != len(names):
+            raise DeploykitError(f"The job ended after {journal.done} of {len(names)} inputs; go on with --resume.")
+
+
+def _record_of(path: Path) -> Path:
+    return Path(f"{path}.job")
+
+
+def _resumed(path: Path, job: JobRecord) -> JobRecord:
+    record = _record_of(path)
+    if not record.exists():
+        log.warning("%s is missing, so nothing shows that %s was begun with this bundle.", record, path)
+        return job
+    try:
+        begun = JobRecord.model_validate_json(record.read_bytes())
+    except ValueError:
+        raise UsageError(f"{record} is damaged, or of a newer deploykit; remove it to resume unchecked.") from None
+    return begun.joined(job, path)

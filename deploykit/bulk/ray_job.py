@@ -1,0 +1,115 @@
+"""Runs a job on Ray Data. Only this process writes results, so a batch that Ray runs again is still written once."""
+
+import json
+import logging
+import os
+import tempfile
+from collections.abc import Callable, Generator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from deploykit.bundle.manifest import MANIFEST_FILE
+from deploykit.bundle.reader import Bundle
+from deploykit.core.limits import Limits
+from deploykit.errors import DeploykitError, explaining
+from deploykit.host.cpu import cores
+from deploykit.host.libraries import import_library
+from deploykit.predictor import Predictor
+
+log = logging.getLogger(__name__)
+
+_INSTALL = 'pip install "ray[data]"'
+_LEAST_IN_A_BLOCK = 32
+_MOST_BLOCKS = 20_000
+_RETRIES = 5  # a file that kills every worker must not do so for ever
+
+
+class _Actor:
+    def __init__(self, shipped: Any, options: Mapping[str, Any], topk: int, threads: int) -> None:
+        import ray
+
+        os.environ["DEPLOYKIT_THREADS"] = str(threads)
+        self._topk = topk
+        # The files are needed only while it opens, so a killed actor leaves none behind.
+        with tempfile.TemporaryDirectory(prefix="deploykit-actor-") as folder:
+            for name, data in ray.get(shipped[0]).items():
+                Path(folder, name).write_bytes(data)
+            self._predictor = Predictor(folder, **options)
+
+    def __call__(self, batch: Mapping[str, Any]) -> dict[str, list[str]]:
+        own, (task,) = self._predictor, map(json.loads, batch["task"])
+        outcomes = own.predict_many([os.path.join(task["folder"], name) for name in task["names"]], self._topk)  # noqa: PTH118
+        lines = [outcome.to_dict() | {"input": name} for name, outcome in zip(task["names"], outcomes, strict=True)]
+        engine = f"{own.model} in {own.precision} on {own.runtime} ({own.device}), {own.frontend} front end"
+        return {"lines": [json.dumps(lines)], "engine": [engine], "precision": [own.precision]}
+
+
+def predict_on_ray(
+    bundle: Bundle,
+    names: Sequence[str],
+    address: str,
+    options: Mapping[str, str],
+    topk: int,
+    on_precision: Callable[[str], None],
+) -> Generator[dict[str, object], None, None]:
+    """The lines of `predict`, in order. The workers must see the inputs at the same paths.
+
+    `on_precision` is told each precision that a worker answers in, before its lines come.
+    """
+    ray = _connect(address)
+    try:
+        resources = ray.cluster_resources()
+        gpus = 0 if options["device"] == "cpu" else int(resources.get("GPU", 0))
+        cpus = max(1, int(resources.get("CPU", 1)))
+        size = max(_LEAST_IN_A_BLOCK, len(names) // _MOST_BLOCKS)
+        # As JSON, which carries any file name. Arrow refuses one that is not UTF-8.
+        tasks = [
+            {"task": json.dumps({"folder": str(Path.cwd()), "names": names[at : at + size]})}
+            for at in range(0, len(names), size)
+        ]
+        actors, threads = min(gpus or cpus, len(tasks)), max(1, min(4, cpus // gpus)) if gpus else 1
+        files = {name: bundle.file(name).read_bytes() for name in bundle.manifest.files}
+        shipped = ray.put(files | {MANIFEST_FILE: (bundle.folder / MANIFEST_FILE).read_bytes()})
+        log.info("Running on Ray, with %d actors.", actors)
+
+        context = ray.data.DataContext.get_current()
+        context.execution_options.preserve_order = True
+        context.enable_progress_bars = context.print_on_execution_start = False
+        results = ray.data.from_items(tasks, override_num_blocks=len(tasks)).map_batches(
+            _Actor,
+            batch_size=None,
+            compute=ray.data.ActorPoolStrategy(size=actors),
+            fn_constructor_args=([shipped], {**options, "limits": Limits()}, topk, threads),
+            num_cpus=threads,
+            num_gpus=int(gpus > 0),
+            max_restarts=-1,
+            max_task_retries=_RETRIES,
+        )
+        engines = set()
+        for row in results.iter_rows():
+            if row["engine"] not in engines:
+                engines.add(row["engine"])
+                on_precision(row["precision"])
+                log.info("%s, from %s", row["engine"], bundle.folder)
+            yield from json.loads(row["lines"])
+    except ray.exceptions.RayError as error:
+        cause = [line.strip() for line in str(error).splitlines() if line.strip()][-1]
+        raise DeploykitError(
+            f"The Ray job failed: {cause.rstrip('.')}. What is done is kept; go on with --resume."
+        ) from error
+    finally:
+        ray.shutdown()
+
+
+def _connect(address: str) -> Any:
+    os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+    local = {}
+    if address == "local":
+        os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # despite its name, this keeps Linux on loopback too
+        local = {"include_dashboard": False, "num_cpus": cores(), "_node_ip_address": "127.0.0.1"}
+    with explaining(f"Ray cannot be used at {address}"):
+        ray = import_library("ray", _INSTALL)
+        import_library("ray.data", _INSTALL)
+        ray.init(address, logging_level=logging.ERROR, log_to_driver=False, **local)
+    logging.getLogger("ray.data").setLevel(logging.CRITICAL)
+    return ray

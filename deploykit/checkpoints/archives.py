@@ -1,0 +1,109 @@
+"""Takes one checkpoint out of a tar, a zip or a compressed file. No member's name is ever used as a path."""
+
+import bz2
+import gzip
+import hashlib
+import lzma
+import os
+import posixpath
+import shutil
+import tarfile
+import zipfile
+import zlib
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+from typing import IO, Any
+
+from filelock import FileLock
+
+from deploykit.bundle.reader import sha256_of
+from deploykit.errors import ModelError, UsageError, did_you_mean, first_line, some, writing
+from deploykit.host.locations import cache_dir
+
+SUFFIXES = (".pt", ".pth", ".th", ".bin", ".ckpt", ".pth.tar", ".safetensors")
+_DECOMPRESSORS: dict[bytes, Callable[[Path], Any]] = {b"\x1f\x8b": gzip.open, b"BZh": bz2.open, b"\xfd7zXZ": lzma.open}
+_DAMAGE = (tarfile.TarError, zipfile.BadZipFile, gzip.BadGzipFile, zlib.error, lzma.LZMAError, EOFError)
+_OLD_TORCH_MEMBERS = {"sys_info", "pickle", "tensors", "storages"}
+
+
+def is_archive(path: Path) -> bool:
+    """By content: a `.pth.tar` is seldom a tar, and what `torch.save` writes is itself a zip, or was a tar."""
+    if _header(path).startswith(b"PK") and zipfile.is_zipfile(path):
+        with zipfile.ZipFile(path) as archive:
+            return not any(posixpath.basename(name) == "data.pkl" for name in archive.namelist())
+    try:
+        with tarfile.open(path) as tar:
+            first = tar.next()
+    except (*_DAMAGE, OSError):
+        return False
+    return first is not None and first.name not in _OLD_TORCH_MEMBERS
+
+
+def is_compressed(path: Path) -> bool:
+    header = _header(path)
+    return header.startswith(tuple(_DECOMPRESSORS)) and header[8:9] != b"{"  # or it is a safetensors length
+
+
+def decompressed(path: Path, name: str) -> Path:
+    decompress = next(function for magic, function in _DECOMPRESSORS.items() if _header(path).startswith(magic))
+    return _extracted(path, "decompressed", name, lambda _: decompress(path))
+
+
+def unpacked(path: Path, member: str | None, name: str) -> Path:
+    """Without `member`, the archive's only checkpoint."""
+
+    def open_member(stack: ExitStack) -> IO[bytes] | None:
+        members = _members(path, stack)
+        return members[_chosen(list(members), member, name)]()
+
+    return _extracted(path, member, name, open_member)
+
+
+def _header(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return file.read(16)
+
+
+def _extracted(path: Path, part: str | None, name: str, open_part: Callable[[ExitStack], IO[bytes] | None]) -> Path:
+    """Copies a part of a file into the cache, once."""
+    key = hashlib.sha256(os.fsencode(f"{sha256_of(path)} {part}")).hexdigest()[:32]
+    destination = cache_dir() / "downloads" / key
+    destination.parent.mkdir(parents=True, exist_ok=True)
+    unfinished = destination.with_suffix(".partial")
+    with FileLock(destination.with_suffix(".lock")), ExitStack() as stack:
+        if destination.exists():
+            return destination
+        stack.callback(unfinished.unlink, missing_ok=True)
+        try:
+            source = open_part(stack)
+            assert source is not None
+            with source, writing(destination.parent), unfinished.open("wb") as file:
+                shutil.copyfileobj(source, file)
+        except _DAMAGE as error:
+            raise ModelError(f"{name} is not a whole archive or compressed file ({first_line(error)}).") from error
+        return unfinished.replace(destination)
+
+
+def _members(path: Path, stack: ExitStack) -> dict[str, Callable[[], IO[bytes] | None]]:
+    """Regular files only: links are never followed."""
+    with path.open("rb") as file:
+        is_zip = file.read(2) == b"PK"  # is_zipfile also accepts a tar that ends in a zip, as a checkpoint is
+    if is_zip:
+        zipped = stack.enter_context(zipfile.ZipFile(path))
+        return {posixpath.normpath(i.filename): partial(zipped.open, i) for i in zipped.infolist() if not i.is_dir()}
+    tar = stack.enter_context(tarfile.open(path))  # noqa: SIM115
+    return {posixpath.normpath(info.name): partial(tar.extractfile, info) for info in tar if info.isfile()}
+
+
+def _chosen(names: list[str], member: str | None, archive: str) -> str:
+    if member:
+        if posixpath.normpath(member) not in names:
+            raise UsageError(f"{archive} is not there{did_you_mean(member, names)}; the archive holds {some(names)}.")
+        return posixpath.normpath(member)
+    found = [name for name in names if name.lower().endswith(SUFFIXES) and not posixpath.basename(name).startswith(".")]
+    if len(found) != 1:
+        holds = f"{len(found)} checkpoints among {some(found or names) or 'no files'}"
+        raise UsageError(f"The archive {archive} holds {holds}; name one with #member=PATH.")
+    return found[0]

@@ -1,0 +1,134 @@
+"""Turns a checkpoint's address into a local file.
+
+An address is a path or a URL, with options after `#`: `sha256=` or `md5=` of the file as it is stored, and `member=`
+for a file inside a tar or zip.
+"""
+
+import hashlib
+import logging
+import posixpath
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+from urllib.parse import quote, unquote, urlsplit
+
+from filelock import FileLock
+
+from deploykit.checkpoints.archives import decompressed, is_archive, is_compressed, unpacked
+from deploykit.checkpoints.downloading import download
+from deploykit.errors import ModelError, UsageError
+from deploykit.host.locations import cache_dir
+from deploykit.host.textfiles import as_text
+
+log = logging.getLogger(__name__)
+
+_HASH_LENGTHS = {"sha256": 64, "md5": 32}
+
+
+@dataclass(frozen=True)
+class Address:
+    location: str
+    hashes: dict[str, str]
+    member: str | None = None
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        location, mark, fragment = text.rpartition("#")
+        if not mark or "=" not in fragment or Path(text).exists():
+            return cls(text, {})
+        options = dict(option.partition("=")[::2] for option in fragment.split("&"))
+        member = options.pop("member", None)
+        for name, value in options.items():
+            if name not in _HASH_LENGTHS:
+                raise UsageError(f"A checkpoint takes #sha256=, #md5= and #member=, joined by &, not #{name}=.")
+            if not re.fullmatch(f"[0-9a-fA-F]{{{_HASH_LENGTHS[name]}}}", value):
+                raise UsageError(f"{value!r} is not a {name}, which has {_HASH_LENGTHS[name]} hexadecimal digits.")
+        return cls(location, {name: value.lower() for name, value in options.items()}, member and unquote(member))
+
+    @property
+    def is_url(self) -> bool:
+        return "://" in self.location
+
+    def __str__(self) -> str:
+        """Fit for a log or a manifest: without the password or the signed query of a URL, or a file's folder."""
+        parts = urlsplit(self.location) if self.is_url else None
+        name = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}" if parts else Path(self.location).name
+        return as_text(f"{name}#member={self.member}" if self.member else name)
+
+    def beside(self, name: str) -> "Address":
+        """The file of this name in the same folder."""
+        if self.is_url and not self.member:
+            parts = urlsplit(self.location)
+            return Address(parts._replace(path=posixpath.join(posixpath.dirname(parts.path), quote(name))).geturl(), {})
+        if self.member:
+            return Address(self.location, self.hashes, posixpath.join(posixpath.dirname(self.member), name))
+        return Address(str(Path(self.location).with_name(name)), {})
+
+    @property
+    def cached(self) -> Path:
+        key = hashlib.sha256(f"{self.location} {sorted(self.hashes.items())}".encode()).hexdigest()[:32]
+        return cache_dir() / "downloads" / key
+
+
+def fetch(address: Address) -> Path:
+    if address.is_url:
+        path = _download(address)
+    else:
+        path = Path(address.location).expanduser()
+        if path.is_dir():
+            raise UsageError(f"{path} is a folder; give the weights' file in it, or the index.json of its shards.")
+        if not path.is_file():
+            raise UsageError(f"There is no checkpoint file {path}.")
+        if wrong := _wrong_hash(path, address):
+            raise ModelError(f"The checkpoint {path} {wrong}.")
+    if is_compressed(path) and not is_archive(path):
+        path = decompressed(path, str(address))
+    return unpacked(path, address.member, str(address)) if address.member or is_archive(path) else path
+
+
+def forget(address: Address) -> None:
+    """Drops a download that proved unreadable. With no hash and no length, a cut-off one cannot be told sooner."""
+    if address.is_url and not address.hashes:
+        address.cached.unlink(missing_ok=True)
+
+
+def _wrong_hash(path: Path, address: Address) -> str | None:
+    for name, expected in address.hashes.items():
+        with path.open("rb") as file:
+            actual = hashlib.file_digest(file, name).hexdigest()
+        if actual != expected:
+            return f"has the {name} {actual}, not {expected}"
+    return None
+
+
+def _download(address: Address) -> Path:
+    if urlsplit(address.location).scheme not in ("http", "https"):
+        raise UsageError(f"Cannot download {address}: only http and https are supported.")
+    path = address.cached
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_suffix(".partial")
+    with FileLock(path.with_suffix(".lock")):  # one download on this host; the other processes wait for it
+        if path.exists() and not _wrong_hash(path, address):
+            return path
+        log.info("Downloading %s.", address)
+        try:
+            download(address.location, partial, str(address))
+            _check_download(partial, address)
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+    return path
+
+
+def _check_download(path: Path, address: Address) -> None:
+    """A server may compress what it sends, and then the hash is that of the content."""
+    wrong = _wrong_hash(path, address)
+    if wrong and is_compressed(path):
+        content = decompressed(path, str(address))
+        if not _wrong_hash(content, address):
+            content.replace(path)
+            return
+        content.unlink()
+    if wrong:
+        raise ModelError(f"The download of {address} {wrong}; check the address and the hash.")

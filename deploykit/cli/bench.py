@@ -1,0 +1,81 @@
+"""`deploykit bench`."""
+
+import json
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from deploykit.cli.options import BundleOption, DeviceOption, FrontEndOption, JsonOption, bundle_path
+from deploykit.cli.output import printable
+from deploykit.errors import UsageError
+
+if TYPE_CHECKING:
+    from deploykit.profiling.bench import Bench
+
+
+def bench(
+    data: Annotated[Path | None, typer.Argument(help="Your own photos or videos. Default: synthetic photos.")] = None,
+    bundle: BundleOption = None,
+    tune: Annotated[
+        bool, typer.Option("--tune", help="First find and store the best settings, which `auto` then uses.")
+    ] = False,
+    runtime: Annotated[str, typer.Option(help="Only this runtime. Default: each that is usable.")] = "auto",
+    frontend: FrontEndOption = "auto",
+    device: DeviceOption = "auto",
+    batch_size: Annotated[
+        list[int] | None, typer.Option(min=1, help="May be repeated. Default: 1 and 8, and the largest on a GPU.")
+    ] = None,
+    seconds: Annotated[float, typer.Option(min=0.01, max=3600, help="How long each measurement lasts.")] = 1,
+    as_json: JsonOption = False,
+) -> None:
+    """Measure speed, latency, cold start and memory here.
+
+    Example: deploykit bench photos/ --tune
+    """
+    from deploykit.bundle.reader import Bundle
+    from deploykit.datasets.dataset import open_dataset
+    from deploykit.host.machine import Device
+    from deploykit.profiling.bench import bench as measure
+    from deploykit.profiling.tune import tune as search
+    from deploykit.runtimes.registry import devices
+
+    opened = Bundle.open(bundle_path(bundle))
+    dataset = open_dataset(data, None, clips=opened.manifest.input.frames is not None) if data else None
+    largest = opened.manifest.input.max_batch
+    if batch_size and max(batch_size) > largest:
+        raise UsageError(f"This bundle takes batches of up to {largest}; export it with a larger --max-batch.")
+    usual = {1, min(8, largest), *[largest] * (devices(Device.parse(device))[0].kind == "cuda")}
+    tuned = {name: asdict(each) for name, each in search(opened, runtime, device, seconds).items()} if tune else {}
+    result = measure(opened, dataset, runtime, frontend, device, batch_size or sorted(usual), seconds)
+    if as_json:
+        print(json.dumps(asdict(result) | ({"tuned": tuned} if tune else {})))
+        return
+    settings = [
+        f"tuned: {name}, " + ", ".join(f"{key.replace('_', ' ')} {value}" for key, value in each.items())
+        for name, each in tuned.items()
+    ]
+    print("\n".join(map(printable, [*_lines(result), *settings])))
+
+
+def _lines(result: "Bench") -> list[str]:
+    whole = result.whole
+    memory = f", {whole.peak_memory_mb:.0f} MB at the peak" if whole.peak_memory_mb else ""
+    return [
+        f"{result.hardware}; {result.cores} cores",
+        "",
+        "network alone   precision  batch  a second    p50 ms    p99 ms  calls",
+        *(
+            f"{row.runtime:<15} {row.precision:<9} {row.batch_size:6} {row.per_second:9.1f} "
+            f"{row.p50_ms:9.2f} {row.p99_ms:9.2f} {row.calls:6}"
+            for row in result.network
+        ),
+        *(f"not usable: {reason}" for reason in result.unusable.values()),
+        "",
+        f"file to answer: {whole.per_second:.1f} a second on {whole.runtime}, {whole.frontend} front end "
+        f"({whole.inputs})",
+        f"one input: decode {whole.decode_ms:.2f} ms, resize {whole.resize_ms:.2f} ms, "
+        f"network {whole.network_ms:.2f} ms",
+        f"cold start: {whole.cold_start_seconds:.2f} s to the first answer{memory}",
+    ]

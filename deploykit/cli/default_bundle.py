@@ -1,0 +1,31 @@
+"""The bundle that `predict` builds for itself when it finds none."""
+
+import logging
+from pathlib import Path
+
+from deploykit.errors import BundleError
+
+log = logging.getLogger(__name__)
+
+
+def default_bundle() -> Path:
+    from filelock import FileLock
+
+    from deploykit.bundle.reader import Bundle
+    from deploykit.host.locations import cache_dir
+    from deploykit.version import __version__
+
+    path = cache_dir() / "bundles" / f"default-{__version__}"
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if not path.exists():
+        with FileLock(f"{path}.lock"):
+            if not path.exists():
+                log.info("There is no bundle here, so the default model is built once into %s.", path)
+                try:
+                    from deploykit.exporting import export
+                except ImportError as error:
+                    raise BundleError(
+                        f"Building needs {error.name}, which is not installed; give -b BUNDLE."
+                    ) from error
+                export(recipe="resnet50-int8", out=path)
+    return Bundle.open(path).folder

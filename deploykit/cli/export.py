@@ -1,0 +1,75 @@
+"""`deploykit export`."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Context, Option
+
+from deploykit.cli.options import AllowPickleOption, SettingsOption
+from deploykit.host.memory import keep_freed_memory
+
+
+def export(
+    context: Context,
+    model: Annotated[
+        str | None,
+        Argument(
+            help="A timm name, hf-hub:OWNER/NAME, local-dir:FOLDER, cifar_resnet20, torchvision:NAME, hf:OWNER/NAME, "
+            "file.py:factory or package.module:factory; for video, also tsm: or tsn: before one of these. "
+            "Default: resnet50.a1_in1k.",
+            show_default=False,
+        ),
+    ] = None,
+    checkpoint: Annotated[
+        list[str] | None, Option(metavar="FILE_OR_URL", help="Weights; several apply in order.")
+    ] = None,
+    checkpoint_key: Annotated[str | None, Option(metavar="KEY", help="Which set of weights in the file.")] = None,
+    ema: Annotated[bool, Option("--ema", help="Take the EMA weights, not the raw ones.")] = False,
+    ignore: Annotated[list[str] | None, Option(metavar="REGEX", help="Leave out the keys that match.")] = None,
+    rename: Annotated[list[str] | None, Option(metavar="REGEX=NEW", help="Rewrite the keys that match.")] = None,
+    drop_mismatched: Annotated[bool, Option("--drop-mismatched", help="Leave out tensors of other shapes.")] = False,
+    allow_pickle: AllowPickleOption = False,
+    num_classes: Annotated[int | None, Option(help="Size of the classifier.")] = None,
+    labels: Annotated[Path | None, Option(help="A file of class names, one a line.")] = None,
+    allow_random_weights: Annotated[
+        bool, Option("--allow-random-weights", help="Export even if some weights were never loaded.")
+    ] = False,
+    quant: Annotated[str | None, Option(help="none (default), fp16, ptq (calibrate) or pact (also train).")] = None,
+    bits: Annotated[int | None, Option(help="Width of weights and activations, 2 to 8. Default: 8.")] = None,
+    data: Annotated[Path | None, Option(help="Inputs to calibrate and train on; no labels needed.")] = None,
+    val: Annotated[Path | None, Option(help="Labelled inputs for the accuracy gate.")] = None,
+    calib: Annotated[Path | None, Option(help="Reuse a calibration table, or a bundle's.")] = None,
+    target: Annotated[str | None, Option(help="cpu (default) or gpu: the grid that is fitted.")] = None,
+    input_size: Annotated[tuple[int, int] | None, Option(metavar="H W", help="What the network takes.")] = None,
+    resize: Annotated[int | None, Option(help="The shorter side before the centre crop.")] = None,
+    interpolation: Annotated[str | None, Option(help="nearest, bilinear, bicubic, lanczos or box.")] = None,
+    mean: Annotated[tuple[float, float, float] | None, Option(metavar="R G B", help="On a scale of 0 to 1.")] = None,
+    std: Annotated[tuple[float, float, float] | None, Option(metavar="R G B", help="On a scale of 0 to 1.")] = None,
+    alpha: Annotated[
+        str | None, Option(help="Behind transparent parts: white (default), black, or drop as ImageFolder does.")
+    ] = None,
+    transform: Annotated[
+        str | None, Option(metavar="FILE.py:NAME", help="Your evaluation transform, to check these against.")
+    ] = None,
+    max_batch: Annotated[int | None, Option(help="The largest batch of one engine call. Default: 32.")] = None,
+    device: Annotated[str | None, Option(help="auto (default), cpu or cuda:N.")] = None,
+    recipe: Annotated[str | None, Option(metavar="NAME_OR_FILE", help="A recipe, which flags override.")] = None,
+    settings: SettingsOption = None,
+    out: Annotated[Path | None, Option("--out", "-o", help="The bundle to write. Default: ./bundle.")] = None,
+) -> None:
+    """Turn a model into a checked bundle.
+
+    Example: deploykit export resnet18.a1_in1k --quant pact --data photos/
+    """
+    from deploykit.config.recipes import build_recipe
+
+    # Each flag is the recipe field of its name. One that was not given must not override the recipe.
+    flags = {name: value for name, value in context.params.items() if value is not False and value not in ((), [])}
+    built = build_recipe(flags.pop("recipe"), flags, flags.pop("settings", None) or ())
+
+    from deploykit.exporting.steps import run_export  # only now: a wrong flag need not wait for torch
+    from deploykit.preparing.torch_devices import respect_quota
+
+    keep_freed_memory()
+    respect_quota()
+    run_export(built)

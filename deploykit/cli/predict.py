@@ -1,0 +1,184 @@
+"""`deploykit predict`."""
+
+import logging
+import re
+from collections.abc import Generator, Iterable, Iterator
+from contextlib import closing
+from itertools import chain
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from deploykit.cli.default_bundle import default_bundle
+from deploykit.cli.options import (
+    LOCAL_BUNDLE,
+    BundleOption,
+    Command,
+    DeviceOption,
+    FrontEndOption,
+    PrecisionOption,
+    RuntimeOption,
+    named_bundle,
+    open_predictor,
+)
+from deploykit.cli.output import OutputFormat, ResultWriter
+from deploykit.errors import DeploykitError, InputError, UsageError
+from deploykit.inference.streaming import AtRest
+from deploykit.results import Result
+
+if TYPE_CHECKING:
+    from deploykit.predictor import Predictor
+
+log = logging.getLogger(__name__)
+
+_NO_MOTION = (
+    "This is an image model: for a video it averages object classes over frames and sees no motion. "
+    "For actions, export with --recipe kinetics400-tsm-resnet50."
+)
+_STILL = "This model takes clips, so a photo is classified as a clip in which nothing moves."
+_RAY_ADDRESS = re.compile(r"auto|local|ray://.+|[\w.\[\]:-]+:\d+")
+
+
+class PredictCommand(Command):
+    """Typer has no option whose value may be left out, so `--ray` by itself gets one here."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        following = [*args[1:], ""]
+        bare = (
+            own == "--ray" and not _RAY_ADDRESS.fullmatch(after) for own, after in zip(args, following, strict=False)
+        )
+        return super().parse_args(
+            ctx, ["--ray=local" if is_bare else own for own, is_bare in zip(args, bare, strict=True)]
+        )
+
+
+def predict(
+    inputs: Annotated[list[str] | None, typer.Argument(metavar="INPUT...", help="Photos, videos and folders.")] = None,
+    bundle: BundleOption = None,
+    topk: Annotated[int, typer.Option(min=1, help="How many classes to give for each input.")] = 5,
+    runtime: RuntimeOption = "auto",
+    frontend: FrontEndOption = "auto",
+    device: DeviceOption = "auto",
+    precision: PrecisionOption = "auto",
+    format: Annotated[OutputFormat | None, typer.Option(help="How to print the results. Default: table.")] = None,
+    window: Annotated[
+        float | None, typer.Option(metavar="SECONDS", help="Give a result for each such stretch of a video.")
+    ] = None,
+    from_list: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="A list of inputs, relative to the list.")
+    ] = None,
+    output: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Write JSON lines there, and show progress.")
+    ] = None,
+    resume: Annotated[bool, typer.Option("--resume", help="Go on with an --output that was cut short.")] = False,
+    ray: Annotated[
+        str | None, typer.Option(metavar="[ADDRESS]", help="Run on Ray: a cluster, or a new local instance.")
+    ] = None,
+) -> None:
+    """Give the best classes for photos and videos.
+
+    With no bundle at all, builds the default model once into the cache.
+
+    Example: deploykit predict video.mp4 photos/ --topk 5
+    """
+    from deploykit.bundle.reader import Bundle
+
+    if not inputs and not from_list:
+        raise UsageError("There is nothing to classify; name photos, videos or folders, or give --from-list.")
+    if output is None and (resume or ray):
+        raise UsageError(f"{'--resume' if resume else '--ray'} needs --output FILE.")
+    if output and (window is not None or format not in (None, OutputFormat.jsonl)):
+        raise UsageError("--output writes one JSON line for each input; with --window or --format, redirect stdout.")
+    empty_folders: list[str] = []
+    path = named_bundle(bundle) or (LOCAL_BUNDLE if LOCAL_BUNDLE.exists() else default_bundle())
+    clips = Bundle.open(path).manifest.input.frames is not None
+    files = chain(_files(inputs or [], clips, empty_folders), _listed(from_list, clips) if from_list else ())
+    options = {"runtime": runtime, "frontend": frontend, "device": device, "precision": precision}
+    if output:
+        failed = _to_file(path, [*map(str, files)], options, topk, output, resume, ray)
+    else:
+        failed = False
+        with open_predictor(path, **options) as predictor:
+            writer = ResultWriter(format or OutputFormat.table, timeline=window is not None)
+            for outcome in _outcomes(predictor, files, topk, window):
+                failed |= isinstance(outcome, InputError)
+                writer.write(outcome)
+    if empty_folders:
+        raise DeploykitError(f"There are no photos or videos in {', '.join(empty_folders)}.")
+    raise typer.Exit(int(failed))
+
+
+def _to_file(
+    path: Path, names: list[str], options: dict[str, str], topk: int, output: Path, resume: bool, ray: str | None
+) -> bool:
+    """Returns whether any input failed, in this run or before it."""
+    from deploykit.bulk.journal import JobRecord, open_journal
+    from deploykit.bulk.ray_job import predict_on_ray
+    from deploykit.bundle.manifest import MANIFEST_FILE
+    from deploykit.bundle.reader import Bundle, sha256_of
+    from deploykit.host.progress import track
+
+    def here(rest: list[str]) -> Generator[dict[str, object], None, None]:
+        with open_predictor(path, **options) as predictor:
+            journal.record_precision(predictor.precision)
+            yield from (outcome.to_dict() for outcome in _outcomes(predictor, rest, topk, None))
+
+    bundle = Bundle.open(path)
+    job = JobRecord(manifest_sha256=sha256_of(path / MANIFEST_FILE), precision=options["precision"], topk=topk)
+    with open_journal(output, names, job, resume) as journal:
+        if journal.done:
+            log.info("%d of %d inputs are done already.", journal.done, len(names))
+        if rest := names[journal.done :]:
+            lines = predict_on_ray(bundle, rest, ray, options, topk, journal.record_precision) if ray else here(rest)
+            with closing(lines):
+                for line in track(lines, "Predicting", len(rest)):
+                    journal.append(line)
+    log.info("%s holds %d results, of which %d are errors.", output, journal.done, journal.failed)
+    return journal.failed > 0
+
+
+def _outcomes(
+    predictor: "Predictor", files: Iterable[str | Path], topk: int, window: float | None
+) -> Iterator[Result | InputError]:
+    noted = False
+    for outcome in (
+        predictor.predict_many(AtRest(files), topk) if window is None else _timelines(predictor, files, window, topk)
+    ):
+        if isinstance(outcome, Result) and bool(outcome.frames) != bool(predictor.clip_frames) and not noted:
+            noted = True
+            log.info(_NO_MOTION if outcome.frames else _STILL)
+        yield outcome
+
+
+def _listed(path: Path, clips: bool) -> list[Path]:
+    from deploykit.datasets.lists import read_list
+
+    if not (files := read_list(path, None, clips)[0]):
+        raise UsageError(f"{path} lists no photos or videos.")
+    return files
+
+
+def _timelines(
+    predictor: "Predictor", files: Iterable[str | Path], window: float, topk: int
+) -> Iterator[Result | InputError]:
+    for file in files:
+        try:
+            yield from predictor.predict_timeline(file, window, topk)
+        except InputError as error:
+            yield error
+
+
+def _files(inputs: list[str], clips: bool, empty_folders: list[str]) -> Iterator[str | Path]:
+    from deploykit.datasets.folders import walk
+
+    for name in inputs:
+        if not name or not Path(name).is_dir():
+            yield name
+            continue
+        files = walk(Path(name), clips)
+        if first := next(files, None):
+            yield first
+            yield from files
+        else:
+            empty_folders.append(name)

@@ -1,0 +1,43 @@
+"""`deploykit train`."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from deploykit.cli.options import AllowPickleOption, SettingsOption
+from deploykit.host.memory import keep_freed_memory
+
+
+def train(
+    recipe: Annotated[str, Argument(help="A recipe file, or a shipped recipe.")],
+    checkpoint: Annotated[list[str] | None, Option(metavar="FILE_OR_URL", help="Weights to start from.")] = None,
+    data: Annotated[Path | None, Option(help="Inputs to train on.")] = None,
+    val: Annotated[Path | None, Option(help="Inputs that choose the best checkpoint.")] = None,
+    device: Annotated[str | None, Option(help="auto (default), cpu or cuda:N.")] = None,
+    allow_pickle: AllowPickleOption = False,
+    settings: SettingsOption = None,
+    resume: Annotated[bool, Option("--resume", help="Go on from the run's last.pt.")] = False,
+) -> None:
+    """Fine-tune in float or with PACT.
+
+    Prints the path of the best checkpoint.
+
+    Example: deploykit train cifar10-resnet18-transfer --data cifar10:train
+
+    On several devices: torchrun --nproc-per-node 2 -m deploykit train RECIPE
+    """
+    from deploykit.config.recipes import build_recipe
+
+    flags = {"checkpoint": checkpoint, "data": data, "val": val, "device": device, "allow_pickle": allow_pickle or None}
+    built = build_recipe(recipe, flags, settings or ())
+    folder = built.train.out or Path("runs", Path(recipe).stem)
+
+    from deploykit.preparing.torch_devices import respect_quota
+    from deploykit.training.train import run_training
+
+    keep_freed_memory()
+    respect_quota()
+    best = run_training(built.model_copy(update={"train": built.train.model_copy(update={"out": folder})}), resume)
+    if best:
+        print(best)

@@ -1,0 +1,28 @@
+"""`deploykit triton`."""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+from typer import Option
+
+from deploykit.cli.options import BundleOption, bundle_path
+from deploykit.cli.output import printable
+
+
+def triton(
+    bundle: BundleOption = None,
+    out: Annotated[Path, Option("--out", "-o", help="The model repository to write into.")] = Path("model_repository"),
+    name: Annotated[str, Option(help="Of the ensemble, which clients call.")] = "model",
+    target: Annotated[Literal["cpu", "gpu"], Option(help="Where Triton will run it.")] = "gpu",
+) -> None:
+    """Write a Triton model repository.
+
+    It holds a DALI pipeline, the network, and an ensemble of the two.
+
+    Example: deploykit triton -o model_repository --name flowers
+    """
+    from deploykit.bundle.reader import Bundle
+    from deploykit.triton_server.repository import write_repository
+
+    for model in write_repository(Bundle.open(bundle_path(bundle)), out, name, target == "gpu"):
+        print(printable(str(out / model)))

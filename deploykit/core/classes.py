@@ -1,0 +1,22 @@
+"""The names of a model's classes."""
+
+from typing import Self
+
+from pydantic import Field
+
+from deploykit.core.schema import Spec
+
+
+class Classes(Spec):
+    """The label of each output, and other names (WordNet ids, synonyms) by which data may refer to it."""
+
+    labels: tuple[str, ...] = Field(min_length=1)
+    aliases: tuple[tuple[str, ...], ...] = ()
+
+    @classmethod
+    def numbered(cls, count: int) -> Self:
+        return cls(labels=tuple(str(index) for index in range(count)))
+
+    @property
+    def named(self) -> bool:
+        return self.labels != self.numbered(len(self.labels)).labels

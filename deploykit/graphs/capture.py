@@ -1,0 +1,105 @@
+"""Captures a network with torch.export, with a dynamic batch, and writes what was captured as ONNX."""
+
+import logging
+import re
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, redirect_stderr
+from io import StringIO
+
+import onnx_ir as ir
+import torch
+from onnx_ir.passes.common import ClearMetadataAndDocStringPass
+from torch import nn
+from torch.export import Dim, ExportedProgram
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+
+from deploykit.core.inputs import INPUT_NAME, InputSpec
+from deploykit.core.outputs import OUTPUT_NAME
+from deploykit.errors import DeploykitError, GateError, ModelError, first_line
+from deploykit.graphs.plain_operators import PlainOperators, SourceLine, constants_of
+from deploykit.models.blame import offending_line
+
+OPSET = 20  # the first with Gelu
+_LARGEST_ONNX_BYTES = 2**31 - 2**24
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """torch's tracers warn about their own internals and print whole graphs when they fail."""
+    loggers = [logging.getLogger(name) for name in ("torch", "torch.onnx", "torch.export", "onnxscript", "onnx_ir")]
+    levels = [logger.level for logger in loggers]
+    for logger in loggers:
+        logger.setLevel(logging.CRITICAL)
+    try:
+        with warnings.catch_warnings(action="ignore"), redirect_stderr(StringIO()):
+            yield
+    finally:
+        for logger, level in zip(loggers, levels, strict=True):
+            logger.setLevel(level)
+
+
+def example_input(spec: InputSpec) -> torch.Tensor:
+    """A batch of two, because torch.export treats a size of one as a constant."""
+    return torch.zeros(2, *spec.shape, dtype=getattr(torch, spec.dtype))
+
+
+def tracing_failure(cause: str) -> GateError:
+    return GateError(f"Parity failed at 'eager model -> traced graph': {cause}.")
+
+
+def capture(network: nn.Module, spec: InputSpec, functional: bool = False) -> ExportedProgram:
+    """In the result no operator changes its input, so nodes can be replaced. `functional` says none did before."""
+    example = example_input(spec)
+
+    def export(constants: Mapping[SourceLine, Sequence[object]]) -> ExportedProgram:
+        with PlainOperators(constants):
+            return torch.export.export(network, (example,), dynamic_shapes=({0: Dim.DYNAMIC},))
+
+    try:
+        with quietly():
+            try:
+                program = export({})
+            except GuardOnDataDependentSymNode:
+                program = export(constants_of(network, example))
+            return program if functional else program.run_decompositions({})
+    except DeploykitError:
+        raise
+    except GuardOnDataDependentSymNode as error:
+        raise tracing_failure(
+            f"it branches on its data{offending_line(error)}; a graph would keep one branch, so use torch.where"
+        ) from error
+    except Exception as error:
+        if re.search("specialized it to|Constraints violated", str(error)):
+            raise tracing_failure(
+                f"it fixes its batch size{offending_line(error)}; reshape with -1 or x.shape[0]"
+            ) from error
+        raise ModelError(f"The model cannot be captured{offending_line(error)}: {first_line(error)}.") from error
+
+
+def to_onnx(program: ExportedProgram) -> ir.Model:
+    if sum(tensor.nbytes for tensor in program.state_dict.values()) > _LARGEST_ONNX_BYTES:
+        raise ModelError("The model's weights exceed the 2 GB that one ONNX file holds.")
+    try:
+        with quietly():
+            exported = torch.onnx.export(
+                program, input_names=[INPUT_NAME], output_names=[OUTPUT_NAME], opset_version=OPSET, verbose=False
+            )
+    except Exception as error:
+        cause: BaseException = error
+        while cause.__cause__:
+            cause = cause.__cause__
+        if lacking := re.search(r"No ONNX function found for <OpOverload\(op='([\w.]+)'", str(cause)):
+            raise ModelError(
+                f"The model uses {lacking[1]}, which PyTorch's ONNX exporter lacks; "
+                "write that step with other operators."
+            ) from error
+        raise ModelError(f"The model cannot be written as ONNX: {first_line(cause)}.") from error
+    assert exported is not None
+    model = exported.model
+    # The exporter's notes hold stack traces, with the paths of the machine that exported.
+    ClearMetadataAndDocStringPass()(model)
+    for value in (*model.graph.inputs, *model.graph.outputs):
+        assert value.shape is not None
+        value.shape = ir.Shape(["batch", *value.shape[1:]])
+    return model

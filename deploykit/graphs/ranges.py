@@ -1,0 +1,53 @@
+"""Measures which activations of a float32 graph are too large for float16.
+
+Running the float16 graph on a CPU would not show it: ONNX Runtime computes most of such a graph in float32 there.
+"""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+from numpy.typing import NDArray
+
+from deploykit.core.inputs import INPUT_NAME
+from deploykit.errors import ModelError, first_line
+from deploykit.host.libraries import import_onnxruntime
+
+_LIMIT = float(np.finfo(np.float16).max) / 8  # with room for inputs that excite the network more than the samples do
+_SQUARING = ("ReduceL2", "LpNormalization")  # what overflows in these lies inside them
+
+
+def large_activations(model: ir.Model, samples: Iterable[NDArray[Any]]) -> set[str]:
+    """The names of those that come near float16's largest number on any of these batches."""
+    values = [value for node in model.graph for value in node.outputs if value.dtype == ir.DataType.FLOAT]
+    peaks = np.zeros(len(values))
+    try:
+        session = _peak_session(model, [str(value.name) for value in values])
+        for batch in samples:
+            peaks = np.fmax(peaks, np.array(session.run(None, {INPUT_NAME: batch}), np.float64))
+    except Exception as error:
+        raise ModelError(f"ONNX Runtime cannot run the graph to measure its ranges: {first_line(error)}.") from error
+
+    large = set()
+    for value, peak in zip(values, peaks, strict=True):
+        is_squared = any(reader.op_type in _SQUARING for reader in value.consumers())
+        if (peak**2 if is_squared else peak) > _LIMIT:
+            large.add(str(value.name))
+    return large
+
+
+def _peak_session(model: ir.Model, names: list[str]) -> Any:
+    """Runs the graph with the largest magnitude of each of these tensors as its outputs."""
+    proto = ir.to_proto(model)
+    del proto.graph.output[:]
+    for name in names:
+        proto.graph.node.append(onnx.helper.make_node("Abs", [name], [f"{name}/magnitude"]))
+        proto.graph.node.append(onnx.helper.make_node("ReduceMax", [f"{name}/magnitude"], [f"{name}/peak"], keepdims=0))
+        proto.graph.output.append(onnx.helper.make_tensor_value_info(f"{name}/peak", onnx.TensorProto.FLOAT, []))
+    onnxruntime = import_onnxruntime()
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 3
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    return onnxruntime.InferenceSession(proto.SerializeToString(), options, ["CPUExecutionProvider"])

@@ -1,0 +1,1 @@
+"""The machine that deploykit runs on: its devices, files, libraries and terminal."""

@@ -1,0 +1,117 @@
+"""The devices that this machine has, and whether a library can use its GPUs."""
+
+import ctypes
+import os
+import re
+from dataclasses import dataclass
+from functools import cache
+from typing import Literal
+
+from deploykit.errors import UnavailableError, UsageError
+from deploykit.host.cpu import cpu_features, cpu_name
+
+_LEAST_CUDA = 13
+_LEAST_CAPABILITY = (7, 5)
+_CAPABILITY_ATTRIBUTES = (75, 76)  # CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR and _MINOR
+
+
+@dataclass(frozen=True)
+class Device:
+    kind: Literal["auto", "cpu", "cuda"]
+    index: int = 0
+
+    @classmethod
+    def parse(cls, text: str) -> "Device":
+        if text == "auto":
+            return cls("auto")
+        if text == "cpu":
+            return cls("cpu")
+        if match := re.fullmatch(r"cuda(?::(\d+))?", text):
+            return cls("cuda", int(match[1] or 0))
+        raise UsageError(f"Unknown device {text!r}: use auto, cpu or cuda:N.")
+
+    def __str__(self) -> str:
+        return f"cuda:{self.index}" if self.kind == "cuda" else self.kind
+
+
+CPU = Device("cpu")
+
+
+@dataclass(frozen=True)
+class Gpu:
+    name: str
+    capability: tuple[int, int]
+    memory_bytes: int
+
+    def __str__(self) -> str:
+        return f"{self.name} (compute capability {self.capability[0]}.{self.capability[1]})"
+
+
+@dataclass(frozen=True)
+class Cuda:
+    """What the NVIDIA driver reports. `problem` says why there are no GPUs."""
+
+    gpus: tuple[Gpu, ...] = ()
+    version: str | None = None
+    problem: str = ""
+
+
+@cache
+def cuda() -> Cuda:
+    """Asks the driver itself, which needs no package and respects CUDA_VISIBLE_DEVICES."""
+    try:
+        driver = ctypes.CDLL("nvcuda.dll" if os.name == "nt" else "libcuda.so.1")
+    except OSError:
+        return Cuda(problem="no NVIDIA driver is installed")
+
+    def number(function: str, *arguments: int) -> int:
+        result = ctypes.c_int()
+        getattr(driver, function)(ctypes.byref(result), *arguments)
+        return result.value
+
+    encoded = number("cuDriverGetVersion")
+    version = f"{encoded // 1000}.{encoded % 1000 // 10}"
+    if status := driver.cuInit(0):
+        return Cuda(version=version, problem=f"the NVIDIA driver finds no usable GPU (CUDA error {status})")
+    gpus = []
+    for index in range(number("cuDeviceGetCount")):
+        handle, name, memory = number("cuDeviceGet", index), ctypes.create_string_buffer(256), ctypes.c_size_t()
+        driver.cuDeviceGetName(name, len(name), handle)
+        driver.cuDeviceTotalMem_v2(ctypes.byref(memory), handle)
+        major, minor = (number("cuDeviceGetAttribute", attribute, handle) for attribute in _CAPABILITY_ATTRIBUTES)
+        gpus.append(Gpu(name.value.decode(), (major, minor), memory.value))
+    return Cuda(tuple(gpus), version, "" if gpus else "the NVIDIA driver finds no GPU")
+
+
+def hardware(device: Device) -> str:
+    """What decides which kernels run there."""
+    if device.kind == "cuda":
+        return f"{require_gpu(device)}, CUDA {cuda().version}"
+    caps = [f"held to {cap}" for prefix in ("ONEDNN", "DNNL") if (cap := os.environ.get(f"{prefix}_MAX_CPU_ISA"))]
+    return ", ".join(filter(None, [cpu_name(), " ".join(cpu_features()), *caps]))
+
+
+def require_gpu(device: Device) -> Gpu:
+    found = cuda()
+    if device.index >= len(found.gpus):
+        cause = found.problem or f"this machine has {len(found.gpus)} GPUs, counted from 0"
+        raise UnavailableError(f"{cause}; see `deploykit doctor`, or use a CPU runtime")
+    return found.gpus[device.index]
+
+
+def require_cuda_13(device: Device) -> Gpu:
+    """For a library that is built for CUDA 13, as the current TensorRT, ONNX Runtime and PyTorch are."""
+    gpu, version = require_gpu(device), cuda().version or "0"
+    if int(version.partition(".")[0]) < _LEAST_CUDA:
+        raise UnavailableError(
+            f"it needs CUDA 13, and this driver has {version}; install NVIDIA driver 580 or newer, or use --device cpu"
+        )
+    if gpu.capability < _LEAST_CAPABILITY:
+        raise UnavailableError(f"it needs compute capability 7.5 or more, and this GPU is {gpu}; use --device cpu")
+    return gpu
+
+
+def require_gpu_for_torch(built_for_cuda: str | None, device: Device) -> Gpu:
+    """`built_for_cuda` is `torch.version.cuda`. A build for CUDA 12 also runs on older drivers and GPUs."""
+    needs_13 = int((built_for_cuda or "0").partition(".")[0]) >= _LEAST_CUDA
+    return require_cuda_13(device) if needs_13 else require_gpu(device)

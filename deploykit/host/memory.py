@@ -1,0 +1,44 @@
+"""This machine's memory, and this process's use of it."""
+
+import ctypes
+import os
+import platform
+import re
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+
+def memory_bytes() -> int | None:
+    """What this machine has, or its container may use. None on Windows."""
+    if not hasattr(os, "sysconf"):
+        return None
+    total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    with suppress(OSError, ValueError):  # no such file, or `max`
+        total = min(total, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return total
+
+
+def peak_memory_bytes() -> int | None:
+    """Of this process. None on Windows."""
+    status = Path("/proc/self/status")
+    # Preferred, because on Linux `getrusage` starts at the parent's peak. Some sandboxes leave the line out.
+    if status.exists() and (line := re.search(r"VmHWM:\s*(\d+)", status.read_text(errors="replace"))):
+        return 1024 * int(line[1])
+    if sys.platform == "win32":
+        return None
+    import resource
+
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return peak if sys.platform == "darwin" else 1024 * peak
+
+
+def keep_freed_memory() -> None:
+    """Stops glibc from returning each freed tensor to the system, which costs a training step a quarter of its time.
+
+    It holds for the whole process, so only the command line calls it.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold = -1, -3
+        ctypes.CDLL(None).mallopt(trim_threshold, 2**30)
+        ctypes.CDLL(None).mallopt(mmap_threshold, 2**25)

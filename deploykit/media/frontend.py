@@ -1,0 +1,63 @@
+"""What every front end delivers."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import ClassVar
+
+from deploykit.core.device_pixels import DevicePixels
+from deploykit.core.inputs import InputSpec, Pixels
+from deploykit.core.limits import Limits
+from deploykit.core.preprocessing import Preprocessing
+from deploykit.core.sampling import Sampling
+from deploykit.errors import InputError
+from deploykit.host.machine import CPU, Device
+from deploykit.media.source import Source
+
+
+@dataclass(frozen=True)
+class Block:
+    """Ready pixels for one call of a runtime."""
+
+    pixels: Pixels | DevicePixels
+    owners: Sequence[int]
+    """For each row, the position of the input that it came from. A video may own several rows."""
+
+
+@dataclass
+class Loaded:
+    """Each input's position is either in `errors` or owns rows in `blocks`."""
+
+    blocks: list[Block] = field(default_factory=list)
+    errors: dict[int, InputError] = field(default_factory=dict)
+    frames: dict[int, tuple[int, ...]] = field(default_factory=dict)
+
+
+class FrontEnd(ABC):
+    name: ClassVar[str]
+    install: ClassVar[str]
+
+    @classmethod
+    @abstractmethod
+    def require(cls, device: Device) -> None:
+        """Raises UnavailableError, with the remedy, unless this front end can feed the device on this machine."""
+
+    def __init__(
+        self,
+        spec: InputSpec,
+        preprocessing: Preprocessing,
+        sampling: Sampling,
+        device: Device = CPU,
+        limits: Limits | None = None,
+    ) -> None:
+        self.limits = limits or Limits()
+        self.spec = spec
+        self.preprocessing = preprocessing
+        self.sampling = sampling
+        self.device = device
+        self.batch_size = 1
+        """How many inputs it wants in each call, at the least."""
+
+    @abstractmethod
+    def load(self, sources: Sequence[Source]) -> Loaded:
+        """Decodes, resizes and crops. Safe to call from several threads; a bad input costs only itself."""

@@ -1,0 +1,112 @@
+"""Resize and crop with SIMD kernels, computing only the pixels that the crop keeps."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+from cykooz_resizer import Algorithm, CropBox, FilterType, ImageData, PixelType, ResizeOptions, Resizer
+from numpy.typing import NDArray
+from PIL import Image
+
+from deploykit.core.inputs import InputSpec, Pixels
+from deploykit.core.preprocessing import Preprocessing, Window
+
+_WIDEST_KERNEL = 3  # Lanczos reaches this many output pixels to each side
+_REDUCED_FROM_PIXELS = 900_000
+_REDUCTION_MARGIN = 1.5
+_FILTERS = {
+    "bilinear": FilterType.bilinear,
+    "bicubic": FilterType.catmull_rom,  # Pillow's bicubic: a = -0.5
+    "lanczos": FilterType.lanczos3,
+    "box": FilterType.box,
+}
+
+
+@dataclass(frozen=True)
+class Picture:
+    """Upright RGB. Its own pixels need not be square, nor as many as a viewer shows."""
+
+    rgb: Pixels
+    height: int
+    width: int
+    """As a viewer shows it. The geometry of resize and crop comes from these."""
+    box: tuple[float, float, float, float] | None = None
+    """The top, left, rows and columns of `rgb` that it covers, where a reduced decode has rounded its size up."""
+
+    @classmethod
+    def of(cls, rgb: Pixels) -> "Picture":
+        return cls(rgb, *rgb.shape[:2])
+
+
+def reduction(height: int, width: int, preprocessing: Preprocessing | None) -> float:
+    """By how much a decoder may shrink an image of this size, upright or not, and still leave the resize its say."""
+    if not preprocessing or not preprocessing.antialias or preprocessing.interpolation == "nearest":
+        return 1  # these pick single pixels, which a reduced image no longer has
+    if height * width < _REDUCED_FROM_PIXELS:
+        return 1
+    return max(1, min(height, width) / (_REDUCTION_MARGIN * max(preprocessing.resize)))
+
+
+def fit(picture: Picture, preprocessing: Preprocessing, spec: InputSpec, place: float = 0.5) -> Pixels:
+    """The picture at the network's input size."""
+    window = preprocessing.window(picture.height, picture.width, spec, place)
+    if preprocessing.border is None:
+        return _resized_crop(picture, window, preprocessing, spec)
+    rows, columns = min(spec.height, window.height), min(spec.width, window.width)
+    inside = window._replace(top=max(0, window.top), left=max(0, window.left))
+    top, left = max(0, -window.top), max(0, -window.left)
+    framed = np.full(spec.frame_shape, preprocessing.border, np.uint8)
+    framed[top : top + rows, left : left + columns] = _resized_crop(
+        picture, inside, preprocessing, spec.model_copy(update={"height": rows, "width": columns})
+    )
+    return framed
+
+
+def _resized_crop(picture: Picture, window: Window, preprocessing: Preprocessing, spec: InputSpec) -> Pixels:
+    rgb = picture.rgb
+    if spec.channels == 1:
+        rgb = np.asarray(Image.fromarray(rgb).convert("L"))[..., None]
+    height, width = rgb.shape[:2]
+    box = picture.box or (0, 0, height, width)
+    if box == (0, 0, window.height, window.width):
+        return rgb[window.top : window.top + spec.height, window.left : window.left + spec.width]
+
+    if preprocessing.interpolation == "nearest":
+        picked_rows = _nearest(window.top, spec.height, window.height, height)
+        return rgb[picked_rows[:, None], _nearest(window.left, spec.width, window.width, width)]
+
+    top, box_height = _source_span(window.top, spec.height, window.height, *box[::2])
+    left, box_width = _source_span(window.left, spec.width, window.width, *box[1::2])
+    # Across first and then down, with 8 bits in between, as Pillow does. In one call the resizer would go down
+    # first, and the other rounding is enough to flip close calls.
+    reach = math.ceil(_WIDEST_KERNEL * max(1, height / window.height)) + 1
+    first, last = max(0, int(top) - reach), min(height, math.ceil(top + box_height) + reach)
+    pixel_type = PixelType.U8 if spec.channels == 1 else PixelType.U8x3
+    rows = ImageData(width, last - first, pixel_type, rgb[first:last].tobytes())
+    narrowed, result = (ImageData(spec.width, count, pixel_type) for count in (last - first, spec.height))
+    resizer = Resizer()
+    resizer.resize(rows, narrowed, _options(CropBox(left, 0, box_width, last - first), preprocessing))
+    resizer.resize(narrowed, result, _options(CropBox(0, top - first, spec.width, box_height), preprocessing))
+    return np.frombuffer(result.get_buffer(), np.uint8).reshape(spec.frame_shape)
+
+
+def _options(box: CropBox, preprocessing: Preprocessing) -> ResizeOptions:
+    options = ResizeOptions(crop_box=box)
+    # The wrapper has no constructor for the algorithm without antialiasing.
+    algorithm = Algorithm.convolution if preprocessing.antialias else Algorithm.interpolation
+    kernel = _FILTERS[preprocessing.interpolation]
+    options.rust_options = options.rust_options.set_resize_alg(algorithm.value, kernel.value, 0)
+    return options
+
+
+def _nearest(offset: int, length: int, resized: int, original: int) -> NDArray[np.int64]:
+    """Pillow adds its step up pixel by pixel, and that sum's rounding decides between two that are equally near."""
+    step, skipped = original / resized, max(0, offset - 2**16)
+    places = np.cumsum([step * (skipped + 0.5)] + [step] * (offset - skipped + length - 1))
+    return np.minimum(places[-length:].astype(np.int64), original - 1)
+
+
+def _source_span(offset: int, length: int, resized: int, origin: float, original: float) -> tuple[float, float]:
+    """The crop along one axis, in the source's coordinates. Rounding must not carry it past the edge."""
+    start, size = offset * original / resized, length * original / resized
+    return origin + start, min(size, original - start - 1e-9) if origin + start else size

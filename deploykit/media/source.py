@@ -1,0 +1,86 @@
+"""What can be given as an input, and how it is named when something is wrong with it."""
+
+import io
+import logging
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import BinaryIO, TypeAlias
+
+import numpy as np
+from PIL import Image
+
+from deploykit.core.inputs import InputSpec, Pixels
+from deploykit.core.limits import Limits, variable_of
+from deploykit.errors import InputError, first_line
+
+log = logging.getLogger(__name__)
+
+Encoded: TypeAlias = str | os.PathLike[str] | bytes
+Source: TypeAlias = Encoded | Image.Image | Pixels
+
+
+class NamedBytes(bytes):
+    """The content of a file, which results and messages call by the file's name."""
+
+    name: str
+
+    @classmethod
+    def of(cls, data: bytes, name: str) -> "NamedBytes":
+        named = cls(data)
+        named.name = name
+        return named
+
+
+class MediaError(Exception):
+    """Why an input cannot be read. `blaming` adds the input's name."""
+
+
+def check_limit(limits: Limits, name: str, amount: float) -> None:
+    if amount > (limit := getattr(limits, name)):
+        unit = name.rpartition("_")[2]
+        raise MediaError(f"has {amount:,.0f} {unit}, over the limit of {limit:,.0f}; raise {variable_of(name)}")
+
+
+def name_of(source: object) -> str:
+    if isinstance(source, str | os.PathLike):
+        return os.fsdecode(source)
+    if isinstance(source, NamedBytes):
+        return source.name
+    if isinstance(source, np.ndarray):
+        return "<array>"
+    return "<image>" if isinstance(source, Image.Image) else f"<{type(source).__name__}>"
+
+
+@contextmanager
+def blaming(source: object) -> Iterator[None]:
+    """Turns whatever a decoder raises into that input's error: on damaged files they raise nearly anything."""
+    try:
+        yield
+    except MediaError as error:
+        raise InputError(name_of(source), str(error)) from error
+    except MemoryError as error:
+        raise InputError(name_of(source), "does not fit in memory") from error
+    except Exception as error:
+        reason = getattr(error, "strerror", None) or first_line(error)
+        raise InputError(name_of(source), f"cannot be read: {reason}") from error
+
+
+def open_encoded(source: object) -> BinaryIO:
+    if isinstance(source, bytes | bytearray | memoryview):
+        return io.BytesIO(source)
+    if isinstance(source, str | os.PathLike):
+        return open(source, "rb")  # noqa: PTH123
+    raise MediaError("is not a path, bytes, a PIL image or an array")
+
+
+def warn_of_flaw(source: object, flaw: str) -> None:
+    log.warning("%s %s, and was read all the same.", name_of(source), flaw)
+
+
+def frames_folder(source: object, spec: InputSpec) -> Path | None:
+    """For a model that takes clips, an input that is a folder stands for the video whose frames it holds."""
+    if spec.frames and isinstance(source, str | os.PathLike) and os.path.isdir(source):  # noqa: PTH112
+        return Path(source)
+    return None

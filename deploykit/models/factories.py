@@ -1,0 +1,102 @@
+"""The user's own models: `file.py:factory`, `package.module:factory`, or a module that is already built."""
+
+import hashlib
+import importlib.util
+import inspect
+import operator
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from importlib import import_module
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from torch import nn
+
+from deploykit.core.sampling import Sampling
+from deploykit.errors import UsageError, did_you_mean
+from deploykit.models.source import ModelRequest, SourceModel
+from deploykit.models.timm_models import classes_of, config_of, settings_of, transform_of
+
+
+def build(request: ModelRequest) -> SourceModel:
+    name = request.name.rpartition(":")[2]
+    with importable(request.name):
+        factory = find(request.name)
+        if isinstance(factory, nn.Module) or not callable(factory):
+            raise UsageError(f"{request.name} is not a class or function; name one that makes the model.")
+        signature = inspect.signature(factory)
+        open_ended = any(parameter.kind is parameter.VAR_KEYWORD for parameter in signature.parameters.values())
+        # A factory with no such argument has its classes built in; their number is checked against the output.
+        keywords = request.keywords if open_ended or "num_classes" in signature.parameters else request.arguments
+        try:
+            signature.bind(**keywords)
+        except TypeError as error:
+            raise UsageError(f"{name}{signature}: {error}; give arguments as --set model_args.NAME=VALUE.") from error
+        model = factory(**keywords)
+    if not isinstance(model, nn.Module):
+        raise UsageError(f"{request.name} returned a {type(model).__name__}, not a torch.nn.Module.")
+    return described(model, f"the factory {name}" if request.pretrained else None)
+
+
+def find(address: str) -> Any:
+    """What `file.py:name` or `package.module:name` names."""
+    where, _, name = address.rpartition(":")
+    if not where:
+        raise UsageError(f"{address!r} is not of the form file.py:name or package.module:name.")
+    with importable(address):
+        module = _import_file(Path(where)) if where.endswith(".py") else _import_module(where)
+    try:
+        return operator.attrgetter(name)(module)
+    except AttributeError:
+        raise UsageError(f"{where} has no {name!r}{did_you_mean(name, dir(module))}.") from None
+
+
+def described(model: nn.Module, weights: str | None) -> SourceModel:
+    config = config_of(model)
+    built = SourceModel(model, weights, settings_of(config), classes_of(config, getattr(model, "num_classes", None)))
+    if len(size := list(config.get("input_size") or ())) == 4:  # channels, frames, height, width
+        return replace(built, clip_axes="cthw", sampling=Sampling(segments=size[1]))
+    return replace(built, transform=transform_of(config))
+
+
+@contextmanager
+def importable(model: str) -> Iterator[None]:
+    """Lets the model's code import its neighbours, as it could from its own training script."""
+    where = model.rpartition(":")[0]
+    folders = [str(Path(where).resolve().parent)] * where.endswith(".py") + [str(Path.cwd())]
+    sys.path[:0] = folders
+    try:
+        yield
+    finally:
+        for folder in folders:
+            sys.path.remove(folder)
+
+
+def _import_module(name: str) -> ModuleType:
+    try:
+        return import_module(name)
+    except ModuleNotFoundError as error:
+        if not f"{name}.".startswith(f"{error.name}."):
+            raise
+        raise UsageError(f"There is no module {name!r}; for a file, write path/to/file.py:factory.") from error
+
+
+def _import_file(path: Path) -> ModuleType:
+    if not path.is_file():
+        raise UsageError(f"There is no model file {path}.")
+    path = path.resolve()
+    if (path.parent / "__init__.py").exists():  # its relative imports need its package
+        root = next(folder for folder in path.parents if not (folder / "__init__.py").exists())
+        with importable(f"{root / 'package.py'}:"):
+            return import_module(".".join(path.relative_to(root).with_suffix("").parts))
+    # A name of its own, so that two files called model.py do not replace each other.
+    name = f"deploykit_model_{hashlib.sha256(bytes(path)).hexdigest()[:12]}"
+    spec = importlib.util.spec_from_file_location(name, path)
+    assert spec is not None
+    assert spec.loader is not None
+    sys.modules[name] = module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module

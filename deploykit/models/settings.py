@@ -1,0 +1,105 @@
+"""Settles the input, the preprocessing and the labels: the model's own settings, overridden by the recipe."""
+
+import logging
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from deploykit.config.schema import Recipe
+from deploykit.config.transform_ops import settings_of
+from deploykit.core.classes import Classes
+from deploykit.core.inputs import InputSpec
+from deploykit.core.preprocessing import Preprocessing
+from deploykit.datasets.folders import class_folders
+from deploykit.datasets.label_files import read_label_file
+from deploykit.errors import UsageError
+from deploykit.host.textfiles import as_text
+from deploykit.models.loading import LoadedModel
+from deploykit.models.numbered_classes import numbered_classes
+
+log = logging.getLogger(__name__)
+
+
+def resolve_input(recipe: Recipe, model: LoadedModel) -> tuple[InputSpec, Preprocessing]:
+    own = settings_of(recipe.transform_ops) if recipe.transform_ops else model.settings
+    if random := [operator.name for operator in recipe.transform_ops if operator.name.startswith("Rand")]:
+        log.info("Predictions are not random, so they leave out %s.", " and ".join(random))
+    settings = own | _overrides(recipe, own)
+    needed = {"input_size": "--input-size H W", "mean": "--mean R G B", "std": "--std R G B"}
+    if missing := [flag for key, flag in needed.items() if key not in settings]:
+        source = "transform_ops" if recipe.transform_ops else model.origin.name
+        raise UsageError(
+            f"{source} does not say how its input is prepared, and a guess would cost accuracy; "
+            f"give {', '.join(missing)} as in training, with --resize and --interpolation if it resized. "
+            "For `train`, these are fields of the recipe."
+        )
+    height, width = settings.pop("input_size")
+    if unknown := [key for key in ("resize", "interpolation") if key not in settings]:
+        settings = {"resize": (height, width), "interpolation": "bilinear"} | settings
+        log.warning(
+            "Images will be resized to cover %dx%d (%s) and centre-cropped; if training did otherwise, give --%s.",
+            *settings["resize"],
+            settings["interpolation"],
+            " and --".join(unknown),
+        )
+    if settings.get("border") and len(settings["border"]) != len(settings["mean"]):  # the recipe has made it grey
+        settings["border"] = settings["border"][:1] * len(settings["mean"])
+    try:
+        preprocessing = Preprocessing(**settings)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        what = " ".join([*map(str, problem["loc"]), problem["msg"].removeprefix("Value error, ")])
+        raise UsageError(f"The preprocessing of {model.origin.name} cannot be used: {what}.") from error
+    if len(preprocessing.mean) not in (1, 3):
+        raise UsageError(f"mean has {len(preprocessing.mean)} values; give three for colour or one for grey.")
+    if preprocessing.resize[0] < height or preprocessing.resize[1] < width:
+        raise UsageError(f"A {height}x{width} crop does not fit in a resize to {preprocessing.resize}; raise --resize.")
+    channels: Any = len(preprocessing.mean)
+    frames = model.sampling.frames if model.clip_axes else None
+    spec = InputSpec(
+        height=height, width=width, channels=channels, frames=frames, layout=recipe.layout, max_batch=recipe.max_batch
+    )
+    return spec, preprocessing
+
+
+def _overrides(recipe: Recipe, own: dict[str, Any]) -> dict[str, Any]:
+    given = recipe.model_dump(
+        include={"input_size", "interpolation", "antialias", "channel_order", "alpha", "mean", "std"}, exclude_none=True
+    )
+    if isinstance(recipe.resize, int):
+        given |= {"resize": (recipe.resize, recipe.resize), "keep_ratio": True}
+    elif recipe.resize:
+        given |= {"resize": recipe.resize, "keep_ratio": False, "border": None}
+    elif recipe.input_size and "resize" in own and recipe.input_size != own["input_size"]:
+        # The crop keeps the share of the image that the model was evaluated with.
+        sides = zip(recipe.input_size, own["resize"], own["input_size"], strict=True)
+        given["resize"] = tuple(new * resized // cropped for new, resized, cropped in sides)
+    return given
+
+
+def resolve_classes(recipe: Recipe, model: LoadedModel, outputs: int, answer: Callable[[Path], int | None]) -> Classes:
+    """`answer` gives the model's best output for a file."""
+    if recipe.num_classes not in (None, outputs):
+        raise UsageError(f"--num-classes is {recipe.num_classes}, but {model.origin.name} has {outputs} outputs.")
+    if isinstance(recipe.labels, Path):
+        return read_label_file(recipe.labels, outputs)
+    if recipe.labels:
+        if len(recipe.labels) != outputs:
+            raise UsageError(f"The recipe lists {len(recipe.labels)} labels, but the model has {outputs} outputs.")
+        return Classes(labels=recipe.labels)
+    if model.classes and len(model.classes.labels) == outputs and (model.classes.named or model.own_labels):
+        if recipe.checkpoint and not model.own_labels:
+            log.info("Labels are those of %s; if the checkpoint has other classes, give --labels.", model.origin.name)
+        return model.classes
+    for root in (recipe.val, recipe.data):
+        if root and root.is_dir() and (classes := numbered_classes(root, outputs, bool(model.clip_axes), answer)):
+            return classes
+    if recipe.data and recipe.data.is_dir():
+        folders = class_folders(recipe.data)
+        if len(folders) == outputs and not all(name.isdecimal() for name in folders):
+            log.warning("The model has no class names, so they are the folders of %s, in sorted order.", recipe.data)
+            return Classes(labels=tuple(map(as_text, folders)))
+    log.warning("The model has no class names, so labels are indices; give names with --labels FILE.")
+    return Classes.numbered(outputs)

@@ -1,0 +1,67 @@
+"""torchvision's classifiers: `torchvision:NAME`, or `torchvision:NAME.WEIGHTS` for other than the default weights."""
+
+import re
+
+import torchvision
+from torchvision.transforms.functional import pil_to_tensor
+
+from deploykit.core.classes import Classes
+from deploykit.core.sampling import Sampling
+from deploykit.errors import UsageError, did_you_mean
+from deploykit.models.source import ModelRequest, SourceModel
+from deploykit.models.timm_models import imagenet_classes
+
+
+def build(request: ModelRequest) -> SourceModel:
+    name, _, tag = request.name.partition(".")
+    for_video = torchvision.models.list_models(module=torchvision.models.video)
+    known = torchvision.models.list_models(module=torchvision.models) + for_video
+    if name not in known:
+        raise UsageError(f"torchvision has no classifier {name!r}{did_you_mean(name, known)}.")
+    choices = torchvision.models.get_model_weights(name).__members__
+    if (tag or "DEFAULT") not in choices:
+        raise UsageError(f"torchvision's {name} has no weights {tag!r}; it has {', '.join(choices)}.")
+    weights = choices[tag or "DEFAULT"]
+    categories = tuple(weights.meta["categories"])
+    if name in ("googlenet", "inception_v3") and not request.pretrained and "transform_input" not in request.arguments:
+        raise UsageError(
+            f"{name} renormalises its input if it was built from torchvision's weights, and a checkpoint does not "
+            "say so; give --set model_args.transform_input=true or false, as in training."
+        )
+    module = torchvision.models.get_model(name, weights=weights if request.pretrained else None, **request.keywords)
+
+    transform = weights.transforms()
+    settings = {
+        "input_size": (transform.crop_size[0], transform.crop_size[-1]),
+        "resize": (transform.resize_size[0], transform.resize_size[-1]),
+        "keep_ratio": len(transform.resize_size) == 1,
+        "interpolation": transform.interpolation.value,
+        "mean": transform.mean,
+        "std": transform.std,
+    }
+    source = weights.url if request.pretrained else None
+    if name in for_video:  # its transform for clips never antialiases
+        sampling = _published_sampling(weights.meta["_docs"])
+        return SourceModel(
+            module,
+            source,
+            settings | {"antialias": False},
+            Classes(labels=categories),
+            transform=lambda image: transform(pil_to_tensor(image)[None])[:, 0],
+            clip_axes="cthw",
+            sampling=sampling,
+        )
+    return SourceModel(
+        module, source, settings, Classes(labels=categories, aliases=imagenet_classes().aliases), transform=transform
+    )
+
+
+def kinetics_classes() -> Classes:
+    return Classes(labels=tuple(torchvision.models.video.R3D_18_Weights.KINETICS400_V1.meta["categories"]))
+
+
+def _published_sampling(description: str) -> Sampling:
+    """torchvision states it only in prose, and by frame rate. The stride is for video at 30 frames a second."""
+    stated = {name: float(value) for name, value in re.findall(r"(\w+)=([\d.]+)`", description)}
+    length, stride, clips = stated["clip_len"], 30 / stated["frame_rate"], stated["clips_per_video"]
+    return Sampling(segments=1, frames_per_segment=int(length), stride=round(stride), clips=int(clips))

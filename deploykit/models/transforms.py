@@ -1,0 +1,75 @@
+"""The training transform that the front ends are checked against."""
+
+from functools import partial
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from PIL import Image
+from torchvision.transforms import InterpolationMode, functional
+
+from deploykit.config.schema import Recipe
+from deploykit.core.inputs import InputSpec
+from deploykit.core.preprocessing import Preprocessing
+from deploykit.errors import DeploykitError, UsageError, first_line
+from deploykit.models import factories
+from deploykit.models.loading import LoadedModel
+from deploykit.models.source import Transform
+
+_OVERRIDES = ("transform_ops", "input_size", "resize", "interpolation", "antialias", "channel_order", "mean", "std")
+
+
+def reference_transform(
+    recipe: Recipe, model: LoadedModel, spec: InputSpec, preprocessing: Preprocessing, given: Transform | None
+) -> Transform | None:
+    """The user's own; else the model's library's, unless the recipe overrides it; else torchvision's."""
+    if given is None and recipe.transform:
+        try:
+            given = factories.find(recipe.transform)
+        except DeploykitError:
+            raise
+        except Exception as error:
+            raise UsageError(f"Cannot load the transform {recipe.transform}: {first_line(error)}.") from error
+    if given is not None:
+        as_levels(
+            given, Image.new("RGB", (2 * spec.width, 2 * spec.height)), preprocessing
+        )  # refuse it before the work
+        return given
+    if model.transform and all(getattr(recipe, key) in (None, ()) for key in _OVERRIDES):
+        return model.transform
+    if preprocessing.antialias or preprocessing.interpolation in ("nearest", "bilinear", "bicubic"):
+        return partial(_from_settings, spec, preprocessing)
+    return None
+
+
+def as_levels(
+    transform: Transform, image: Image.Image, preprocessing: Preprocessing, convert: bool = True
+) -> NDArray[np.float32]:
+    """The pixels that a front end would have to give for the network to see what the transform gives.
+
+    With `convert`, the image first becomes RGB or grey by Pillow's own rule, as in ImageFolder's loader.
+    """
+    channels = len(preprocessing.mean)
+    try:
+        given = image.convert("RGB" if channels == 3 else "L") if convert else image
+        values = np.asarray(transform(given), np.float32)
+    except Exception as error:
+        raise UsageError(f"The transform fails on a PIL image: {first_line(error)}.") from error
+    if values.ndim != 3 or len(values) != channels or not np.isfinite(values).all():
+        raise UsageError(f"The transform gives shape {values.shape}; it must give a finite tensor of {channels}xHxW.")
+    levels = 255 * (np.moveaxis(values, 0, -1) * preprocessing.std + preprocessing.mean)
+    return np.asarray(levels[..., :: -1 if preprocessing.channel_order == "bgr" else 1], np.float32)
+
+
+def _from_settings(spec: InputSpec, steps: Preprocessing, image: Image.Image) -> torch.Tensor:
+    window, mode = steps.window(image.height, image.width, spec), InterpolationMode(steps.interpolation)
+    if steps.antialias or mode is InterpolationMode.NEAREST:
+        pixels = functional.pil_to_tensor(functional.resize(image, window[:2], mode))
+    else:  # Pillow always antialiases
+        pixels = functional.resize(functional.pil_to_tensor(image), window[:2], mode, antialias=False)
+    ground = torch.tensor(steps.border or (0,)).view(-1, 1, 1)  # torchvision fills what lies outside with zeros
+    pixels = (functional.crop(pixels - ground, window.top, window.left, spec.height, spec.width) + ground) / 255
+    normalised: torch.Tensor = functional.normalize(
+        pixels.flip(0) if steps.channel_order == "bgr" else pixels, steps.mean, steps.std
+    )
+    return normalised

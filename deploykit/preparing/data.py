@@ -1,0 +1,80 @@
+"""Chooses the inputs that calibration and training fit on, and those that judge them."""
+
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from deploykit.config.schema import Recipe
+from deploykit.core.classes import Classes
+from deploykit.core.inputs import InputSpec, Pixels
+from deploykit.core.preprocessing import Preprocessing
+from deploykit.datasets.dataset import Dataset, open_dataset
+from deploykit.datasets.folders import walk
+from deploykit.datasets.generated import dead_leaves
+from deploykit.datasets.labels import ClassIndex
+from deploykit.datasets.splits import fold_of, of_class, stratified_subset
+from deploykit.errors import UsageError
+
+log = logging.getLogger(__name__)
+
+DEFAULT_DATA = Path("calib/images")
+_GENERATED_FOR_TRAINING = 256
+
+
+@dataclass(frozen=True)
+class FittingData:
+    fit: Dataset
+    held_out: Dataset
+    mixed: tuple[Dataset, ...] = ()
+    generated: bool = False
+
+
+def fitting_data(recipe: Recipe, classes: Classes, clips: bool, val: Dataset | None = None) -> FittingData | None:
+    """Held out is the recipe's fold, else `val`, else a random share. None if there is no data."""
+    path, settings = recipe.data, recipe.train
+    if path is None and DEFAULT_DATA.is_dir() and any(walk(DEFAULT_DATA)):
+        log.info("Using the images in %s.", DEFAULT_DATA)
+        path = DEFAULT_DATA
+    if path is None:
+        return None
+    # Where labels are not used they are not read, so that any folder of photos will do.
+    by_label = settings.subset or settings.folds or settings.only_class or settings.sampler != "random"
+    labelled_by = classes if by_label or (settings.distill or 0) < 1 or (val is None and recipe.train.out) else None
+    data = open_dataset(path, labelled_by, clips)
+    if settings.subset:
+        data = stratified_subset(data, settings.subset, recipe.seed)
+    data = data.subset(np.random.default_rng(recipe.seed).permutation(len(data)).tolist())
+    if settings.folds:
+        fit, held_out = fold_of(data, settings.folds, settings.fold, settings.groups)
+    elif val:
+        fit, held_out = data, val
+    elif len(data) < 2:
+        raise UsageError(f"{path} holds one input, and one more is needed to hold out; a few hundred work best.")
+    else:
+        held = max(1, min(recipe.calibration.held_out, len(data) // 5))
+        fit, held_out = data.subset(range(held, len(data))), data.subset(range(held))
+    if settings.only_class:
+        index = ClassIndex(classes).of(settings.only_class, "train.only_class")
+        fit, held_out = of_class(fit, index), of_class(held_out, index)
+    return FittingData(fit, held_out, tuple(open_dataset(part.data, labelled_by, clips) for part in settings.mix))
+
+
+def generated_data(recipe: Recipe, spec: InputSpec, preprocessing: Preprocessing) -> FittingData:
+    held = recipe.calibration.held_out
+    count = held + max(recipe.calibration.generated_images, _GENERATED_FOR_TRAINING)
+    height, width = preprocessing.resize  # so that the front end only crops them
+    frames = spec.frames and recipe.sampling.segments * (recipe.sampling.reach + 1)
+    store = _Generated(spec.model_copy(update={"height": height, "width": width, "frames": frames}), recipe.seed)
+    data = Dataset(Path("generated images"), store, range(count), None)
+    return FittingData(data.subset(range(held, count)), data.subset(range(held)), generated=True)
+
+
+@dataclass(frozen=True)
+class _Generated:
+    spec: InputSpec
+    seed: int
+
+    def __getitem__(self, row: int) -> Pixels:
+        return dead_leaves(self.spec, seed=(self.seed + 1) * 10**9 + row)  # low seeds are the probes'

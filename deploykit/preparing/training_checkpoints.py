@@ -1,0 +1,89 @@
+"""Training checkpoints. Stored data: a change here needs a new format version and a migration.
+
+A checkpoint is a dict that `torch.load(weights_only=True)` reads:
+
+    format, format_version
+    header     JSON: the recipe, and the input, preprocessing and classes that it settled on
+    model      float training: the model's state_dict
+    student    PACT: the simulation's state_dict, with its thresholds
+    progress   in `last.pt` only: the step and the optimizers
+"""
+
+import io
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from pydantic import Field
+from torch import Tensor
+
+from deploykit.checkpoints.reading import load_content
+from deploykit.config.schema import Recipe
+from deploykit.core.classes import Classes
+from deploykit.core.inputs import InputSpec
+from deploykit.core.preprocessing import Preprocessing
+from deploykit.core.schema import Spec
+from deploykit.errors import ModelError
+from deploykit.host.atomic import write_atomically
+from deploykit.quant.table import CalibrationTable
+from deploykit.training.monitor import Curves
+
+FORMAT = "deploykit-training"
+FORMAT_VERSION = 2
+"""Format 2 only adds fields to the header, and their defaults are what format 1 meant."""
+
+
+class RunHeader(Spec):
+    recipe: Recipe
+    input: InputSpec
+    preprocessing: Preprocessing
+    classes: Classes
+    processes: int
+    steps_per_epoch: int
+    table: CalibrationTable | None = None
+    """For PACT: the calibrated start, which names the float weights that the student came from."""
+    curves: Curves = Field(default_factory=dict)
+
+    @property
+    def is_untrained(self) -> bool:
+        """Whether it was saved before the first step, when only the start had been evaluated."""
+        return "training loss" not in self.curves and [step for step, _ in self.curves.get("held-out loss", ())] == [0]
+
+
+@dataclass(frozen=True)
+class TrainingCheckpoint:
+    header: RunHeader
+    state: dict[str, Tensor]
+    progress: dict[str, Any] | None
+
+
+def write_training_checkpoint(path: Path, saved: TrainingCheckpoint) -> None:
+    content = {
+        "format": FORMAT,
+        "format_version": FORMAT_VERSION,
+        # Not pydantic's JSON, which refuses a path that is not UTF-8.
+        "header": json.dumps(saved.header.model_dump(exclude_none=True), default=str),
+        "student" if saved.header.table else "model": {key: tensor.cpu() for key, tensor in saved.state.items()},
+        "progress": saved.progress,
+    }
+    buffer = io.BytesIO()
+    torch.save(content, buffer)
+    write_atomically(path, buffer.getvalue())
+
+
+def read_training_checkpoint(address: str, allow_pickle: bool = False) -> TrainingCheckpoint | None:
+    """None for a checkpoint that deploykit did not write."""
+    content, _ = load_content(address, allow_pickle)
+    if not isinstance(content, dict) or not isinstance(content.get("format"), str) or content["format"] != FORMAT:
+        return None
+    if isinstance(version := content.get("format_version"), int) and version > FORMAT_VERSION:
+        raise ModelError(
+            f"{address} has format {version}, and this deploykit reads up to {FORMAT_VERSION}; upgrade it."
+        )
+    try:
+        header = RunHeader.model_validate(json.loads(content["header"]))
+        return TrainingCheckpoint(header, content["student" if header.table else "model"], content.get("progress"))
+    except (KeyError, TypeError, ValueError, RecursionError) as error:
+        raise ModelError(f"The training checkpoint {address} is damaged: its header does not fit it.") from error

@@ -1,0 +1,103 @@
+"""What this machine can run, and what to do about what it cannot."""
+
+import os
+import platform
+import re
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from importlib import metadata
+from pathlib import Path
+
+from deploykit.core.inputs import InputSpec
+from deploykit.core.preprocessing import Preprocessing
+from deploykit.core.sampling import Sampling
+from deploykit.errors import first_line
+from deploykit.host import machine
+from deploykit.host.cpu import cores, cpu_features, cpu_name
+from deploykit.host.machine import CPU, Device
+from deploykit.media.dali import DaliFrontEnd
+from deploykit.media.registry import FRONT_ENDS
+from deploykit.runtimes.registry import RUNTIMES
+from deploykit.version import __version__
+
+# Each pattern matches packages that install the same files, so that the last one installed silently wins.
+_CLASHING = (
+    r"onnxruntime(-gpu|-openvino|-directml|-training)?",
+    r"nvidia-dali(-nightly|-weekly)?-cuda\d+",
+    r"tensorrt-cu\d+-bindings",
+    r"tensorrt-rtx-cu\d+-bindings",
+    r"torch-tensorrt(-rtx)?",
+    r"pillow(-simd)?",
+)
+
+
+@dataclass(frozen=True)
+class Part:
+    kind: str
+    name: str
+    device: str
+    usable: bool
+    reason: str
+    install: str
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    system: str
+    cpu: str
+    cpu_features: tuple[str, ...]
+    driver: str
+    gpus: tuple[str, ...]
+    parts: tuple[Part, ...]
+    clashes: tuple[str, ...]
+
+
+def diagnose() -> Diagnosis:
+    cuda, cap = machine.cuda(), os.environ.get("ONEDNN_MAX_CPU_ISA")
+    gpus = (f"cuda:{index} {gpu}, {gpu.memory_bytes / 2**30:.0f} GiB" for index, gpu in enumerate(cuda.gpus))
+    return Diagnosis(
+        system=f"deploykit {__version__}, Python {platform.python_version()}, {platform.system()} {platform.machine()}",
+        cpu=f"{cpu_name()}, {cores()} cores" + (f"; OpenVINO is held to {cap}" if cap else ""),
+        cpu_features=cpu_features(),
+        driver=cuda.problem or f"{_driver_release()}, for CUDA up to {cuda.version}",
+        gpus=tuple(gpus),
+        parts=tuple(_parts()),
+        clashes=tuple(clashes(distribution.name for distribution in metadata.distributions())),
+    )
+
+
+def clashes(installed: Iterable[str]) -> Iterator[str]:
+    names = sorted({re.sub(r"[_.]", "-", name).lower() for name in installed if name})
+    for pattern in _CLASHING:
+        if len(found := [name for name in names if re.fullmatch(pattern, name)]) > 1:
+            yield f"{' and '.join(found)} overwrite each other; run `pip uninstall {' '.join(found)}`, then install one"
+
+
+def _driver_release() -> str:
+    path = Path("/proc/driver/nvidia/version")
+    match = re.search(r"\b\d+\.\d+(\.\d+)?\b", path.read_text() if path.exists() else "")
+    return f"NVIDIA {match[0]}" if match else "NVIDIA"
+
+
+def _parts() -> Iterator[Part]:
+    for runtime in RUNTIMES.values():
+        for device in map(Device.parse, runtime.graphs):
+            yield _tried("runtime", runtime.name, device, runtime.install_for(device), partial(runtime.require, device))
+    yield _tried("front end", "cpu", CPU, FRONT_ENDS["cpu"].install, partial(__import__, "av"))
+    for device in (CPU, Device("cuda")):
+        yield _tried("front end", "dali", device, DaliFrontEnd.install, partial(_start_dali, device))
+
+
+def _start_dali(device: Device) -> None:
+    DaliFrontEnd.require(device)
+    preprocessing = Preprocessing(resize=(32, 32), interpolation="bilinear", mean=(0, 0, 0), std=(1, 1, 1))
+    DaliFrontEnd(InputSpec(height=32, width=32), preprocessing, Sampling(), device)
+
+
+def _tried(kind: str, name: str, device: Device, install: str, attempt: Callable[[], object]) -> Part:
+    try:
+        attempt()
+    except Exception as error:  # a diagnosis must survive whatever a broken install raises
+        return Part(kind, name, str(device), False, first_line(error).partition("; see `deploykit doctor`")[0], install)
+    return Part(kind, name, str(device), True, "", install)

@@ -1,0 +1,74 @@
+"""`deploykit bench --tune`: searches runtime, threads, streams and batch size for the best throughput."""
+
+import logging
+import statistics
+from collections.abc import Iterator
+from dataclasses import replace
+
+from deploykit.bundle.probes import Probes
+from deploykit.bundle.reader import Bundle
+from deploykit.core.inputs import Pixels
+from deploykit.errors import UnavailableError
+from deploykit.profiling.bench import usable_engines
+from deploykit.profiling.timing import filled, network_rate
+from deploykit.runtimes.base import Runtime
+from deploykit.runtimes.registry import load
+from deploykit.runtimes.tuning import Tuning, store, tuned
+
+log = logging.getLogger(__name__)
+
+_TURNS = 3
+_CLEARLY = 1.03  # less than this is noise, and the settings before stand
+
+
+def tune(bundle: Bundle, runtime: str, device: str, seconds: float) -> dict[str, Tuning]:
+    """Stores and returns the best settings of each runtime that has the best precision, fastest first."""
+    pixels, unusable = Probes.of(bundle).pixels, dict[str, str]()
+    engines = list(usable_engines(bundle, runtime, device, unusable))
+    if not engines:
+        raise UnavailableError(f"No runtime can run {bundle.folder} here. {' '.join(unusable.values())}")
+    engines = [engine for engine in engines if engine.precision != "float32"] or engines
+    # `auto` must go on without importing torch, wherever it could before.
+    engines = [engine for engine in engines if not engine.needs_torch] or engines
+    ranked: list[Runtime] = []
+    for engine in engines:
+        best = _search(bundle, engine, pixels, seconds)
+        ranked.insert(0 if ranked and _beats(best, ranked[0], pixels, seconds) else len(ranked), best)
+    found = {engine.name: engine.tuning for engine in ranked}
+    # Tuning one runtime says nothing of the others, so their settings and the order stay.
+    before = {} if runtime == "auto" else tuned(bundle, ranked[0].device)
+    log.info("Stored the tuning in %s.", store(bundle, ranked[0].device, before | found))
+    return found
+
+
+def _search(bundle: Bundle, engine: Runtime, pixels: Pixels, seconds: float) -> Runtime:
+    """One setting at a time, from the defaults."""
+    kind, usual = type(engine), engine.default_tuning(bundle.manifest.input, engine.device)
+    best = load(kind, bundle, engine.graph, engine.device, usual)
+
+    def candidates() -> Iterator[Tuning]:
+        if engine.device.kind == "cpu":
+            half = max(1, usual.threads // 2)  # where two threads share a core
+            yield from (Tuning(half, half, usual.batch_size), replace(usual, streams=half), replace(usual, streams=1))
+        for size in (1, 2, 4, 8, 16, 32, bundle.manifest.input.max_batch):
+            yield replace(best.tuning, batch_size=min(size, bundle.manifest.input.max_batch))
+
+    tried = {usual}
+    for tuning in candidates():
+        if tuning not in tried:
+            tried.add(tuning)
+            log.info("Trying %s with %d threads, %d streams and batches of %d.", engine.name, *vars(tuning).values())
+            if _beats(other := load(kind, bundle, engine.graph, engine.device, tuning), best, pixels, seconds):
+                best = other
+            elif tuning.batch_size > 2 * best.batch_size:
+                break  # larger ones would only take longer to lose
+    return best
+
+
+def _beats(challenger: Runtime, holder: Runtime, pixels: Pixels, seconds: float) -> bool:
+    """They take turns, so that a noisy moment hits both."""
+    turns = (
+        [network_rate(each, filled(pixels, each.batch_size), seconds / _TURNS) for each in (challenger, holder)]
+        for _ in range(_TURNS)
+    )
+    return statistics.median(ours / theirs for ours, theirs in turns) > _CLEARLY

@@ -1,0 +1,52 @@
+"""Widens the thresholds whose rounding noise hardly reaches the answer.
+
+Calibration sees few inputs, and a deep feature that none of them excites would be clipped on the first photo that
+does. Deep layers also tolerate a coarser step best. One backward pass tells which activations can afford the room.
+"""
+
+from contextlib import ExitStack
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from deploykit.core.precision import Target
+from deploykit.quant.pact import Quantizer
+from deploykit.quant.simulation import Simulation
+
+
+def add_headroom(simulation: Simulation, batch: Tensor, target: Target, most: float) -> None:
+    """Widens each threshold by up to `most` times, while its noise stays below the average quantizer's."""
+    noise = _noise_in_margin(simulation, batch, target)
+    noise = {quantizer: own for quantizer, own in noise.items() if quantizer.bits == 8}  # fewer have none to spare
+    allowed = sum(noise.values()) / max(1, len(noise))
+    for quantizer, own in noise.items():
+        if not quantizer.bounded and own < allowed:
+            factor = min(most, (allowed / own) ** 0.5) if own else most
+            quantizer.set_thresholds(*(threshold * factor for threshold in quantizer.thresholds))
+
+
+def lead(logits: Tensor) -> Tensor:
+    """Of the best class over the second, summed over the batch."""
+    best = logits.topk(min(2, logits.shape[1])).values
+    return (best[:, 0] - best[:, 1:].sum(dim=1)).sum()
+
+
+def _noise_in_margin(simulation: Simulation, batch: Tensor, target: Target) -> dict[Quantizer, float]:
+    """To first order, the variance that each quantizer adds to the lead of the best class over the second."""
+    tensors: dict[Quantizer, Tensor] = {}
+
+    def keep(quantizer: Quantizer, _: nn.Module, inputs: tuple[Tensor]) -> None:
+        tensors.setdefault(quantizer, inputs[0].requires_grad_())
+
+    simulation.use(None)
+    with ExitStack() as hooks, torch.enable_grad():
+        for site in simulation.sites:
+            hooks.enter_context(site.register_forward_pre_hook(partial(keep, site.quantizer)))
+        margin = lead(simulation(batch.clone()))
+        gradients = torch.autograd.grad(margin, list(tensors.values()), materialize_grads=True)
+    return {
+        # Zero lies on the grid, so a ReLU's zeros have no error.
+        quantizer: float((gradient * (x != 0)).square().sum()) * quantizer.grid(target).scale ** 2 / 12
+        for (quantizer, x), gradient in zip(tensors.items(), gradients, strict=True)
+    }

@@ -1,0 +1,103 @@
+"""PACT (Choi et al. 2018): an activation is clipped at a learned threshold, then rounded.
+
+    y = round(clip(x, low, high) / scale) * scale
+
+Rounding passes gradients straight through, so
+
+    dy/dx    = 1 where low < x < high
+    dy/dhigh = 1 where x >= high
+    dy/dlow  = 1 where x <= low
+
+and each is 0 elsewhere. After a ReLU `low` is fixed at 0, which is the paper's form. Elsewhere it is learned too.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from deploykit.core.precision import Target
+from deploykit.quant.grids import Grid, activation_grid
+
+aten = torch.ops.aten
+SMALLEST_THRESHOLD = 1e-3
+
+
+class _ClipAndRound(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, low: Tensor, high: Tensor, grid: Grid) -> Tensor:
+        ctx.save_for_backward(x)
+        ctx.bounds = (float(low), float(high))
+        return (x / grid.scale).clamp_(grid.lowest, grid.highest).round_().mul_(grid.scale)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, Tensor, None]:
+        (x,) = ctx.saved_tensors
+        low, high = ctx.bounds
+        # These two kernels mask in one pass each, several times faster than comparing and multiplying.
+        inside = aten.hardtanh_backward(grad, x, low, high)
+        just_below_high = float(torch.nextafter(torch.tensor(high, dtype=x.dtype), torch.tensor(low, dtype=x.dtype)))
+        above = aten.threshold_backward(grad, x, just_below_high).sum()
+        below = aten.hardtanh_backward(grad, x, -torch.inf, low).sum() if ctx.needs_input_grad[1] else None
+        return inside, below, above, None
+
+
+class Quantizer(nn.Module):
+    """The thresholds of one activation. They are NaN until calibration or a table sets them."""
+
+    def __init__(self, name: str, signed: bool, bounded: bool = False, bits: int = 8) -> None:
+        super().__init__()
+        self.name = name
+        self.signed = signed
+        self.bounded = bounded
+        """Whether the values have a hard limit, as pixels and the output of a ReLU6 do."""
+        self.bits = bits
+        self.low = nn.Parameter(torch.tensor(torch.nan if signed else 0.0), requires_grad=signed)
+        self.high = nn.Parameter(torch.tensor(torch.nan))
+
+    @property
+    def thresholds(self) -> tuple[float, float]:
+        return self.low.item(), self.high.item()
+
+    @torch.no_grad()
+    def set_thresholds(self, low: float, high: float) -> None:
+        self.low.fill_(low if self.signed else 0)
+        self.high.fill_(high)
+        self.keep_valid()
+
+    @torch.no_grad()
+    def keep_valid(self) -> None:
+        """Keeps zero on the grid and the scale positive."""
+        self.low.clamp_(max=-SMALLEST_THRESHOLD if self.signed else 0)
+        self.high.clamp_(min=SMALLEST_THRESHOLD)
+
+    def grid(self, target: Target) -> Grid:
+        return activation_grid(*self.thresholds, self.bits, target)
+
+    def scale(self, target: Target) -> float:
+        return self.grid(target).scale
+
+    def forward(self, x: Tensor, target: Target) -> Tensor:
+        low: Tensor = self.low
+        high: Tensor = self.high
+        if self.signed and target == "gpu":
+            high = torch.maximum(high, -low)
+            low = -high
+        result: Tensor = _ClipAndRound.apply(x.float(), low, high, self.grid(target))
+        return result
+
+
+class Site(nn.Module):
+    """A place in the graph where a quantizer applies, on the targets whose kernels want integers there."""
+
+    def __init__(self, quantizer: Quantizer, targets: tuple[Target, ...]) -> None:
+        super().__init__()
+        self.quantizer = quantizer
+        self.targets = targets
+        self.target: Target | None = None
+        self.serves: set[str] = set()
+        """The layers that need it. It is left out once they all stay in float."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        result: Tensor = self.quantizer(x, self.target) if self.target in self.targets else x
+        return result

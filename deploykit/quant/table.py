@@ -1,0 +1,121 @@
+"""The calibration table: everything that calibration learned from data. Stored data, with a format version."""
+
+import hashlib
+import json
+from pathlib import Path
+from typing import Final, Literal
+
+import torch
+from pydantic import FiniteFloat, ValidationError
+
+from deploykit.bundle.manifest import TABLE_FILE
+from deploykit.bundle.reader import Bundle
+from deploykit.config.recipes import shipped_table
+from deploykit.core.inputs import InputSpec
+from deploykit.core.precision import Target
+from deploykit.core.preprocessing import Preprocessing
+from deploykit.core.schema import Positive, Spec
+from deploykit.errors import UsageError, some
+from deploykit.quant.equalization import equalize, readers_by_source
+from deploykit.quant.simulation import Simulation
+
+FORMAT: Final = "deploykit-calibration"
+FORMAT_VERSION = 1
+_LARGEST_BYTES = 10**8
+
+
+class Subject(Spec):
+    """What a table is valid for."""
+
+    weights_sha256: str
+    preprocessing_sha256: str
+
+    @classmethod
+    def of(cls, weights_sha256: str, spec: InputSpec, preprocessing: Preprocessing) -> "Subject":
+        # Defaults are left out, so that a field added later does not outdate every table.
+        settings = [spec.pixel_shape, preprocessing.model_dump(exclude_defaults=True)]
+        digest = hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()
+        return cls(weights_sha256=weights_sha256, preprocessing_sha256=digest)
+
+
+class CalibrationTable(Spec):
+    format: Literal["deploykit-calibration"] = FORMAT
+    format_version: int = FORMAT_VERSION
+    model: str
+    subject: Subject
+    target: Target
+    data: Literal["generated", "files"]
+    thresholds: dict[str, tuple[FiniteFloat, Positive]]
+    equalization: dict[str, list[Positive]]
+    input_means: dict[str, list[FiniteFloat]]
+
+    def write(self, path: Path) -> None:
+        """One line for each tensor, so that two tables can be compared by eye."""
+        entries = []
+        for key, value in self.model_dump().items():
+            if isinstance(value, dict):
+                lines = (
+                    f"  {json.dumps(name)}: {json.dumps(row, separators=(',', ':'))}" for name, row in value.items()
+                )
+                entries.append(f' "{key}": {{\n' + ",\n".join(lines) + "\n }")
+            else:
+                entries.append(f' "{key}": {json.dumps(value)}')
+        path.write_text("{\n" + ",\n".join(entries) + "\n}\n", encoding="utf-8")
+
+
+def thresholds_of(simulation: Simulation) -> dict[str, tuple[float, float]]:
+    return {quantizer.name: quantizer.thresholds for quantizer in simulation.quantizers}
+
+
+def input_means_of(simulation: Simulation) -> dict[str, list[float]]:
+    return {layer.name: [float(f"{mean:.3g}") for mean in layer.input_mean.tolist()] for layer in simulation.layers}
+
+
+def read_table(path: Path, subject: Subject) -> CalibrationTable:
+    """`path` is a table, a bundle that holds one, or the name of a shipped table."""
+    path = path if path.is_file() else shipped_table(str(path)) or path
+    if path.is_dir():
+        bundle = Bundle.open(path)
+        if TABLE_FILE not in bundle.manifest.files:
+            raise UsageError(f"The bundle {path} is not int8, so it has no calibration table.")
+        path = bundle.file(TABLE_FILE)
+    try:
+        raw = json.loads(path.read_bytes()) if path.stat().st_size <= _LARGEST_BYTES else None
+    except OSError as error:
+        raise UsageError(f"Cannot read the calibration table {path}: {error.strerror}.") from error
+    except (ValueError, RecursionError):
+        raw = None
+    if not isinstance(raw, dict) or raw.get("format") != FORMAT:
+        raise UsageError(f"{path} is not a calibration table; give the {TABLE_FILE} of an int8 bundle.")
+    if isinstance(version := raw.get("format_version"), int) and version > FORMAT_VERSION:
+        raise UsageError(f"{path} has format {version}, and this deploykit reads up to {FORMAT_VERSION}; upgrade it.")
+    try:
+        table = CalibrationTable.model_validate(raw)
+    except ValidationError as error:
+        where = ".".join(map(str, error.errors()[0]["loc"]))
+        raise UsageError(f"The calibration table {path} is damaged at {where}; calibrate again.") from error
+    if table.subject != subject:
+        other = "weights" if table.subject.weights_sha256 != subject.weights_sha256 else "preprocessing"
+        raise UsageError(f"{path} was made for other {other} (of {table.model}); drop --calib to calibrate again.")
+    return table
+
+
+@torch.no_grad()
+def apply_table(simulation: Simulation, table: CalibrationTable) -> None:
+    """Takes a fresh simulation to where calibration took the one that the table came from."""
+    unfit = set(table.thresholds) ^ {quantizer.name for quantizer in simulation.quantizers}
+    for rows, sizes in (
+        (
+            table.equalization,
+            {source.name: len(readers[0].input_mean) for source, readers in readers_by_source(simulation).items()},
+        ),
+        (table.input_means, {layer.name: len(layer.input_mean) for layer in simulation.layers}),
+    ):
+        unfit |= {name for name in {*rows, *sizes} if len(rows.get(name, ())) != sizes.get(name)}
+    if unfit:
+        raise UsageError(f"The calibration table does not fit this network at {some(sorted(unfit))}; calibrate again.")
+    equalize(simulation, table.equalization)
+    for quantizer in simulation.quantizers:
+        quantizer.set_thresholds(*table.thresholds[quantizer.name])
+    for layer in simulation.layers:
+        layer.input_mean.copy_(torch.tensor(table.input_means[layer.name]))

@@ -1,0 +1,92 @@
+"""ONNX Runtime, on the CPU or with its CUDA provider."""
+
+from typing import Any
+
+import numpy as np
+
+from deploykit.bundle.manifest import GraphName
+from deploykit.bundle.reader import Bundle
+from deploykit.core.device_pixels import DevicePixels, InputBatch
+from deploykit.core.inputs import INPUT_NAME
+from deploykit.core.outputs import OUTPUT_NAME, Logits
+from deploykit.errors import UnavailableError, first_line
+from deploykit.host.libraries import import_onnxruntime
+from deploykit.host.machine import Device, require_cuda_13
+from deploykit.host.textfiles import as_text
+from deploykit.runtimes.base import Runtime
+from deploykit.runtimes.tuning import Tuning
+
+_CUDA = "CUDAExecutionProvider"
+_CUDA_INSTALL = 'pip uninstall onnxruntime; pip install --force-reinstall "onnxruntime-gpu[cuda,cudnn]"'
+# An ONNX model that passes one float through: enough to learn whether a provider really starts.
+_IDENTITY = bytes.fromhex(
+    "08083a370a100a017812017922084964656e746974791201675a0f0a0178120a0a08080112040a020801"
+    "620f0a0179120a0a08080112040a02080142040a001011"
+)
+
+
+class OnnxRuntime(Runtime):
+    name = "onnxruntime"
+    graphs = {"cpu": ("cpu", "float"), "cuda": ("gpu", "float")}  # noqa: RUF012
+    lacks = frozenset({("cuda", "int8")})  # the CUDA provider would only imitate it, slower than float
+    install = "pip install onnxruntime"
+    survives_fork = True  # on the CPU; its CUDA provider then fails to start
+
+    @classmethod
+    def install_for(cls, device: Device) -> str:
+        return _CUDA_INSTALL if device.kind == "cuda" else cls.install
+
+    @classmethod
+    def require(cls, device: Device) -> None:
+        onnxruntime = import_onnxruntime()
+        if device.kind == "cuda":
+            require_cuda_13(device)
+            if _CUDA not in onnxruntime.get_available_providers():
+                raise UnavailableError(f"the installed package has no CUDA provider; run `{_CUDA_INSTALL}`")
+            onnxruntime.preload_dlls()  # finds CUDA and cuDNN in their wheels
+            _session(_IDENTITY, device)
+
+    def __init__(self, bundle: Bundle, graph: GraphName, device: Device, tuning: Tuning | None = None) -> None:
+        super().__init__(bundle, graph, device, tuning)
+        self.version = import_onnxruntime().__version__
+        # An export runs the GPU's int8 graph on the CPU to check it. The optimizer would fuse it into kernels
+        # that saturate, or move its quantizers and lose their types.
+        as_written = graph == "gpu" and self.precision == "int8"
+        path = bundle.graph_file(graph)
+        # By path, the session keeps no second copy of the weights. But it refuses a path that is not UTF-8.
+        model = str(path) if as_text(str(path)) == str(path) else path.read_bytes()
+        self._session = _session(model, device, self.tuning.threads, optimize=not as_written)
+
+    def _infer(self, batch: InputBatch) -> Logits:
+        if isinstance(batch, DevicePixels):
+            binding = self._session.io_binding()
+            binding.bind_input(INPUT_NAME, "cuda", self.device.index, np.uint8, batch.shape, batch.pointer)
+            binding.bind_output(OUTPUT_NAME)
+            self._session.run_with_iobinding(binding)
+            outputs = binding.copy_outputs_to_cpu()
+        else:
+            outputs = self._session.run(None, {INPUT_NAME: batch})
+        return np.asarray(outputs[0], np.float32)
+
+
+def _session(model: str | bytes, device: Device, threads: int = 1, optimize: bool = True) -> Any:
+    onnxruntime = import_onnxruntime()
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 3
+    options.intra_op_num_threads = threads
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # decoding needs the cores
+    if not optimize:
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    if device.kind == "cpu":
+        # That optimizer quantizes a float layer between two int8 ones, which undoes a repair.
+        return onnxruntime.InferenceSession(
+            model, options, ["CPUExecutionProvider"], disabled_optimizers=["WeightBiasQuantization"]
+        )
+    provider = (_CUDA, {"device_id": device.index, "cudnn_conv_algo_search": "HEURISTIC"})
+    try:
+        session = onnxruntime.InferenceSession(model, options, [provider], enable_fallback=False)
+    except RuntimeError as error:
+        raise UnavailableError(f"its CUDA provider does not start ({first_line(error)}); check the driver") from error
+    if _CUDA not in session.get_providers():  # it lists CUDA as available, then quietly takes the CPU
+        raise UnavailableError(f"its CUDA provider does not load; run `{_CUDA_INSTALL}`")
+    return session

@@ -1,0 +1,97 @@
+"""TensorRT and TensorRT for RTX. They differ in their module, and in what an engine is tied to."""
+
+import hashlib
+import platform
+from typing import Any, ClassVar
+
+from deploykit.bundle.manifest import GraphName
+from deploykit.bundle.reader import Bundle
+from deploykit.core.device_pixels import InputBatch
+from deploykit.core.outputs import Logits
+from deploykit.errors import UnavailableError
+from deploykit.host.libraries import import_library
+from deploykit.host.machine import Device, require_cuda_13, require_gpu
+from deploykit.runtimes.base import Runtime
+from deploykit.runtimes.engine_cache import EngineKey, SerializedEngine, cached_engine
+from deploykit.runtimes.polygraphy_runner import Runner, import_polygraphy, select_gpu
+from deploykit.runtimes.tensorrt_build import build_engine, logger_for
+from deploykit.runtimes.tuning import Tuning
+
+
+class TensorRtRuntime(Runtime):
+    name = "tensorrt"
+    graphs = {"cuda": ("gpu", "float")}  # noqa: RUF012
+    install = "pip install polygraphy tensorrt"
+    builds_slowly = True
+    module: ClassVar[str] = "tensorrt"
+    portable: ClassVar[bool] = False
+    """Whether an engine is built without a GPU and specialised when it is loaded. Such a build times no kernels."""
+
+    @classmethod
+    def require(cls, device: Device) -> None:
+        import_library(cls.module, cls.install)
+        import_library("polygraphy", cls.install)
+        require_cuda_13(device)
+
+    @classmethod
+    def engine_key(cls, bundle: Bundle, graph: GraphName, device: Device) -> EngineKey:
+        version = import_library(cls.module, cls.install).__version__
+        manifest = bundle.manifest
+        hardware = f"{'any RTX GPU' if cls.portable else require_gpu(device)}, {platform.system()} {platform.machine()}"
+        return EngineKey(manifest.sha256_of(graph), manifest.input.max_batch, cls.name, version, hardware)
+
+    @classmethod
+    def compile(
+        cls, bundle: Bundle, graph: GraphName, device: Device, rejected: SerializedEngine | None = None
+    ) -> SerializedEngine:
+        key = cls.engine_key(bundle, graph, device)
+
+        def build() -> SerializedEngine:
+            timings = None
+            if not cls.portable:
+                import_polygraphy(cls.module, cls.install)
+                select_gpu(device.index)
+                name = hashlib.sha256(f"{key.version} {key.hardware}".encode()).hexdigest()[:16]
+                timings = key.path.with_name(f"{cls.name}-{name}.timings")
+            trt = import_library(cls.module, cls.install)
+            return build_engine(trt, bundle.graph_file(graph), bundle.manifest.input, timings)
+
+        return cached_engine(key, build, rejected)
+
+    def __init__(self, bundle: Bundle, graph: GraphName, device: Device, tuning: Tuning | None = None) -> None:
+        super().__init__(bundle, graph, device, tuning)
+        trt = import_library(self.module, self.install)
+        self.version = trt.__version__
+        backend = import_polygraphy(self.module, self.install)  # before anything else of Polygraphy's is imported
+        select_gpu(device.index)
+        logger = logger_for(trt)
+        loader = trt.Runtime(logger)
+
+        def load(engine: SerializedEngine) -> Any:
+            logger.errors = []
+            return loader.deserialize_cuda_engine(engine.plan)
+
+        cached = self.compile(bundle, graph, device)
+        if (loaded := load(cached)) is None and (loaded := load(self.compile(bundle, graph, device, cached))) is None:
+            raise UnavailableError(f"its engine does not load on this GPU ({''.join(logger.errors[:1])})")
+        self._runner = Runner(backend, loaded, loader, device.index)
+
+    def _infer(self, batch: InputBatch) -> Logits:
+        return self._runner.infer(batch)
+
+
+class TensorRtRtxRuntime(TensorRtRuntime):
+    name = "tensorrt-rtx"
+    install = "pip install polygraphy tensorrt-rtx"
+    module = "tensorrt_rtx"
+    portable = True
+
+    @classmethod
+    def require(cls, device: Device) -> None:
+        super().require(device)
+        gpu = require_gpu(device)
+        if gpu.capability not in ((8, 0), (8, 6), (8, 9)) and gpu.capability < (12, 0):
+            raise UnavailableError(
+                f"its engines are for compute capability 8.0, 8.6, 8.9, or 12.0 and up, and this GPU is {gpu}; "
+                f"use --runtime tensorrt, after `{TensorRtRuntime.install}`"
+            )

@@ -1,0 +1,67 @@
+"""Torch-TensorRT, which compiles the exported program that `--target gpu` adds to a bundle."""
+
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from deploykit.bundle.manifest import GraphName
+from deploykit.bundle.reader import Bundle
+from deploykit.core.device_pixels import InputBatch
+from deploykit.core.outputs import Logits
+from deploykit.host.libraries import import_library
+from deploykit.host.locations import cache_dir
+from deploykit.host.machine import Device
+from deploykit.runtimes.torchscript import TorchScriptRuntime
+
+
+def load_program(bundle: Bundle, device: Device) -> Any:
+    import torch
+    from torch.export.passes import move_to_device_pass
+
+    return move_to_device_pass(torch.export.load(bundle.graph_file("program")), str(device))
+
+
+class TorchTensorRtRuntime(TorchScriptRuntime):
+    name = "torch-tensorrt"
+    graphs = {"cuda": ("program",)}  # noqa: RUF012
+    install = "pip install torch-tensorrt"
+    builds_slowly = True
+
+    @classmethod
+    def require(cls, device: Device) -> None:
+        super().require(device)
+        import_library("torch_tensorrt", cls.install)
+
+    def _load(self, bundle: Bundle, graph: GraphName) -> Callable[[Any], Any]:
+        import torch
+        import torch_tensorrt
+
+        self.version += f" with Torch-TensorRT {torch_tensorrt.__version__}"
+        self._one_call = threading.Lock()  # its engines have one execution context
+        spec = bundle.manifest.input
+        largest = (max(2, spec.max_batch), *spec.shape)
+        batches = torch_tensorrt.Input(
+            min_shape=(1, *spec.shape), opt_shape=largest, max_shape=largest, dtype=getattr(torch, spec.dtype)
+        )
+        cache = cache_dir() / "engines" / f"torch-tensorrt-{torch_tensorrt.__version__}"
+        cache.mkdir(parents=True, exist_ok=True)
+        with torch.cuda.device(self.device.index):
+            module: Callable[[Any], Any] = torch_tensorrt.dynamo.compile(
+                load_program(bundle, self.device),
+                arg_inputs=[batches],
+                device=str(self.device),
+                pass_through_build_failures=True,  # or a failed build runs in PyTorch without a word
+                min_block_size=1,
+                timing_cache_path=str(cache / "timings"),
+                engine_cache_dir=str(cache / "plans"),
+                cache_built_engines=True,
+                reuse_cached_engines=True,
+                immutable_weights=False,  # its cache holds refittable engines only
+            )
+        return module
+
+    def _infer(self, batch: InputBatch) -> Logits:
+        import torch
+
+        with self._one_call, torch.cuda.device(self.device.index):
+            return super()._infer(batch)

@@ -1,0 +1,53 @@
+"""The settings that `deploykit bench --tune` found best for a bundle on this machine. They live in the cache."""
+
+import hashlib
+import json
+import logging
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from deploykit.bundle.reader import Bundle
+from deploykit.host.atomic import write_atomically
+from deploykit.host.cpu import cores
+from deploykit.host.locations import cache_dir
+from deploykit.host.machine import Device, hardware
+
+log = logging.getLogger(__name__)
+
+_FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Tuning:
+    threads: int
+    streams: int
+    """How many calls run side by side, sharing the threads."""
+    batch_size: int
+
+
+def tuned(bundle: Bundle, device: Device) -> dict[str, Tuning]:
+    """By runtime, fastest first. Empty if it was never tuned here."""
+    path = _path(bundle, device)
+    if not path.exists():
+        return {}
+    try:
+        stored = {name: Tuning(**fields) for name, fields in json.loads(path.read_bytes()).items()}
+        if all(type(value) is int and value > 0 for each in stored.values() for value in asdict(each).values()):
+            return stored
+    except (OSError, ValueError, TypeError, AttributeError, RecursionError):
+        pass
+    log.warning("The tuning in %s is damaged and not used; run `deploykit bench --tune` again.", path)
+    return {}
+
+
+def store(bundle: Bundle, device: Device, best_first: dict[str, Tuning]) -> Path:
+    (path := _path(bundle, device)).parent.mkdir(parents=True, exist_ok=True)
+    write_atomically(path, json.dumps({name: asdict(each) for name, each in best_first.items()}).encode())
+    return path
+
+
+def _path(bundle: Bundle, device: Device) -> Path:
+    manifest = bundle.manifest
+    digests = [manifest.sha256_of(name) for name, graph in manifest.graphs.items() if graph.file.endswith(".onnx")]
+    key = repr([_FORMAT, digests, manifest.input.max_batch, hardware(device), cores()])
+    return cache_dir() / "tuning" / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.json"

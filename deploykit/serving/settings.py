@@ -1,0 +1,33 @@
+"""What `deploykit serve` can be told."""
+
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class ServerSettings:
+    name: str = "model"
+    """In the inference protocol."""
+    token: str | None = field(default=None, repr=False)
+    max_upload_bytes: int = 10**9
+    max_queue: int = 128
+    """Inputs that are uploading, waiting or running."""
+    max_videos: int = 8
+    """How many of those may be videos."""
+    max_wait_seconds: float = 0.002
+    """For a batch to fill."""
+    stall_seconds: float = 30
+    """An upload that sends nothing for so long gives up its place."""
+    least_bytes_a_second: float = 8000
+    """So does one that falls `stall_seconds` behind this rate."""
+    header_seconds: float = 20
+    """A connection is closed if a request's headers take longer to arrive."""
+    drain_seconds: int = 20
+    """How long the requests in flight may go on after a signal to stop."""
+
+
+class RefusedError(Exception):
+    """Becomes a response with this status, and the message as its `error`."""
+
+    def __init__(self, status: int, message: str) -> None:
+        super().__init__(message)
+        self.status = status

@@ -1,0 +1,161 @@
+"""The training loader on DALI. It takes the same sampler as the torch loader, so it shards and fills alike."""
+
+import io
+from collections.abc import Generator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from torch.utils.dlpack import from_dlpack
+
+from deploykit.config import augmentation as steps
+from deploykit.core.inputs import Pixels
+from deploykit.core.limits import Limits
+from deploykit.errors import InputError, UsageError, explaining
+from deploykit.host.cpu import cores
+from deploykit.host.machine import Device
+from deploykit.media.dali import DaliFrontEnd
+from deploykit.media.dali_pipeline import FILTERS
+from deploykit.media.dali_requests import DecodeRequest, request_for_photo
+from deploykit.media.image import read_photo
+from deploykit.media.source import blaming
+from deploykit.training.augment import COLOUR_AXES, COLOUR_SPREADS, mean_colour
+from deploykit.training.loaders import Loader, TrainingBatch
+from deploykit.training.samplers import Indices
+
+_LACKING = ("efficientnet_crop", "policy")
+_COLOUR_STEPS = ("color_jitter", "lighting", "auto_augment", "rand_augment")
+_POLICIES = {"imagenet": "image_net", "cifar10": "reduced_cifar10", "svhn": "svhn"}
+
+
+class DaliLoader(Loader):
+    def check(self) -> None:
+        frontend = self.reader.frontend
+        lacking = (*_LACKING, *(_COLOUR_STEPS if frontend.spec.channels == 1 else ()))
+        names = [step.name for step in self.steps if step.name in lacking]
+        if self._crops and frontend.preprocessing.interpolation not in FILTERS:
+            names.append(f"the {frontend.preprocessing.interpolation} filter")
+        if frontend.spec.frames:
+            names.append("clips")
+        if names:
+            raise UsageError(f"The DALI loader lacks {' and '.join(names)} for this model; use train.loader: torch.")
+        with explaining("The DALI loader cannot run"):
+            DaliFrontEnd.require(Device.parse(str(self.device)))
+
+    @property
+    def _crops(self) -> bool:
+        return bool(self.steps) and self.steps[0].resizes
+
+    def epoch(self, number: int, start: int = 0) -> Generator[TrainingBatch, None, None]:
+        pipeline = self._pipeline(seed=self.step_seed(number, 0))
+        for step, indices in enumerate(self.sampler.batches(number)):
+            encoded, labels = self._encoded(indices, self.step_seed(number, step))
+            with explaining(f"DALI failed on step {step} of epoch {number}; the torch loader names a bad file"):
+                (output,) = pipeline.run(encoded=[np.frombuffer(data, np.uint8) for data in encoded])
+            if step >= start:  # the steps before only bring its random operators to where they were
+                images = from_dlpack(output.as_tensor()).permute(0, 3, 1, 2).to(self.dtype, copy=True)
+                yield TrainingBatch(images, labels.to(self.device))
+
+    def _encoded(self, indices: Indices, seed: int) -> tuple[list[bytes], torch.Tensor]:
+        """DALI decodes the photos that it will crop. The rest is decoded here, and passed on uncompressed."""
+        if self._crops:
+            sources, labels = zip(*map(self.entry, indices.tolist()), strict=True)
+            jobs = [job for source in sources if (job := _as_job(source, self.reader.frontend.limits))]
+            if len(jobs) == len(sources):
+                return [job.data for job in jobs], torch.tensor(labels)
+        images, kept_labels = self.samples(indices, seed)
+        return [_as_bitmap(image) for image in images], kept_labels
+
+    def _pipeline(self, seed: int) -> Any:
+        from nvidia.dali import fn, pipeline_def, types
+
+        frontend, on_gpu = self.reader.frontend, self.device.type == "cuda"
+        preprocessing = frontend.preprocessing
+
+        def graph() -> Any:
+            encoded = fn.external_source(name="encoded", dtype=types.UINT8, ndim=1)
+            colours = types.RGB if frontend.spec.channels == 3 else types.GRAY
+            images = fn.decoders.image(encoded, device="mixed" if on_gpu else "cpu", output_type=colours)
+            for step in self.steps:
+                images = self._apply(step.arguments, images)
+            if preprocessing.channel_order == "bgr" and frontend.spec.channels == 3:
+                images = fn.color_space_conversion(images, image_type=types.RGB, output_type=types.BGR)
+            return fn.crop_mirror_normalize(
+                images,
+                mean=[255 * value for value in preprocessing.mean],
+                std=[255 * value for value in preprocessing.std],
+                output_layout="HWC",
+                dtype=types.FLOAT16 if self.dtype == torch.float16 else types.FLOAT,
+            )
+
+        return pipeline_def(graph, enable_conditionals=True)(
+            batch_size=self.sampler.settings.batch_size,
+            num_threads=cores(),
+            device_id=self.device.index if on_gpu else None,
+            seed=seed,
+            prefetch_queue_depth=1,
+        )
+
+    def _apply(self, step: object, images: Any) -> Any:
+        from nvidia.dali import fn, types
+        from nvidia.dali.auto_aug import auto_augment, rand_augment
+
+        spec, preprocessing = self.reader.frontend.spec, self.reader.frontend.preprocessing
+        size, fill = (spec.height, spec.width), mean_colour(preprocessing)
+
+        grey = round(sum(fill) / len(fill))  # its automatic policies take one value
+
+        def uniform(low: float, high: float, **options: Any) -> Any:
+            return fn.random.uniform(range=(low, high), **options) if high > low else low
+
+        if isinstance(step, steps.ResizedCrop):
+            return fn.random_resized_crop(
+                images,
+                size=size,
+                random_area=step.scale,
+                random_aspect_ratio=step.ratio,
+                interp_type=getattr(types, FILTERS[preprocessing.interpolation]),
+                antialias=preprocessing.antialias,
+            )
+        if isinstance(step, steps.PadCrop):
+            start = fn.random.uniform(values=list(range(-step.padding, step.padding + 1)), shape=2, dtype=types.INT32)
+            return fn.slice(images, start=start, shape=size, axis_names="HW", out_of_bounds_policy="pad")
+        if isinstance(step, steps.Flip):
+            coin = fn.random.coin_flip(probability=step.p)
+            across, down = (0 if step.axes == other else coin for other in ("vertical", "horizontal"))
+            return fn.flip(images, horizontal=across, vertical=down)
+        if isinstance(step, steps.ColorJitter):
+            names = ("brightness", "contrast", "saturation")
+            factors = {name: uniform(1 - getattr(step, name), 1 + getattr(step, name)) for name in names}
+            return fn.color_twist(images, **factors, hue=uniform(-360 * step.hue, 360 * step.hue))
+        if isinstance(step, steps.Lighting):
+            axes = (255 * np.array(COLOUR_AXES) * COLOUR_SPREADS).T.astype(np.float32)
+            shift = sum(fn.random.normal(stddev=step.std) * types.Constant(axis) for axis in axes)
+            return fn.reshape(fn.cast(images + shift, dtype=types.UINT8), src_dims=[0, 1, 2], layout="HWC")
+        if isinstance(step, steps.Cutout):
+            centre = {"anchor": uniform(0, 1, shape=2), "normalized_anchor": True, "centered_anchor": True}
+            return fn.erase(images, **centre, shape=(step.size,) * 2, axis_names="HW", fill_value=fill)
+        if isinstance(step, steps.AutoAugment):
+            return auto_augment.auto_augment(images, _POLICIES[step.policy], shape=size, fill_value=grey)
+        assert isinstance(step, steps.RandAugment)
+        return rand_augment.rand_augment(images, step.operations, step.magnitude, shape=size, fill_value=grey)
+
+
+def _as_job(source: Path | Pixels, limits: Limits) -> DecodeRequest | None:
+    if not isinstance(source, Path):
+        return None
+    try:
+        with blaming(source), source.open("rb") as file:
+            data = read_photo(file, limits)
+            job = None if data is None else request_for_photo(data, limits)
+    except InputError:
+        return None
+    return job if isinstance(job, DecodeRequest) else None
+
+
+def _as_bitmap(image: Pixels) -> bytes:
+    buffer = io.BytesIO()
+    Image.fromarray(image[..., 0] if image.shape[2] == 1 else image).save(buffer, "PPM")
+    return buffer.getvalue()

@@ -1,0 +1,99 @@
+"""Turns a sampler's indices into batches. Randomness comes from the seed, epoch, step and rank, and nothing else."""
+
+import os
+import signal
+from abc import ABC, abstractmethod
+from collections.abc import Generator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader
+
+from deploykit.config.augmentation import Step
+from deploykit.core.inputs import Pixels
+from deploykit.datasets.dataset import Dataset
+from deploykit.errors import DeploykitError
+from deploykit.preparing.reader import Reader
+from deploykit.preparing.seeding import seed_of, seeded
+from deploykit.training.augment import build_transform
+from deploykit.training.samplers import Indices, Sampler
+
+
+class TrainingBatch(NamedTuple):
+    images: Tensor
+    """Normalised NCHW or NCTHW, channels last in memory."""
+    labels: Tensor
+    """-1 where there is none."""
+
+
+@dataclass
+class Loader(ABC):
+    datasets: Sequence[Dataset]
+    sampler: Sampler
+    steps: Sequence[Step]
+    reader: Reader
+    device: torch.device
+    dtype: torch.dtype = torch.float32
+
+    @abstractmethod
+    def epoch(self, number: int, start: int = 0) -> Generator[TrainingBatch, None, None]:
+        """The batches of an epoch from its step `start` on, exactly as an unbroken pass would give them."""
+
+    def samples(self, indices: Indices, step_seed: int) -> tuple[list[Pixels], Tensor]:
+        """Decoded and not yet augmented, with labels."""
+        images, labels = [], []
+        whole = bool(self.steps) and self.steps[0].resizes
+        for index in indices.tolist():
+            source, label = self.entry(index)
+            if (image := self.reader.draw(source, step_seed + index, whole)) is not None:
+                images.append(image)
+                labels.append(label)
+        if not images:
+            raise DeploykitError(f"No input of a whole batch from {self.datasets[0].path} can be read.")
+        return images, torch.tensor(labels)
+
+    def entry(self, index: int) -> tuple[Path | Pixels, int]:
+        for data in self.datasets:
+            if index < len(data):
+                return data[index], -1 if data.all_labels is None else data.all_labels[data.rows[index]]
+            index -= len(data)
+        raise IndexError(index)
+
+    def step_seed(self, epoch: int, step: int) -> int:
+        return seed_of(self.sampler.seed, self.sampler.rank, epoch, step)
+
+
+class TorchLoader(Loader):
+    def epoch(self, number: int, start: int = 0) -> Generator[TrainingBatch, None, None]:
+        work = [(self.step_seed(number, step), rows) for step, rows in enumerate(self.sampler.batches(number))][start:]
+        loader: DataLoader[TrainingBatch] = DataLoader(
+            self,  # type: ignore[arg-type]
+            batch_size=None,
+            sampler=work,
+            num_workers=self.sampler.settings.workers,
+            pin_memory=self.device.type == "cuda",
+            worker_init_fn=_leave_signals_to_the_trainer,
+            generator=torch.Generator(),  # or it draws from the global one
+        )
+        for images, labels in loader:  # closing this generator drops the iterator, which stops its workers
+            yield TrainingBatch(images.to(self.device, self.dtype, non_blocking=True), labels.to(self.device))
+
+    def __getitem__(self, work: tuple[int, Indices]) -> TrainingBatch:
+        seed, indices = work
+        frontend = self.reader.frontend
+        images, labels = self.samples(indices, seed)
+        transform = build_transform(self.steps, frontend.spec, frontend.preprocessing)
+        with seeded(seed):
+            augmented = torch.stack([transform(torch.tensor(image.copy()).movedim(-1, -3)) for image in images])
+        normalised = torch.from_numpy(frontend.preprocessing.normalise(augmented.movedim(-3, -1).numpy()))
+        return TrainingBatch(normalised.movedim(1, -1).contiguous().movedim(-1, 1), labels)
+
+
+def _leave_signals_to_the_trainer(_: int) -> None:
+    """Ctrl-C reaches a whole process group. A worker that died of it would fail the step before it is saved."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    if hasattr(os, "setpgrp"):
+        os.setpgrp()
