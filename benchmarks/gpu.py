@@ -15,6 +15,7 @@ from throughput import predict, race
 
 from deploykit import DeploykitError, Predictor
 from deploykit.host import machine
+from deploykit.host.cpu import cores
 
 RUNS = (
     ("tensorrt", "ptq"),
@@ -38,7 +39,7 @@ def plain_tensorrt(name: str) -> Top5:
 
     def run(paths):
         answers = []
-        for batch in torch.utils.data.DataLoader(timm_script.Files(paths, model), rows, num_workers=machine.cores()):
+        for batch in torch.utils.data.DataLoader(timm_script.Files(paths, model), rows, num_workers=cores()):
             logits = runner.infer({"x": np.resize(batch.half().numpy(), example.shape)})["y"][: len(batch)]
             answers += np.argsort(-logits)[:, :5].tolist()
         return answers

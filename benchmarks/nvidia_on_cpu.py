@@ -13,7 +13,7 @@ import timm_script
 from common import MODELS, bundle, hardware, listed
 from PIL import Image
 
-from deploykit import Predictor
+from deploykit import Limits, Predictor
 from deploykit.bundle.reader import Bundle
 from deploykit.host.machine import CPU
 from deploykit.media.registry import open_frontend
@@ -23,11 +23,14 @@ from deploykit.runtimes.onnxruntime import OnnxRuntime
 def measure(model: str) -> None:
     files, labels = listed("check.txt")
     opened = Bundle.open(bundle(model, "ptq"))
+    manifest = opened.manifest
     config = timm.data.resolve_model_data_config(timm_script.load(model))
     transform = timm.data.create_transform(**config, normalize=False)
     pixels = {"timm": np.stack([transform(Image.open(file).convert("RGB")).permute(1, 2, 0) for file in files])}
     for name in ("cpu", "dali"):
-        loaded = open_frontend(opened.manifest, name, CPU).load(files)
+        loaded = open_frontend(name, manifest.input, manifest.preprocessing, manifest.sampling, CPU, Limits()).load(
+            files
+        )
         rows = {owner: row for block in loaded.blocks for owner, row in zip(block.owners, block.pixels, strict=True)}
         pixels[name] = np.stack([rows[position] for position in range(len(files))])
 
@@ -39,8 +42,8 @@ def measure(model: str) -> None:
         same = np.mean(classes[name] == classes["timm"])
         print(f"  {name} front end: mean pixel difference {difference:.2f} of 255, same top-1 class on {same:.1%}")
 
-    engine = OnnxRuntime(opened, "gpu", CPU)
-    answers = np.concatenate([engine.run(batch) for batch in np.array_split(pixels["cpu"], len(files) // 4)])
+    engine = OnnxRuntime(opened.graph("gpu"), CPU)
+    answers = np.concatenate([engine.run(batch)["logits"] for batch in np.array_split(pixels["cpu"], len(files) // 4)])
     ours, reference = np.mean(answers.argmax(1) == labels), np.mean(classes["cpu"] == labels)
     print(f"  GPU int8 graph: top-1 {ours:.1%}, float {reference:.1%}, kept {ours / reference:.1%}", flush=True)
 

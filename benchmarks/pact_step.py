@@ -10,16 +10,17 @@ import timm
 import torch
 from common import hardware
 
-from deploykit.config.schema import Recipe
 from deploykit.core.inputs import InputSpec
 from deploykit.core.preprocessing import Preprocessing
 from deploykit.graphs.capture import capture
 from deploykit.graphs.network import Network
 from deploykit.host.memory import keep_freed_memory
 from deploykit.models.cifar import CifarResNet
+from deploykit.objectives.classification import ClassificationObjective
 from deploykit.quant.calibration import calibrate, fit_weight_thresholds
 from deploykit.quant.layer import Norm
 from deploykit.quant.simulation import Simulation
+from deploykit.quant.widths import WidthRules, Widths
 
 TURNS = 7
 
@@ -28,10 +29,11 @@ def measure(name: str, model: torch.nn.Module, side: int, rows: int, bits: int) 
     spec = InputSpec(height=side, width=side)
     steps = Preprocessing(resize=(side, side), interpolation="bilinear", mean=(0.5,) * 3, std=(0.25,) * 3)
     pixels = torch.randint(256, (rows, *spec.shape), dtype=torch.uint8)
-    simulation = Simulation(capture(Network(model, spec, steps).eval(), spec), Recipe(bits=bits))
+    objective = ClassificationObjective()
+    program = capture(Network(model, objective, spec, steps).eval(), spec)
+    simulation = Simulation(program, objective, WidthRules(Widths(bits, bits)))
     calibrate(simulation, [pixels[:4]], "cpu")
     fit_weight_thresholds(simulation, "cpu")
-    simulation.use("cpu")
     for module in simulation.modules():
         if isinstance(module, Norm):
             module.live = True
@@ -46,7 +48,8 @@ def measure(name: str, model: torch.nn.Module, side: int, rows: int, bits: int) 
     for _ in range(TURNS + 1):
         for kind, (network, batch) in runs.items():
             start = time.perf_counter()
-            network.train()(batch).logsumexp(1).mean().backward()
+            with simulation.simulating("cpu"):
+                network.train()(batch).logsumexp(1).mean().backward()
             optimizers[kind].step()
             optimizers[kind].zero_grad()
             seconds[kind].append(time.perf_counter() - start)

@@ -6,6 +6,7 @@ import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass, replace
+from functools import partial
 from numbers import Integral, Real
 from typing import Any, Self
 
@@ -14,15 +15,17 @@ from numpy.typing import NDArray
 
 from deploykit.bundle.reader import Bundle
 from deploykit.core.limits import Limits
-from deploykit.core.outputs import Logits
+from deploykit.core.outputs import LOGITS, Outputs
 from deploykit.errors import InputError, UsageError
 from deploykit.host.forks import keep_for_ever
-from deploykit.inference.cascade import Pipeline
+from deploykit.inference.cascade import Cascade, answers_or_none
 from deploykit.inference.streaming import is_at_rest
 from deploykit.inference.workers import CLOSED, Workers
 from deploykit.media.cpu import CpuFrontEnd
 from deploykit.media.source import Source, name_of
 from deploykit.results import Result
+
+_ONE_INPUT = "predict_many takes several inputs; for one, call predict or put it in a list."
 
 
 @dataclass(frozen=True)
@@ -41,6 +44,30 @@ class Predictor:
     """Classifies photos and videos with a bundle.
 
     It is safe to share between threads. In another process, after pickling or `fork`, it opens its bundle anew.
+
+    Args:
+        bundle: the folder that `export` wrote.
+        runtime: the library that runs the network, such as `openvino` or `tensorrt`. `auto` takes the fastest that
+            works on this machine.
+        frontend: what decodes and resizes: `cpu`, `dali` or `auto`.
+        device: `cpu`, `cuda`, `cuda:N` or `auto`.
+        precision: `int8`, `float16`, `float32`, or `auto` for the fastest that the bundle holds.
+        limits: the largest inputs that are decoded.
+
+    Attributes:
+        model: the name of the network.
+        labels: the name of each class.
+        runtime, frontend, device, precision: what was chosen.
+        clip_frames: for a model that takes clips, their length; otherwise None.
+
+    Raises:
+        BundleError: the bundle is missing, damaged or of a newer format.
+        UnavailableError: the runtime, front end or device cannot be used here.
+        GateError: the runtime gives wrong answers for this bundle on this machine.
+
+    Example:
+        >>> with Predictor("bundle") as predictor:
+        ...     best = predictor.predict("photo.jpg").predictions[0]
     """
 
     def __init__(
@@ -63,23 +90,23 @@ class Predictor:
 
     def _open(self) -> Workers:
         given = self._arguments
-        pipeline = Pipeline.open(
-            given.bundle, given.runtime, given.frontend, given.device, given.precision, given.limits
-        )
-        self.model: str = pipeline.manifest.model.name
-        self.labels: tuple[str, ...] = pipeline.manifest.classes.labels
-        self.runtime: str = pipeline.engine.name
-        self.device: str = str(pipeline.engine.device)
-        self.precision: str = pipeline.engine.precision
-        self.frontend: str = pipeline.frontend.name
-        self.clip_frames: int | None = pipeline.manifest.input.frames
-        self._workers: Workers | None = (workers := Workers(pipeline))
+        cascade = Cascade.open(given.bundle, given.runtime, given.frontend, given.device, given.precision, given.limits)
+        self.model: str = cascade.manifest.model.name
+        self.labels: tuple[str, ...] = cascade.manifest.classes.labels
+        self.runtime: str = cascade.engine.name
+        self.device: str = str(cascade.engine.device)
+        self.precision: str = cascade.engine.precision
+        self.frontend: str = cascade.frontend.name
+        self.clip_frames: int | None = cascade.manifest.input.frames
+        workers = Workers(cascade)
+        self._workers: Workers | None = workers
         _OPEN_PREDICTORS.add(self)
         return workers
 
     def predict(self, input: Source, topk: int = 5) -> Result:
         """Classifies a path, encoded bytes, a PIL image or a uint8 RGB array. Raises InputError for a bad one."""
-        (outcome,) = self._opened().classify([input], _checked(topk))
+        workers = self._opened()
+        (outcome,) = workers.run([input], partial(workers.cascade.result, topk=_checked(topk)))
         if isinstance(outcome, InputError):
             raise outcome
         return outcome
@@ -90,13 +117,14 @@ class Predictor:
         Anything but a list or a tuple is drawn from on another thread, and each input is copied as it is drawn. So
         a generator may refill one array, be slow, or wait for an answer before it yields again.
         """
+        if _is_one_input(inputs):
+            raise UsageError(_ONE_INPUT)
         try:
-            if isinstance(inputs, str | bytes | os.PathLike):
-                raise TypeError
             drawn = inputs if is_at_rest(inputs) else iter(inputs)
         except TypeError:
-            raise UsageError("predict_many takes several inputs; for one, call predict or put it in a list.") from None
-        return self._opened().stream(drawn, _checked(topk))
+            raise UsageError(_ONE_INPUT) from None
+        workers = self._opened()
+        return workers.stream(drawn, partial(workers.cascade.result, topk=_checked(topk)))
 
     def predict_timeline(self, input: Source, window: float, topk: int = 5) -> Iterator[Result]:
         """Streams a result for each `window` seconds of a video. Raises InputError where it turns out bad."""
@@ -104,9 +132,13 @@ class Predictor:
             raise UsageError(f"The window must be a number of seconds above 0, not {window!r}.")
         return self._timeline(input, float(window), _checked(topk))
 
-    def logits(self, batch: NDArray[Any]) -> Logits:
-        """The network's raw outputs for uint8 images (NHWC) or clips (NTHWC) that are already at its input size."""
-        return self._opened().pipeline.engine.run(np.asarray(batch))
+    def outputs(self, batch: NDArray[Any]) -> Outputs:
+        """The network's raw outputs by name, for uint8 images (NHWC) or clips (NTHWC) that are at its input size."""
+        return self._opened().cascade.engine.run(np.asarray(batch))
+
+    def logits(self, batch: NDArray[Any]) -> NDArray[np.float32]:
+        """A classifier's one output, of shape (N, classes), for a batch that `outputs` takes."""
+        return self.outputs(batch)[LOGITS]
 
     def close(self) -> None:
         """Finishes the work in flight, then frees the threads and the engine."""
@@ -132,15 +164,26 @@ class Predictor:
         return self._workers or self._open()
 
     def _timeline(self, source: Source, seconds: float, topk: int) -> Iterator[Result]:
-        pipeline = self._opened().pipeline
-        reader = CpuFrontEnd.like(pipeline.frontend)  # DALI would take the whole file again for each window
+        cascade = self._opened().cascade
+        variant = cascade.variants[-1]
+        reader = CpuFrontEnd.like(variant.frontend)  # DALI would take the whole file again for each window
         with closing(reader.windows(source, seconds)) as windows:
             for span, rows, frames in windows:
-                outcome = pipeline.averaged(source, pipeline.engine.run(np.stack(rows)), frames)
+                answers = answers_or_none(cascade.task, variant.engine.run(np.stack(rows)))
+                outcome = variant.merged(cascade.task, source, answers, frames)
                 if isinstance(outcome, InputError):
                     raise outcome
-                result = pipeline.result(name_of(source), outcome, topk)
-                yield replace(result, start=span.start, end=span.end) if span else result
+                result = cascade.result(name_of(source), outcome, topk)
+                if span:
+                    result = replace(result, start=span.start, end=span.end)
+                yield result
+
+
+def _is_one_input(inputs: object) -> bool:
+    """Whether it can be iterated, but is meant as a whole: a path, a file's bytes, or one image of shape HxWxC."""
+    if isinstance(inputs, np.ndarray):
+        return inputs.ndim == 3 and inputs.shape[-1] in (1, 3, 4)
+    return isinstance(inputs, str | bytes | bytearray | os.PathLike)
 
 
 def _checked(topk: int) -> int:

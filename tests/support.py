@@ -23,8 +23,11 @@ from deploykit.core.preprocessing import Preprocessing
 from deploykit.datasets.generated import dead_leaves
 from deploykit.graphs.capture import capture
 from deploykit.graphs.network import Network
+from deploykit.objectives.classification import ClassificationObjective
+from deploykit.preparing.plan import width_rules
 from deploykit.quant.calibration import calibrate, fit_weight_thresholds
 from deploykit.quant.simulation import Simulation
+from deploykit.runtimes.parity import relative_error
 
 SPEC = InputSpec(height=32, width=32)
 PREPROCESSING = Preprocessing(resize=(36, 36), interpolation="bicubic", mean=(0.5, 0.4, 0.3), std=(0.2, 0.25, 0.3))
@@ -106,8 +109,17 @@ def tiny_model(seed=0, classes=10):
     return model
 
 
+def network_of(model, spec=SPEC, preprocessing=PREPROCESSING):
+    return Network(model, ClassificationObjective(), spec, preprocessing).eval()
+
+
+def logit_error(actual, expected):
+    return relative_error({"logits": actual}, {"logits": expected})
+
+
 def simulate(model, spec=SPEC, preprocessing=PREPROCESSING, **fields):
-    return Simulation(capture(Network(model, spec, preprocessing).eval(), spec), Recipe(**fields))
+    program = capture(network_of(model, spec, preprocessing), spec)
+    return Simulation(program, ClassificationObjective(), width_rules(Recipe(**fields)))
 
 
 def calibrated(model, spec=SPEC, preprocessing=PREPROCESSING, **fields):

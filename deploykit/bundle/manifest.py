@@ -1,29 +1,32 @@
-"""The schema of `manifest.json`. Stored data: a change here needs a new format version and a migration."""
+"""The schema of `manifest.json`. A change to a released format needs a new version, and a step in `migration.py`."""
 
-from typing import Annotated, Final, Literal
+from datetime import datetime
+from typing import Final, Literal, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
+from deploykit.bundle.graphs import FULL, FileName, Graph, GraphKind
 from deploykit.bundle.measurements import Accuracy, Check, GateLimits, GateOutcome, Speed, Verdict
 from deploykit.bundle.origin import Origin
 from deploykit.core.classes import Classes
 from deploykit.core.inputs import InputSpec
-from deploykit.core.outputs import Score
-from deploykit.core.precision import Precision, Quant, Target
+from deploykit.core.outputs import OutputSpec, Score
+from deploykit.core.precision import Quant, Target
 from deploykit.core.preprocessing import Preprocessing
 from deploykit.core.sampling import Sampling
 from deploykit.core.schema import Spec
+from deploykit.tasks.base import Task, TaskName
+from deploykit.tasks.registry import make_task
 
 FORMAT: Final = "deploykit-bundle"
 FORMAT_VERSION = 2
-"""Format 2 only adds fields, and their defaults are what format 1 meant."""
 MANIFEST_FILE = "manifest.json"
-PROBES_FILE = "probes.npz"
 TABLE_FILE = "calibration.json"
 REPORT_FILE = "report.html"
 
-GraphName = Literal["float", "cpu", "gpu", "torchscript", "program"]
-FileName = Annotated[str, Field(pattern=r"^\w[\w.-]*$")]
+Learned = Literal["nothing", "thresholds", "thresholds and weights"]
+
+_OUTCOMES: dict[Verdict, GateOutcome] = {"pass": "passed", "warn": "undecided", "fail": "failed"}
 
 
 class FileRecord(Spec):
@@ -31,9 +34,15 @@ class FileRecord(Spec):
     size: int
 
 
-class Graph(Spec):
-    file: FileName
-    precision: Precision
+class Variant(Spec):
+    """One network of the cascade. Each is tried in turn, until one is sure enough of its answer."""
+
+    name: FileName = FULL
+    input: InputSpec | None = None
+    preprocessing: Preprocessing | None = None
+    """This and `input` are None where they are the reference's."""
+    least_confidence: float | None = None
+    """Below this, it hands an input to the next variant. None for the last one, which always answers."""
 
 
 class Quantization(Spec):
@@ -41,7 +50,7 @@ class Quantization(Spec):
     target: Target
     data: Literal["generated", "files", "table"] | None = None
     """What the thresholds came from."""
-    learned: Literal["nothing", "thresholds", "thresholds and weights"] = "nothing"
+    learned: Learned = "nothing"
     """What PACT changed in the bundle; nothing if the calibrated start did better."""
     bits: dict[str, tuple[int, int]] = Field(default_factory=dict)
     """The width of the weights and of the input, for each layer where one is below 8."""
@@ -52,28 +61,71 @@ class Quantization(Spec):
 class Manifest(Spec):
     format: Literal["deploykit-bundle"] = FORMAT
     format_version: int = FORMAT_VERSION
+    """The version that the bundle was written in. In memory, every manifest has the newest shape."""
     deploykit_version: str
+    created: datetime | None
+    """When the export began, in UTC. Format 1 did not record it."""
     model: Origin
+
+    task: TaskName
+    score: Score
+    outputs: tuple[OutputSpec, ...] = Field(min_length=1)
+
+    reference: str
+    """The name of the graph that is the user's float model, untouched. Everything else is judged against it."""
     input: InputSpec
     preprocessing: Preprocessing
+    """This and `input` are the reference's."""
     sampling: Sampling
-    score: Score
+
+    variants: tuple[Variant, ...] = Field((Variant(),), min_length=1)
     quantization: Quantization
-    graphs: dict[GraphName, Graph]
+    graphs: dict[str, Graph]
     files: dict[FileName, FileRecord]
+
     gate: GateLimits = GateLimits()
     checks: tuple[Check, ...] = ()
     accuracy: Accuracy | None = None
     speed: Speed | None = None
     classes: Classes
+    """Last, because it is by far the longest."""
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.reference not in self.graphs:
+            raise ValueError(f"its reference, {self.reference!r}, is not one of its graphs")
+        for variant in self.variants:
+            if all(graph.variant != variant.name for graph in self.graphs.values()):
+                raise ValueError(f"the variant {variant.name!r} has no graph")
+            if (variant.least_confidence is None) != (variant is self.variants[-1]):
+                raise ValueError("every variant needs a least_confidence, except the last")
+        return self
+
+    def make_task(self) -> Task:
+        return make_task(self.task, self.classes, self.score)
+
+    @property
+    def last_variant(self) -> str:
+        """The name of the variant that answers when no other is sure."""
+        return self.variants[-1].name
+
+    def input_of(self, variant: str) -> tuple[InputSpec, Preprocessing]:
+        """What a variant's graphs take, and how a photo becomes that."""
+        for each in self.variants:
+            if each.name == variant:
+                return each.input or self.input, each.preprocessing or self.preprocessing
+        return self.input, self.preprocessing
+
+    def find_graph(self, kind: GraphKind, variant: str) -> str | None:
+        """The name of the variant's graph of this kind, if the bundle holds one."""
+        for name, graph in self.graphs.items():
+            if graph.kind == kind and graph.variant == variant:
+                return name
+        return None
 
     def outcome_of(self, accuracy: Accuracy | None) -> GateOutcome:
         """The verdict on this bundle's accuracy, in a word."""
         # deploykit 0.1 could measure a quantized bundle with its float graph, which shows nothing.
         if accuracy is None or (accuracy.precision == "float32" and self.quantization.method != "none"):
             return "not measured"
-        outcomes: dict[Verdict, GateOutcome] = {"pass": "passed", "warn": "undecided", "fail": "failed"}
-        return outcomes[accuracy.verdict]
-
-    def sha256_of(self, graph: GraphName) -> str:
-        return self.files[self.graphs[graph].file].sha256
+        return _OUTCOMES[accuracy.verdict]

@@ -2,6 +2,8 @@
 
 from typing import Literal
 
+from pydantic import Field
+
 from deploykit.core.precision import Precision
 from deploykit.core.schema import Spec
 
@@ -26,7 +28,7 @@ class Check(Spec):
 
 
 class Estimate(Spec):
-    """A share, with its 95% interval, against the least that is wanted."""
+    """A fraction, with its 95% interval, against the least that is wanted."""
 
     measure: Literal["top-1 kept", "agreement"]
     value: float
@@ -50,7 +52,7 @@ class Estimate(Spec):
 
 
 class Accuracy(Spec):
-    """The compiled engine against the float graph, from file bytes. Top-1 and top-5 need labels."""
+    """The compiled engine against the reference, from file bytes."""
 
     count: int
     runtime: str
@@ -58,10 +60,14 @@ class Accuracy(Spec):
     top1_agreement: float
     gate: Estimate
     failed: int = 0
+    metrics: dict[str, float] = Field(default_factory=dict)
+    float_metrics: dict[str, float] = Field(default_factory=dict)
+    """The task's metrics of the engine and of the reference. Both are empty without labels."""
     top1: float | None = None
     top5: float | None = None
     float_top1: float | None = None
     float_top5: float | None = None
+    """These four repeat a classifier's metrics, under the keys that they have in format 1."""
     simulated_top1: float | None = None
     overlap: int = 0
     """How many of the inputs were also there to be fitted on."""
@@ -74,7 +80,9 @@ class Accuracy(Spec):
     def verdict(self) -> Verdict:
         """The gate's, where the gate means something. Float has no loss to measure, and chance has none to show."""
         verdict = "pass" if self.precision == "float32" else self.gate.verdict
-        return "warn" if verdict == "pass" and self.float_near_chance else verdict
+        if verdict == "pass" and self.float_near_chance:
+            return "warn"
+        return verdict
 
     @property
     def doubt(self) -> str:
@@ -87,15 +95,22 @@ class Accuracy(Spec):
         return f"{too_few}, so near to what is wanted; measure with a far larger --val"
 
     def __str__(self) -> str:
-        parts = [] if self.top1 is None else [f"top-1 {self.top1:.2%}, top-5 {self.top5:.2%}"]
+        parts = []
+        if self.top1 is not None:
+            parts.append(f"top-1 {self.top1:.2%}, top-5 {self.top5:.2%}")
         if self.precision != "float32":
-            parts += [] if self.top1 is None else [f"float has {self.float_top1:.2%} and {self.float_top5:.2%}"]
-            parts += [] if self.simulated_top1 is None else [f"the simulation has {self.simulated_top1:.2%}"]
+            if self.top1 is not None:
+                parts.append(f"float has {self.float_top1:.2%} and {self.float_top5:.2%}")
+            if self.simulated_top1 is not None:
+                parts.append(f"the simulation has {self.simulated_top1:.2%}")
             parts.append(f"the engine {self.gate}")
-        graph = f"{self.graph} graph in " if self.graph else ""
-        unread = f", {self.failed} of them unreadable" if self.failed else ""
-        engine = f"{graph}{self.precision} on {self.runtime}"
-        return f"{'; '.join(parts) or 'no labels'} ({self.count} inputs{unread}, {engine})"
+        inputs = f"{self.count} inputs"
+        if self.failed:
+            inputs += f", {self.failed} of them unreadable"
+        engine = f"{self.precision} on {self.runtime}"
+        if self.graph:
+            engine = f"{self.graph} graph in {engine}"
+        return f"{'; '.join(parts) or 'no labels'} ({inputs}, {engine})"
 
 
 class Speed(Spec):

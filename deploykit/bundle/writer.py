@@ -13,16 +13,15 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from deploykit.bundle.manifest import MANIFEST_FILE, Manifest
-from deploykit.bundle.reader import Bundle, read_raw_manifest
+from deploykit.bundle.reader import read_raw_manifest
 from deploykit.errors import BundleError, UsageError, writing
 
 _AT_FDCWD = -100
 _RENAME_EXCHANGE = 2
 
 
-def write_manifest(folder: Path, manifest: Manifest) -> Bundle:
+def write_manifest(folder: Path, manifest: Manifest) -> None:
     (folder / MANIFEST_FILE).write_text(manifest.model_dump_json(indent=1) + "\n", encoding="utf-8")
-    return Bundle(folder, manifest)
 
 
 @dataclass(frozen=True)

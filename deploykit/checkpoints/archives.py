@@ -18,7 +18,7 @@ from typing import IO, Any
 
 from filelock import FileLock
 
-from deploykit.bundle.reader import sha256_of
+from deploykit.bundle.graphs import sha256_of
 from deploykit.errors import ModelError, UsageError, did_you_mean, first_line, some, writing
 from deploykit.host.locations import cache_dir
 

@@ -14,7 +14,7 @@ from deploykit.checkpoints.applying import apply_state
 from deploykit.checkpoints.conversion import State, has_shape_of, in_current_layout, joined, split_keys
 from deploykit.checkpoints.matching import Choice, Rule, choose_weights, renamed, unwrapped
 from deploykit.checkpoints.reading import Checkpoint
-from deploykit.config.schema import Recipe
+from deploykit.config.sections import WeightSettings
 from deploykit.errors import ModelError, UsageError, some
 
 log = logging.getLogger(__name__)
@@ -38,10 +38,10 @@ def tensors_of(module: nn.Module) -> dict[str, Tensor]:
 
 
 def load_checkpoints(
-    module: nn.Module, checkpoints: Iterable[Checkpoint], recipe: Recipe, aliases: Mapping[str, str]
+    module: nn.Module, checkpoints: Iterable[Checkpoint], settings: WeightSettings, aliases: Mapping[str, str]
 ) -> LoadReport:
     """Later checkpoints overwrite earlier ones. `aliases` are other names for the model's keys."""
-    loader = _Loader(module, recipe, aliases)
+    loader = _Loader(module, settings, aliases)
     for checkpoint in checkpoints:
         loader.load(checkpoint)
     return loader.finish()
@@ -57,15 +57,15 @@ def _compiled(pattern: str, flag: str, replacement: str = "") -> re.Pattern[str]
 
 
 class _Loader:
-    def __init__(self, module: nn.Module, recipe: Recipe, aliases: Mapping[str, str]) -> None:
+    def __init__(self, module: nn.Module, settings: WeightSettings, aliases: Mapping[str, str]) -> None:
         self.module = module
-        self.recipe = recipe
+        self.settings = settings
         self.wanted = tensors_of(module)
         self.by_unwrapped = {unwrapped(key): key for key in self.wanted}
         self.by_unwrapped |= {unwrapped(alias): key for alias, key in aliases.items() if key in self.wanted}
         self.derived = {unwrapped(name) for name, _ in module.named_buffers()} - set(self.by_unwrapped)
-        self.ignores = [_compiled(pattern, "--ignore") for pattern in recipe.ignore]
-        self.rules: list[Rule] = [(_compiled(old, "--rename", new), new) for old, new in recipe.rename]
+        self.ignores = [_compiled(pattern, "--ignore") for pattern in settings.ignore]
+        self.rules: list[Rule] = [(_compiled(old, "--rename", new), new) for old, new in settings.rename]
         self.unused = {*self.ignores, *(pattern for pattern, _ in self.rules)}
         self.filled: set[str] = set()
         self.took_ema = False
@@ -75,7 +75,7 @@ class _Loader:
         if not self.rules:  # a user's rules are written for the keys as they are in the file
             checkpoint = in_current_layout(checkpoint, self.module, self.wanted)
         known_keys = [*self.by_unwrapped, *(second for key in self.by_unwrapped for _, second, _ in split_keys(key))]
-        choice = choose_weights(checkpoint, known_keys, self.rules, self.recipe.ema, self.recipe.checkpoint_key)
+        choice = choose_weights(checkpoint, known_keys, self.rules, self.settings.ema, self.settings.checkpoint_key)
         self.took_ema |= choice.is_ema
         state, moved, ignored = self._filtered(checkpoint, choice)
         state = joined(state, self.wanted)
@@ -139,7 +139,7 @@ class _Loader:
     def finish(self) -> LoadReport:
         for pattern in sorted(pattern.pattern for pattern in self.unused):
             log.warning("The pattern %r matches no key.", pattern)
-        if self.recipe.ema and not self.took_ema:
+        if self.settings.ema and not self.took_ema:
             raise UsageError("--ema was given, but no checkpoint holds EMA weights; see `deploykit inspect FILE`.")
         filled = {_identity(key, self.wanted[key]) for key in self.filled if key in self.wanted}
         self.outcome.unloaded = [key for key, tensor in self.wanted.items() if _identity(key, tensor) not in filled]
@@ -171,7 +171,7 @@ class _Loader:
                     self.outcome.hint = f"try --rename '^{re.escape(old)}\\.={new}.'" if fits else ""
 
     def _refuse_misfits(self, report: WeightSource) -> None:
-        if report.mismatched and not self.recipe.drop_mismatched:
+        if report.mismatched and not self.settings.drop_mismatched:
             key, misfit = next(iter(report.mismatched.items()))
             remedy = self.outcome.hint or "check that this is the model that was trained"
             raise ModelError(f"{report.source} does not fit the model: {key} is {misfit}; {remedy}.")

@@ -12,7 +12,7 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from deploykit.bundle.reader import sha256_of
+from deploykit.bundle.graphs import sha256_of
 from deploykit.checkpoints.fetching import Address, fetch, forget
 from deploykit.checkpoints.graph_files import kind_of_graph
 from deploykit.checkpoints.unpickling import RunsCodeError, load_inertly

@@ -1,6 +1,8 @@
 """The stage table's rows for the simulations and the engines."""
 
-from collections.abc import Collection, Iterator, Sequence
+import math
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import TypeAlias
 
 from deploykit.bundle.measurements import Check
 from deploykit.bundle.probes import Probes
@@ -8,72 +10,79 @@ from deploykit.bundle.reader import Bundle
 from deploykit.checks.pairings import Pairing, all_pairings, target_gpu_pairing
 from deploykit.errors import UnavailableError
 from deploykit.host.machine import CPU, Device
-from deploykit.runtimes.parity import Stage, agreement, relative_error, replay
+from deploykit.runtimes.parity import Stage, relative_error, replay
 from deploykit.runtimes.registry import load
 from deploykit.runtimes.self_check import remember
+from deploykit.runtimes.tuning import tuned
+from deploykit.tasks.base import Task
+from deploykit.tasks.evaluation import agreement
 
 _LARGE_NOISE = 0.5
 
+ProbeSets: TypeAlias = Mapping[str, Sequence[Probes]]
+"""For each variant: its synthetic probes, followed by those made of real files if there are any."""
 
-def check_engines_of_export(bundle: Bundle, sets: Sequence[Probes], device: Device) -> list[Check]:
+
+def check_engines_of_export(bundle: Bundle, probes: ProbeSets, device: Device) -> list[Check]:
     """On a GPU only the target's engine is built and may fail the export. `auto` passes over a spare that is wrong."""
-    target = target_gpu_pairing(bundle.manifest, device)
-    chosen = [
-        pairing
-        for pairing in all_pairings(bundle.manifest, device, with_torch=True)
-        if pairing == target or not pairing.runtime.builds_slowly
-    ]
+    target = target_gpu_pairing(bundle, device)
+    pairings = all_pairings(bundle, device, with_torch=True)
+    chosen = [pairing for pairing in pairings if pairing == target or not pairing.runtime.builds_slowly]
     spares = [pairing for pairing in chosen if pairing.device != CPU and pairing != target]
-    return check_engines(bundle, chosen, sets, target=target, spares=spares)
+    return check_engines(bundle, chosen, probes, target=target, spares=spares)
 
 
 def check_engines(
     bundle: Bundle,
     chosen: Sequence[Pairing],
-    sets: Sequence[Probes],
+    probes: ProbeSets,
     on_files: bool = False,
     target: Pairing | None = None,
     spares: Collection[Pairing] = (),
 ) -> list[Check]:
-    """A runtime that is not installed is skipped, and so is one that cannot load a graph, unless it is needed.
+    """A row for each pairing. A runtime that is not installed is skipped.
 
-    The `target` is needed, and for each graph some engine on the CPU. One of the `spares` that fails is a warning.
+    So is one that cannot load its graph, unless it is needed: the `target` is needed, and so is some engine on the
+    CPU for each graph. A failure of one of the `spares` is only a warning.
     """
-    checks = {pairing: _check_engine(bundle, pairing, sets, on_files) for pairing in chosen}
-    run_on_a_cpu = {each.graph for each, check in checks.items() if each.device == CPU and check.verdict != "skipped"}
-    for pairing, check in checks.items():
-        is_needed = pairing == target or (pairing.device == CPU and pairing.graph not in run_on_a_cpu and not on_files)
-        if check.verdict == "skipped" and is_needed and pairing.is_installed:
-            checks[pairing] = check.model_copy(update={"verdict": "fail"})
+    checks = [_check_engine(bundle, pairing, probes[pairing.graph.variant], on_files) for pairing in chosen]
+    rows = list(zip(chosen, checks, strict=True))
+    run_on_a_cpu = {
+        pairing.graph.name for pairing, check in rows if pairing.device == CPU and check.verdict != "skipped"
+    }
+    judged = []
+    for pairing, check in rows:
+        is_last_hope = pairing.device == CPU and pairing.graph.name not in run_on_a_cpu and not on_files
+        if check.verdict == "skipped" and (pairing == target or is_last_hope) and pairing.is_installed:
+            check = check.model_copy(update={"verdict": "fail"})
         elif check.verdict == "fail" and pairing in spares:
-            checks[pairing] = check.model_copy(update={"verdict": "warn"})
-    return list(checks.values())
+            check = check.model_copy(update={"verdict": "warn"})
+        judged.append(check)
+    return judged
 
 
 def _check_engine(bundle: Bundle, pairing: Pairing, sets: Sequence[Probes], on_files: bool) -> Check:
     graph, runtime, device = pairing
-    precision = bundle.manifest.graphs[graph].precision
-    stage = Stage.of_engine(graph, precision, pairing.engine, on_files)
+    stage = Stage.of_engine(graph, pairing.engine_name, on_files)
     try:
-        engine = load(runtime, bundle, graph, device)
+        engine = load(runtime, graph, device, tuned(bundle, device).get(runtime.name))
     except UnavailableError as error:
         return stage.judged("skipped", str(error).rstrip("."))
-    check = replay(sets, graph, precision, device, engine.run, stage)
+    check = replay(bundle.manifest.make_task(), sets, graph.kind, device, engine.run, stage)
+    # The self-check replays the stored probes alone, so a failure among real files says nothing about it.
     if not on_files and (len(sets) == 1 or check.verdict == "pass"):
         remember(bundle, engine, check)
     return check
 
 
-def check_simulations(sets: Sequence[Probes]) -> Iterator[Check]:
-    """Quantization is meant to change the logits a little, so these rows have no limit; the accuracy gate judges."""
-    probes = sets[-1]
-    for target in ("cpu", "gpu"):
-        if target in probes.logits:
-            ours, theirs = probes.logits[target], probes.logits["float"]
-            stage = Stage("simulation", f"float -> simulation for the {target.upper()}")
-            error, share = relative_error(ours, theirs), agreement([ours], [theirs])
-            if error == float("inf"):
-                yield stage.judged("fail", "its output is not finite", top1_agreement=share)
-            else:
-                note = "quantization changes the logits a lot" if error > _LARGE_NOISE else ""
-                yield stage.judged("warn" if note else "pass", note, error=error, top1_agreement=share)
+def check_simulations(task: Task, probes: Probes) -> Iterator[Check]:
+    """Quantization is meant to change the outputs a little, so these rows have no limit; the accuracy gate judges."""
+    for target, simulated in probes.simulated.items():
+        stage = Stage("simulation", f"float -> simulation for the {target.upper()}")
+        error, agreed = relative_error(simulated, probes.eager), agreement(task, simulated, probes.eager)
+        if math.isinf(error):
+            yield stage.judged("fail", "its output is not finite", top1_agreement=agreed)
+        elif error > _LARGE_NOISE:
+            yield stage.judged("warn", "quantization changes the logits a lot", error=error, top1_agreement=agreed)
+        else:
+            yield stage.judged("pass", error=error, top1_agreement=agreed)

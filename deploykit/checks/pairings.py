@@ -1,28 +1,34 @@
 """Which graph of a bundle is checked on which engine, and which of them the accuracy gate measures."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Sequence
 from typing import NamedTuple
 
-from deploykit.bundle.manifest import GraphName, Manifest
+from deploykit.bundle.graphs import ONNX_FLOAT16, ONNX_FLOAT32, ONNX_INT8_FOR_GPU, GraphFile, GraphKind
 from deploykit.bundle.reader import Bundle
+from deploykit.core.limits import Limits
 from deploykit.errors import GateError, UnavailableError
 from deploykit.host.machine import CPU, Device
+from deploykit.inference.cascade import Cascade
 from deploykit.runtimes.base import Runtime
-from deploykit.runtimes.registry import RUNTIMES, devices, load
-from deploykit.runtimes.self_check import self_check
+from deploykit.runtimes.onnxruntime import OnnxRuntime
+from deploykit.runtimes.registry import RUNTIMES, devices, open_checked
 
 log = logging.getLogger(__name__)
 
+_MADE_FOR_A_GPU = (ONNX_INT8_FOR_GPU, ONNX_FLOAT16)
+
 
 class Pairing(NamedTuple):
-    graph: GraphName
+    graph: GraphFile
     runtime: type[Runtime]
     device: Device
 
     @property
-    def engine(self) -> str:
-        return self.runtime.name + ("" if self.device == CPU else f" ({self.device})")
+    def engine_name(self) -> str:
+        if self.device == CPU:
+            return self.runtime.name
+        return f"{self.runtime.name} ({self.device})"
 
     @property
     def is_installed(self) -> bool:
@@ -33,76 +39,72 @@ class Pairing(NamedTuple):
         return True
 
 
-_GPU_GRAPH_ON_A_CPU = Pairing("gpu", RUNTIMES["onnxruntime"], CPU)
-
-
-def all_pairings(manifest: Manifest, device: Device, with_torch: bool) -> list[Pairing]:
+def all_pairings(bundle: Bundle, device: Device, with_torch: bool) -> list[Pairing]:
     """Every graph with every runtime that takes it here: float first, so that the earliest fault is the first row."""
-    found = [
-        pairing
-        for place in dict.fromkeys([CPU, *devices(device)])
-        for pairing in _pairings_on(manifest, place)
-        if with_torch or not pairing.runtime.needs_torch
-    ]
-    if "gpu" in manifest.graphs:  # so that it is checked where there is no GPU
-        found.append(_GPU_GRAPH_ON_A_CPU)
-    return sorted(
-        found, key=lambda pairing: (manifest.graphs[pairing.graph].precision != "float32", pairing.graph == "gpu")
-    )
+    graphs = [bundle.graph(name) for name in bundle.manifest.graphs]
+    found = []
+    for place in dict.fromkeys([CPU, *devices(device)]):
+        found += [each for each in _pairings_on(place, graphs) if with_torch or not each.runtime.needs_torch]
+    # ONNX Runtime can run a GPU's graph on a CPU, slowly. That checks it where there is no GPU.
+    found += [Pairing(graph, OnnxRuntime, CPU) for graph in graphs if graph.kind in _MADE_FOR_A_GPU]
+    return sorted(found, key=lambda each: (each.graph.precision != "float32", each.graph.kind in _MADE_FOR_A_GPU))
 
 
-def gated_graph(manifest: Manifest) -> GraphName:
-    """The target's graph. A float16 bundle has only the GPU's, and a float32 bundle has neither."""
-    if manifest.quantization.target in manifest.graphs:
-        return manifest.quantization.target
-    return "gpu" if "gpu" in manifest.graphs else "float"
+def gated_graph(bundle: Bundle) -> GraphFile:
+    """The graph that was quantized for the export's target. In a float32 bundle, the float graph."""
+    int8 = GraphKind("onnx", "int8", bundle.manifest.quantization.target)
+    graphs = (bundle.find_graph(kind) for kind in (int8, ONNX_FLOAT16, ONNX_FLOAT32))
+    return next(filter(None, graphs), bundle.reference)
 
 
-def target_gpu_pairing(manifest: Manifest, device: Device) -> Pairing | None:
+def target_gpu_pairing(bundle: Bundle, device: Device) -> Pairing | None:
     """The best GPU runtime that is installed and takes the gated graph, if that graph is meant for a GPU."""
-    graph, place = gated_graph(manifest), devices(device)[0]
-    if place.kind != "cuda" or "gpu" not in (graph, manifest.quantization.target):
+    graph, place = gated_graph(bundle), devices(device)[0]
+    is_for_a_gpu = graph.kind in _MADE_FOR_A_GPU or bundle.manifest.quantization.target == "gpu"
+    if place.kind != "cuda" or not is_for_a_gpu:
         return None
-    fitting = (each for each in _pairings_on(manifest, place) if each.graph == graph and each.is_installed)
-    return next(fitting, None)
+    return next((each for each in _pairings_on(place, [graph]) if each.is_installed), None)
 
 
-def open_gated_engine(bundle: Bundle, device: Device) -> Runtime:
-    """An engine for the gated graph in its own precision. Where no GPU runtime takes the GPU's graph, a CPU's does."""
-    manifest, graph = bundle.manifest, gated_graph(bundle.manifest)
-    if on_gpu := target_gpu_pairing(manifest, device):
-        return _first_that_works(bundle, [on_gpu])
-    if graph == "gpu":
-        precision = manifest.graphs[graph].precision
-        log.info("No GPU runtime here takes the %s graph, so it is measured on the CPU, which is slow.", precision)
-        return _first_that_works(bundle, [_GPU_GRAPH_ON_A_CPU])
-    return _first_that_works(bundle, [each for each in _pairings_on(manifest, CPU) if each.graph == graph])
+def open_tested(bundle: Bundle, device: Device) -> Cascade:
+    """The bundle's cascade, with the gated graph in its own precision."""
+    graph = gated_graph(bundle)
+    if on_gpu := target_gpu_pairing(bundle, device):
+        pairings = [on_gpu]
+    elif graph.kind in _MADE_FOR_A_GPU:
+        log.info(
+            "No GPU runtime here takes the %s graph, so it is measured on the CPU, which is slow.", graph.precision
+        )
+        pairings = [Pairing(graph, OnnxRuntime, CPU)]
+    else:
+        pairings = _pairings_on(CPU, [graph])
+    return Cascade.ending_in(bundle, _first_that_works(bundle, pairings), "auto", Limits())
 
 
-def open_reference_engine(bundle: Bundle, device: Device) -> Runtime:
-    """The float graph, on this device if that takes no slow build, and otherwise on the CPU."""
-    pairings = (each for place in dict.fromkeys([device, CPU]) for each in _pairings_on(bundle.manifest, place))
-    return _first_that_works(
-        bundle, [each for each in pairings if each.graph == "float" and not each.runtime.builds_slowly]
-    )
+def open_reference(bundle: Bundle, tested: Cascade) -> Cascade:
+    """The user's float model: on the device of `tested` if that takes no slow build, and otherwise on the CPU."""
+    if len(tested.variants) == 1 and tested.engine.graph == bundle.reference:
+        return tested
+    pairings = []
+    for place in dict.fromkeys([tested.engine.device, CPU]):
+        pairings += [each for each in _pairings_on(place, [bundle.reference]) if not each.runtime.builds_slowly]
+    return Cascade.of_one(bundle, _first_that_works(bundle, pairings), "auto", Limits())
 
 
-def _pairings_on(manifest: Manifest, place: Device) -> Iterator[Pairing]:
+def _pairings_on(place: Device, graphs: Sequence[GraphFile]) -> list[Pairing]:
     """The best runtime first."""
+    pairings = []
     for runtime in RUNTIMES.values():
-        for graph in runtime.graphs.get(place.kind, ()):
-            if graph in manifest.graphs and (place.kind, manifest.graphs[graph].precision) not in runtime.lacks:
-                yield Pairing(graph, runtime, place)
+        for kind in runtime.takes.get(place.kind, ()):
+            pairings += [Pairing(graph, runtime, place) for graph in graphs if graph.kind == kind]
+    return pairings
 
 
-def _first_that_works(bundle: Bundle, pairings: list[Pairing]) -> Runtime:
+def _first_that_works(bundle: Bundle, pairings: Sequence[Pairing]) -> Runtime:
     reasons = []
     for graph, runtime, device in pairings:
         try:
-            engine = load(runtime, bundle, graph, device)
-            self_check(bundle, engine)
+            return open_checked(runtime, bundle, graph, device)
         except (UnavailableError, GateError) as error:
             reasons.append(str(error))
-        else:
-            return engine
     raise UnavailableError(f"Accuracy cannot be measured here. {' '.join(reasons)}")

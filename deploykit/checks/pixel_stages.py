@@ -1,7 +1,7 @@
 """The stage table's rows for the front ends, and the likely cause when pixels differ."""
 
-from collections.abc import Callable, Iterator, Sequence
-from functools import cache
+from collections.abc import Iterator, Sequence
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,13 +12,16 @@ from deploykit.bundle.reader import Bundle
 from deploykit.core.device_pixels import on_host
 from deploykit.core.inputs import Pixels
 from deploykit.core.limits import Limits
-from deploykit.core.outputs import Logits
+from deploykit.core.outputs import Outputs
 from deploykit.errors import UnavailableError
 from deploykit.host.machine import CPU, Device
 from deploykit.media.frontend import Loaded
 from deploykit.media.registry import FRONT_ENDS, open_frontend
-from deploykit.runtimes.parity import Stage, agreement
-from deploykit.runtimes.registry import RUNTIMES, devices, load
+from deploykit.runtimes.base import Runtime
+from deploykit.runtimes.onnxruntime import OnnxRuntime
+from deploykit.runtimes.parity import Stage
+from deploykit.runtimes.registry import devices, load
+from deploykit.tasks.evaluation import agreement
 
 Levels = NDArray[np.float32]
 """RGB from 0 to 255, not rounded."""
@@ -26,17 +29,43 @@ Levels = NDArray[np.float32]
 PIXEL_LIMIT = {"cpu": 2.0, "cuda": 4.0}  # on average; GPU decoders upsample colour in their own way
 
 
+class PixelJudge:
+    """Tells whether the reference model gives the same answers for two sets of pixels. It loads on first use."""
+
+    def __init__(self, bundle: Bundle) -> None:
+        self._bundle = bundle
+
+    def agreement(self, ours: Pixels, theirs: Levels) -> float | None:
+        rounded = np.rint(theirs).clip(0, 255).astype(np.uint8)
+        try:
+            return agreement(self._bundle.manifest.make_task(), self._run(ours), self._run(rounded))
+        except Exception:  # a graph that does not run has a row of its own
+            return None
+
+    @cached_property
+    def _engine(self) -> Runtime:
+        return load(OnnxRuntime, self._bundle.reference, CPU)
+
+    def _run(self, pixels: Pixels) -> Outputs:
+        frames = self._bundle.manifest.input.frames
+        if frames and pixels.ndim == 4:  # a photo becomes a clip in which nothing moves
+            pixels = pixels[:, None].repeat(frames, 1)
+        return self._engine.run(pixels)
+
+
 def check_front_ends(bundle: Bundle, sets: Sequence[Probes], device: Device) -> Iterator[Check]:
     """The training transform against each front end, on photos. A video's frames take the same resize."""
-    manifest, sets = bundle.manifest, [probes for probes in sets if probes.files]
-    stills = manifest.model_copy(update={"input": manifest.input.model_copy(update={"frames": None})})
-    judge = float_engine(bundle)
+    manifest, judge = bundle.manifest, PixelJudge(bundle)
+    sets = [probes for probes in sets if probes.files]
+    one_photo = manifest.input.model_copy(update={"frames": None})
     for name, place in front_ends(device):
-        stage = Stage("front end", f"training transform -> {name} front end{'' if place == CPU else f' ({place})'}")
+        where = "" if place == CPU else f" ({place})"
+        stage = Stage("front end", f"training transform -> {name} front end{where}")
+        if not sets:
+            yield stage.judged("skipped", "there is no reference for this resize; name your own with --transform")
+            continue
         try:
-            if not sets:
-                raise UnavailableError("there is no reference for this resize; name your own with --transform")
-            frontend = open_frontend(stills, name, place, Limits())
+            frontend = open_frontend(name, one_photo, manifest.preprocessing, manifest.sampling, place, Limits())
         except UnavailableError as error:
             yield stage.judged("skipped", str(error).rstrip("."))
             continue
@@ -45,38 +74,32 @@ def check_front_ends(bundle: Bundle, sets: Sequence[Probes], device: Device) -> 
 
 
 def front_ends(device: Device) -> list[tuple[str, Device]]:
+    """Each front end with the device that it would use, the CPU's first."""
     return [(name, CPU if name == "cpu" else devices(device)[0]) for name in sorted(FRONT_ENDS)]
 
 
-def float_engine(bundle: Bundle) -> Callable[[Pixels], Logits]:
-    """Loads on first use. It also takes photos where the model takes clips."""
-    frames, engine = bundle.manifest.input.frames, cache(lambda: load(RUNTIMES["onnxruntime"], bundle, "float", CPU))
-    return lambda pixels: engine().run(pixels[:, None].repeat(frames, 1) if frames and pixels.ndim == 4 else pixels)
-
-
 def host_rows(loaded: Loaded) -> Pixels:
-    """In the order of the inputs."""
+    """The loaded pixels as one array, in the order of the inputs. Raises the error of an input that failed."""
     if loaded.errors:
         raise next(iter(loaded.errors.values()))
     pixels = np.concatenate([on_host(block.pixels) for block in loaded.blocks])
-    return pixels[np.argsort([owner for block in loaded.blocks for owner in block.owners], kind="stable")]
+    owners = [owner for block in loaded.blocks for owner in block.owners]
+    return pixels[sorted(range(len(owners)), key=owners.__getitem__)]
 
 
 def compare_pixels(
-    stage: Stage, actual: Sequence[Pixels], expected: Sequence[Levels], limit: float, judge: Callable[[Pixels], Logits]
+    stage: Stage, actual: Sequence[Pixels], expected: Sequence[Levels], limit: float, judge: PixelJudge
 ) -> Check:
+    """The worst set gives the verdict. Agreement is that of the last, which is the real files if there are any."""
     if actual[0].shape != expected[0].shape:
         note = f"the front end gives pixels of shape {actual[0].shape[1:]} and the reference {expected[0].shape[1:]}"
         return stage.judged("fail", f"{note}; check --input-size")
     ours, theirs = max(zip(actual, expected, strict=True), key=lambda pair: _distance(*pair))
-    error, note = _distance(ours, theirs), ""
-    if error > limit:
-        note = _likely_cause(ours.astype(np.float32), theirs, limit)
-    try:  # on the last set, which is the real files if there are any
-        share = agreement([judge(actual[-1])], [judge(np.rint(expected[-1]).clip(0, 255).astype(np.uint8))])
-    except Exception:  # a graph that does not run has a row of its own
-        share = None
-    return stage.judged("fail" if note else "pass", note, error=error, limit=limit, top1_agreement=share)
+    error, agreed = _distance(ours, theirs), judge.agreement(actual[-1], expected[-1])
+    if error <= limit:
+        return stage.judged("pass", error=error, limit=limit, top1_agreement=agreed)
+    cause = _likely_cause(ours.astype(np.float32), theirs, limit)
+    return stage.judged("fail", cause, error=error, limit=limit, top1_agreement=agreed)
 
 
 def _distance(ours: Pixels | Levels, theirs: Levels) -> float:
@@ -84,20 +107,25 @@ def _distance(ours: Pixels | Levels, theirs: Levels) -> float:
 
 
 def _likely_cause(ours: Levels, theirs: Levels, limit: float) -> str:
-    def spread(levels: Levels) -> Levels:
-        flat = levels.reshape(-1, levels.shape[-1])
-        centred: Levels = flat - flat.mean(axis=0)
-        return centred
-
-    def likeness(first: Levels, second: Levels) -> float:
-        a, b = spread(first), spread(second)
-        return float(((a * b).mean(axis=0) / (a.std(axis=0) * b.std(axis=0) + 1e-9)).min())
-
-    if likeness(ours[..., ::-1], theirs) > max(0.99, likeness(ours, theirs)):
+    if _correlation(ours[..., ::-1], theirs) > max(0.99, _correlation(ours, theirs)):
         return "red and blue are swapped; check channel_order"
-    a, b = spread(ours), spread(theirs)
-    if _distance(a, b) <= limit:
+    ours, theirs = _centred(ours), _centred(theirs)
+    if _distance(ours, theirs) <= limit:
         return "each channel is off by a constant; check --mean"
-    if _distance(a * (b.std(axis=0) / (a.std(axis=0) + 1e-9)), b) <= limit:
+    gain = theirs.std(axis=0) / (ours.std(axis=0) + 1e-9)
+    if _distance(ours * gain, theirs) <= limit:
         return "each channel is off by a factor; check --std and --mean"
     return "the resize or the crop differs; check --resize, --interpolation and antialias"
+
+
+def _centred(levels: Levels) -> Levels:
+    """One row for each pixel, less the mean of each channel."""
+    flat = levels.reshape(-1, levels.shape[-1])
+    return np.asarray(flat - flat.mean(axis=0))
+
+
+def _correlation(first: Levels, second: Levels) -> float:
+    """The lowest correlation between a channel of the first and the same channel of the second."""
+    first, second = _centred(first), _centred(second)
+    by_channel = (first * second).mean(axis=0) / (first.std(axis=0) * second.std(axis=0) + 1e-9)
+    return float(by_channel.min())

@@ -1,25 +1,36 @@
 """`deploykit verify` by itself: what can be checked without torch or the model's code, and what the export stored."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import islice
 
 import numpy as np
 
+from deploykit.bundle.graphs import FULL
 from deploykit.bundle.measurements import Accuracy, Check, GateOutcome
 from deploykit.bundle.probes import Probes
 from deploykit.bundle.reader import Bundle
-from deploykit.checks import engine_stages, pixel_stages
+from deploykit.checks.engine_stages import check_engines
 from deploykit.checks.gate import measure
-from deploykit.checks.pairings import Pairing, all_pairings, target_gpu_pairing
+from deploykit.checks.pairings import Pairing, all_pairings, open_reference, open_tested, target_gpu_pairing
+from deploykit.checks.pixel_stages import (
+    PIXEL_LIMIT,
+    PixelJudge,
+    check_front_ends,
+    compare_pixels,
+    front_ends,
+    host_rows,
+)
+from deploykit.core.inputs import Pixels
 from deploykit.core.limits import Limits
-from deploykit.core.outputs import Logits
 from deploykit.datasets.dataset import Dataset
 from deploykit.errors import DeploykitError, UnavailableError
 from deploykit.host.machine import CPU, Device
+from deploykit.media.frontend import FrontEnd
 from deploykit.media.registry import open_frontend
+from deploykit.media.source import Source
+from deploykit.runtimes.onnxruntime import OnnxRuntime
 from deploykit.runtimes.parity import Stage, in_order
-from deploykit.runtimes.registry import RUNTIMES, load
+from deploykit.runtimes.registry import load
 
 _FILES = 16
 
@@ -37,69 +48,87 @@ class Verification:
 
     @property
     def passed(self) -> bool:
-        verdicts = [check.verdict for check in self.checks] + ([self.accuracy.verdict] if self.accuracy else [])
-        return "fail" not in verdicts
-
-    def to_dict(self) -> dict[str, object]:
-        rows = [check.model_dump() | {"stored": check in self.stored} for check in self.rows]
-        accuracy = self.accuracy or self.stored_accuracy
-        extra = (
-            {"verdict": accuracy.verdict, "outcome": self.outcome, "stored": self.accuracy is None} if accuracy else {}
-        )
-        return {"passed": self.passed, "stages": rows, "accuracy": accuracy and accuracy.model_dump() | extra}
+        if self.accuracy and self.accuracy.verdict == "fail":
+            return False
+        return all(check.verdict != "fail" for check in self.checks)
 
     @property
     def rows(self) -> list[Check]:
         return in_order(self.checks + self.stored)
 
+    def to_dict(self) -> dict[str, object]:
+        stages = [check.model_dump() | {"stored": check in self.stored} for check in self.rows]
+        described = None
+        if accuracy := self.accuracy or self.stored_accuracy:
+            judged = {"verdict": accuracy.verdict, "outcome": self.outcome, "stored": self.accuracy is None}
+            described = accuracy.model_dump() | judged
+        return {"passed": self.passed, "stages": stages, "accuracy": described}
+
 
 def verify(bundle: Bundle, data: Dataset | None, device: str) -> Verification:
     manifest, place = bundle.manifest, Device.parse(device)
     bundle.check_hashes()
-    probes, pairings = [Probes.of(bundle)], all_pairings(manifest, place, with_torch=False)
-    checks = [
-        *pixel_stages.check_front_ends(bundle, probes, place),
-        *engine_stages.check_engines(bundle, pairings, probes, target=target_gpu_pairing(manifest, place)),
-    ]
-    if all(check.verdict == "skipped" for check in checks if check.kind != "front end"):
+    pairings = all_pairings(bundle, place, with_torch=False)
+    probes = {graph.variant: [Probes.of(bundle, graph.variant)] for graph in manifest.graphs.values()}
+    of_engines = check_engines(bundle, pairings, probes, target=target_gpu_pairing(bundle, place))
+    if all(check.verdict == "skipped" for check in of_engines):
         raise UnavailableError("No runtime is installed, so nothing can be verified; see `deploykit doctor`.")
+    checks = [*check_front_ends(bundle, probes[FULL], place), *of_engines]
+
     accuracy = None
     if data and all(check.verdict != "fail" for check in checks):
-        checks += _on_files(bundle, data, pairings, place)
-        accuracy = measure(bundle, data, place).accuracy
+        checks += _check_on_files(bundle, data, pairings, place)
+        tested = open_tested(bundle, place)
+        accuracy = measure(tested, open_reference(bundle, tested), data).accuracy
+
+    # A stage that could not run here is shown as the export found it.
     ran = {check.stage for check in checks if check.verdict != "skipped"}
     stored = [check for check in manifest.checks if check.stage not in ran and check.verdict != "skipped"]
-    checks = [check for check in checks if check.stage not in {other.stage for other in stored}]
+    stored_stages = {check.stage for check in stored}
+    checks = [check for check in checks if check.stage not in stored_stages]
     return Verification(checks, stored, accuracy, manifest.accuracy, manifest.outcome_of(accuracy or manifest.accuracy))
 
 
-def _on_files(bundle: Bundle, data: Dataset, pairings: list[Pairing], device: Device) -> Iterator[Check]:
+def _check_on_files(bundle: Bundle, data: Dataset, pairings: Sequence[Pairing], device: Device) -> Iterator[Check]:
     """The CPU front end and ONNX Runtime, which follows the simulation to the bit, stand in for what needs torch."""
-    manifest = bundle.manifest
-    ours, count = open_frontend(manifest, "cpu", CPU, Limits()), max(2, _FILES // (manifest.input.frames or 1))
-    loads = ((source, ours.load([source])) for source in data)
-    if not (readable := list(islice(((source, own) for source, own in loads if not own.errors), count))):
-        raise DeploykitError(f"None of the {len(data)} inputs of {data.path} can be read.")
-    sources = [source for source, _ in readable]
-    pixels = np.concatenate([pixel_stages.host_rows(own) for _, own in readable])
-    for name, place in pixel_stages.front_ends(device)[1:]:
-        stage = Stage("front end", f"cpu front end -> {name} front end, on your files")
+    count = max(2, _FILES // (bundle.manifest.input.frames or 1))
+    sources, pixels = _first_readable(_frontend(bundle, "cpu", CPU), data, count)
+    for name, place in front_ends(device)[1:]:
         try:
-            theirs = pixel_stages.host_rows(open_frontend(manifest, name, place, Limits()).load(sources))
+            theirs = host_rows(_frontend(bundle, name, place).load(sources))
         except UnavailableError:
             continue  # the probes' row says why
-        limit = pixel_stages.PIXEL_LIMIT[place.kind]
-        yield pixel_stages.compare_pixels(
-            stage, [theirs], [pixels.astype(np.float32)], limit, pixel_stages.float_engine(bundle)
-        )
+        stage = Stage("front end", f"cpu front end -> {name} front end, on your files")
+        yield compare_pixels(stage, [theirs], [pixels.astype(np.float32)], PIXEL_LIMIT[place.kind], PixelJudge(bundle))
 
     pixels = pixels[:count]
-    references = [Pairing(graph, RUNTIMES["onnxruntime"], CPU) for graph in ("float", "cpu", "gpu")]
-    references = [
-        each for each in references if each in pairings and manifest.graphs[each.graph].precision != "float16"
-    ]
-    logits: dict[str, Logits] = {
-        each.graph: load(each.runtime, bundle, each.graph, CPU).run(pixels) for each in references
-    }
-    tested = [each for each in pairings if each not in references]
-    yield from engine_stages.check_engines(bundle, tested, [Probes(pixels, logits)], on_files=True)
+    of_full = [pairing for pairing in pairings if pairing.graph.variant == FULL]
+    stand_ins = [pairing for pairing in of_full if _stands_in_for_torch(pairing)]
+    outputs = {graph.kind.grid: load(runtime, graph, CPU).run(pixels) for graph, runtime, _ in stand_ins}
+    expected = Probes(pixels, outputs[None], {grid: each for grid, each in outputs.items() if grid})
+    tested = [pairing for pairing in of_full if pairing not in stand_ins]
+    yield from check_engines(bundle, tested, {FULL: [expected]}, on_files=True)
+
+
+def _stands_in_for_torch(pairing: Pairing) -> bool:
+    return pairing.runtime is OnnxRuntime and pairing.device == CPU and pairing.graph.precision != "float16"
+
+
+def _frontend(bundle: Bundle, name: str, device: Device) -> FrontEnd:
+    manifest = bundle.manifest
+    return open_frontend(name, manifest.input, manifest.preprocessing, manifest.sampling, device, Limits())
+
+
+def _first_readable(frontend: FrontEnd, data: Dataset, count: int) -> tuple[list[Source], Pixels]:
+    sources: list[Source] = []
+    rows = []
+    for source in data:
+        loaded = frontend.load([source])
+        if not loaded.errors:
+            sources.append(source)
+            rows.append(host_rows(loaded))
+        if len(sources) == count:
+            break
+    if not sources:
+        raise DeploykitError(f"None of the {len(data)} inputs of {data.path} can be read.")
+    return sources, np.concatenate(rows)

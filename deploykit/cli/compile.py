@@ -41,7 +41,7 @@ def compile(
     place = device_for(kind, Device.parse(device))
     graph = graph_for(kind, opened, place, precision)
     with explaining(f"{runtime} cannot compile {opened.folder}"):
-        engine, key = kind.compile(opened, graph, place), kind.engine_key(opened, graph, place)
+        engine, key = kind.compile(graph, place), kind.engine_key(graph, place)
     if out:
         write_atomically(out, engine.plan)
     print(f"engine   {out or key.path} ({len(engine.plan) / 1e6:.1f} MB)")

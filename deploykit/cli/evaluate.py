@@ -1,9 +1,9 @@
 """`deploykit eval`."""
 
 import json
-from dataclasses import asdict
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -15,10 +15,13 @@ from deploykit.cli.options import (
     PrecisionOption,
     RuntimeOption,
     bundle_path,
-    open_predictor,
+    open_cascade,
 )
 from deploykit.cli.output import printable
 from deploykit.errors import UsageError
+
+if TYPE_CHECKING:
+    from deploykit.tasks.base import Task
 
 
 def evaluate(
@@ -37,37 +40,61 @@ def evaluate(
     Example: deploykit eval val/ --json
     """
     from deploykit.bundle.reader import Bundle
-    from deploykit.checks import evaluation
+    from deploykit.checks.evaluation import decide_all, warn_of_doubtful_labels
     from deploykit.datasets.dataset import open_dataset
+    from deploykit.tasks import evaluation
 
     path = bundle_path(bundle)
     manifest = Bundle.open(path).manifest
     dataset = open_dataset(data, manifest.classes, clips=manifest.input.frames is not None)
-    if (labels := dataset.labels) is None:
+    labels = dataset.labels
+    if labels is None:
         raise UsageError(f"{data} has no labels; sort the files into class folders, or list them as `path label`.")
-    with open_predictor(path, runtime, frontend, device, precision) as predictor:
-        rankings, names = evaluation.rank(predictor.predict_many, dataset, predictor.precision), predictor.labels
-    evaluation.warn_of_doubtful_labels("The model", rankings, labels, len(names))
-    result = evaluation.score(rankings, labels)
-    report = asdict(result)
-    lines = [f"top-1 {result.top1:.2%}  top-5 {result.top5:.2%}  ({result.count} inputs, {result.failed} failed)"]
+    cascade = open_cascade(path, runtime, frontend, device, precision)
+    task, decisions = cascade.task, decide_all(cascade, dataset)
+    warn_of_doubtful_labels("The model", task, decisions, labels)
+
+    result = evaluation.evaluate(task, decisions, labels)
+    report = result.to_dict()
     if by_class:
-        scores = evaluation.by_class(rankings, labels).items()
-        report["classes"] = [{"index": index, "label": names[index], **asdict(own)} for index, own in scores]
-        lines += ["", "  top-1    top-5  inputs  class"]
-        lines += [f"{own.top1:7.1%}  {own.top5:7.1%}  {own.count:6}  {names[index]} [{index}]" for index, own in scores]
-    if confusions:
-        pairs = evaluation.confusions(rankings, labels).most_common(confusions)
-        report["confusions"] = [
-            {
-                "index": true,
-                "label": names[true],
-                "predicted_index": taken,
-                "predicted_label": names[taken],
-                "count": count,
-            }
-            for (true, taken), count in pairs
+        each_class = evaluation.evaluate_each_class(task, decisions, labels)
+        report["classes"] = [
+            {"index": index, "label": task.describe_label(index), **own.to_dict()} for index, own in each_class.items()
         ]
-        lines += ["", *(f"{count:6}  {names[true]} taken for {names[taken]}" for (true, taken), count in pairs)]
-    print(json.dumps(report) if as_json else "\n".join(map(printable, lines)))
+    if confusions:
+        report["confusions"] = _commonest_confusions(task, decisions, labels, confusions)
+    print(json.dumps(report) if as_json else "\n".join(map(printable, _lines(report))))
     raise typer.Exit(int(result.failed > 0))
+
+
+def _commonest_confusions(task: "Task", decisions: list[Any], labels: list[int], count: int) -> list[dict[str, object]]:
+    from deploykit.tasks.classification import confusions
+
+    return [
+        {
+            "index": true,
+            "label": task.describe_label(true),
+            "predicted_index": predicted,
+            "predicted_label": task.describe_label(predicted),
+            "count": times,
+        }
+        for (true, predicted), times in confusions(decisions, labels).most_common(count)
+    ]
+
+
+def _lines(report: dict[str, Any]) -> Iterator[str]:
+    """The same report as text."""
+    from deploykit.tasks.base import METRIC_TITLES
+
+    metrics = "  ".join(f"{METRIC_TITLES[name]} {value:.2%}" for name, value in report["metrics"].items())
+    yield f"{metrics}  ({report['count']} inputs, {report['failed']} failed)"
+    if "classes" in report:
+        yield ""
+        yield "  ".join([*(f"{METRIC_TITLES[name]:>7}" for name in report["metrics"]), "inputs", "class"])
+        for row in report["classes"]:
+            values = [f"{value:7.1%}" for value in row["metrics"].values()]
+            yield "  ".join([*values, f"{row['count']:6}", f"{row['label']} [{row['index']}]"])
+    if "confusions" in report:
+        yield ""
+        for row in report["confusions"]:
+            yield f"{row['count']:6}  {row['label']} taken for {row['predicted_label']}"

@@ -74,6 +74,9 @@ def _bundle_rows(manifest: "Manifest") -> Iterator[tuple[str, str]]:
     spec, steps, quantization = manifest.input, manifest.preprocessing, manifest.quantization
     yield "model", manifest.model.name
     yield "format", f"{manifest.format_version}, written by deploykit {manifest.deploykit_version}"
+    if manifest.created:
+        yield "created", f"{manifest.created:%Y-%m-%d %H:%M} UTC"
+    yield "task", manifest.task
     for weights in manifest.model.weights:
         yield "weights", str(weights)
     if manifest.model.random_weights:

@@ -12,6 +12,7 @@ from typer.core import TyperCommand
 from deploykit.errors import UsageError
 
 if TYPE_CHECKING:
+    from deploykit.inference.cascade import Cascade
     from deploykit.predictor import Predictor
 
 log = logging.getLogger(__name__)
@@ -67,3 +68,17 @@ def open_predictor(bundle: Path, runtime: str, frontend: str, device: str, preci
 
 def announce(model: str, precision: str, runtime: str, device: str, frontend: str, bundle: Path) -> None:
     log.info("%s in %s on %s (%s), %s front end, from %s", model, precision, runtime, device, frontend, bundle)
+
+
+def open_cascade(path: Path, runtime: str, frontend: str, device: str, precision: str) -> "Cascade":
+    """Like `open_predictor`, for the commands that put their own threads on a bundle."""
+    from deploykit.bundle.reader import Bundle
+    from deploykit.core.limits import Limits
+    from deploykit.inference.cascade import Cascade
+
+    cascade = Cascade.open(Bundle.open(path), runtime, frontend, device, precision, Limits())
+    engine = cascade.engine
+    announce(
+        cascade.manifest.model.name, engine.precision, engine.name, str(engine.device), cascade.frontend.name, path
+    )
+    return cascade

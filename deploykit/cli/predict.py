@@ -115,8 +115,9 @@ def _to_file(
     """Returns whether any input failed, in this run or before it."""
     from deploykit.bulk.journal import JobRecord, open_journal
     from deploykit.bulk.ray_job import predict_on_ray
+    from deploykit.bundle.graphs import sha256_of
     from deploykit.bundle.manifest import MANIFEST_FILE
-    from deploykit.bundle.reader import Bundle, sha256_of
+    from deploykit.bundle.reader import Bundle
     from deploykit.host.progress import track
 
     def here(rest: list[str]) -> Generator[dict[str, object], None, None]:

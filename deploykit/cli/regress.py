@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from deploykit.cli.options import SettingsOption
+from deploykit.cli.options import AllowPickleOption, SettingsOption
 from deploykit.cli.output import printable
 from deploykit.errors import DeploykitError, GateError
 
@@ -17,6 +17,7 @@ def regress(
     val: Annotated[Path | None, typer.Option(help="Labelled inputs, in place of each recipe's `val`.")] = None,
     tolerance: Annotated[float, typer.Option(min=0, help="How far top-1 may be off, either way.")] = 0.001,
     device: Annotated[str | None, typer.Option(help="auto (default), cpu or cuda:N.")] = None,
+    allow_pickle: AllowPickleOption = False,
     settings: SettingsOption = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object for each line.")] = False,
 ) -> None:
@@ -26,8 +27,9 @@ def regress(
     """
     from deploykit.exporting.regression import read_cases, run_cases
 
+    flags = {"val": val, "device": device, "allow_pickle": allow_pickle or None}
     statuses = []
-    for verdict in run_cases(read_cases(cases), tolerance, {"val": val, "device": device}, settings or ()):
+    for verdict in run_cases(read_cases(cases), tolerance, flags, settings or ()):
         statuses.append(verdict.status)
         detail = verdict.error or f"top-1 {verdict.top1:.4f}, expected {verdict.expected:.4f}"
         text = printable(f"{verdict.status:<7}{verdict.name}: {detail}")

@@ -11,8 +11,8 @@ from deploykit.cli.options import (
     FrontEndOption,
     PrecisionOption,
     RuntimeOption,
-    announce,
     bundle_path,
+    open_cascade,
 )
 from deploykit.core.tensor_names import network_name
 from deploykit.errors import UsageError
@@ -51,9 +51,6 @@ def serve(
 
     Example: deploykit serve --port 8000
     """
-    from deploykit.bundle.reader import Bundle
-    from deploykit.core.limits import Limits
-    from deploykit.inference.cascade import Pipeline
     from deploykit.serving.server import bound_socket, run
     from deploykit.serving.service import Service
 
@@ -65,15 +62,5 @@ def serve(
         name, token, round(max_upload_mb * 1e6), max_queue, max_videos, max_wait_ms / 1e3, drain_seconds=drain_seconds
     )
     with bound_socket(host, port) as listener:
-        path = bundle_path(bundle)
-        pipeline = Pipeline.open(Bundle.open(path), runtime, frontend, device, precision, Limits())
-        engine = pipeline.engine
-        announce(
-            pipeline.manifest.model.name,
-            engine.precision,
-            engine.name,
-            str(engine.device),
-            pipeline.frontend.name,
-            path,
-        )
-        run(Service(pipeline, settings), listener)
+        cascade = open_cascade(bundle_path(bundle), runtime, frontend, device, precision)
+        run(Service(cascade, settings), listener)

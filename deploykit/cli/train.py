@@ -31,13 +31,12 @@ def train(
 
     flags = {"checkpoint": checkpoint, "data": data, "val": val, "device": device, "allow_pickle": allow_pickle or None}
     built = build_recipe(recipe, flags, settings or ())
-    folder = built.train.out or Path("runs", Path(recipe).stem)
 
     from deploykit.preparing.torch_devices import respect_quota
     from deploykit.training.train import run_training
 
     keep_freed_memory()
     respect_quota()
-    best = run_training(built.model_copy(update={"train": built.train.model_copy(update={"out": folder})}), resume)
+    best = run_training(built, resume, usual_folder=Path("runs", Path(recipe).stem))
     if best:
         print(best)

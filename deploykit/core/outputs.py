@@ -1,10 +1,45 @@
-"""What a network gives."""
+"""What a network gives: arrays by name. The task says what they mean."""
 
+from collections.abc import Sequence
 from typing import Literal, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
+from pydantic import PositiveInt
 
-Logits: TypeAlias = NDArray[np.float32]
+from deploykit.core.schema import Spec
+
+Outputs: TypeAlias = dict[str, NDArray[np.float32]]
+"""The first axis of each array is the batch. They stand in the order of the graph's outputs."""
+
+LOGITS = "logits"
+"""The name of a classifier's one output."""
+
 Score = Literal["softmax", "sigmoid", "none"]
-OUTPUT_NAME = "logits"
+"""What turns a classifier's logits into the scores that users see."""
+
+
+class OutputSpec(Spec):
+    """One float32 output of a graph."""
+
+    name: str
+    shape: tuple[PositiveInt, ...]
+    """Without the batch axis."""
+
+
+def concatenated(batches: Sequence[Outputs]) -> Outputs:
+    """Joins the outputs of several calls along the batch axis."""
+    if len(batches) == 1:
+        return batches[0]
+    return {name: np.concatenate([batch[name] for batch in batches]) for name in batches[0]}
+
+
+def rows_of(outputs: Outputs, start: int, stop: int) -> Outputs:
+    """The outputs of a part of the batch."""
+    return {name: values[start:stop] for name, values in outputs.items()}
+
+
+def finite_rows(outputs: Outputs) -> NDArray[np.bool_]:
+    """For each row of the batch, whether all of its outputs are free of NaN and infinity."""
+    each_output = [np.isfinite(values).reshape(len(values), -1).all(axis=1) for values in outputs.values()]
+    return np.asarray(np.logical_and.reduce(each_output))

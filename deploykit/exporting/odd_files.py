@@ -4,6 +4,7 @@ How training opened them lies in its loader, which we cannot see. So a differenc
 transform shows how it treats such a file.
 """
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -34,11 +35,11 @@ _ADVICE = {
 }
 
 
-def check_odd_files(start: PreparedModel, datasets: Sequence[Dataset | None]) -> Iterator[Check]:
+def check_odd_files(model: PreparedModel, datasets: Sequence[Dataset | None], alpha_was_given: bool) -> Iterator[Check]:
     """A row for each kind of such file that the data holds. Its worst file counts."""
     limit = PIXEL_LIMIT["cpu"]
-    for kind, files in _odd_files(start, datasets).items():
-        measured = [each for path, image in files if (each := _distance(start, path, image))]
+    for kind, files in _odd_files(model, datasets).items():
+        measured = [each for path, image in files if (each := _distance(model, path, image, alpha_was_given))]
         if not measured:
             continue
         error, is_certain = max(measured)
@@ -49,11 +50,14 @@ def check_odd_files(start: PreparedModel, datasets: Sequence[Dataset | None]) ->
             yield stage.judged("fail" if is_certain else "warn", _ADVICE[kind], error=error, limit=limit)
 
 
-def _odd_files(start: PreparedModel, datasets: Sequence[Dataset | None]) -> dict[str, list[tuple[Path, Image.Image]]]:
+def _odd_files(model: PreparedModel, datasets: Sequence[Dataset | None]) -> dict[str, list[tuple[Path, Image.Image]]]:
     found: dict[str, list[tuple[Path, Image.Image]]] = {}
-    for data in filter(None, datasets if start.transform else ()):
-        for source in data.subset(range(0, len(data), -(-len(data) // _FILES_LOOKED_AT))):
-            if isinstance(source, Path) and (opened := opened_photo(start, source)) and not is_plain(opened[1]):
+    if model.transform is None:
+        return found
+    for data in filter(None, datasets):
+        stride = math.ceil(len(data) / _FILES_LOOKED_AT)
+        for source in data.subset(range(0, len(data), stride)):
+            if isinstance(source, Path) and (opened := opened_photo(model, source)) and not is_plain(opened[1]):
                 own = found.setdefault(_kind_of(opened[1]), [])
                 if len(own) < _FILES_OF_A_KIND:
                     own.append((source, opened[1]))
@@ -67,24 +71,24 @@ def _kind_of(image: Image.Image) -> str:
     return transparent if image.has_transparency_data else other
 
 
-def _distance(start: PreparedModel, path: Path, image: Image.Image) -> tuple[float, bool] | None:
+def _distance(model: PreparedModel, path: Path, image: Image.Image, alpha_was_given: bool) -> tuple[float, bool] | None:
     """In levels of 255 on average, and whether the reference is sure to be what training saw."""
-    if not (rows := start.reader.read(path)):
+    if not (rows := model.reader.read(path)):
         return None
     try:
-        reference, is_certain = _reference(start, ImageOps.exif_transpose(image))
+        reference, is_certain = _reference(model, ImageOps.exif_transpose(image), alpha_was_given)
     except (OSError, ValueError, UsageError):  # Pillow cannot convert it, so training cannot have read it
         return None
-    ours = rows[0][0] if start.spec.frames else rows[0]
+    ours = rows[0][0] if model.spec.frames else rows[0]
     return (float(np.abs(ours - reference).mean()), is_certain) if ours.shape == reference.shape else None
 
 
-def _reference(start: PreparedModel, image: Image.Image) -> tuple[Levels, bool]:
-    assert start.transform is not None
+def _reference(model: PreparedModel, image: Image.Image, alpha_was_given: bool) -> tuple[Levels, bool]:
+    assert model.transform is not None
     if _kind_of(image) == _TRANSPARENT:
-        if start.has_own_transform:
+        if model.has_own_transform:
             with suppress(UsageError):  # it wants RGB, so the loader in front of it converted
-                return as_levels(start.transform, image, start.preprocessing, convert=False), True
-        if start.recipe.alpha or start.preprocessing.alpha != "white":  # the user has said what that loader did
-            image = as_rgb(image, start.preprocessing.alpha)
-    return as_levels(start.transform, image, start.preprocessing), False
+                return as_levels(model.transform, image, model.preprocessing, convert=False), True
+        if alpha_was_given or model.preprocessing.alpha != "white":  # the user has said what that loader did
+            image = as_rgb(image, model.preprocessing.alpha)
+    return as_levels(model.transform, image, model.preprocessing), False

@@ -1,12 +1,12 @@
 """What only an export knows: the outputs of the training transform, the eager model and the simulation."""
 
 import io
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 import torch
@@ -15,14 +15,15 @@ from PIL import Image, ImageOps
 
 from deploykit.bundle.probes import Probes
 from deploykit.core.inputs import InputSpec, Pixels
-from deploykit.core.outputs import Logits
+from deploykit.core.outputs import Outputs, finite_rows
+from deploykit.core.precision import Target
 from deploykit.datasets.dataset import Dataset
 from deploykit.datasets.generated import dead_leaves
 from deploykit.errors import GateError
 from deploykit.graphs.capture import tracing_failure
-from deploykit.graphs.network import graph_input
 from deploykit.media.image import open_image, read_photo
 from deploykit.models.transforms import as_levels
+from deploykit.objectives.base import as_arrays, concatenated_tensors
 from deploykit.preparing.model import PreparedModel
 from deploykit.quant.simulation import Simulation
 from deploykit.runtimes.parity import FLOAT32_LIMIT, relative_error
@@ -32,65 +33,74 @@ _GRAIN = 20
 _LARGEST_PHOTO_PIXELS = 5e7
 
 
-def synthetic_probes(start: PreparedModel) -> Probes:
-    pixels = np.stack([dead_leaves(start.spec, seed) for seed in range(_count(start, 4))])
-    photos = [_grainy_photo(max(start.preprocessing.resize), shape, seed) for seed, shape in enumerate(_PHOTO_SHAPES)]
-    probes = _probes(start, pixels, photos)
-    if relative_error(eager_logits(start, pixels, len(pixels)), probes.logits["float"]) > FLOAT32_LIMIT["cpu"]:
+def synthetic_probes(model: PreparedModel) -> Probes:
+    pixels = np.stack([dead_leaves(model.spec, seed) for seed in range(_count(model, 4))])
+    side = max(model.preprocessing.resize)
+    photos = [_grainy_photo(side, shape, seed) for seed, shape in enumerate(_PHOTO_SHAPES)]
+    probes = _probes(model, pixels, photos)
+    in_one_batch = eager_outputs(model, pixels, batch_size=len(pixels))
+    if relative_error(in_one_batch, probes.eager) > FLOAT32_LIMIT["cpu"]:
         raise tracing_failure(
             "an input's answer changes with its batch; look for a step across the batch, or randomness"
         )
     return probes
 
 
-def real_probes(start: PreparedModel, data: Dataset) -> Probes:
-    count = _count(start, 8)
-    spread = data.subset(np.random.default_rng(0).permutation(len(data))[: 8 * count].tolist())
-    pixels = np.stack(list(islice(start.reader.rows(spread), count)))
-    return _probes(start, pixels, list(islice(filter(None, (_plain_photo(start, source) for source in spread)), count)))
+def real_probes(model: PreparedModel, data: Dataset) -> Probes:
+    count = _count(model, 8)
+    candidates = data.subset(np.random.default_rng(0).permutation(len(data))[: 8 * count].tolist())
+    pixels = np.stack(list(islice(model.reader.rows(candidates), count)))
+    photos = filter(None, (_plain_photo(model, source) for source in candidates))
+    return _probes(model, pixels, list(islice(photos, count)))
 
 
-def range_samples(start: PreparedModel, sets: Sequence[Probes]) -> list[NDArray[Any]]:
+def range_samples(model: PreparedModel, sets: Sequence[Probes]) -> list[NDArray[Any]]:
     """Batches of one as the graphs take them, to measure activations on: the probes, and all black and all white."""
-    flat = [np.full(start.spec.pixel_shape, level, np.uint8) for level in (0, 255)]
+    flat = [np.full(model.spec.pixel_shape, level, np.uint8) for level in (0, 255)]
     rows = [*flat, *(row for probes in sets for row in probes.pixels)]
-    return [graph_input(row[None], start.spec, start.preprocessing).numpy() for row in rows]
+    return [model.graph_input(row[None]).numpy() for row in rows]
 
 
 @torch.no_grad()
-def with_simulation(probes: Probes, simulation: Simulation, start: PreparedModel) -> Probes:
-    logits = dict(probes.logits)
-    for target in ("cpu", "gpu"):
-        simulation.use(target)
-        logits[target] = simulation(graph_input(probes.pixels, start.spec, start.preprocessing)).numpy()
-    return replace(probes, logits=logits)
+def with_simulation(
+    probes: Probes, simulation: Simulation, model: PreparedModel, also_float: Collection[str]
+) -> Probes:
+    simulated = {}
+    for target in get_args(Target):
+        with simulation.simulating(target, also_float):
+            simulated[target] = as_arrays(simulation.named_outputs(model.graph_input(probes.pixels)))
+    return replace(probes, simulated=simulated)
 
 
 @torch.no_grad()
-def eager_logits(start: PreparedModel, pixels: Pixels, batch_size: int = 1) -> Logits:
-    """Of the bare model, so that the graphs' own normalisation is checked too."""
-    batch = torch.from_numpy(start.preprocessing.normalise(pixels))
-    batch = batch.transpose(1, 2).contiguous() if start.network.time_first else batch
-    return torch.cat([start.network.call_model(row) for row in batch.split(batch_size)]).numpy()
+def eager_outputs(model: PreparedModel, pixels: Pixels, batch_size: int = 1) -> Outputs:
+    """Calls the user's bare module, so that the graphs' own normalisation is checked too."""
+    normalised = torch.from_numpy(model.preprocessing.normalise(pixels))
+    if model.network.time_first:
+        normalised = normalised.transpose(1, 2).contiguous()
+    batches = [model.objective.named(model.network.call_model(batch)) for batch in normalised.split(batch_size)]
+    return as_arrays(concatenated_tensors(batches))
 
 
-def _count(start: PreparedModel, usual: int) -> int:
+def _count(model: PreparedModel, usual: int) -> int:
     """A model with few classes needs more inputs for as steady a measure."""
-    return max(4, (16 if len(start.classes.labels) < 32 else usual) // (start.spec.frames or 1))
+    frames = 16 if len(model.classes.labels) < 32 else usual
+    return max(4, frames // (model.spec.frames or 1))
 
 
-def _probes(start: PreparedModel, pixels: Pixels, files: Sequence[bytes]) -> Probes:
-    if not np.isfinite(logits := eager_logits(start, pixels)).all():
+def _probes(model: PreparedModel, pixels: Pixels, files: Sequence[bytes]) -> Probes:
+    eager = eager_outputs(model, pixels)
+    if not finite_rows(eager).all():
         raise GateError("The model itself returns NaN or infinity; check its weights, --mean and --std.")
-    if not start.transform or not files:
-        return Probes(pixels, {"float": logits})
-    images = (ImageOps.exif_transpose(open_image(data, start.reader.frontend.limits)) for data in files)
-    levels = [as_levels(start.transform, image, start.preprocessing) for image in images]
+    if not model.transform or not files:
+        return Probes(pixels, eager)
+    images = (ImageOps.exif_transpose(open_image(data, model.reader.frontend.limits)) for data in files)
+    levels = [as_levels(model.transform, image, model.preprocessing) for image in images]
     if len({each.shape for each in levels}) > 1:
         raise GateError(
             "Parity failed at 'training transform -> cpu front end': the transform's size follows the photo's."
         )
-    return Probes(pixels, {"float": logits}, files, np.stack(levels))
+    return Probes(pixels, eager, files=files, transformed=np.stack(levels))
 
 
 def _grainy_photo(side: int, shape: tuple[float, float], seed: int) -> bytes:
@@ -105,10 +115,10 @@ def _grainy_photo(side: int, shape: tuple[float, float], seed: int) -> bytes:
     return buffer.getvalue()
 
 
-def opened_photo(start: PreparedModel, source: Path | Pixels) -> tuple[bytes, Image.Image] | None:
+def opened_photo(model: PreparedModel, source: Path | Pixels) -> tuple[bytes, Image.Image] | None:
     """A file's content, and its image with only the header read. None for a video, an array or a huge photo."""
     if isinstance(source, Path):
-        limits = start.reader.frontend.limits
+        limits = model.reader.frontend.limits
         with suppress(Exception), source.open("rb") as file:  # a bad file is reported where accuracy is measured
             if data := read_photo(file, limits):
                 image = open_image(data, limits)
@@ -121,8 +131,8 @@ def is_plain(image: Image.Image) -> bool:
     return image.mode in ("RGB", "L", "P", "1") and not image.has_transparency_data
 
 
-def _plain_photo(start: PreparedModel, source: Path | Pixels) -> bytes | None:
-    if opened := opened_photo(start, source):
+def _plain_photo(model: PreparedModel, source: Path | Pixels) -> bytes | None:
+    if opened := opened_photo(model, source):
         data, image = opened
         with suppress(Exception):
             if is_plain(image):

@@ -2,87 +2,114 @@
 
 import logging
 from dataclasses import dataclass
+from itertools import islice
+from typing import TYPE_CHECKING
 
+import onnx_ir as ir
 import torch
 from torch.export import ExportedProgram
 
-from deploykit.bundle.manifest import Quantization
-from deploykit.core.precision import Target
-from deploykit.datasets.dataset import Dataset
+from deploykit.bundle.manifest import Learned, Quantization
+from deploykit.core.curves import Curves
 from deploykit.errors import ModelError, UsageError, first_line
-from deploykit.preparing.data import fitting_data, generated_data
-from deploykit.preparing.model import PreparedModel, start_quantizing
-from deploykit.preparing.torch_devices import torch_device
-from deploykit.preparing.training_checkpoints import TrainingCheckpoint
+from deploykit.exporting.inputs import ExportInputs
+from deploykit.preparing.data import FittingData
+from deploykit.preparing.model import PreparedModel
+from deploykit.preparing.plan import Plan, QuantizationPlan
+from deploykit.preparing.simulation import calibrated_simulation, find_table
+from deploykit.quant.sensitivity import Profile, profile
 from deploykit.quant.simulation import Simulation
-from deploykit.quant.table import CalibrationTable, read_table, thresholds_of
+from deploykit.quant.table import CalibrationTable, thresholds_of
+from deploykit.quant.template import export_template
 from deploykit.quant.widths import Widths
-from deploykit.training.evaluation import evaluate
-from deploykit.training.monitor import Curves
-from deploykit.training.setup import FromNormalised, make_loader
-from deploykit.training.train import run_pact
-from deploykit.training.world import World
+
+if TYPE_CHECKING:
+    from deploykit.training.in_export import PactRun
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
+class Quantizing:
+    """All that quantizing needs, read and checked before the model is captured."""
+
+    plan: QuantizationPlan
+    model: PreparedModel
+    data: FittingData
+    device: torch.device
+    table: CalibrationTable | None
+    """Thresholds that take the place of calibration."""
+    trained_state: dict[str, torch.Tensor] | None = None
+    """The student of a PACT checkpoint, which takes the place of training."""
+    pact: "PactRun | None" = None
+
+
+@dataclass(frozen=True)
 class Quantized:
     simulation: Simulation
+    """It is on the CPU."""
+    template: ir.Model
     table: CalibrationTable
     record: Quantization
+    profile: Profile
     curves: Curves
 
 
-class Quantizing:
-    """Opening one reads the table and the data, so that a mistake in them is found before the slow steps."""
+def prepare_quantizing(
+    plan: Plan, model: PreparedModel, inputs: ExportInputs, device: torch.device
+) -> Quantizing | None:
+    """None unless the export is int8."""
+    data = inputs.fitting
+    if data is None:
+        return None
+    table = find_table(plan.quantization.table, model.subject)
+    if plan.trained and plan.trained.header.table:
+        if plan.trained.header.table.subject != model.subject:
+            raise UsageError(
+                "The PACT checkpoint started from other weights or preprocessing; give those weights as a "
+                "--checkpoint before it, and leave its preprocessing as it was."
+            )
+        return Quantizing(plan.quantization, model, data, device, plan.trained.header.table, plan.trained.state)
+    if plan.quantization.method == "ptq":
+        return Quantizing(plan.quantization, model, data, device, table)
 
-    def __init__(self, start: PreparedModel, trained: TrainingCheckpoint | None) -> None:
-        self.start, recipe = start, start.recipe
-        self.world = World(torch_device(recipe.device))
-        self.table = read_table(recipe.calib, start.subject) if recipe.calib else None
-        self.student = trained.state if trained and trained.header.table else None
-        if trained and trained.header.table:
-            self.table = trained.header.table
-            if self.table.subject != start.subject:
-                raise UsageError(
-                    "The PACT checkpoint started from other weights or preprocessing; give those weights as a "
-                    "--checkpoint before it, and leave its preprocessing as it was."
-                )
-        own_data = fitting_data(recipe, start.classes, clips=start.spec.frames is not None)
-        self.data = own_data or generated_data(recipe, start.spec, start.preprocessing)
-        self.trains = recipe.quant == "pact" and self.student is None
-        self.loader = make_loader(recipe, self.data, start.reader, self.world) if self.trains else None
+    from deploykit.training.in_export import PactRun  # no other export needs the training code
 
-    def run(self, program: ExportedProgram) -> Quantized:
-        """The result is on the CPU."""
-        recipe, generated = self.start.recipe, self.data.generated
-        simulation = Simulation(program, recipe)
-        simulation.move(self.world.device)
-        table = start_quantizing(simulation, self.start, self.data, self.table)
-        origin = "table" if self.table and self.student is None else table.data
-        learned, curves = "nothing", Curves()
-        if self.student is not None:
-            try:
-                simulation.load_state_dict(self.student)
-            except RuntimeError as error:
-                raise ModelError(f"The PACT checkpoint does not fit this network: {first_line(error)}.") from error
-            learned = "thresholds and weights"
-        elif self.loader:
-            aim = "thresholds" if generated else "thresholds and weights"
-            log.info("Learning %s with PACT on %s.", aim, simulation.device)
-            improved, curves = run_pact(simulation, self.start, self.data, self.loader, table, self.world)
-            if improved:
-                learned = aim
-                if generated:  # a table goes with the original weights, so it cannot hold what was learned with others
-                    table = table.model_copy(update={"thresholds": thresholds_of(simulation)})
-        simulation.move(torch.device("cpu"))
-        bits = {name: tuple(widths) for name, widths in simulation.widths.items() if widths != Widths()}
-        fields = {"method": recipe.quant, "target": recipe.target, "data": origin, "learned": learned, "bits": bits}
-        return Quantized(simulation, table, Quantization.model_validate(fields), curves)
+    return Quantizing(plan.quantization, model, data, device, table, pact=PactRun(plan, model, data, device))
 
 
-def simulated_top1(simulation: Simulation, start: PreparedModel, data: Dataset, target: Target) -> float | None:
-    simulation.use(target)
-    network = FromNormalised(simulation, start.spec, start.preprocessing)
-    return evaluate(network, None, data, start.reader, "softmax", World(simulation.device), start.spec.max_batch).top1
+def quantize(quantizing: Quantizing, program: ExportedProgram) -> Quantized:
+    plan, model, data = quantizing.plan, quantizing.model, quantizing.data
+    simulation, table = calibrated_simulation(plan, model, program, data, quantizing.table, quantizing.device)
+    learned, curves = _learn(quantizing, simulation, table)
+    if learned == "thresholds":  # a table goes with the original weights, so it holds only what was learned on them
+        table = table.model_copy(update={"thresholds": thresholds_of(simulation)})
+    simulation.move(torch.device("cpu"))
+
+    reuses_a_table = quantizing.table is not None and quantizing.trained_state is None
+    record = Quantization(
+        method=plan.method,
+        target=plan.target,
+        data="table" if reuses_a_table else table.data,
+        learned=learned,
+        bits={name: (own.weights, own.activations) for name, own in simulation.widths.items() if own != Widths()},
+    )
+    first_batch = islice(model.reader.in_order(data.fit, model.batch_size), 1)
+    sensitivity = profile(simulation, first_batch, plan.target)
+    log.info("Writing the int8 graphs.")
+    return Quantized(simulation, export_template(simulation, model.spec), table, record, sensitivity, curves)
+
+
+def _learn(quantizing: Quantizing, simulation: Simulation, table: CalibrationTable) -> tuple[Learned, Curves]:
+    if quantizing.trained_state is not None:
+        try:
+            simulation.load_state_dict(quantizing.trained_state)
+        except RuntimeError as error:
+            raise ModelError(f"The PACT checkpoint does not fit this network: {first_line(error)}.") from error
+        return "thresholds and weights", {}
+    if quantizing.pact is None:
+        return "nothing", {}
+    aim: Learned = "thresholds" if quantizing.data.generated else "thresholds and weights"
+    log.info("Learning %s with PACT on %s.", aim, simulation.device)
+    result = quantizing.pact.train(simulation, table)
+    return aim if result.beat_its_start else "nothing", result.curves

@@ -1,5 +1,6 @@
 """Exports and evaluates a list of models, each against the top-1 that it is known to have."""
 
+import json
 import logging
 import os
 import re
@@ -83,10 +84,11 @@ def run_cases(
 
 def _top1(case: Case, flags: Mapping[str, Any], settings: Sequence[str]) -> float:
     with tempfile.TemporaryDirectory(prefix="deploykit-regress-") as folder:
-        recipe = build_recipe(case.recipe, {**flags, "checkpoint": case.checkpoint}, settings)
+        own_out = f"out={json.dumps(str(Path(folder, 'bundle')))}"  # last, so that no setting overrides it
+        recipe = build_recipe(case.recipe, {**flags, "checkpoint": case.checkpoint}, [*settings, own_out])
         if recipe.val is None:
             raise UsageError(f"The recipe {case.recipe} has no `val`; add one, or pass --val.")
-        accuracy = Bundle.open(run_export(recipe.model_copy(update={"out": Path(folder, "bundle")}))).manifest.accuracy
+        accuracy = Bundle.open(run_export(recipe)).manifest.accuracy
     if accuracy is None or accuracy.top1 is None:
         raise UsageError(f"{recipe.val} has no labels.")
     return accuracy.top1

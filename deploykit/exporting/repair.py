@@ -4,17 +4,26 @@ import logging
 import math
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import cache
+from itertools import islice
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from deploykit.bundle.measurements import Estimate
 from deploykit.core.precision import Target
-from deploykit.objectives.classification import distillation
+from deploykit.datasets.dataset import Dataset
+from deploykit.errors import some
+from deploykit.exporting.draft import Draft, RepairAttempt
+from deploykit.exporting.proving import check_stages, measure_accuracy
+from deploykit.exporting.writing import write_int8_graphs
+from deploykit.objectives.base import Tensors, as_arrays, concatenated_tensors
 from deploykit.preparing.model import PreparedModel
 from deploykit.quant.sensitivity import profile
 from deploykit.quant.simulation import Simulation
+from deploykit.tasks.evaluation import agreement
 
 log = logging.getLogger(__name__)
 
@@ -23,66 +32,117 @@ _PROFILED_BATCHES = 4
 _MOST_PRUNED = 12
 
 
-def repair(
+class _Shortfall(NamedTuple):
+    """How far a simulation is from the float model."""
+
+    expected_loss: float
+    distance: float
+
+
+def needs_repair(draft: Draft) -> bool:
+    accuracy = draft.manifest.accuracy
+    return accuracy is not None and accuracy.precision == "int8" and accuracy.gate.value < accuracy.gate.wanted
+
+
+def repair(draft: Draft) -> Draft:
+    """Chooses layers to leave in float, then writes, checks and measures the int8 graphs again."""
+    quantized, accuracy, inputs = draft.quantized, draft.manifest.accuracy, draft.inputs
+    assert quantized is not None
+    assert accuracy is not None
+    assert inputs.fitting is not None
+    if not draft.plan.gate.repair:
+        return replace(draft, repair=RepairAttempt("and repair is off"))
+    if inputs.for_repair is None:
+        return replace(draft, repair=RepairAttempt("and --data holds no other inputs to repair it on"))
+
+    log.info("The engine %s. Repairing, on other inputs.", accuracy.gate)
+    batches = _last_batches(draft.model, inputs.for_repair, draft.plan.gate.repair_inputs)
+    simulation, target = quantized.simulation, draft.plan.quantization.target
+    layers = choose_float_layers(simulation, draft.model, batches, accuracy.gate, target, inputs.fitting.generated)
+    if not layers:
+        reason = "only all of them would do" if layers is None else "the other inputs show no need"
+        log.info("No layer is returned to float: %s.", reason)
+        return replace(draft, repair=RepairAttempt("and the repair found no layers that close the gap"))
+
+    log.warning("Repair returns %d of %d layers to float: %s.", len(layers), len(simulation.layers), some(layers, 8))
+    draft = replace(draft, repair=RepairAttempt(f"even with {len(layers)} layers in float", before=accuracy.gate))
+    return measure_accuracy(check_stages(write_int8_graphs(draft, quantized, also_float=layers)))
+
+
+def choose_float_layers(
     simulation: Simulation,
-    start: PreparedModel,
+    model: PreparedModel,
     batches: Sequence[Tensor],
     gate: Estimate,
     target: Target,
     generated: bool,
 ) -> list[str] | None:
-    """The layers that it added to `simulation.in_float`. None if nothing short of all of them would do."""
-    sensitivity, given = (
-        profile(simulation, batches[:_PROFILED_BATCHES], target).sensitivity,
-        frozenset(simulation.in_float),
-    )
-    ranked = sorted(sensitivity.keys() - given, key=lambda name: (-sensitivity[name], name))
-    with torch.no_grad():
-        wanted = torch.cat([start.network(batch) for batch in batches])
+    """The most sensitive layers, as few as will do. None if nothing short of all of them would."""
+    sensitivity = profile(simulation, batches[:_PROFILED_BATCHES], target).sensitivity
+    ranked = sorted(sensitivity.keys() - simulation.in_float, key=lambda name: (-sensitivity[name], name))
+    reference = _outputs(model, model.network, batches)
 
     @cache
-    def losses(layers: frozenset[str]) -> tuple[float, float]:
-        simulation.in_float = set(given | layers)
-        simulation.use(target)
-        with torch.no_grad():
-            logits = torch.cat([simulation(batch) for batch in batches]).cpu()
-        loss, distance = _expected_loss(logits, wanted, gate), float(distillation(logits, wanted, "softmax").mean())
-        log.info("  %d layers in float: expected loss %.2f%%, divergence %.3g", len(layers), 100 * loss, distance)
-        return loss, distance
+    def shortfall_with(float_layers: frozenset[str]) -> _Shortfall:
+        with simulation.simulating(target, float_layers):
+            loss, distance = _shortfall(model, _outputs(model, simulation, batches), reference, gate)
+        log.info("  %d layers in float: expected loss %.2f%%, divergence %.3g", len(float_layers), 100 * loss, distance)
+        return _Shortfall(loss, distance)
 
-    # Without proof of a shortfall, these inputs need only do as well as the gate asks.
-    allowed = (1 - gate.wanted) * (_SAFETY if gate.verdict == "fail" else 1)
-    # Few files may show no loss where the gate's have proved one. It follows the divergence, which is steadier.
-    farthest = losses(frozenset())[1] * allowed / (1 - gate.value) if gate.verdict == "fail" or generated else math.inf
-    if generated:  # they are of no class, so nearly all are close calls
-        allowed = math.inf
+    allowed = _allowed(gate, shortfall_with(frozenset()), generated)
 
     def passes(layers: Sequence[str]) -> bool:
-        loss, distance = losses(frozenset(layers))
-        return loss <= allowed and distance <= farthest
+        found = shortfall_with(frozenset(layers))
+        return found.expected_loss <= allowed.expected_loss and found.distance <= allowed.distance
 
-    chosen = fewest(ranked, passes)
-    simulation.in_float = set(given).union(chosen or ())
-    return chosen
+    return fewest(ranked, passes)
 
 
 def fewest(ranked: Sequence[str], passes: Callable[[Sequence[str]], bool]) -> list[str] | None:
     """The shortest start of `ranked` that passes, less those of its members that turn out not to be needed."""
-    failed, size = -1, 0
-    while not passes(ranked[:size]):
-        if size >= len(ranked) - 1:
+    too_few, enough = -1, 0
+    while not passes(ranked[:enough]):
+        if enough >= len(ranked) - 1:
             return None
-        failed, size = size, min(max(1, 2 * size), len(ranked) - 1)
-    chosen = list(ranked[: bisect_left(range(size), True, failed + 1, key=lambda count: passes(ranked[:count]))])
-    for name in chosen[-2 : -2 - _MOST_PRUNED : -1]:
-        if passes(without := [other for other in chosen if other != name]):
+        too_few, enough = enough, min(max(1, 2 * enough), len(ranked) - 1)
+    shortest = bisect_left(range(enough), True, too_few + 1, key=lambda count: passes(ranked[:count]))
+    chosen = list(ranked[:shortest])
+    for name in reversed(chosen[:-1][-_MOST_PRUNED:]):  # the last one is needed, or the start would be shorter
+        without = [other for other in chosen if other != name]
+        if passes(without):
             chosen = without
     return chosen
 
 
-def _expected_loss(logits: Tensor, wanted: Tensor, gate: Estimate) -> float:
-    """Without labels: float's own scores say how likely each class is to be right, so a near tie costs little."""
+def _last_batches(model: PreparedModel, data: Dataset, most_frames: int) -> list[Tensor]:
+    """From the end of the data, where calibration has not looked if there is enough."""
+    count = max(1, most_frames // model.batch_size // (model.spec.frames or 1))
+    backwards = data.subset(reversed(range(len(data))))
+    return list(islice(model.reader.in_order(backwards, model.batch_size), count))
+
+
+@torch.no_grad()
+def _outputs(model: PreparedModel, network: torch.nn.Module, batches: Sequence[Tensor]) -> Tensors:
+    return concatenated_tensors([model.objective.named(network(batch)) for batch in batches])
+
+
+def _shortfall(model: PreparedModel, outputs: Tensors, reference: Tensors, gate: Estimate) -> _Shortfall:
+    """The loss is in the gate's own measure, estimated without labels."""
+    ours, theirs = as_arrays(outputs), as_arrays(reference)
     if gate.measure == "agreement":
-        return float((logits.argmax(1) != wanted.argmax(1)).float().mean())
-    chances = wanted.softmax(1)
-    return 1 - float(chances.gather(1, logits.argmax(1, keepdim=True)).sum() / chances.amax(1).sum())
+        loss = 1 - agreement(model.task, ours, theirs)
+    else:
+        loss = model.task.expected_loss(ours, theirs)
+    return _Shortfall(loss, float(model.objective.distance(outputs, reference).mean()))
+
+
+def _allowed(gate: Estimate, unrepaired: _Shortfall, generated: bool) -> _Shortfall:
+    is_proved = gate.verdict == "fail"
+    loss = 1 - gate.wanted
+    if is_proved:
+        loss *= _SAFETY
+    # A few files may show no loss where the gate's have proved one. The loss follows the distance, which is steadier.
+    distance = unrepaired.distance * loss / (1 - gate.value)
+    if generated:  # generated images are of no class, so nearly all of them are close calls
+        return _Shortfall(math.inf, distance)
+    return _Shortfall(loss, distance if is_proved else math.inf)

@@ -1,96 +1,105 @@
 """The report: one HTML page with no script and no outside resource."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 from importlib.resources import files
 from pathlib import Path
+from typing import NamedTuple
 
 import jinja2
 from torch import nn
 
-from deploykit.bundle.manifest import Manifest
-from deploykit.bundle.measurements import Estimate
 from deploykit.checks import stage_table
-from deploykit.checks.gate import Measured
 from deploykit.datasets.dataset import Dataset
 from deploykit.exporting import charts
-from deploykit.quant.sensitivity import Profile
-from deploykit.quant.simulation import Simulation
-from deploykit.training.monitor import Curves
+from deploykit.exporting.draft import Draft
 
 _MOST_CHANGES = 200
 
 
-@dataclass
-class Findings:
-    """What an export learns beyond its manifest. A failed one shows what it had so far."""
+class _Change(NamedTuple):
+    """A row of the table of inputs whose answer changed."""
 
-    network: nn.Module
-    data: Dataset | None
-    curves: dict[str, Curves] = field(default_factory=dict)
-    simulation: Simulation | None = None
-    profile: Profile | None = None
-    measured: Measured | None = None
-    before_repair: Estimate | None = None
+    input: str
+    label: str
+    float_answer: str
+    engine_answer: str
 
 
-def render(manifest: Manifest, findings: Findings, failure: str) -> str:
+def render(draft: Draft, failure: str = "") -> bytes:
+    """The page for a draft. After a `failure` it shows what was known by then."""
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
     template = environment.from_string(files("deploykit.exporting").joinpath("report.html.j2").read_text("utf-8"))
-    simulation, profile, model = findings.simulation, findings.profile, findings.network.get_submodule("model")
-    histograms = []
-    if simulation and profile:
-        histograms = [
-            charts.histogram_chart(each.name, profile.histograms[each.name], each.thresholds)
-            for each in simulation.quantizers
-        ]
-    changes = list(_changes(manifest, findings))
-    return template.render(
+    manifest, quantized, module = draft.manifest, draft.quantized, draft.model.network.model
+    parts = [(name, type(part).__name__, _parameters(part)) for name, part in module.named_children()]
+    changes = list(_changes(draft))
+    page = template.render(
         manifest=manifest,
         failure=failure,
-        before_repair=findings.before_repair,
+        before_repair=draft.repair.before if draft.repair else None,
         headings=stage_table.HEADINGS,
         stages=[(stage_table.cells(check), check) for check in manifest.checks],
-        sizes={
-            name: manifest.files[graph.file].size
-            for name, graph in manifest.graphs.items()
-            if graph.file in manifest.files
-        },
-        parameters=_parameters(model),
-        parts=[
-            (name, type(part).__name__, _parameters(part)) for name, part in model.named_children() if _parameters(part)
-        ],
-        layers=simulation.layers if simulation and profile else [],
-        sensitivity=profile.sensitivity if profile else {},
-        histograms=histograms,
-        curves=[
-            charts.curve_chart(f"{run}: {name}", curve)
-            for run, curves in findings.curves.items()
-            for name, curve in curves.items()
-            if len(curve) > 1
-        ],
+        sizes={name: manifest.files[graph.file].size for name, graph in manifest.graphs.items()},
+        parameters=_parameters(module),
+        parts=[(name, kind, count) for name, kind, count in parts if count],
+        layers=quantized.simulation.layers if quantized else [],
+        sensitivity=quantized.profile.sensitivity if quantized else {},
+        histograms=list(_histograms(draft)),
+        curves=list(_curves(draft)),
         changes=changes[:_MOST_CHANGES],
         change_count=len(changes),
         width=charts.WIDTH,
         height=charts.HEIGHT,
     )
+    return page.encode(errors="backslashreplace")  # a file's name may not be UTF-8
 
 
 def _parameters(module: nn.Module) -> int:
     return sum(tensor.numel() for tensor in module.parameters())
 
 
-def _changes(manifest: Manifest, findings: Findings) -> Iterator[tuple[str, str, str, str]]:
-    """Each input whose class changed: its name within the data, its label, float's class and the engine's."""
-    data, measured, names = findings.data, findings.measured, manifest.classes.labels
+def _histograms(draft: Draft) -> Iterator[charts.Chart]:
+    if quantized := draft.quantized:
+        for quantizer in quantized.simulation.quantizers:
+            histogram = quantized.profile.histograms[quantizer.name]
+            yield charts.histogram_chart(quantizer.name, histogram, quantizer.thresholds)
+
+
+def _curves(draft: Draft) -> Iterator[charts.Chart]:
+    runs = {}
+    if draft.plan.trained:
+        runs["Training"] = draft.plan.trained.header.curves
+    if draft.quantized:
+        runs["PACT"] = draft.quantized.curves
+    for run, curves in runs.items():
+        for name, curve in curves.items():
+            if len(curve) > 1:
+                yield charts.curve_chart(f"{run}: {name}", curve)
+
+
+def _changes(draft: Draft) -> Iterator[_Change]:
+    data, measured, task = draft.inputs.verdict, draft.measured, draft.model.task
     if data is None or measured is None:
         return
-    labels, root = data.labels, data.path if data.path.is_dir() else data.path.parent
-    for position, (ours, theirs) in enumerate(zip(measured.rankings, measured.float_rankings, strict=True)):
-        if theirs and ours[:1] != theirs[:1]:
-            name = f"row {data.rows[position]}"
-            if isinstance(source := data[position], Path):
-                name = str(source.relative_to(root)) if source.is_relative_to(root) else source.name
-            yield name, names[labels[position]] if labels else "", names[theirs[0]], names[ours[0]] if ours else "none"
+    labels = data.labels
+    for position, (ours, theirs) in enumerate(zip(measured.decisions, measured.reference_decisions, strict=True)):
+        if theirs is None or (ours is not None and task.agree(ours, theirs)):
+            continue
+        yield _Change(
+            input=_name_within(data, position),
+            label=task.describe_label(labels[position]) if labels else "",
+            float_answer=task.describe(theirs),
+            engine_answer="none" if ours is None else task.describe(ours),
+        )
+
+
+def _name_within(data: Dataset, position: int) -> str:
+    """An input's name, without the folders of the machine that exported."""
+    source = data[position]
+    if not isinstance(source, Path):
+        return f"row {data.rows[position]}"
+    root = data.path if data.path.is_dir() else data.path.parent
+    if source.is_relative_to(root):
+        return str(source.relative_to(root))
+    return source.name

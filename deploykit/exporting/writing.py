@@ -1,108 +1,130 @@
-"""Writes a bundle's graphs."""
+"""The steps that write a bundle's graphs and probes."""
 
 import copy
-import io
 import logging
-import zipfile
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any
 
 import onnx_ir as ir
-import torch
-from numpy.typing import NDArray
 from torch.export import ExportedProgram
 
-from deploykit.bundle.manifest import Graph, GraphName
-from deploykit.core.inputs import InputSpec
-from deploykit.core.precision import Precision
-from deploykit.errors import UnavailableError, first_line, some
-from deploykit.graphs.capture import capture, example_input, quietly, to_onnx
+from deploykit.bundle import graphs as kinds
+from deploykit.bundle.graphs import FULL, Graph, GraphKind
+from deploykit.bundle.manifest import TABLE_FILE, Manifest, Quantization
+from deploykit.bundle.measurements import GateLimits
+from deploykit.bundle.probes import Probes, probes_file
+from deploykit.errors import UnavailableError, some
+from deploykit.exporting.draft import Draft
+from deploykit.exporting.inputs import ExportInputs
+from deploykit.exporting.probing import range_samples, real_probes, synthetic_probes, with_simulation
+from deploykit.exporting.quantizing import Quantized
+from deploykit.graphs.capture import to_onnx
 from deploykit.graphs.half import convert_to_half
-from deploykit.graphs.network import Network
-from deploykit.graphs.plain_operators import PlainOperators
 from deploykit.graphs.ranges import large_activations
 from deploykit.graphs.tensorrt_rules import check_for_tensorrt
-from deploykit.host.libraries import import_torchscript
-from deploykit.models.blame import offending_line
+from deploykit.graphs.torch_files import write_program, write_torchscript
 from deploykit.preparing.model import PreparedModel
+from deploykit.preparing.plan import Plan, QuantizationPlan
 from deploykit.quant.lowering import lower
-from deploykit.quant.simulation import Simulation
+from deploykit.version import __version__
 
 log = logging.getLogger(__name__)
 
-Samples = Sequence[NDArray[Any]]
-"""Batches on which the activations are measured, to know which of them float16 can hold."""
-
 
 def write_float_graphs(
-    folder: Path, start: PreparedModel, program: ExportedProgram, samples: Samples
-) -> dict[GraphName, Graph]:
-    model, recipe = to_onnx(program), start.recipe
-    graphs: dict[GraphName, Graph] = {"float": _save(model, folder / "float.onnx", "float32")}
+    folder: Path, plan: Plan, model: PreparedModel, inputs: ExportInputs, program: ExportedProgram
+) -> Draft:
+    """The first draft, which is a whole float bundle."""
+    probes = [synthetic_probes(model)]
+    if inputs.verdict:
+        probes.append(real_probes(model, inputs.verdict))
+    manifest = Manifest(
+        deploykit_version=__version__,
+        created=datetime.now(UTC).replace(microsecond=0),
+        model=model.origin,
+        task=model.task.name,
+        score=model.score,
+        outputs=model.task.outputs,
+        reference="float",
+        input=model.spec,
+        preprocessing=model.preprocessing,
+        sampling=model.sampling,
+        quantization=Quantization(method=plan.quantization.method, target=plan.quantization.target),
+        graphs=_float_graphs(folder, plan.quantization, model, program, probes),
+        files={},
+        gate=GateLimits(kept=plan.gate.kept, agreement=plan.gate.agreement),
+        classes=model.classes,
+    )
+    draft = Draft(plan, model, inputs, folder, manifest, tuple(probes))
+    return _with_probes_written(draft.with_files(*(graph.file for graph in manifest.graphs.values())))
+
+
+def write_int8_graphs(draft: Draft, quantized: Quantized, also_float: Collection[str] = ()) -> Draft:
+    """Lowers the simulation for both targets. The layers `also_float` are those that repair leaves unquantized."""
+    simulation, folder = quantized.simulation, draft.folder
+    for_cpu = lower(quantized.template, simulation, "cpu", also_float=also_float)
+    # The two graphs name their activations alike, and the CPU's holds them in float32.
+    large = _too_large_for_half(for_cpu, draft.model, draft.probes)
+    for_gpu = lower(quantized.template, simulation, "gpu", large, also_float)
+    check_for_tensorrt(for_gpu)
+    graphs = {
+        "cpu": _save(for_cpu, folder / "cpu.onnx", kinds.ONNX_INT8_FOR_CPU),
+        "gpu": _save(for_gpu, folder / "gpu.onnx", kinds.ONNX_INT8_FOR_GPU),
+    }
+    quantized.table.write(folder / TABLE_FILE)
+
+    in_float = simulation.in_float.union(also_float)
+    float_layers = tuple(layer.name for layer in simulation.layers if layer.name in in_float)
+    record = quantized.record.model_copy(update={"float_layers": float_layers})
+    probes = tuple(with_simulation(each, simulation, draft.model, also_float) for each in draft.probes)
+    draft = replace(draft, quantized=quantized, probes=probes)
+    draft = draft.with_manifest(graphs=draft.manifest.graphs | graphs, quantization=record)
+    return _with_probes_written(draft.with_files(TABLE_FILE, *(graph.file for graph in graphs.values())))
+
+
+def _float_graphs(
+    folder: Path, plan: QuantizationPlan, model: PreparedModel, program: ExportedProgram, probes: Sequence[Probes]
+) -> dict[str, Graph]:
+    onnx_model = to_onnx(program, model.objective.output_names)
+    graphs = {"float": _save(onnx_model, folder / "float.onnx", kinds.ONNX_FLOAT32)}
     try:
-        graphs["torchscript"] = _trace(start.network, start.spec, folder / "torchscript.pt")
+        write_torchscript(model.network, model.spec, folder / "torchscript.pt")
+        graphs["torchscript"] = Graph.of("torchscript.pt", kinds.TORCHSCRIPT_FLOAT32)
     except UnavailableError as error:
         log.warning("The bundle has no torchscript.pt: %s.", error)
-    fits_half = False
-    if recipe.quant == "fp16":
-        large = _too_large_for_half(model, samples)
-        fits_half = not large
-        convert_to_half(model, large)
-        check_for_tensorrt(model)
-        graphs["gpu"] = _save(model, folder / "gpu.onnx", "float16")
-    if recipe.target == "gpu":
-        # A program has one type throughout.
-        graphs["program"] = _save_program(start.network, start.spec, folder / "program.pt2", half=fits_half)
+
+    all_fits_half = False
+    if plan.method == "fp16":
+        large = _too_large_for_half(onnx_model, model, probes)
+        all_fits_half = not large
+        convert_to_half(onnx_model, large)
+        check_for_tensorrt(onnx_model)
+        graphs["gpu"] = _save(onnx_model, folder / "gpu.onnx", kinds.ONNX_FLOAT16)
+
+    if plan.target == "gpu":
+        network, kind = model.network, kinds.PROGRAM_FLOAT32
+        if all_fits_half:  # a program has one type throughout
+            network, kind = copy.deepcopy(network).half(), kinds.PROGRAM_FLOAT16
+        write_program(network, model.spec, folder / "program.pt2")
+        graphs["program"] = Graph.of("program.pt2", kind)
     return graphs
 
 
-def write_int8_graphs(
-    folder: Path, template: ir.Model, simulation: Simulation, samples: Samples
-) -> dict[GraphName, Graph]:
-    for_cpu = lower(template, simulation, "cpu")
-    # The two graphs name their activations alike, and the CPU's holds them in float32.
-    for_gpu = lower(template, simulation, "gpu", _too_large_for_half(for_cpu, samples))
-    check_for_tensorrt(for_gpu)
-    return {"cpu": _save(for_cpu, folder / "cpu.onnx", "int8"), "gpu": _save(for_gpu, folder / "gpu.onnx", "int8")}
+def _with_probes_written(draft: Draft) -> Draft:
+    name = probes_file(FULL)
+    draft.probes[0].write(draft.folder / name)
+    return draft.with_files(name)
 
 
-def _too_large_for_half(model: ir.Model, samples: Samples) -> set[str]:
-    large = large_activations(model, samples)
+def _too_large_for_half(graph: ir.Model, model: PreparedModel, probes: Sequence[Probes]) -> set[str]:
+    large = large_activations(graph, range_samples(model, probes))
     if large:
         log.info("On a GPU these activations stay in float32, since float16 is too small: %s.", some(sorted(large)))
     return large
 
 
-def _save_program(network: Network, spec: InputSpec, path: Path, half: bool) -> Graph:
-    """For Torch-TensorRT, which takes its precision from the program's types."""
-    program = capture(copy.deepcopy(network).half() if half else network, spec)
-    for node in program.graph.nodes:
-        node.meta.pop("stack_trace", None)  # holds the paths of the machine that exported
-    with quietly():
-        torch.export.save(program, whole := io.BytesIO())
-    path.write_bytes(whole.getbuffer())  # torch's own writer would not say that the disk is full
-    return Graph(file=path.name, precision="float16" if half else "float32")
-
-
-def _save(model: ir.Model, path: Path, precision: Precision) -> Graph:
-    ir.save(model, path)
-    return Graph(file=path.name, precision=precision)
-
-
-def _trace(network: Network, spec: InputSpec, path: Path) -> Graph:
-    torchscript = import_torchscript()
-    try:
-        with quietly(), torch.no_grad(), PlainOperators({}):
-            traced = torchscript.trace(network, example_input(spec), check_trace=False)
-    except Exception as error:
-        where = offending_line(error)
-        raise UnavailableError(f"the model cannot be traced{where} ({first_line(error)})") from error
-    with quietly():
-        torchscript.save(traced, whole := io.BytesIO())
-    # Its debugging records hold the model's source, with the paths of the machine that exported.
-    with zipfile.ZipFile(whole) as source, zipfile.ZipFile(path, "w") as target:
-        for entry in source.infolist():
-            if not entry.filename.endswith(".debug_pkl"):
-                target.writestr(zipfile.ZipInfo(entry.filename), source.read(entry))
-    return Graph(file=path.name, precision="float32")
+def _save(graph: ir.Model, path: Path, kind: GraphKind) -> Graph:
+    ir.save(graph, path)
+    return Graph.of(path.name, kind)

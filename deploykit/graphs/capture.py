@@ -15,7 +15,6 @@ from torch.export import Dim, ExportedProgram
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from deploykit.core.inputs import INPUT_NAME, InputSpec
-from deploykit.core.outputs import OUTPUT_NAME
 from deploykit.errors import DeploykitError, GateError, ModelError, first_line
 from deploykit.graphs.plain_operators import PlainOperators, SourceLine, constants_of
 from deploykit.models.blame import offending_line
@@ -77,13 +76,13 @@ def capture(network: nn.Module, spec: InputSpec, functional: bool = False) -> Ex
         raise ModelError(f"The model cannot be captured{offending_line(error)}: {first_line(error)}.") from error
 
 
-def to_onnx(program: ExportedProgram) -> ir.Model:
+def to_onnx(program: ExportedProgram, output_names: Sequence[str]) -> ir.Model:
     if sum(tensor.nbytes for tensor in program.state_dict.values()) > _LARGEST_ONNX_BYTES:
         raise ModelError("The model's weights exceed the 2 GB that one ONNX file holds.")
     try:
         with quietly():
             exported = torch.onnx.export(
-                program, input_names=[INPUT_NAME], output_names=[OUTPUT_NAME], opset_version=OPSET, verbose=False
+                program, input_names=[INPUT_NAME], output_names=output_names, opset_version=OPSET, verbose=False
             )
     except Exception as error:
         cause: BaseException = error

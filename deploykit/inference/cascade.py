@@ -1,81 +1,156 @@
-"""A front end and a runtime, joined: inputs in, scores out. `Predictor` and the server put their own threads on it."""
+"""From inputs to answers: each variant's front end and engine in turn, and the task that reads their outputs.
 
+`Predictor`, the server and the accuracy gate put their own threads on a cascade. Most bundles hold one variant.
+"""
+
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
-import numpy as np
-from numpy.typing import NDArray
-
-from deploykit.bundle.manifest import Manifest
+from deploykit.bundle.manifest import Manifest, Variant
 from deploykit.bundle.reader import Bundle
 from deploykit.core.limits import Limits
-from deploykit.core.outputs import Logits, Score
+from deploykit.core.outputs import Outputs, finite_rows
 from deploykit.errors import InputError
 from deploykit.media.frontend import FrontEnd
 from deploykit.media.registry import open_frontend
 from deploykit.media.source import Source, name_of
-from deploykit.results import Prediction, Result
+from deploykit.results import Result
 from deploykit.runtimes.base import Runtime
-from deploykit.runtimes.registry import open_runtime
+from deploykit.runtimes.registry import graphs_for, open_checked, open_runtime
+from deploykit.tasks.base import Answer, Task
+
+log = logging.getLogger(__name__)
 
 
-class Scored(NamedTuple):
-    scores: NDArray[np.float64]
-    """For each class, averaged over a video's frames or clips."""
+class Answered(NamedTuple):
+    answer: Answer
     frames: tuple[int, ...] | None
+    """For a video, the frames that the answer comes from."""
+    variant: str
 
 
 @dataclass(frozen=True)
-class Pipeline:
+class OpenVariant:
+    """One variant, ready to run."""
+
+    frontend: FrontEnd
+    engine: Runtime
+    least_confidence: float | None = None
+
+    def answer(self, task: Task, sources: Sequence[Source]) -> list[Answered | InputError]:
+        loaded = self.frontend.load(sources)
+        outcomes: dict[int, Answered | InputError] = dict(loaded.errors)
+        rows: dict[int, list[Answer | None]] = {}
+        for block in loaded.blocks:
+            answers = answers_or_none(task, self.engine.run(block.pixels))
+            for position, answer in zip(block.owners, answers, strict=True):
+                rows.setdefault(position, []).append(answer)
+        for position, own in rows.items():
+            outcomes[position] = self.merged(task, sources[position], own, loaded.frames.get(position))
+        return [outcomes[position] for position in range(len(sources))]
+
+    def merged(
+        self, task: Task, source: Source, rows: Sequence[Answer | None], frames: tuple[int, ...] | None
+    ) -> Answered | InputError:
+        """One input's answer, from the answers for its frames, clips or crops."""
+        if any(row is None for row in rows):
+            return InputError(name_of(source), f"the network's output is not finite in {self.engine.precision}")
+        return Answered(task.merge(rows), frames, self.engine.graph.variant)
+
+    def is_unsure(self, task: Task, outcome: Answered | InputError) -> bool:
+        """Whether the next variant should have a try. It gets errors too, since only this network may have failed."""
+        if self.least_confidence is None:
+            return False
+        return isinstance(outcome, InputError) or task.confidence(outcome.answer) < self.least_confidence
+
+
+@dataclass(frozen=True)
+class Cascade:
     """Safe to share between threads."""
 
     manifest: Manifest
-    frontend: FrontEnd
-    engine: Runtime
+    task: Task
+    variants: tuple[OpenVariant, ...]
 
     @classmethod
     def open(cls, bundle: Bundle, runtime: str, frontend: str, device: str, precision: str, limits: Limits) -> Self:
-        engine = open_runtime(bundle, runtime, device, precision)
-        return cls(bundle.manifest, open_frontend(bundle.manifest, frontend, engine.device, limits), engine)
+        """Takes the choices of `Predictor`, each of which may be `auto`."""
+        return cls.ending_in(bundle, open_runtime(bundle, runtime, device, precision), frontend, limits)
+
+    @classmethod
+    def ending_in(cls, bundle: Bundle, last: Runtime, frontend: str, limits: Limits) -> Self:
+        """The bundle's cascade. The cheaper variants run on the runtime, device and precision of the `last` engine."""
+        variants = []
+        for variant in bundle.manifest.variants[:-1]:
+            if engine := _open_like(bundle, variant, last):
+                variants.append(_open_variant(bundle, engine, frontend, limits, variant.least_confidence))
+        variants.append(_open_variant(bundle, last, frontend, limits))
+        return cls(bundle.manifest, bundle.manifest.make_task(), tuple(variants))
+
+    @classmethod
+    def of_one(cls, bundle: Bundle, engine: Runtime, frontend: str, limits: Limits) -> Self:
+        """A cascade in which this engine answers everything, whatever variants the bundle has."""
+        return cls(bundle.manifest, bundle.manifest.make_task(), (_open_variant(bundle, engine, frontend, limits),))
+
+    @property
+    def engine(self) -> Runtime:
+        """The last variant's engine. It also runs pixels that a caller has prepared, and timelines."""
+        return self.variants[-1].engine
+
+    @property
+    def frontend(self) -> FrontEnd:
+        """The last variant's front end."""
+        return self.variants[-1].frontend
 
     @property
     def batch_size(self) -> int:
-        return max(self.engine.batch_size, self.frontend.batch_size)
+        """How many inputs to give each call of `answer`. The first variant sees them all, so it decides."""
+        first = self.variants[0]
+        return max(first.engine.batch_size, first.frontend.batch_size)
 
     @property
     def workers(self) -> int:
         """Twice the lanes: while one worker waits for the engine, another decodes its next input."""
         return max(2 * self.engine.lanes, self.engine.tuning.threads)
 
-    def score(self, sources: Sequence[Source]) -> list[Scored | InputError]:
-        loaded = self.frontend.load(sources)
-        outcomes: dict[int, Scored | InputError] = dict(loaded.errors)
-        rows: dict[int, list[Logits]] = {}
-        for block in loaded.blocks:
-            for owner, logits in zip(block.owners, self.engine.run(block.pixels), strict=True):
-                rows.setdefault(owner, []).append(logits)
-        for position, own in rows.items():
-            outcomes[position] = self.averaged(sources[position], np.stack(own), loaded.frames.get(position))
+    def answer(self, sources: Sequence[Source]) -> list[Answered | InputError]:
+        """An outcome for each input, from the first variant that is sure of it."""
+        outcomes: dict[int, Answered | InputError] = {}
+        waiting = list(range(len(sources)))
+        for variant in self.variants:
+            if not waiting:
+                break
+            answered = variant.answer(self.task, [sources[position] for position in waiting])
+            outcomes.update(zip(waiting, answered, strict=True))
+            waiting = [position for position in waiting if variant.is_unsure(self.task, outcomes[position])]
         return [outcomes[position] for position in range(len(sources))]
 
-    def averaged(self, source: Source, rows: Logits, frames: tuple[int, ...] | None) -> Scored | InputError:
-        if not np.isfinite(rows).all():
-            return InputError(name_of(source), f"the network's output is not finite in {self.engine.precision}")
-        return Scored(scores_of(rows, self.manifest.score).mean(axis=0), frames)
-
-    def result(self, name: str, scored: Scored, topk: int) -> Result:
-        labels, best = self.manifest.classes.labels, np.argsort(-scored.scores, kind="stable")[:topk].tolist()
-        return Result(
-            name, tuple(Prediction(index, labels[index], float(scored.scores[index])) for index in best), scored.frames
-        )
+    def result(self, name: str, answered: Answered, topk: int) -> Result:
+        return Result(name, self.task.predictions(answered.answer, topk), answered.frames)
 
 
-def scores_of(logits: Logits, score: Score) -> NDArray[np.float64]:
-    wide = logits.astype(np.float64)
-    if score == "sigmoid":
-        wide = np.exp(-np.logaddexp(0, -wide))
-    elif score == "softmax":
-        wide = np.exp(wide - wide.max(axis=1, keepdims=True))
-        wide /= wide.sum(axis=1, keepdims=True)
-    return wide
+def answers_or_none(task: Task, outputs: Outputs) -> Sequence[Answer | None]:
+    """The answer for each row of a batch, or None where the row's outputs are not finite."""
+    is_finite = finite_rows(outputs)
+    if is_finite.all():
+        return task.answers(outputs)
+    answers = iter(task.answers({name: values[is_finite] for name, values in outputs.items()}))
+    return [next(answers) if row_is_finite else None for row_is_finite in is_finite]
+
+
+def _open_variant(
+    bundle: Bundle, engine: Runtime, frontend: str, limits: Limits, least_confidence: float | None = None
+) -> OpenVariant:
+    graph = engine.graph
+    opened = open_frontend(frontend, graph.input, graph.preprocessing, bundle.manifest.sampling, engine.device, limits)
+    return OpenVariant(opened, engine, least_confidence)
+
+
+def _open_like(bundle: Bundle, variant: Variant, last: Runtime) -> Runtime | None:
+    for graph in graphs_for(type(last), bundle, last.device, variant.name):
+        if graph.precision == last.precision:
+            return open_checked(type(last), bundle, graph, last.device)
+    log.warning("The variant %s has no %s graph for %s, so it is left out.", variant.name, last.precision, last.name)
+    return None

@@ -1,20 +1,21 @@
-"""A pipeline on a pool of threads, so that decoding and the network overlap."""
+"""A cascade on a pool of threads, so that decoding and inference overlap."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
-from typing import TypeAlias
+from typing import TypeAlias, TypeVar
 
 from deploykit.errors import InputError, UsageError
 from deploykit.host.cancellation import Cancellation, Cancelled
-from deploykit.inference.cascade import Pipeline
+from deploykit.inference.cascade import Answered, Cascade
 from deploykit.inference.streaming import Streamer, is_at_rest
 from deploykit.media.cpu import CpuFrontEnd
 from deploykit.media.snapshots import snapshot
 from deploykit.media.source import Source, name_of
-from deploykit.results import Result
 
-Outcome: TypeAlias = Result | InputError
+Kept = TypeVar("Kept")
+Keep: TypeAlias = Callable[[str, Answered], Kept]
+"""Takes an input's name and its answer, and returns what the caller wants of them: a Result, or a decision."""
 
 CLOSED = "This Predictor is closed."
 
@@ -22,33 +23,36 @@ CLOSED = "This Predictor is closed."
 class Workers:
     """Safe to share between threads."""
 
-    def __init__(self, pipeline: Pipeline) -> None:
-        self.pipeline = pipeline
-        self._pool = ThreadPoolExecutor(pipeline.workers, thread_name_prefix="deploykit")
+    def __init__(self, cascade: Cascade) -> None:
+        self.cascade = cascade
+        self._pool = ThreadPoolExecutor(cascade.workers, thread_name_prefix="deploykit")
         self._everything = Cancellation()
         self._closed = False
 
-    def classify(self, sources: Sequence[Source | InputError], topk: int) -> list[Outcome]:
-        """On the caller's thread. An input that is already an error stays one."""
-        scores = iter(self.pipeline.score([source for source in sources if not isinstance(source, InputError)]))
-        outcomes: list[Outcome] = []
+    def run(self, sources: Sequence[Source | InputError], keep: Keep[Kept]) -> list[Kept | InputError]:
+        """Runs one batch on the caller's thread. An input that is already an error stays one."""
+        answers = iter(self.cascade.answer([source for source in sources if not isinstance(source, InputError)]))
+        outcomes: list[Kept | InputError] = []
         for source in sources:
-            scored = source if isinstance(source, InputError) else next(scores)
-            if isinstance(scored, InputError):
-                outcomes.append(scored)
+            if isinstance(source, InputError):
+                outcomes.append(source)
+                continue
+            answered = next(answers)
+            if isinstance(answered, InputError):
+                outcomes.append(answered)
             else:
-                outcomes.append(self.pipeline.result(name_of(source), scored, topk))
+                outcomes.append(keep(name_of(source), answered))
         return outcomes
 
-    def stream(self, inputs: Iterable[Source], topk: int) -> Iterator[Outcome]:
+    def stream(self, inputs: Iterable[Source], keep: Keep[Kept]) -> Iterator[Kept | InputError]:
         """One outcome for each input, in order. Work that nobody waits for any longer is cancelled."""
         cancellation = Cancellation(self._everything)
-        streamer = Streamer(partial(self._submit, cancellation, topk), self.pipeline.batch_size, self.pipeline.workers)
+        streamer = Streamer(partial(self._submit, cancellation, keep), self.cascade.batch_size, self.cascade.workers)
         try:
             if is_at_rest(inputs):
                 yield from streamer.at_rest(inputs)
             else:
-                reader = CpuFrontEnd.like(self.pipeline.frontend)
+                reader = CpuFrontEnd.like(self.cascade.frontend)
                 yield from streamer.live((snapshot(source, reader) for source in inputs), self._check_open)
         except Cancelled:
             raise UsageError(CLOSED) from None
@@ -69,10 +73,10 @@ class Workers:
             raise UsageError(CLOSED)
 
     def _submit(
-        self, cancellation: Cancellation, topk: int, batch: Sequence[Source | InputError]
-    ) -> Future[list[Outcome]]:
+        self, cancellation: Cancellation, keep: Keep[Kept], batch: Sequence[Source | InputError]
+    ) -> Future[list[Kept | InputError]]:
         try:
-            return self._pool.submit(cancellation.run, self.classify, batch, topk)
+            return self._pool.submit(cancellation.run, self.run, batch, keep)
         except RuntimeError:
             self._check_open()
             raise

@@ -2,8 +2,10 @@
 
 import logging
 
-from deploykit.bundle.manifest import Manifest
+from deploykit.core.inputs import InputSpec
 from deploykit.core.limits import Limits
+from deploykit.core.preprocessing import Preprocessing
+from deploykit.core.sampling import Sampling
 from deploykit.errors import UnavailableError, UsageError, explaining
 from deploykit.host.machine import Device
 from deploykit.media.cpu import CpuFrontEnd
@@ -15,16 +17,23 @@ log = logging.getLogger(__name__)
 FRONT_ENDS: dict[str, type[FrontEnd]] = {"dali": DaliFrontEnd, "cpu": CpuFrontEnd}
 
 
-def open_frontend(manifest: Manifest, name: str, device: Device, limits: Limits) -> FrontEnd:
+def open_frontend(
+    name: str, spec: InputSpec, preprocessing: Preprocessing, sampling: Sampling, device: Device, limits: Limits
+) -> FrontEnd:
     """`auto` is DALI on a GPU. On a CPU our own front end is the faster one."""
-    if name == "auto" and device.kind == "cuda":
+
+    def start(kind: type[FrontEnd]) -> FrontEnd:
+        with explaining(f"The {kind.name} front end cannot run on {device}"):
+            kind.require(device)
+            return kind(spec, preprocessing, sampling, device, limits)
+
+    if name in FRONT_ENDS:
+        return start(FRONT_ENDS[name])
+    if name != "auto":
+        raise UsageError(f"Unknown front end {name!r}: use auto, {', '.join(FRONT_ENDS)}.")
+    if device.kind == "cuda":
         try:
-            return open_frontend(manifest, "dali", device, limits)
+            return start(FRONT_ENDS["dali"])
         except UnavailableError as error:
             log.warning("Passed over: %s", error)
-    kind = FRONT_ENDS.get("cpu" if name == "auto" else name)
-    if kind is None:
-        raise UsageError(f"Unknown front end {name!r}: use auto, {', '.join(FRONT_ENDS)}.")
-    with explaining(f"The {kind.name} front end cannot run on {device}"):
-        kind.require(device)
-        return kind(manifest.input, manifest.preprocessing, manifest.sampling, device, limits)
+    return start(FRONT_ENDS["cpu"])

@@ -1,4 +1,4 @@
-"""From a recipe to a model in evaluation mode whose every weight is accounted for."""
+"""From a model's settings to a model in evaluation mode whose every weight is accounted for."""
 
 import copy
 import hashlib
@@ -14,7 +14,7 @@ from torch import nn
 from deploykit.bundle.origin import Origin, WeightSource
 from deploykit.checkpoints.filtering import LoadReport, load_checkpoints, tensors_of
 from deploykit.checkpoints.reading import Checkpoint, read_checkpoint
-from deploykit.config.schema import Recipe
+from deploykit.config.sections import ModelSettings
 from deploykit.core.classes import Classes
 from deploykit.core.inputs import ClipAxes
 from deploykit.core.outputs import Score
@@ -46,27 +46,27 @@ class LoadedModel:
         return replace(self, settings=settings, classes=classes, own_labels=True, transform=None)
 
 
-def load_model(recipe: Recipe, given: nn.Module | None = None) -> LoadedModel:
+def load_model(wanted: ModelSettings, given: nn.Module | None = None) -> LoadedModel:
     """A module that is `given` is copied, so that the caller's stays as it was."""
     checkpoints: Iterable[Checkpoint] | None = None
     if given is None:
-        name = as_text(Path(recipe.model).name) if ".py:" in recipe.model else as_text(recipe.model)
-        built, checkpoints = _from_source(recipe)
+        name = as_text(Path(wanted.model).name) if ".py:" in wanted.model else as_text(wanted.model)
+        built, checkpoints = _from_source(wanted)
     else:
         name = type(_bare(given)).__name__
-        built = factories.described(_copy_of(_bare(given)), None if recipe.checkpoint else "a module")
+        built = factories.described(_copy_of(_bare(given)), None if wanted.checkpoint else "a module")
     module = _bare(built.module).cpu().float()
 
-    if recipe.checkpoint:
-        checkpoints = (read_checkpoint(address, recipe.allow_pickle) for address in recipe.checkpoint)
-    with factories.importable(backbone_of(recipe.model)):  # a whole pickled model names its class
+    if wanted.checkpoint:
+        checkpoints = (read_checkpoint(address, wanted.allow_pickle) for address in wanted.checkpoint)
+    with factories.importable(backbone_of(wanted.model)):  # a whole pickled model names its class
         outcome = (
-            _as_built(built, module, recipe)
+            _as_built(built, module, wanted)
             if checkpoints is None
-            else load_checkpoints(module, checkpoints, recipe, built.saved_names)
+            else load_checkpoints(module, checkpoints, wanted, built.saved_names)
         )
     module.eval()  # only now, since some modules fold their weights as they leave training
-    if outcome.unloaded and not recipe.allow_random_weights:
+    if outcome.unloaded and not wanted.allow_random_weights:
         remedy = outcome.hint or "give a --checkpoint that holds them"
         raise ModelError(
             f"{len(outcome.unloaded)} tensors of {name} would stay random ({some(outcome.unloaded, 3)}); {remedy}. "
@@ -85,9 +85,9 @@ def load_model(recipe: Recipe, given: nn.Module | None = None) -> LoadedModel:
         origin,
         built.settings,
         built.classes,
-        built.score,
-        recipe.clip_axes or built.clip_axes,
-        recipe.sampling.over(built.sampling),
+        wanted.score or built.score,
+        wanted.clip_axes or built.clip_axes,
+        wanted.sampling.over(built.sampling),
         built.transform,
     )
 
@@ -130,52 +130,52 @@ def _copy_of(module: nn.Module) -> nn.Module:
         ) from error
 
 
-def _as_built(built: SourceModel, module: nn.Module, recipe: Recipe) -> LoadReport:
-    if recipe.ignore or recipe.rename or recipe.ema or recipe.checkpoint_key:
+def _as_built(built: SourceModel, module: nn.Module, wanted: ModelSettings) -> LoadReport:
+    if wanted.ignore or wanted.rename or wanted.ema or wanted.checkpoint_key:
         log.warning("There is no checkpoint, so --ignore, --rename, --ema and --checkpoint-key do nothing.")
     if built.weights is None:
         return LoadReport(unloaded=list(tensors_of(module)))
     return LoadReport([WeightSource(source=built.weights)], [key for key in tensors_of(module) if key in built.random])
 
 
-def _from_source(recipe: Recipe) -> tuple[SourceModel, list[Checkpoint] | None]:
+def _from_source(wanted: ModelSettings) -> tuple[SourceModel, list[Checkpoint] | None]:
     """Pretrained weights that need filtering come back as a checkpoint, beside a model without them."""
-    kind, _, backbone = recipe.model.partition(":")
+    kind, _, backbone = wanted.model.partition(":")
     if kind in temporal.KINDS:
-        arguments = dict(recipe.model_args)
+        arguments = dict(wanted.model_args)
         divisor = arguments.pop("shift_div", 8) if kind == "tsm" else None
-        built, checkpoints = _from_source(recipe.model_copy(update={"model": backbone, "model_args": arguments}))
-        return temporal.over_time(built, kind, recipe.sampling.over(built.sampling).frames, divisor), checkpoints
-    build, name = _source_of(recipe.model)
+        built, checkpoints = _from_source(wanted.model_copy(update={"model": backbone, "model_args": arguments}))
+        return temporal.over_time(built, kind, wanted.sampling.over(built.sampling).frames, divisor), checkpoints
+    build, name = _source_of(wanted.model)
     if build is not factories.build:
-        recipe = _with_class_count(recipe)
-    empty = ModelRequest(name, False, recipe.num_classes, recipe.model_args)
-    if recipe.checkpoint or not recipe.pretrained or build is cifar.build:
+        wanted = _with_class_count(wanted)
+    empty = ModelRequest(name, False, wanted.num_classes, wanted.model_args)
+    if wanted.checkpoint or not wanted.pretrained or build is cifar.build:
         return _built(build, empty), None
     if build is factories.build:
         return _built(build, replace(empty, pretrained=True)), None
     try:
         pretrained = _built(build, replace(empty, pretrained=True, num_classes=None))
     except ModelError as error:
-        if not recipe.allow_random_weights:
+        if not wanted.allow_random_weights:
             raise
         log.warning("%s Going on without pretrained weights.", error)
         return _built(build, empty), None
-    if pretrained.weights is None or not (recipe.num_classes or recipe.ignore or recipe.rename):
-        return _built(build, empty) if recipe.num_classes else pretrained, None
+    if pretrained.weights is None or not (wanted.num_classes or wanted.ignore or wanted.rename):
+        return _built(build, empty) if wanted.num_classes else pretrained, None
     tensors = {key: value for key, value in tensors_of(pretrained.module).items() if key not in pretrained.random}
     return _built(build, empty), [Checkpoint(pretrained.weights, "", tensors, dict.fromkeys(tensors, ""), {})]
 
 
-def _with_class_count(recipe: Recipe) -> Recipe:
+def _with_class_count(wanted: ModelSettings) -> ModelSettings:
     """A number of classes among the model's arguments is `--num-classes`. A library would put in a random head."""
-    arguments = dict(recipe.model_args)
-    count = recipe.num_classes
+    arguments = dict(wanted.model_args)
+    count = wanted.num_classes
     for key in ("num_classes", "num_labels"):
         if arguments.get(key):
             own = arguments.pop(key)
             count = count or own
-    return recipe.model_copy(update={"model_args": arguments, "num_classes": count})
+    return wanted.model_copy(update={"model_args": arguments, "num_classes": count})
 
 
 def _source_of(model: str) -> tuple[Callable[[ModelRequest], SourceModel], str]:

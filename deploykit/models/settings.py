@@ -7,7 +7,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from deploykit.config.schema import Recipe
+from deploykit.config.sections import InputSettings, ModelSettings
 from deploykit.config.transform_ops import settings_of
 from deploykit.core.classes import Classes
 from deploykit.core.inputs import InputSpec
@@ -22,14 +22,14 @@ from deploykit.models.numbered_classes import numbered_classes
 log = logging.getLogger(__name__)
 
 
-def resolve_input(recipe: Recipe, model: LoadedModel) -> tuple[InputSpec, Preprocessing]:
-    own = settings_of(recipe.transform_ops) if recipe.transform_ops else model.settings
-    if random := [operator.name for operator in recipe.transform_ops if operator.name.startswith("Rand")]:
+def resolve_input(wanted: InputSettings, model: LoadedModel) -> tuple[InputSpec, Preprocessing]:
+    own = settings_of(wanted.transform_ops) if wanted.transform_ops else model.settings
+    if random := [operator.name for operator in wanted.transform_ops if operator.name.startswith("Rand")]:
         log.info("Predictions are not random, so they leave out %s.", " and ".join(random))
-    settings = own | _overrides(recipe, own)
+    settings = own | _overrides(wanted, own)
     needed = {"input_size": "--input-size H W", "mean": "--mean R G B", "std": "--std R G B"}
     if missing := [flag for key, flag in needed.items() if key not in settings]:
-        source = "transform_ops" if recipe.transform_ops else model.origin.name
+        source = "transform_ops" if wanted.transform_ops else model.origin.name
         raise UsageError(
             f"{source} does not say how its input is prepared, and a guess would cost accuracy; "
             f"give {', '.join(missing)} as in training, with --resize and --interpolation if it resized. "
@@ -59,47 +59,57 @@ def resolve_input(recipe: Recipe, model: LoadedModel) -> tuple[InputSpec, Prepro
     channels: Any = len(preprocessing.mean)
     frames = model.sampling.frames if model.clip_axes else None
     spec = InputSpec(
-        height=height, width=width, channels=channels, frames=frames, layout=recipe.layout, max_batch=recipe.max_batch
+        height=height, width=width, channels=channels, frames=frames, layout=wanted.layout, max_batch=wanted.max_batch
     )
     return spec, preprocessing
 
 
-def _overrides(recipe: Recipe, own: dict[str, Any]) -> dict[str, Any]:
-    given = recipe.model_dump(
+def _overrides(wanted: InputSettings, own: dict[str, Any]) -> dict[str, Any]:
+    given = wanted.model_dump(
         include={"input_size", "interpolation", "antialias", "channel_order", "alpha", "mean", "std"}, exclude_none=True
     )
-    if isinstance(recipe.resize, int):
-        given |= {"resize": (recipe.resize, recipe.resize), "keep_ratio": True}
-    elif recipe.resize:
-        given |= {"resize": recipe.resize, "keep_ratio": False, "border": None}
-    elif recipe.input_size and "resize" in own and recipe.input_size != own["input_size"]:
+    if isinstance(wanted.resize, int):
+        given |= {"resize": (wanted.resize, wanted.resize), "keep_ratio": True}
+    elif wanted.resize:
+        given |= {"resize": wanted.resize, "keep_ratio": False, "border": None}
+    elif wanted.input_size and "resize" in own and wanted.input_size != own["input_size"]:
         # The crop keeps the share of the image that the model was evaluated with.
-        sides = zip(recipe.input_size, own["resize"], own["input_size"], strict=True)
+        sides = zip(wanted.input_size, own["resize"], own["input_size"], strict=True)
         given["resize"] = tuple(new * resized // cropped for new, resized, cropped in sides)
     return given
 
 
-def resolve_classes(recipe: Recipe, model: LoadedModel, outputs: int, answer: Callable[[Path], int | None]) -> Classes:
-    """`answer` gives the model's best output for a file."""
-    if recipe.num_classes not in (None, outputs):
-        raise UsageError(f"--num-classes is {recipe.num_classes}, but {model.origin.name} has {outputs} outputs.")
-    if isinstance(recipe.labels, Path):
-        return read_label_file(recipe.labels, outputs)
-    if recipe.labels:
-        if len(recipe.labels) != outputs:
-            raise UsageError(f"The recipe lists {len(recipe.labels)} labels, but the model has {outputs} outputs.")
-        return Classes(labels=recipe.labels)
+def resolve_classes(
+    wanted: ModelSettings,
+    model: LoadedModel,
+    outputs: int,
+    answer: Callable[[Path], int | None],
+    data: Path | None = None,
+    val: Path | None = None,
+) -> Classes:
+    """The class names: those that the user gave, else the model's own, else the folders of `val` or `data`.
+
+    `answer` gives the model's best output for a file.
+    """
+    if wanted.num_classes not in (None, outputs):
+        raise UsageError(f"--num-classes is {wanted.num_classes}, but {model.origin.name} has {outputs} outputs.")
+    if isinstance(wanted.labels, Path):
+        return read_label_file(wanted.labels, outputs)
+    if wanted.labels:
+        if len(wanted.labels) != outputs:
+            raise UsageError(f"The recipe lists {len(wanted.labels)} labels, but the model has {outputs} outputs.")
+        return Classes(labels=wanted.labels)
     if model.classes and len(model.classes.labels) == outputs and (model.classes.named or model.own_labels):
-        if recipe.checkpoint and not model.own_labels:
+        if wanted.checkpoint and not model.own_labels:
             log.info("Labels are those of %s; if the checkpoint has other classes, give --labels.", model.origin.name)
         return model.classes
-    for root in (recipe.val, recipe.data):
+    for root in (val, data):
         if root and root.is_dir() and (classes := numbered_classes(root, outputs, bool(model.clip_axes), answer)):
             return classes
-    if recipe.data and recipe.data.is_dir():
-        folders = class_folders(recipe.data)
+    if data and data.is_dir():
+        folders = class_folders(data)
         if len(folders) == outputs and not all(name.isdecimal() for name in folders):
-            log.warning("The model has no class names, so they are the folders of %s, in sorted order.", recipe.data)
+            log.warning("The model has no class names, so they are the folders of %s, in sorted order.", data)
             return Classes(labels=tuple(map(as_text, folders)))
     log.warning("The model has no class names, so labels are indices; give names with --labels FILE.")
     return Classes.numbered(outputs)

@@ -11,9 +11,9 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from deploykit.errors import UsageError
-from deploykit.graphs.network import logits_of
 from deploykit.models.source import SourceModel
 from deploykit.models.torchvision_models import kinetics_classes
+from deploykit.objectives.classification import logits_of
 
 KINDS = ("tsn", "tsm")
 _DEEP_STAGE = 23  # from ResNet-101 on, the authors shift in every second block

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from PIL import Image
 from torchvision.transforms import InterpolationMode, functional
 
-from deploykit.config.schema import Recipe
+from deploykit.config.sections import InputSettings
 from deploykit.core.inputs import InputSpec
 from deploykit.core.preprocessing import Preprocessing
 from deploykit.errors import DeploykitError, UsageError, first_line
@@ -20,22 +20,22 @@ _OVERRIDES = ("transform_ops", "input_size", "resize", "interpolation", "antiali
 
 
 def reference_transform(
-    recipe: Recipe, model: LoadedModel, spec: InputSpec, preprocessing: Preprocessing, given: Transform | None
+    wanted: InputSettings, model: LoadedModel, spec: InputSpec, preprocessing: Preprocessing, given: Transform | None
 ) -> Transform | None:
     """The user's own; else the model's library's, unless the recipe overrides it; else torchvision's."""
-    if given is None and recipe.transform:
+    if given is None and wanted.transform:
         try:
-            given = factories.find(recipe.transform)
+            given = factories.find(wanted.transform)
         except DeploykitError:
             raise
         except Exception as error:
-            raise UsageError(f"Cannot load the transform {recipe.transform}: {first_line(error)}.") from error
+            raise UsageError(f"Cannot load the transform {wanted.transform}: {first_line(error)}.") from error
     if given is not None:
         as_levels(
             given, Image.new("RGB", (2 * spec.width, 2 * spec.height)), preprocessing
         )  # refuse it before the work
         return given
-    if model.transform and all(getattr(recipe, key) in (None, ()) for key in _OVERRIDES):
+    if model.transform and all(getattr(wanted, key) in (None, ()) for key in _OVERRIDES):
         return model.transform
     if preprocessing.antialias or preprocessing.interpolation in ("nearest", "bilinear", "bicubic"):
         return partial(_from_settings, spec, preprocessing)

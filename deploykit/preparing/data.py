@@ -6,16 +6,17 @@ from pathlib import Path
 
 import numpy as np
 
-from deploykit.config.schema import Recipe
 from deploykit.core.classes import Classes
 from deploykit.core.inputs import InputSpec, Pixels
 from deploykit.core.preprocessing import Preprocessing
+from deploykit.core.sampling import Sampling
 from deploykit.datasets.dataset import Dataset, open_dataset
 from deploykit.datasets.folders import walk
 from deploykit.datasets.generated import dead_leaves
 from deploykit.datasets.labels import ClassIndex
 from deploykit.datasets.splits import fold_of, of_class, stratified_subset
 from deploykit.errors import UsageError
+from deploykit.preparing.plan import DataPlan
 
 log = logging.getLogger(__name__)
 
@@ -31,9 +32,9 @@ class FittingData:
     generated: bool = False
 
 
-def fitting_data(recipe: Recipe, classes: Classes, clips: bool, val: Dataset | None = None) -> FittingData | None:
-    """Held out is the recipe's fold, else `val`, else a random share. None if there is no data."""
-    path, settings = recipe.data, recipe.train
+def fitting_data(plan: DataPlan, classes: Classes, clips: bool, val: Dataset | None = None) -> FittingData | None:
+    """The inputs held out are the plan's fold, else `val`, else a random part. None if there is no data."""
+    path, settings = plan.path, plan.selection
     if path is None and DEFAULT_DATA.is_dir() and any(walk(DEFAULT_DATA)):
         log.info("Using the images in %s.", DEFAULT_DATA)
         path = DEFAULT_DATA
@@ -41,11 +42,13 @@ def fitting_data(recipe: Recipe, classes: Classes, clips: bool, val: Dataset | N
         return None
     # Where labels are not used they are not read, so that any folder of photos will do.
     by_label = settings.subset or settings.folds or settings.only_class or settings.sampler != "random"
-    labelled_by = classes if by_label or (settings.distill or 0) < 1 or (val is None and recipe.train.out) else None
+    learns_from_labels = (settings.distill or 0) < 1
+    ranks_checkpoints = val is None and settings.out
+    labelled_by = classes if by_label or learns_from_labels or ranks_checkpoints else None
     data = open_dataset(path, labelled_by, clips)
     if settings.subset:
-        data = stratified_subset(data, settings.subset, recipe.seed)
-    data = data.subset(np.random.default_rng(recipe.seed).permutation(len(data)).tolist())
+        data = stratified_subset(data, settings.subset, plan.seed)
+    data = data.subset(np.random.default_rng(plan.seed).permutation(len(data)).tolist())
     if settings.folds:
         fit, held_out = fold_of(data, settings.folds, settings.fold, settings.groups)
     elif val:
@@ -53,7 +56,7 @@ def fitting_data(recipe: Recipe, classes: Classes, clips: bool, val: Dataset | N
     elif len(data) < 2:
         raise UsageError(f"{path} holds one input, and one more is needed to hold out; a few hundred work best.")
     else:
-        held = max(1, min(recipe.calibration.held_out, len(data) // 5))
+        held = max(1, min(plan.calibration.held_out, len(data) // 5))
         fit, held_out = data.subset(range(held, len(data))), data.subset(range(held))
     if settings.only_class:
         index = ClassIndex(classes).of(settings.only_class, "train.only_class")
@@ -61,12 +64,12 @@ def fitting_data(recipe: Recipe, classes: Classes, clips: bool, val: Dataset | N
     return FittingData(fit, held_out, tuple(open_dataset(part.data, labelled_by, clips) for part in settings.mix))
 
 
-def generated_data(recipe: Recipe, spec: InputSpec, preprocessing: Preprocessing) -> FittingData:
-    held = recipe.calibration.held_out
-    count = held + max(recipe.calibration.generated_images, _GENERATED_FOR_TRAINING)
+def generated_data(plan: DataPlan, spec: InputSpec, preprocessing: Preprocessing, sampling: Sampling) -> FittingData:
+    held = plan.calibration.held_out
+    count = held + max(plan.calibration.generated_images, _GENERATED_FOR_TRAINING)
     height, width = preprocessing.resize  # so that the front end only crops them
-    frames = spec.frames and recipe.sampling.segments * (recipe.sampling.reach + 1)
-    store = _Generated(spec.model_copy(update={"height": height, "width": width, "frames": frames}), recipe.seed)
+    frames = spec.frames and sampling.segments * (sampling.reach + 1)
+    store = _Generated(spec.model_copy(update={"height": height, "width": width, "frames": frames}), plan.seed)
     data = Dataset(Path("generated images"), store, range(count), None)
     return FittingData(data.subset(range(held, count)), data.subset(range(held)), generated=True)
 

@@ -1,8 +1,8 @@
-"""What training and export both begin with: the network with its settings, and its calibrated simulation."""
+"""Loads the model of a plan, and settles its input, its classes and its task."""
 
 import logging
-from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -10,100 +10,136 @@ import torch
 from torch import Tensor, nn
 
 from deploykit.bundle.origin import Origin
-from deploykit.config.schema import Recipe
 from deploykit.core.classes import Classes
-from deploykit.core.inputs import InputSpec
+from deploykit.core.inputs import InputSpec, Pixels
+from deploykit.core.outputs import Score
 from deploykit.core.preprocessing import Preprocessing
+from deploykit.core.sampling import Sampling
 from deploykit.datasets.dataset import Dataset, open_dataset
 from deploykit.errors import DeploykitError, ModelError, first_line
 from deploykit.graphs.capture import example_input, tracing_failure
 from deploykit.graphs.network import Network, graph_input
-from deploykit.host.progress import meter
 from deploykit.media.cpu import CpuFrontEnd
 from deploykit.models.blame import offending_line
 from deploykit.models.loading import load_model
 from deploykit.models.settings import resolve_classes, resolve_input
 from deploykit.models.source import Transform
 from deploykit.models.transforms import reference_transform
-from deploykit.preparing.data import FittingData
+from deploykit.objectives.base import Objective, as_arrays
+from deploykit.objectives.registry import make_objective
+from deploykit.preparing.plan import Plan
 from deploykit.preparing.reader import Reader
-from deploykit.preparing.training_checkpoints import RunHeader
-from deploykit.quant.calibration import calibrate, fit_weight_thresholds
-from deploykit.quant.equalization import equalize, measure_factors
-from deploykit.quant.headroom import add_headroom
-from deploykit.quant.simulation import Simulation
-from deploykit.quant.table import CalibrationTable, Subject, apply_table, input_means_of, thresholds_of
+from deploykit.quant.table import Subject
+from deploykit.tasks.base import Task, TaskName
+from deploykit.tasks.registry import make_task
 
 log = logging.getLogger(__name__)
 
-_BATCH = 8
-_EQUALIZATION_IMAGES = 48
-# Generated images excite a network's deep features far less than photos do.
-_HEADROOM = {"files": 1.5, "generated": 2.5}
+_FRAMES_IN_A_BATCH = 8
 
 
 @dataclass(frozen=True)
 class PreparedModel:
-    recipe: Recipe
-    """With the model's own `score` and `sampling`, where it gave none."""
+    """The user's float model, with everything that is settled about what it takes and what it means."""
+
     network: Network
     origin: Origin
     spec: InputSpec
     preprocessing: Preprocessing
-    classes: Classes
+    sampling: Sampling
+    task: Task
+    score: Score
     reader: Reader
     transform: Transform | None
+    """The transform of training, which the front ends are checked against."""
     has_own_transform: bool = False
     """Whether the user named that transform."""
 
-    def open(self, data: Path) -> Dataset:
-        return open_dataset(data, self.classes, clips=self.spec.frames is not None)
+    @property
+    def objective(self) -> Objective:
+        return self.network.objective
+
+    @property
+    def classes(self) -> Classes:
+        return self.task.classes
+
+    @property
+    def takes_clips(self) -> bool:
+        return self.spec.frames is not None
 
     @property
     def batch_size(self) -> int:
-        """For a pass that keeps its activations."""
-        return max(1, _BATCH // (self.spec.frames or 1))
+        """How many inputs to give a pass that keeps its activations."""
+        return max(1, _FRAMES_IN_A_BATCH // (self.spec.frames or 1))
 
     @property
     def subject(self) -> Subject:
+        """What a calibration table must have been made for."""
         return Subject.of(self.origin.weights_sha256, self.spec, self.preprocessing)
 
+    def open_labelled(self, data: Path) -> Dataset:
+        return open_dataset(data, self.classes, self.takes_clips)
 
-def load_start(
-    recipe: Recipe,
-    module: nn.Module | None = None,
-    trained: RunHeader | None = None,
-    transform: Transform | None = None,
-) -> PreparedModel:
-    """What a `trained` checkpoint settled on counts as the model's own settings."""
-    log.info("Loading %s.", recipe.model if module is None else type(module).__name__)
-    model = load_model(recipe, module)
-    if trained:
-        own = trained.preprocessing.model_dump() | {"input_size": (trained.input.height, trained.input.width)}
-        model = model.with_settings(own, trained.classes)
-    spec, preprocessing = resolve_input(recipe, model)
-    network = Network(model.module, spec, preprocessing, model.clip_axes).eval()
+    def graph_input(self, pixels: Pixels) -> Tensor:
+        return graph_input(pixels, self.spec, self.preprocessing)
+
+
+def prepare_model(plan: Plan, module: nn.Module | None = None, transform: Transform | None = None) -> PreparedModel:
+    """A `module` and a `transform` that the caller gives take the place of those that the plan names."""
+    log.info("Loading %s.", plan.model.model if module is None else type(module).__name__)
+    loaded = load_model(plan.model, module)
+    if plan.trained:  # what its run settled on counts as the model's own settings
+        header = plan.trained.header
+        settings = header.preprocessing.model_dump() | {"input_size": (header.input.height, header.input.width)}
+        loaded = loaded.with_settings(settings, header.classes)
+    spec, preprocessing = resolve_input(plan.input, loaded)
+    reader = Reader(CpuFrontEnd(spec, preprocessing, loaded.sampling))
+
+    task_name: TaskName = "classification"
+    objective = make_objective(task_name, loaded.score)
+    network = Network(loaded.module, objective, spec, preprocessing, loaded.clip_axes).eval()
     outputs = _count_outputs(network, spec)
     network.needs_pairs = _fails_on_one_input(network, spec)
-    reader = Reader(CpuFrontEnd(spec, preprocessing, model.sampling))
 
-    @torch.no_grad()
-    def answer(file: Path) -> int | None:
-        if model.origin.random_weights or not (rows := reader.read(file)):
-            return None
-        return int(network(graph_input(np.stack(rows), spec, preprocessing)).mean(0).argmax())
+    unnamed = make_task(task_name, Classes.numbered(outputs), loaded.score)
+    answer = _no_class if loaded.origin.random_weights else partial(_best_class, network, unnamed, reader)
+    classes = resolve_classes(plan.model, loaded, outputs, answer, plan.data.path, plan.data.val)
+    return PreparedModel(
+        network=network,
+        origin=loaded.origin,
+        spec=spec,
+        preprocessing=preprocessing,
+        sampling=loaded.sampling,
+        task=make_task(task_name, classes, loaded.score),
+        score=loaded.score,
+        reader=reader,
+        transform=reference_transform(plan.input, loaded, spec, preprocessing, transform),
+        has_own_transform=transform is not None or plan.input.transform is not None,
+    )
 
-    classes = resolve_classes(recipe, model, outputs, answer)
-    scored = recipe.model_copy(update={"score": recipe.score or model.score, "sampling": model.sampling})
-    is_own = transform is not None or recipe.transform is not None
-    transform = reference_transform(recipe, model, spec, preprocessing, transform)
-    return PreparedModel(scored, network, model.origin, spec, preprocessing, classes, reader, transform, is_own)
+
+@torch.no_grad()
+def _best_class(network: Network, task: Task, reader: Reader, file: Path) -> int | None:
+    rows = reader.read(file)
+    if not rows:
+        return None
+    batch = graph_input(np.stack(rows), reader.frontend.spec, reader.frontend.preprocessing)
+    answer = task.merge(task.answers(as_arrays(network.objective.named(network(batch)))))
+    return task.predictions(answer, 1)[0].index
+
+
+def _no_class(_: Path) -> None:
+    return None
+
+
+@torch.no_grad()
+def _first_output(network: Network, batch: Tensor) -> Tensor:
+    return next(iter(network.objective.named(network(batch)).values()))
 
 
 def _fails_on_one_input(network: Network, spec: InputSpec) -> bool:
     try:
-        with torch.no_grad():
-            return len(network(example_input(spec)[:1])) != 1
+        return len(_first_output(network, example_input(spec)[:1])) != 1
     except Exception:
         return True
 
@@ -111,8 +147,7 @@ def _fails_on_one_input(network: Network, spec: InputSpec) -> bool:
 def _count_outputs(network: Network, spec: InputSpec) -> int:
     batch = example_input(spec)
     try:
-        with torch.no_grad():
-            rows, outputs = network(batch).shape
+        rows, outputs = _first_output(network, batch).shape
     except DeploykitError:
         raise
     except Exception as error:
@@ -122,45 +157,3 @@ def _count_outputs(network: Network, spec: InputSpec) -> int:
     if rows != len(batch):
         raise tracing_failure(f"it gives {rows} answers for {len(batch)} inputs; look for a fixed batch size")
     return int(outputs)
-
-
-def start_quantizing(
-    simulation: Simulation, start: PreparedModel, data: FittingData, table: CalibrationTable | None
-) -> CalibrationTable:
-    """Sets every threshold, from a saved `table` or else by calibrating. Returns the table that it then matches."""
-    if table:
-        apply_table(simulation, table)
-    else:
-        table = _calibrate(simulation, start, data)
-    fit_weight_thresholds(simulation, start.recipe.target)
-    simulation.use(start.recipe.target)
-    return table
-
-
-def _calibrate(simulation: Simulation, start: PreparedModel, data: FittingData) -> CalibrationTable:
-    settings, target = start.recipe.calibration, start.recipe.target
-    count = min(len(data.fit), settings.generated_images if data.generated else settings.images)
-    log.info("Calibrating on %d %s.", count, "generated images" if data.generated else f"inputs of {data.fit.path}")
-
-    def batches(description: str, limit: int) -> Iterator[Tensor]:
-        with meter(description, min(count, limit)) as advance:
-            for batch in start.reader.in_order(data.fit.subset(range(min(count, limit))), start.batch_size):
-                yield batch
-                advance(len(batch))
-
-    factors = measure_factors(simulation, batches("Equalizing", _EQUALIZATION_IMAGES))
-    equalize(simulation, factors)
-    calibrate(simulation, batches("Calibrating", count), target)
-    table = CalibrationTable(
-        model=start.origin.name,
-        subject=start.subject,
-        target=target,
-        data="generated" if data.generated else "files",
-        thresholds={},
-        equalization=factors,
-        input_means=input_means_of(simulation),
-    )
-    add_headroom(simulation, next(start.reader.in_order(data.fit, start.batch_size)), target, _HEADROOM[table.data])
-    for layer in simulation.layers:  # as rounded in the table, so that reusing it gives the same graph
-        layer.input_mean.copy_(torch.tensor(table.input_means[layer.name]))
-    return table.model_copy(update={"thresholds": thresholds_of(simulation)})

@@ -1,41 +1,203 @@
-"""Lets a recipe follow a checkpoint that `deploykit train` wrote, so that nothing is typed twice."""
+"""Resolves a recipe, once, into a frozen plan. Each later step is given its part of the plan, and changes none."""
 
-from deploykit.config.schema import Recipe
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from deploykit.config.augmentation import Step
+from deploykit.config.recipes import build_recipe
+from deploykit.config.schema import CalibrationSettings, GateSettings, Recipe
+from deploykit.config.sections import InputSettings, ModelSettings
+from deploykit.config.training import TrainingSettings
+from deploykit.core.precision import Quant, Target
 from deploykit.errors import UsageError
-from deploykit.models.loading import is_factory
-from deploykit.preparing.training_checkpoints import TrainingCheckpoint, read_training_checkpoint
+from deploykit.preparing.following import following, own_checkpoint
+from deploykit.preparing.training_checkpoints import TrainingCheckpoint
+from deploykit.quant.widths import WidthChange, WidthRules, Widths
 
-_NETWORK = ("model", "model_args", "num_classes", "layout", "clip_axes", "score")
-_QUANTIZATION = ("quant", "target", "bits", "weight_bits", "activation_bits", "keep_ends", "layer_bits", "keep_float")
-_FILTERS = ("checkpoint_key", "ema", "rename", "ignore", "drop_mismatched")
+log = logging.getLogger(__name__)
+
+_EXPORT_STEPS = 32
+_TRAIN_EPOCHS = 10
+_FLIP_AXES = {1: "horizontal", 0: "vertical", -1: "both"}
 
 
-def following_checkpoint(
-    recipe: Recipe, continue_pact: bool, has_module: bool = False
-) -> tuple[Recipe, TrainingCheckpoint | None]:
-    """If the last checkpoint is one of ours, returns it, and the recipe with what it leaves open filled in.
+@dataclass(frozen=True)
+class DataPlan:
+    """Which inputs are fitted on, and which judge the result."""
 
-    A PACT checkpoint holds the student only. The recipe then loads the float weights that the student started from:
-    the checkpoints given before it, or else those that its run loaded.
-    """
-    saved = read_training_checkpoint(recipe.checkpoint[-1], recipe.allow_pickle) if recipe.checkpoint else None
-    if saved is None:
-        return recipe, None
-    name, theirs = recipe.checkpoint[-1], saved.header.recipe
-    # A checkpoint must not choose code to run.
-    if is_factory(theirs.model) and not has_module and "model" not in recipe.model_fields_set:
-        raise UsageError(f"{name} was trained from {theirs.model}; name that model, or pass its --recipe.")
-    update = {key: getattr(theirs, key) for key in _NETWORK if key not in recipe.model_fields_set}
-    update["sampling"] = recipe.sampling.over(theirs.sampling)
-    if saved.header.table is None:
-        # The filters of the recipe that it was trained with were for the weights that it started from.
-        spent = [key for key in _FILTERS if getattr(recipe, key) == getattr(theirs, key)]
-        update |= {key: Recipe.model_fields[key].default for key in spent}
-        return recipe.model_copy(update=update), saved
-    if not continue_pact:
-        raise UsageError(f"{name} is the result of PACT; export it, or go on with its run by --resume.")
-    for key in _QUANTIZATION:
-        if key in recipe.model_fields_set and getattr(recipe, key) != getattr(theirs, key):
-            raise UsageError(f"{name} was trained with {key}: {getattr(theirs, key)}, so it cannot take another.")
-    update |= {key: getattr(theirs, key) for key in (*_QUANTIZATION, *_FILTERS, "pretrained")}
-    return recipe.model_copy(update=update | {"checkpoint": recipe.checkpoint[:-1] or theirs.checkpoint}), saved
+    path: Path | None
+    val: Path | None
+    calibration: CalibrationSettings
+    selection: TrainingSettings
+    """Its subset, folds, class and further datasets apply to calibration too."""
+    seed: int
+
+
+@dataclass(frozen=True)
+class QuantizationPlan:
+    method: Quant
+    target: Target
+    widths: WidthRules
+    calibration: CalibrationSettings
+    table: Path | None
+    """A calibration table to reuse."""
+
+    @property
+    def is_int8(self) -> bool:
+        return self.method in ("ptq", "pact")
+
+
+@dataclass(frozen=True)
+class TeacherPlan:
+    model: ModelSettings
+    input: InputSettings
+
+
+@dataclass(frozen=True)
+class Plan:
+    model: ModelSettings
+    input: InputSettings
+    data: DataPlan
+    quantization: QuantizationPlan
+    training: TrainingSettings
+    """No default is left open in it."""
+    teacher: TeacherPlan | None
+    """None where the model's own float weights teach, or nothing does."""
+    gate: GateSettings
+    trained: TrainingCheckpoint | None
+    """The last checkpoint, if deploykit wrote it."""
+    seed: int
+    device: str
+    out: Path
+    record: Recipe
+    """The resolved recipe. It is only stored in training checkpoints, so that a later run can follow them."""
+
+
+def plan_export(recipe: Recipe, has_module: bool = False) -> Plan:
+    """`has_module` says that the caller gives the module itself, in place of the recipe's `model`."""
+    trained = own_checkpoint(recipe)
+    if trained:
+        if trained.header.is_untrained and not trained.is_pact:
+            name = recipe.checkpoint[-1]
+            log.warning("%s holds the weights that its run started with, so a new head is still random.", name)
+        recipe = following(recipe, trained, has_module)
+    if not recipe.is_int8:
+        _refuse_settings_of_int8(recipe)
+        if recipe.data and not trained:
+            log.warning("--data is not used with --quant %s; use ptq or pact, or measure with --val.", recipe.quant)
+
+    training = _with_defaults(recipe, length={"steps": _EXPORT_STEPS})
+    trains = recipe.quant == "pact" and not (trained and trained.is_pact)
+    if recipe.quant != "pact":  # nothing trains, so nothing needs labels
+        training = training.model_copy(update={"distill": 1})
+    teacher = _teacher(recipe, training) if trains else None
+    return _plan(recipe, recipe.section(ModelSettings), training, teacher, trained)
+
+
+def plan_training(recipe: Recipe, usual_folder: Path) -> Plan:
+    """The run writes to `usual_folder`, unless the recipe sets `train.out`."""
+    if recipe.quant not in ("none", "pact"):
+        raise UsageError(f"train has nothing to do for quant: {recipe.quant}; use none or pact, or `deploykit export`.")
+    trained = own_checkpoint(recipe)
+    if trained:
+        if trained.is_pact:
+            name = recipe.checkpoint[-1]
+            raise UsageError(f"{name} is the result of PACT; export it, or go on with its run by --resume.")
+        recipe = following(recipe, trained)
+
+    training = _with_defaults(recipe, length={"epochs": _TRAIN_EPOCHS})
+    training = training.model_copy(update={"out": training.out or usual_folder})
+    model = recipe.section(ModelSettings)
+    if recipe.quant == "none":  # float training is what fills a new head, so a tensor that does not fit is dropped
+        model = model.model_copy(update={"drop_mismatched": True, "allow_random_weights": True})
+    return _plan(recipe, model, training, _teacher(recipe, training), trained)
+
+
+def width_rules(recipe: Recipe) -> WidthRules:
+    changes = {}
+    for pattern, bits in recipe.layer_bits.items():
+        if isinstance(bits, int):
+            changes[pattern] = WidthChange(bits, bits)
+        else:
+            changes[pattern] = WidthChange(bits.weights, bits.activations)
+    usual = Widths(recipe.weight_bits or recipe.bits, recipe.activation_bits or recipe.bits)
+    return WidthRules(usual, recipe.keep_ends, changes, recipe.keep_float)
+
+
+def _plan(
+    recipe: Recipe,
+    model: ModelSettings,
+    training: TrainingSettings,
+    teacher: TeacherPlan | None,
+    trained: TrainingCheckpoint | None,
+) -> Plan:
+    return Plan(
+        model=model,
+        input=recipe.section(InputSettings),
+        data=DataPlan(recipe.data, recipe.val, recipe.calibration, training, recipe.seed),
+        quantization=QuantizationPlan(
+            recipe.quant, recipe.target, width_rules(recipe), recipe.calibration, recipe.calib
+        ),
+        training=training,
+        teacher=teacher,
+        gate=recipe.gate,
+        trained=trained,
+        seed=recipe.seed,
+        device=recipe.device,
+        out=recipe.out,
+        record=recipe.model_copy(update={"train": training}),
+    )
+
+
+def _refuse_settings_of_int8(recipe: Recipe) -> None:
+    for flag, is_given in (("--calib", recipe.calib), ("--bits", recipe.has_few_bits)):
+        if is_given:
+            raise UsageError(f"{flag} has no use with --quant {recipe.quant}; add --quant ptq or pact.")
+
+
+def _with_defaults(recipe: Recipe, length: dict[str, int]) -> TrainingSettings:
+    """Fills in the settings whose default depends on the kind of run. `length` is its default steps or epochs."""
+    given, is_pact = recipe.train, recipe.quant == "pact"
+    distill = given.distill
+    if distill is None:
+        distill = float(is_pact or given.teacher is not None)
+    defaults: dict[str, Any] = {
+        "distill": distill,
+        "lr": _usual_learning_rate(recipe),
+        "live_norm": not is_pact,
+        "augment": _usual_augmentation(recipe, uses_labels=distill < 1),
+    }
+    if given.epochs is None and given.steps is None:
+        defaults |= length
+    return given.model_copy(update={name: value for name, value in defaults.items() if getattr(given, name) is None})
+
+
+def _usual_learning_rate(recipe: Recipe) -> float:
+    if recipe.quant != "pact":
+        return 1e-3
+    return 1e-4 if recipe.has_few_bits else 2e-6
+
+
+def _usual_augmentation(recipe: Recipe, uses_labels: bool) -> tuple[Step, ...]:
+    steps: list[Step] = []
+    for operator in recipe.transform_ops:
+        if crop := operator.RandCropImage:
+            steps.insert(0, Step.model_validate({"random_resized_crop": {"scale": crop.scale, "ratio": crop.ratio}}))
+        if flip := operator.RandFlipImage:
+            steps.append(Step.model_validate({"flip": {"axes": _FLIP_AXES[flip.flip_code]}}))
+    if not steps and not uses_labels:  # a mirrored image may have another label, but a teacher judges it afresh
+        steps.append(Step.model_validate("flip"))
+    return tuple(steps)
+
+
+def _teacher(recipe: Recipe, training: TrainingSettings) -> TeacherPlan | None:
+    if not training.distill or training.teacher is None:
+        return None
+    if isinstance(training.teacher, Path):
+        own = build_recipe(training.teacher)
+    else:
+        own = build_recipe(flags=training.teacher)
+    own = own.model_copy(update={"allow_pickle": recipe.allow_pickle, "layout": "uint8_nhwc"})
+    return TeacherPlan(own.section(ModelSettings), own.section(InputSettings))

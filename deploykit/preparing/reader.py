@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import islice
 from pathlib import Path
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 from PIL import Image
@@ -22,6 +22,15 @@ from deploykit.media.source import blaming
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
+
+
+class WholeInputs(NamedTuple):
+    """A batch in which an input may fill several rows, as a video does."""
+
+    positions: list[int]
+    """Where each input stands in its dataset. Those that cannot be read are left out."""
+    rows_per_input: list[int]
+    pixels: Pixels
 
 
 class Reader:
@@ -55,6 +64,15 @@ class Reader:
         rows = self.rows(data)
         while batch := list(islice(rows, batch_size)):
             yield graph_input(np.stack(batch), self.frontend.spec, self.frontend.preprocessing)
+
+    def whole_inputs(self, data: Dataset, inputs_per_batch: int) -> Iterator[WholeInputs]:
+        """Each input with all the rows that a prediction would average."""
+        for start in range(0, len(data), inputs_per_batch):
+            positions = range(start, min(start + inputs_per_batch, len(data)))
+            readable = {position: rows for position in positions if (rows := self.read(data[position]))}
+            if readable:
+                pixels = np.stack([row for rows in readable.values() for row in rows])
+                yield WholeInputs(list(readable), [len(rows) for rows in readable.values()], pixels)
 
     def _read(self, frontend: CpuFrontEnd, source: Path | Pixels) -> list[Pixels]:
         return self._leaving_out(lambda: frontend.read(source)[0]) or []

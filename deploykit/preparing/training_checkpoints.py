@@ -22,13 +22,13 @@ from torch import Tensor
 from deploykit.checkpoints.reading import load_content
 from deploykit.config.schema import Recipe
 from deploykit.core.classes import Classes
+from deploykit.core.curves import Curves
 from deploykit.core.inputs import InputSpec
 from deploykit.core.preprocessing import Preprocessing
 from deploykit.core.schema import Spec
 from deploykit.errors import ModelError
 from deploykit.host.atomic import write_atomically
 from deploykit.quant.table import CalibrationTable
-from deploykit.training.monitor import Curves
 
 FORMAT = "deploykit-training"
 FORMAT_VERSION = 2
@@ -57,6 +57,10 @@ class TrainingCheckpoint:
     header: RunHeader
     state: dict[str, Tensor]
     progress: dict[str, Any] | None
+
+    @property
+    def is_pact(self) -> bool:
+        return self.header.table is not None
 
 
 def write_training_checkpoint(path: Path, saved: TrainingCheckpoint) -> None:

@@ -84,7 +84,7 @@ def usable_engines(bundle: Bundle, runtime: str, device: str, unusable: dict[str
         yield open_runtime(bundle, runtime_named(runtime).name, device)
         return
     place = devices(Device.parse(device))[0]
-    for name in (name for name, kind in RUNTIMES.items() if place.kind in kind.graphs):
+    for name in (name for name, kind in RUNTIMES.items() if place.kind in kind.takes):
         try:
             yield open_runtime(bundle, name, str(place))
         except (UnavailableError, GateError) as error:
@@ -105,7 +105,7 @@ def bench(
         for size in batch_sizes:
             log.info("Timing %s with batches of %d.", usual.name, size)
             tuning = replace(usual.tuning, batch_size=size)
-            engine = usual if tuning == usual.tuning else load(type(usual), bundle, usual.graph, usual.device, tuning)
+            engine = usual if tuning == usual.tuning else load(type(usual), usual.graph, usual.device, tuning)
             rows.append(_network_row(engine, filled(pixels, size), seconds))
     log.info("Timing the whole way.")
     engine = open_runtime(bundle, runtime, device)

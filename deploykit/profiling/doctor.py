@@ -82,7 +82,7 @@ def _driver_release() -> str:
 
 def _parts() -> Iterator[Part]:
     for runtime in RUNTIMES.values():
-        for device in map(Device.parse, runtime.graphs):
+        for device in map(Device.parse, runtime.takes):
             yield _tried("runtime", runtime.name, device, runtime.install_for(device), partial(runtime.require, device))
     yield _tried("front end", "cpu", CPU, FRONT_ENDS["cpu"].install, partial(__import__, "av"))
     for device in (CPU, Device("cuda")):

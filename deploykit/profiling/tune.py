@@ -44,7 +44,7 @@ def tune(bundle: Bundle, runtime: str, device: str, seconds: float) -> dict[str,
 def _search(bundle: Bundle, engine: Runtime, pixels: Pixels, seconds: float) -> Runtime:
     """One setting at a time, from the defaults."""
     kind, usual = type(engine), engine.default_tuning(bundle.manifest.input, engine.device)
-    best = load(kind, bundle, engine.graph, engine.device, usual)
+    best = load(kind, engine.graph, engine.device, usual)
 
     def candidates() -> Iterator[Tuning]:
         if engine.device.kind == "cpu":
@@ -58,7 +58,7 @@ def _search(bundle: Bundle, engine: Runtime, pixels: Pixels, seconds: float) -> 
         if tuning not in tried:
             tried.add(tuning)
             log.info("Trying %s with %d threads, %d streams and batches of %d.", engine.name, *vars(tuning).values())
-            if _beats(other := load(kind, bundle, engine.graph, engine.device, tuning), best, pixels, seconds):
+            if _beats(other := load(kind, engine.graph, engine.device, tuning), best, pixels, seconds):
                 best = other
             elif tuning.batch_size > 2 * best.batch_size:
                 break  # larger ones would only take longer to lose

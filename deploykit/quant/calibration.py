@@ -87,7 +87,6 @@ def calibrate(simulation: Simulation, batches: Iterable[Tensor], target: Target)
         counts[layer] += len(x)
         layer.input_mean += (mean - layer.input_mean) * (len(x) / counts[layer])
 
-    simulation.use(None)
     with ExitStack() as hooks:
         for site in simulation.sites:
             hooks.enter_context(site.register_forward_pre_hook(partial(observe_activation, site.quantizer)))

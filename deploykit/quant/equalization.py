@@ -60,7 +60,6 @@ def measure_factors(simulation: Simulation, batches: Iterable[Tensor]) -> dict[s
         (x,) = inputs
         peaks[source] = torch.maximum(peaks[source], x.abs().amax(dim=groups[source][0].other_axes(x)))
 
-    simulation.use(None)
     with ExitStack() as hooks:
         for source, readers in groups.items():
             hooks.enter_context(readers[0].register_forward_pre_hook(partial(observe, source)))

@@ -52,8 +52,8 @@ def fold(program: ExportedProgram) -> fx.GraphModule:
     """The result shares no tensor with the program."""
     captured = program.module(check_guards=False)
     graph = fx.Graph()
-    (output,) = graph.graph_copy(captured.graph, {})  # type: ignore[misc]
-    graph.output(output)
+    outputs: Any = graph.graph_copy(captured.graph, {})
+    graph.output(outputs[0] if len(outputs) == 1 else tuple(outputs))
     module = fx.GraphModule(captured, graph)
     _simplify(graph)
 

@@ -26,24 +26,17 @@ def add_headroom(simulation: Simulation, batch: Tensor, target: Target, most: fl
             quantizer.set_thresholds(*(threshold * factor for threshold in quantizer.thresholds))
 
 
-def lead(logits: Tensor) -> Tensor:
-    """Of the best class over the second, summed over the batch."""
-    best = logits.topk(min(2, logits.shape[1])).values
-    return (best[:, 0] - best[:, 1:].sum(dim=1)).sum()
-
-
 def _noise_in_margin(simulation: Simulation, batch: Tensor, target: Target) -> dict[Quantizer, float]:
-    """To first order, the variance that each quantizer adds to the lead of the best class over the second."""
+    """To first order, the variance that each quantizer adds to the objective's margin."""
     tensors: dict[Quantizer, Tensor] = {}
 
     def keep(quantizer: Quantizer, _: nn.Module, inputs: tuple[Tensor]) -> None:
         tensors.setdefault(quantizer, inputs[0].requires_grad_())
 
-    simulation.use(None)
     with ExitStack() as hooks, torch.enable_grad():
         for site in simulation.sites:
             hooks.enter_context(site.register_forward_pre_hook(partial(keep, site.quantizer)))
-        margin = lead(simulation(batch.clone()))
+        margin = simulation.objective.margin(simulation.named_outputs(batch.clone()))
         gradients = torch.autograd.grad(margin, list(tensors.values()), materialize_grads=True)
     return {
         # Zero lies on the grid, so a ReLU's zeros have no error.

@@ -20,25 +20,32 @@ _HALF = ir.DataType.FLOAT16
 _GPU_OPSET = 23  # the first with float32 scales on float16 tensors; TensorRT converts float16 scales, and warns
 
 
-def lower(template: ir.Model, simulation: Simulation, target: Target, large: Collection[str] = ()) -> ir.Model:
+def lower(
+    template: ir.Model,
+    simulation: Simulation,
+    target: Target,
+    large: Collection[str] = (),
+    also_float: Collection[str] = (),
+) -> ir.Model:
     """CPU: uint8 activations, int32 biases, float32 between. GPU: symmetric int8, float16 biases and between.
 
-    On the GPU, what reads or writes one of the `large` activations stays in float32.
+    On the GPU, what reads or writes one of the `large` activations stays in float32. The layers
+    `also_float` are left unquantized, beside the simulation's own.
     """
     model = template.clone()
     if target == "gpu":
         convert_version(model, _GPU_OPSET)
         convert_to_half(model, large, DOMAIN)
-    _Lowering(model.graph, simulation, target).run()
+    _Lowering(model.graph, simulation, target, also_float).run()
     for cleanup in (RemoveUnusedNodesPass(), RemoveUnusedOpsetsPass(), NameFixPass()):
         cleanup(model)
     return model
 
 
 class _Lowering:
-    def __init__(self, graph: ir.Graph, simulation: Simulation, target: Target) -> None:
+    def __init__(self, graph: ir.Graph, simulation: Simulation, target: Target, also_float: Collection[str]) -> None:
         self.graph, self.body, self.target = graph, simulation.body, target
-        self.in_float = simulation.in_float
+        self.in_float = simulation.in_float.union(also_float)
         self.quantized: dict[tuple[ir.Value, Quantizer], ir.Value] = {}
         self.biases: dict[Layer, tuple[NDArray[Any], NDArray[Any]]] = {}
 

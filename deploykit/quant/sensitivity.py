@@ -1,7 +1,8 @@
 """What quantizing each layer does to the answer, and what each quantizer sees.
 
-Trying each layer alone would take a pass over the data for each. To first order, an error e in a tensor moves the lead
-of the best class over the second by g . e, where g is that lead's gradient; one backward pass gives g everywhere.
+Trying each layer alone would take a pass over the data for each. To first order, an error e in a tensor moves the
+objective's margin by g . e, where g is the margin's gradient; one backward pass gives g everywhere. For a classifier,
+the margin is the lead of the best class over the second.
 """
 
 from collections import defaultdict
@@ -15,7 +16,6 @@ from torch import Tensor, nn
 
 from deploykit.core.precision import Target
 from deploykit.quant.calibration import Histogram
-from deploykit.quant.headroom import lead
 from deploykit.quant.layer import Layer
 from deploykit.quant.pact import Site
 from deploykit.quant.simulation import Simulation
@@ -24,17 +24,23 @@ from deploykit.quant.simulation import Simulation
 @dataclass(frozen=True)
 class Profile:
     sensitivity: dict[str, float]
-    """For each layer: how far the lead moves, in logits, when that layer alone is quantized, with all that it needs."""
+    """For each layer: how far the margin moves when that layer alone is quantized, with all that it needs."""
     histograms: dict[str, Histogram]
     """For each quantizer."""
 
 
 def profile(simulation: Simulation, batches: Iterable[Tensor], target: Target) -> Profile:
     """A network of few bits is measured as quantized, since after its training it no longer works in float."""
+    if simulation.has_few_bits:
+        with simulation.simulating(target):
+            return _profile(simulation, batches, target)
+    return _profile(simulation, batches, target)
+
+
+def _profile(simulation: Simulation, batches: Iterable[Tensor], target: Target) -> Profile:
     squares: dict[str, float] = defaultdict(float)
     histograms: dict[str, Histogram] = defaultdict(Histogram)
     count = 0
-    simulation.use(target if any(min(widths) < 8 for widths in simulation.widths.values()) else None)
     for batch in batches:
         count += len(batch)
         shifts: dict[str, list[Tensor]] = defaultdict(list)
@@ -67,7 +73,7 @@ def _gradients(simulation: Simulation, batch: Tensor) -> list[tuple[Layer | Site
     with ExitStack() as hooks, torch.enable_grad():
         for module in modules:
             hooks.enter_context(module.register_forward_hook(partial(keep, module)))
-        total = lead(simulation(batch))
+        total = simulation.objective.margin(simulation.named_outputs(batch))
         gradients = torch.autograd.grad(total, [output for _, _, output in calls], materialize_grads=True)
     return [(module, x, gradient) for (module, x, _), gradient in zip(calls, gradients, strict=True)]
 

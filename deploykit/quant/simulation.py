@@ -1,40 +1,51 @@
 """The captured network with fake quantizers: what calibration measures, PACT trains and lowering reads."""
 
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+
 import torch
 from torch import Tensor, nn
 from torch.export import ExportedProgram
 
-from deploykit.config.schema import Recipe
 from deploykit.core.precision import Target
 from deploykit.errors import ModelError
+from deploykit.objectives.base import GraphOutputs, Objective, Tensors
 from deploykit.quant.folding import fold
 from deploykit.quant.layer import Layer
 from deploykit.quant.pact import Quantizer, Site
 from deploykit.quant.placement import place
 from deploykit.quant.smoothing import add_gains
-from deploykit.quant.widths import matching, widths_of
+from deploykit.quant.widths import WidthRules
 
 
 class Simulation(nn.Module):
-    """Computes in float until `use` picks a target."""
+    """It computes in float, except inside `with simulation.simulating(target)`."""
 
-    def __init__(self, program: ExportedProgram, recipe: Recipe) -> None:
+    def __init__(self, program: ExportedProgram, objective: Objective, rules: WidthRules) -> None:
         super().__init__()
+        self.objective = objective
         self.body = fold(program)
         if not self.layers:
             raise ModelError("The model has no convolution or linear layer to quantize; use --quant none.")
-        self.widths = widths_of([layer.name for layer in self.layers], recipe)
+        self.widths = rules.widths_of([layer.name for layer in self.layers])
         for layer in self.layers:
             layer.bits = self.widths[layer.name].weights
         place(self.body, {name: widths.activations for name, widths in self.widths.items()})
         add_gains(self.body)
-        self.in_float = {name for pattern in recipe.keep_float for name in matching(pattern, self.widths, "keep_float")}
-        """The layers that are not quantized. A change takes effect at the next `use`."""
+        self.in_float = rules.float_layers_of(self.widths)
+        """The layers that are never quantized."""
         self.eval()
 
-    def forward(self, x: Tensor) -> Tensor:
-        logits: Tensor = self.body(x.to(self.device))
-        return logits
+    def forward(self, x: Tensor) -> GraphOutputs:
+        outputs: GraphOutputs = self.body(x.to(self.device))
+        return outputs
+
+    def named_outputs(self, x: Tensor) -> Tensors:
+        return self.objective.named(self(x))
+
+    @property
+    def has_few_bits(self) -> bool:
+        return any(min(widths) < 8 for widths in self.widths.values())
 
     @property
     def device(self) -> torch.device:
@@ -52,13 +63,21 @@ class Simulation(nn.Module):
     def quantizers(self) -> list[Quantizer]:
         return [module for module in self.modules() if isinstance(module, Quantizer)]
 
-    def use(self, target: Target | None) -> None:
-        """Simulates this target's integers, or float for None."""
-        for module in self.modules():
-            if isinstance(module, Layer):
-                module.target = None if module.name in self.in_float else target
-            elif isinstance(module, Site):
-                module.target = None if module.serves <= self.in_float else target
+    @contextmanager
+    def simulating(self, target: Target, also_float: Collection[str] = ()) -> Iterator[None]:
+        """Computes with a target's integers inside the block, except in `in_float` and in the layers `also_float`."""
+        in_float = self.in_float.union(also_float)
+        modules: list[Layer | Site] = [*self.layers, *self.sites]
+        before = [module.target for module in modules]
+        for layer in self.layers:
+            layer.target = None if layer.name in in_float else target
+        for site in self.sites:
+            site.target = None if site.serves <= in_float else target
+        try:
+            yield
+        finally:
+            for module, earlier_target in zip(modules, before, strict=True):
+                module.target = earlier_target
 
     def move(self, device: torch.device) -> None:
         """Like `to`, and also for the tensors that the graph creates: capture bakes their device in."""

@@ -8,9 +8,6 @@ from typing import Final, Literal
 import torch
 from pydantic import FiniteFloat, ValidationError
 
-from deploykit.bundle.manifest import TABLE_FILE
-from deploykit.bundle.reader import Bundle
-from deploykit.config.recipes import shipped_table
 from deploykit.core.inputs import InputSpec
 from deploykit.core.precision import Target
 from deploykit.core.preprocessing import Preprocessing
@@ -72,13 +69,7 @@ def input_means_of(simulation: Simulation) -> dict[str, list[float]]:
 
 
 def read_table(path: Path, subject: Subject) -> CalibrationTable:
-    """`path` is a table, a bundle that holds one, or the name of a shipped table."""
-    path = path if path.is_file() else shipped_table(str(path)) or path
-    if path.is_dir():
-        bundle = Bundle.open(path)
-        if TABLE_FILE not in bundle.manifest.files:
-            raise UsageError(f"The bundle {path} is not int8, so it has no calibration table.")
-        path = bundle.file(TABLE_FILE)
+    """Raises UsageError unless the file is a table that was made for this subject."""
     try:
         raw = json.loads(path.read_bytes()) if path.stat().st_size <= _LARGEST_BYTES else None
     except OSError as error:
@@ -86,7 +77,7 @@ def read_table(path: Path, subject: Subject) -> CalibrationTable:
     except (ValueError, RecursionError):
         raw = None
     if not isinstance(raw, dict) or raw.get("format") != FORMAT:
-        raise UsageError(f"{path} is not a calibration table; give the {TABLE_FILE} of an int8 bundle.")
+        raise UsageError(f"{path} is not a calibration table; give the calibration.json of an int8 bundle.")
     if isinstance(version := raw.get("format_version"), int) and version > FORMAT_VERSION:
         raise UsageError(f"{path} has format {version}, and this deploykit reads up to {FORMAT_VERSION}; upgrade it.")
     try:

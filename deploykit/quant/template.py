@@ -53,4 +53,4 @@ def export_template(simulation: Simulation, spec: InputSpec) -> ir.Model:
             body.add_module(key, _MarkedLayer(key, module))
         elif isinstance(module, Site):
             body.add_module(key, _MarkedSite(key))
-    return to_onnx(capture(body.eval(), spec, functional=True))
+    return to_onnx(capture(body.eval(), spec, functional=True), simulation.objective.output_names)

@@ -1,31 +1,53 @@
-"""Gives each layer its bit widths."""
+"""Gives each layer its bit widths, or leaves it in float."""
 
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from deploykit.config.schema import Recipe
 from deploykit.errors import UsageError, some
 
 
 class Widths(NamedTuple):
     weights: int = 8
     activations: int = 8
-    """Of the layer's input. Skips and other tensors that only pass values along stay at 8 bits."""
+    """The width of the layer's input. Residual connections and other tensors that only pass values on stay at 8."""
 
 
-def widths_of(layers: Sequence[str], recipe: Recipe) -> dict[str, Widths]:
-    """`layers` are in the order that they run. Later patterns override earlier ones, and the rule for the ends."""
-    widths = dict.fromkeys(layers, Widths(recipe.weight_bits or recipe.bits, recipe.activation_bits or recipe.bits))
-    if recipe.keep_ends:
-        widths |= dict.fromkeys((layers[0], layers[-1]), Widths())
-    for pattern, bits in recipe.layer_bits.items():
-        changes = dict.fromkeys(Widths._fields, bits) if isinstance(bits, int) else bits.model_dump(exclude_none=True)
-        widths |= {name: widths[name]._replace(**changes) for name in matching(pattern, layers, "layer_bits")}
-    return widths
+class WidthChange(NamedTuple):
+    """None leaves a width as it is."""
+
+    weights: int | None = None
+    activations: int | None = None
 
 
-def matching(pattern: str, layers: Collection[str], field: str) -> list[str]:
-    if not (matched := [name for name in layers if re.search(pattern, name)]):
-        raise UsageError(f"{field}: {pattern!r} matches no layer; they are named like {some(layers)}.")
+@dataclass(frozen=True)
+class WidthRules:
+    """The keys of `layer_bits` and the entries of `keep_float` are regular expressions on the names of layers."""
+
+    usual: Widths = field(default_factory=Widths)
+    keep_ends: bool = True
+    """Whether the first and the last layer stay at 8 bits."""
+    layer_bits: Mapping[str, WidthChange] = field(default_factory=dict)
+    keep_float: Sequence[str] = ()
+
+    def widths_of(self, layers: Sequence[str]) -> dict[str, Widths]:
+        """`layers` are in the order that they run. A pattern overrides the rule for the ends, and earlier patterns."""
+        widths = dict.fromkeys(layers, self.usual)
+        if self.keep_ends:
+            widths[layers[0]] = widths[layers[-1]] = Widths()
+        for pattern, change in self.layer_bits.items():
+            for name in _matching(pattern, layers, "layer_bits"):
+                before = widths[name]
+                widths[name] = Widths(change.weights or before.weights, change.activations or before.activations)
+        return widths
+
+    def float_layers_of(self, layers: Collection[str]) -> frozenset[str]:
+        return frozenset(name for pattern in self.keep_float for name in _matching(pattern, layers, "keep_float"))
+
+
+def _matching(pattern: str, layers: Collection[str], setting: str) -> list[str]:
+    matched = [name for name in layers if re.search(pattern, name)]
+    if not matched:
+        raise UsageError(f"{setting}: {pattern!r} matches no layer; they are named like {some(layers)}.")
     return matched

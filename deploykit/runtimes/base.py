@@ -1,17 +1,17 @@
-"""What every runtime shares: input checks, and splitting a batch that is too large."""
+"""What every runtime shares: checking the input, and splitting a batch that is too large."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
 from math import prod
-from typing import ClassVar
+from typing import Any, ClassVar, TypeAlias
 
 import numpy as np
+from numpy.typing import NDArray
 
-from deploykit.bundle.manifest import GraphName
-from deploykit.bundle.reader import Bundle
+from deploykit.bundle.graphs import GraphFile, GraphKind
 from deploykit.core.device_pixels import DevicePixels, InputBatch, on_host
 from deploykit.core.inputs import InputSpec
-from deploykit.core.outputs import Logits
-from deploykit.core.precision import Precision
+from deploykit.core.outputs import Outputs, concatenated
 from deploykit.errors import UsageError
 from deploykit.host.cpu import cores
 from deploykit.host.machine import Device
@@ -20,15 +20,18 @@ from deploykit.runtimes.tuning import Tuning
 # A CPU is fastest when one call's activations stay in its cache: one ImageNet-sized image, or many small ones.
 _PIXELS_PER_CPU_CALL = 224 * 224
 
+GraphsTaken: TypeAlias = Mapping[str, tuple[GraphKind, ...]]
+"""For each kind of device that a runtime runs on, the kinds of graph that it takes there, best first."""
+
 
 class Runtime(ABC):
-    """One graph of a bundle, ready to run on one device. Safe to call from several threads."""
+    """A library that runs graphs. An instance, called an engine, is one graph that is ready to run on one device.
+
+    An engine is safe to call from several threads.
+    """
 
     name: ClassVar[str]
-    graphs: ClassVar[dict[str, tuple[GraphName, ...]]]
-    """For each kind of device that it runs on, the graphs that it takes, best first."""
-    lacks: ClassVar[frozenset[tuple[str, Precision]]] = frozenset()
-    """The precisions that it has no kernels for, each with the kind of device."""
+    takes: ClassVar[GraphsTaken]
     install: ClassVar[str]
     needs_torch: ClassVar[bool] = False
     builds_slowly: ClassVar[bool] = False
@@ -36,14 +39,13 @@ class Runtime(ABC):
     survives_fork: ClassVar[bool] = False
     """Whether it works in a process that was forked from one that had used it."""
     version: str
-    """Of its library. Set when it is opened."""
+    """The version of its library. A subclass sets it on opening."""
 
-    def __init__(self, bundle: Bundle, graph: GraphName, device: Device, tuning: Tuning | None = None) -> None:
-        self.manifest = bundle.manifest
+    def __init__(self, graph: GraphFile, device: Device, tuning: Tuning | None = None) -> None:
         self.graph = graph
-        self.precision = bundle.manifest.graphs[graph].precision
+        self.precision = graph.precision
         self.device = device
-        self.tuning = tuning or self.default_tuning(bundle.manifest.input, device)
+        self.tuning = tuning or self.default_tuning(graph.input, device)
         self.batch_size = self.tuning.batch_size
         """How many inputs to give each call for the best throughput."""
         self.lanes = self.tuning.streams
@@ -51,11 +53,15 @@ class Runtime(ABC):
 
     @classmethod
     def default_tuning(cls, spec: InputSpec, device: Device) -> Tuning:
-        on_cpu = max(1, _PIXELS_PER_CPU_CALL // prod(spec.pixel_shape[:-1]))
-        return Tuning(cores(), cores(), min(spec.max_batch, on_cpu) if device.kind == "cpu" else spec.max_batch)
+        batch_size = spec.max_batch
+        if device.kind == "cpu":
+            fitting_the_cache = max(1, _PIXELS_PER_CPU_CALL // prod(spec.pixel_shape[:-1]))
+            batch_size = min(batch_size, fitting_the_cache)
+        return Tuning(threads=cores(), streams=cores(), batch_size=batch_size)
 
     @classmethod
     def install_for(cls, device: Device) -> str:
+        """The command that installs this runtime for a device."""
         return cls.install
 
     @classmethod
@@ -64,23 +70,34 @@ class Runtime(ABC):
         """Raises UnavailableError, with the remedy, unless this runtime can use the device on this machine."""
 
     @abstractmethod
-    def _infer(self, batch: InputBatch) -> Logits:
-        """Runs a checked, contiguous batch of 1 to `max_batch` images. Only a GPU is given DevicePixels."""
+    def _infer(self, batch: InputBatch) -> Sequence[NDArray[Any]]:
+        """Runs a checked, contiguous batch of 1 to `max_batch` inputs. Only a GPU is given DevicePixels.
 
-    def run(self, batch: InputBatch) -> Logits:
-        """Takes uint8 NHWC pixels or, for a bundle with that layout, normalised float NCHW."""
-        spec = self.manifest.input
+        Returns the graph's outputs in their order, in memory that no later call overwrites.
+        """
+
+    def run(self, batch: InputBatch) -> Outputs:
+        """Takes any number of uint8 NHWC images or, for a graph with that layout, normalised float NCHW ones."""
+        batch = self._checked(batch)
+        if not len(batch):
+            return {output.name: np.empty((0, *output.shape), np.float32) for output in self.graph.outputs}
+        largest = self.graph.input.max_batch
+        calls = [self._infer(batch[start : start + largest]) for start in range(0, len(batch), largest)]
+        return concatenated([self._named(arrays) for arrays in calls])
+
+    def _checked(self, batch: InputBatch) -> InputBatch:
+        spec = self.graph.input
         if spec.layout == "float_nchw" and batch.dtype == np.uint8 and batch.shape[1:] == spec.pixel_shape:
-            batch = self.manifest.preprocessing.normalise(on_host(batch))
+            batch = self.graph.preprocessing.normalise(on_host(batch))
         if batch.dtype != spec.dtype or batch.shape[1:] != spec.shape:
             expected = ", ".join(map(str, spec.shape))
             raise UsageError(
                 f"This bundle takes {spec.dtype} of shape (N, {expected}), not {batch.dtype} {batch.shape}."
             )
-        if not len(batch):
-            return np.empty((0, len(self.manifest.classes.labels)), np.float32)
-        if not isinstance(batch, DevicePixels):
-            batch = np.ascontiguousarray(batch)
-        return np.concatenate(
-            [self._infer(batch[at : at + spec.max_batch]) for at in range(0, len(batch), spec.max_batch)]
-        )
+        if isinstance(batch, DevicePixels):
+            return batch
+        return np.ascontiguousarray(batch)
+
+    def _named(self, arrays: Sequence[NDArray[Any]]) -> Outputs:
+        pairs = zip(self.graph.outputs, arrays, strict=True)
+        return {output.name: np.asarray(array, np.float32) for output, array in pairs}

@@ -3,12 +3,11 @@
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from deploykit.bundle.manifest import GraphName
-from deploykit.bundle.reader import Bundle
+from deploykit.bundle.graphs import ONNX_FLOAT16, ONNX_FLOAT32, ONNX_INT8_FOR_CPU, ONNX_INT8_FOR_GPU, GraphFile
 from deploykit.core.device_pixels import DevicePixels, InputBatch
 from deploykit.core.inputs import INPUT_NAME
-from deploykit.core.outputs import OUTPUT_NAME, Logits
 from deploykit.errors import UnavailableError, first_line
 from deploykit.host.libraries import import_onnxruntime
 from deploykit.host.machine import Device, require_cuda_13
@@ -27,8 +26,8 @@ _IDENTITY = bytes.fromhex(
 
 class OnnxRuntime(Runtime):
     name = "onnxruntime"
-    graphs = {"cpu": ("cpu", "float"), "cuda": ("gpu", "float")}  # noqa: RUF012
-    lacks = frozenset({("cuda", "int8")})  # the CUDA provider would only imitate it, slower than float
+    # The CUDA provider would only imitate int8, more slowly than it computes float.
+    takes = {"cpu": (ONNX_INT8_FOR_CPU, ONNX_FLOAT32), "cuda": (ONNX_FLOAT16, ONNX_FLOAT32)}  # noqa: RUF012
     install = "pip install onnxruntime"
     survives_fork = True  # on the CPU; its CUDA provider then fails to start
 
@@ -46,27 +45,26 @@ class OnnxRuntime(Runtime):
             onnxruntime.preload_dlls()  # finds CUDA and cuDNN in their wheels
             _session(_IDENTITY, device)
 
-    def __init__(self, bundle: Bundle, graph: GraphName, device: Device, tuning: Tuning | None = None) -> None:
-        super().__init__(bundle, graph, device, tuning)
+    def __init__(self, graph: GraphFile, device: Device, tuning: Tuning | None = None) -> None:
+        super().__init__(graph, device, tuning)
         self.version = import_onnxruntime().__version__
         # An export runs the GPU's int8 graph on the CPU to check it. The optimizer would fuse it into kernels
         # that saturate, or move its quantizers and lose their types.
-        as_written = graph == "gpu" and self.precision == "int8"
-        path = bundle.graph_file(graph)
+        as_written = graph.kind == ONNX_INT8_FOR_GPU
+        path = graph.file.checked_path()
         # By path, the session keeps no second copy of the weights. But it refuses a path that is not UTF-8.
         model = str(path) if as_text(str(path)) == str(path) else path.read_bytes()
         self._session = _session(model, device, self.tuning.threads, optimize=not as_written)
 
-    def _infer(self, batch: InputBatch) -> Logits:
-        if isinstance(batch, DevicePixels):
-            binding = self._session.io_binding()
-            binding.bind_input(INPUT_NAME, "cuda", self.device.index, np.uint8, batch.shape, batch.pointer)
-            binding.bind_output(OUTPUT_NAME)
-            self._session.run_with_iobinding(binding)
-            outputs = binding.copy_outputs_to_cpu()
-        else:
-            outputs = self._session.run(None, {INPUT_NAME: batch})
-        return np.asarray(outputs[0], np.float32)
+    def _infer(self, batch: InputBatch) -> list[NDArray[Any]]:
+        if not isinstance(batch, DevicePixels):
+            return list(self._session.run(self.graph.output_names, {INPUT_NAME: batch}))
+        binding = self._session.io_binding()
+        binding.bind_input(INPUT_NAME, "cuda", self.device.index, np.uint8, batch.shape, batch.pointer)
+        for name in self.graph.output_names:
+            binding.bind_output(name)
+        self._session.run_with_iobinding(binding)
+        return list(binding.copy_outputs_to_cpu())
 
 
 def _session(model: str | bytes, device: Device, threads: int = 1, optimize: bool = True) -> Any:

@@ -11,10 +11,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from deploykit.bundle.manifest import GraphName
-from deploykit.bundle.reader import Bundle
+from deploykit.bundle.graphs import ONNX_FLOAT32, ONNX_INT8_FOR_CPU, GraphFile
 from deploykit.core.device_pixels import InputBatch
-from deploykit.core.outputs import Logits
 from deploykit.errors import UnavailableError
 from deploykit.host.libraries import import_openvino, openvino_core
 from deploykit.host.machine import Device, hardware
@@ -44,22 +42,22 @@ class OpenVinoRuntime(Runtime):
     """A static batch is faster than a dynamic one, so a call is cut into pieces that the streams run side by side."""
 
     name = "openvino"
-    graphs = {"cpu": ("cpu", "float")}  # noqa: RUF012
+    takes = {"cpu": (ONNX_INT8_FOR_CPU, ONNX_FLOAT32)}  # noqa: RUF012
     install = "pip install openvino"
 
     @classmethod
     def require(cls, device: Device) -> None:
         import_openvino()
 
-    def __init__(self, bundle: Bundle, graph: GraphName, device: Device, tuning: Tuning | None = None) -> None:
-        super().__init__(bundle, graph, device, tuning)
+    def __init__(self, graph: GraphFile, device: Device, tuning: Tuning | None = None) -> None:
+        super().__init__(graph, device, tuning)
         with ThreadPoolExecutor(1) as pool:  # the graph's hash is checked while the cached engine loads
-            checked = pool.submit(bundle.graph_file, graph)
+            checked = pool.submit(graph.file.checked_path)
             self._load(checked)
             checked.result()
         self._idle: SimpleQueue[Any] = SimpleQueue()
         with _first_call:
-            self._infer(np.zeros((1, *self.manifest.input.shape), self.manifest.input.dtype))
+            self._infer(np.zeros((1, *self.graph.input.shape), self.graph.input.dtype))
 
     def _load(self, path: Future[Path]) -> None:
         self.version, core = import_openvino().__version__, openvino_core()
@@ -75,13 +73,13 @@ class OpenVinoRuntime(Runtime):
 
         def build() -> SerializedEngine:
             model = _read_model(core, path.result())
-            model.reshape([self.batch_size, *self.manifest.input.shape])
+            model.reshape([self.batch_size, *self.graph.input.shape])
             self.compiled = core.compile_model(model, "CPU", settings)
             self.compiled.export_model(plan := io.BytesIO())
             return SerializedEngine(plan.getvalue(), {})
 
         place = f"{hardware(self.device)}, {self.tuning.threads} threads in {self.tuning.streams} streams"
-        self.key = EngineKey(self.manifest.sha256_of(self.graph), self.batch_size, self.name, self.version, place)
+        self.key = EngineKey(self.graph.file.sha256, self.batch_size, self.name, self.version, place)
         engine = cached_engine(self.key, build, quick=True)
         if self.compiled is None:
             try:
@@ -90,16 +88,19 @@ class OpenVinoRuntime(Runtime):
                 cached_engine(self.key, build, rejected=engine, quick=True)
                 self.compiled = self.compiled or core.import_model(cached_engine(self.key, build).plan, "CPU", settings)
 
-    def _infer(self, batch: InputBatch) -> Logits:
+    def _infer(self, batch: InputBatch) -> list[NDArray[Any]]:
         assert isinstance(batch, np.ndarray)
         starts = range(0, len(batch), self.batch_size)
         requests = [self._start(batch[at : at + self.batch_size]) for at in starts]
         for request in requests:
             request.wait()
-        logits: Logits = np.concatenate([request.get_output_tensor().data for request in requests])
+        outputs = [  # copies, since the requests are used again
+            np.concatenate([request.get_output_tensor(index).data for request in requests])[: len(batch)]
+            for index in range(len(self.graph.outputs))
+        ]
         for request in requests:
             self._idle.put(request)
-        return logits[: len(batch)]
+        return outputs
 
     def _start(self, piece: NDArray[Any]) -> Any:
         try:

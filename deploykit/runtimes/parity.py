@@ -1,22 +1,24 @@
-"""The verdict on an engine that replays probes."""
+"""Whether an engine computes what the stage before it did, judged on the probes."""
 
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple, Self, get_args
 
 import numpy as np
+from numpy.typing import NDArray
 
-from deploykit.bundle.manifest import GraphName
+from deploykit.bundle.graphs import FULL, GraphFile, GraphKind
 from deploykit.bundle.measurements import Check, StageKind, Verdict
 from deploykit.bundle.probes import Probes
 from deploykit.core.inputs import Pixels
-from deploykit.core.outputs import Logits
-from deploykit.core.precision import Precision
+from deploykit.core.outputs import Outputs, concatenated, rows_of
 from deploykit.errors import first_line
 from deploykit.host.machine import Device
+from deploykit.tasks.base import Task
+from deploykit.tasks.evaluation import agreement
 
 FLOAT32_LIMIT = {"cpu": 2e-3, "cuda": 2e-2}  # GPUs may compute float32 convolutions with a 10-bit mantissa
 _FLOAT16_LIMIT = 5e-2
-_MEANINGS = {
+_LIKELY_CAUSES = {
     "float32": "the graph does not compute what the model does; look for randomness, or a branch that tracing fixed",
     "float16": "its values may overflow float16, so use --quant none",
     "int8": "the engine does not compute what was simulated, so use another runtime or --quant none",
@@ -31,69 +33,101 @@ class Stage(NamedTuple):
     name: str
 
     @classmethod
-    def of_engine(cls, graph: GraphName, precision: Precision, engine: str, on_files: bool = False) -> Self:
-        """On a user's files there is no eager model or simulation, and ONNX Runtime gives the reference."""
-        is_int8, tested = precision == "int8", f"{graph} graph ({precision}) on {engine}"
-        name = f"{'simulation' if is_int8 else 'eager model'} -> {tested}"
+    def of_engine(cls, graph: GraphFile, engine: str, on_files: bool = False) -> Self:
+        """On a user's files there is no eager model or simulation, so ONNX Runtime gives the expected outputs."""
+        is_int8 = graph.precision == "int8"
+        tested = f"{graph.name} graph ({graph.precision}) on {engine}"
         if on_files:
-            name = f"{graph if is_int8 else 'float'} graph on onnxruntime -> {tested}, on your files"
-        return cls("int8 engine" if is_int8 else "float engine", name)
+            name = f"{graph.kind.grid or 'float'} graph on onnxruntime -> {tested}, on your files"
+        elif is_int8:
+            name = f"simulation -> {tested}"
+        else:
+            name = f"eager model -> {tested}"
+        return cls("int8 engine" if is_int8 else "float engine", name).of_variant(graph.variant)
+
+    def of_variant(self, variant: str) -> Self:
+        if variant == FULL:
+            return self
+        return self._replace(name=f"{variant}: {self.name}")
 
     def judged(self, verdict: Verdict, note: str = "", **measured: float | None) -> Check:
         return Check(kind=self.kind, stage=self.name, verdict=verdict, note=note, **measured)
 
 
-def in_order(checks: Iterable[Check]) -> list[Check]:
-    """So that the earliest fault is the first row."""
-    return sorted(checks, key=lambda check: get_args(StageKind).index(check.kind))
-
-
-def relative_error(actual: Logits, expected: Logits) -> float:
-    """The size of the difference, as a share of how far the expected logits spread over the classes."""
-    if actual.shape != expected.shape or not np.isfinite(actual).all():
-        return float("inf")
-    wide = expected.astype(np.float64)
-    # The floor is for one output, or for outputs that barely differ.
-    spread = max(np.linalg.norm(wide - wide.mean(axis=1, keepdims=True)), 0.1 * np.linalg.norm(wide), 1e-12)
-    return float(np.linalg.norm(actual - wide) / spread)
-
-
-def agreement(actual: Sequence[Logits], expected: Sequence[Logits]) -> float:
-    return float(np.mean(np.concatenate(actual).argmax(axis=1) == np.concatenate(expected).argmax(axis=1)))
+class _Distance(NamedTuple):
+    error: float
+    limit: float
+    error_of_first_input: float
+    """The first input runs in a batch of its own."""
 
 
 def replay(
+    task: Task,
     sets: Sequence[Probes],
-    graph: GraphName,
-    precision: Precision,
+    kind: GraphKind,
     device: Device,
-    run: Callable[[Pixels], Logits],
+    run: Callable[[Pixels], Outputs],
     stage: Stage,
 ) -> Check:
     """Runs each set as a batch of 1 and a batch of the rest, where 2 was traced. The worst set gives the verdict."""
-    expected = [probes.logits[graph if precision == "int8" else "float"] for probes in sets]
     try:
-        actual = [np.concatenate([run(part) for part in np.split(probes.pixels, [1])]) for probes in sets]
+        actual = [concatenated([run(probes.pixels[:1]), run(probes.pixels[1:])]) for probes in sets]
     except Exception as error:  # each library has its own exception types
         return stage.judged("fail", f"the graph does not run ({first_line(error)})")
-    measured = []
-    for probes, ours, theirs in zip(sets, actual, expected, strict=True):
-        limit = FLOAT32_LIMIT[device.kind] if precision == "float32" else _FLOAT16_LIMIT
-        if precision == "int8":
-            # One rounding that falls the other way spreads, until the two differ like two draws of the same noise.
-            # Few logits measure that noise poorly, so both targets' count and the margin widens.
-            noise = max(relative_error(probes.logits[target], probes.logits["float"]) for target in ("cpu", "gpu"))
-            limit = max((2 + 2 / np.sqrt(theirs.size)) * noise, limit)
-        measured.append((relative_error(ours, theirs), limit, relative_error(ours[:1], theirs[:1])))
-    distance, limit, alone = max(measured, key=lambda entry: entry[0] / entry[1])
-    if not np.isfinite(distance):
-        return stage.judged("fail", f"its output is not finite, or of another shape; {_MEANINGS[precision]}")
-    passed = distance <= limit
-    note = "" if passed else _IN_BATCHES if alone <= limit and precision == "float32" else _MEANINGS[precision]
-    share = agreement(actual, expected)
-    return stage.judged("pass" if passed else "fail", note, error=distance, limit=limit, top1_agreement=share)
+    distances = [_distance(outputs, probes, kind, device) for outputs, probes in zip(actual, sets, strict=True)]
+    worst = max(distances, key=lambda distance: distance.error / distance.limit)
+    cause = _LIKELY_CAUSES[kind.precision]
+    if not np.isfinite(worst.error):
+        return stage.judged("fail", f"its output is not finite, or of another shape; {cause}")
+
+    expected = concatenated([probes.expected_of(kind) for probes in sets])
+    agreed = agreement(task, concatenated(actual), expected)
+    measured = {"error": worst.error, "limit": worst.limit, "top1_agreement": agreed}
+    if worst.error <= worst.limit:
+        return stage.judged("pass", "", **measured)
+    if worst.error_of_first_input <= worst.limit and kind.precision == "float32":
+        cause = _IN_BATCHES
+    return stage.judged("fail", cause, **measured)
+
+
+def _distance(actual: Outputs, probes: Probes, kind: GraphKind, device: Device) -> _Distance:
+    expected = probes.expected_of(kind)
+    first = relative_error(rows_of(actual, 0, 1), rows_of(expected, 0, 1))
+    return _Distance(relative_error(actual, expected), _limit(probes, kind, device), first)
+
+
+def _limit(probes: Probes, kind: GraphKind, device: Device) -> float:
+    if kind.precision == "float32":
+        return FLOAT32_LIMIT[device.kind]
+    if kind.precision == "float16":
+        return _FLOAT16_LIMIT
+    # One rounding that falls the other way spreads, until the two differ like two draws of the same noise.
+    # Few values measure that noise poorly, so both grids' noise counts and the margin widens.
+    noise = max(relative_error(simulated, probes.eager) for simulated in probes.simulated.values())
+    values = min(output.size for output in probes.eager.values())
+    return max((2 + 2 / float(np.sqrt(values))) * noise, _FLOAT16_LIMIT)
+
+
+def relative_error(actual: Outputs, expected: Outputs) -> float:
+    """The size of the difference, as a fraction of how far the expected values spread. The worst output counts."""
+    return max(_relative_error_of_one(actual[name], values) for name, values in expected.items())
+
+
+def _relative_error_of_one(actual: NDArray[np.float32], expected: NDArray[np.float32]) -> float:
+    if actual.shape != expected.shape or not np.isfinite(actual).all():
+        return float("inf")
+    wide = expected.astype(np.float64)
+    spread = np.linalg.norm(wide - wide.mean(axis=1, keepdims=True))
+    floor = max(0.1 * np.linalg.norm(wide), 1e-12)  # for a single column, or columns that barely differ
+    return float(np.linalg.norm(actual - wide) / max(spread, floor))
+
+
+def in_order(checks: Iterable[Check]) -> list[Check]:
+    """Sorts the rows as an input passes through the stages, so that the earliest fault is the first."""
+    return sorted(checks, key=lambda check: get_args(StageKind).index(check.kind))
 
 
 def failure(check: Check) -> str:
+    """The message for a stage that failed."""
     measured = "" if check.error is None else f"the error is {check.error:.3g} and the limit {check.limit:.3g}; "
     return f"Parity failed at '{check.stage}': {measured}{check.note}."

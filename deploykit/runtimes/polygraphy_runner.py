@@ -8,9 +8,10 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from numpy.typing import NDArray
+
 from deploykit.core.device_pixels import DevicePixels, InputBatch
 from deploykit.core.inputs import INPUT_NAME
-from deploykit.core.outputs import OUTPUT_NAME, Logits
 from deploykit.errors import UnavailableError
 from deploykit.host.libraries import import_library
 
@@ -63,12 +64,11 @@ class Runner:
         self._runner.activate()
         weakref.finalize(self, _release, self._runner, owner)
 
-    def infer(self, batch: InputBatch) -> Logits:
+    def infer(self, batch: InputBatch, output_names: list[str]) -> list[NDArray[Any]]:
         with self._lock:
             select_gpu(self._gpu)
             outputs = self._runner.infer({INPUT_NAME: as_feed(batch)}, check_inputs=False)
-            logits: Logits = outputs[OUTPUT_NAME].copy()  # the runner reuses its buffer
-        return logits
+            return [outputs[name].copy() for name in output_names]  # the runner reuses its buffers
 
 
 def as_feed(batch: InputBatch) -> Any:

@@ -1,9 +1,10 @@
 """Chooses a runtime, a device and a graph. Only `auto` moves on after a failure, and it says so."""
 
 import logging
+from collections.abc import Iterator
 from typing import get_args
 
-from deploykit.bundle.manifest import GraphName
+from deploykit.bundle.graphs import ONNX_FLOAT16, ONNX_INT8_FOR_GPU, GraphFile
 from deploykit.bundle.reader import Bundle
 from deploykit.core.precision import Precision
 from deploykit.errors import GateError, UnavailableError, UsageError, did_you_mean, explaining
@@ -31,30 +32,37 @@ _BEST_FIRST: tuple[type[Runtime], ...] = (
 )
 RUNTIMES = {runtime.name: runtime for runtime in _BEST_FIRST}
 
+_FASTEST_FIRST: tuple[Precision, ...] = ("int8", "float16", "float32")
+
 
 def open_runtime(bundle: Bundle, name: str = "auto", device: str = "auto", precision: str = "auto") -> Runtime:
+    """A self-checked engine for the last variant of the bundle, which is the one that always answers."""
     wanted = Device.parse(device)
-    if name != "auto":
+    if name == "auto":
+        engine = _open_best(bundle, wanted, precision)
+    else:
         runtime = runtime_named(name)
-        return _open(runtime, bundle, device_for(runtime, wanted), precision)
-    if wanted.kind == "cuda":
-        with explaining(f"Nothing can run on {wanted}"):
-            machine.require_gpu(wanted)
-    reasons: list[str] = []
-    for place in devices(wanted):
-        fastest = [name for name in tuned(bundle, place) if name in RUNTIMES]
-        for runtime in map(RUNTIMES.__getitem__, dict.fromkeys([*fastest, *RUNTIMES])):
-            if place.kind not in runtime.graphs:
-                continue
-            try:
-                opened = _open(runtime, bundle, place, precision)
-            except (UnavailableError, GateError) as error:
-                reasons.append(str(error))
-                continue
-            for reason in reasons:
-                log.warning("Passed over: %s", reason)
-            return opened
-    raise UnavailableError(f"No runtime can run {bundle.folder} here. {' '.join(reasons)}")
+        place = device_for(runtime, wanted)
+        engine = open_checked(runtime, bundle, graph_for(runtime, bundle, place, precision), place)
+    if precision == "auto":
+        _warn_if_slower_than_exported(bundle, engine)
+    return engine
+
+
+def open_checked(runtime: type[Runtime], bundle: Bundle, graph: GraphFile, device: Device) -> Runtime:
+    """Loads a graph with the stored tuning. Raises GateError if the engine fails its self-check."""
+    engine = load(runtime, graph, device, tuned(bundle, device).get(runtime.name))
+    self_check(bundle, engine)
+    return engine
+
+
+def load(runtime: type[Runtime], graph: GraphFile, device: Device, tuning: Tuning | None = None) -> Runtime:
+    """Loads a graph without checking its answers. Whatever the library raises becomes an UnavailableError."""
+    with explaining(f"{runtime.name} cannot run on {device}"):
+        if not runtime.survives_fork:
+            claim(runtime.name)
+        runtime.require(device)
+        return runtime(graph, device, tuning)
 
 
 def runtime_named(name: str) -> type[Runtime]:
@@ -64,56 +72,86 @@ def runtime_named(name: str) -> type[Runtime]:
 
 
 def devices(wanted: Device) -> list[Device]:
+    """The devices to try, best first."""
     if wanted.kind != "auto":
         return [wanted]
-    return [Device("cuda"), CPU] if machine.cuda().gpus else [CPU]
+    if machine.cuda().gpus:
+        return [Device("cuda"), CPU]
+    return [CPU]
 
 
 def device_for(runtime: type[Runtime], wanted: Device) -> Device:
     """A named runtime gets one device: a GPU if there is one and it can use it."""
-    fitting = [device for device in devices(wanted) if device.kind in runtime.graphs]
-    if not fitting and wanted.kind != "auto":
+    for device in devices(wanted):
+        if device.kind in runtime.takes:
+            return device
+    if wanted.kind != "auto":
         raise UnavailableError(f"{runtime.name} does not run on {wanted}; choose another --runtime or --device.")
-    return fitting[0] if fitting else Device("cuda")
+    return Device("cuda")  # so that loading says why there is no GPU
 
 
-def graph_for(runtime: type[Runtime], bundle: Bundle, device: Device, precision: str) -> GraphName:
+def graphs_for(runtime: type[Runtime], bundle: Bundle, device: Device, variant: str | None = None) -> list[GraphFile]:
+    """The graphs of a variant that the runtime takes on this device, best first."""
+    found = (bundle.find_graph(kind, variant) for kind in runtime.takes.get(device.kind, ()))
+    return [graph for graph in found if graph]
+
+
+def graph_for(runtime: type[Runtime], bundle: Bundle, device: Device, precision: str) -> GraphFile:
+    """The best graph of the last variant that the runtime takes in this precision."""
     if precision not in ("auto", *get_args(Precision)):
         raise UsageError(f"Unknown precision {precision!r}: use auto, {', '.join(get_args(Precision))}.")
-    graphs = bundle.manifest.graphs
-    held = [name for name in runtime.graphs[device.kind] if name in graphs]
-    usable = [name for name in held if (device.kind, graphs[name].precision) not in runtime.lacks]
+    usable = graphs_for(runtime, bundle, device)
     if not usable:
-        remedy = (
-            "export it with --target gpu" if "program" in runtime.graphs[device.kind] else "choose another --runtime"
-        )
+        needs_program = all(kind.format == "program" for kind in runtime.takes[device.kind])
+        remedy = "export it with --target gpu" if needs_program else "choose another --runtime"
         raise UnavailableError(f"{bundle.folder} holds no graph for {runtime.name}; {remedy}.")
-    for name in usable:
-        if precision in ("auto", graphs[name].precision):
-            return name
-    offered = " or ".join(graphs[name].precision for name in usable)
+    for graph in usable:
+        if precision in ("auto", graph.precision):
+            return graph
+    offered = " or ".join(graph.precision for graph in usable)
     raise UnavailableError(
         f"{runtime.name} on {device} runs this bundle in {offered}, not in {precision}; "
         "choose another --runtime, --device or --precision."
     )
 
 
-def load(
-    runtime: type[Runtime], bundle: Bundle, graph: GraphName, device: Device, tuning: Tuning | None = None
-) -> Runtime:
-    """Without the self-check, and with the stored tuning unless one is given."""
-    with explaining(f"{runtime.name} cannot run on {device}"):
-        if not runtime.survives_fork:
-            claim(runtime.name)
-        runtime.require(device)
-        return runtime(bundle, graph, device, tuning or tuned(bundle, device).get(runtime.name))
+def _open_best(bundle: Bundle, wanted: Device, precision: str) -> Runtime:
+    if wanted.kind == "cuda":
+        with explaining(f"Nothing can run on {wanted}"):
+            machine.require_gpu(wanted)
+    reasons: list[str] = []
+    for runtime, device in _candidates(bundle, wanted):
+        try:
+            engine = open_checked(runtime, bundle, graph_for(runtime, bundle, device, precision), device)
+        except (UnavailableError, GateError) as error:
+            reasons.append(str(error))
+            continue
+        for reason in reasons:
+            log.warning("Passed over: %s", reason)
+        return engine
+    raise UnavailableError(f"No runtime can run {bundle.folder} here. {' '.join(reasons)}")
 
 
-def _open(runtime: type[Runtime], bundle: Bundle, device: Device, precision: str) -> Runtime:
-    graph = graph_for(runtime, bundle, device, precision)
-    opened = load(runtime, bundle, graph, device)
-    self_check(bundle, opened)
-    fastest = bundle.manifest.graphs.get("gpu")
-    if precision == "auto" and fastest and opened.precision != fastest.precision:
-        log.warning("%s on %s has no %s, so %s answers.", runtime.name, device, fastest.precision, opened.precision)
-    return opened
+def _candidates(bundle: Bundle, wanted: Device) -> Iterator[tuple[type[Runtime], Device]]:
+    """In the order that `auto` tries them: by device, then by precision, then by tuned or usual speed."""
+    for device in devices(wanted):
+        by_speed = dict.fromkeys([*tuned(bundle, device), *RUNTIMES])
+        runtimes = [RUNTIMES[name] for name in by_speed if name in RUNTIMES and device.kind in RUNTIMES[name].takes]
+        ranks = {runtime: _precision_rank(graphs_for(runtime, bundle, device)) for runtime in runtimes}
+        for runtime in sorted(runtimes, key=ranks.__getitem__):
+            yield runtime, device
+
+
+def _precision_rank(graphs: list[GraphFile]) -> int:
+    """Lower is faster. A runtime without a graph comes last, where it only adds its reason to the error."""
+    if not graphs:
+        return len(_FASTEST_FIRST)
+    return _FASTEST_FIRST.index(graphs[0].precision)
+
+
+def _warn_if_slower_than_exported(bundle: Bundle, engine: Runtime) -> None:
+    exported = bundle.find_graph(ONNX_INT8_FOR_GPU) or bundle.find_graph(ONNX_FLOAT16)
+    if exported and engine.precision != exported.precision:
+        log.warning(
+            "%s on %s has no %s, so %s answers.", engine.name, engine.device, exported.precision, engine.precision
+        )

@@ -4,10 +4,10 @@ import hashlib
 import platform
 from typing import Any, ClassVar
 
-from deploykit.bundle.manifest import GraphName
-from deploykit.bundle.reader import Bundle
+from numpy.typing import NDArray
+
+from deploykit.bundle.graphs import ONNX_FLOAT16, ONNX_FLOAT32, ONNX_INT8_FOR_GPU, GraphFile
 from deploykit.core.device_pixels import InputBatch
-from deploykit.core.outputs import Logits
 from deploykit.errors import UnavailableError
 from deploykit.host.libraries import import_library
 from deploykit.host.machine import Device, require_cuda_13, require_gpu
@@ -20,7 +20,7 @@ from deploykit.runtimes.tuning import Tuning
 
 class TensorRtRuntime(Runtime):
     name = "tensorrt"
-    graphs = {"cuda": ("gpu", "float")}  # noqa: RUF012
+    takes = {"cuda": (ONNX_INT8_FOR_GPU, ONNX_FLOAT16, ONNX_FLOAT32)}  # noqa: RUF012
     install = "pip install polygraphy tensorrt"
     builds_slowly = True
     module: ClassVar[str] = "tensorrt"
@@ -34,17 +34,14 @@ class TensorRtRuntime(Runtime):
         require_cuda_13(device)
 
     @classmethod
-    def engine_key(cls, bundle: Bundle, graph: GraphName, device: Device) -> EngineKey:
+    def engine_key(cls, graph: GraphFile, device: Device) -> EngineKey:
         version = import_library(cls.module, cls.install).__version__
-        manifest = bundle.manifest
         hardware = f"{'any RTX GPU' if cls.portable else require_gpu(device)}, {platform.system()} {platform.machine()}"
-        return EngineKey(manifest.sha256_of(graph), manifest.input.max_batch, cls.name, version, hardware)
+        return EngineKey(graph.file.sha256, graph.input.max_batch, cls.name, version, hardware)
 
     @classmethod
-    def compile(
-        cls, bundle: Bundle, graph: GraphName, device: Device, rejected: SerializedEngine | None = None
-    ) -> SerializedEngine:
-        key = cls.engine_key(bundle, graph, device)
+    def compile(cls, graph: GraphFile, device: Device, rejected: SerializedEngine | None = None) -> SerializedEngine:
+        key = cls.engine_key(graph, device)
 
         def build() -> SerializedEngine:
             timings = None
@@ -54,12 +51,12 @@ class TensorRtRuntime(Runtime):
                 name = hashlib.sha256(f"{key.version} {key.hardware}".encode()).hexdigest()[:16]
                 timings = key.path.with_name(f"{cls.name}-{name}.timings")
             trt = import_library(cls.module, cls.install)
-            return build_engine(trt, bundle.graph_file(graph), bundle.manifest.input, timings)
+            return build_engine(trt, graph.file.checked_path(), graph.input, timings)
 
         return cached_engine(key, build, rejected)
 
-    def __init__(self, bundle: Bundle, graph: GraphName, device: Device, tuning: Tuning | None = None) -> None:
-        super().__init__(bundle, graph, device, tuning)
+    def __init__(self, graph: GraphFile, device: Device, tuning: Tuning | None = None) -> None:
+        super().__init__(graph, device, tuning)
         trt = import_library(self.module, self.install)
         self.version = trt.__version__
         backend = import_polygraphy(self.module, self.install)  # before anything else of Polygraphy's is imported
@@ -71,13 +68,16 @@ class TensorRtRuntime(Runtime):
             logger.errors = []
             return loader.deserialize_cuda_engine(engine.plan)
 
-        cached = self.compile(bundle, graph, device)
-        if (loaded := load(cached)) is None and (loaded := load(self.compile(bundle, graph, device, cached))) is None:
+        cached = self.compile(graph, device)
+        loaded = load(cached)
+        if loaded is None:
+            loaded = load(self.compile(graph, device, rejected=cached))
+        if loaded is None:
             raise UnavailableError(f"its engine does not load on this GPU ({''.join(logger.errors[:1])})")
         self._runner = Runner(backend, loaded, loader, device.index)
 
-    def _infer(self, batch: InputBatch) -> Logits:
-        return self._runner.infer(batch)
+    def _infer(self, batch: InputBatch) -> list[NDArray[Any]]:
+        return self._runner.infer(batch, self.graph.output_names)
 
 
 class TensorRtRtxRuntime(TensorRtRuntime):

@@ -4,26 +4,26 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from deploykit.bundle.manifest import GraphName
-from deploykit.bundle.reader import Bundle
+from numpy.typing import NDArray
+
+from deploykit.bundle.graphs import PROGRAM_FLOAT16, PROGRAM_FLOAT32, GraphFile
 from deploykit.core.device_pixels import InputBatch
-from deploykit.core.outputs import Logits
 from deploykit.host.libraries import import_library
 from deploykit.host.locations import cache_dir
 from deploykit.host.machine import Device
 from deploykit.runtimes.torchscript import TorchScriptRuntime
 
 
-def load_program(bundle: Bundle, device: Device) -> Any:
+def load_program(graph: GraphFile, device: Device) -> Any:
     import torch
     from torch.export.passes import move_to_device_pass
 
-    return move_to_device_pass(torch.export.load(bundle.graph_file("program")), str(device))
+    return move_to_device_pass(torch.export.load(graph.file.checked_path()), str(device))
 
 
 class TorchTensorRtRuntime(TorchScriptRuntime):
     name = "torch-tensorrt"
-    graphs = {"cuda": ("program",)}  # noqa: RUF012
+    takes = {"cuda": (PROGRAM_FLOAT16, PROGRAM_FLOAT32)}  # noqa: RUF012
     install = "pip install torch-tensorrt"
     builds_slowly = True
 
@@ -32,13 +32,13 @@ class TorchTensorRtRuntime(TorchScriptRuntime):
         super().require(device)
         import_library("torch_tensorrt", cls.install)
 
-    def _load(self, bundle: Bundle, graph: GraphName) -> Callable[[Any], Any]:
+    def _load(self) -> Callable[[Any], Any]:
         import torch
         import torch_tensorrt
 
         self.version += f" with Torch-TensorRT {torch_tensorrt.__version__}"
         self._one_call = threading.Lock()  # its engines have one execution context
-        spec = bundle.manifest.input
+        spec = self.graph.input
         largest = (max(2, spec.max_batch), *spec.shape)
         batches = torch_tensorrt.Input(
             min_shape=(1, *spec.shape), opt_shape=largest, max_shape=largest, dtype=getattr(torch, spec.dtype)
@@ -47,7 +47,7 @@ class TorchTensorRtRuntime(TorchScriptRuntime):
         cache.mkdir(parents=True, exist_ok=True)
         with torch.cuda.device(self.device.index):
             module: Callable[[Any], Any] = torch_tensorrt.dynamo.compile(
-                load_program(bundle, self.device),
+                load_program(self.graph, self.device),
                 arg_inputs=[batches],
                 device=str(self.device),
                 pass_through_build_failures=True,  # or a failed build runs in PyTorch without a word
@@ -60,7 +60,7 @@ class TorchTensorRtRuntime(TorchScriptRuntime):
             )
         return module
 
-    def _infer(self, batch: InputBatch) -> Logits:
+    def _infer(self, batch: InputBatch) -> list[NDArray[Any]]:
         import torch
 
         with self._one_call, torch.cuda.device(self.device.index):

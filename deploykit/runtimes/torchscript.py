@@ -2,17 +2,17 @@
 
 import warnings
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
-from deploykit.bundle.manifest import GraphName
-from deploykit.bundle.reader import Bundle
+from numpy.typing import NDArray
+
+from deploykit.bundle.graphs import TORCHSCRIPT_FLOAT32, GraphFile
 from deploykit.core.device_pixels import DevicePixels, InputBatch
 from deploykit.core.inputs import InputSpec
-from deploykit.core.outputs import Logits
 from deploykit.errors import UnavailableError
 from deploykit.host.libraries import import_library, import_torchscript
 from deploykit.host.machine import Device, require_gpu, require_gpu_for_torch
-from deploykit.runtimes.base import Runtime
+from deploykit.runtimes.base import GraphsTaken, Runtime
 from deploykit.runtimes.tuning import Tuning
 
 
@@ -27,7 +27,7 @@ def move_constants(module: Any, device: str) -> None:
 
 class TorchScriptRuntime(Runtime):
     name = "torchscript"
-    graphs = {"cpu": ("torchscript",), "cuda": ("torchscript",)}  # noqa: RUF012
+    takes: ClassVar[GraphsTaken] = {"cpu": (TORCHSCRIPT_FLOAT32,), "cuda": (TORCHSCRIPT_FLOAT32,)}
     install = "pip install torch"
     needs_torch = True
 
@@ -41,10 +41,10 @@ class TorchScriptRuntime(Runtime):
         if device.kind == "cuda" and not torch.cuda.is_available():
             raise UnavailableError(f"torch {torch.__version__} cannot use this driver; install a CUDA build that can")
 
-    def __init__(self, bundle: Bundle, graph: GraphName, device: Device, tuning: Tuning | None = None) -> None:
-        super().__init__(bundle, graph, device, tuning)
+    def __init__(self, graph: GraphFile, device: Device, tuning: Tuning | None = None) -> None:
+        super().__init__(graph, device, tuning)
         self.version = import_library("torch", self.install).__version__
-        self._module = self._load(bundle, graph)
+        self._module = self._load()
 
     @classmethod
     def default_tuning(cls, spec: InputSpec, device: Device) -> Tuning:
@@ -54,14 +54,14 @@ class TorchScriptRuntime(Runtime):
         # torch spreads one call over its own threads, which are the whole process's and so are left alone.
         return Tuning(usual.threads, 2, min(spec.max_batch, max(usual.batch_size, 8 // (spec.frames or 1))))
 
-    def _load(self, bundle: Bundle, graph: GraphName) -> Callable[[Any], Any]:
+    def _load(self) -> Callable[[Any], Any]:
         # torch.jit is deprecated, and says so. It also refuses a path that is not UTF-8.
-        with warnings.catch_warnings(action="ignore"), bundle.graph_file(graph).open("rb") as file:
+        with warnings.catch_warnings(action="ignore"), self.graph.file.checked_path().open("rb") as file:
             module = import_torchscript().load(file, map_location=str(self.device))
         move_constants(module, str(self.device))
         return module  # type: ignore[no-any-return]
 
-    def _infer(self, batch: InputBatch) -> Logits:
+    def _infer(self, batch: InputBatch) -> list[NDArray[Any]]:
         import torch
 
         device = str(self.device)
@@ -69,5 +69,6 @@ class TorchScriptRuntime(Runtime):
         with torch.inference_mode(), torch.jit.optimized_execution(False):  # type: ignore[attr-defined]
             on_device = isinstance(batch, DevicePixels)
             tensor = torch.as_tensor(batch, device=device) if on_device else torch.tensor(batch, device=device)
-            logits: Logits = self._module(tensor).float().cpu().numpy()
-        return logits
+            returned = self._module(tensor)
+            outputs = [returned] if isinstance(returned, torch.Tensor) else returned
+            return [output.float().cpu().numpy() for output in outputs]

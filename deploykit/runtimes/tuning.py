@@ -48,6 +48,6 @@ def store(bundle: Bundle, device: Device, best_first: dict[str, Tuning]) -> Path
 
 def _path(bundle: Bundle, device: Device) -> Path:
     manifest = bundle.manifest
-    digests = [manifest.sha256_of(name) for name, graph in manifest.graphs.items() if graph.file.endswith(".onnx")]
+    digests = [manifest.files[graph.file].sha256 for graph in manifest.graphs.values() if graph.format == "onnx"]
     key = repr([_FORMAT, digests, manifest.input.max_batch, hardware(device), cores()])
     return cache_dir() / "tuning" / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.json"

@@ -89,10 +89,10 @@ def make_app(service: Service) -> FastAPI:
                     whole.write(chunk)
             if not uploads:
                 raise RefusedError(400, "The multipart request holds no file; with curl, write -F files=@photo.jpg.")
-            outcomes = await while_connected(request, service.score(uploads))
+            outcomes = await while_connected(request, service.answer(uploads))
         lines = [
             (
-                outcome if isinstance(outcome, InputError) else service.pipeline.result(upload.name, outcome, topk)
+                outcome if isinstance(outcome, InputError) else service.cascade.result(upload.name, outcome, topk)
             ).to_dict()
             for upload, outcome in zip(uploads, outcomes, strict=True)
         ]

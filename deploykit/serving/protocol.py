@@ -3,16 +3,13 @@
 from contextlib import ExitStack
 from typing import Any
 
-import numpy as np
 from fastapi import APIRouter, Request, Response
-from numpy.typing import NDArray
 from starlette.concurrency import run_in_threadpool
 
 from deploykit.core.inputs import INPUT_NAME
-from deploykit.core.outputs import OUTPUT_NAME
+from deploykit.core.outputs import Outputs, finite_rows
 from deploykit.core.tensor_names import ENCODED_NAME, SCORES_NAME, network_name
 from deploykit.errors import InputError
-from deploykit.inference.cascade import scores_of
 from deploykit.serving import tensors
 from deploykit.serving.service import Service
 from deploykit.serving.settings import RefusedError
@@ -23,13 +20,14 @@ _LARGEST_BYTES = 64 * 10**6  # these requests are held in memory
 
 
 def protocol_routes(service: Service) -> APIRouter:
-    router, manifest = APIRouter(prefix="/v2", tags=["Open Inference Protocol"]), service.pipeline.manifest
+    router, manifest = APIRouter(prefix="/v2", tags=["Open Inference Protocol"]), service.cascade.manifest
     spec, labels, settings = manifest.input, manifest.classes.labels, service.settings
+    task = service.cascade.task
     models = {
         settings.name: ({"name": ENCODED_NAME, "datatype": "BYTES", "shape": [-1]}, (SCORES_NAME,)),
         network_name(settings.name): (
             {"name": INPUT_NAME, "datatype": tensors.DATATYPES[spec.dtype], "shape": [-1, *spec.shape]},
-            (OUTPUT_NAME, SCORES_NAME),
+            (*(output.name for output in manifest.outputs), SCORES_NAME),
         ),
     }
 
@@ -71,26 +69,26 @@ def protocol_routes(service: Service) -> APIRouter:
         content, headers = tensors.respond(message, name, outputs, labels)
         return Response(content, headers=headers)
 
-    async def of_files(tensor: tensors.Input, binary: bytes) -> dict[str, NDArray[Any]]:
+    async def of_files(tensor: tensors.Input, binary: bytes) -> Outputs:
         with ExitStack() as cleanup:
             uploads = []
             for row, data in enumerate(tensors.files(tensor, binary)):
                 uploads.append(Upload(f"row {row}", cleanup))
                 uploads[-1].write(data)
-            rows = []
-            for outcome in await service.score(uploads):
+            answers = []
+            for outcome in await service.answer(uploads):
                 if isinstance(outcome, InputError):  # a tensor has no place for one row's error
                     raise RefusedError(400, str(outcome))
-                rows.append(outcome.scores)
-        return {SCORES_NAME: np.stack(rows)}
+                answers.append(outcome.answer)
+        return task.served_tensors(answers)
 
-    async def of_pixels(tensor: tensors.Input, binary: bytes) -> dict[str, NDArray[Any]]:
+    async def of_pixels(tensor: tensors.Input, binary: bytes) -> Outputs:
         if tuple(tensor.shape[1:]) != spec.shape:
             raise RefusedError(400, f"{tensor.name} must have the shape {[-1, *spec.shape]}, not {tensor.shape}.")
-        logits = await service.logits(await run_in_threadpool(tensors.numbers, tensor, binary, spec.dtype))
-        if not np.isfinite(logits).all():
+        outputs = await service.outputs(await run_in_threadpool(tensors.numbers, tensor, binary, spec.dtype))
+        if not finite_rows(outputs).all():
             raise RefusedError(400, "The network's output is not finite for this input.")
-        return {OUTPUT_NAME: logits, SCORES_NAME: scores_of(logits, manifest.score)}
+        return outputs | task.served_tensors(task.answers(outputs))
 
     for path, documented in (("/models/{name}", True), ("/models/{name}/versions/{version}", False)):
         router.get(path, include_in_schema=documented)(model_metadata)

@@ -1,4 +1,4 @@
-"""The pipeline behind its queues: one for photos, one for videos and one for ready pixels."""
+"""The cascade behind its queues: one for photos, one for videos and one for ready pixels."""
 
 import asyncio
 from collections.abc import Sequence
@@ -8,10 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
-from deploykit.core.outputs import Logits
+from deploykit.core.outputs import Outputs, concatenated, rows_of
 from deploykit.errors import InputError
 from deploykit.host.cancellation import Cancellation, Cancelled
-from deploykit.inference.cascade import Pipeline, Scored
+from deploykit.inference.cascade import Answered, Cascade
 from deploykit.media.source import Source, name_of
 from deploykit.serving.queues import Batcher, Places
 from deploykit.serving.settings import ServerSettings
@@ -19,8 +19,8 @@ from deploykit.serving.uploads import Upload
 
 
 class Service:
-    def __init__(self, pipeline: Pipeline, settings: ServerSettings) -> None:
-        self.pipeline, self.settings = pipeline, settings
+    def __init__(self, cascade: Cascade, settings: ServerSettings) -> None:
+        self.cascade, self.settings = cascade, settings
         self.places, self._video_places = Places(settings.max_queue, "inputs"), Places(settings.max_videos, "videos")
         self.draining = False
         self._closing = Cancellation()
@@ -37,12 +37,12 @@ class Service:
             lambda: self.places.taken
         )
 
-        engine, wait = pipeline.engine, settings.max_wait_seconds
-        self._photos = Batcher(self._score, pipeline.batch_size, pipeline.workers, wait)
-        self._videos = Batcher(self._score_video, 1, max(1, engine.lanes // 4), 0)  # each decodes on several threads
+        engine, wait = cascade.engine, settings.max_wait_seconds
+        self._photos = Batcher(self._answer, cascade.batch_size, cascade.workers, wait)
+        self._videos = Batcher(self._answer_video, 1, max(1, engine.lanes // 4), 0)  # each decodes on several threads
         self._pixels = Batcher(self._run, engine.batch_size, engine.lanes, wait)
 
-    async def score(self, uploads: Sequence[Upload]) -> list[Scored | InputError]:
+    async def answer(self, uploads: Sequence[Upload]) -> list[Answered | InputError]:
         """The caller holds a place for each. An error has the upload's name, never that of its temporary file."""
         slow = [upload.is_slow for upload in uploads]
         cancellation = Cancellation(self._closing)
@@ -61,28 +61,29 @@ class Service:
             self._inputs.labels("refused" if isinstance(outcome, InputError) else "answered").inc()
         return outcomes
 
-    async def logits(self, batch: NDArray[Any]) -> Logits:
-        return np.stack(await _all([self._pixels.submit(row) for row in batch]))
+    async def outputs(self, batch: NDArray[Any]) -> Outputs:
+        return concatenated(await _all([self._pixels.submit(row) for row in batch]))
 
     def close(self) -> None:
         self._closing.cancel()
         for queue in (self._photos, self._videos, self._pixels):
             queue.close()
 
-    def _score(self, sources: Sequence[Source]) -> list[Scored | InputError]:
+    def _answer(self, sources: Sequence[Source]) -> list[Answered | InputError]:
         self._batches.observe(len(sources))
-        return self.pipeline.score(sources)
+        return self.cascade.answer(sources)
 
-    def _score_video(self, batch: Sequence[tuple[Source, Cancellation]]) -> list[Scored | InputError]:
+    def _answer_video(self, batch: Sequence[tuple[Source, Cancellation]]) -> list[Answered | InputError]:
         ((source, cancellation),) = batch
         try:
-            return cancellation.run(self._score, [source])
+            return cancellation.run(self._answer, [source])
         except Cancelled:
             return [InputError(name_of(source), "was cancelled")]
 
-    def _run(self, rows: Sequence[NDArray[Any]]) -> list[Logits]:
+    def _run(self, rows: Sequence[NDArray[Any]]) -> list[Outputs]:
         self._batches.observe(len(rows))
-        return list(self.pipeline.engine.run(np.stack(rows)))
+        outputs = self.cascade.engine.run(np.stack(rows))
+        return [rows_of(outputs, row, row + 1) for row in range(len(rows))]
 
 
 async def _all(futures: Sequence[asyncio.Future[Any]]) -> list[Any]:

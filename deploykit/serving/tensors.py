@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from pydantic import BaseModel, Field, NonNegativeInt, PositiveInt, ValidationError
 
 from deploykit.serving.settings import RefusedError
+from deploykit.tasks.classification import best_classes
 
 HEADER_LENGTH = "Inference-Header-Content-Length"
 DATATYPES = {"uint8": "UINT8", "float32": "FP32"}
@@ -130,7 +131,7 @@ def respond(
         entry: dict[str, Any] = {"name": output.name, "datatype": "FP32", "shape": list(values.shape)}
         data, blob = values.ravel().tolist(), values.tobytes()
         if count:
-            best = np.argsort(-values, axis=1, kind="stable")[:, :count]
+            best = np.array([best_classes(row, count) for row in values])
             data = [
                 f"{row[index]:f}:{index}:{labels[index]}"
                 for row, own in zip(values, best, strict=True)

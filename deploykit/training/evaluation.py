@@ -2,63 +2,87 @@
 
 from dataclasses import dataclass
 
-import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from deploykit.core.outputs import Score
 from deploykit.datasets.dataset import Dataset
 from deploykit.errors import DeploykitError
-from deploykit.objectives.classification import distillation, supervision
-from deploykit.preparing.reader import Reader
+from deploykit.objectives.base import Tensors, as_arrays
+from deploykit.preparing.model import PreparedModel
+from deploykit.preparing.reader import WholeInputs
+from deploykit.tasks.base import METRIC_TITLES, Decision
+from deploykit.tasks.evaluation import decide_each, evaluate
 from deploykit.training.world import World
 
 
 @dataclass(frozen=True)
-class Scores:
+class HeldOutScores:
     count: int
     loss: float
-    """The distance from the teacher if there is one, and otherwise the cross-entropy."""
-    top1: float | None
-    """An unreadable file counts as wrong."""
+    """The distance from the teacher if there is one, and otherwise the supervised loss."""
+    metric_name: str
+    metric: float | None
+    """The task's main metric, in which an unreadable file counts as wrong. None without labels."""
 
     def __str__(self) -> str:
-        return f"{'' if self.top1 is None else f'top-1 {self.top1:.2%}, '}loss {self.loss:.3g} on {self.count} inputs"
+        loss = f"loss {self.loss:.3g} on {self.count} inputs"
+        if self.metric is None:
+            return loss
+        return f"{METRIC_TITLES[self.metric_name]} {self.metric:.2%}, {loss}"
 
 
-@torch.no_grad()
-def evaluate(
-    student: nn.Module,
-    teacher: nn.Module | None,
-    data: Dataset,
-    reader: Reader,
-    score: Score,
-    world: World,
-    rows: int,
-    temperature: float = 1,
-) -> Scores:
-    """Shards are not padded to equal length, so nothing is counted twice. A video's frames are averaged."""
-    own = data.subset(range(world.rank, len(data), world.size))
-    labels = own.labels
-    loss = right = read = 0.0
-    student.eval()
-    for start in range(0, len(own), rows):
-        clips = {at: frames for at in range(start, min(start + rows, len(own))) if (frames := reader.read(own[at]))}
-        if not clips:
-            continue
-        pixels = np.stack([frame for frames in clips.values() for frame in frames])
-        images = torch.from_numpy(reader.frontend.preprocessing.normalise(pixels)).to(world.device)
-        logits, lengths = student(images), [len(frames) for frames in clips.values()]
-        wanted = torch.tensor([labels[at] if labels else 0 for at in clips], device=world.device)
-        if teacher:
-            losses = distillation(logits, teacher(images), score, temperature)
-        else:
-            losses = supervision(logits, wanted.repeat_interleave(wanted.new_tensor(lengths)), score)
-        loss += sum(float(part.mean()) for part in losses.split(lengths))
-        answers = torch.stack([part.softmax(1).mean(0) for part in logits.split(lengths)]).argmax(1)
-        right += int((answers == wanted).sum())
-        read += len(clips)
-    count, read, loss, right = world.sum([len(own), read, loss, right])
-    if not read:
-        raise DeploykitError(f"None of the {len(data)} held-out inputs of {data.path} can be read.")
-    return Scores(int(count), loss / read, None if data.all_labels is None else right / count)
+@dataclass(frozen=True)
+class HeldOutEvaluation:
+    """Both networks take normalised batches and return named outputs."""
+
+    student: nn.Module
+    teacher: nn.Module | None
+    model: PreparedModel
+    data: Dataset
+    world: World
+    inputs_per_batch: int
+    temperature: float = 1
+
+    @torch.no_grad()
+    def run(self) -> HeldOutScores:
+        """Shards are not padded to equal length, so nothing is counted twice. A video's frames are averaged."""
+        task, world = self.model.task, self.world
+        own_positions = range(world.rank, len(self.data), world.size)
+        shard = self.data.subset(own_positions)
+        labels = shard.labels
+        decisions: dict[int, Decision | None] = {}
+        loss_sum = 0.0
+        self.student.eval()
+        for batch in self.model.reader.whole_inputs(shard, self.inputs_per_batch):
+            images = torch.from_numpy(self.model.preprocessing.normalise(batch.pixels)).to(world.device)
+            outputs = self.student(images)
+            losses = self._loss_of_each_row(batch, images, outputs, labels)
+            loss_sum += sum(float(rows.mean()) for rows in losses.split(batch.rows_per_input))
+            decided = decide_each(task, as_arrays(outputs), batch.rows_per_input)
+            decisions.update(zip((own_positions[at] for at in batch.positions), decided, strict=True))
+
+        (loss_sum,) = world.sum([loss_sum])
+        decisions = {
+            position: own for shard_of_one in world.gather(decisions) for position, own in shard_of_one.items()
+        }
+        if not decisions:
+            raise DeploykitError(f"None of the {len(self.data)} held-out inputs of {self.data.path} can be read.")
+        return HeldOutScores(len(self.data), loss_sum / len(decisions), task.main_metric, self._metric(decisions))
+
+    def _loss_of_each_row(
+        self, batch: WholeInputs, images: Tensor, outputs: Tensors, labels: list[int] | None
+    ) -> Tensor:
+        objective = self.model.objective
+        if self.teacher is not None:
+            return objective.distance(outputs, self.teacher(images), self.temperature)
+        assert labels is not None
+        of_inputs = torch.tensor([labels[at] for at in batch.positions])
+        of_rows = of_inputs.repeat_interleave(torch.tensor(batch.rows_per_input), dim=0)
+        return objective.supervised_loss(outputs, of_rows.to(images.device))
+
+    def _metric(self, decisions: dict[int, Decision | None]) -> float | None:
+        labels, task = self.data.labels, self.model.task
+        if labels is None:
+            return None
+        in_order = [decisions.get(position) for position in range(len(labels))]
+        return evaluate(task, in_order, labels).metrics[task.main_metric]

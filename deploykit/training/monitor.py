@@ -7,17 +7,15 @@ from pathlib import Path
 
 from torch import nn
 
+from deploykit.core.curves import Curves
 from deploykit.quant.pact import Quantizer
-from deploykit.training.evaluation import Scores
+from deploykit.tasks.base import METRIC_TITLES
+from deploykit.training.evaluation import HeldOutScores
 
 log = logging.getLogger(__name__)
 
 _SECONDS_BETWEEN_LINES = 10
 _POINTS = 200
-
-
-Curves = dict[str, list[tuple[int, float]]]
-"""For each quantity, its value at some steps."""
 
 
 class Monitor:
@@ -59,12 +57,13 @@ class Monitor:
         scalars = {"loss": loss, "lr": rate, "images_per_second": speed, "eta_seconds": left}
         self._write(step, {f"train/{name}": value for name, value in scalars.items()} | thresholds)
 
-    def evaluated(self, step: int, scores: Scores, is_best: bool) -> None:
+    def evaluated(self, step: int, scores: HeldOutScores, is_best: bool) -> None:
         log.info("  step %d, held out: %s%s", step, scores, " (best)" if is_best and step else "")
-        for name, value in (("held-out loss", scores.loss), ("held-out top-1", scores.top1)):
-            if value is not None:
-                self._curves.setdefault(name, []).append((step, value))
-        self._write(step, {"val/loss": scores.loss} | ({} if scores.top1 is None else {"val/top1": scores.top1}))
+        self._curves.setdefault("held-out loss", []).append((step, scores.loss))
+        self._write(step, {"val/loss": scores.loss})
+        if scores.metric is not None:
+            self._curves.setdefault(f"held-out {METRIC_TITLES[scores.metric_name]}", []).append((step, scores.metric))
+            self._write(step, {f"val/{scores.metric_name}": scores.metric})
 
     def close(self) -> None:
         if self._board:

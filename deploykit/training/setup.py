@@ -1,145 +1,121 @@
-"""Sets a job up from a recipe: its open defaults, its teacher, its loader and its evaluation."""
+"""Sets a run up from its plan: the loader, the teacher and the evaluation."""
 
-import logging
-from collections.abc import Callable
-from functools import partial
-from pathlib import Path
-from typing import Any
+import copy
 
 import torch
 from torch import Tensor, nn
 
-from deploykit.config.augmentation import Step
-from deploykit.config.recipes import build_recipe
-from deploykit.config.schema import Recipe
+from deploykit.config.training import TrainingSettings
 from deploykit.core.inputs import InputSpec
 from deploykit.core.preprocessing import Preprocessing
 from deploykit.errors import UsageError
 from deploykit.graphs.network import Network
 from deploykit.models.loading import load_model
 from deploykit.models.settings import resolve_input
+from deploykit.objectives.base import Objective, Tensors
 from deploykit.preparing.data import FittingData
+from deploykit.preparing.model import PreparedModel
+from deploykit.preparing.plan import Plan, TeacherPlan
 from deploykit.preparing.reader import Reader
+from deploykit.quant.simulation import Simulation
 from deploykit.training.dali_loader import DaliLoader
-from deploykit.training.evaluation import evaluate
+from deploykit.training.evaluation import HeldOutEvaluation
 from deploykit.training.features import Features
 from deploykit.training.loaders import Loader, TorchLoader
 from deploykit.training.loop import TrainingSetup
 from deploykit.training.samplers import Sampler
 from deploykit.training.world import World
 
-log = logging.getLogger(__name__)
-
-_EXPORT_STEPS = 32
-_TRAIN_EPOCHS = 10
-_FLIP_AXES = {1: "horizontal", 0: "vertical", -1: "both"}
-
 
 class FromNormalised(nn.Module):
-    """Lets a network that takes a graph's input take a loader's batches, which `preprocessing` normalised."""
+    """Lets a network that takes a graph's input take a loader's normalised batches. It returns named outputs."""
 
     mean: Tensor
     std: Tensor
 
-    def __init__(self, network: nn.Module, spec: InputSpec, preprocessing: Preprocessing) -> None:
+    def __init__(self, network: nn.Module, objective: Objective, spec: InputSpec, preprocessing: Preprocessing) -> None:
         super().__init__()
         self.network = network
+        self.objective = objective
         self.wants_pixels = spec.layout == "uint8_nhwc"
         self.is_bgr = preprocessing.channel_order == "bgr"
         self.register_buffer("mean", 255 * torch.tensor(preprocessing.mean), persistent=False)
         self.register_buffer("std", 255 * torch.tensor(preprocessing.std), persistent=False)
 
-    def forward(self, images: Tensor) -> Tensor:
+    def forward(self, images: Tensor) -> Tensors:
         if self.wants_pixels:
             images = images.movedim(1, -1) * self.std + self.mean
-            images = images.flip(-1) if self.is_bgr else images
-        logits: Tensor = self.network(images)
-        return logits
+            if self.is_bgr:
+                images = images.flip(-1)
+        outputs = self.objective.named(self.network(images))
+        return {name: output.float() for name, output in outputs.items()}  # losses are not computed in half precision
 
 
-def with_defaults(recipe: Recipe, exporting: bool) -> Recipe:
-    """Fills in the settings whose default depends on the kind of run."""
-    given, pact = recipe.train, recipe.quant == "pact"
-    distill = float(pact or given.teacher is not None) if given.distill is None else given.distill
-    augment: list[Step] = []
-    for operator in recipe.transform_ops:
-        if crop := operator.RandCropImage:
-            augment.insert(0, Step.model_validate({"random_resized_crop": {"scale": crop.scale, "ratio": crop.ratio}}))
-        if flip := operator.RandFlipImage:
-            augment.append(Step.model_validate({"flip": {"axes": _FLIP_AXES[flip.flip_code]}}))
-    defaults: dict[str, Any] = {
-        "distill": distill,
-        "lr": 1e-3 if not pact else 1e-4 if recipe.has_few_bits else 2e-6,
-        "live_norm": not pact,
-        # A mirrored image may have another label, but a teacher judges it afresh.
-        "augment": tuple(augment or [Step.model_validate("flip")] * (distill == 1)),
-    }
-    if given.epochs is None and given.steps is None:
-        defaults |= {"steps": _EXPORT_STEPS} if exporting else {"epochs": _TRAIN_EPOCHS}
-    unset = {name: value for name, value in defaults.items() if getattr(given, name) is None}
-    return recipe.model_copy(update={"train": given.model_copy(update=unset)})
-
-
-def make_loader(recipe: Recipe, data: FittingData, reader: Reader, world: World) -> Loader:
-    settings = recipe.train
+def make_loader(settings: TrainingSettings, seed: int, data: FittingData, reader: Reader, world: World) -> Loader:
     datasets = [data.fit, *data.mixed]
-    if (settings.distill or 0) < 1 and (bare := [part.path for part in datasets if part.all_labels is None]):
-        raise UsageError(f"{bare[0]} has no labels; give class folders or a list, or learn from a teacher alone.")
-    sampler = Sampler([len(part) for part in datasets], data.fit.labels, settings, recipe.seed, world.rank, world.size)
+    if (settings.distill or 0) < 1:
+        for part in datasets:
+            if part.all_labels is None:
+                raise UsageError(
+                    f"{part.path} has no labels; give class folders or a list, or learn from a teacher alone."
+                )
+    sampler = Sampler([len(part) for part in datasets], data.fit.labels, settings, seed, world.rank, world.size)
     dtype = torch.float16 if settings.amp == "float16" else torch.float32
-    kind = DaliLoader if settings.loader == "dali" else TorchLoader
-    loader = kind(datasets, sampler, settings.augment or (), reader, world.device, dtype)
-    if isinstance(loader, DaliLoader):
-        loader.check()
+    if settings.loader == "torch":
+        return TorchLoader(datasets, sampler, settings.augment or (), reader, world.device, dtype)
+    loader = DaliLoader(datasets, sampler, settings.augment or (), reader, world.device, dtype)
+    loader.check()
     return loader
 
 
-def make_job(
-    recipe: Recipe,
-    student: nn.Module,
-    own_teacher: Callable[[], nn.Module],
+def make_setup(
+    plan: Plan,
+    model: PreparedModel,
+    network: nn.Module,
     data: FittingData,
     loader: Loader,
     world: World,
-    by_top1: bool,
+    by_metric: bool,
 ) -> TrainingSetup:
-    """`student` and `own_teacher()` take a graph's input. The latter teaches unless the recipe names another."""
-    spec, preprocessing = loader.reader.frontend.spec, loader.reader.frontend.preprocessing
-    adapted = FromNormalised(student, spec, preprocessing).to(world.device)
+    """`network` is what learns: the model's own network, or a simulation of it that still computes in float."""
+    settings = plan.training
+    student = FromNormalised(network, model.objective, model.spec, model.preprocessing).to(world.device)
     teacher = None
-    if recipe.train.distill:
-        named = recipe.train.teacher is not None
-        teacher = (
-            _named_teacher(recipe, spec, preprocessing) if named else FromNormalised(own_teacher(), spec, preprocessing)
-        )
+    if settings.distill:
+        teacher = _named_teacher(plan.teacher, model) if plan.teacher else copy.deepcopy(student)
         teacher.to(world.device).eval().requires_grad_(False)
-        blank = torch.zeros(2, *spec.normalised_shape, device=world.device)
-        with torch.no_grad():
-            if (theirs := teacher(blank).shape[1]) != (ours := adapted.eval()(blank).shape[1]):
-                raise UsageError(f"The teacher has {theirs} classes and the student {ours}; they must have the same.")
+        _check_same_outputs(student, teacher, torch.zeros(2, *model.spec.normalised_shape, device=world.device))
     elif data.held_out.all_labels is None:
         raise UsageError(f"{data.held_out.path} has no labels to evaluate on.")
+
     features = None
-    if recipe.train.features:
-        if recipe.quant != "pact" or teacher is None or recipe.train.teacher is not None:
+    if settings.features:
+        if not isinstance(network, Simulation) or teacher is None or plan.teacher:
             raise UsageError("train.features needs PACT that is distilled from the model's own float weights.")
-        features = Features(adapted, teacher, recipe.train.features)
-    score = recipe.score or "softmax"
-    rows = max(recipe.train.batch_size, 8 // (spec.frames or 1))
-    scores = partial(
-        evaluate, adapted, teacher, data.held_out, loader.reader, score, world, rows, recipe.train.temperature
+        features = Features(student, teacher, settings.features)
+
+    batch_size = max(settings.batch_size, model.batch_size)
+    evaluation = HeldOutEvaluation(student, teacher, model, data.held_out, world, batch_size, settings.temperature)
+    return TrainingSetup(
+        student, teacher, loader, evaluation.run, settings, model.objective, world, by_metric, features
     )
-    return TrainingSetup(adapted, teacher, loader, scores, recipe.train, score, world, by_top1, features)
 
 
-def _named_teacher(recipe: Recipe, spec: InputSpec, preprocessing: Preprocessing) -> nn.Module:
+def _named_teacher(plan: TeacherPlan, student: PreparedModel) -> nn.Module:
     """It sees the student's pixels, through its own mean and deviation."""
-    source: Any = recipe.train.teacher
-    own = build_recipe(source) if isinstance(source, Path) else build_recipe(flags=source)
-    own = own.model_copy(update={"allow_pickle": recipe.allow_pickle, "layout": "uint8_nhwc"})
-    model = load_model(own)
-    own_spec, own_steps = resolve_input(own, model)
-    if own_spec.pixel_shape != spec.pixel_shape:
-        shapes = f"The teacher takes {own_spec.pixel_shape} and the student {spec.pixel_shape}"
+    loaded = load_model(plan.model)
+    spec, preprocessing = resolve_input(plan.input, loaded)
+    if spec.pixel_shape != student.spec.pixel_shape:
+        shapes = f"The teacher takes {spec.pixel_shape} and the student {student.spec.pixel_shape}"
         raise UsageError(f"{shapes}; set the teacher's input_size.")
-    return FromNormalised(Network(model.module, own_spec, own_steps, model.clip_axes), own_spec, preprocessing)
+    network = Network(loaded.module, student.objective, spec, preprocessing, loaded.clip_axes)
+    return FromNormalised(network, student.objective, spec, student.preprocessing)
+
+
+@torch.no_grad()
+def _check_same_outputs(student: nn.Module, teacher: nn.Module, batch: Tensor) -> None:
+    teachers = teacher(batch)
+    for name, output in student.eval()(batch).items():
+        ours, theirs = output.shape[1], teachers[name].shape[1]
+        if ours != theirs:
+            raise UsageError(f"The teacher has {theirs} classes and the student {ours}; they must have the same.")

@@ -4,9 +4,14 @@ import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import TypeVar
 
 import torch
 from torch import distributed, nn
+
+from deploykit.preparing.torch_devices import torch_device
+
+Gathered = TypeVar("Gathered")
 
 
 @dataclass(frozen=True)
@@ -26,6 +31,14 @@ class World:
         totals = torch.tensor(values, dtype=torch.float64, device=self.device)
         distributed.all_reduce(totals)
         return totals.tolist()
+
+    def gather(self, own: Gathered) -> list[Gathered]:
+        """What each process passes, in the order of their ranks."""
+        if self.size == 1:
+            return [own]
+        everyones = [own] * self.size
+        distributed.all_gather_object(everyones, own)
+        return everyones
 
     def share_buffers(self, module: nn.Module) -> None:
         """Gives every process the leader's batch-norm statistics, which are the ones that get saved."""

@@ -9,10 +9,10 @@ from typing import Any
 
 import onnx
 
-from deploykit.bundle.manifest import GraphName, Manifest
+from deploykit.bundle.graphs import ONNX_FLOAT16, ONNX_INT8_FOR_CPU, ONNX_INT8_FOR_GPU, GraphFile
 from deploykit.bundle.reader import Bundle
 from deploykit.core.inputs import INPUT_NAME
-from deploykit.core.outputs import OUTPUT_NAME, Score
+from deploykit.core.outputs import LOGITS
 from deploykit.core.tensor_names import ENCODED_NAME, SCORES_NAME, network_name
 from deploykit.errors import UsageError, explaining, writing
 from deploykit.host.machine import CPU
@@ -50,12 +50,12 @@ def write_repository(bundle: Bundle, out: Path, name: str, on_gpu: bool) -> list
 def _models(bundle: Bundle, name: str, on_gpu: bool) -> dict[str, dict[str, bytes]]:
     manifest, spec = bundle.manifest, bundle.manifest.input
     network, front = network_name(name), f"{name}_preprocess"
-    graph = _graph(manifest, on_gpu)
+    graph = _graph(bundle, on_gpu)
     labels = "".join(" ".join(label.splitlines()) + "\n" for label in manifest.classes.labels).encode()
     pixels = _tensor(INPUT_NAME, "UINT8" if spec.dtype == "uint8" else "FP32", spec.shape)
     outputs = [
         _tensor(each, "FP32", [len(manifest.classes.labels)]) | {"label_filename": _LABELS}
-        for each in (SCORES_NAME, OUTPUT_NAME)
+        for each in (SCORES_NAME, LOGITS)
     ]
     placed = {"instance_group": [{"kind": _Constant("KIND_GPU" if on_gpu else "KIND_CPU"), "count": 1}], **_BATCHING}
 
@@ -70,9 +70,9 @@ def _models(bundle: Bundle, name: str, on_gpu: bool) -> dict[str, dict[str, byte
                 input=[pixels],
                 output=outputs,
                 **placed,
-                **_optimization(manifest, graph),
+                **_optimization(graph),
             ),
-            "1/model.onnx": _with_scores(bundle.graph_file(graph), manifest.score),
+            "1/model.onnx": _with_scores(graph.file.checked_path(), manifest.make_task().onnx_operator),
             _LABELS: labels,
         }
     }
@@ -85,7 +85,7 @@ def _models(bundle: Bundle, name: str, on_gpu: bool) -> dict[str, dict[str, byte
         DaliFrontEnd.require(CPU)
         pipeline = serialized_pipeline(spec, manifest.preprocessing, on_gpu)
     encoded = _tensor(ENCODED_NAME, "UINT8", [-1])
-    steps = [_step(front, ENCODED_NAME, [INPUT_NAME]), _step(network, INPUT_NAME, [SCORES_NAME, OUTPUT_NAME])]
+    steps = [_step(front, ENCODED_NAME, [INPUT_NAME]), _step(network, INPUT_NAME, [SCORES_NAME, LOGITS])]
     return models | {
         front: {
             "config.pbtxt": config(
@@ -102,20 +102,21 @@ def _models(bundle: Bundle, name: str, on_gpu: bool) -> dict[str, dict[str, byte
     }
 
 
-def _graph(manifest: Manifest, on_gpu: bool) -> GraphName:
-    if not on_gpu and manifest.quantization.float_layers:
+def _graph(bundle: Bundle, on_gpu: bool) -> GraphFile:
+    if on_gpu:
+        return bundle.find_graph(ONNX_INT8_FOR_GPU) or bundle.find_graph(ONNX_FLOAT16) or bundle.reference
+    if bundle.manifest.quantization.float_layers:
         log.warning(
             "Triton's ONNX Runtime would quantize the layers that were left in float, so the float graph is written."
         )
-        return "float"
-    wanted: GraphName = "gpu" if on_gpu else "cpu"
-    return wanted if wanted in manifest.graphs else "float"
+        return bundle.reference
+    return bundle.find_graph(ONNX_INT8_FOR_CPU) or bundle.reference
 
 
-def _optimization(manifest: Manifest, graph: GraphName) -> dict[str, Any]:
-    if graph != "gpu":
+def _optimization(graph: GraphFile) -> dict[str, Any]:
+    if graph.kind not in (ONNX_INT8_FOR_GPU, ONNX_FLOAT16):
         return {}
-    is_int8 = manifest.graphs[graph].precision == "int8"
+    is_int8 = graph.precision == "int8"
     tensorrt = {"name": "tensorrt", "parameters": [{"key": "precision_mode", "value": "INT8" if is_int8 else "FP16"}]}
     # Level 2 turns ONNX Runtime's optimizer off. It would move the quantizers and lose their types.
     return {
@@ -126,10 +127,9 @@ def _optimization(manifest: Manifest, graph: GraphName) -> dict[str, Any]:
     }
 
 
-def _with_scores(path: Path, score: Score) -> bytes:
+def _with_scores(path: Path, operator: str) -> bytes:
     model = onnx.load(path)
-    operator = {"softmax": "Softmax", "sigmoid": "Sigmoid", "none": "Identity"}[score]
-    model.graph.node.append(onnx.helper.make_node(operator, [OUTPUT_NAME], [SCORES_NAME]))
+    model.graph.node.append(onnx.helper.make_node(operator, [LOGITS], [SCORES_NAME]))
     model.graph.output.append(model.graph.output[0])
     model.graph.output[1].name = SCORES_NAME
     return bytes(model.SerializeToString())

@@ -4,12 +4,11 @@ import torch
 
 from deploykit import UsageError
 from deploykit.config.recipes import build_recipe, shipped_recipes
-from deploykit.graphs.network import Network
 from deploykit.media.resize import Picture, fit
 from deploykit.models.loading import load_model
 from deploykit.models.settings import resolve_input
 from docs import recipe_fields
-from tests.support import TinyResNet, need, photo
+from tests.support import TinyResNet, need, network_of, photo
 
 
 @pytest.fixture
@@ -119,7 +118,7 @@ transform_ops:
 
     spec, steps = resolve_input(recipe, load_model(recipe, TinyResNet()))
     pixels = fit(Picture.of(np.asarray(photo())), steps, spec)[None]
-    in_graph = Network(torch.nn.Flatten(), spec, steps)(torch.tensor(pixels)).view(1, 3, 200, 224).numpy()
+    in_graph = network_of(torch.nn.Flatten(), spec, steps)(torch.tensor(pixels)).view(1, 3, 200, 224).numpy()
     for ours in (steps.normalise(pixels), in_graph):
         assert np.abs((ours[0].transpose(1, 2, 0) - expected) * [0.2, 0.3, 0.4] / factor).max() < 1.5
 

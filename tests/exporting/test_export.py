@@ -12,8 +12,7 @@ from PIL import Image
 import deploykit
 from deploykit import ModelError, Predictor, UsageError
 from deploykit.bundle.reader import Bundle
-from deploykit.runtimes.parity import relative_error
-from tests.support import PREPROCESSING, QUICK, TinyResNet, leaves, photo, tiny_model
+from tests.support import PREPROCESSING, QUICK, TinyResNet, leaves, logit_error, photo, tiny_model
 
 
 def test_an_int8_bundle_holds_every_graph_with_its_checks(int8_bundle):
@@ -90,7 +89,7 @@ def test_a_torchvision_checkpoint_gets_torchvisions_own_transform_and_labels(tmp
     with Predictor(out, device="cpu") as predictor:
         ranked = sorted(predictor.predict(photo(), topk=1000).predictions, key=lambda entry: entry.index)
     expected = model(weights.transforms()(photo())[None]).detach().numpy()
-    assert relative_error(np.array([[entry.score for entry in ranked]]), expected) < 0.01
+    assert logit_error(np.array([[entry.score for entry in ranked]]), expected) < 0.01
     assert [entry.label for entry in ranked] == weights.meta["categories"]
 
 

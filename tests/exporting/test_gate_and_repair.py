@@ -13,7 +13,7 @@ from deploykit.bundle.measurements import Speed
 from deploykit.bundle.reader import Bundle
 from deploykit.config.recipes import build_recipe
 from deploykit.exporting import repair
-from deploykit.exporting.verdicts import judge_speed
+from deploykit.exporting.sealing import explain_speed
 from deploykit.models.loading import load_model
 from deploykit.quant import equalization
 from tests.support import LABELS, QUICK, tiny_model
@@ -113,8 +113,7 @@ def test_generated_images_gate_parity_only_and_keep_float_is_followed(tmp_path):
 def test_export_says_when_int8_does_not_pay_and_names_what_is_left_in_float(int8_bundle, caplog, rate, warns):
     manifest = Bundle.open(int8_bundle).manifest
     speed = Speed(**manifest.speed.model_dump() | {"rate": rate, "float_rate": 100})
-    quantization = manifest.quantization.model_copy(update={"float_layers": ("stem.0",)})
-    judge_speed(manifest.model_copy(update={"speed": speed, "quantization": quantization}), None)
+    explain_speed(speed, ["stem.0"])
     assert ("int8 does not pay" in caplog.text, "Left in float: stem.0" in caplog.text) == (warns, warns)
 
 

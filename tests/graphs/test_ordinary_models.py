@@ -18,8 +18,7 @@ from deploykit import GateError, ModelError, Predictor, UnavailableError
 from deploykit.bundle.reader import Bundle
 from deploykit.runtimes.onnxruntime import OnnxRuntime
 from deploykit.runtimes.openvino import OpenVinoRuntime
-from deploykit.runtimes.parity import relative_error
-from tests.support import PREPROCESSING, QUICK, leaves, need, tiny_model
+from tests.support import PREPROCESSING, QUICK, leaves, logit_error, need, tiny_model
 
 SETTINGS = {"input_size": 32, "mean": PREPROCESSING.mean, "std": PREPROCESSING.std, "device": "cpu"}
 
@@ -139,7 +138,7 @@ def test_what_float16_cannot_hold_stays_in_float32(tmp_path, make, quant):
     bundle = deploykit.export(model, quant=quant, target="gpu", set=QUICK, out=tmp_path / "b", **SETTINGS)
     graph = onnx.load(bundle / "gpu.onnx")
     (logits,) = ReferenceEvaluator(graph).run(None, {"pixels": pixels})
-    assert relative_error(logits, eager(model, pixels)) < 0.05
+    assert logit_error(logits, eager(model, pixels)) < 0.05
     assert onnx.TensorProto.FLOAT16 in {value.type.tensor_type.elem_type for value in graph.graph.value_info}
     assert Bundle.open(bundle).manifest.graphs["program"].precision == "float32"
 

@@ -6,7 +6,7 @@ import pytest
 
 from deploykit import Predictor, UsageError
 from deploykit.bundle.reader import Bundle
-from deploykit.host import machine
+from deploykit.host import cpu
 from deploykit.profiling import tune
 from deploykit.runtimes import engine_cache
 from deploykit.runtimes.registry import open_runtime
@@ -99,12 +99,12 @@ def test_a_containers_quota_is_read(tmp_path, membership, files, expected):
     for name, text in (files | {"membership": f"5:memory:/\n{membership}\n"}).items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
-    assert machine.cpu_quota(tmp_path / "membership", tmp_path) == expected
+    assert cpu.cpu_quota(tmp_path / "membership", tmp_path) == expected
 
 
 def test_thread_pools_follow_the_quota(int8_bundle, monkeypatch):
-    monkeypatch.setattr(machine, "cpu_quota", lambda: 1)
+    monkeypatch.setattr(cpu, "cpu_quota", lambda: 1)
     assert open_runtime(Bundle.open(int8_bundle), "openvino").compiled.get_property("INFERENCE_NUM_THREADS") == 1
     monkeypatch.setenv("DEPLOYKIT_THREADS", "all")
     with pytest.raises(UsageError, match="DEPLOYKIT_THREADS is 'all'"):
-        machine.cores()
+        cpu.cores()

@@ -9,8 +9,7 @@ from torch import nn
 from deploykit.quant.calibration import calibrate, fit_weight_thresholds
 from deploykit.quant.equalization import equalize, measure_factors
 from deploykit.quant.sensitivity import profile
-from deploykit.runtimes.parity import relative_error
-from tests.support import calibrated, leaves, simulate, tiny_model
+from tests.support import calibrated, leaves, logit_error, simulate, tiny_model
 
 
 def depthwise():
@@ -44,11 +43,11 @@ def test_equalization_keeps_the_float_function_and_rescues_int8(make):
         expected = simulation(x).numpy()
         if equalized:
             equalize(simulation, measure_factors(simulation, [x]))
-            assert relative_error(simulation(x).numpy(), expected) < 1e-4
+            assert logit_error(simulation(x).numpy(), expected) < 1e-4
         calibrate(simulation, [x], "cpu")
         fit_weight_thresholds(simulation, "cpu")
-        simulation.use("cpu")
-        errors.append(relative_error(simulation(x).numpy(), expected))
+        with simulation.simulating("cpu"):
+            errors.append(logit_error(simulation(x).numpy(), expected))
     assert errors[1] < min(0.06, errors[0] / 5)
 
 
@@ -58,9 +57,8 @@ def test_the_estimate_matches_quantizing_each_layer_alone():
     with torch.no_grad():
         best = simulation(x).topk(2)
         for name in estimated:
-            simulation.in_float = set(estimated) - {name}
-            simulation.use("cpu")
-            moved = simulation(x).gather(1, best.indices) - best.values
+            with simulation.simulating("cpu", also_float=set(estimated) - {name}):
+                moved = simulation(x).gather(1, best.indices) - best.values
             measured[name] = float((moved[:, 0] - moved[:, 1]).square().mean().sqrt())
     assert max(estimated, key=estimated.get) == max(measured, key=measured.get)
     np.testing.assert_allclose(list(estimated.values()), list(measured.values()), rtol=0.4)

@@ -9,8 +9,7 @@ import torch
 from deploykit.host.libraries import import_onnxruntime
 from deploykit.quant.lowering import lower
 from deploykit.quant.template import export_template
-from deploykit.runtimes.parity import relative_error
-from tests.support import SPEC, calibrated, leaves, tiny_model
+from tests.support import SPEC, calibrated, leaves, logit_error, tiny_model
 
 
 @pytest.fixture(scope="module")
@@ -44,9 +43,9 @@ def test_graphs_compute_what_was_simulated(lowered, target):
     if target == "gpu":
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     session = onnxruntime.InferenceSession(models[target].SerializeToString(), options, ["CPUExecutionProvider"])
-    simulation.use(target)
-    expected = simulation(torch.tensor(pixels)).detach().numpy()
-    assert relative_error(session.run(None, {"pixels": pixels})[0], expected) < 0.04
+    with simulation.simulating(target):
+        expected = simulation(torch.tensor(pixels)).detach().numpy()
+    assert logit_error(session.run(None, {"pixels": pixels})[0], expected) < 0.04
 
 
 @pytest.mark.parametrize(("target", "largest"), [("cpu", 64), ("gpu", 127)])

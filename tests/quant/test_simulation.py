@@ -3,9 +3,8 @@ import torch
 from torch import nn
 
 from deploykit.errors import GateError
-from deploykit.graphs.network import Network
 from deploykit.quant.equalization import equalize, measure_factors
-from tests.support import PREPROCESSING, SPEC, calibrated, leaves, settled, simulate, tiny_model
+from tests.support import PREPROCESSING, SPEC, calibrated, leaves, network_of, settled, simulate, tiny_model
 
 PIXELS = torch.tensor(leaves(5, start=900))
 
@@ -30,7 +29,7 @@ class Awkward(nn.Module):
 @pytest.mark.parametrize("make", [tiny_model, lambda: settled(Awkward())])
 def test_in_float_it_computes_what_the_model_does(make):
     model = make()
-    expected = Network(model, SPEC, PREPROCESSING)(PIXELS)
+    expected = network_of(model, SPEC, PREPROCESSING)(PIXELS)
     torch.testing.assert_close(simulate(model)(PIXELS), expected, atol=1e-4, rtol=1e-4)
 
 

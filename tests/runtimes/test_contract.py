@@ -8,9 +8,8 @@ import torch
 
 from deploykit import UsageError
 from deploykit.bundle.reader import Bundle
-from deploykit.runtimes.parity import relative_error
 from deploykit.runtimes.registry import RUNTIMES, open_runtime
-from tests.support import PREPROCESSING, leaves, tiny_model
+from tests.support import PREPROCESSING, leaves, logit_error, tiny_model
 
 PIXELS = leaves(9, start=900)
 RTX_CAPABILITIES = [(7, 5), (8, 0), (8, 6), (8, 9), (12, 0), (12, 1)]
@@ -18,7 +17,7 @@ NEEDS = {"tensorrt": "tensorrt", "tensorrt-rtx": "tensorrt_rtx", "torch-tensorrt
 EVERY = [
     pytest.param((name, device, bundle), id=f"{name}-{device}-{bundle}", marks=[pytest.mark.gpu] * (device == "cuda"))
     for name, runtime in RUNTIMES.items()
-    for device in runtime.graphs
+    for device in runtime.takes
     for bundle in ("float_bundle", "fp16_bundle", "int8_bundle")
     if name != "torch-tensorrt" or bundle == "fp16_bundle"
 ]
@@ -37,22 +36,23 @@ def runtime(request):
 @pytest.mark.parametrize("count", [1, 3, 4, 9])  # max_batch is 4
 def test_logits_match_the_eager_model(runtime, count):
     expected = tiny_model()(torch.tensor(PREPROCESSING.normalise(PIXELS[:count]))).detach().numpy()
-    logits = runtime.run(PIXELS[:count])
+    logits = runtime.run(PIXELS[:count])["logits"]
     assert logits.dtype == np.float32
     exact = runtime.precision == "float32" and runtime.device.kind == "cpu"
-    assert relative_error(logits, expected) < (0.15 if runtime.precision == "int8" else 1e-4 if exact else 2e-2)
+    assert logit_error(logits, expected) < (0.15 if runtime.precision == "int8" else 1e-4 if exact else 2e-2)
 
 
 def test_threads_get_their_own_answers(runtime):
     batches = [PIXELS[index % 9][None] for index in range(60)]
-    expected = [runtime.run(batch) for batch in batches]
+    expected = [runtime.run(batch)["logits"] for batch in batches]
     with ThreadPoolExecutor(6) as pool:
-        np.testing.assert_allclose(list(pool.map(runtime.run, batches)), expected, atol=1e-4)
+        np.testing.assert_allclose([each["logits"] for each in pool.map(runtime.run, batches)], expected, atol=1e-4)
 
 
 def test_an_empty_or_strided_batch_works(runtime):
-    assert runtime.run(PIXELS[:0]).shape == (0, 10)
-    np.testing.assert_allclose(runtime.run(PIXELS[:, ::-1]), runtime.run(PIXELS[:, ::-1].copy()), atol=1e-4)
+    assert runtime.run(PIXELS[:0])["logits"].shape == (0, 10)
+    mirrored = PIXELS[:, ::-1]
+    np.testing.assert_allclose(runtime.run(mirrored)["logits"], runtime.run(mirrored.copy())["logits"], atol=1e-4)
 
 
 @pytest.mark.parametrize("batch", [PIXELS[0], PIXELS.astype(np.float32), PIXELS.transpose(0, 3, 1, 2)])

@@ -35,7 +35,7 @@ def test_int8_passes_its_checks_without_vnni(resnet18_pact):
         "import sys, numpy; from deploykit import Predictor; from deploykit.runtimes.parity import relative_error\n"
         "probes = numpy.load(sys.argv[1] + '/probes.npz')\n"
         "logits = Predictor(sys.argv[1], runtime='openvino').logits(probes['pixels'])\n"
-        "print(relative_error(logits, probes['cpu']))"
+        "print(relative_error({'logits': logits}, {'logits': probes['cpu']}))"
     )
     # Weights of 8 bits saturate there, which gives an error of about 0.5.
     assert float(run_python("-c", script, resnet18_pact, ONEDNN_MAX_CPU_ISA="AVX2").stdout) < 0.15

@@ -11,10 +11,9 @@ from deploykit.bundle.reader import Bundle
 from deploykit.host import machine
 from deploykit.host.libraries import import_torchscript
 from deploykit.profiling.doctor import clashes
-from deploykit.runtimes.parity import relative_error
 from deploykit.runtimes.torch_tensorrt import load_program
 from deploykit.runtimes.torchscript import move_constants
-from tests.support import leaves, need, photo
+from tests.support import leaves, logit_error, need, photo
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
 GPU_RUNTIMES = ["tensorrt", "tensorrt-rtx", "torch-tensorrt", "onnxruntime", "torchscript"]
@@ -63,7 +62,7 @@ def test_the_stored_program_computes_the_model_in_float16(fp16_bundle):
         for count in (1, 3):
             logits = program(torch.tensor(leaves(count))).detach()
             assert logits.dtype == torch.float16
-            assert relative_error(logits.float().numpy(), predictor.logits(leaves(count))) < 0.02
+            assert logit_error(logits.float().numpy(), predictor.logits(leaves(count))) < 0.02
 
 
 def test_doctor_gives_each_part_a_verdict_a_reason_and_a_command(cli):

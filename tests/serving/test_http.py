@@ -11,7 +11,7 @@ from urllib3 import encode_multipart_formdata
 
 from deploykit import Limits, Predictor
 from deploykit.bundle.reader import Bundle
-from deploykit.inference.cascade import Pipeline
+from deploykit.inference.cascade import Cascade
 from deploykit.serving.queues import Batcher
 from deploykit.serving.server import warn_if_open
 from deploykit.serving.service import Service
@@ -152,21 +152,21 @@ def test_a_video_that_takes_for_ever_holds_up_no_photo(int8_bundle, photos, tmp_
         (photos / "00.jpg").read_bytes(),
         threading.Event(),
     )
-    pipeline = Pipeline.open(Bundle.open(int8_bundle), "auto", "cpu", "cpu", "auto", Limits())
+    cascade = Cascade.open(Bundle.open(int8_bundle), "auto", "cpu", "cpu", "auto", Limits())
 
     class Slow:
         batch_size = 1
 
         def load(self, sources):
             assert video not in sources or release.wait(120)
-            return pipeline.frontend.load(sources)
+            return cascade.frontend.load(sources)
 
     def score(service, data):
         (upload := Upload("a", ExitStack())).write(data)
-        return asyncio.ensure_future(service.score([upload]))
+        return asyncio.ensure_future(service.answer([upload]))
 
     async def run():
-        service = Service(replace(pipeline, frontend=Slow()), ServerSettings())
+        service = Service(replace(cascade, variants=(replace(cascade.variants[0], frontend=Slow()),)), ServerSettings())
         videos = [score(service, video) for _ in range(8)]
         assert (await score(service, still))[0].frames is None
         with pytest.raises(RefusedError, match="queue of videos is full"):

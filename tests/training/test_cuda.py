@@ -6,8 +6,7 @@ import torch
 import deploykit
 from deploykit import Predictor
 from deploykit.bundle.reader import Bundle
-from deploykit.runtimes.parity import relative_error
-from tests.support import QUICK, TinyResNet, calibrated, leaves, settled, tiny_model
+from tests.support import QUICK, TinyResNet, calibrated, leaves, logit_error, settled, tiny_model
 
 
 class MakesATensor(TinyResNet):
@@ -17,7 +16,6 @@ class MakesATensor(TinyResNet):
 
 def test_moving_a_simulation_also_moves_the_tensors_that_it_creates():
     simulation = calibrated(settled(MakesATensor()))
-    simulation.use(None)
     simulation.move(torch.device("meta"))
     assert simulation(torch.tensor(leaves(2))).device.type == "meta"
 
@@ -40,4 +38,4 @@ def test_torchscript_on_cuda_matches_the_cpu(float_bundle):
         Predictor(float_bundle, runtime="torchscript", device="cpu") as on_cpu,
     ):
         assert on_gpu.device == "cuda:0"
-        assert relative_error(on_gpu.logits(leaves(9)), on_cpu.logits(leaves(9))) < 0.02
+        assert logit_error(on_gpu.logits(leaves(9)), on_cpu.logits(leaves(9))) < 0.02

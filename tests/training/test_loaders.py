@@ -14,8 +14,9 @@ from deploykit.config.recipes import build_recipe
 from deploykit.datasets.dataset import Dataset
 from deploykit.media.cpu import CpuFrontEnd
 from deploykit.preparing.data import FittingData
+from deploykit.preparing.plan import plan_training
 from deploykit.preparing.reader import Reader
-from deploykit.training.setup import make_loader, with_defaults
+from deploykit.training.setup import make_loader
 from deploykit.training.world import World
 from tests.support import PREPROCESSING, SPEC, leaves, need
 
@@ -32,10 +33,12 @@ def kind(request):
 
 
 def loader(kind, store=IMAGES, rank=0, world=1, flags=None, **train):
-    recipe = with_defaults(build_recipe(flags={"train": {"loader": kind, **train}, **(flags or {})}), exporting=False)
+    plan = plan_training(build_recipe(flags={"train": {"loader": kind, **train}, **(flags or {})}), Path("runs"))
     data = Dataset(Path("images"), store, range(len(store)), range(len(store)))
-    reader = Reader(CpuFrontEnd(SPEC, STEPS, recipe.sampling))
-    return make_loader(recipe, FittingData(data, data), reader, World(torch.device("cpu"), rank, world))
+    reader = Reader(CpuFrontEnd(SPEC, STEPS, plan.model.sampling))
+    return make_loader(
+        plan.training, plan.seed, FittingData(data, data), reader, World(torch.device("cpu"), rank, world)
+    )
 
 
 def augmented(kind, *steps, **options):

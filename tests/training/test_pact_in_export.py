@@ -1,5 +1,4 @@
 import copy
-from dataclasses import replace
 
 import numpy as np
 import onnx
@@ -11,21 +10,18 @@ from deploykit.bundle.reader import Bundle
 from deploykit.config.recipes import build_recipe
 from deploykit.config.schema import Recipe
 from deploykit.config.training import TrainingSettings
-from deploykit.exporting.quantizing import Quantizing
-from deploykit.preparing.model import load_start
-from deploykit.quant.widths import widths_of
+from deploykit.exporting.inputs import open_inputs
+from deploykit.preparing.model import prepare_model
+from deploykit.preparing.plan import plan_export, width_rules
 from deploykit.training.features import Features
+from deploykit.training.in_export import PactRun
 from deploykit.training.optimizers import make_optimizers
-from deploykit.training.setup import make_loader, with_defaults
-from deploykit.training.train import run_pact
 from tests.support import calibrated, leaves, tiny_model
 
 
 @pytest.fixture(scope="module")
 def calibrated_start():
-    simulation = calibrated(tiny_model())
-    simulation.use("cpu")
-    return simulation
+    return calibrated(tiny_model())
 
 
 @pytest.fixture
@@ -34,15 +30,11 @@ def student(calibrated_start):
 
 
 def pact(student, data=None, **train):
-    flags = {"quant": "pact", "data": data, "device": "cpu", "calibration": {"held_out": 8}}
-    start = load_start(with_defaults(build_recipe(flags=flags), exporting=True), tiny_model())
-    start = replace(
-        start, recipe=start.recipe.model_copy(update={"train": start.recipe.train.model_copy(update=train)})
-    )
-    plan = Quantizing(start, None)
-    return run_pact(
-        student, start, plan.data, make_loader(start.recipe, plan.data, start.reader, plan.world), None, plan.world
-    )[0]
+    flags = {"quant": "pact", "data": data, "device": "cpu", "calibration": {"held_out": 8}, "train": train}
+    plan = plan_export(build_recipe(flags=flags))
+    model = prepare_model(plan, tiny_model())
+    run = PactRun(plan, model, open_inputs(plan, model).fitting, torch.device("cpu"))
+    return run.train(student, table=None).beat_its_start
 
 
 @pytest.mark.parametrize("with_data", [False, True])
@@ -74,10 +66,10 @@ def test_training_that_harms_is_undone(student, calibrated_start, photos):
 def test_widths_follow_the_recipe_then_the_ends_then_the_patterns():
     names = ["stem", "a.1", "a.2", "b.1", "fc"]
     recipe = Recipe(bits=4, weight_bits=3, layer_bits={r"^a\.": 6, "a.2|fc": {"weights": 2}})
-    assert list(widths_of(names, recipe).values()) == [(8, 8), (6, 6), (2, 6), (3, 4), (2, 8)]
-    assert set(widths_of(names, Recipe(bits=2, keep_ends=False)).values()) == {(2, 2)}
+    assert list(width_rules(recipe).widths_of(names).values()) == [(8, 8), (6, 6), (2, 6), (3, 4), (2, 8)]
+    assert set(width_rules(Recipe(bits=2, keep_ends=False)).widths_of(names).values()) == {(2, 2)}
     with pytest.raises(deploykit.UsageError, match="'conv' matches no layer"):
-        widths_of(names, Recipe(layer_bits={"conv": 4}))
+        width_rules(Recipe(layer_bits={"conv": 4})).widths_of(names)
 
 
 @pytest.mark.parametrize("bits", [2, 4, 7])
@@ -100,8 +92,6 @@ def test_few_bits_are_carried_exactly_in_int8_graphs(tmp_path, photos, bits):
 
 def test_the_feature_loss_is_the_relative_error_and_reaches_only_the_layers_before(student):
     teacher, x = copy.deepcopy(student), torch.tensor(leaves(4))
-    teacher.use(None)
-    student.use(None)
     with torch.no_grad():
         student.layers[0].norm.weight *= 1.5
         student.layers[0].norm.bias *= 1.5

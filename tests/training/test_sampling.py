@@ -17,6 +17,7 @@ from deploykit.core.classes import Classes
 from deploykit.datasets.dataset import open_dataset
 from deploykit.models.timm_models import imagenet_classes
 from deploykit.preparing.data import fitting_data
+from deploykit.preparing.plan import plan_training
 from deploykit.training.samplers import Sampler
 from tests.support import leaves
 from tests.training.conftest import COLOURS
@@ -72,7 +73,8 @@ def test_mixed_datasets_each_get_their_part_of_every_batch():
 
 
 def split(colours, **train):
-    return fitting_data(build_recipe(flags={"data": colours, "train": train}), Classes(labels=COLOURS), clips=False)
+    plan = plan_training(build_recipe(flags={"data": colours, "train": train}), Path("runs"))
+    return fitting_data(plan.data, Classes(labels=COLOURS), clips=False)
 
 
 def test_folds_are_stratified_disjoint_and_cover_the_data(colours):

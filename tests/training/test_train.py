@@ -13,7 +13,6 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from deploykit.bundle.reader import Bundle
 from deploykit.config.training import TrainingSettings
-from deploykit.objectives.classification import distillation, supervision
 from deploykit.training import loop
 from deploykit.training.optimizers import learning_rate_share
 from deploykit.training.run_folder import claimed
@@ -180,18 +179,6 @@ def test_the_rate_warms_up_into_its_decay(schedule, shares):
         learning_rate_share(step, 10, TrainingSettings(warmup=0.2, schedule=schedule)) for step in (0, 1, 2, 4, 6, 10)
     ]
     assert ours == pytest.approx([1 / 3, 2 / 3, *shares], abs=1e-3)
-
-
-def test_losses_worked_by_hand():
-    even, skewed = torch.zeros(1, 2), torch.tensor([[0.75, 0.25]]).log()
-    divergence = 0.75 * 0.405465 - 0.25 * 0.693147  # 0.75 ln 1.5 + 0.25 ln 0.5
-    assert distillation(even, skewed, "softmax").item() == pytest.approx(divergence, abs=1e-5)
-    assert distillation(even, 2 * skewed, "softmax", temperature=2).item() == pytest.approx(4 * divergence, abs=1e-5)
-    assert distillation(even[:, :1], torch.tensor([[3.0]]).log(), "sigmoid").item() == pytest.approx(
-        divergence, abs=1e-5
-    )
-    smoothed = supervision(skewed, torch.tensor([0]), "softmax", smoothing=0.2).item()
-    assert smoothed == pytest.approx(0.9 * 0.287682 + 0.1 * 1.386294, abs=1e-5)
 
 
 def test_a_second_run_in_the_same_folder_is_refused_while_the_first_loads(cli, recipe):

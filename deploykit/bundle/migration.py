@@ -1,0 +1,42 @@
+"""Brings the manifest of an older bundle to the newest shape as it is read. The files on disk are never changed."""
+
+from typing import Any
+
+from deploykit.core.outputs import LOGITS
+
+RawManifest = dict[str, Any]
+
+# In format 1, a graph's name said what it was.
+_FORMAT_OF_GRAPH = {"float": "onnx", "cpu": "onnx", "gpu": "onnx", "torchscript": "torchscript", "program": "program"}
+
+
+def migrated(raw: RawManifest) -> RawManifest:
+    """Raises KeyError, TypeError or AttributeError if the manifest is not of the format that it claims."""
+    if raw["format_version"] == 1:
+        raw = _from_format_1(raw)
+    return raw
+
+
+def _from_format_1(raw: RawManifest) -> RawManifest:
+    """Format 1 held one classifier, and its float graph was the reference."""
+    graphs = {}
+    for name, graph in raw["graphs"].items():
+        grid = name if graph["precision"] == "int8" else None
+        graphs[name] = graph | {"format": _FORMAT_OF_GRAPH[name], "grid": grid}
+    return raw | {
+        "created": None,
+        "task": "classification",
+        "outputs": [{"name": LOGITS, "shape": [len(raw["classes"]["labels"])]}],
+        "reference": "float",
+        "graphs": graphs,
+        "accuracy": _with_metrics(raw.get("accuracy")),
+    }
+
+
+def _with_metrics(accuracy: dict[str, Any] | None) -> dict[str, Any] | None:
+    if accuracy is None or accuracy.get("top1") is None:
+        return accuracy
+    return accuracy | {
+        "metrics": {"top1": accuracy["top1"], "top5": accuracy["top5"]},
+        "float_metrics": {"top1": accuracy["float_top1"], "top5": accuracy["float_top5"]},
+    }

@@ -1,0 +1,76 @@
+"""The parts of a recipe that say which model to load and what it takes. Loading needs no other part."""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+from pydantic import AfterValidator, Field, PositiveInt
+
+from deploykit.config.transform_ops import Operator, check_order
+from deploykit.config.types import Argument, Deviations, Means, Rules, Size, Text, Texts
+from deploykit.core.inputs import ClipAxes, Layout
+from deploykit.core.outputs import Score
+from deploykit.core.preprocessing import Alpha, Interpolation
+from deploykit.core.sampling import Sampling
+from deploykit.core.schema import Spec
+
+DEFAULT_MODEL = "resnet50.a1_in1k"
+
+
+class WeightSettings(Spec):
+    """Which checkpoints are loaded, and which of their tensors."""
+
+    checkpoint: Texts = Field((), description="Files or URLs to load, in order, in place of pretrained weights.")
+    checkpoint_key: str | None = Field(None, description="Which set of weights to take, where a file holds several.")
+    ema: bool = Field(False, description="Take the EMA weights, not the raw ones.")
+    rename: Rules = Field((), description="Rewrites keys: a regular expression, and its replacement.")
+    ignore: Texts = Field((), description="Regular expressions of keys to leave out.")
+    drop_mismatched: bool = Field(False, description="Leave out tensors of another shape than the model's.")
+    allow_pickle: bool = Field(False, description="Run the code in a checkpoint. Refused inside a recipe file.")
+    allow_random_weights: bool = Field(False, description="Export even if some weights were never loaded.")
+
+
+class ModelSettings(WeightSettings):
+    """Which network is built, and what its outputs mean."""
+
+    model: str = Field(DEFAULT_MODEL, description="The network.")
+    model_args: dict[str, Argument] = Field({}, description="Keyword arguments for the model's factory.")
+    num_classes: PositiveInt | None = Field(None, description="Size of the classifier.")
+    labels: Path | tuple[Text, ...] | None = Field(None, description="Class names: a file, or a list.")
+    pretrained: bool = Field(
+        True, description="Whether to start from the source's weights when there is no checkpoint."
+    )
+    sampling: Sampling = Field(Sampling(), description="Which frames of a video are classified.")
+    clip_axes: ClipAxes | None = Field(
+        None, description="For a model of your own that takes clips: its axes after the batch, `cthw` or `tchw`."
+    )
+    score: Score | None = Field(None, description="What turns logits into scores. Softmax, unless the model says.")
+
+
+class InputSettings(Spec):
+    """What the network takes, and how a photo becomes that. A field of None leaves the model's own setting."""
+
+    transform_ops: Annotated[tuple[Operator, ...], AfterValidator(check_order)] = Field(
+        (), description="PaddleClas's form of preprocessing, in place of the model's own."
+    )
+    input_size: Size | None = Field(None, description="Height and width that the network takes.")
+    resize: PositiveInt | tuple[PositiveInt, PositiveInt] | None = Field(
+        None, description="Before the centre crop: the shorter side, or an exact height and width."
+    )
+    interpolation: Interpolation | None = Field(None, description="The resize filter.")
+    antialias: bool | None = Field(None, description="Whether the filter widens when it shrinks, as Pillow's does.")
+    channel_order: Literal["rgb", "bgr"] | None = Field(
+        None, description="As in training; also the order of `mean` and `std`."
+    )
+    alpha: Alpha | None = Field(
+        None,
+        description="What shows behind transparent parts: white (the default) or black, or `drop` to ignore alpha.",
+    )
+    mean: Means | None = Field(
+        None, description="For each channel, on a scale of 0 to 1. One value means a one-channel model."
+    )
+    std: Deviations | None = Field(None, description="For each channel, on a scale of 0 to 1.")
+    transform: str | None = Field(
+        None, description="`file.py:name` of your own evaluation transform, which the front ends are checked against."
+    )
+    layout: Layout = Field("uint8_nhwc", description="What the graphs take. `float_nchw` is already normalised.")
+    max_batch: PositiveInt = Field(32, description="The largest batch of one engine call. Larger ones are split.")

@@ -1,0 +1,55 @@
+"""A bundle on its way through an export. Each step takes a draft and returns one that knows more."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Self
+
+from deploykit.bundle.manifest import Manifest
+from deploykit.bundle.measurements import Check, Estimate
+from deploykit.bundle.probes import Probes
+from deploykit.bundle.reader import Bundle, record_of
+from deploykit.checks.gate import Measured
+from deploykit.exporting.inputs import ExportInputs
+from deploykit.exporting.quantizing import Quantized
+from deploykit.preparing.model import PreparedModel
+from deploykit.preparing.plan import Plan
+
+
+@dataclass(frozen=True)
+class RepairAttempt:
+    note: str
+    """What was tried, as a clause for the message of a gate that still fails."""
+    before: Estimate | None = None
+    """If layers were returned to float: what the gate had measured until then."""
+
+
+@dataclass(frozen=True)
+class Draft:
+    plan: Plan
+    model: PreparedModel
+    inputs: ExportInputs
+    folder: Path
+    manifest: Manifest
+    """It is written to `folder` only when the draft is sealed."""
+    probes: tuple[Probes, ...]
+    """The synthetic probes, which the bundle stores, followed by those made of real files if there are any."""
+    quantized: Quantized | None = None
+    measured: Measured | None = None
+    repair: RepairAttempt | None = None
+
+    @property
+    def bundle(self) -> Bundle:
+        return Bundle(self.folder, self.manifest)
+
+    @property
+    def failed_stage(self) -> Check | None:
+        """The earliest stage that failed its check. Nothing is measured after one has."""
+        return next((check for check in self.manifest.checks if check.verdict == "fail"), None)
+
+    def with_manifest(self, **fields: object) -> Self:
+        return replace(self, manifest=self.manifest.model_copy(update=fields))
+
+    def with_files(self, *names: str) -> Self:
+        """Records the sizes and hashes of files that were just written into the folder."""
+        records = self.manifest.files | {name: record_of(self.folder / name) for name in names}
+        return self.with_manifest(files=dict(sorted(records.items())))

@@ -1,0 +1,53 @@
+"""Divides an export's data into what is fitted on and what gives the verdict."""
+
+import logging
+from contextlib import suppress
+from dataclasses import dataclass, replace
+
+from deploykit.datasets.dataset import Dataset
+from deploykit.datasets.overlap import shared_inputs
+from deploykit.errors import UsageError
+from deploykit.preparing.data import FittingData, fitting_data, generated_data
+from deploykit.preparing.model import PreparedModel
+from deploykit.preparing.plan import Plan
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class ExportInputs:
+    verdict: Dataset | None
+    """What the accuracy gate measures on. Generated images show nothing about accuracy, so they never are."""
+    fitting: FittingData | None = None
+    """What calibration and PACT use. None unless the export is int8."""
+    for_repair: Dataset | None = None
+    """The inputs of `fitting` that do not give the verdict."""
+    overlap: int = 0
+    """How many inputs of `verdict` are also fitted on."""
+
+
+def open_inputs(plan: Plan, model: PreparedModel) -> ExportInputs:
+    val = model.open_labelled(plan.data.val) if plan.data.val else None
+    if not plan.quantization.is_int8:
+        return ExportInputs(val)
+    fitting = fitting_data(plan.data, model.classes, model.takes_clips)
+    if fitting is None:
+        generated = generated_data(plan.data, model.spec, model.preprocessing, model.sampling)
+        return ExportInputs(val, generated, generated.fit)
+    if val is None:
+        return ExportInputs(_with_labels_if_any(fitting.held_out, model), fitting, fitting.fit)
+
+    everything = replace(fitting.fit, rows=[*fitting.fit.rows, *fitting.held_out.rows])
+    in_fitting, in_val = shared_inputs(everything, val)
+    if in_val:
+        message = "%d of the %d inputs of --val are also in --data, so accuracy may look better than it is."
+        log.warning(message, len(in_val), len(val))
+    others = fitting.fit.subset(position for position in range(len(fitting.fit)) if position not in in_fitting)
+    return ExportInputs(val, fitting, others if len(others) else None, overlap=len(in_val))
+
+
+def _with_labels_if_any(data: Dataset, model: PreparedModel) -> Dataset:
+    if data.all_labels is None:
+        with suppress(UsageError):  # --data need not be sorted into this model's classes
+            return replace(data, all_labels=model.open_labelled(data.path).all_labels)
+    return data

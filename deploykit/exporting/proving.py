@@ -1,0 +1,87 @@
+"""The steps that measure a draft: each stage against the one before it, then accuracy, then speed."""
+
+import logging
+from dataclasses import replace
+
+import torch
+
+from deploykit.bundle.graphs import FULL
+from deploykit.checks import gate, stage_table
+from deploykit.checks.engine_stages import check_engines_of_export, check_simulations
+from deploykit.checks.pairings import open_reference, open_tested, target_gpu_pairing
+from deploykit.checks.pixel_stages import check_front_ends
+from deploykit.datasets.dataset import Dataset
+from deploykit.exporting.draft import Draft
+from deploykit.exporting.odd_files import check_odd_files
+from deploykit.host.machine import Device
+from deploykit.objectives.base import as_arrays
+from deploykit.profiling.timing import against_float
+from deploykit.runtimes.parity import in_order
+from deploykit.tasks.base import Decision
+from deploykit.tasks.evaluation import decide_each, evaluate
+
+log = logging.getLogger(__name__)
+
+
+def check_stages(draft: Draft) -> Draft:
+    log.info("Checking each stage.")
+    bundle, device = draft.bundle, Device.parse(draft.plan.device)
+    datasets = [draft.inputs.verdict, draft.inputs.for_repair]
+    checks = in_order(
+        [
+            *check_front_ends(bundle, draft.probes, device),
+            *check_simulations(draft.model.task, draft.probes[-1]),
+            *check_engines_of_export(bundle, {FULL: draft.probes}, device),
+            *check_odd_files(draft.model, datasets, alpha_was_given=draft.plan.input.alpha is not None),
+        ]
+    )
+    for line in stage_table.lines(checks):
+        log.info("  %s", line)
+    draft = draft.with_manifest(checks=tuple(checks))
+    if not draft.failed_stage:
+        for check in checks:
+            if check.verdict == "warn" and check.kind != "simulation":
+                log.warning("At '%s': %s.", check.stage, check.note)
+    return draft
+
+
+def measure_accuracy(draft: Draft) -> Draft:
+    """Runs the accuracy gate, if every stage has passed and there is data for it."""
+    data = draft.inputs.verdict
+    if draft.failed_stage or data is None:
+        return draft
+    tested = open_tested(draft.bundle, Device.parse(draft.plan.device))
+    if draft.measured:
+        measured = gate.measure_again(tested, draft.measured, data)
+    else:
+        measured = gate.measure(tested, open_reference(draft.bundle, tested), data)
+    also_known = {"overlap": draft.inputs.overlap, "simulated_top1": _simulated_top1(draft, data)}
+    return replace(draft, measured=measured).with_manifest(accuracy=measured.accuracy.model_copy(update=also_known))
+
+
+def measure_speed(draft: Draft) -> Draft:
+    """Times a quantized bundle against float. It does so where the target's engine runs, so as to build no other."""
+    if draft.failed_stage or draft.plan.quantization.method == "none":
+        return draft
+    on_gpu = target_gpu_pairing(draft.bundle, Device.parse(draft.plan.device))
+    return draft.with_manifest(speed=against_float(draft.bundle, str(on_gpu.device) if on_gpu else "cpu"))
+
+
+@torch.no_grad()
+def _simulated_top1(draft: Draft, data: Dataset) -> float | None:
+    """With few bits the limit on an engine's outputs is wide, so the simulation is also compared on accuracy."""
+    labels, record, model = data.labels, draft.manifest.quantization, draft.model
+    is_wanted = draft.plan.gate.simulate
+    if is_wanted is None:
+        is_wanted = bool(record.bits)
+    if not is_wanted or draft.quantized is None or labels is None:
+        return None
+
+    simulation = draft.quantized.simulation
+    decisions: dict[int, Decision | None] = {}
+    with simulation.simulating(record.target, record.float_layers):
+        for batch in model.reader.whole_inputs(data, model.spec.max_batch):
+            outputs = as_arrays(simulation.named_outputs(model.graph_input(batch.pixels)))
+            decisions.update(zip(batch.positions, decide_each(model.task, outputs, batch.rows_per_input), strict=True))
+    in_data_order = [decisions.get(position) for position in range(len(data))]
+    return evaluate(model.task, in_data_order, labels).metrics.get("top1")

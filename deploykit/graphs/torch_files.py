@@ -1,0 +1,43 @@
+"""Writes a network in PyTorch's own two formats. Neither file holds a path of the machine that wrote it."""
+
+import io
+import zipfile
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from deploykit.core.inputs import InputSpec
+from deploykit.errors import UnavailableError, first_line
+from deploykit.graphs.capture import capture, example_input, quietly
+from deploykit.graphs.plain_operators import PlainOperators
+from deploykit.host.libraries import import_torchscript
+from deploykit.models.blame import offending_line
+
+
+def write_program(network: nn.Module, spec: InputSpec, path: Path) -> None:
+    """An exported program, for Torch-TensorRT, which takes its precision from the program's types."""
+    program = capture(network, spec)
+    for node in program.graph.nodes:
+        node.meta.pop("stack_trace", None)
+    saved = io.BytesIO()
+    with quietly():
+        torch.export.save(program, saved)
+    path.write_bytes(saved.getbuffer())  # torch's own writer would not say that the disk is full
+
+
+def write_torchscript(network: nn.Module, spec: InputSpec, path: Path) -> None:
+    """Raises UnavailableError if the network cannot be traced."""
+    torchscript = import_torchscript()
+    try:
+        with quietly(), torch.no_grad(), PlainOperators({}):
+            traced = torchscript.trace(network, example_input(spec), check_trace=False)
+    except Exception as error:
+        raise UnavailableError(f"the model cannot be traced{offending_line(error)} ({first_line(error)})") from error
+    saved = io.BytesIO()
+    with quietly():
+        torchscript.save(traced, saved)
+    with zipfile.ZipFile(saved) as source, zipfile.ZipFile(path, "w") as target:
+        for entry in source.infolist():
+            if not entry.filename.endswith(".debug_pkl"):  # these hold the model's source, with its paths
+                target.writestr(zipfile.ZipInfo(entry.filename), source.read(entry))

@@ -1,0 +1,63 @@
+"""What a run stores in its checkpoints, and whether a stored run can be resumed."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from deploykit.errors import UsageError, some
+from deploykit.preparing.model import PreparedModel
+from deploykit.preparing.plan import Plan
+from deploykit.preparing.training_checkpoints import RunHeader, TrainingCheckpoint, write_training_checkpoint
+from deploykit.quant.table import CalibrationTable
+from deploykit.training.loop import TrainingSetup
+
+# These may differ between a run and its resumption without changing its result.
+_FREE_ON_RESUME: Any = {
+    "description": True,
+    "device": True,
+    "out": True,
+    "allow_pickle": True,
+    "train": {"workers", "out"},
+}
+
+
+def header_of(plan: Plan, model: PreparedModel, setup: TrainingSetup, table: CalibrationTable | None) -> RunHeader:
+    # Absolute paths, so that an export from another folder finds the weights that PACT started from.
+    files = tuple(name if "://" in name else str(Path(name).absolute()) for name in plan.model.checkpoint)
+    return RunHeader(
+        recipe=plan.record.model_copy(update={"checkpoint": files, "score": model.score, "sampling": model.sampling}),
+        input=model.spec,
+        preprocessing=model.preprocessing,
+        classes=model.classes,
+        processes=setup.world.size,
+        steps_per_epoch=setup.loader.sampler.steps_per_epoch,
+        table=table,
+    )
+
+
+def saving_to(folder: Path, setup: TrainingSetup, weights: nn.Module, header: RunHeader) -> TrainingSetup:
+    """The same setup, which now writes the state of `weights` into `best.pt` and `last.pt`."""
+
+    def save(name: str, progress: dict[str, Any] | None) -> None:
+        with_curves = header.model_copy(update={"curves": setup.curves})
+        write_training_checkpoint(
+            folder / f"{name}.pt", TrainingCheckpoint(with_curves, weights.state_dict(), progress)
+        )
+
+    return replace(setup, save=save)
+
+
+def check_resumable(before: RunHeader, now: RunHeader) -> None:
+    old = before.recipe.model_dump(exclude=_FREE_ON_RESUME)
+    new = now.recipe.model_dump(exclude=_FREE_ON_RESUME)
+    old_train, new_train = old.pop("train"), new.pop("train")
+    changed = [key for key in old if old[key] != new[key]]
+    changed += [f"train.{key}" for key in old_train if old_train[key] != new_train[key]]
+    if before.processes != now.processes:
+        changed.append("the number of processes")
+    if not changed and before.steps_per_epoch != now.steps_per_epoch:
+        changed.append("the size of the data")
+    if changed:
+        raise UsageError(f"Cannot resume, because {some(changed)} changed; undo that, or start a run from its best.pt.")
