@@ -12,7 +12,7 @@ import torch
 from PIL import Image
 
 from deploykit import InputError, Predictor, Result, UsageError
-from tests.support import LABELS, all_frames, tiny_model, write_video
+from tests.support import LABELS, all_frames, leaves, tiny_model, write_video
 
 
 @pytest.fixture(scope="module")
@@ -94,3 +94,15 @@ def test_misuse_is_named(float_bundle, photos):
             predictor.predict_many("a.jpg")
     with pytest.raises(UsageError, match="closed"):
         predictor.predict(photos / "00.jpg")
+
+
+def test_outputs_are_named_and_a_classifiers_are_its_logits(float_bundle):
+    with Predictor(float_bundle) as predictor:
+        outputs = predictor.outputs(leaves(2))
+        assert list(outputs) == ["logits"]
+        np.testing.assert_array_equal(outputs["logits"], predictor.logits(leaves(2)))
+
+
+def test_one_image_given_as_many_inputs_is_refused_and_not_read_row_by_row(float_bundle):
+    with Predictor(float_bundle) as predictor, pytest.raises(UsageError, match="for one, call predict"):
+        predictor.predict_many(leaves(1)[0])

@@ -123,3 +123,10 @@ def test_advice_to_install_names_our_own_requirements_and_needs_no_clone():
 def test_peak_memory_is_known_where_the_kernel_leaves_its_line_out(monkeypatch):
     monkeypatch.setattr(Path, "read_text", lambda *_, **__: "Name: python\nVmRSS: 5 kB\n")
     assert peak_memory_bytes() > 10**7
+
+
+def test_the_files_that_the_docs_name_exist():
+    for page in (*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")):
+        for path in re.findall(r"`(\w+/[\w/]+\.py)`", page.read_text()):
+            is_example = path.endswith("/mine.py")
+            assert is_example or (ROOT / path).exists() or (ROOT / "deploykit" / path).exists(), (page.name, path)

@@ -1,0 +1,40 @@
+"""Rules of the design that import-linter cannot express."""
+
+import ast
+from collections import defaultdict
+from pathlib import Path
+
+from tests.support import run_python
+
+PACKAGE = Path(__file__).parents[1] / "deploykit"
+READS_MEANING = {"softmax", "log_softmax", "sigmoid", "argmax", "argsort", "argpartition", "topk"}
+
+
+def calls_that_read_meaning(source):
+    called = (node.func for node in ast.walk(ast.parse(source)) if isinstance(node, ast.Call))
+    return {getattr(function, "attr", getattr(function, "id", None)) for function in called} & READS_MEANING
+
+
+def test_only_tasks_and_objectives_take_a_softmax_or_an_argmax():
+    assert calls_that_read_meaning("best = softmax(logits).argmax(1)") == {"softmax", "argmax"}
+    files = (file for file in PACKAGE.rglob("*.py") if file.parent.name not in ("tasks", "objectives"))
+    assert {file.name: calls for file in files if (calls := calls_that_read_meaning(file.read_text()))} == {}
+
+
+def test_no_two_classes_share_a_name():
+    files_by_name = defaultdict(list)
+    for file in PACKAGE.rglob("*.py"):
+        for node in ast.parse(file.read_text()).body:
+            if isinstance(node, ast.ClassDef):
+                files_by_name[node.name].append(file.name)
+    assert {name: files for name, files in files_by_name.items() if len(files) > 1} == {}
+
+
+def test_a_float_export_imports_no_training_code(tmp_path):
+    script = (
+        "import sys, deploykit; from tests.support import tiny_model\n"
+        "deploykit.export(tiny_model(), out=sys.argv[1])\n"
+        "print([name for name in sys.modules if name.startswith('deploykit.training')])"
+    )
+    run = run_python("-c", script, tmp_path / "bundle", cwd=PACKAGE.parent)
+    assert run.stdout == "[]\n", run.stderr
