@@ -2,6 +2,7 @@
 
 import json
 import sys
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ from torchvision import datasets, transforms
 
 import deploykit
 from deploykit import GateError, Predictor, UnavailableError
+from deploykit.bundle.graphs import StoredFile, sha256_of
 from deploykit.bundle.measurements import GateLimits
 from deploykit.bundle.reader import Bundle
 from deploykit.checks.intervals import agreement_gate, kept_gate
@@ -31,13 +33,17 @@ def stand_in(monkeypatch, runtime, opened=None, change=lambda logits: logits):
     require, initialise, infer = runtime.require, runtime.__init__, runtime._infer
     cpu_initialise, cpu_infer = OnnxRuntime.__init__, OnnxRuntime._infer
 
-    def on_gpu(own, bundle, graph, device, tuning=None):
+    def on_gpu(own, graph, device, tuning=None):
         if device == CPU:
-            return initialise(own, bundle, graph, device, tuning)
+            return initialise(own, graph, device, tuning)
         if opened is not None:
-            opened.append(graph)
+            opened.append(graph.name)
+        as_onnx = graph
+        if graph.kind.format != "onnx":
+            path = graph.file.unchecked_path.with_name("float.onnx")
+            as_onnx = replace(graph, file=StoredFile(path, sha256_of(path)))
         own.inner = object.__new__(OnnxRuntime)
-        cpu_initialise(own.inner, bundle, "float" if graph == "torchscript" else graph, CPU)
+        cpu_initialise(own.inner, as_onnx, CPU)
         vars(own).update(vars(own.inner), device=device, graph=graph)
         return None
 
@@ -46,7 +52,7 @@ def stand_in(monkeypatch, runtime, opened=None, change=lambda logits: logits):
     monkeypatch.setattr(
         runtime,
         "_infer",
-        lambda own, batch: infer(own, batch) if own.device == CPU else change(cpu_infer(own.inner, batch)),
+        lambda own, batch: infer(own, batch) if own.device == CPU else [*map(change, cpu_infer(own.inner, batch))],
     )
 
 

@@ -57,7 +57,7 @@ def test_a_precision_or_graph_that_is_lacking_is_refused(int8_bundle, runtime, p
 
 
 def test_the_stored_program_computes_the_model_in_float16(fp16_bundle):
-    program = load_program(Bundle.open(fp16_bundle), machine.CPU).module()
+    program = load_program(Bundle.open(fp16_bundle).graph("program"), machine.CPU).module()
     with Predictor(fp16_bundle) as predictor:
         for count in (1, 3):
             logits = program(torch.tensor(leaves(count))).detach()
