@@ -1,30 +1,23 @@
-"""DATA: a folder, a list file, or arrays in an `.npz` or HDF5 file."""
+"""Opens a DATA argument: a folder, a list file, a public dataset's name, or arrays in an `.npz` or HDF5 file."""
 
 import logging
-import math
-import zipfile
-import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from deploykit.core.classes import Classes
 from deploykit.core.filetypes import PHOTO_SUFFIXES
 from deploykit.core.inputs import Pixels
+from deploykit.datasets.arrays import ARRAY_SUFFIXES, open_arrays
 from deploykit.datasets.folders import walk
 from deploykit.datasets.labels import ClassIndex
 from deploykit.datasets.lists import read_list
 from deploykit.datasets.named import is_named, open_named
-from deploykit.errors import UsageError, first_line
-from deploykit.host.memory import memory_bytes
+from deploykit.errors import UsageError
 from deploykit.host.textfiles import as_text
 
 log = logging.getLogger(__name__)
-
-_HDF5_SUFFIXES = (".h5", ".hdf5", ".hdf")
 
 
 @dataclass(frozen=True)
@@ -33,8 +26,11 @@ class Dataset:
 
     path: Path
     store: Any
+    """Every input at `path`, as a list of files or as an array of images."""
     rows: Sequence[int]
+    """The rows of `store` that are selected, in order."""
     all_labels: Sequence[int] | None
+    """The class index of every row of `store`, or None if the data has no labels."""
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -48,26 +44,35 @@ class Dataset:
 
     @property
     def labels(self) -> list[int] | None:
-        return None if self.all_labels is None else [self.all_labels[row] for row in self.rows]
+        if self.all_labels is None:
+            return None
+        return [self.all_labels[row] for row in self.rows]
 
     def subset(self, positions: Iterable[int]) -> "Dataset":
         return replace(self, rows=[self.rows[position] for position in positions])
 
 
 def open_dataset(path: Path, classes: Classes | None, clips: bool = False) -> Dataset:
-    """Labels become indices into `classes`, and are not read without them. `clips` is for a model that takes clips."""
+    """Lists the inputs at `path` and their labels, without decoding any.
+
+    Args:
+        path: A folder, a list file, an `.npz` or HDF5 file, or a name such as `cifar10:train`.
+        classes: The model's classes. Labels become indices into them, and are not read without them.
+        clips: Whether the model takes clips, in which case a folder of numbered frames is one input.
+
+    Raises:
+        UsageError: The data is missing, empty or malformed, or a label names no class of the model.
+    """
     store: Any
     if path.is_dir():
         store = list(walk(path, clips))
         labels = _folder_labels(path, store, classes) if classes else None
     elif is_named(path):
-        store, own, names = open_named(path)
-        indices = ClassIndex(classes).of_folders(names, path) if classes else None
-        labels = [indices[names[label]] for label in own] if indices else None
+        store, labels = _open_public_dataset(path, classes)
     elif not path.exists():
         raise UsageError(f"There is no data at {path}; give a folder, a list file, or an .npz or HDF5 file.")
-    elif path.suffix.lower() in (".npz", *_HDF5_SUFFIXES):
-        store, labels = _open_arrays(path, classes)
+    elif path.suffix.lower() in ARRAY_SUFFIXES:
+        store, labels = open_arrays(path, classes)
     else:
         store, labels = read_list(path, classes, clips)
     if not len(store):
@@ -80,10 +85,11 @@ def open_dataset(path: Path, classes: Classes | None, clips: bool = False) -> Da
 def _holds_only_photos(store: Any) -> bool:
     if isinstance(store, list):
         return all(file.suffix.lower() in PHOTO_SUFFIXES for file in store)
-    return bool(store.ndim < 5)
+    return bool(store.ndim < 5)  # clips are NTHWC
 
 
 def _folder_labels(root: Path, files: list[Path], classes: Classes) -> list[int] | None:
+    """Labels each file by its top folder under `root`. Returns None if there are no class folders."""
     loose = [file for file in files if file == root or (file.parent == root and not file.is_dir())]
     if len(loose) == len(files):
         return None
@@ -94,31 +100,9 @@ def _folder_labels(root: Path, files: list[Path], classes: Classes) -> list[int]
     return [indices[name] for name in names]
 
 
-def _open_arrays(path: Path, classes: Classes | None) -> tuple[Any, list[int] | None]:
-    try:
-        if path.suffix.lower() in _HDF5_SUFFIXES:
-            import h5py
-
-            arrays = h5py.File(path)  # stays open: images are read as they are needed
-        else:
-            with np.load(path) as archive:
-                if sum(entry.file_size for entry in archive.zip.infolist()) > (memory_bytes() or math.inf):
-                    raise MemoryError
-                arrays = {key: archive[key] if key in ("images", "labels") else None for key in archive}
-    except MemoryError:
-        raise UsageError(f"{path} does not fit in memory; save it as HDF5, which is read row by row.") from None
-    except (OSError, ValueError, TypeError, EOFError, zipfile.BadZipFile, zlib.error) as error:
-        raise UsageError(f"Cannot read {path}: {first_line(error)}.") from error
-    if "images" not in arrays:
-        raise UsageError(f"{path} has no array named 'images'; it has {', '.join(arrays) or 'none'}.")
-    images = arrays["images"]
-    if images.dtype != np.uint8 or not (images.ndim == 3 or (images.ndim in (4, 5) and images.shape[-1] in (1, 3, 4))):
-        raise UsageError(f"The images of {path} are {images.dtype} of shape {images.shape}; save uint8 NHWC, or NTHWC.")
-    if classes is None or "labels" not in arrays:
-        return images, None
-    labels = np.asarray(arrays["labels"])
-    if labels.shape not in ((len(images),), (len(images), 1)):
-        raise UsageError(f"{path} has {len(images)} images but labels of shape {labels.shape}; give one for each.")
-    index = ClassIndex(classes)
-    texts = labels.ravel().astype(str)
-    return images, [index.of(text, f"{path}, row {row}") for row, text in enumerate(texts.tolist())]
+def _open_public_dataset(name: Path, classes: Classes | None) -> tuple[Any, list[int] | None]:
+    store, own_labels, class_names = open_named(name)
+    if not classes:
+        return store, None
+    indices = ClassIndex(classes).of_folders(class_names, name)
+    return store, [indices[class_names[label]] for label in own_labels]

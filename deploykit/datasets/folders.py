@@ -13,7 +13,7 @@ log = logging.getLogger(__name__)
 
 
 def walk(folder: Path, clips: bool = False) -> Iterator[Path]:
-    """Media files at any depth, in sorted order, past hidden ones. Follows links, but not in circles.
+    """Yields the media files at any depth in sorted order, skipping hidden ones. Follows links, but not in circles.
 
     With `clips`, a folder of numbered frames is one input, in place of its files.
     """
@@ -22,7 +22,8 @@ def walk(folder: Path, clips: bool = False) -> Iterator[Path]:
 
     def visit(current: Path, ancestors: tuple[Path, ...]) -> Iterator[Path]:
         nonlocal has_noted_frames
-        if (real := current.resolve()) in ancestors:
+        real = current.resolve()
+        if real in ancestors:
             return
         try:
             names = sorted(os.listdir(current))  # noqa: PTH208 - names take far less memory than paths
@@ -52,7 +53,7 @@ def walk(folder: Path, clips: bool = False) -> Iterator[Path]:
 
 
 def class_folders(root: Path) -> list[str]:
-    """Their names, sorted as text, which is how torchvision's ImageFolder numbers its classes."""
+    """Returns the subfolders' names sorted as text, which is how torchvision's ImageFolder numbers its classes."""
     return sorted(entry.name for entry in root.iterdir() if entry.is_dir() and not _is_hidden(entry.name))
 
 

@@ -1,4 +1,4 @@
-"""Images for when there is no data, and for probes that leak none."""
+"""Generates images, for when there is no data and for probes that must leak none of it."""
 
 import numpy as np
 from PIL import Image, ImageDraw, ImageFilter
@@ -7,7 +7,7 @@ from deploykit.core.inputs import InputSpec, Pixels
 
 
 def dead_leaves(spec: InputSpec, seed: int) -> Pixels:
-    """Overlapping ellipses with sizes from a power law, which have the edges and scales of photographs.
+    """Draws overlapping ellipses with sizes from a power law, which have the edges and scales of photographs.
 
     A clip pans across them.
     """

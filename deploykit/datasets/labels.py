@@ -16,10 +16,13 @@ WHOLE_NUMBER = re.compile(r"([+-]?\d{1,18})(?:[.,]0+)?")  # spreadsheets write 3
 
 
 def _plain(name: str) -> str:
+    """Spells a name in one way, so that `Guinea_Pig` equals `guinea pig`."""
     return re.sub(r"[\s_-]+", " ", unicodedata.normalize("NFKC", name).casefold()).strip()
 
 
 class ClassIndex:
+    """Looks up a model's classes by index, label or alias."""
+
     def __init__(self, classes: Classes) -> None:
         self._classes = classes
         # From the surest match to the loosest: labels as written, labels in any spelling, aliases.
@@ -34,42 +37,52 @@ class ClassIndex:
                 self._aliases.setdefault(alias, []).append(index)
 
     def matches(self, name: str) -> list[int]:
-        """The classes that go by this name. `n01443537_goldfish` goes by its WordNet id."""
+        """Returns the indices of the classes that go by this name. `n01443537_goldfish` goes by its WordNet id."""
         plain = _plain(name)
-        if wordnet := WORDNET_ID.match(plain):
-            plain = plain if plain in self._labels else wordnet[0]
+        wordnet = WORDNET_ID.match(plain)
+        if wordnet and plain not in self._labels:
+            plain = wordnet[0]
         return self._exact.get(name) or self._labels.get(plain) or self._aliases.get(plain) or []
 
     def of(self, text: str, where: str) -> int:
-        """The class that a list or an array names. A number is an index."""
+        """Returns the index of the class that a list or an array names.
+
+        Args:
+            text: A class's name, or a number, which is taken as an index.
+            where: Where `text` was written, for the start of a message.
+
+        Raises:
+            UsageError: `text` names no class, or could mean more than one.
+        """
+        number = WHOLE_NUMBER.fullmatch(text)
+        if not number:
+            return self._only(text, where)
+        index = int(number[1])
+        labelled_so = self._exact.get(str(index))
+        if labelled_so and labelled_so != [index]:
+            raise UsageError(
+                f"{where}: {text} could be class index {index} or the class labelled {index}, which has index "
+                f"{labelled_so[0]}; use class folders, or labels that are not numbers."
+            )
         count = len(self._classes.labels)
-        if number := WHOLE_NUMBER.fullmatch(text):
-            index = int(number[1])
-            if (named := self._exact.get(str(index), [index])) != [index]:
-                raise UsageError(
-                    f"{where}: {text} could be class index {index} or the class labelled {index}, which has index "
-                    f"{named[0]}; use class folders, or labels that are not numbers."
-                )
-            if not 0 <= index < count:
-                raise UsageError(f"{where}: class {index} is outside the model's 0 to {count - 1}.")
-            return index
-        return self._only(text, where)
+        if not 0 <= index < count:
+            raise UsageError(f"{where}: class {index} is outside the model's 0 to {count - 1}.")
+        return index
 
     def of_folders(self, names: Sequence[str], root: Path) -> dict[str, int]:
-        """By name where that is possible, and by sorted order only for a whole set of classes."""
+        """Maps folders to class indices: by name where possible, and by sorted order only for a whole set."""
         count = len(self._classes.labels)
-        known = [name for name in names if self.matches(name)]
-        if not known and all(name.isdecimal() for name in names):
+        if any(self.matches(name) for name in names):
+            return {name: self._only(name, str(root / name)) for name in names}
+        if all(name.isdecimal() for name in names):
             return {name: self.of(name, str(root / name)) for name in names}
-        if not known and len(names) == count:
+        if len(names) == count:
             log.warning("No class of %s is named like a label, so their sorted order gives the indices.", root)
             return {name: index for index, name in enumerate(names)}
-        if not known:
-            raise UsageError(
-                f"The {len(names)} folders of {root} ({some(names)}) match none of the model's {count} labels "
-                f"({some(self._classes.labels)}); rename them, or use a list of `path index` lines."
-            )
-        return {name: self._only(name, str(root / name)) for name in names}
+        raise UsageError(
+            f"The {len(names)} folders of {root} ({some(names)}) match none of the model's {count} labels "
+            f"({some(self._classes.labels)}); rename them, or use a list of `path index` lines."
+        )
 
     def _only(self, name: str, where: str) -> int:
         found = self.matches(name)

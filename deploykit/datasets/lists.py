@@ -1,4 +1,4 @@
-"""List files: `path label` lines, with paths relative to the list.
+"""Reads list files: `path label` lines, with paths relative to the list.
 
 Separators, quoting and headers vary, and paths and labels may hold any of the separators. The files on disk settle
 it: the right way to cut the lines is the one whose paths exist.
@@ -13,6 +13,7 @@ from collections.abc import Callable
 from functools import partial
 from itertools import islice
 from pathlib import Path, PurePath
+from typing import NamedTuple
 
 from deploykit.core.classes import Classes
 from deploykit.core.filetypes import MEDIA_SUFFIXES
@@ -23,7 +24,9 @@ from deploykit.errors import UsageError, quoted
 log = logging.getLogger(__name__)
 
 Cut = Callable[[str], list[str]]
+"""Cuts a line into cells."""
 Locate = Callable[[str], Path | None]
+"""Finds the file that a cell names, if it exists."""
 
 _LINES_TO_JUDGE = 40
 _MOST_SPACES = 64  # in one path
@@ -32,56 +35,98 @@ _LABEL_HEADINGS = ("label", "labels", "class", "target", "classindex", "classid"
 _MEDIA_NAME = re.compile(rf"({'|'.join(map(re.escape, sorted(MEDIA_SUFFIXES)))})[\"']?(?=$|[\s;,|])", re.IGNORECASE)
 
 
-def read_list(path: Path, classes: Classes | None, clips: bool = False) -> tuple[list[Path], list[int] | None]:
-    """A file that is listed but missing is kept, so that it counts as failed. A list of paths alone has no labels.
+class _Row(NamedTuple):
+    line: Line
+    cells: list[str]
+    path_cell: str
+    file: Path | None
+    """The file that `path_cell` names, or None if it does not exist."""
 
-    With `clips`, a line may also name a folder of frames.
+
+def read_list(path: Path, classes: Classes | None, clips: bool = False) -> tuple[list[Path], list[int] | None]:
+    """Reads the files that a list names, and their labels.
+
+    Args:
+        path: The list file.
+        classes: The model's classes. Without them, labels are not read.
+        clips: Whether a line may also name a folder of frames.
+
+    Returns:
+        The files, and the class index of each or None for a list of paths alone. A file that is listed but missing
+        is kept, so that it counts as failed.
+
+    Raises:
+        UsageError: A line names no photo or video, or its label is missing or unknown.
     """
     locate = partial(_located, folder=path.parent, clips=clips)
     lines = [line for line in read_lines(path) if not is_comment(line) or _starts_with_a_file(line, locate)]
     if not lines:
         return [], None
-    cut, column = _layout(lines, path, locate)
-    rows = [(line, cut(line.text)) for line in lines]
-    written = [row[column] if column < len(row) else "" for _, row in rows]
-    found = [locate(cell) for cell in written]
-    suffixes = {file.suffix.lower() for file in found if file}
-
-    def names_a_file(position: int) -> bool:
-        """A missing file is known by its likeness to those that exist."""
-        cell = written[position]
-        is_alike = PurePath(cell).suffix.lower() in suffixes and not _PATH_HEADING.fullmatch(heading(cell))
-        return bool(found[position] or _MEDIA_NAME.search(rows[position][0].text) or is_alike)
-
-    first = next(filter(names_a_file, range(len(rows))))
-    if first:
-        log.info("%s: took what is above line %d as a header.", path, rows[first][0].number)
-    for position in range(first, len(rows)):
-        if not written[position] or not names_a_file(position):
-            line = rows[position][0]
-            raise UsageError(f"{path}, line {line.number}: {quoted(line.text)} names no photo or video.")
-    files = [file or path.parent / cell for file, cell in zip(found[first:], written[first:], strict=True)]
-    above, rows = rows[:first], rows[first:]
-    if len(rows) == 1 and sum(map(bool, map(locate, re.split(r"[\s;,|]+", rows[0][0].text)))) > 2:
-        raise UsageError(f"{path}, line {rows[0][0].number}: it names several files; put each on a line of its own.")
-    if classes is None or all(len(row) == 1 for _, row in rows):
+    cut, path_column = _layout(lines, path, locate)
+    rows = [_row(line, cut, path_column, locate) for line in lines]
+    header, rows = _split_header(rows, path)
+    if len(rows) == 1:
+        _refuse_several_files(rows[0].line, path, locate)
+    files = [row.file or path.parent / row.path_cell for row in rows]
+    if classes is None or all(len(row.cells) == 1 for row in rows):
         return files, None
+    return files, _labels(header, rows, path_column, path, classes)
 
+
+def _row(line: Line, cut: Cut, path_column: int, locate: Locate) -> _Row:
+    row_cells = cut(line.text)
+    path_cell = row_cells[path_column] if path_column < len(row_cells) else ""
+    return _Row(line, row_cells, path_cell, locate(path_cell))
+
+
+def _split_header(rows: list[_Row], path: Path) -> tuple[list[str], list[_Row]]:
+    """Returns the cells of the header, if there is one, and the rows below it, which must all name a file."""
+    suffixes = {row.file.suffix.lower() for row in rows if row.file}
+    first = next(position for position, row in enumerate(rows) if _names_a_file(row, suffixes))
+    header = []
+    if first > 0:
+        log.info("%s: took what is above line %d as a header.", path, rows[first].line.number)
+        header = rows[first - 1].cells
+    for row in rows[first:]:
+        if not row.path_cell or not _names_a_file(row, suffixes):
+            raise UsageError(f"{path}, line {row.line.number}: {quoted(row.line.text)} names no photo or video.")
+    return header, rows[first:]
+
+
+def _names_a_file(row: _Row, existing_suffixes: set[str]) -> bool:
+    """Tells an input from a header. A missing file is known by its likeness to those that exist."""
+    if row.file or _MEDIA_NAME.search(row.line.text):
+        return True
+    if _PATH_HEADING.fullmatch(heading(row.path_cell)):
+        return False
+    return PurePath(row.path_cell).suffix.lower() in existing_suffixes
+
+
+def _refuse_several_files(line: Line, path: Path, locate: Locate) -> None:
+    files = [word for word in re.split(r"[\s;,|]+", line.text) if locate(word)]
+    if len(files) > 2:
+        raise UsageError(f"{path}, line {line.number}: it names several files; put each on a line of its own.")
+
+
+def _labels(header: list[str], rows: list[_Row], path_column: int, path: Path, classes: Classes) -> list[int]:
     index = ClassIndex(classes)
-    label_column, width = _label_column(above[-1][1] if above else [], rows, column, path)
+    label_column, width = _label_column(header, rows, path_column, path)
+    # An unquoted `tench, Tinca tinca` spills over the last column.
+    may_spill = path_column < label_column and label_column == width - 1
     labels = []
-    for line, row in rows:
-        where = f"{path}, line {line.number}"
-        if label_column >= len(row) or not row[label_column]:
-            raise UsageError(f"{where}: {quoted(line.text)} has no label, or another separator than the other lines.")
-        # An unquoted `tench, Tinca tinca` spills over the last column.
-        spills = column < label_column == width - 1
-        labels.append(index.of(", ".join(row[label_column:]) if spills else row[label_column], where))
-    return files, labels
+    for row in rows:
+        where = f"{path}, line {row.line.number}"
+        if label_column >= len(row.cells) or not row.cells[label_column]:
+            raise UsageError(
+                f"{where}: {quoted(row.line.text)} has no label, or another separator than the other lines."
+            )
+        label = ", ".join(row.cells[label_column:]) if may_spill else row.cells[label_column]
+        labels.append(index.of(label, where))
+    return labels
 
 
 def _located(cell: str, folder: Path, clips: bool) -> Path | None:
-    """Also as Windows writes separators, and in both ways that Unicode writes accents."""
+    """Finds the file that a cell names, also with Windows's separators and either Unicode form of accents."""
     exists = os.path.exists if clips else os.path.isfile  # pathlib's tests raise on a name that is too long
     for name in dict.fromkeys((cell, cell.replace("\\", "/"))):
         for spelling in dict.fromkeys((name, unicodedata.normalize("NFC", name), unicodedata.normalize("NFD", name))):
@@ -91,7 +136,7 @@ def _located(cell: str, folder: Path, clips: bool) -> Path | None:
 
 
 def _cuts(locate: Locate) -> list[Cut]:
-    """Each way to cut a line into cells."""
+    """Returns each way to cut a line into cells."""
     return [*(partial(cells, separator=separator) for separator in SEPARATORS), partial(_at_spaces, locate=locate)]
 
 
@@ -100,42 +145,59 @@ def _starts_with_a_file(line: Line, locate: Locate) -> bool:
 
 
 def _at_spaces(text: str, locate: Locate) -> list[str]:
-    """Cuts where what comes before is a file or, failing that, after a media file's extension."""
-    ends = [gap.start() for gap in islice(re.finditer(r"\s+", text), _MOST_SPACES)]
-    end = next((end for end in (len(text), *ends[::-1]) if locate(unquoted(text[:end]))), None)
-    if end is None:
-        end = max((name.end() for name in _MEDIA_NAME.finditer(text)), default=ends[0] if ends else len(text))
+    """Cuts a line into a path and a label, either of which may hold spaces."""
+    end = _end_of_path(text, locate)
     return [cell for cell in (unquoted(text[:end]), unquoted(text[end:])) if cell]
 
 
+def _end_of_path(text: str, locate: Locate) -> int:
+    """Finds the end of the longest start that is a file, or else the last media extension, or else the first space."""
+    gaps = [gap.start() for gap in islice(re.finditer(r"\s+", text), _MOST_SPACES)]
+    for end in (len(text), *reversed(gaps)):
+        if locate(unquoted(text[:end])):
+            return end
+    extensions = list(_MEDIA_NAME.finditer(text))
+    if extensions:
+        return extensions[-1].end()
+    return gaps[0] if gaps else len(text)
+
+
 def _layout(lines: list[Line], path: Path, locate: Locate) -> tuple[Cut, int]:
-    """How to cut a line, and which cell then holds the path."""
+    """Returns the cut and the column that give the most existing files in a sample of the lines."""
     sample = lines[:: max(1, len(lines) // _LINES_TO_JUDGE)]
-    votes = Counter(
-        (cut, column)
-        for cut in _cuts(locate)
-        for line in sample
-        for column, cell in enumerate(cut(line.text))
-        if locate(cell)
-    )
+    votes: Counter[tuple[Cut, int]] = Counter()
+    for cut in _cuts(locate):
+        for line in sample:
+            for column, cell in enumerate(cut(line.text)):
+                if locate(cell):
+                    votes[cut, column] += 1
     if not votes:
         line = next((line for line in lines if _MEDIA_NAME.search(line.text)), lines[0])
         raise UsageError(
             f"{path}, line {line.number}: {quoted(line.text)} names no file that exists, and nor do the lines around "
             f"it; write `path label`, with paths relative to {path.resolve().parent}."
         )
-    return votes.most_common(1)[0][0]
+    layout, _ = votes.most_common(1)[0]
+    return layout
 
 
-def _label_column(header: list[str], rows: list[tuple[Line, list[str]]], column: int, path: Path) -> tuple[int, int]:
-    """Which cell holds the label, and how many cells a row has."""
-    names = [heading(cell) for cell in header]
-    for wanted in _LABEL_HEADINGS:
-        if wanted in names and names.index(wanted) != column and len(names) > 1:
-            return names.index(wanted), len(names)
-    filled = {position for _, row in rows for position, cell in enumerate(row) if cell} - {column}
-    only_words_beyond = all(not cell[:1].isdigit() for _, row in rows for cell in row[1:])
-    if len(filled) == 1 or (column == 0 and len(names) <= 2 and only_words_beyond):
-        return min(filled), min(filled) + 1
-    line = next(line for line, row in rows if len(row) > 2)
+def _label_column(header: list[str], rows: list[_Row], path_column: int, path: Path) -> tuple[int, int]:
+    """Returns the column that holds the label, and the number of columns."""
+    headings = [heading(cell) for cell in header]
+    if len(headings) > 1:
+        for wanted in _LABEL_HEADINGS:
+            if wanted in headings and headings.index(wanted) != path_column:
+                return headings.index(wanted), len(headings)
+
+    filled_columns: set[int] = set()
+    for row in rows:
+        filled_columns.update(column for column, cell in enumerate(row.cells) if cell)
+    filled_columns.discard(path_column)
+    # Several cells of words after the path are one name that holds the separator.
+    only_words_follow = not any(cell[:1].isdigit() for row in rows for cell in row.cells[1:])
+    is_one_name = path_column == 0 and len(headings) <= 2 and only_words_follow
+    if len(filled_columns) == 1 or is_one_name:
+        label_column = min(filled_columns)
+        return label_column, label_column + 1
+    line = next(row.line for row in rows if len(row.cells) > 2)
     raise UsageError(f"{path}, line {line.number}: several columns could be the label; head the right one `label`.")

@@ -1,4 +1,4 @@
-"""Public datasets by name, through torchvision: `cifar10:train`, `svhn:test`, `imagenet:val`."""
+"""Opens public datasets by name, through torchvision: `cifar10:train`, `svhn:test`, `imagenet:val`."""
 
 import os
 import sys
@@ -21,16 +21,16 @@ _SPLITS = {
 
 
 def is_named(data: Path) -> bool:
+    """Tells whether `data` names a public dataset. A file or folder of that name comes first."""
     return str(data).partition(":")[0] in _SPLITS and not data.exists()
 
 
 def open_named(data: Path) -> tuple[Any, list[int], list[str]]:
-    """Images or paths, their labels, and the name of each label."""
+    """Returns the images or their paths, their labels, and the name of each label. Downloads all but ImageNet."""
     name, _, split = str(data).partition(":")
     if split not in _SPLITS[name]:
-        raise UsageError(
-            f"There is no data at {data}; by name it is {' or '.join(f'{name}:{s}' for s in _SPLITS[name])}."
-        )
+        choices = " or ".join(f"{name}:{known}" for known in _SPLITS[name])
+        raise UsageError(f"There is no data at {data}; by name it is {choices}.")
     datasets = import_library("torchvision.datasets", "pip install torchvision")
     root = Path(os.environ.get("DEPLOYKIT_DATASETS") or cache_dir() / "datasets") / name
     cache_dir().mkdir(parents=True, exist_ok=True)

@@ -1,7 +1,6 @@
 """Finds the inputs that two datasets share, by content."""
 
 import hashlib
-from contextlib import suppress
 from pathlib import Path
 
 from deploykit.core.filetypes import numbered_frames
@@ -10,30 +9,42 @@ from deploykit.datasets.dataset import Dataset
 
 
 def shared_inputs(first: Dataset, second: Dataset) -> tuple[set[int], set[int]]:
-    """Their positions in each. Only files whose sizes match are read."""
-    sizes = [[_size(source) for source in data] for data in (first, second)]
-    common = set(sizes[0]) & set(sizes[1]) - {0}
-    ours, theirs = (
-        {position: _digest(data[position]) for position, size in enumerate(own) if size in common}
-        for data, own in zip((first, second), sizes, strict=True)
+    """Returns the positions of the shared inputs in `first` and in `second`. Only files whose sizes match are read."""
+    first_sizes = [_size(source) for source in first]
+    second_sizes = [_size(source) for source in second]
+    shared_sizes = set(first_sizes) & set(second_sizes)
+    shared_sizes.discard(0)  # empty or unreadable
+
+    first_digests = _digests(first, first_sizes, shared_sizes)
+    second_digests = _digests(second, second_sizes, shared_sizes)
+    shared = set(first_digests.values()) & set(second_digests.values())
+    shared.discard(b"")  # unreadable
+    return (
+        {position for position, digest in first_digests.items() if digest in shared},
+        {position for position, digest in second_digests.items() if digest in shared},
     )
-    both = set(ours.values()) & set(theirs.values()) - {b""}
-    first_positions, second_positions = ({at for at, digest in own.items() if digest in both} for own in (ours, theirs))
-    return first_positions, second_positions
+
+
+def _digests(data: Dataset, sizes: list[int], wanted_sizes: set[int]) -> dict[int, bytes]:
+    return {position: _digest(data[position]) for position, size in enumerate(sizes) if size in wanted_sizes}
 
 
 def _size(source: Path | Pixels) -> int:
-    with suppress(OSError):  # a file that cannot be read is reported where it is used
-        return sum(file.stat().st_size for file in _files(source)) if isinstance(source, Path) else source.nbytes
-    return 0
+    if not isinstance(source, Path):
+        return source.nbytes
+    try:
+        return sum(file.stat().st_size for file in _files(source))
+    except OSError:  # a file that cannot be read is reported where it is used
+        return 0
 
 
 def _digest(source: Path | Pixels) -> bytes:
     if not isinstance(source, Path):
         return hashlib.sha256(source.tobytes()).digest()
-    with suppress(OSError):
-        return b"".join(map(_file_digest, _files(source)))
-    return b""
+    try:
+        return b"".join(_file_digest(file) for file in _files(source))
+    except OSError:
+        return b""
 
 
 def _file_digest(path: Path) -> bytes:

@@ -11,12 +11,14 @@ from deploykit.errors import UsageError, first_line
 
 
 def _labels(data: Dataset, purpose: str) -> list[int]:
-    if (labels := data.labels) is None:
+    labels = data.labels
+    if labels is None:
         raise UsageError(f"{data.path} has no labels, which {purpose} needs.")
     return labels
 
 
 def stratified_subset(data: Dataset, size: int, seed: int) -> Dataset:
+    """Draws `size` inputs, keeping each class's fraction of the data."""
     from sklearn.model_selection import train_test_split
 
     if size == len(data):
@@ -32,11 +34,26 @@ def stratified_subset(data: Dataset, size: int, seed: int) -> Dataset:
 
 
 def fold_of(data: Dataset, folds: int, fold: int, groups: str | None) -> tuple[Dataset, Dataset]:
-    """The other folds, and this one. It does not shuffle, so shuffle the data first."""
+    """Cuts `data` into stratified folds and holds one out. It does not shuffle, so shuffle the data first.
+
+    Args:
+        data: Labelled inputs.
+        folds: The number of folds.
+        fold: The fold to hold out, counted from 0.
+        groups: A regular expression on paths. Files with the same match stay in the same fold.
+
+    Returns:
+        The other folds together, and the held-out fold.
+    """
     from sklearn.model_selection import StratifiedGroupKFold, StratifiedKFold
 
-    labels, names = _labels(data, "train.folds"), None if groups is None else _groups(data, groups)
-    splitter = (StratifiedKFold if names is None else StratifiedGroupKFold)(folds)
+    labels = _labels(data, "train.folds")
+    if groups is None:
+        names = None
+        splitter = StratifiedKFold(folds)
+    else:
+        names = _groups(data, groups)
+        splitter = StratifiedGroupKFold(folds)
     try:
         with warnings.catch_warnings(action="ignore"):  # a class with fewer members than folds is no fault
             rest, own = list(splitter.split(labels, labels, names))[fold]
@@ -48,20 +65,24 @@ def fold_of(data: Dataset, folds: int, fold: int, groups: str | None) -> tuple[D
 
 
 def of_class(data: Dataset, index: int) -> Dataset:
-    chosen = data.subset(at for at, label in enumerate(_labels(data, "train.only_class")) if label == index)
+    """Keeps only the inputs of one class."""
+    labels = _labels(data, "train.only_class")
+    chosen = data.subset(position for position, label in enumerate(labels) if label == index)
     if not len(chosen):
         raise UsageError(f"A split of {data.path} holds no input of class {index}.")
     return chosen
 
 
 def _groups(data: Dataset, pattern: str) -> list[str]:
+    """Names each input's group by what `pattern` captures in its path, or else by the whole match."""
     root = data.path if data.path.is_dir() else data.path.parent
     names = []
     for source in data:
         if not isinstance(source, Path):
             raise UsageError(f"train.groups matches paths, and {data.path} holds arrays.")
         name = (source.relative_to(root) if source.is_relative_to(root) else source).as_posix()
-        if not (match := re.search(pattern, name)):
+        match = re.search(pattern, name)
+        if not match:
             raise UsageError(f"train.groups: {pattern!r} does not match {name}.")
         names.append(match[match.lastindex or 0])
     return names

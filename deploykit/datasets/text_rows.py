@@ -19,14 +19,14 @@ class Line(NamedTuple):
 
 
 def read_lines(path: Path) -> list[Line]:
-    """With the comments, since only the caller can tell one from a name that starts alike."""
+    """Reads a file's lines. Comments are kept, since only the caller can tell one from a name that starts alike."""
     lines = lines_of(read_text(path, _LARGEST_LIST_MEGABYTES))
     check_lengths(lines, path)
     return lines
 
 
 def lines_of(whole: str) -> list[Line]:
-    """All but empty lines, a spreadsheet's empty rows, and Excel's `sep=` line."""
+    """Numbers the lines of a text, and drops empty lines, a spreadsheet's empty rows and Excel's `sep=` line."""
     lines = (Line(number, text.strip(" \xa0")) for number, text in enumerate(whole.split("\n"), 1))
     return [line for line in lines if not re.fullmatch(r'[\s;,|"]*|"?sep=."?', line.text)]
 
@@ -45,7 +45,7 @@ def check_lengths(lines: list[Line], path: Path) -> None:
 
 
 def cells(text: str, separator: str) -> list[str]:
-    """Follows CSV's quoting. Empty cells at the end are dropped."""
+    """Cuts a line at `separator`, following CSV's quoting. Empty cells at the end are dropped."""
     try:
         row = [cell.strip() for cell in next(csv.reader([text], delimiter=separator, skipinitialspace=True))]
     except csv.Error:  # a cell is over the reader's limit, so this is not the separator
@@ -56,10 +56,14 @@ def cells(text: str, separator: str) -> list[str]:
 
 
 def unquoted(text: str) -> str:
+    """Strips the spaces and one pair of quotes around a cell."""
     text = text.strip()
-    return text[1:-1].replace('""', '"') if len(text) > 1 and text[0] == text[-1] and text[0] in "\"'" else text
+    is_quoted = len(text) > 1 and text[0] == text[-1] and text[0] in "\"'"
+    if not is_quoted:
+        return text
+    return text[1:-1].replace('""', '"')
 
 
 def heading(cell: str) -> str:
-    """A column's name in one spelling: `Class ID` and `class_id` are both `classid`."""
+    """Spells a column's name in one way: `Class ID` and `class_id` are both `classid`."""
     return re.sub(r"[\W_]+", "", cell.casefold())
