@@ -58,7 +58,7 @@ class RandAugment(Spec):
 
 class Policy(Spec):
     sub_policies: Annotated[tuple[tuple[tuple[PolicyOperation, Share, Share], ...], ...], Field(min_length=1)]
-    """One is drawn for each image. Its steps are an operation, a probability, and a magnitude from 0 to 1."""
+    """Each image draws one of these. Its steps are an operation, a probability, and a magnitude from 0 to 1."""
 
 
 class Step(NamedStep):

@@ -70,13 +70,15 @@ class Recipe(InputSettings, ModelSettings):
     out: Path = Field(Path("bundle"), description="The bundle to write.")
 
     def section(self, kind: type[Section]) -> Section:
-        """A copy of only the fields that `kind` has."""
+        """Returns a copy of only the fields that `kind` has."""
         values = {name: getattr(self, name) for name in kind.model_fields}
         return cast(Section, kind.model_construct(self.model_fields_set & values.keys(), **values))
 
     @property
     def has_few_bits(self) -> bool:
-        return min(self.weight_bits or self.bits, self.activation_bits or self.bits) < 8 or bool(self.layer_bits)
+        """Whether weights or activations have fewer than 8 bits, or some layers have a width of their own."""
+        narrowest = min(self.weight_bits or self.bits, self.activation_bits or self.bits)
+        return narrowest < 8 or bool(self.layer_bits)
 
     @property
     def is_int8(self) -> bool:

@@ -24,7 +24,10 @@ class Mixed(Spec):
         return self
 
     def rows(self, whole_batch: int) -> int:
-        return self.batch_size or max(1, round((self.ratio or 0) * whole_batch))
+        """Returns how many inputs this dataset gives to a batch of `whole_batch`."""
+        if self.batch_size:
+            return self.batch_size
+        return max(1, round((self.ratio or 0) * whole_batch))
 
 
 class TrainingSettings(Spec):

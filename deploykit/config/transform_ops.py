@@ -9,6 +9,7 @@ from deploykit.core.preprocessing import Interpolation
 from deploykit.core.schema import Spec
 
 _Backend = Annotated[Literal["cv2", "pil"], BeforeValidator(lambda value: str(value).lower())]
+# A list may hold one operator of each stage, in this order.
 _STAGES = {"DecodeImage": 0, "ResizeImage": 1, "CropImage": 2, "RandCropImage": 2}
 
 
@@ -91,20 +92,29 @@ def check_order(operators: tuple[Operator, ...]) -> tuple[Operator, ...]:
 
 
 def settings_of(operators: tuple[Operator, ...]) -> dict[str, Any]:
-    """What the list says of a prediction's input. Random operators are for training, and give only their size."""
+    """Returns the preprocessing settings for prediction. Random operators are for training, and give only a size."""
     settings: dict[str, Any] = {"size_rounding": "nearest", "offset_rounding": "floor"}
     for operator in operators:
-        if decode := operator.DecodeImage:
-            settings["channel_order"] = "rgb" if decode.to_rgb else "bgr"
-        if (resampling := operator.ResizeImage or operator.RandCropImage) and "interpolation" not in settings:
-            settings |= {"interpolation": resampling.interpolation, "antialias": resampling.backend == "pil"}
-        if (resize := operator.ResizeImage) and resize.size:
-            settings |= {"resize": resize.size[::-1], "keep_ratio": False, "input_size": resize.size[::-1]}
-        elif resize:
-            settings["resize"] = (resize.resize_short, resize.resize_short)
-        if crop := operator.CropImage or operator.RandCropImage:
-            settings["input_size"] = crop.size[::-1]
-        if normalize := operator.NormalizeImage:
-            unit = 255 * normalize.scale
-            settings |= {"mean": [v / unit for v in normalize.mean], "std": [v / unit for v in normalize.std]}
+        arguments = operator.arguments
+        if isinstance(arguments, Decode):
+            settings["channel_order"] = "rgb" if arguments.to_rgb else "bgr"
+        if isinstance(arguments, Resize | RandomCrop) and "interpolation" not in settings:
+            settings["interpolation"] = arguments.interpolation
+            settings["antialias"] = arguments.backend == "pil"
+        if isinstance(arguments, Resize):
+            settings |= _resize_settings(arguments)
+        if isinstance(arguments, Crop | RandomCrop):
+            width, height = arguments.size
+            settings["input_size"] = (height, width)
+        if isinstance(arguments, Normalize):
+            white = 255 * arguments.scale  # our mean and std are on a scale on which white is 1
+            settings["mean"] = [value / white for value in arguments.mean]
+            settings["std"] = [value / white for value in arguments.std]
     return settings
+
+
+def _resize_settings(resize: Resize) -> dict[str, Any]:
+    if resize.size is None:
+        return {"resize": (resize.resize_short, resize.resize_short)}
+    width, height = resize.size
+    return {"resize": (height, width), "keep_ratio": False, "input_size": (height, width)}

@@ -13,18 +13,32 @@ _FRACTION = re.compile(rf"({_DECIMAL})\s*/\s*({_DECIMAL})")
 
 
 def fraction_as_number(value: object) -> object:
-    """`1.0/255` is a number. Nothing else is evaluated."""
-    if isinstance(value, str) and (match := _FRACTION.fullmatch(value.strip())) and float(match[2]):
-        return float(match[1]) / float(match[2])
-    return value
+    """Turns a fraction such as `1.0/255` into a number. Nothing else is evaluated."""
+    if not isinstance(value, str):
+        return value
+    match = _FRACTION.fullmatch(value.strip())
+    if not match or float(match[2]) == 0:
+        return value
+    return float(match[1]) / float(match[2])
 
 
 def _listed(value: object) -> object:
-    return value if isinstance(value, list | tuple) else [] if value is None else [value]
+    """Lets one value stand for a list of one, and None for an empty list."""
+    if value is None:
+        return []
+    if isinstance(value, list | tuple):
+        return value
+    return [value]
+
+
+def _as_text(value: object) -> object:
+    if type(value) is int or isinstance(value, PurePath):  # not isinstance, for which a bool is an int
+        return str(value)
+    return value
 
 
 def _rules(value: object) -> object:
-    """`OLD=NEW` on the command line, and a mapping or a list of those in a recipe."""
+    """Makes (old, new) pairs of `OLD=NEW` from the command line, or of a recipe's mapping or list of those."""
     if isinstance(value, dict):
         return list(value.items())
     rules = value if isinstance(value, list | tuple) else [value]
@@ -52,9 +66,7 @@ Share = Annotated[Number, Field(ge=0, le=1)]
 Bits = Annotated[int, Field(ge=2, le=8)]
 Pattern = Annotated[str, AfterValidator(_compiles)]
 Size = Annotated[tuple[PositiveInt, PositiveInt], BeforeValidator(_square)]
-Text = Annotated[
-    str, BeforeValidator(lambda value: str(value) if type(value) is int or isinstance(value, PurePath) else value)
-]
+Text = Annotated[str, BeforeValidator(_as_text)]
 Texts = Annotated[tuple[Text, ...], BeforeValidator(_listed)]
 Patterns = Annotated[tuple[Pattern, ...], BeforeValidator(_listed)]
 Rules = Annotated[tuple[tuple[str, str], ...], BeforeValidator(_rules)]
