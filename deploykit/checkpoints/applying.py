@@ -21,7 +21,17 @@ class Applied:
 
 
 def apply_state(module: nn.Module, state: Mapping[str, Any], versions: Mapping[str, Any], source: str) -> Applied:
-    """`versions` is the `_metadata` that a state dict carries, by which a module knows an older form of itself."""
+    """Loads `state` into `module`, leaving out the tensors whose shape the module refuses.
+
+    Args:
+        module: The model, which is changed in place.
+        state: Tensors and extra state, under the model's keys.
+        versions: The `_metadata` that a state dict carries, by which a module knows an older form of itself.
+        source: The checkpoint's name, for messages.
+
+    Raises:
+        ModelError: The module refuses the state for another reason than a shape.
+    """
     mismatched: set[str] = set()
     while True:
         given: Any = OrderedDict((key, value) for key, value in state.items() if key not in mismatched)
@@ -39,8 +49,10 @@ def apply_state(module: nn.Module, state: Mapping[str, Any], versions: Mapping[s
 
 
 def _load(module: nn.Module, state: Mapping[str, Any]) -> Any:
-    """The missing and the unexpected keys. An override may lack `strict`, or return nothing."""
+    """Returns the missing and the unexpected keys. An override may lack `strict`, or return nothing."""
     parameters = inspect.signature(module.load_state_dict).parameters
-    if len(parameters) > 1 and (result := module.load_state_dict(state, strict=False)) is not None:
-        return result
+    if len(parameters) > 1:
+        result = module.load_state_dict(state, strict=False)
+        if result is not None:
+            return result
     return nn.Module.load_state_dict(module, state, strict=False)

@@ -29,7 +29,10 @@ _OLD_TORCH_MEMBERS = {"sys_info", "pickle", "tensors", "storages"}
 
 
 def is_archive(path: Path) -> bool:
-    """By content: a `.pth.tar` is seldom a tar, and what `torch.save` writes is itself a zip, or was a tar."""
+    """Tells whether a file is a tar or zip of other files.
+
+    The content decides: a `.pth.tar` is seldom a tar, and what `torch.save` writes is itself a zip, or was a tar.
+    """
     if _header(path).startswith(b"PK") and zipfile.is_zipfile(path):
         with zipfile.ZipFile(path) as archive:
             return not any(posixpath.basename(name) == "data.pkl" for name in archive.namelist())
@@ -43,16 +46,18 @@ def is_archive(path: Path) -> bool:
 
 def is_compressed(path: Path) -> bool:
     header = _header(path)
-    return header.startswith(tuple(_DECOMPRESSORS)) and header[8:9] != b"{"  # or it is a safetensors length
+    is_safetensors = header[8:9] == b"{"  # it starts with a length, which may look like any magic number
+    return header.startswith(tuple(_DECOMPRESSORS)) and not is_safetensors
 
 
 def decompressed(path: Path, name: str) -> Path:
+    """Returns a decompressed copy in the cache. `name` is what messages call the file."""
     decompress = next(function for magic, function in _DECOMPRESSORS.items() if _header(path).startswith(magic))
     return _extracted(path, "decompressed", name, lambda _: decompress(path))
 
 
 def unpacked(path: Path, member: str | None, name: str) -> Path:
-    """Without `member`, the archive's only checkpoint."""
+    """Returns a copy in the cache of `member` or, without one, of the archive's only checkpoint."""
 
     def open_member(stack: ExitStack) -> IO[bytes] | None:
         members = _members(path, stack)
@@ -87,12 +92,13 @@ def _extracted(path: Path, part: str | None, name: str, open_part: Callable[[Exi
 
 
 def _members(path: Path, stack: ExitStack) -> dict[str, Callable[[], IO[bytes] | None]]:
-    """Regular files only: links are never followed."""
+    """Maps each regular file's name to a function that opens it. Links are never followed."""
     with path.open("rb") as file:
         is_zip = file.read(2) == b"PK"  # is_zipfile also accepts a tar that ends in a zip, as a checkpoint is
     if is_zip:
         zipped = stack.enter_context(zipfile.ZipFile(path))
-        return {posixpath.normpath(i.filename): partial(zipped.open, i) for i in zipped.infolist() if not i.is_dir()}
+        files = [info for info in zipped.infolist() if not info.is_dir()]
+        return {posixpath.normpath(info.filename): partial(zipped.open, info) for info in files}
     tar = stack.enter_context(tarfile.open(path))  # noqa: SIM115
     return {posixpath.normpath(info.name): partial(tar.extractfile, info) for info in tar if info.isfile()}
 

@@ -1,6 +1,7 @@
 """Downloads one file, and tries again after a fault that may pass."""
 
 import logging
+import math
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -30,7 +31,7 @@ def download(url: str, destination: Path, name: str) -> None:
             response = getattr(error, "response", None)
             status = None if response is None else response.status_code
             cause = f"HTTP {status}" if status else type(error).__name__
-            if delay is None or (status and status < 500 and status not in (408, 429)):
+            if delay is None or not _may_pass(status):
                 raise ModelError(f"Cannot download {name}: {cause}, on attempt {attempt}.") from error
             wait = max(delay, _asked_wait_seconds(response))
             if wait > _LONGEST_WAIT_SECONDS:
@@ -39,10 +40,15 @@ def download(url: str, destination: Path, name: str) -> None:
             time.sleep(wait)
 
 
+def _may_pass(status: int | None) -> bool:
+    """Tells whether to try again: after no answer, a server's error, a timeout (408) or a rate limit (429)."""
+    return not status or status >= 500 or status in (408, 429)
+
+
 def _download_once(url: str, destination: Path) -> None:
     with requests.get(url, headers={"Accept-Encoding": "identity"}, stream=True, timeout=_TIMEOUT_SECONDS) as response:
         response.raise_for_status()
-        chunk_count = -(-(response.raw.length_remaining or 0) // _CHUNK_BYTES)
+        chunk_count = math.ceil((response.raw.length_remaining or 0) / _CHUNK_BYTES)
         with (
             writing(destination),
             destination.open("wb") as file,

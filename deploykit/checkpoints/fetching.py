@@ -37,32 +37,44 @@ class Address:
         location, mark, fragment = text.rpartition("#")
         if not mark or "=" not in fragment or Path(text).exists():
             return cls(text, {})
-        options = dict(option.partition("=")[::2] for option in fragment.split("&"))
+        options = {}
+        for option in fragment.split("&"):
+            name, _, value = option.partition("=")
+            options[name] = value
         member = options.pop("member", None)
+        if member:
+            member = unquote(member)
         for name, value in options.items():
             if name not in _HASH_LENGTHS:
                 raise UsageError(f"A checkpoint takes #sha256=, #md5= and #member=, joined by &, not #{name}=.")
             if not re.fullmatch(f"[0-9a-fA-F]{{{_HASH_LENGTHS[name]}}}", value):
                 raise UsageError(f"{value!r} is not a {name}, which has {_HASH_LENGTHS[name]} hexadecimal digits.")
-        return cls(location, {name: value.lower() for name, value in options.items()}, member and unquote(member))
+        return cls(location, {name: value.lower() for name, value in options.items()}, member)
 
     @property
     def is_url(self) -> bool:
         return "://" in self.location
 
     def __str__(self) -> str:
-        """Fit for a log or a manifest: without the password or the signed query of a URL, or a file's folder."""
-        parts = urlsplit(self.location) if self.is_url else None
-        name = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}" if parts else Path(self.location).name
-        return as_text(f"{name}#member={self.member}" if self.member else name)
+        """Names the file for a log or a manifest: without a URL's password or signed query, or a file's folder."""
+        if self.is_url:
+            parts = urlsplit(self.location)
+            host = parts.netloc.rpartition("@")[2]
+            name = f"{parts.scheme}://{host}{parts.path}"
+        else:
+            name = Path(self.location).name
+        if self.member:
+            name += f"#member={self.member}"
+        return as_text(name)
 
     def beside(self, name: str) -> "Address":
-        """The file of this name in the same folder."""
-        if self.is_url and not self.member:
-            parts = urlsplit(self.location)
-            return Address(parts._replace(path=posixpath.join(posixpath.dirname(parts.path), quote(name))).geturl(), {})
+        """Returns the address of the file of this name in the same folder."""
         if self.member:
             return Address(self.location, self.hashes, posixpath.join(posixpath.dirname(self.member), name))
+        if self.is_url:
+            parts = urlsplit(self.location)
+            path = posixpath.join(posixpath.dirname(parts.path), quote(name))
+            return Address(parts._replace(path=path).geturl(), {})
         return Address(str(Path(self.location).with_name(name)), {})
 
     @property
@@ -72,6 +84,12 @@ class Address:
 
 
 def fetch(address: Address) -> Path:
+    """Returns the local file for an address, after downloading, checking and unpacking it as needed.
+
+    Raises:
+        UsageError: There is no such file or member, or the URL is not http or https.
+        ModelError: The download fails, a hash differs, or an archive is damaged.
+    """
     if address.is_url:
         path = _download(address)
     else:
@@ -84,7 +102,9 @@ def fetch(address: Address) -> Path:
             raise ModelError(f"The checkpoint {path} {wrong}.")
     if is_compressed(path) and not is_archive(path):
         path = decompressed(path, str(address))
-    return unpacked(path, address.member, str(address)) if address.member or is_archive(path) else path
+    if address.member or is_archive(path):
+        return unpacked(path, address.member, str(address))
+    return path
 
 
 def forget(address: Address) -> None:
@@ -94,6 +114,7 @@ def forget(address: Address) -> None:
 
 
 def _wrong_hash(path: Path, address: Address) -> str | None:
+    """Returns a clause that says which hash differs, or None if all match."""
     for name, expected in address.hashes.items():
         with path.open("rb") as file:
             actual = hashlib.file_digest(file, name).hexdigest()
@@ -122,7 +143,7 @@ def _download(address: Address) -> Path:
 
 
 def _check_download(path: Path, address: Address) -> None:
-    """A server may compress what it sends, and then the hash is that of the content."""
+    """Checks the hashes. A server may compress what it sends, and then they are those of the content."""
     wrong = _wrong_hash(path, address)
     if wrong and is_compressed(path):
         content = decompressed(path, str(address))

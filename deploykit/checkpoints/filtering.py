@@ -11,8 +11,9 @@ from torch import Tensor, nn
 
 from deploykit.bundle.origin import WeightSource
 from deploykit.checkpoints.applying import apply_state
-from deploykit.checkpoints.conversion import State, has_shape_of, in_current_layout, joined, split_keys
-from deploykit.checkpoints.matching import Choice, Rule, choose_weights, renamed, unwrapped
+from deploykit.checkpoints.conversion import State, has_shape_of, in_current_layout
+from deploykit.checkpoints.folding import joined, split_keys
+from deploykit.checkpoints.matching import Choice, Rule, choose_weights, unwrapped
 from deploykit.checkpoints.reading import Checkpoint
 from deploykit.config.sections import WeightSettings
 from deploykit.errors import ModelError, UsageError, some
@@ -28,11 +29,11 @@ class LoadReport:
     unloaded: list[str] = field(default_factory=list)
     """The model's tensors that no checkpoint filled."""
     hint: str = ""
-    """The likeliest fix for those, as a clause."""
+    """The likeliest fix for the unloaded tensors, as a clause."""
 
 
 def tensors_of(module: nn.Module) -> dict[str, Tensor]:
-    """What a model needs from a checkpoint."""
+    """Returns the tensors that a model needs from a checkpoint."""
     state = module.state_dict()
     return {key: value for key, value in state.items() if isinstance(value, Tensor) and not key.endswith(_BOOKKEEPING)}
 
@@ -40,7 +41,21 @@ def tensors_of(module: nn.Module) -> dict[str, Tensor]:
 def load_checkpoints(
     module: nn.Module, checkpoints: Iterable[Checkpoint], settings: WeightSettings, aliases: Mapping[str, str]
 ) -> LoadReport:
-    """Later checkpoints overwrite earlier ones. `aliases` are other names for the model's keys."""
+    """Loads each checkpoint into `module` in turn, so that later ones overwrite earlier ones.
+
+    Args:
+        module: The model, which is changed in place.
+        checkpoints: What `read_checkpoint` returned for each file.
+        settings: Which set of weights to take, and which keys to rename or ignore.
+        aliases: Other names for the model's keys, each with the key that it stands for.
+
+    Returns:
+        What each checkpoint gave, and which of the model's tensors none of them filled.
+
+    Raises:
+        ModelError: A checkpoint does not fit the model, or holds NaN.
+        UsageError: A pattern is invalid, or the settings do not pick out one set of weights.
+    """
     loader = _Loader(module, settings, aliases)
     for checkpoint in checkpoints:
         loader.load(checkpoint)
@@ -57,12 +72,15 @@ def _compiled(pattern: str, flag: str, replacement: str = "") -> re.Pattern[str]
 
 
 class _Loader:
+    """Remembers, from one checkpoint to the next, which tensors are filled and which patterns have matched."""
+
     def __init__(self, module: nn.Module, settings: WeightSettings, aliases: Mapping[str, str]) -> None:
         self.module = module
         self.settings = settings
         self.wanted = tensors_of(module)
         self.by_unwrapped = {unwrapped(key): key for key in self.wanted}
         self.by_unwrapped |= {unwrapped(alias): key for alias, key in aliases.items() if key in self.wanted}
+        # The model computes these buffers itself, so a checkpoint's copy of one is not unexpected.
         self.derived = {unwrapped(name) for name, _ in module.named_buffers()} - set(self.by_unwrapped)
         self.ignores = [_compiled(pattern, "--ignore") for pattern in settings.ignore]
         self.rules: list[Rule] = [(_compiled(old, "--rename", new), new) for old, new in settings.rename]
@@ -74,7 +92,7 @@ class _Loader:
     def load(self, checkpoint: Checkpoint) -> None:
         if not self.rules:  # a user's rules are written for the keys as they are in the file
             checkpoint = in_current_layout(checkpoint, self.module, self.wanted)
-        known_keys = [*self.by_unwrapped, *(second for key in self.by_unwrapped for _, second, _ in split_keys(key))]
+        known_keys = self._known_keys()
         choice = choose_weights(checkpoint, known_keys, self.rules, self.settings.ema, self.settings.checkpoint_key)
         self.took_ema |= choice.is_ema
         state, moved, ignored = self._filtered(checkpoint, choice)
@@ -108,15 +126,23 @@ class _Loader:
         self.outcome.reports.append(report)
         log.info("%s", report)
         for key in report.mismatched:
-            self._suggest(key, state[key])
+            self._suggest_num_classes(key, state[key])
         self._suggest_rename(report, state)
         self._refuse_misfits(report)
 
+    def _known_keys(self) -> list[str]:
+        """Returns the model's keys, and for each way to save a tensor in parts, the key of one part."""
+        keys = list(self.by_unwrapped)
+        for key in self.by_unwrapped:
+            keys.extend(second for _, second, _ in split_keys(key))
+        return keys
+
     def _filtered(self, checkpoint: Checkpoint, choice: Choice) -> tuple[State, dict[str, str], list[str]]:
-        """The tensors under the model's keys where it has them, and which were renamed and which ignored."""
+        """Returns the tensors under the model's keys where it has them, the renamed keys, and the ignored keys."""
         state: State = {}
         origins: dict[str, str] = {}
-        moved, ignored = {}, []
+        moved: dict[str, str] = {}
+        ignored: list[str] = []
         for stored in choice.keys:
             if stored.endswith(_BOOKKEEPING):
                 continue
@@ -125,8 +151,7 @@ class _Loader:
             key = new if new in self.wanted else self.by_unwrapped.get(unwrapped(new), new)
             if new != old:
                 moved[old] = new
-            if hits := [pattern for pattern in self.ignores if any(map(pattern.search, (stored, old, key)))]:
-                self.unused.difference_update(hits)
+            if self._is_ignored(stored, old, key):
                 ignored.append(key)
             elif key in state and key in self.wanted:
                 raise UsageError(
@@ -146,29 +171,45 @@ class _Loader:
         return self.outcome
 
     def _renamed(self, key: str) -> str:
-        for rule in self.rules:
-            if rule[0].search(key):
-                self.unused.discard(rule[0])
-            key = renamed(key, [rule])
+        for pattern, replacement in self.rules:
+            if pattern.search(key):
+                self.unused.discard(pattern)
+            key = pattern.sub(replacement, key)
         return key
+
+    def _is_ignored(self, *spellings: str) -> bool:
+        """Tells whether an `--ignore` matches any spelling of a key, and marks each that does as used."""
+        is_ignored = False
+        for pattern in self.ignores:
+            if any(pattern.search(spelling) for spelling in spellings):
+                self.unused.discard(pattern)
+                is_ignored = True
+        return is_ignored
 
     def _refuse_nan(self, keys: Iterable[str], source: str) -> None:
         for key in keys:
             if self.wanted[key].is_floating_point() and bool(torch.isnan(self.wanted[key]).any()):
                 raise ModelError(f"{key} of {source} holds NaN, so its training diverged; use an earlier checkpoint.")
 
-    def _suggest(self, key: str, tensor: Tensor) -> None:
+    def _suggest_num_classes(self, key: str, tensor: Tensor) -> None:
+        """Sets the hint if `key` is of the last layer and differs only in the number of outputs."""
         head = list(self.wanted)[-1].rpartition(".")[0]
         if key.rpartition(".")[0] == head and tensor.ndim and tensor.shape[1:] == self.wanted[key].shape[1:]:
             self.outcome.hint = f"the checkpoint has {len(tensor)} classes, so pass --num-classes {len(tensor)}"
 
     def _suggest_rename(self, report: WeightSource, state: State) -> None:
-        for key in report.missing:
+        """Sets the hint, if there is none yet, when an unexpected tensor would fit in place of a missing one."""
+        if self.outcome.hint:
+            return
+        for missing in report.missing:
+            new_owner, _, name = missing.rpartition(".")
             for stray in report.unexpected:
-                (old, _, leaf), (new, _, own_leaf) = stray.rpartition("."), key.rpartition(".")
-                if not self.outcome.hint and leaf == own_leaf and old and new:
-                    fits = not _misfit(state[stray], self.wanted[key])
-                    self.outcome.hint = f"try --rename '^{re.escape(old)}\\.={new}.'" if fits else ""
+                old_owner, _, stray_name = stray.rpartition(".")
+                if stray_name != name or not old_owner or not new_owner:
+                    continue
+                if not _misfit(state[stray], self.wanted[missing]):
+                    self.outcome.hint = f"try --rename '^{re.escape(old_owner)}\\.={new_owner}.'"
+                    return
 
     def _refuse_misfits(self, report: WeightSource) -> None:
         if report.mismatched and not self.settings.drop_mismatched:
@@ -177,30 +218,31 @@ class _Loader:
             raise ModelError(f"{report.source} does not fit the model: {key} is {misfit}; {remedy}.")
         # A ResNet-34 holds every tensor of a ResNet-18, and loading those would give a ResNet-18 that looks whole.
         parts = {key.partition(".")[0] for key in self.by_unwrapped if "." in key}
-        if inside := [key for key in report.unexpected if unwrapped(key).partition(".")[0] in parts]:
+        inside = [key for key in report.unexpected if unwrapped(key).partition(".")[0] in parts]
+        if inside:
             remedy = self.outcome.hint or "check the model's name and arguments, or drop them with --ignore"
             raise ModelError(f"{report.source} has weights that the model lacks ({some(inside, 3)}); {remedy}.")
 
 
 def _beside_tensors(checkpoint: Checkpoint, choice: Choice) -> tuple[dict[str, Any], dict[str, Any]]:
-    """What else a state dict gives to `load_state_dict`: modules' extra state, and their versions."""
+    """Returns what else a state dict gives to `load_state_dict`: modules' extra state, and their versions."""
     container = checkpoint.containers[choice.keys[0]]
-    held, prefix = checkpoint.dicts.get(container, {}), choice.prefix.removeprefix(container)
-    extra_state = {
-        key.removeprefix(prefix): value
-        for key, value in held.items()
-        if isinstance(key, str) and key.startswith(prefix) and key.endswith("_extra_state")
-    }
-    versions = {
-        f"{path}.".removeprefix(prefix).rstrip("."): version
-        for path, version in getattr(held, "_metadata", {}).items()
-        if f"{path}.".startswith(prefix)
-    }
+    state_dict = checkpoint.dicts.get(container, {})
+    prefix = choice.prefix.removeprefix(container)
+    extra_state = {}
+    for key, value in state_dict.items():
+        if isinstance(key, str) and key.startswith(prefix) and key.endswith("_extra_state"):
+            extra_state[key.removeprefix(prefix)] = value
+    versions = {}
+    for module_path, version in getattr(state_dict, "_metadata", {}).items():
+        dotted = f"{module_path}."
+        if dotted.startswith(prefix):
+            versions[dotted.removeprefix(prefix).rstrip(".")] = version
     return extra_state, versions
 
 
 def _identity(key: str, tensor: Tensor) -> object:
-    """The same for tied weights, which are saved once."""
+    """Returns a value that is the same for tied weights, which are saved once."""
     return key if nn.parameter.is_lazy(tensor) else tensor.data_ptr()
 
 
@@ -209,6 +251,7 @@ def _is_coded(tensor: Tensor, wanted: Tensor) -> bool:
 
 
 def _misfit(tensor: Tensor, wanted: Tensor) -> str:
+    """Says how `tensor` differs from `wanted`, or returns "" if it fits."""
     if not has_shape_of(tensor, wanted):
         return f"{_size(tensor.shape)} in the file and {_size(wanted.shape)} in the model"
     if _is_coded(tensor, wanted):

@@ -6,7 +6,7 @@ from pathlib import Path
 
 
 def kind_of_graph(path: Path) -> str | None:
-    """What to call the file in a message, or None if it is no such file."""
+    """Returns what to call the file in a message, or None if it holds no graph."""
     with path.open("rb") as file:
         header = file.read(16)
     # An ONNX file starts with the number of its format, and then its producer or its graph.

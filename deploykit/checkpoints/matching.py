@@ -18,6 +18,9 @@ from deploykit.errors import ModelError, UsageError, some
 log = logging.getLogger(__name__)
 
 Rule = tuple[re.Pattern[str], str]
+"""A `--rename`: a pattern and its replacement."""
+_WeightSets = dict[str, dict[str, str]]
+"""For each prefix that holds a set of weights: the model's keys, with the checkpoint's key for each."""
 
 # DataParallel, torch.compile and FSDP insert these, at any depth.
 _WRAPPERS = frozenset({"module", "_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"})
@@ -34,6 +37,7 @@ class Choice:
 
 
 def unwrapped(key: str) -> str:
+    """Removes the parts of a key that wrappers insert, such as `module.`."""
     return ".".join(part for part in key.split(".") if part not in _WRAPPERS)
 
 
@@ -44,11 +48,14 @@ def renamed(key: str, rules: Sequence[Rule]) -> str:
 
 
 def _is_ema(prefix: str, checkpoint: Checkpoint) -> bool:
-    return bool(_EMA_WORDS & _words(prefix)) != _is_swapped(checkpoint)
+    is_named_ema = bool(_EMA_WORDS & _words(prefix))
+    if _is_swapped(checkpoint):
+        return not is_named_ema
+    return is_named_ema
 
 
 def _is_swapped(checkpoint: Checkpoint) -> bool:
-    """mmengine saves the EMA weights as `state_dict`, to be deployed, and the raw ones as `ema_state_dict`."""
+    """Detects mmengine, which saves the EMA weights as `state_dict` and the raw ones as `ema_state_dict`."""
     return "ema_state_dict.steps" in checkpoint.tensors and "meta" in checkpoint.dicts.get("", ())
 
 
@@ -59,44 +66,80 @@ def _words(prefix: str) -> set[str]:
 def choose_weights(
     checkpoint: Checkpoint, model_keys: Collection[str], rules: Sequence[Rule], ema: bool, key: str | None
 ) -> Choice:
-    """`key` is the user's own choice: the start of the prefix."""
+    """Picks the one set of weights in a checkpoint to load.
+
+    Args:
+        checkpoint: The file's tensors.
+        model_keys: The keys to look for.
+        rules: The user's renames, which apply before keys are compared.
+        ema: Whether to prefer EMA weights to raw ones.
+        key: The user's own choice, as the start of the prefix.
+
+    Raises:
+        ModelError: No key of the checkpoint is one of the model's.
+        UsageError: There are no weights under `key`, or several different sets fit equally well.
+    """
     sets = _weight_sets(checkpoint, {unwrapped(name) for name in model_keys}, rules)
     if not sets:
         raise ModelError(_no_match(checkpoint, model_keys))
-    fitting = list(sets)
+    prefixes = list(sets)
     if key:
-        fitting = [prefix for prefix in sets if prefix.startswith(key.rstrip(".") + ".")]
-        if not fitting:
+        prefixes = [prefix for prefix in sets if prefix.startswith(key.rstrip(".") + ".")]
+        if not prefixes:
             raise UsageError(f"{checkpoint.name} has this model's weights under {_listed(sets)}, not under {key!r}.")
-    fitting = [prefix for prefix in fitting if "teacher" not in _words(prefix)] or fitting
-    fitting = [prefix for prefix in fitting if "student" in _words(prefix)] or fitting
+    chosen = _fullest(_preferred(prefixes, checkpoint, ema), sets, checkpoint)
+    _warn_of_choice(chosen, sets, checkpoint)
+    return Choice(chosen, _keys_under(chosen, sets, checkpoint), _is_ema(chosen, checkpoint))
+
+
+def _preferred(prefixes: list[str], checkpoint: Checkpoint, ema: bool) -> list[str]:
+    """Narrows the prefixes by three preferences in turn, skipping any that would leave none."""
+    prefixes = [prefix for prefix in prefixes if "teacher" not in _words(prefix)] or prefixes
+    prefixes = [prefix for prefix in prefixes if "student" in _words(prefix)] or prefixes
     wants_ema = ema or _is_swapped(checkpoint)  # by default, what the trainer itself would load
-    fitting = [prefix for prefix in fitting if _is_ema(prefix, checkpoint) == wants_ema] or fitting
-    most = max(len(sets[prefix]) for prefix in fitting)
-    chosen, *rivals = [prefix for prefix in fitting if len(sets[prefix]) >= 0.9 * most]
-    if rivals := [prefix for prefix in rivals if not _same(checkpoint, sets[prefix], sets[chosen])]:
+    return [prefix for prefix in prefixes if _is_ema(prefix, checkpoint) == wants_ema] or prefixes
+
+
+def _fullest(prefixes: list[str], sets: _WeightSets, checkpoint: Checkpoint) -> str:
+    """Returns the prefix with the most weights, and refuses if another has nearly as many that differ."""
+    most = max(len(sets[prefix]) for prefix in prefixes)
+    chosen, *close = [prefix for prefix in prefixes if len(sets[prefix]) >= 0.9 * most]
+    rivals = [prefix for prefix in close if not _same(checkpoint, sets[prefix], sets[chosen])]
+    if rivals:
         raise UsageError(
             f"{checkpoint.name} holds several sets of weights for this model ({_listed([chosen, *rivals])}); "
             "choose one with --checkpoint-key."
         )
+    return chosen
+
+
+def _warn_of_choice(chosen: str, sets: _WeightSets, checkpoint: Checkpoint) -> None:
     others = [prefix for prefix in sets if prefix != chosen]
-    if others or "teacher" in _words(chosen):
-        also = f" It also holds {_listed(others)}; choose with --ema or --checkpoint-key." if others else ""
-        kind = "EMA" if _is_ema(chosen, checkpoint) else "raw"
-        log.warning("Took the %s weights under %s of %s.%s", kind, _listed([chosen]), checkpoint.name, also)
-
-    inner = tuple(prefix for prefix in others if prefix.startswith(chosen))
-    holders = {checkpoint.containers[name] for name in sets[chosen].values()}
-    own = [name for name in checkpoint.tensors if name.startswith(chosen) and checkpoint.containers[name] in holders]
-    return Choice(chosen, [name for name in own if not name.startswith(inner)], _is_ema(chosen, checkpoint))
+    if not others and "teacher" not in _words(chosen):
+        return
+    also = f" It also holds {_listed(others)}; choose with --ema or --checkpoint-key." if others else ""
+    kind = "EMA" if _is_ema(chosen, checkpoint) else "raw"
+    log.warning("Took the %s weights under %s of %s.%s", kind, _listed([chosen]), checkpoint.name, also)
 
 
-def _weight_sets(checkpoint: Checkpoint, wanted: set[str], rules: Sequence[Rule]) -> dict[str, dict[str, str]]:
-    """For each prefix that holds a set of the model's weights: the model's keys, with the checkpoint's for each."""
+def _keys_under(chosen: str, sets: _WeightSets, checkpoint: Checkpoint) -> list[str]:
+    """Returns the keys under a prefix, without those of other dicts or of a set that is nested inside it."""
+    nested = tuple(prefix for prefix in sets if prefix != chosen and prefix.startswith(chosen))
+    containers = {checkpoint.containers[name] for name in sets[chosen].values()}
+    keys = []
+    for name in checkpoint.tensors:
+        if name.startswith(chosen) and not name.startswith(nested) and checkpoint.containers[name] in containers:
+            keys.append(name)
+    return keys
+
+
+def _weight_sets(checkpoint: Checkpoint, wanted: set[str], rules: Sequence[Rule]) -> _WeightSets:
+    """Finds the prefixes under which the model's keys appear, by cutting each key at each of its dots."""
     matches: dict[str, dict[str, str]] = defaultdict(dict)
     for name in checkpoint.tensors:
         for start in (0, *(dot.end() for dot in re.finditer(r"\.", name))):
-            if (target := unwrapped(renamed(name[start:], rules))) in wanted:
+            target = unwrapped(renamed(name[start:], rules))
+            if target in wanted:
                 matches[name[:start]][target] = name
     most = max(map(len, matches.values()), default=0)
     sets: dict[str, dict[str, str]] = {}

@@ -24,7 +24,18 @@ class RunsCodeError(ModelError):
 
 
 def load_inertly(path: Path, name: str, is_torch: bool) -> object:
-    """torch's restricted unpickler, in which each class that it does not know stands for a dict of its arguments."""
+    """Loads a file with torch's restricted unpickler, in which each unknown class becomes a dict of its arguments.
+
+    torch names one unknown class at each attempt, so the file is read again for each.
+
+    Args:
+        path: The local file.
+        name: What messages call the file.
+        is_torch: Whether the file starts as a zip or a pickle does. If not, torch's error is taken as damage.
+
+    Raises:
+        RunsCodeError: Only the full unpickler reads the file.
+    """
     allowed = [*_numpy_globals(), torch.torch_version.TorchVersion]
     for _ in range(_MOST_CLASSES):
         try:
@@ -41,7 +52,8 @@ def load_inertly(path: Path, name: str, is_torch: bool) -> object:
                     f"{name} has the format of PyTorch before 1.6, which PyTorch {torch.__version__} reads only with "
                     "the full unpickler, and that can run code; if you trust the file, pass --allow-pickle."
                 ) from error
-            if not (is_torch or "legacy .tar" in message) or "weights_only" not in message:
+            is_checkpoint = is_torch or "legacy .tar" in message
+            if not is_checkpoint or "weights_only" not in message:
                 raise
             blocked = re.search(r"GLOBAL (\S+) whose module", message)
             raise _refusal(name, f"call {blocked[1]}" if blocked else "need the full unpickler") from error
@@ -53,7 +65,10 @@ def _refusal(name: str, what: str) -> RunsCodeError:
 
 
 def _stand_in(qualified: str, checkpoint: str) -> type:
-    """An object that a pickle only creates, such as a namedtuple, is data. A call with arguments is refused."""
+    """Makes a harmless class to take the place of the one named `qualified`.
+
+    An object that a pickle only creates, such as a namedtuple, is data. A call with arguments is refused.
+    """
 
     def create(cls: type, *arguments: object) -> object:
         inert: Any = OrderedDict(enumerate(arguments))
@@ -71,16 +86,21 @@ def _stand_in(qualified: str, checkpoint: str) -> type:
 
 
 def _is_plain_value(qualified: str) -> bool:
-    """An enum is known only if its module is loaded already, since importing one would run it."""
-    module, _, name = qualified.rpartition(".")
-    known = vars(sys.modules[module]).get(name) if sys.modules.get(module) else None
-    return _PLAIN_VALUES.fullmatch(qualified) is not None or isinstance(known, enum.EnumMeta)
+    """Tells whether a class is an enum or one of `_PLAIN_VALUES`."""
+    if _PLAIN_VALUES.fullmatch(qualified):
+        return True
+    module_name, _, name = qualified.rpartition(".")
+    # An enum is known only if its module is loaded already, since importing one would run it.
+    module = sys.modules.get(module_name)
+    return module is not None and isinstance(vars(module).get(name), enum.EnumMeta)
 
 
 def _numpy_globals() -> list[Any]:
-    """Scalars and plain arrays, under the names of NumPy 1 and 2."""
-    builders = (np.float64(0).__reduce__()[0], np.zeros(0).__reduce__()[0])
-    named = [
-        (f, f"numpy.{core}.multiarray.{f.__name__}") for f in builders if callable(f) for core in ("core", "_core")
-    ]
-    return [*named, np.ndarray, np.dtype, *{type(np.dtype(code)) for code in "?bBhHiIlLqQefdSU"}]
+    """Returns what rebuilds NumPy's scalars and plain arrays, under the names of NumPy 1 and 2."""
+    allowed: list[Any] = [np.ndarray, np.dtype]
+    allowed.extend({type(np.dtype(code)) for code in "?bBhHiIlLqQefdSU"})
+    for example in (np.float64(0), np.zeros(0)):
+        rebuild: Any = example.__reduce__()[0]
+        for core in ("core", "_core"):
+            allowed.append((rebuild, f"numpy.{core}.multiarray.{rebuild.__name__}"))
+    return allowed
