@@ -2,11 +2,12 @@
 
 import logging
 import os
-from collections import Counter
+import re
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 
-from deploykit.core.filetypes import is_media, numbered_frames
+from deploykit.core.filetypes import PHOTO_SUFFIXES, is_media, numbered_frames
 from deploykit.errors import DeploykitError, some
 
 log = logging.getLogger(__name__)
@@ -19,9 +20,10 @@ def walk(folder: Path, clips: bool = False) -> Iterator[Path]:
     """
     skipped: Counter[str] = Counter()
     has_noted_frames = False
+    has_warned_of_names = False
 
     def visit(current: Path, ancestors: tuple[Path, ...]) -> Iterator[Path]:
-        nonlocal has_noted_frames
+        nonlocal has_noted_frames, has_warned_of_names
         real = current.resolve()
         if real in ancestors:
             return
@@ -35,6 +37,15 @@ def walk(folder: Path, clips: bool = False) -> Iterator[Path]:
             has_noted_frames = True
             yield current
             return
+        if clips and not has_warned_of_names and (frame := _frame_numbered_inside(names)):
+            log.warning(
+                "The photos of %s look like frames, but are read as separate inputs, because the number in a name "
+                "such as %s is not at its end. To make each such folder one clip, name its frames like img_0001%s.",
+                current,
+                frame,
+                Path(frame).suffix,
+            )
+            has_warned_of_names = True
         for name in names:
             path = current / name
             if _is_hidden(name):
@@ -50,6 +61,28 @@ def walk(folder: Path, clips: bool = False) -> Iterator[Path]:
     if skipped:
         kinds = some(kind for kind, _ in skipped.most_common())
         log.info("Skipped %d hidden or non-media files in %s (%s).", skipped.total(), folder, kinds)
+
+
+def _frame_numbered_inside(names: list[str]) -> str | None:
+    """Returns a photo's name if all the photos are in sequences such as `0001_rgb.jpg`, `0002_rgb.jpg`."""
+    sequences: dict[str, list[str]] = defaultdict(list)
+    for name in names:
+        if not _is_hidden(name) and Path(name).suffix.lower() in PHOTO_SUFFIXES:
+            sequences[re.sub(r"\d+", "0", name)].append(name)
+    if sequences and all(_counts_inside(sequence) for sequence in sequences.values()):
+        return min(sequence[0] for sequence in sequences.values())
+    return None
+
+
+def _counts_inside(names: list[str]) -> bool:
+    """Tells whether names that differ only in their numbers do so in just one, which is not at the end."""
+    stems = [Path(name).stem for name in names]
+    columns = list(zip(*(re.findall(r"\d+", stem) for stem in stems), strict=True))
+    varying = [position for position, numbers in enumerate(columns) if len(set(numbers)) > 1]
+    if len(varying) != 1:
+        return False
+    is_at_end = varying[0] == len(columns) - 1 and stems[0][-1].isdecimal()
+    return not is_at_end
 
 
 def class_folders(root: Path) -> list[str]:

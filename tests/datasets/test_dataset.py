@@ -96,3 +96,25 @@ def test_for_a_model_that_takes_clips_each_folder_of_frames_is_an_input(tmp_path
     (tmp_path / "photos").mkdir()
     open_dataset(folders(tmp_path / "photos", "cat", "dog"), PETS, clips=True)
     assert "holds only photos" in caplog.text
+
+
+def two_takes(root, form):
+    for take in ("take0", "take1"):
+        (root / take).mkdir()
+        for number in range(3):
+            (root / take / form.format(number)).touch()
+    return root
+
+
+@pytest.mark.parametrize("form", ["{:04}_rgb.jpg", "frame_{:04}_left.jpg", "frame_{:04}_cam2.jpg"])
+def test_frames_whose_number_is_not_at_the_end_get_one_warning(tmp_path, caplog, form):
+    open_dataset(two_takes(tmp_path, form), None, clips=True)
+    assert caplog.text.count(f"such as {form.format(0)} is not at its end") == 1
+
+
+@pytest.mark.parametrize(
+    ("form", "clips"), [("{:04}_rgb.jpg", False), ("cam2_{:04}.jpg", True), ("{0}_{0}9_photo.jpg", True)]
+)
+def test_other_folders_get_no_warning_about_frame_numbers(tmp_path, caplog, form, clips):
+    open_dataset(two_takes(tmp_path, form), None, clips=clips)
+    assert "not at its end" not in caplog.text
