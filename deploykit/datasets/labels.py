@@ -38,6 +38,19 @@ class ClassIndex:
 
     def matches(self, name: str) -> list[int]:
         """Returns the indices of the classes that go by this name. `n01443537_goldfish` goes by its WordNet id."""
+        return self._named(name) or self._marked(name)
+
+    def _marked(self, text: str) -> list[int]:
+        """Reads `index:2` and `name:2`, by which data says what it means where the labels are numbers."""
+        mark, _, value = text.partition(":")
+        if mark == "name":
+            return self._named(value)
+        number = WHOLE_NUMBER.fullmatch(value)
+        if mark == "index" and number and 0 <= int(number[1]) < len(self._classes.labels):
+            return [int(number[1])]
+        return []
+
+    def _named(self, name: str) -> list[int]:
         plain = _plain(name)
         wordnet = WORDNET_ID.match(plain)
         if wordnet and plain not in self._labels:
@@ -48,7 +61,7 @@ class ClassIndex:
         """Returns the index of the class that a list or an array names.
 
         Args:
-            text: A class's name, or a number, which is taken as an index.
+            text: A class's name, a number, which is taken as an index, or `index:N` or `name:N`.
             where: Where `text` was written, for the start of a message.
 
         Raises:
@@ -62,7 +75,7 @@ class ClassIndex:
         if labelled_so and labelled_so != [index]:
             raise UsageError(
                 f"{where}: {text} could be class index {index} or the class labelled {index}, which has index "
-                f"{labelled_so[0]}; use class folders, or labels that are not numbers."
+                f"{labelled_so[0]}; say which, by writing each label as text in the form index:{index} or name:{index}."
             )
         count = len(self._classes.labels)
         if not 0 <= index < count:

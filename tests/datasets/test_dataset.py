@@ -118,3 +118,25 @@ def test_frames_whose_number_is_not_at_the_end_get_one_warning(tmp_path, caplog,
 def test_other_folders_get_no_warning_about_frame_numbers(tmp_path, caplog, form, clips):
     open_dataset(two_takes(tmp_path, form), None, clips=clips)
     assert "not at its end" not in caplog.text
+
+
+@pytest.mark.parametrize("name", ["list.txt", "a.npz", "a.h5"])
+def test_the_advice_for_a_number_that_is_both_an_index_and_a_name_works(tmp_path, name):
+    classes = Classes(labels=("0", "1", "10", "11", "2"))
+    (tmp_path / "a.jpg").touch()
+
+    def labels_read_from(label):
+        (tmp_path / "list.txt").write_text(f"a.jpg {label}")
+        np.savez(tmp_path / "a.npz", images=leaves(1), labels=[label])
+        if name == "a.h5":
+            with h5py.File(tmp_path / "new.h5", "w") as file:
+                file.update({"images": leaves(1), "labels": [label]})
+            (tmp_path / "new.h5").replace(tmp_path / name)
+        return open_dataset(tmp_path / name, classes).labels
+
+    with pytest.raises(UsageError, match="in the form index:2 or name:2"):
+        labels_read_from(2)
+    assert labels_read_from("index:2") == [2]
+    assert labels_read_from("name:2") == [4]
+    with pytest.raises(UsageError, match="no class 'index:5'"):
+        labels_read_from("index:5")
