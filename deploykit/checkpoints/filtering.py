@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from deploykit.bundle.origin import WeightSource
 from deploykit.checkpoints.applying import apply_state
 from deploykit.checkpoints.conversion import State, has_shape_of, in_current_layout
-from deploykit.checkpoints.folding import joined, split_keys
+from deploykit.checkpoints.folding import joined, spectral_keys, spectral_norm_folded, split_keys
 from deploykit.checkpoints.matching import Choice, Rule, choose_weights, unwrapped
 from deploykit.checkpoints.reading import Checkpoint
 from deploykit.config.sections import WeightSettings
@@ -97,6 +97,7 @@ class _Loader:
         self.took_ema |= choice.is_ema
         state, moved, ignored = self._filtered(checkpoint, choice)
         state = joined(state, self.wanted)
+        state = spectral_norm_folded(state, self.wanted, self.module)
 
         # PyTorch would cast integers to floats without a word. They are codes that need their scale.
         misfits = {key for key, tensor in state.items() if key in self.wanted and _is_coded(tensor, self.wanted[key])}
@@ -135,6 +136,7 @@ class _Loader:
         keys = list(self.by_unwrapped)
         for key in self.by_unwrapped:
             keys.extend(second for _, second, _ in split_keys(key))
+            keys.extend(v for _, _, v in spectral_keys(key))
         return keys
 
     def _filtered(self, checkpoint: Checkpoint, choice: Choice) -> tuple[State, dict[str, str], list[str]]:

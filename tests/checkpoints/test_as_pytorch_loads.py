@@ -62,6 +62,9 @@ def load(tmp_path):
         (lambda layer: nn.utils.weight_norm(layer, dim=None), plain),
         (parametrizations.weight_norm, plain),
         (nn.utils.spectral_norm, nn.utils.spectral_norm),
+        (nn.utils.spectral_norm, plain),
+        (parametrizations.spectral_norm, plain),
+        (parametrizations.spectral_norm, parametrizations.spectral_norm),
         (pruned, plain),
         (pruned, pruned),
     ],
@@ -73,6 +76,17 @@ def test_reparametrised_weights_give_the_saved_models_answers(load, saved_as, bu
             parameter.mul_(torch.rand_like(parameter) + 0.5)
     content = {"state_dict": nn.DataParallel(saved).cpu().state_dict()}
     torch.testing.assert_close(load(content, small(built_as, seed=1))(X), saved(X))
+
+
+@pytest.mark.parametrize("normalise", [nn.utils.spectral_norm, parametrizations.spectral_norm])
+@pytest.mark.parametrize(("layer", "dim"), [(nn.Conv2d, None), (nn.ConvTranspose2d, None), (nn.Conv2d, 1)])
+def test_spectral_norm_is_folded_along_the_right_axis_of_a_square_weight(load, normalise, layer, dim):
+    torch.manual_seed(0)
+    saved = nn.Sequential(normalise(layer(3, 3, 2, bias=False), dim=dim))
+    for _ in range(10):
+        saved(X)  # each training step runs a power iteration
+    loaded = load(saved.state_dict(), nn.Sequential(layer(3, 3, 2, bias=False)))
+    torch.testing.assert_close(loaded(X), saved.eval()(X))
 
 
 class MergesOnEval(nn.Linear):
