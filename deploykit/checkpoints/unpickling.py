@@ -6,6 +6,7 @@ import re
 import sys
 import tarfile
 from collections import OrderedDict
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -36,7 +37,7 @@ def load_inertly(path: Path, name: str, is_torch: bool) -> object:
     Raises:
         RunsCodeError: Only the full unpickler reads the file.
     """
-    allowed = [*_numpy_globals(), torch.torch_version.TorchVersion]
+    allowed = [*_numpy_globals(), torch.torch_version.TorchVersion, (_deque_as_list, "collections.deque")]
     for _ in range(_MOST_CLASSES):
         try:
             with torch.serialization.safe_globals(allowed), path.open("rb") as file:
@@ -58,6 +59,11 @@ def load_inertly(path: Path, name: str, is_torch: bool) -> object:
             blocked = re.search(r"GLOBAL (\S+) whose module", message)
             raise _refusal(name, f"call {blocked[1]}" if blocked else "need the full unpickler") from error
     raise _refusal(name, "need the full unpickler")
+
+
+def _deque_as_list(items: Iterable[object] = (), maxlen: int | None = None) -> list[object]:
+    """Stands for `deque`. A pickle fills one by appending, which the restricted unpickler does only to a list."""
+    return list(items)
 
 
 def _refusal(name: str, what: str) -> RunsCodeError:

@@ -204,6 +204,12 @@ def test_versions_enums_and_namedtuples_need_no_flag(load):
     torch.testing.assert_close(load(content, small(seed=1))(X), small()(X))
 
 
+@pytest.mark.parametrize("losses", [collections.deque([0.5]), collections.deque([0.5, torch.tensor(0.4)], maxlen=20)])
+def test_a_deque_needs_no_flag(load, losses):
+    content = {"model": small().state_dict(), "losses": losses}
+    torch.testing.assert_close(load(content, small(seed=1))(X), small()(X))
+
+
 @pytest.mark.parametrize("compress", [gzip.compress, bz2.compress, lzma.compress])
 def test_a_compressed_checkpoint_loads(load, tmp_path, compress):
     torch.save(small().state_dict(), whole := io.BytesIO())
