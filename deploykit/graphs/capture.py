@@ -25,7 +25,7 @@ _LARGEST_ONNX_BYTES = 2**31 - 2**24
 
 @contextmanager
 def quietly() -> Iterator[None]:
-    """torch's tracers warn about their own internals and print whole graphs when they fail."""
+    """Silences torch's tracers, which warn about their own internals and print whole graphs when they fail."""
     loggers = [logging.getLogger(name) for name in ("torch", "torch.onnx", "torch.export", "onnxscript", "onnx_ir")]
     levels = [logger.level for logger in loggers]
     for logger in loggers:
@@ -39,7 +39,7 @@ def quietly() -> Iterator[None]:
 
 
 def example_input(spec: InputSpec) -> torch.Tensor:
-    """A batch of two, because torch.export treats a size of one as a constant."""
+    """Returns a batch of two, because torch.export treats a size of one as a constant."""
     return torch.zeros(2, *spec.shape, dtype=getattr(torch, spec.dtype))
 
 
@@ -48,7 +48,17 @@ def tracing_failure(cause: str) -> GateError:
 
 
 def capture(network: nn.Module, spec: InputSpec, functional: bool = False) -> ExportedProgram:
-    """In the result no operator changes its input, so nodes can be replaced. `functional` says none did before."""
+    """Captures a network as a program in which no operator changes its input, so that nodes can be replaced.
+
+    Args:
+        network: Takes a batch as `spec` describes it.
+        spec: The shape and the type of the input.
+        functional: Says that no operator of the network changes its input, which saves a pass over the program.
+
+    Raises:
+        GateError: The network branches on its data, or fixes its batch size.
+        ModelError: torch.export fails for another reason.
+    """
     example = example_input(spec)
 
     def export(constants: Mapping[SourceLine, Sequence[object]]) -> ExportedProgram:
@@ -77,6 +87,11 @@ def capture(network: nn.Module, spec: InputSpec, functional: bool = False) -> Ex
 
 
 def to_onnx(program: ExportedProgram, output_names: Sequence[str]) -> ir.Model:
+    """Converts a program to ONNX, with the first axis of its input and its outputs named `batch`.
+
+    Raises:
+        ModelError: The weights exceed 2 GB, or the exporter fails.
+    """
     if sum(tensor.nbytes for tensor in program.state_dict.values()) > _LARGEST_ONNX_BYTES:
         raise ModelError("The model's weights exceed the 2 GB that one ONNX file holds.")
     try:

@@ -16,7 +16,7 @@ _FLOAT32_OPERATORS = ("Range",)
 
 
 def convert_to_half(model: ir.Model, large: Collection[str] = (), marker_domain: str | None = None) -> None:
-    """The graph's own input and output keep their types, so callers see no difference.
+    """Rewrites a graph in float16. Its own input and output keep their types, so callers see no difference.
 
     Args:
         model: Is changed in place.
@@ -42,14 +42,19 @@ def convert_to_half(model: ir.Model, large: Collection[str] = (), marker_domain:
 
     (result,) = graph.outputs
     if result.dtype == _HALF:
-        graph.append(widen := _cast(result, _FLOAT))
-        result.name, widen.outputs[0].name = f"{result.name}_half", result.name
+        widen = _cast(result, _FLOAT)
+        graph.append(widen)
+        output_name = result.name
+        result.name = f"{output_name}_half"
+        widen.outputs[0].name = output_name
         graph.outputs[0] = widen.outputs[0]
     RemoveUnusedNodesPass()(model)
     NameFixPass()(model)
 
 
 def _float32_nodes(graph: ir.Graph, large: Collection[str], marker_domain: str | None) -> set[ir.Node]:
+    """Finds the nodes that stay in float32: those that need it, and those that a marker ties to them."""
+
     def is_large(value: ir.Value | None) -> bool:
         if value is None or value.dtype != _FLOAT:
             return False
@@ -63,11 +68,10 @@ def _float32_nodes(graph: ir.Graph, large: Collection[str], marker_domain: str |
         is_transposed_marker = node.op_type == "Transpose" and any(map(is_marked, node.predecessors()))
         return node.domain == marker_domain or is_transposed_marker
 
-    pending = [
-        node
-        for node in graph
-        if node.op_type in _FLOAT32_OPERATORS or any(map(is_large, (*node.inputs, *node.outputs)))
-    ]
+    def needs_float32(node: ir.Node) -> bool:
+        return node.op_type in _FLOAT32_OPERATORS or any(map(is_large, (*node.inputs, *node.outputs)))
+
+    pending = [node for node in graph if needs_float32(node)]
     wide: set[ir.Node] = set()
     while pending:
         node = pending.pop()
@@ -80,6 +84,7 @@ def _float32_nodes(graph: ir.Graph, large: Collection[str], marker_domain: str |
 
 
 def _narrow(node: ir.Node) -> None:
+    """Changes a node's float32 attributes and outputs to float16."""
     for name, attribute in list(node.attributes.items()):
         if node.op_type == "Cast" and name == "to" and attribute.value == _FLOAT:
             node.attributes[name] = ir.AttrInt64(name, _HALF)
@@ -91,8 +96,10 @@ def _narrow(node: ir.Node) -> None:
 
 
 def _as_other_type(graph: ir.Graph, value: ir.Value, wanted: ir.DataType, before: ir.Node) -> ir.Value:
+    """Returns a cast of an activation, or a float16 copy of a constant."""
     if value.const_value is None:
-        graph.insert_before(before, cast := _cast(value, wanted))
+        cast = _cast(value, wanted)
+        graph.insert_before(before, cast)
         return cast.outputs[0]
     name = f"{value.name}_half"
     halved = ir.Value(
@@ -104,7 +111,8 @@ def _as_other_type(graph: ir.Graph, value: ir.Value, wanted: ir.DataType, before
 
 def _cast(value: ir.Value, to: ir.DataType) -> ir.Node:
     node = ir.node("Cast", [value], {"to": int(to)})
-    node.outputs[0].type, node.outputs[0].shape = ir.TensorType(to), value.shape
+    node.outputs[0].type = ir.TensorType(to)
+    node.outputs[0].shape = value.shape
     return node
 
 

@@ -9,6 +9,8 @@ from deploykit.objectives.base import GraphOutputs, Objective
 
 
 class Network(nn.Module):
+    """A model with the steps that its graph needs around it: normalising pixels, ordering axes, picking outputs."""
+
     mean: Tensor
     scale: Tensor
 
@@ -43,7 +45,7 @@ class Network(nn.Module):
         return self.call_model(pixels)
 
     def call_model(self, batch: Tensor) -> GraphOutputs:
-        """The outputs for a normalised batch."""
+        """Returns the outputs for a normalised batch."""
         rows = batch.shape[0]  # while a graph is captured, this is a symbol or a tensor
         if not (self.needs_pairs and isinstance(rows, int) and rows == 1):
             return self.objective.outputs_of(self.model(batch))
@@ -53,7 +55,7 @@ class Network(nn.Module):
         return tuple(output[:1] for output in of_pair)
 
     def _normalised(self, pixels: Tensor) -> Tensor:
-        """From NHWC to NCHW, or from NTHWC to NTCHW."""
+        """Normalises pixels, and turns NHWC into NCHW or NTHWC into NTCHW."""
         if self.frames:
             pixels = pixels.flatten(0, 1)
         pixels = pixels.permute(0, 3, 1, 2).contiguous()
@@ -66,7 +68,7 @@ class Network(nn.Module):
 
 
 def graph_input(pixels: Pixels, spec: InputSpec, preprocessing: Preprocessing) -> Tensor:
-    """A front end's pixels as a `Network` takes them."""
+    """Converts a front end's pixels to what a `Network` takes."""
     if spec.layout == "uint8_nhwc":
         return torch.tensor(pixels)
     return torch.tensor(preprocessing.normalise(pixels))

@@ -26,7 +26,7 @@ _READS = (Tensor.__bool__, Tensor.item)
 
 
 class PlainOperators(TorchFunctionMode):
-    """`constants` holds what `constants_of` found."""
+    """Rewrites the torch calls inside its `with` block. `constants` holds what `constants_of` found."""
 
     def __init__(self, constants: Mapping[SourceLine, Sequence[object]]) -> None:
         super().__init__()
@@ -36,15 +36,19 @@ class PlainOperators(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func in _READS and (place := _caller()) in self._constants:
-            return next(self._constants[place])
-        if (rewrite := _REWRITES.get(func)) and (result := rewrite(*args, **kwargs)) is not None:
-            return result
+        if func in _READS:
+            place = _caller()
+            if place in self._constants:
+                return next(self._constants[place])
+        if func in _REWRITES:
+            result = _REWRITES[func](*args, **kwargs)
+            if result is not None:
+                return result
         return func(*args, **kwargs)
 
 
 def constants_of(network: nn.Module, example: Tensor) -> dict[SourceLine, list[object]]:
-    """For each line that takes a Python value from tensors which do not depend on the input, the values in turn.
+    """Finds the lines that take Python values from tensors which do not depend on the input, each with its values.
 
     torchvision's `Normalize` asks so whether a deviation is zero. torch.export takes that for a branch on the data.
     """
@@ -54,6 +58,8 @@ def constants_of(network: nn.Module, example: Tensor) -> dict[SourceLine, list[o
 
 
 class _Watching(TorchFunctionMode):
+    """Records the Python values that each line takes from tensors, and whether they depend on `source`."""
+
     def __init__(self, source: Tensor) -> None:
         super().__init__()
         self.values: dict[SourceLine, list[object]] = defaultdict(list)
@@ -83,7 +89,7 @@ def _address(tensor: Tensor) -> int:
 
 
 def _caller() -> SourceLine:
-    """The innermost line that is neither torch's nor this module's."""
+    """Returns the innermost line that is neither torch's nor this module's."""
     frame: Any = sys._getframe()
     while frame.f_back and f"{frame.f_globals.get('__name__')}.".startswith(("torch.", f"{__name__}.")):
         frame = frame.f_back
@@ -97,7 +103,9 @@ def _squeeze(input: Tensor, dim: object = None) -> Tensor | None:
             if _has_one(input, axis):
                 input = input.squeeze(axis)
         return input
-    return input if dim == 0 and input.ndim and not _has_one(input, 0) else None
+    if dim == 0 and input.ndim and not _has_one(input, 0):
+        return input
+    return None
 
 
 def _has_one(tensor: Tensor, axis: int) -> bool:
@@ -131,12 +139,13 @@ def _adaptive_avg_pool3d(input: Tensor, output_size: Any) -> Tensor | None:
 
 
 def _output_sizes(input: Tensor, output_size: Any, axes: int) -> dict[int, int]:
+    """Maps each of the last `axes` axes, counted from the end, to its size in the output."""
     counts = [output_size] * axes if isinstance(output_size, int) else output_size
     return {axis: int(count or input.shape[axis]) for axis, count in zip(range(-axes, 0), counts, strict=True)}
 
 
 def _pooled(input: Tensor, counts: Mapping[int, int], reduce: Callable[..., Tensor]) -> Tensor:
-    """One axis after another, over the windows that PyTorch's adaptive pooling takes."""
+    """Pools one axis after another, over the windows that PyTorch's adaptive pooling takes."""
     for axis, count in counts.items():
         size = int(input.shape[axis])
         if count != size:

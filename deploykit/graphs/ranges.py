@@ -20,7 +20,7 @@ _SQUARING = ("ReduceL2", "LpNormalization")  # what overflows in these lies insi
 
 
 def large_activations(model: ir.Model, samples: Iterable[NDArray[Any]]) -> set[str]:
-    """The names of those that come near float16's largest number on any of these batches."""
+    """Returns the names of the activations that come near float16's largest number on any of these batches."""
     values = [value for node in model.graph for value in node.outputs if value.dtype == ir.DataType.FLOAT]
     peaks = np.zeros(len(values))
     try:
@@ -33,13 +33,14 @@ def large_activations(model: ir.Model, samples: Iterable[NDArray[Any]]) -> set[s
     large = set()
     for value, peak in zip(values, peaks, strict=True):
         is_squared = any(reader.op_type in _SQUARING for reader in value.consumers())
-        if (peak**2 if is_squared else peak) > _LIMIT:
+        largest = peak**2 if is_squared else peak
+        if largest > _LIMIT:
             large.add(str(value.name))
     return large
 
 
 def _peak_session(model: ir.Model, names: list[str]) -> Any:
-    """Runs the graph with the largest magnitude of each of these tensors as its outputs."""
+    """Returns a session whose outputs are the largest magnitude of each of these tensors."""
     proto = ir.to_proto(model)
     del proto.graph.output[:]
     for name in names:

@@ -16,7 +16,7 @@ from deploykit.models.blame import offending_line
 
 
 def write_program(network: nn.Module, spec: InputSpec, path: Path) -> None:
-    """An exported program, for Torch-TensorRT, which takes its precision from the program's types."""
+    """Writes an exported program for Torch-TensorRT, which takes its precision from the program's types."""
     program = capture(network, spec)
     for node in program.graph.nodes:
         node.meta.pop("stack_trace", None)
@@ -27,7 +27,7 @@ def write_program(network: nn.Module, spec: InputSpec, path: Path) -> None:
 
 
 def write_torchscript(network: nn.Module, spec: InputSpec, path: Path) -> None:
-    """Raises UnavailableError if the network cannot be traced."""
+    """Traces a network and writes it as TorchScript. Raises UnavailableError if it cannot be traced."""
     torchscript = import_torchscript()
     try:
         with quietly(), torch.no_grad(), PlainOperators({}):

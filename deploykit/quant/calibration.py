@@ -4,7 +4,6 @@ import math
 from collections.abc import Iterable
 from contextlib import ExitStack
 from functools import partial
-from itertools import count
 
 import torch
 from torch import Tensor, nn
@@ -31,22 +30,24 @@ class Histogram:
         self._batches = 0
 
     def add(self, values: Tensor) -> None:
+        """Records the extremes of a batch, and counts a sample of its values."""
         # In memory order, so that a channels-last tensor is not copied.
         flat = values.permute(sorted(range(values.ndim), key=values.stride, reverse=True)).flatten()
         least, most = (float(extreme) for extreme in torch.aminmax(flat))
         if not -torch.inf < least <= most < torch.inf:
             raise ModelError("The float model computes NaN or infinity on the calibration images; check its weights.")
-        self.least, self.most = min(self.least, least), max(self.most, most)
+        self.least = min(self.least, least)
+        self.most = max(self.most, most)
         while max(most, -least) > self.reach:
             self.counts = nn.functional.pad(self.counts.view(-1, 2).sum(dim=1), (_BINS // 4, _BINS // 4))
             self.reach *= 2
-        # The step shares no factor with any axis, so it visits every channel. The start moves on with each batch,
-        # because a transformer's outliers lie at the same few places in all of them.
-        step = next(step for step in count(max(1, len(flat) // _SAMPLED_VALUES)) if math.gcd(step, len(flat)) == 1)
+        step = _sampling_step(len(flat))
+        # The start moves on with each batch, because a transformer's outliers lie at the same few places in every one.
         self.counts += step * torch.histc(flat[self._batches % step :: step], _BINS, -self.reach, self.reach).cpu()
         self._batches += 1
 
     def best_thresholds(self, quantizer: Quantizer, target: Target) -> tuple[float, float]:
+        """Returns the low and the high threshold that quantize the counted values with the least squared error."""
         centres = (torch.arange(_BINS, dtype=torch.float64) + 0.5) * (2 * self.reach / _BINS) - self.reach
         values, counts = centres[self.counts > 0], self.counts[self.counts > 0]
 
@@ -67,6 +68,14 @@ class Histogram:
                 # Pixels around a mean of 0.5 would all fall halfway between two levels, where engines round apart.
                 chosen = (chosen[0] * 1.0005, chosen[1] * 1.0005)
         return chosen
+
+
+def _sampling_step(length: int) -> int:
+    """Returns a step that shares no factor with any axis of the flattened tensor, so that it visits every channel."""
+    step = max(1, length // _SAMPLED_VALUES)
+    while math.gcd(step, length) != 1:
+        step += 1
+    return step
 
 
 @torch.no_grad()
@@ -101,16 +110,23 @@ def calibrate(simulation: Simulation, batches: Iterable[Tensor], target: Target)
 
 @torch.no_grad()
 def fit_weight_thresholds(simulation: Simulation, target: Target) -> None:
-    """One threshold for each output channel. It needs no data, so tables do not store it."""
+    """Chooses a weight threshold for each output channel. That needs no data, so tables do not store the result."""
     for layer in simulation.layers:
         limit = weight_limit(layer.bits, target)
         weight = layer.weight.flatten(1)
         largest = weight.abs().amax(dim=1).clamp(min=1e-12)
-        few = layer.bits <= FEW_BITS
-        shares = torch.linspace(1, 0.1 if few else 0.8, 46 if few else 9, device=weight.device)
+        has_few_bits = layer.bits <= FEW_BITS
+        if has_few_bits:
+            shares = torch.linspace(1, 0.1, 46, device=weight.device)
+        else:
+            shares = torch.linspace(1, 0.8, 9, device=weight.device)
         errors = []
         for share in shares:
             scale = (largest * share / limit)[:, None]
-            codes = round_to_odd(weight / scale, limit) if few else (weight / scale).clamp_(-limit, limit).round_()
+            if has_few_bits:
+                codes = round_to_odd(weight / scale, limit)
+            else:
+                codes = (weight / scale).clamp_(-limit, limit).round_()
             errors.append(codes.mul_(scale).sub_(weight).norm(dim=1))
-        layer.clip_share.copy_(shares[torch.stack(errors).argmin(dim=0)] * (largest / layer.weight_size()))
+        best_shares = shares[torch.stack(errors).argmin(dim=0)]
+        layer.clip_share.copy_(best_shares * (largest / layer.weight_size()))

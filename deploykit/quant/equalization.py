@@ -16,7 +16,7 @@ from functools import partial
 import torch
 from torch import Tensor, fx, nn
 
-from deploykit.quant.folding import layer_of, op_of
+from deploykit.quant.folding import layer_of, op_of, submodule_of
 from deploykit.quant.layer import Layer
 from deploykit.quant.pact import Site
 from deploykit.quant.simulation import Simulation
@@ -30,30 +30,37 @@ _MOST_RAISED = 16
 
 
 def readers_by_source(simulation: Simulation) -> dict[Layer | Gain, list[Layer]]:
-    """The modules whose output can be rescaled, each with the layers that read it."""
-    body = simulation.body
-
-    def readers(node: fx.Node) -> list[Layer | None]:
-        found: list[Layer | None] = []
-        for user in node.users:
-            is_site = user.op == "call_module" and isinstance(body.get_submodule(str(user.target)), Site)
-            found += readers(user) if is_site or op_of(user) in _COMMUTING else [layer_of(body, user)]
-        return found
-
+    """Finds the modules whose output can be rescaled, each with the layers that read it."""
     groups: dict[Layer | Gain, list[Layer]] = {}
-    for node in body.graph.nodes:
-        source = body.get_submodule(str(node.target)) if node.op == "call_module" else None
-        if isinstance(source, Layer | Gain):
-            found, is_conv = readers(node), isinstance(source, Layer) and source.is_conv
-            alike = [reader for reader in found if reader and reader.is_conv == is_conv]
-            if alike and len(alike) == len(found):
-                groups[source] = alike
+    for node in simulation.body.graph.nodes:
+        source = submodule_of(simulation.body, node)
+        if not isinstance(source, Layer | Gain):
+            continue
+        is_conv = isinstance(source, Layer) and source.is_conv
+        readers = _readers(simulation.body, node)
+        alike = [reader for reader in readers if reader and reader.is_conv == is_conv]
+        if alike and len(alike) == len(readers):
+            groups[source] = alike
     return groups
+
+
+def _readers(body: fx.GraphModule, node: fx.Node) -> list[Layer | None]:
+    """Lists what reads a node, looking through sites, ReLUs and max-pools. A reader that is not a layer is None."""
+    found: list[Layer | None] = []
+    for user in node.users:
+        if isinstance(submodule_of(body, user), Site) or op_of(user) in _COMMUTING:
+            found += _readers(body, user)
+        else:
+            found.append(layer_of(body, user))
+    return found
 
 
 @torch.no_grad()
 def measure_factors(simulation: Simulation, batches: Iterable[Tensor]) -> dict[str, list[float]]:
+    """Returns, by the name of each module that can be rescaled, the factor to divide each of its channels by."""
     groups = readers_by_source(simulation)
+    if not groups:
+        return {}
     peaks = {source: torch.zeros_like(readers[0].input_mean) for source, readers in groups.items()}
 
     def observe(source: Layer | Gain, _: nn.Module, inputs: tuple[Tensor]) -> None:
@@ -63,18 +70,20 @@ def measure_factors(simulation: Simulation, batches: Iterable[Tensor]) -> dict[s
     with ExitStack() as hooks:
         for source, readers in groups.items():
             hooks.enter_context(readers[0].register_forward_pre_hook(partial(observe, source)))
-        for batch in batches if groups else ():
+        for batch in batches:
             simulation(batch)
-    return {
-        source.name: [float(f"{value:.3g}") for value in _factor(peak, groups[source]).tolist()]  # as a table has them
-        for source, peak in peaks.items()
-    }
+    factors = {}
+    for source, peak in peaks.items():
+        exact = _factor(peak, groups[source]).tolist()
+        factors[source.name] = [float(f"{value:.3g}") for value in exact]  # rounded as a table has them
+    return factors
 
 
 def _factor(peak: Tensor, readers: list[Layer]) -> Tensor:
+    """Chooses each channel's factor from its largest magnitude, by the rules at the top of this file."""
     size = peak / torch.maximum(peak.quantile(_TYPICAL), peak.max() / 1024).clamp(min=1e-12)
     loud, quiet = size.clamp(min=1), size.clamp(1e-6, 1)
-    if all(reader.weight.shape[1] == 1 for reader in readers):
+    if all(reader.weight.shape[1] == 1 for reader in readers):  # depthwise convolutions
         return loud * quiet.sqrt().clamp(min=1 / _MOST_RAISED)
     weights = torch.stack([_size_by_input(reader) for reader in readers]).amax(dim=0).clamp(min=1e-12)
     weights = weights / torch.maximum(weights[peak >= peak.median()].median(), weights.median())
@@ -83,21 +92,25 @@ def _factor(peak: Tensor, readers: list[Layer]) -> Tensor:
 
 
 def _size_by_input(layer: Layer) -> Tensor:
-    """For each input channel, the root mean square of the weights that read it."""
+    """Returns, for each input channel, the root mean square of the weights that read it."""
     grouped = layer.weight.reshape(layer.groups, -1, layer.weight.shape[1], layer.weight[0, 0].numel())
     return grouped.square().mean(dim=(1, 3)).sqrt().flatten()
 
 
 @torch.no_grad()
 def equalize(simulation: Simulation, factors: dict[str, list[float]]) -> None:
+    """Divides each source's channels by their factors, and multiplies the weights that read them by the same."""
     for source, readers in readers_by_source(simulation).items():
         factor = readers[0].bias.new_tensor(factors[source.name])
         if isinstance(source, Gain):
             source.gain.div_(factor)
+        elif source.norm:
+            source.norm.weight.div_(factor)
+            source.norm.bias.div_(factor)
         else:
-            last = source.norm or source
-            last.weight.div_(factor if source.norm else source.per_channel(factor))
-            last.bias.div_(factor)
+            source.weight.div_(source.per_channel(factor))
+            source.bias.div_(factor)
         for reader in readers:
             by_group = factor.view(reader.groups, 1, -1).expand(-1, len(reader.weight) // reader.groups, -1)
-            reader.weight.mul_(by_group.reshape(*reader.weight.shape[:2], *[1] * (reader.weight.ndim - 2)))
+            kernel_axes = [1] * (reader.weight.ndim - 2)
+            reader.weight.mul_(by_group.reshape(*reader.weight.shape[:2], *kernel_axes))

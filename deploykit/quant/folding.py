@@ -5,7 +5,6 @@ import operator
 import re
 from collections import Counter
 from functools import reduce
-from itertools import chain, count
 from typing import Any
 
 import torch
@@ -22,17 +21,25 @@ _IDENTITIES = (aten.clone, aten.alias, aten.contiguous, aten.detach, aten.dropou
 
 
 def op_of(node: fx.Node) -> Any:
-    """The operator of a node, whatever its overload."""
+    """Returns the operator of a node, whatever its overload."""
     return getattr(node.target, "overloadpacket", node.target)
 
 
+def submodule_of(module: fx.GraphModule, node: fx.Node) -> nn.Module | None:
+    """Returns the module that a node calls, or None if it calls none."""
+    if node.op != "call_module":
+        return None
+    return module.get_submodule(str(node.target))
+
+
 def layer_of(module: fx.GraphModule, node: fx.Node) -> Layer | None:
-    found = module.get_submodule(str(node.target)) if node.op == "call_module" else None
+    """Returns the `Layer` that a node calls, or None if it does anything else."""
+    found = submodule_of(module, node)
     return found if isinstance(found, Layer) else None
 
 
 def module_path(node: fx.Node) -> str:
-    """The path, in the user's model, of the module that ran this node."""
+    """Returns the path, in the user's model, of the module that ran this node."""
     paths = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
     return ".".join(paths[-1].split(".")[1:]) if paths else ""
 
@@ -49,7 +56,7 @@ class Names:
 
 
 def fold(program: ExportedProgram) -> fx.GraphModule:
-    """The result shares no tensor with the program."""
+    """Builds a graph with a `Layer` for each convolution and linear layer. It shares no tensor with the program."""
     captured = program.module(check_guards=False)
     graph = fx.Graph()
     outputs: Any = graph.graph_copy(captured.graph, {})
@@ -75,6 +82,7 @@ def fold(program: ExportedProgram) -> fx.GraphModule:
 
 
 def _simplify(graph: fx.Graph) -> None:
+    """Removes the nodes that compute nothing, and turns views into reshapes."""
     for node in list(graph.nodes):
         if op_of(node) is aten._assert_tensor_metadata:
             graph.erase_node(node)
@@ -86,7 +94,7 @@ def _simplify(graph: fx.Graph) -> None:
 
 
 def _constant(module: fx.GraphModule, node: fx.Node) -> Any:
-    """The value of a node that does not depend on the input, such as a standardised weight, or else None."""
+    """Returns the value of a node that does not depend on the input, such as a standardised weight, or else None."""
     if node.op == "get_attr":
         return operator.attrgetter(str(node.target))(module).detach()
     if node.op != "call_function" or not callable(node.target):
@@ -101,12 +109,21 @@ def _constant(module: fx.GraphModule, node: fx.Node) -> Any:
 
 
 def _constants(module: fx.GraphModule, *arguments: Any) -> list[Any] | None:
-    """The values of optional tensor arguments, if all that are given are constant."""
-    values = [argument and _constant(module, argument) for argument in arguments]
-    return values if all(isinstance(v, Tensor) for v, given in zip(values, arguments, strict=True) if given) else None
+    """Returns the values of optional tensor arguments, or None if one that is given is not constant."""
+    values: list[Tensor | None] = []
+    for argument in arguments:
+        if argument is None:
+            values.append(None)
+            continue
+        value = _constant(module, argument)
+        if not isinstance(value, Tensor):
+            return None
+        values.append(value)
+    return values
 
 
 def _arguments(node: fx.Node) -> dict[str, Any]:
+    """Returns all the arguments of a node by name, defaults included."""
     assert callable(node.target)
     normal = normalize_function(node.target, node.args, dict(node.kwargs), normalize_to_only_use_kwargs=True)
     assert normal is not None
@@ -121,7 +138,8 @@ def _replace_layer(module: fx.GraphModule, node: fx.Node, names: Names) -> None:
         return
     assert callable(node.target)
     plain = {key: list(value) if isinstance(value, list) else value for key, value in options.items()}
-    _call(module, node, Layer(names.unique(module_path(node) or "model"), node.target, plain, *tensors), x)
+    layer = Layer(names.unique(module_path(node) or "model"), node.target, plain, *tensors)
+    _call(module, node, layer, x)
 
 
 def _depends_on_nothing(node: fx.Node) -> bool:
@@ -137,35 +155,59 @@ def _depends_on_nothing(node: fx.Node) -> bool:
 
 
 def _replace_norm(module: fx.GraphModule, node: fx.Node) -> None:
+    """Folds a batch norm into the layer before it or, failing that, makes it a `Norm` of its own."""
     arguments = _arguments(node)
     tensors = _constants(module, *(arguments[key] for key in ("weight", "bias", "running_mean", "running_var")))
-    if tensors is None or any(user.target is not operator.getitem or user.args[1] for user in node.users):
+    reads_only_the_output = all(user.target is operator.getitem and user.args[1] == 0 for user in node.users)
+    if tensors is None or not reads_only_the_output:
         return
     weight, bias, mean, var = tensors
     norm = Norm(weight, bias, mean, var, arguments["eps"])
     x = arguments["input"]
     layer = layer_of(module, x)
-    # A linear layer's channels are the norm's only in two dimensions.
-    folds = layer and not layer.norm and len(x.users) == 1 and (layer.is_conv or x.meta["val"].ndim == 2)
-    for user in list(node.users):
-        user.replace_all_uses_with(x if folds else node)
-        module.graph.erase_node(user)
-    if layer and folds:
+    if layer and _can_absorb_norm(layer, x):
+        _replace_users(node, x)
         layer.norm = norm
         module.graph.erase_node(node)
     else:
+        _replace_users(node, node)
         node.meta["val"] = x.meta["val"]
         _call(module, node, norm, x)
 
 
+def _can_absorb_norm(layer: Layer, output: fx.Node) -> bool:
+    if layer.norm or len(output.users) != 1:
+        return False
+    # A linear layer's channels are the norm's only in two dimensions.
+    return layer.is_conv or output.meta["val"].ndim == 2
+
+
+def _replace_users(norm: fx.Node, replacement: fx.Node) -> None:
+    """A captured norm returns a tuple. This puts `replacement` in place of the nodes that take its first item."""
+    for user in list(norm.users):
+        user.replace_all_uses_with(replacement)
+        norm.graph.erase_node(user)
+
+
 def _call(module: fx.GraphModule, node: fx.Node, submodule: Layer | Norm, x: fx.Node) -> None:
+    """Turns `node` into a call of `submodule` on `x`."""
     name = attach(module, f"{type(submodule).__name__} {module_path(node)}", submodule)
-    node.op, node.target, node.args, node.kwargs = "call_module", name, (x,), {}
+    node.op = "call_module"
+    node.target = name
+    node.args = (x,)
+    node.kwargs = {}
 
 
 def attach(module: fx.GraphModule, wish: str, submodule: nn.Module) -> str:
-    """Names come from the model's paths, not its nodes: training checkpoints store them, and tracers renumber nodes."""
+    """Adds a submodule under a free name that is made from `wish`, and returns that name.
+
+    Names come from the model's paths, not its nodes: training checkpoints store them, and tracers renumber nodes.
+    """
     base = re.sub(r"\W", "_", wish.lower())
-    name = next(name for name in chain([base], (f"{base}__{n}" for n in count(2))) if not hasattr(module, name))
+    name = base
+    number = 1
+    while hasattr(module, name):
+        number += 1
+        name = f"{base}__{number}"
     module.add_submodule(name, submodule)
     return name

@@ -19,7 +19,10 @@ class Grid(NamedTuple):
 
 
 def activation_grid(low: float, high: float, bits: int, target: Target) -> Grid:
-    """The CPU has uint8 with any zero point. TensorRT has int8 around zero, so a ReLU's output gets half of it."""
+    """Returns the integers on which a target holds an activation that is clipped to `low` and `high`.
+
+    The CPU has uint8 with any zero point. TensorRT has int8 around zero, so a ReLU's output gets half of it.
+    """
     levels = 2**bits - 1
     if target == "cpu":
         scale = (high - low) / levels
@@ -33,7 +36,7 @@ def activation_grid(low: float, high: float, bits: int, target: Target) -> Grid:
 
 
 def weight_limit(bits: int, target: Target) -> int:
-    """The largest magnitude of a weight's integer.
+    """Returns the largest magnitude of a weight's integer.
 
     A CPU without VNNI adds pairs of uint8 x int8 products in 16 bits, and saturates. 2 * 255 * 64 still fits,
     so weights within 64 give the same answer on every CPU.
@@ -43,4 +46,5 @@ def weight_limit(bits: int, target: Target) -> int:
 
 
 def round_to_odd(steps: Tensor, limit: int) -> Tensor:
+    """Rounds to the nearest odd integer from `-limit` to `limit`."""
     return (steps / 2).floor_().mul_(2).add_(1).clamp_(-limit, limit)

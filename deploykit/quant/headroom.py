@@ -27,7 +27,7 @@ def add_headroom(simulation: Simulation, batch: Tensor, target: Target, most: fl
 
 
 def _noise_in_margin(simulation: Simulation, batch: Tensor, target: Target) -> dict[Quantizer, float]:
-    """To first order, the variance that each quantizer adds to the objective's margin."""
+    """Estimates, to first order, the variance that each quantizer adds to the objective's margin."""
     tensors: dict[Quantizer, Tensor] = {}
 
     def keep(quantizer: Quantizer, _: nn.Module, inputs: tuple[Tensor]) -> None:
@@ -38,8 +38,9 @@ def _noise_in_margin(simulation: Simulation, batch: Tensor, target: Target) -> d
             hooks.enter_context(site.register_forward_pre_hook(partial(keep, site.quantizer)))
         margin = simulation.objective.margin(simulation.named_outputs(batch.clone()))
         gradients = torch.autograd.grad(margin, list(tensors.values()), materialize_grads=True)
-    return {
+    noise = {}
+    for (quantizer, x), gradient in zip(tensors.items(), gradients, strict=True):
         # Zero lies on the grid, so a ReLU's zeros have no error.
-        quantizer: float((gradient * (x != 0)).square().sum()) * quantizer.grid(target).scale ** 2 / 12
-        for (quantizer, x), gradient in zip(tensors.items(), gradients, strict=True)
-    }
+        squared_gradient = float((gradient * (x != 0)).square().sum())
+        noise[quantizer] = squared_gradient * quantizer.grid(target).scale ** 2 / 12  # the variance of a uniform error
+    return noise

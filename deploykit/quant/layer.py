@@ -78,18 +78,21 @@ class Layer(nn.Module):
         return self.weight.ndim > 2
 
     def other_axes(self, x: Tensor) -> list[int]:
-        """The axes of an input, but for its channels."""
+        """Returns every axis of an input except that of its channels."""
         channels = 1 if self.is_conv else x.ndim - 1
         return [axis for axis in range(x.ndim) if axis != channels]
 
     def per_channel(self, values: Tensor) -> Tensor:
-        """One value for each output channel, shaped to broadcast over the weight."""
+        """Shapes one value for each output channel to broadcast over the weight."""
         return values.view(-1, *[1] * (self.weight.ndim - 1))
 
     def weight_size(self) -> Tensor:
-        """With many levels the largest weight sets the range. With few, the typical one does."""
-        magnitudes, axes = self.weight.detach().abs(), tuple(range(1, self.weight.ndim))
-        return (magnitudes.mean(axes) if self.bits <= FEW_BITS else magnitudes.amax(axes)).clamp(min=1e-12)
+        """Measures each output channel's weights: with many levels by the largest, and with few by the typical one."""
+        magnitudes = self.weight.detach().abs()
+        axes = tuple(range(1, self.weight.ndim))
+        if self.bits <= FEW_BITS:
+            return magnitudes.mean(axes).clamp(min=1e-12)
+        return magnitudes.amax(axes).clamp(min=1e-12)
 
     def forward(self, x: Tensor) -> Tensor:
         if self.target and not self.training:  # exactly what is lowered
@@ -99,21 +102,25 @@ class Layer(nn.Module):
         bias: Tensor = self.bias
         if self.target:  # gradients pass straight through the rounding
             _, _, error = self._rounded(self.target)
-            weight, bias = weight + error, bias - self._mean_shift(error)
+            weight = weight + error
+            bias = bias - self._mean_shift(error)
         if self.norm and self.norm.uses_batch:
             normed: Tensor = self.norm(self.op(x, weight, bias, **self.options))
             return normed
         gain, bias = self._folded(bias)
-        return self.op(x, weight * self.per_channel(gain) if self.norm else weight, bias, **self.options)
+        if self.norm:
+            weight = weight * self.per_channel(gain)
+        return self.op(x, weight, bias, **self.options)
 
     @torch.no_grad()
     def floats(self) -> tuple[Tensor, Tensor]:
-        """The weight and the bias, with the norm folded in."""
+        """Returns the float weight and bias, with the norm folded in."""
         gain, bias = self._folded(self.bias)
         return self.weight * self.per_channel(gain), bias.detach()
 
     @torch.no_grad()
     def integers(self, target: Target) -> Integers:
+        """Returns the weight and the bias as the target's graph stores them, with the norm folded in."""
         codes, scale, error = self._rounded(target)
         gain, bias = self._folded(self.bias - self._mean_shift(error))
         # Few levels are spread over the whole safe range: the same weights, and a finer step for the bias.
@@ -130,6 +137,7 @@ class Layer(nn.Module):
 
     @torch.no_grad()
     def _rounded(self, target: Target) -> tuple[Tensor, Tensor, Tensor]:
+        """Returns the weight's integers, each output channel's scale, and the rounding error of each weight."""
         limit = weight_limit(self.bits, target)
         scale = self.clip_share * self.weight_size() / limit
         rounding = round_to_odd if self.bits <= FEW_BITS else round_with_feedback
@@ -143,6 +151,7 @@ class Layer(nn.Module):
         return (grouped * self.input_mean.view(self.groups, 1, -1)).sum(dim=2).flatten()
 
     def _folded(self, bias: Tensor) -> tuple[Tensor, Tensor]:
+        """Returns the norm's gain for each output channel, and `bias` as it is after the norm."""
         if not self.norm:
             return torch.ones_like(bias), bias
         gain = self.norm.weight * torch.rsqrt(self.norm.var + self.norm.eps)

@@ -27,10 +27,17 @@ def lower(
     large: Collection[str] = (),
     also_float: Collection[str] = (),
 ) -> ir.Model:
-    """CPU: uint8 activations, int32 biases, float32 between. GPU: symmetric int8, float16 biases and between.
+    """Builds one target's quantized graph.
 
-    On the GPU, what reads or writes one of the `large` activations stays in float32. The layers
-    `also_float` are left unquantized, beside the simulation's own.
+    The CPU gets uint8 activations, int32 biases and float32 in between. The GPU gets symmetric int8, with float16
+    for biases and in between.
+
+    Args:
+        template: The graph that `export_template` made from `simulation`. It is not changed.
+        simulation: Holds the weights and the thresholds.
+        target: The target to build for.
+        large: Activations that are too large for float16. On the GPU, what reads or writes one stays in float32.
+        also_float: Layers to leave unquantized, beside the simulation's own.
     """
     model = template.clone()
     if target == "gpu":
@@ -43,49 +50,66 @@ def lower(
 
 
 class _Lowering:
+    """Replaces the markers of a graph one by one. New nodes go in front of the current `marker`."""
+
     def __init__(self, graph: ir.Graph, simulation: Simulation, target: Target, also_float: Collection[str]) -> None:
-        self.graph, self.body, self.target = graph, simulation.body, target
+        self.graph = graph
+        self.body = simulation.body
+        self.target = target
         self.in_float = simulation.in_float.union(also_float)
         self.quantized: dict[tuple[ir.Value, Quantizer], ir.Value] = {}
         self.biases: dict[Layer, tuple[NDArray[Any], NDArray[Any]]] = {}
 
     def run(self) -> None:
         markers = [node for node in self.graph if node.domain == DOMAIN]
-        for marker in sorted(markers, key=lambda node: node.op_type == "Bias"):  # a bias needs its weight's scale
+        biases = [marker for marker in markers if marker.op_type == "Bias"]
+        others = [marker for marker in markers if marker.op_type != "Bias"]
+        for marker in others + biases:  # a bias needs its weight's scale
             self.marker = marker
             self.float: type[np.floating[Any]] = np.float16 if marker.outputs[0].dtype == _HALF else np.float32
-            module = self.body.get_submodule(marker.attributes["key"].as_string())
-            if isinstance(module, Site):
-                value = self.activation(module)
-            else:
-                assert isinstance(module, Layer)
-                if module.name in self.in_float:
-                    tensor = module.floats()[marker.op_type == "Bias"].contiguous().numpy()
-                    value = self.constant(f"{module.name}/{marker.op_type.lower()}", tensor.astype(self.float))
-                else:
-                    value = self.weight(module) if marker.op_type == "Weight" else self.bias(module)
-            marker.outputs[0].replace_all_uses_with(value)
+            marker.outputs[0].replace_all_uses_with(self.replacement())
             self.graph.remove(marker, safe=True)
 
+    def replacement(self) -> ir.Value:
+        """Builds the value that the current marker stands for."""
+        module = self.body.get_submodule(self.marker.attributes["key"].as_string())
+        if isinstance(module, Site):
+            return self.activation(module)
+        assert isinstance(module, Layer)
+        if module.name in self.in_float:
+            return self.unquantized(module)
+        if self.marker.op_type == "Weight":
+            return self.weight(module)
+        return self.bias(module)
+
+    def unquantized(self, layer: Layer) -> ir.Value:
+        weight, bias = layer.floats()
+        tensor = bias if self.marker.op_type == "Bias" else weight
+        name = f"{layer.name}/{self.marker.op_type.lower()}"
+        return self.constant(name, tensor.contiguous().numpy().astype(self.float))
+
     def activation(self, site: Site) -> ir.Value:
-        x, quantizer = self.marker.inputs[0], site.quantizer
+        x = self.marker.inputs[0]
+        quantizer = site.quantizer
         assert x is not None
         if self.target not in site.targets or site.serves <= self.in_float:
             return x
         if (x, quantizer) not in self.quantized:  # a second Q on one tensor would keep its producer from fusing
-            name, grid = self.marker.attributes["key"].as_string(), quantizer.grid(self.target)
-            zero = np.uint8(-grid.lowest) if self.target == "cpu" else np.int8(0)
-            scale = self.constant(f"{name}/scale", np.float32(grid.scale))
-            zero_point = self.constant(f"{name}/zero_point", zero)
-            clipped = x
-            if quantizer.bits < 8:  # the integer type alone would saturate later
-                ends = {"lowest": grid.lowest, "highest": grid.highest}
-                bounds = [self.constant(f"{name}/{end}", self.float(code * grid.scale)) for end, code in ends.items()]
-                clipped = self.node(f"{quantizer.name}/clip", "Clip", x, *bounds)
-            codes = self.node(f"{quantizer.name}/quantize", "QuantizeLinear", clipped, scale, zero_point)
-            result = self.node(f"{quantizer.name}/dequantize", "DequantizeLinear", codes, scale, zero_point)
-            self.quantized[x, quantizer] = result
+            self.quantized[x, quantizer] = self.quantize_and_dequantize(x, quantizer)
         return self.quantized[x, quantizer]
+
+    def quantize_and_dequantize(self, x: ir.Value, quantizer: Quantizer) -> ir.Value:
+        name = self.marker.attributes["key"].as_string()
+        grid = quantizer.grid(self.target)
+        zero = np.uint8(-grid.lowest) if self.target == "cpu" else np.int8(0)
+        scale = self.constant(f"{name}/scale", np.float32(grid.scale))
+        zero_point = self.constant(f"{name}/zero_point", zero)
+        if quantizer.bits < 8:  # the integer type alone would saturate later
+            lowest = self.constant(f"{name}/lowest", self.float(grid.lowest * grid.scale))
+            highest = self.constant(f"{name}/highest", self.float(grid.highest * grid.scale))
+            x = self.node(f"{quantizer.name}/clip", "Clip", x, lowest, highest)
+        codes = self.node(f"{quantizer.name}/quantize", "QuantizeLinear", x, scale, zero_point)
+        return self.node(f"{quantizer.name}/dequantize", "DequantizeLinear", codes, scale, zero_point)
 
     def weight(self, layer: Layer) -> ir.Value:
         codes, scale, bias, bias_scale = (tensor.cpu().numpy() for tensor in layer.integers(self.target))

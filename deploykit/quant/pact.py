@@ -99,5 +99,7 @@ class Site(nn.Module):
         """The layers that need it. It is left out once they all stay in float."""
 
     def forward(self, x: Tensor) -> Tensor:
-        result: Tensor = self.quantizer(x, self.target) if self.target in self.targets else x
+        if self.target not in self.targets:
+            return x
+        result: Tensor = self.quantizer(x, self.target)
         return result

@@ -35,6 +35,8 @@ _SIGN_KEEPING = (
 
 
 class _Edge(NamedTuple):
+    """Says on which targets one node reads a tensor quantized, and for the sake of which layers."""
+
     targets: tuple[Target, ...]
     serves: frozenset[str]
 
@@ -45,24 +47,32 @@ def place(module: fx.GraphModule, input_bits: Mapping[str, int]) -> None:
     edges = _edges(module, nodes)
     non_negative = _non_negative(nodes)
     names = Names()
-    selects_from = {node: node.all_input_nodes[0] for node in nodes if op_of(node) in _SELECTING} | _reshuffled(nodes)
+    # A tensor that only holds values of another shares that one's key, and so its quantizer.
+    selects_from = {node: node.all_input_nodes[0] for node in nodes if op_of(node) in _SELECTING}
+    selects_from |= _reshuffled(nodes)
     keys: dict[fx.Node, str] = {}
     quantizers: dict[tuple[str, int], Quantizer] = {}
     for node in nodes:
         if node not in edges:
             continue
-        key = keys[node] = keys.get(selects_from.get(node, node)) or names.unique(_name(module, node))
+        origin = selects_from.get(node, node)
+        if origin in keys:
+            key = keys[origin]
+        else:
+            key = names.unique(_name(module, node))
+        keys[node] = key
+        signed = node not in non_negative
         bounded = key == "input" or op_of(node) in (aten.relu6, aten.hardtanh, aten.sigmoid, aten.hardsigmoid)
         sites: dict[tuple[int, tuple[Target, ...]], tuple[fx.Node, Site]] = {}
         for user, (targets, serves) in edges[node].items():
             layer = layer_of(module, user)
             bits = input_bits[layer.name] if layer else 8
-            fresh = Quantizer(key if bits == 8 else f"{key}@{bits}", node not in non_negative, bounded, bits)
-            quantizer = quantizers.setdefault((key, bits), fresh)
+            if (key, bits) not in quantizers:
+                name = key if bits == 8 else f"{key}@{bits}"
+                quantizers[key, bits] = Quantizer(name, signed, bounded, bits)
+            quantizer = quantizers[key, bits]
             if (bits, targets) not in sites:
-                name = attach(module, f"site {quantizer.name}", site := Site(quantizer, targets))
-                with module.graph.inserting_after(node):
-                    sites[bits, targets] = module.graph.call_module(name, (node,)), site
+                sites[bits, targets] = _insert_site(module, node, quantizer, targets)
             call, site = sites[bits, targets]
             user.replace_input_with(node, call)
             site.serves |= serves
@@ -71,16 +81,25 @@ def place(module: fx.GraphModule, input_bits: Mapping[str, int]) -> None:
     module.recompile()
 
 
+def _insert_site(
+    module: fx.GraphModule, node: fx.Node, quantizer: Quantizer, targets: tuple[Target, ...]
+) -> tuple[fx.Node, Site]:
+    """Adds a site that reads `node`. Returns the node that calls the site, and the site."""
+    site = Site(quantizer, targets)
+    name = attach(module, f"site {quantizer.name}", site)
+    with module.graph.inserting_after(node):
+        return module.graph.call_module(name, (node,)), site
+
+
 def _reshuffled(nodes: list[fx.Node]) -> dict[fx.Node, fx.Node]:
-    """The tensors that are joined from pieces of one other, as by a temporal shift, each with that other."""
+    """Maps each tensor that is joined from pieces of one other, as by a temporal shift, to that other."""
     origins: dict[fx.Node, fx.Node] = {}
     joined: set[fx.Node] = set()
     for node in nodes:
         tensors = _tensor_inputs(node)
         sources = {origins.get(source, source) for source in tensors}
-        if len(sources) == 1 and (
-            op_of(node) in (aten.reshape, aten.flatten, aten.slice, aten.cat) or _pads_with_zeros(node)
-        ):
+        only_moves = op_of(node) in (aten.reshape, aten.flatten, aten.slice, aten.cat) or _pads_with_zeros(node)
+        if len(sources) == 1 and only_moves:
             origins[node] = sources.pop()
             if op_of(node) is aten.cat or joined.intersection(tensors):
                 joined.add(node)
@@ -92,13 +111,13 @@ def _tensor_inputs(node: fx.Node) -> list[fx.Node]:
 
 
 def _pads_with_zeros(node: fx.Node) -> bool:
-    return op_of(node) in (aten.pad, aten.constant_pad_nd) and all(
-        value in ("constant", 0, None) for value in node.args[2:]
-    )
+    if op_of(node) not in (aten.pad, aten.constant_pad_nd):
+        return False
+    return all(value in ("constant", 0, None) for value in node.args[2:])
 
 
 def _edges(module: fx.GraphModule, nodes: list[fx.Node]) -> dict[fx.Node, dict[fx.Node, _Edge]]:
-    """For each tensor, the users that read it quantized: on which targets, and for the sake of which layers."""
+    """Finds, for each tensor, the users that read it quantized."""
     edges: dict[fx.Node, dict[fx.Node, _Edge]] = defaultdict(dict)
     feeds_a_layer: set[fx.Node] = set()  # what does not is the logits, where rounding would make ties
     for node in reversed(nodes):
@@ -107,7 +126,8 @@ def _edges(module: fx.GraphModule, nodes: list[fx.Node]) -> dict[fx.Node, dict[f
 
     def quantize(source: fx.Node, user: fx.Node, targets: tuple[Target, ...], layer: str) -> None:
         known = edges[source].get(user, _Edge(targets, frozenset()))
-        edges[source][user] = _Edge(max(targets, known.targets, key=len), known.serves | {layer})
+        wider_targets = max(targets, known.targets, key=len)
+        edges[source][user] = _Edge(wider_targets, known.serves | {layer})
 
     def quantize_output(node: fx.Node, layer: str) -> fx.Node:
         end = _through_relu(node)
@@ -116,16 +136,19 @@ def _edges(module: fx.GraphModule, nodes: list[fx.Node]) -> dict[fx.Node, dict[f
                 quantize(end, user, _CPU, layer)
         return end
 
-    depth: dict[fx.Node, int] = {}
+    depth: dict[fx.Node, int] = {}  # the number of layers on the longest path to each node
     conv_outputs: dict[fx.Node, str] = {}
     for node in nodes:
         layer = layer_of(module, node)
-        depth[node] = max((depth[source] for source in node.all_input_nodes), default=0) + bool(layer)
+        depth[node] = max((depth[source] for source in node.all_input_nodes), default=0)
         if layer:
+            depth[node] += 1
             quantize(node.all_input_nodes[0], node, _BOTH, layer.name)
             if layer.is_conv:
-                conv_outputs[quantize_output(node, layer.name)] = layer.name
+                output = quantize_output(node, layer.name)
+                conv_outputs[output] = layer.name
         elif _adds_activations(node, depth) and node in feeds_a_layer:
+            # The main branch is the deeper one. Of two equally deep, it is the one that ends in a convolution.
             skip, main = sorted(node.all_input_nodes, key=lambda source: (depth[source], source in conv_outputs))
             if main in conv_outputs:
                 quantize(skip, node, _BOTH, conv_outputs[main])
@@ -148,22 +171,27 @@ def _through_relu(node: fx.Node) -> fx.Node:
 
 
 def _adds_activations(node: fx.Node, depth: dict[fx.Node, int]) -> bool:
-    values = [source.meta.get("val") for source in node.all_input_nodes]
-    return (
-        op_of(node) is aten.add
-        and not node.kwargs
-        and len(values) == 2
-        and len({str(value.shape) if isinstance(value, Tensor) else id(value) for value in values}) == 1
-        and all(source.op != "get_attr" for source in node.all_input_nodes)
-        and depth[node] > 0
-    )
+    """Says whether a node is a plain sum of two activations of one shape, as in a residual connection."""
+    sources = node.all_input_nodes
+    if op_of(node) is not aten.add or node.kwargs or len(sources) != 2 or depth[node] == 0:
+        return False
+    if any(source.op == "get_attr" for source in sources):
+        return False
+    left, right = (source.meta.get("val") for source in sources)
+    if isinstance(left, Tensor) and isinstance(right, Tensor):
+        return str(left.shape) == str(right.shape)
+    return left is right
 
 
 def _non_negative(nodes: list[fx.Node]) -> set[fx.Node]:
-    """Known from the operators, never guessed from data: other data might go below zero."""
+    """Finds the tensors that cannot be negative.
+
+    It goes by the operators and never guesses from data, since other data might go below zero.
+    """
     found: set[fx.Node] = set()
     for node in nodes:
-        tensors, op = _tensor_inputs(node), op_of(node)
+        tensors = _tensor_inputs(node)
+        op = op_of(node)
         combines = op in (aten.add, aten.mul) and len(tensors) == 2 and not node.kwargs
         keeps_sign = op in _SIGN_KEEPING or combines or _pads_with_zeros(node)
         if _is_relu(node) or op in (aten.sigmoid, aten.hardsigmoid) or (keeps_sign and found.issuperset(tensors)):
@@ -172,7 +200,7 @@ def _non_negative(nodes: list[fx.Node]) -> set[fx.Node]:
 
 
 def _name(module: fx.GraphModule, node: fx.Node) -> str:
-    """The key in a calibration table: the path of the module that makes the tensor, and its operator."""
+    """Returns a tensor's key in a calibration table: the path of the module that makes the tensor, and its operator."""
     if layer := layer_of(module, node):
         return f"{layer.name}:output"
     if not module_path(node) and len(node.meta.get("nn_module_stack", ())) < 2:

@@ -28,6 +28,7 @@ class CalibrationInputs:
     """Gives batches, as the graph takes them, of that many inputs from the start."""
 
     def with_progress(self, description: str, most: int) -> Iterator[Tensor]:
+        """Yields the batches of the first `most` inputs, while a progress bar counts them."""
         count = min(self.count, most)
         with meter(description, count) as advance:
             for batch in self.first(count):

@@ -10,27 +10,30 @@ from functools import cache
 import torch
 from torch import Tensor
 
-_NEIGHBOUR_LIKENESS = {True: 0.95, False: 0.8}  # in a photo, and in a feature map
+_NEIGHBOUR_LIKENESS_IN_PHOTOS = 0.95
+_NEIGHBOUR_LIKENESS_IN_FEATURES = 0.8
 _COLOUR_LIKENESS = 0.95
 
 
 @cache
 def _feedback(kernel: tuple[int, ...], colours: int) -> Tensor:
-    """Row i says how much of tap i's error each later tap takes."""
+    """Returns a matrix whose row i says how much of tap i's error each later tap takes."""
     taps = torch.cartesian_prod(*map(torch.arange, kernel)).view(-1, len(kernel)).double()
     across_colours = torch.full((colours, colours), _COLOUR_LIKENESS, dtype=torch.float64).fill_diagonal_(1)
-    covariance = torch.kron(across_colours, _NEIGHBOUR_LIKENESS[colours > 1] ** torch.cdist(taps, taps))
+    likeness = _NEIGHBOUR_LIKENESS_IN_PHOTOS if colours > 1 else _NEIGHBOUR_LIKENESS_IN_FEATURES
+    covariance = torch.kron(across_colours, likeness ** torch.cdist(taps, taps))
     factor = torch.linalg.cholesky(torch.linalg.inv(covariance), upper=True)
     feedback: Tensor = (factor / factor.diagonal()[:, None]).float()
     return feedback
 
 
 def round_with_feedback(steps: Tensor, limit: int) -> Tensor:
-    """`steps` is a weight divided by its scale. Returns whole numbers within `limit`."""
+    """Rounds `steps`, a weight divided by its scale, to whole numbers from `-limit` to `limit`."""
     kernel = tuple(steps.shape[2:])
     if steps.shape[2:].numel() == 1:
         return steps.clamp(-limit, limit).round_()
-    feedback = _feedback(kernel, 3 if steps.shape[1] == 3 else 1).to(steps.device)
+    colours = 3 if steps.shape[1] == 3 else 1
+    feedback = _feedback(kernel, colours).to(steps.device)
     taps = steps.reshape(-1, len(feedback)).T.clone(memory_format=torch.contiguous_format)
     for position, tap in enumerate(taps):
         rounded = tap.clamp(-limit, limit).round_()

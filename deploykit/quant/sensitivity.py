@@ -26,11 +26,14 @@ class Profile:
     sensitivity: dict[str, float]
     """For each layer: how far the margin moves when that layer alone is quantized, with all that it needs."""
     histograms: dict[str, Histogram]
-    """For each quantizer."""
+    """The values that each quantizer sees, by its name."""
 
 
 def profile(simulation: Simulation, batches: Iterable[Tensor], target: Target) -> Profile:
-    """A network of few bits is measured as quantized, since after its training it no longer works in float."""
+    """Measures each layer's sensitivity and each quantizer's values on these batches.
+
+    A network of few bits is measured as quantized, since after its training it no longer works in float.
+    """
     if simulation.has_few_bits:
         with simulation.simulating(target):
             return _profile(simulation, batches, target)
@@ -52,16 +55,19 @@ def _profile(simulation: Simulation, batches: Iterable[Tensor], target: Target) 
             with torch.no_grad():
                 effect = gradient * _error(module, x, target)
             # Rows of one input lie together, also where frames or windows have been moved into the first axis.
-            rows = effect.reshape(len(batch) if len(effect) % len(batch) == 0 else 1, -1)
-            for name in module.serves if isinstance(module, Site) else [module.name]:
+            row_count = len(batch) if len(effect) % len(batch) == 0 else 1
+            rows = effect.reshape(row_count, -1)
+            layer_names = module.serves if isinstance(module, Site) else [module.name]
+            for name in layer_names:
                 shifts[name].append(rows.sum(dim=1))
         for name, parts in shifts.items():
             squares[name] += sum(float(part.square().sum()) for part in parts)
-    return Profile({layer.name: (squares[layer.name] / count) ** 0.5 for layer in simulation.layers}, dict(histograms))
+    sensitivity = {layer.name: (squares[layer.name] / count) ** 0.5 for layer in simulation.layers}
+    return Profile(sensitivity, dict(histograms))
 
 
 def _gradients(simulation: Simulation, batch: Tensor) -> list[tuple[Layer | Site, Tensor, Tensor]]:
-    """Each site and layer, with its input and the gradient at its output."""
+    """Lists each site and layer, with its input and the gradient at its output."""
     calls: list[tuple[Layer | Site, Tensor, Tensor]] = []
 
     def keep(module: Layer | Site, _: nn.Module, inputs: tuple[Tensor], output: Tensor) -> Tensor:
@@ -79,8 +85,10 @@ def _gradients(simulation: Simulation, batch: Tensor) -> list[tuple[Layer | Site
 
 
 def _error(module: Layer | Site, x: Tensor, target: Target) -> Tensor:
+    """Returns how much quantizing this module alone changes its output."""
     if isinstance(module, Site):
         error: Tensor = module.quantizer(x, target) - x
         return error
-    (codes, scale, bias, _), (weight, exact_bias) = module.integers(target), module.floats()
+    codes, scale, bias, _ = module.integers(target)
+    weight, exact_bias = module.floats()
     return module.op(x, codes * module.per_channel(scale) - weight, bias - exact_bias, **module.options)

@@ -19,7 +19,17 @@ from deploykit.quant.widths import WidthRules
 
 
 class Simulation(nn.Module):
-    """It computes in float, except inside `with simulation.simulating(target)`."""
+    """A trainable copy of a network, which computes in float except inside `with simulation.simulating(target)`.
+
+    Args:
+        program: The captured network. The simulation shares no tensor with it.
+        objective: Names the outputs, and gives the margin by which quantization errors are weighed.
+        rules: Give each layer its bit widths, or leave it in float.
+
+    Raises:
+        ModelError: The network has no layer to quantize.
+        UsageError: A pattern of the rules matches no layer.
+    """
 
     def __init__(self, program: ExportedProgram, objective: Objective, rules: WidthRules) -> None:
         super().__init__()

@@ -8,11 +8,13 @@ The idea is that of SmoothQuant (Xiao et al. 2023).
 import torch
 from torch import Tensor, fx, nn
 
-from deploykit.quant.folding import attach, layer_of
+from deploykit.quant.folding import attach, layer_of, submodule_of
 from deploykit.quant.pact import Site
 
 
 class Gain(nn.Module):
+    """Multiplies each channel, on the last axis, by a factor that equalization sets."""
+
     gain: Tensor
 
     def __init__(self, name: str, channels: int) -> None:
@@ -25,15 +27,17 @@ class Gain(nn.Module):
 
 
 def add_gains(module: fx.GraphModule) -> None:
-    """Before each site that only linear layers on tokens read."""
+    """Inserts a `Gain` before each site that only linear layers on tokens read."""
     for node in list(module.graph.nodes):
-        if node.op != "call_module" or not isinstance(module.get_submodule(str(node.target)), Site):
+        if not isinstance(submodule_of(module, node), Site):
             continue
         (source,) = node.all_input_nodes
-        readers = [layer for user in node.users if (layer := layer_of(module, user)) and not layer.is_conv]
+        layers = [layer_of(module, user) for user in node.users]
+        readers = [layer for layer in layers if layer and not layer.is_conv]
         if len(readers) == len(node.users) and source.meta["val"].ndim > 2:
             gain = Gain(f"{readers[0].name}:input", readers[0].weight.shape[1])
+            name = attach(module, f"gain {readers[0].name}", gain)
             with module.graph.inserting_before(node):
-                scaled = module.graph.call_module(attach(module, f"gain {readers[0].name}", gain), (source,))
+                scaled = module.graph.call_module(name, (source,))
             node.replace_input_with(source, scaled)
     module.recompile()

@@ -47,7 +47,7 @@ class CalibrationTable(Spec):
     input_means: dict[str, list[FiniteFloat]]
 
     def write(self, path: Path) -> None:
-        """One line for each tensor, so that two tables can be compared by eye."""
+        """Writes JSON with one line for each tensor, so that two tables can be compared by eye."""
         entries = []
         for key, value in self.model_dump().items():
             if isinstance(value, dict):
@@ -69,7 +69,11 @@ def input_means_of(simulation: Simulation) -> dict[str, list[float]]:
 
 
 def read_table(path: Path, subject: Subject) -> CalibrationTable:
-    """Raises UsageError unless the file is a table that was made for this subject."""
+    """Reads a calibration table that was made for this subject.
+
+    Raises:
+        UsageError: The file cannot be read, is not a table, is damaged or too new, or has another subject.
+    """
     try:
         raw = json.loads(path.read_bytes()) if path.stat().st_size <= _LARGEST_BYTES else None
     except OSError as error:
@@ -78,7 +82,8 @@ def read_table(path: Path, subject: Subject) -> CalibrationTable:
         raw = None
     if not isinstance(raw, dict) or raw.get("format") != FORMAT:
         raise UsageError(f"{path} is not a calibration table; give the calibration.json of an int8 bundle.")
-    if isinstance(version := raw.get("format_version"), int) and version > FORMAT_VERSION:
+    version = raw.get("format_version")
+    if isinstance(version, int) and version > FORMAT_VERSION:
         raise UsageError(f"{path} has format {version}, and this deploykit reads up to {FORMAT_VERSION}; upgrade it.")
     try:
         table = CalibrationTable.model_validate(raw)
@@ -94,15 +99,7 @@ def read_table(path: Path, subject: Subject) -> CalibrationTable:
 @torch.no_grad()
 def apply_table(simulation: Simulation, table: CalibrationTable) -> None:
     """Takes a fresh simulation to where calibration took the one that the table came from."""
-    unfit = set(table.thresholds) ^ {quantizer.name for quantizer in simulation.quantizers}
-    for rows, sizes in (
-        (
-            table.equalization,
-            {source.name: len(readers[0].input_mean) for source, readers in readers_by_source(simulation).items()},
-        ),
-        (table.input_means, {layer.name: len(layer.input_mean) for layer in simulation.layers}),
-    ):
-        unfit |= {name for name in {*rows, *sizes} if len(rows.get(name, ())) != sizes.get(name)}
+    unfit = _unfit_names(simulation, table)
     if unfit:
         raise UsageError(f"The calibration table does not fit this network at {some(sorted(unfit))}; calibrate again.")
     equalize(simulation, table.equalization)
@@ -110,3 +107,16 @@ def apply_table(simulation: Simulation, table: CalibrationTable) -> None:
         quantizer.set_thresholds(*table.thresholds[quantizer.name])
     for layer in simulation.layers:
         layer.input_mean.copy_(torch.tensor(table.input_means[layer.name]))
+
+
+def _unfit_names(simulation: Simulation, table: CalibrationTable) -> set[str]:
+    """Returns the names that only the table or only the network has, and those whose channels differ in number."""
+    unfit = set(table.thresholds) ^ {quantizer.name for quantizer in simulation.quantizers}
+    sources = readers_by_source(simulation)
+    source_channels = {source.name: len(readers[0].input_mean) for source, readers in sources.items()}
+    layer_channels = {layer.name: len(layer.input_mean) for layer in simulation.layers}
+    return unfit | _unfit_rows(table.equalization, source_channels) | _unfit_rows(table.input_means, layer_channels)
+
+
+def _unfit_rows(rows: dict[str, list[float]], sizes: dict[str, int]) -> set[str]:
+    return {name for name in {*rows, *sizes} if len(rows.get(name, ())) != sizes.get(name)}

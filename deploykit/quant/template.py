@@ -37,7 +37,9 @@ class _MarkedLayer(nn.Module):
 
     def __init__(self, key: str, layer: Layer) -> None:
         super().__init__()
-        self.key, self.op, self.options = key, layer.op, layer.options
+        self.key = key
+        self.op = layer.op
+        self.options = layer.options
         self.weight = nn.Parameter(torch.zeros(layer.weight.shape))
         self.bias = nn.Parameter(torch.zeros(layer.bias.shape))
 
@@ -46,7 +48,10 @@ class _MarkedLayer(nn.Module):
 
 
 def export_template(simulation: Simulation, spec: InputSpec) -> ir.Model:
-    """Each marker's `key` is the name of its module in `simulation.body`. The simulation must be on the CPU."""
+    """Exports a simulation, which must be on the CPU, as ONNX with markers.
+
+    Each marker's `key` is the name of its module in `simulation.body`.
+    """
     body = fx.GraphModule(simulation.body, copy.deepcopy(simulation.body.graph))
     for key, module in list(body.named_children()):
         if isinstance(module, Layer):

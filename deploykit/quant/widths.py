@@ -15,7 +15,7 @@ class Widths(NamedTuple):
 
 
 class WidthChange(NamedTuple):
-    """None leaves a width as it is."""
+    """New bit widths for a layer. None leaves a width as it is."""
 
     weights: int | None = None
     activations: int | None = None
@@ -23,7 +23,10 @@ class WidthChange(NamedTuple):
 
 @dataclass(frozen=True)
 class WidthRules:
-    """The keys of `layer_bits` and the entries of `keep_float` are regular expressions on the names of layers."""
+    """Says how many bits each layer gets.
+
+    The keys of `layer_bits` and the entries of `keep_float` are regular expressions on the names of layers.
+    """
 
     usual: Widths = field(default_factory=Widths)
     keep_ends: bool = True
@@ -32,7 +35,10 @@ class WidthRules:
     keep_float: Sequence[str] = ()
 
     def widths_of(self, layers: Sequence[str]) -> dict[str, Widths]:
-        """`layers` are in the order that they run. A pattern overrides the rule for the ends, and earlier patterns."""
+        """Returns the widths of `layers`, which must be in the order that they run.
+
+        A pattern overrides the rule for the ends, and earlier patterns.
+        """
         widths = dict.fromkeys(layers, self.usual)
         if self.keep_ends:
             widths[layers[0]] = widths[layers[-1]] = Widths()
