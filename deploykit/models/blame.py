@@ -8,7 +8,7 @@ import torch
 
 
 def offending_line(error: BaseException) -> str:
-    """The innermost line of the model's own code in a traceback, as a clause."""
+    """Names the innermost line of the model's own code in a traceback, as a clause. It is empty if there is none."""
     if isinstance(error, SyntaxError):
         return ""  # its message has the line
     foreign = (Path(torch.__file__).parent, Path(__file__).parents[1])

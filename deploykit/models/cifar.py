@@ -21,8 +21,10 @@ class Block(nn.Module):
     def __init__(self, before: int, after: int) -> None:
         super().__init__()
         self.new_channels = after - before
-        self.conv1, self.bn1 = _conv(before, after, stride=2 if self.new_channels else 1), nn.BatchNorm2d(after)
-        self.conv2, self.bn2 = _conv(after, after), nn.BatchNorm2d(after)
+        self.conv1 = _conv(before, after, stride=2 if self.new_channels else 1)
+        self.bn1 = nn.BatchNorm2d(after)
+        self.conv2 = _conv(after, after)
+        self.bn2 = nn.BatchNorm2d(after)
 
     def forward(self, x: Tensor) -> Tensor:
         residual = self.bn2(self.conv2(functional.relu(self.bn1(self.conv1(x)))))
@@ -31,15 +33,19 @@ class Block(nn.Module):
         return functional.relu(residual + x)
 
 
+def _stage(before: int, after: int, blocks: int) -> nn.Sequential:
+    return nn.Sequential(Block(before, after), *(Block(after, after) for _ in range(blocks - 1)))
+
+
 class CifarResNet(nn.Module):
     def __init__(self, depth: int, num_classes: int = 10) -> None:
         super().__init__()
-
-        def stage(before: int, after: int) -> nn.Sequential:
-            return nn.Sequential(Block(before, after), *(Block(after, after) for _ in range((depth - 2) // 6 - 1)))
-
-        self.conv1, self.bn1 = _conv(3, 16), nn.BatchNorm2d(16)
-        self.layer1, self.layer2, self.layer3 = stage(16, 16), stage(16, 32), stage(32, 64)
+        blocks = (depth - 2) // 6
+        self.conv1 = _conv(3, 16)
+        self.bn1 = nn.BatchNorm2d(16)
+        self.layer1 = _stage(16, 16, blocks)
+        self.layer2 = _stage(16, 32, blocks)
+        self.layer3 = _stage(32, 64, blocks)
         self.linear = nn.Linear(64, num_classes)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -49,6 +55,6 @@ class CifarResNet(nn.Module):
 
 
 def build(request: ModelRequest) -> SourceModel:
-    """They come without weights, and trainers differ on the mean and deviation, so those are not assumed."""
+    """Builds a CIFAR ResNet with random weights. Trainers differ on the mean and deviation, so none is assumed."""
     settings = {"input_size": (32, 32), "resize": (32, 32), "interpolation": "bilinear"}
     return SourceModel(CifarResNet(DEPTHS[request.name], **request.keywords), None, settings)

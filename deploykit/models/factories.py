@@ -22,6 +22,7 @@ from deploykit.models.timm_models import classes_of, config_of, settings_of, tra
 
 
 def build(request: ModelRequest) -> SourceModel:
+    """Calls the user's class or function with the request's arguments."""
     name = request.name.rpartition(":")[2]
     with importable(request.name):
         factory = find(request.name)
@@ -42,7 +43,7 @@ def build(request: ModelRequest) -> SourceModel:
 
 
 def find(address: str) -> Any:
-    """What `file.py:name` or `package.module:name` names."""
+    """Imports and returns the object at `file.py:name` or `package.module:name`."""
     where, _, name = address.rpartition(":")
     if not where:
         raise UsageError(f"{address!r} is not of the form file.py:name or package.module:name.")
@@ -55,9 +56,11 @@ def find(address: str) -> Any:
 
 
 def described(model: nn.Module, weights: str | None) -> SourceModel:
+    """Wraps a module with what its `pretrained_cfg`, if it has one, says of its input and its classes."""
     config = config_of(model)
     built = SourceModel(model, weights, settings_of(config), classes_of(config, getattr(model, "num_classes", None)))
-    if len(size := list(config.get("input_size") or ())) == 4:  # channels, frames, height, width
+    size = list(config.get("input_size") or ())
+    if len(size) == 4:  # channels, frames, height, width
         return replace(built, clip_axes="cthw", sampling=Sampling(segments=size[1]))
     return replace(built, transform=transform_of(config))
 
@@ -66,7 +69,9 @@ def described(model: nn.Module, weights: str | None) -> SourceModel:
 def importable(model: str) -> Iterator[None]:
     """Lets the model's code import its neighbours, as it could from its own training script."""
     where = model.rpartition(":")[0]
-    folders = [str(Path(where).resolve().parent)] * where.endswith(".py") + [str(Path.cwd())]
+    folders = [str(Path.cwd())]
+    if where.endswith(".py"):
+        folders.insert(0, str(Path(where).resolve().parent))
     sys.path[:0] = folders
     try:
         yield
@@ -97,6 +102,7 @@ def _import_file(path: Path) -> ModuleType:
     spec = importlib.util.spec_from_file_location(name, path)
     assert spec is not None
     assert spec.loader is not None
-    sys.modules[name] = module = importlib.util.module_from_spec(spec)
+    module = importlib.util.module_from_spec(spec)
+    sys.modules[name] = module
     spec.loader.exec_module(module)
     return module

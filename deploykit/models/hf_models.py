@@ -4,50 +4,36 @@ import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-from PIL import Image
-from pydantic import ValidationError
-
 from deploykit.core.classes import Classes
-from deploykit.core.inputs import InputSpec
 from deploykit.core.outputs import Score
-from deploykit.core.preprocessing import Preprocessing
 from deploykit.core.sampling import Sampling
 from deploykit.errors import ModelError
 from deploykit.host.libraries import import_library
-from deploykit.media.resize import Picture, fit
-from deploykit.models.source import ModelRequest, SourceModel, Transform
+from deploykit.models.hf_processors import read_processor
+from deploykit.models.source import ModelRequest, SourceModel
 from deploykit.models.timm_models import config_of, imagenet_classes, settings_of, transform_of
 
 log = logging.getLogger(__name__)
 
-_PILLOW_FILTERS = {0: "nearest", 1: "lanczos", 2: "bilinear", 3: "bicubic", 4: "box"}
-_WARP_FROM = 384  # ConvNeXt's processor, which ResNets share, stops cropping at this size
-_PIXEL_LIMIT = 1.0  # of 255, on average
-
 
 def build(request: ModelRequest) -> SourceModel:
+    """Builds a transformers classifier, with the preprocessing and the labels of its repository."""
     transformers = import_library("transformers", "pip install transformers")
     load = _loader(request.name)
     with _quiet(transformers):
-        overrides = request.arguments | ({"num_labels": request.num_classes} if request.num_classes else {})
         config = load(transformers.AutoConfig)
-        if overrides.get("num_labels") == config.num_labels:  # setting it would erase the names
-            del overrides["num_labels"]
-        config.update(overrides)
-        if config.model_type == "timm_wrapper" and config.model_args:
-            config.model_args.pop("num_classes", None)  # timm saves it there, and the wrapper passes it again
+        _override_config(config, request)
         for_video = type(config) in transformers.MODEL_FOR_VIDEO_CLASSIFICATION_MAPPING
-        if not for_video and type(config) not in transformers.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING:
+        if for_video:
+            auto = transformers.AutoModelForVideoClassification
+        elif type(config) in transformers.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING:
+            auto = transformers.AutoModelForImageClassification
+        else:
             kind = (config.architectures or [config.model_type])[0]
             raise ModelError(f"hf:{request.name} is a {kind}; only image and video classifiers are supported.")
-        auto = (
-            transformers.AutoModelForVideoClassification if for_video else transformers.AutoModelForImageClassification
-        )
         random = frozenset[str]()
         if request.pretrained:
             module, loading = load(auto, config=config, output_loading_info=True)
@@ -58,12 +44,17 @@ def build(request: ModelRequest) -> SourceModel:
             own = config_of(module.timm_model) | dict(getattr(config, "pretrained_cfg", None) or {})
             settings, transform = settings_of(own), transform_of(own)
         else:
-            settings, transform = _preprocessing(transformers, load, for_video)
-    # As transformers' own pipeline decides.
-    multi_label = config.problem_type == "multi_label_classification" or config.num_labels == 1
-    score: Score = "none" if config.problem_type == "regression" else "sigmoid" if multi_label else "softmax"
-    weights = f"hf:{request.name}" if request.pretrained else None
-    built = SourceModel(module, weights, settings, _classes(config), score, random, _saved_names(module), transform)
+            settings, transform = read_processor(transformers, load, for_video)
+    built = SourceModel(
+        module,
+        weights=f"hf:{request.name}" if request.pretrained else None,
+        settings=settings,
+        classes=_classes(config),
+        score=_score(config),
+        random=random,
+        saved_names=_saved_names(module),
+        transform=transform,
+    )
     if not for_video:
         return built
     # A config gives the length of a clip, but not its stride.
@@ -71,8 +62,28 @@ def build(request: ModelRequest) -> SourceModel:
     return replace(built, clip_axes="tchw", sampling=Sampling(segments=frames))
 
 
+def _override_config(config: Any, request: ModelRequest) -> None:
+    overrides = dict(request.arguments)
+    if request.num_classes:
+        overrides["num_labels"] = request.num_classes
+    if overrides.get("num_labels") == config.num_labels:  # setting it would erase the names
+        del overrides["num_labels"]
+    config.update(overrides)
+    if config.model_type == "timm_wrapper" and config.model_args:
+        config.model_args.pop("num_classes", None)  # timm saves it there, and the wrapper passes it again
+
+
+def _score(config: Any) -> Score:
+    """Chooses how logits become scores, as transformers' own pipeline does."""
+    if config.problem_type == "regression":
+        return "none"
+    if config.problem_type == "multi_label_classification" or config.num_labels == 1:
+        return "sigmoid"
+    return "softmax"
+
+
 def _saved_names(module: Any) -> dict[str, str]:
-    """transformers 5 renamed many modules, but still saves them under their old names."""
+    """Maps saved keys to the module's own: transformers 5 renamed many modules, but saves their old names."""
     from transformers.core_model_loading import revert_weight_conversion
 
     state = module.state_dict()
@@ -85,7 +96,7 @@ def _saved_names(module: Any) -> dict[str, str]:
 
 @contextmanager
 def _quiet(transformers: Any) -> Iterator[None]:
-    """Its load report repeats ours."""
+    """Silences transformers, whose load report repeats ours."""
     logs = transformers.utils.logging
     verbosity, bars = logs.get_verbosity(), logs.is_progress_bar_enabled()
     logs.set_verbosity_error()
@@ -100,8 +111,11 @@ def _quiet(transformers: Any) -> Iterator[None]:
 
 
 def _loader(name: str) -> Callable[..., Any]:
-    """A function that loads a part of this model, by one of transformers' Auto classes."""
-    repository, _, revision = (name, "", "") if Path(name).is_dir() else name.partition("@")
+    """Returns a function that loads a part of this model, by one of transformers' Auto classes."""
+    if Path(name).is_dir():
+        repository, revision = name, ""
+    else:
+        repository, _, revision = name.partition("@")
     # A repository's own code is never run.
     fixed = {"revision": revision or "main", "trust_remote_code": False}
 
@@ -123,66 +137,3 @@ def _classes(config: Any) -> Classes | None:
         aliases = tuple((short, *others) for short, others in zip(imagenet.labels, imagenet.aliases, strict=True))
         return Classes(labels=labels, aliases=aliases)
     return Classes(labels=labels)
-
-
-def _preprocessing(
-    transformers: Any, load: Callable[..., Any], for_video: bool
-) -> tuple[dict[str, Any], Transform | None]:
-    """The processor's settings, and the processor as a transform. Without one there are none, and the user is asked."""
-    for auto in (transformers.AutoImageProcessor, *([transformers.AutoVideoProcessor] if for_video else [])):
-        try:
-            processor = load(auto)
-        except (OSError, ValueError):
-            continue
-        transform = partial(_processed, processor, auto is transformers.AutoVideoProcessor)
-        settings = _checked_settings(processor, transform)
-        return settings, transform if settings else None
-    return {}, None
-
-
-def _processed(processor: Any, takes_videos: bool, image: Image.Image) -> Any:
-    if takes_videos:
-        return processor([[image]], return_tensors="pt")["pixel_values_videos"][0, 0]
-    return processor(image, return_tensors="pt")["pixel_values"].flatten(0, -4)[0]
-
-
-def _checked_settings(processor: Any, transform: Transform) -> dict[str, Any]:
-    """Processors have many dialects, so what was read from one is tried against the processor itself."""
-    noise = np.random.default_rng(0).integers(0, 256, (90, 130, 3), dtype=np.uint8)
-    image = Image.fromarray(noise).resize((523, 361), Image.Resampling.BICUBIC)
-    theirs = np.asarray(transform(image))
-    try:
-        settings = _settings(processor)
-        steps = Preprocessing(**settings)
-        spec = InputSpec(height=theirs.shape[-2], width=theirs.shape[-1])
-        ours = steps.normalise(fit(Picture.of(np.asarray(image)), steps, spec)[None])
-        if np.abs(ours - theirs).mean() * 255 * np.mean(steps.std) < _PIXEL_LIMIT:
-            return settings | {"input_size": (spec.height, spec.width)}
-    except (KeyError, TypeError, ValueError, ValidationError):
-        pass
-    log.warning("The steps of %s cannot be reproduced, so its settings are not used.", type(processor).__name__)
-    return {}
-
-
-def _settings(processor: Any) -> dict[str, Any]:
-    own = processor.to_dict()
-    size = {key: value for key, value in dict(own["size"]).items() if value}
-    if "shortest_edge" not in size:
-        resize, keep_ratio = (size["height"], size["width"]), False
-    else:
-        side, share = size["shortest_edge"], own.get("crop_pct")
-        keep_ratio = not share or side < _WARP_FROM
-        resize = (int(side / share) if share and keep_ratio else side,) * 2
-    # Our mean and deviation are on a scale of 0 to 1, whatever the processor rescales to.
-    unit = 255 * (own["rescale_factor"] if own.get("do_rescale") else 1)
-    mean, std = (own["image_mean"], own["image_std"]) if own.get("do_normalize") else (0, 1)
-    mean = np.add(mean, bool(own.get("offset")))  # ViViT's processor subtracts 1 after it rescales
-    return {
-        "resize": resize,
-        "keep_ratio": keep_ratio,
-        "interpolation": _PILLOW_FILTERS[int(own["resample"])],
-        "offset_rounding": "floor",
-        "channel_order": "bgr" if own.get("do_flip_channel_order") else "rgb",
-        "mean": (np.broadcast_to(mean, 3) / unit).tolist(),
-        "std": (np.broadcast_to(std, 3) / unit).tolist(),
-    }

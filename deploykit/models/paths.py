@@ -15,7 +15,10 @@ _WHAT_EXPORT_TAKES = (
 
 
 def refuse_a_path(model: str) -> None:
-    """A model's name wins over a file or folder that happens to be called the same."""
+    """Raises UsageError, with what to write instead, if `model` is a file or a folder.
+
+    A model's name wins over a file or folder that happens to be called the same.
+    """
     if model in cifar.DEPTHS or timm_models.is_known(model):
         return
     path = Path(model)

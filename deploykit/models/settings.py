@@ -23,37 +23,22 @@ log = logging.getLogger(__name__)
 
 
 def resolve_input(wanted: InputSettings, model: LoadedModel) -> tuple[InputSpec, Preprocessing]:
+    """Settles what the graph takes, and how an image is prepared for it.
+
+    Raises:
+        UsageError: Neither the model nor the recipe gives the size, mean or deviation, or the settings conflict.
+    """
     own = settings_of(wanted.transform_ops) if wanted.transform_ops else model.settings
-    if random := [operator.name for operator in wanted.transform_ops if operator.name.startswith("Rand")]:
+    random = [operator.name for operator in wanted.transform_ops if operator.name.startswith("Rand")]
+    if random:
         log.info("Predictions are not random, so they leave out %s.", " and ".join(random))
     settings = own | _overrides(wanted, own)
-    needed = {"input_size": "--input-size H W", "mean": "--mean R G B", "std": "--std R G B"}
-    if missing := [flag for key, flag in needed.items() if key not in settings]:
-        source = "transform_ops" if wanted.transform_ops else model.origin.name
-        raise UsageError(
-            f"{source} does not say how its input is prepared, and a guess would cost accuracy; "
-            f"give {', '.join(missing)} as in training, with --resize and --interpolation if it resized. "
-            "For `train`, these are fields of the recipe."
-        )
+    _refuse_to_guess(settings, source="transform_ops" if wanted.transform_ops else model.origin.name)
     height, width = settings.pop("input_size")
-    if unknown := [key for key in ("resize", "interpolation") if key not in settings]:
-        settings = {"resize": (height, width), "interpolation": "bilinear"} | settings
-        log.warning(
-            "Images will be resized to cover %dx%d (%s) and centre-cropped; if training did otherwise, give --%s.",
-            *settings["resize"],
-            settings["interpolation"],
-            " and --".join(unknown),
-        )
+    settings = _with_default_resizing(settings, height, width)
     if settings.get("border") and len(settings["border"]) != len(settings["mean"]):  # the recipe has made it grey
         settings["border"] = settings["border"][:1] * len(settings["mean"])
-    try:
-        preprocessing = Preprocessing(**settings)
-    except ValidationError as error:
-        problem = error.errors()[0]
-        what = " ".join([*map(str, problem["loc"]), problem["msg"].removeprefix("Value error, ")])
-        raise UsageError(f"The preprocessing of {model.origin.name} cannot be used: {what}.") from error
-    if len(preprocessing.mean) not in (1, 3):
-        raise UsageError(f"mean has {len(preprocessing.mean)} values; give three for colour or one for grey.")
+    preprocessing = _validated(settings, model.origin.name)
     if preprocessing.resize[0] < height or preprocessing.resize[1] < width:
         raise UsageError(f"A {height}x{width} crop does not fit in a resize to {preprocessing.resize}; raise --resize.")
     channels: Any = len(preprocessing.mean)
@@ -64,7 +49,46 @@ def resolve_input(wanted: InputSettings, model: LoadedModel) -> tuple[InputSpec,
     return spec, preprocessing
 
 
+def _refuse_to_guess(settings: dict[str, Any], source: str) -> None:
+    needed = {"input_size": "--input-size H W", "mean": "--mean R G B", "std": "--std R G B"}
+    missing = [flag for key, flag in needed.items() if key not in settings]
+    if missing:
+        raise UsageError(
+            f"{source} does not say how its input is prepared, and a guess would cost accuracy; "
+            f"give {', '.join(missing)} as in training, with --resize and --interpolation if it resized. "
+            "For `train`, these are fields of the recipe."
+        )
+
+
+def _with_default_resizing(settings: dict[str, Any], height: int, width: int) -> dict[str, Any]:
+    """Fills in `resize` and `interpolation` where they are unknown, and warns that it did."""
+    unknown = [key for key in ("resize", "interpolation") if key not in settings]
+    if not unknown:
+        return settings
+    settings = {"resize": (height, width), "interpolation": "bilinear"} | settings
+    log.warning(
+        "Images will be resized to cover %dx%d (%s) and centre-cropped; if training did otherwise, give --%s.",
+        *settings["resize"],
+        settings["interpolation"],
+        " and --".join(unknown),
+    )
+    return settings
+
+
+def _validated(settings: dict[str, Any], model_name: str) -> Preprocessing:
+    try:
+        preprocessing = Preprocessing(**settings)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        what = " ".join([*map(str, problem["loc"]), problem["msg"].removeprefix("Value error, ")])
+        raise UsageError(f"The preprocessing of {model_name} cannot be used: {what}.") from error
+    if len(preprocessing.mean) not in (1, 3):
+        raise UsageError(f"mean has {len(preprocessing.mean)} values; give three for colour or one for grey.")
+    return preprocessing
+
+
 def _overrides(wanted: InputSettings, own: dict[str, Any]) -> dict[str, Any]:
+    """Returns the settings that the recipe puts in place of the model's `own`."""
     given = wanted.model_dump(
         include={"input_size", "interpolation", "antialias", "channel_order", "alpha", "mean", "std"}, exclude_none=True
     )
@@ -87,7 +111,7 @@ def resolve_classes(
     data: Path | None = None,
     val: Path | None = None,
 ) -> Classes:
-    """The class names: those that the user gave, else the model's own, else the folders of `val` or `data`.
+    """Returns the class names: those that the user gave, else the model's own, else the folders of `val` or `data`.
 
     `answer` gives the model's best output for a file.
     """
@@ -104,8 +128,10 @@ def resolve_classes(
             log.info("Labels are those of %s; if the checkpoint has other classes, give --labels.", model.origin.name)
         return model.classes
     for root in (val, data):
-        if root and root.is_dir() and (classes := numbered_classes(root, outputs, bool(model.clip_axes), answer)):
-            return classes
+        if root and root.is_dir():
+            classes = numbered_classes(root, outputs, bool(model.clip_axes), answer)
+            if classes:
+                return classes
     if data and data.is_dir():
         folders = class_folders(data)
         if len(folders) == outputs and not all(name.isdecimal() for name in folders):

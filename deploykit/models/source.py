@@ -18,6 +18,8 @@ Transform = Callable[[Image.Image], Any]
 
 @dataclass(frozen=True)
 class ModelRequest:
+    """Names a model to build, and says how to build it."""
+
     name: str
     pretrained: bool
     num_classes: int | None = None
@@ -25,11 +27,17 @@ class ModelRequest:
 
     @property
     def keywords(self) -> dict[str, Any]:
-        return self.arguments | ({"num_classes": self.num_classes} if self.num_classes else {})
+        """A new dictionary of `arguments`, with `num_classes` if that is set."""
+        keywords = dict(self.arguments)
+        if self.num_classes:
+            keywords["num_classes"] = self.num_classes
+        return keywords
 
 
 @dataclass(frozen=True)
 class SourceModel:
+    """A module, with what its source knows about it."""
+
     module: nn.Module
     weights: str | None
     """Where its weights came from, or None while they are random."""
@@ -44,5 +52,5 @@ class SourceModel:
     transform: Transform | None = None
     """Its library's own evaluation transform, which `settings` should reproduce."""
     clip_axes: ClipAxes | None = None
-    """None for an image model."""
+    """The order of a clip's axes, or None for an image model."""
     sampling: Sampling = field(default_factory=Sampling)

@@ -21,7 +21,10 @@ _DEEP_STAGE = 23  # from ResNet-101 on, the authors shift in every second block
 
 @dataclass(frozen=True)
 class Shift:
-    """A hook, so that the convolution keeps its name. It exports as Reshape, Slice, Pad and Concat."""
+    """TSM's temporal shift, which exports as Reshape, Slice, Pad and Concat.
+
+    It is a hook, so that the convolution after it keeps its name.
+    """
 
     frames: int
     divisor: int
@@ -36,6 +39,8 @@ class Shift:
 
 
 class Segments(nn.Module):
+    """Runs an image network on each frame of NTCHW clips, and averages its logits over time."""
+
     def __init__(self, base_model: nn.Module) -> None:
         super().__init__()
         self.base_model = base_model
@@ -46,41 +51,70 @@ class Segments(nn.Module):
 
 
 def over_time(image_model: SourceModel, kind: str, frames: int, shift_divisor: object = 8) -> SourceModel:
-    """The result loads the image network's own checkpoints, and those of the TSM authors' code."""
+    """Makes a TSN or a TSM of an image model.
+
+    The result loads the image network's own checkpoints, and those of the TSM authors' code.
+
+    Args:
+        image_model: The network for each frame. For a TSM, its module gets hooks.
+        kind: "tsn" or "tsm".
+        frames: The length of a clip.
+        shift_divisor: A TSM moves one in this many channels each way.
+
+    Raises:
+        UsageError: The model already takes clips, or a TSM cannot be made of it with these settings.
+    """
     if image_model.clip_axes:
         raise UsageError(f"{kind}: goes before an image model, and this one already takes clips.")
     base = image_model.module
     shifted = _add_shifts(base, frames, shift_divisor) if kind == "tsm" else []
-    heads = [(name, module) for name, module in base.named_modules() if isinstance(module, nn.Linear)][-1:]
-    names = {alias: f"base_model.{key}" for alias, key in image_model.saved_names.items()}
-    for key in base.state_dict():
-        owner, _, leaf = key.rpartition(".")
-        aliases = [
-            key,
-            *[f"base_model.{owner}.net.{leaf}"] * (owner in shifted),
-            *[f"new_fc.{leaf}"] * (owner in dict(heads)),
-        ]
-        names |= dict.fromkeys(aliases, f"base_model.{key}")
+    head_name, head = _last_linear(base)
     kinetics = kinetics_classes()
+    fits_kinetics = head is not None and head.out_features == len(kinetics.labels)
     return replace(
         image_model,
         module=Segments(base),
-        classes=kinetics if heads and heads[0][1].out_features == len(kinetics.labels) else image_model.classes,
+        classes=kinetics if fits_kinetics else image_model.classes,
         random=frozenset(f"base_model.{key}" for key in image_model.random),
-        saved_names=names,
+        saved_names=_saved_names(image_model, shifted, head_name),
         clip_axes="tchw",
     )
 
 
+def _last_linear(model: nn.Module) -> tuple[str, nn.Linear] | tuple[None, None]:
+    for name, module in reversed(list(model.named_modules())):
+        if isinstance(module, nn.Linear):
+            return name, module
+    return None, None
+
+
+def _saved_names(image_model: SourceModel, shifted: list[str], head_name: str | None) -> dict[str, str]:
+    """Maps the keys that checkpoints may have to those of `Segments`.
+
+    The TSM authors' code wraps each shifted convolution as `net`, and calls the head `new_fc`.
+    """
+    names = {alias: f"base_model.{key}" for alias, key in image_model.saved_names.items()}
+    for key in image_model.module.state_dict():
+        owner, _, leaf = key.rpartition(".")
+        own_key = f"base_model.{key}"
+        names[key] = own_key
+        if owner in shifted:
+            names[f"base_model.{owner}.net.{leaf}"] = own_key
+        if owner == head_name:
+            names[f"new_fc.{leaf}"] = own_key
+    return names
+
+
 def _add_shifts(resnet: nn.Module, frames: int, divisor: object) -> list[str]:
-    """Returns the names of the convolutions whose input is now shifted."""
+    """Shifts the input of each block's first convolution, and returns the names of those convolutions."""
     stages = [(name, stage) for name, stage in resnet.named_children() if re.fullmatch(r"layer\d", name)]
-    every = 2 if any(len(list(stage.children())) >= _DEEP_STAGE for _, stage in stages[2:3]) else 1
-    convs = {
-        f"{name}.{number}.conv1": getattr(block, "conv1", None)
-        for name, stage in stages
-        for number, block in list(stage.named_children())[::every]
-    }
+    block_counts = [len(list(stage.children())) for _, stage in stages]
+    is_deep = len(stages) > 2 and block_counts[2] >= _DEEP_STAGE
+    every = 2 if is_deep else 1
+    convs = {}
+    for name, stage in stages:
+        for number, block in list(stage.named_children())[::every]:
+            convs[f"{name}.{number}.conv1"] = getattr(block, "conv1", None)
     if not convs or not all(isinstance(conv, nn.Conv2d) for conv in convs.values()):
         raise UsageError("tsm: needs a ResNet, whose stages layer1, layer2 and so on hold blocks with a conv1.")
     narrowest = min(conv.in_channels for conv in convs.values() if conv)

@@ -36,21 +36,29 @@ def _tagged(architecture: str) -> list[str]:
 
 
 def _current_name(name: str) -> str:
+    """Returns what timm now calls a model that it has renamed, and any other name as it is."""
     current: str | None = get_deprecated_models().get(name)
-    if current is None or "." not in current:
-        return current or name
+    if not current:
+        return name
+    if "." not in current:
+        return current
     # timm's own table lags behind two tags: `.sam` has become `.sam_in1k`.
-    return min((each for each in _tagged(current.partition(".")[0]) if each.startswith(current)), default=current)
+    architecture = current.partition(".")[0]
+    matching = [tagged for tagged in _tagged(architecture) if tagged.startswith(current)]
+    return min(matching, default=current)
 
 
 def build(request: ModelRequest) -> SourceModel:
-    name, arguments = request.name, request.keywords
+    """Builds a model of timm's registry, or one that is named with a prefix of `SCHEMES`."""
+    name = request.name
+    arguments = request.keywords
     weights = f"timm:{name}" if request.pretrained else None
     if name.partition(":")[0] not in SCHEMES:
         if not is_known(name):
             hint = did_you_mean(name, timm.list_pretrained() if "." in name else timm.list_models())
             raise UsageError(f"timm has no model {name!r}{hint}; see `deploykit export --help` for other sources.")
-        if (name := _current_name(name)) != request.name:
+        name = _current_name(name)
+        if name != request.name:
             log.info("timm now calls %s %s.", request.name, name)
         config = timm.get_pretrained_cfg(name)
         has_weights = request.pretrained and config is not None and config.has_weights
@@ -69,14 +77,17 @@ def build(request: ModelRequest) -> SourceModel:
 
 
 def _left_random(module: nn.Module, create: Callable[[], nn.Module]) -> frozenset[str]:
-    """timm keeps quiet about tensors that its weights do not fit. They are the ones that differ in a second model."""
+    """Finds the tensors that timm's weights did not fit, which it keeps quiet about.
+
+    They are the ones that differ in a second model.
+    """
     with torch.random.fork_rng(devices=[]):
         second = create().state_dict()
     return frozenset(key for key, tensor in module.state_dict().items() if not torch.equal(tensor, second[key]))
 
 
 def config_of(module: nn.Module, size: int | Sequence[int] | None = None) -> dict[str, Any]:
-    """A module's `pretrained_cfg`, with the input size that it was built for in place of that of its weights."""
+    """Returns a module's `pretrained_cfg`, with the input size that it was built for in place of its weights' size."""
     config = dict(getattr(module, "pretrained_cfg", None) or {})
     if "architecture" in config and len(config.get("input_size") or ()) == 3:
         size = size or get_model_input_config(module)["input_size"][1:]
@@ -85,11 +96,12 @@ def config_of(module: nn.Module, size: int | Sequence[int] | None = None) -> dic
 
 
 def settings_of(config: Mapping[str, Any]) -> dict[str, Any]:
-    """The evaluation transform that timm makes from a `pretrained_cfg`, less timm's ImageNet defaults."""
+    """Describes the evaluation transform that timm makes from a `pretrained_cfg`, without its ImageNet defaults."""
     settings = {key: config[key] for key in ("mean", "std", "interpolation") if config.get(key) is not None}
     if not config.get("input_size"):
         return settings
-    height, width = settings["input_size"] = tuple(config["input_size"][-2:])
+    height, width = config["input_size"][-2:]
+    settings["input_size"] = (height, width)
     if config.get("crop_pct"):
         mode = config.get("crop_mode")
         settings["resize"] = (math.floor(height / config["crop_pct"]), math.floor(width / config["crop_pct"]))
@@ -101,7 +113,7 @@ def settings_of(config: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def transform_of(config: Mapping[str, Any]) -> Transform | None:
-    """None unless the config says everything, since timm would fill the gaps with ImageNet's settings."""
+    """Returns timm's evaluation transform, or None if the config has gaps, which timm would fill from ImageNet."""
     given = {key: config.get(key) for key in ("input_size", "interpolation", "mean", "std", "crop_pct")}
     if not all(given.values()) or "resize" not in settings_of(config):
         return None
@@ -110,8 +122,9 @@ def transform_of(config: Mapping[str, Any]) -> Transform | None:
 
 
 def classes_of(config: Mapping[str, Any], outputs: int | None) -> Classes | None:
-    """Names in the config or, for one of timm's whose head is unchanged, those of its ImageNet subset."""
-    if names := config.get("label_names"):
+    """Returns the config's class names or, for a timm model whose head is unchanged, those of its ImageNet subset."""
+    names = config.get("label_names")
+    if names:
         if isinstance(names, Mapping) and all(str(key).isdecimal() for key in names):  # indices, perhaps with gaps
             by_index = {int(index): name for index, name in names.items()}
             names = [by_index.get(index, index) for index in range(outputs or max(by_index) + 1)]

@@ -13,6 +13,7 @@ from deploykit.models.timm_models import imagenet_classes
 
 
 def build(request: ModelRequest) -> SourceModel:
+    """Builds a torchvision classifier, with the preprocessing and the labels that its weights were published with."""
     name, _, tag = request.name.partition(".")
     for_video = torchvision.models.list_models(module=torchvision.models.video)
     known = torchvision.models.list_models(module=torchvision.models) + for_video
@@ -61,7 +62,14 @@ def kinetics_classes() -> Classes:
 
 
 def _published_sampling(description: str) -> Sampling:
-    """torchvision states it only in prose, and by frame rate. The stride is for video at 30 frames a second."""
+    """Reads the sampling of clips from the weights' description, since torchvision states it only in prose.
+
+    It gives a frame rate, so the stride is for video at 30 frames a second.
+    """
     stated = {name: float(value) for name, value in re.findall(r"(\w+)=([\d.]+)`", description)}
-    length, stride, clips = stated["clip_len"], 30 / stated["frame_rate"], stated["clips_per_video"]
-    return Sampling(segments=1, frames_per_segment=int(length), stride=round(stride), clips=int(clips))
+    return Sampling(
+        segments=1,
+        frames_per_segment=int(stated["clip_len"]),
+        stride=round(30 / stated["frame_rate"]),
+        clips=int(stated["clips_per_video"]),
+    )

@@ -22,7 +22,15 @@ _OVERRIDES = ("transform_ops", "input_size", "resize", "interpolation", "antiali
 def reference_transform(
     wanted: InputSettings, model: LoadedModel, spec: InputSpec, preprocessing: Preprocessing, given: Transform | None
 ) -> Transform | None:
-    """The user's own; else the model's library's, unless the recipe overrides it; else torchvision's."""
+    """Chooses the transform to check the front ends against.
+
+    Returns:
+        The first that applies: the user's own, from `given` or the recipe; that of the model's library, unless the
+        recipe overrides its settings; torchvision's operations with these settings. None if torchvision lacks them.
+
+    Raises:
+        UsageError: The user's transform cannot be loaded, or does not turn an image into a fitting tensor.
+    """
     if given is None and wanted.transform:
         try:
             given = factories.find(wanted.transform)
@@ -31,9 +39,8 @@ def reference_transform(
         except Exception as error:
             raise UsageError(f"Cannot load the transform {wanted.transform}: {first_line(error)}.") from error
     if given is not None:
-        as_levels(
-            given, Image.new("RGB", (2 * spec.width, 2 * spec.height)), preprocessing
-        )  # refuse it before the work
+        blank = Image.new("RGB", (2 * spec.width, 2 * spec.height))
+        as_levels(given, blank, preprocessing)  # refuses a bad transform before the work
         return given
     if model.transform and all(getattr(wanted, key) in (None, ()) for key in _OVERRIDES):
         return model.transform
@@ -45,31 +52,36 @@ def reference_transform(
 def as_levels(
     transform: Transform, image: Image.Image, preprocessing: Preprocessing, convert: bool = True
 ) -> NDArray[np.float32]:
-    """The pixels that a front end would have to give for the network to see what the transform gives.
+    """Returns the pixels that a front end would have to give for the network to see what the transform gives.
 
     With `convert`, the image first becomes RGB or grey by Pillow's own rule, as in ImageFolder's loader.
     """
     channels = len(preprocessing.mean)
     try:
-        given = image.convert("RGB" if channels == 3 else "L") if convert else image
-        values = np.asarray(transform(given), np.float32)
+        if convert:
+            image = image.convert("RGB" if channels == 3 else "L")
+        values = np.asarray(transform(image), np.float32)
     except Exception as error:
         raise UsageError(f"The transform fails on a PIL image: {first_line(error)}.") from error
     if values.ndim != 3 or len(values) != channels or not np.isfinite(values).all():
         raise UsageError(f"The transform gives shape {values.shape}; it must give a finite tensor of {channels}xHxW.")
     levels = 255 * (np.moveaxis(values, 0, -1) * preprocessing.std + preprocessing.mean)
-    return np.asarray(levels[..., :: -1 if preprocessing.channel_order == "bgr" else 1], np.float32)
+    if preprocessing.channel_order == "bgr":
+        levels = levels[..., ::-1]
+    return np.asarray(levels, np.float32)
 
 
 def _from_settings(spec: InputSpec, steps: Preprocessing, image: Image.Image) -> torch.Tensor:
-    window, mode = steps.window(image.height, image.width, spec), InterpolationMode(steps.interpolation)
+    """Resizes, crops and normalises an image as `steps` says, with torchvision's operations."""
+    window = steps.window(image.height, image.width, spec)
+    mode = InterpolationMode(steps.interpolation)
     if steps.antialias or mode is InterpolationMode.NEAREST:
         pixels = functional.pil_to_tensor(functional.resize(image, window[:2], mode))
     else:  # Pillow always antialiases
         pixels = functional.resize(functional.pil_to_tensor(image), window[:2], mode, antialias=False)
     ground = torch.tensor(steps.border or (0,)).view(-1, 1, 1)  # torchvision fills what lies outside with zeros
     pixels = (functional.crop(pixels - ground, window.top, window.left, spec.height, spec.width) + ground) / 255
-    normalised: torch.Tensor = functional.normalize(
-        pixels.flip(0) if steps.channel_order == "bgr" else pixels, steps.mean, steps.std
-    )
+    if steps.channel_order == "bgr":
+        pixels = pixels.flip(0)
+    normalised: torch.Tensor = functional.normalize(pixels, steps.mean, steps.std)
     return normalised

@@ -1,0 +1,105 @@
+"""Reads the preprocessing of a Hugging Face model from its image or video processor."""
+
+import logging
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+from PIL import Image
+from pydantic import ValidationError
+
+from deploykit.core.inputs import InputSpec
+from deploykit.core.preprocessing import Preprocessing
+from deploykit.media.resize import Picture, fit
+from deploykit.models.source import Transform
+
+log = logging.getLogger(__name__)
+
+_PILLOW_FILTERS = {0: "nearest", 1: "lanczos", 2: "bilinear", 3: "bicubic", 4: "box"}
+_WARP_FROM = 384  # ConvNeXt's processor, which ResNets share, stops cropping at this size
+_PIXEL_LIMIT = 1.0  # of 255, on average
+
+
+def read_processor(
+    transformers: Any, load: Callable[..., Any], for_video: bool
+) -> tuple[dict[str, Any], Transform | None]:
+    """Returns the settings of a model's processor, and the processor as a transform.
+
+    Without a processor whose steps can be reproduced there are neither, and the user is asked for the settings.
+    """
+    loaders = [transformers.AutoImageProcessor]
+    if for_video:
+        loaders.append(transformers.AutoVideoProcessor)
+    for auto in loaders:
+        try:
+            processor = load(auto)
+        except (OSError, ValueError):
+            continue
+        transform = partial(_processed, processor, auto is transformers.AutoVideoProcessor)
+        settings = _checked_settings(processor, transform)
+        if not settings:
+            return {}, None
+        return settings, transform
+    return {}, None
+
+
+def _processed(processor: Any, takes_videos: bool, image: Image.Image) -> Any:
+    if takes_videos:
+        return processor([[image]], return_tensors="pt")["pixel_values_videos"][0, 0]
+    return processor(image, return_tensors="pt")["pixel_values"].flatten(0, -4)[0]
+
+
+def _checked_settings(processor: Any, transform: Transform) -> dict[str, Any]:
+    """Processors have many dialects, so what was read from one is tried against the processor itself."""
+    noise = np.random.default_rng(0).integers(0, 256, (90, 130, 3), dtype=np.uint8)
+    image = Image.fromarray(noise).resize((523, 361), Image.Resampling.BICUBIC)
+    theirs = np.asarray(transform(image))
+    try:
+        settings = _settings(processor)
+        steps = Preprocessing(**settings)
+        spec = InputSpec(height=theirs.shape[-2], width=theirs.shape[-1])
+        ours = steps.normalise(fit(Picture.of(np.asarray(image)), steps, spec)[None])
+        if np.abs(ours - theirs).mean() * 255 * np.mean(steps.std) < _PIXEL_LIMIT:
+            return settings | {"input_size": (spec.height, spec.width)}
+    except (KeyError, TypeError, ValueError, ValidationError):
+        pass
+    log.warning("The steps of %s cannot be reproduced, so its settings are not used.", type(processor).__name__)
+    return {}
+
+
+def _settings(processor: Any) -> dict[str, Any]:
+    own = processor.to_dict()
+    resize, keep_ratio = _resizing(own)
+    # Our mean and deviation are on a scale of 0 to 1, whatever the processor rescales to.
+    unit = 255 * (own["rescale_factor"] if own.get("do_rescale") else 1)
+    if own.get("do_normalize"):
+        mean, std = own["image_mean"], own["image_std"]
+    else:
+        mean, std = 0, 1
+    if own.get("offset"):  # ViViT's processor subtracts 1 after it rescales
+        mean = np.add(mean, 1)
+    return {
+        "resize": resize,
+        "keep_ratio": keep_ratio,
+        "interpolation": _PILLOW_FILTERS[int(own["resample"])],
+        "offset_rounding": "floor",
+        "channel_order": "bgr" if own.get("do_flip_channel_order") else "rgb",
+        "mean": (np.broadcast_to(mean, 3) / unit).tolist(),
+        "std": (np.broadcast_to(std, 3) / unit).tolist(),
+    }
+
+
+def _resizing(own: dict[str, Any]) -> tuple[tuple[int, int], bool]:
+    """Returns the size that a processor resizes to, and whether it keeps the aspect ratio."""
+    size = {key: value for key, value in dict(own["size"]).items() if value}
+    if "shortest_edge" not in size:
+        return (size["height"], size["width"]), False
+    side = size["shortest_edge"]
+    crop_fraction = own.get("crop_pct")
+    if not crop_fraction:
+        return (side, side), True
+    if side >= _WARP_FROM:
+        return (side, side), False
+    before_crop = int(side / crop_fraction)
+    return (before_crop, before_crop), True
