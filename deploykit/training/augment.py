@@ -26,12 +26,15 @@ _EFFICIENTNET_MARGIN = 32
 
 
 def mean_colour(preprocessing: Preprocessing) -> list[int]:
-    """What normalises to zero, in RGB."""
-    mean = preprocessing.mean[:: -1 if preprocessing.channel_order == "bgr" else 1]
+    """Returns the RGB colour that normalises to zero."""
+    mean = preprocessing.mean
+    if preprocessing.channel_order == "bgr":
+        mean = mean[::-1]
     return [min(255, max(0, round(255 * value))) for value in mean]
 
 
 def build_transform(chosen: Sequence[steps.Step], spec: InputSpec, preprocessing: Preprocessing) -> Augmentation:
+    """Returns a function that applies the chosen steps in their order."""
     transforms = [_transform(step.arguments, spec, preprocessing) for step in chosen]
 
     def apply(image: Tensor) -> Tensor:
@@ -43,7 +46,8 @@ def build_transform(chosen: Sequence[steps.Step], spec: InputSpec, preprocessing
 
 
 def _transform(step: object, spec: InputSpec, preprocessing: Preprocessing) -> Augmentation:
-    size, fill = [spec.height, spec.width], mean_colour(preprocessing)
+    size = [spec.height, spec.width]
+    fill = mean_colour(preprocessing)
     # On tensors torchvision has no Lanczos or box filter; these are their nearest relatives.
     name = {"lanczos": "bicubic", "box": "bilinear"}.get(preprocessing.interpolation, preprocessing.interpolation)
     resizing = {"interpolation": v2.InterpolationMode(name), "antialias": preprocessing.antialias}
@@ -79,17 +83,22 @@ def _uniform(low: float = 0, high: float = 1) -> float:
 
 
 def _below(count: int) -> int:
+    """Draws a whole number from 0 to `count - 1`."""
     return int(torch.randint(count, ()))
 
 
 def _efficientnet_box(image: Tensor, step: steps.EfficientNetCrop, spec: InputSpec) -> tuple[int, int, int, int]:
-    """Draws the aspect and then the height evenly, as TensorFlow does. Failing that, a centre crop with a margin."""
+    """Returns the top, left, height and width of a random crop.
+
+    It draws the aspect and then the height evenly, as TensorFlow does. Failing that, it crops the centre with a margin.
+    """
     height, width = image.shape[-2:]
     area = height * width
     for _ in range(_CROP_ATTEMPTS):
         aspect = _uniform(*step.ratio)
         tallest = min(math.sqrt(step.scale[1] * area / aspect), height, width / aspect)
-        rows = round(_uniform(min(math.sqrt(step.scale[0] * area / aspect), tallest), tallest))
+        shortest = min(math.sqrt(step.scale[0] * area / aspect), tallest)
+        rows = round(_uniform(shortest, tallest))
         columns = min(width, round(rows * aspect))
         if max(step.scale[0], step.min_covered) * area <= rows * columns < area:
             return _below(height - rows + 1), _below(width - columns + 1), rows, columns
@@ -98,28 +107,32 @@ def _efficientnet_box(image: Tensor, step: steps.EfficientNetCrop, spec: InputSp
 
 
 def _pad_crop(image: Tensor, padding: int) -> Tensor:
-    top, left = _below(2 * padding + 1) - padding, _below(2 * padding + 1) - padding
+    top = _below(2 * padding + 1) - padding
+    left = _below(2 * padding + 1) - padding
     cropped: Tensor = functional.crop_image(image, top, left, *image.shape[-2:])  # pads with black
     return cropped
 
 
 def _lighting(image: Tensor, std: float) -> Tensor:
     shift = 255 * torch.tensor(COLOUR_AXES) @ (std * torch.randn(3) * torch.tensor(COLOUR_SPREADS))
-    return (
-        (image + (shift if image.shape[-3] == 3 else shift.mean()).view(-1, 1, 1)).round().clamp(0, 255).to(torch.uint8)
-    )
+    if image.shape[-3] != 3:
+        shift = shift.mean()
+    return (image + shift.view(-1, 1, 1)).round().clamp(0, 255).to(torch.uint8)
 
 
 def _cutout(image: Tensor, size: int, fill: list[int]) -> Tensor:
     """The square's centre is anywhere in the image, so it may hang over the edge (DeVries and Taylor 2017)."""
-    top, left = (_below(side) - size // 2 for side in image.shape[-2:])
+    height, width = image.shape[-2:]
+    top = _below(height) - size // 2
+    left = _below(width) - size // 2
     image = image.clone()
     image[..., max(0, top) : top + size, max(0, left) : left + size] = image.new_tensor(fill).view(-1, 1, 1)
     return image
 
 
 def _policy(image: Tensor, policy: steps.Policy, fill: list[int]) -> Tensor:
-    for operation, probability, magnitude in policy.sub_policies[_below(len(policy.sub_policies))]:
+    sub_policy = policy.sub_policies[_below(len(policy.sub_policies))]
+    for operation, probability, magnitude in sub_policy:
         if _uniform() < probability:
             image = _operate(image, operation, magnitude, fill)
     return image
@@ -129,7 +142,8 @@ def _operate(image: Tensor, operation: str, magnitude: float, fill: list[int]) -
     """A magnitude runs over each operation's range as in Fast AutoAugment: 0.5 is the middle of a signed one."""
     height, width = image.shape[-2:]
     sign = 1 if _uniform() < 0.5 else -1
-    signed, factor = sign * (2 * magnitude - 1), 0.1 + 1.8 * magnitude
+    signed = sign * (2 * magnitude - 1)
+    factor = 0.1 + 1.8 * magnitude
     shear = math.degrees(math.atan(0.3 * signed))
     moved = partial(functional.affine, image, angle=0.0, translate=[0, 0], scale=1.0, shear=[0.0, 0.0], fill=fill)
     operations: dict[str, Callable[[], Tensor]] = {

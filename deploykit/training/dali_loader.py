@@ -31,9 +31,14 @@ _POLICIES = {"imagenet": "image_net", "cifar10": "reduced_cifar10", "svhn": "svh
 
 
 class DaliLoader(Loader):
+    """Decodes and augments in a DALI pipeline, on the GPU where the training runs on one."""
+
     def check(self) -> None:
+        """Raises an error if DALI lacks a step that this run needs, or cannot run on this device."""
         frontend = self.reader.frontend
-        lacking = (*_LACKING, *(_COLOUR_STEPS if frontend.spec.channels == 1 else ()))
+        lacking = list(_LACKING)
+        if frontend.spec.channels == 1:
+            lacking += _COLOUR_STEPS
         names = [step.name for step in self.steps if step.name in lacking]
         if self._crops and frontend.preprocessing.interpolation not in FILTERS:
             names.append(f"the {frontend.preprocessing.interpolation} filter")
@@ -62,16 +67,18 @@ class DaliLoader(Loader):
         """DALI decodes the photos that it will crop. The rest is decoded here, and passed on uncompressed."""
         if self._crops:
             sources, labels = zip(*map(self.entry, indices.tolist()), strict=True)
-            jobs = [job for source in sources if (job := _as_job(source, self.reader.frontend.limits))]
-            if len(jobs) == len(sources):
-                return [job.data for job in jobs], torch.tensor(labels)
+            requests = [_as_request(source, self.reader.frontend.limits) for source in sources]
+            photos = [request.data for request in requests if request]
+            if len(photos) == len(sources):
+                return photos, torch.tensor(labels)
         images, kept_labels = self.samples(indices, seed)
         return [_as_bitmap(image) for image in images], kept_labels
 
     def _pipeline(self, seed: int) -> Any:
         from nvidia.dali import fn, pipeline_def, types
 
-        frontend, on_gpu = self.reader.frontend, self.device.type == "cuda"
+        frontend = self.reader.frontend
+        on_gpu = self.device.type == "cuda"
         preprocessing = frontend.preprocessing
 
         def graph() -> Any:
@@ -99,12 +106,14 @@ class DaliLoader(Loader):
         )
 
     def _apply(self, step: object, images: Any) -> Any:
+        """Adds one step of the augmentation to the pipeline's graph."""
         from nvidia.dali import fn, types
         from nvidia.dali.auto_aug import auto_augment, rand_augment
 
-        spec, preprocessing = self.reader.frontend.spec, self.reader.frontend.preprocessing
-        size, fill = (spec.height, spec.width), mean_colour(preprocessing)
-
+        spec = self.reader.frontend.spec
+        preprocessing = self.reader.frontend.preprocessing
+        size = (spec.height, spec.width)
+        fill = mean_colour(preprocessing)
         grey = round(sum(fill) / len(fill))  # its automatic policies take one value
 
         def uniform(low: float, high: float, **options: Any) -> Any:
@@ -124,7 +133,8 @@ class DaliLoader(Loader):
             return fn.slice(images, start=start, shape=size, axis_names="HW", out_of_bounds_policy="pad")
         if isinstance(step, steps.Flip):
             coin = fn.random.coin_flip(probability=step.p)
-            across, down = (0 if step.axes == other else coin for other in ("vertical", "horizontal"))
+            across = 0 if step.axes == "vertical" else coin
+            down = 0 if step.axes == "horizontal" else coin
             return fn.flip(images, horizontal=across, vertical=down)
         if isinstance(step, steps.ColorJitter):
             names = ("brightness", "contrast", "saturation")
@@ -143,16 +153,19 @@ class DaliLoader(Loader):
         return rand_augment.rand_augment(images, step.operations, step.magnitude, shape=size, fill_value=grey)
 
 
-def _as_job(source: Path | Pixels, limits: Limits) -> DecodeRequest | None:
+def _as_request(source: Path | Pixels, limits: Limits) -> DecodeRequest | None:
+    """Returns the request for DALI to decode a photo, or None if the input must be decoded here."""
     if not isinstance(source, Path):
         return None
     try:
         with blaming(source), source.open("rb") as file:
             data = read_photo(file, limits)
-            job = None if data is None else request_for_photo(data, limits)
+            if data is None:
+                return None
+            request = request_for_photo(data, limits)
     except InputError:
         return None
-    return job if isinstance(job, DecodeRequest) else None
+    return request if isinstance(request, DecodeRequest) else None
 
 
 def _as_bitmap(image: Pixels) -> bytes:

@@ -16,31 +16,36 @@ class Features:
     """Pairs the activations of a simulation with those of its own float copy, by their names in a calibration table."""
 
     def __init__(self, student: nn.Module, teacher: nn.Module, pattern: str) -> None:
-        self._sites = [_sites(student), _sites(teacher)]
-        self._names = [name for name in self._sites[0] if re.search(pattern, name)]
-        self._seen: list[dict[str, Tensor]] = [{}, {}]
+        self._student_sites = _sites(student)
+        self._teacher_sites = _sites(teacher)
+        self._names = [name for name in self._student_sites if re.search(pattern, name)]
+        self._student_seen: dict[str, Tensor] = {}
+        self._teacher_seen: dict[str, Tensor] = {}
         if not self._names:
-            known = some(reversed(self._sites[0]), 6)
+            known = some(reversed(self._student_sites), 6)
             raise UsageError(f"train.features: {pattern!r} matches no activation; the last ones are {known}.")
 
     @contextmanager
     def recording(self) -> Iterator[None]:
+        """Keeps the chosen activations of both networks while they run inside the block."""
         with ExitStack() as hooks:
-            for sites, seen in zip(self._sites, self._seen, strict=True):
+            for sites, seen in ((self._student_sites, self._student_seen), (self._teacher_sites, self._teacher_seen)):
                 for name in self._names:
                     hooks.enter_context(sites[name].register_forward_pre_hook(partial(_keep, seen, name)))
             yield
 
     def loss(self) -> Tensor:
-        """Of what was last recorded: the squared error as a share of the teacher's energy, averaged over the pairs."""
-        pairs = [(self._seen[0].pop(name).float(), self._seen[1].pop(name).float()) for name in self._names]
-        errors = [
-            nn.functional.mse_loss(ours, theirs) / theirs.square().mean().clamp(min=1e-12) for ours, theirs in pairs
-        ]
+        """Returns the squared error over the teacher's energy, averaged over the pairs that were last recorded."""
+        errors = []
+        for name in self._names:
+            student = self._student_seen.pop(name).float()
+            teacher = self._teacher_seen.pop(name).float()
+            errors.append(nn.functional.mse_loss(student, teacher) / teacher.square().mean().clamp(min=1e-12))
         return torch.stack(errors).mean()
 
 
 def _sites(network: nn.Module) -> dict[str, Site]:
+    """Finds the first site of each activation, by its name without the `@bits` that a narrow quantizer adds."""
     sites: dict[str, Site] = {}
     for module in network.modules():
         if isinstance(module, Site):

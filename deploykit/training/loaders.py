@@ -26,11 +26,13 @@ class TrainingBatch(NamedTuple):
     images: Tensor
     """Normalised NCHW or NCTHW, channels last in memory."""
     labels: Tensor
-    """-1 where there is none."""
+    """Each input's class index, or -1 where it has no label."""
 
 
 @dataclass
 class Loader(ABC):
+    """Reads the inputs that the sampler picks. A subclass augments them and makes the batches."""
+
     datasets: Sequence[Dataset]
     sampler: Sampler
     steps: Sequence[Step]
@@ -40,15 +42,16 @@ class Loader(ABC):
 
     @abstractmethod
     def epoch(self, number: int, start: int = 0) -> Generator[TrainingBatch, None, None]:
-        """The batches of an epoch from its step `start` on, exactly as an unbroken pass would give them."""
+        """Yields the batches of an epoch from its step `start` on, exactly as an unbroken pass would give them."""
 
     def samples(self, indices: Indices, step_seed: int) -> tuple[list[Pixels], Tensor]:
-        """Decoded and not yet augmented, with labels."""
+        """Returns these inputs, decoded but not augmented, and their labels. Unreadable ones are left out."""
         images, labels = [], []
         whole = bool(self.steps) and self.steps[0].resizes
         for index in indices.tolist():
             source, label = self.entry(index)
-            if (image := self.reader.draw(source, step_seed + index, whole)) is not None:
+            image = self.reader.draw(source, step_seed + index, whole)
+            if image is not None:
                 images.append(image)
                 labels.append(label)
         if not images:
@@ -56,9 +59,11 @@ class Loader(ABC):
         return images, torch.tensor(labels)
 
     def entry(self, index: int) -> tuple[Path | Pixels, int]:
+        """Returns the input at one of the sampler's indices, and its label or -1."""
         for data in self.datasets:
             if index < len(data):
-                return data[index], -1 if data.all_labels is None else data.all_labels[data.rows[index]]
+                label = -1 if data.all_labels is None else data.all_labels[data.rows[index]]
+                return data[index], label
             index -= len(data)
         raise IndexError(index)
 
@@ -67,12 +72,14 @@ class Loader(ABC):
 
 
 class TorchLoader(Loader):
+    """Augments with torchvision. It is its own `DataLoader`'s dataset, in which each item is a whole batch."""
+
     def epoch(self, number: int, start: int = 0) -> Generator[TrainingBatch, None, None]:
-        work = [(self.step_seed(number, step), rows) for step, rows in enumerate(self.sampler.batches(number))][start:]
+        work = [(self.step_seed(number, step), rows) for step, rows in enumerate(self.sampler.batches(number))]
         loader: DataLoader[TrainingBatch] = DataLoader(
             self,  # type: ignore[arg-type]
             batch_size=None,
-            sampler=work,
+            sampler=work[start:],
             num_workers=self.sampler.settings.workers,
             pin_memory=self.device.type == "cuda",
             worker_init_fn=_leave_signals_to_the_trainer,
@@ -89,7 +96,8 @@ class TorchLoader(Loader):
         with seeded(seed):
             augmented = torch.stack([transform(torch.tensor(image.copy()).movedim(-1, -3)) for image in images])
         normalised = torch.from_numpy(frontend.preprocessing.normalise(augmented.movedim(-3, -1).numpy()))
-        return TrainingBatch(normalised.movedim(1, -1).contiguous().movedim(-1, 1), labels)
+        channels_last = normalised.movedim(1, -1).contiguous().movedim(-1, 1)
+        return TrainingBatch(channels_last, labels)
 
 
 def _leave_signals_to_the_trainer(_: int) -> None:

@@ -39,7 +39,10 @@ class InterruptedTrainingError(DeploykitError):
 
 @dataclass(frozen=True)
 class TrainingSetup:
-    """Both networks take normalised NCHW batches and return named outputs. `settings` has no default left open."""
+    """Everything that a `Trainer` works with.
+
+    Both networks take normalised NCHW batches and return named outputs. `settings` has no default left open.
+    """
 
     student: nn.Module
     teacher: nn.Module | None
@@ -52,80 +55,113 @@ class TrainingSetup:
     """Whether the best state is the one with the highest main metric, and not the one with the least loss."""
     features: Features | None = None
     curves: Curves = field(default_factory=dict)
-    """Filled as the run goes on."""
+    """The losses and the metric by step, which are filled in as the run goes on."""
     save: Callable[[str, dict[str, Any] | None], None] | None = None
     """Stores the student as `best` or `last`, the latter with the loop's progress."""
 
 
 class Trainer:
+    """Trains the student of a setup, and keeps its best state.
+
+    Args:
+        setup: The networks, the data and the settings.
+        progress: To resume a run, what was saved with `last`. The student must already have that checkpoint's weights.
+    """
+
     def __init__(self, setup: TrainingSetup, progress: dict[str, Any] | None = None) -> None:
-        """`progress` is what was saved with `last`, whose weights the student must already have."""
         self.setup = setup
         settings = setup.settings
         self.total = settings.steps or (settings.epochs or 1) * setup.loader.sampler.steps_per_epoch
         self.optimizers = make_optimizers(setup.student, settings)
         self.scaler = torch.amp.GradScaler(setup.world.device.type, enabled=settings.amp == "float16")
-        self.step, self.best_step = 0, 0
+        self.step = 0
+        self.best_step = 0
         self.best_rank: list[float] | None = None
         self.best_state: dict[str, Tensor] | None = None
         """The best student of this process's part of the run."""
         if progress:
-            self.step, self.best_step, self.best_rank = progress["step"], progress["best_step"], progress["best_rank"]
+            self.step = progress["step"]
+            self.best_step = progress["best_step"]
+            self.best_rank = progress["best_rank"]
             self.scaler.load_state_dict(progress["scaler"])
             for optimizer, state in zip(self.optimizers, progress["optimizers"], strict=True):
                 optimizer.load_state_dict(state)
 
     def run(self) -> None:
+        """Trains up to the last step, and evaluates and saves on the way.
+
+        Raises:
+            InterruptedTrainingError: SIGINT or SIGTERM came, and the run was saved.
+            DeploykitError: The training loss or the held-out loss is not finite.
+        """
         setup = self.setup
         self._parallel = setup.world.parallel(setup.student)
-        self._monitor = Monitor(
-            setup.student, setup.settings.out if setup.world.leads else None, self.step, self.total, setup.curves
-        )
-        per_epoch = setup.loader.sampler.steps_per_epoch
+        log_folder = setup.settings.out if setup.world.leads else None
+        self._monitor = Monitor(setup.student, log_folder, self.step, self.total, setup.curves)
         with closing(self._monitor), _catching_signals(setup.save is not None) as caught, torch.enable_grad():
             if self.best_rank is None:
                 self._checkpoint()  # the start competes too
             while self.step < self.total:
-                with closing(setup.loader.epoch(*divmod(self.step, per_epoch))) as batches:
-                    for batch in islice(batches, self.total - self.step):
-                        stop = self._step(batch, caught)
-                        if self.step == self.total or self.step % (per_epoch * setup.settings.eval_every) == 0:
-                            self._checkpoint()
-                        if stop and self.step < self.total:
-                            self._save("last")
-                            message = f"Stopped after step {self.step} of {self.total}, and saved; go on with --resume."
-                            raise InterruptedTrainingError(message, stop)
+                self._finish_epoch(caught)
+
+    def _finish_epoch(self, caught: list[int]) -> None:
+        """Trains from the current step to the end of its epoch, or of the run if that comes first."""
+        per_epoch = self.setup.loader.sampler.steps_per_epoch
+        epoch, start = divmod(self.step, per_epoch)
+        with closing(self.setup.loader.epoch(epoch, start)) as batches:
+            for batch in islice(batches, self.total - self.step):
+                signal_number = self._step(batch, caught)
+                if self.step == self.total or self.step % (per_epoch * self.setup.settings.eval_every) == 0:
+                    self._checkpoint()
+                if signal_number and self.step < self.total:
+                    self._save("last")
+                    message = f"Stopped after step {self.step} of {self.total}, and saved; go on with --resume."
+                    raise InterruptedTrainingError(message, signal_number)
 
     def _step(self, batch: TrainingBatch, caught: list[int]) -> int:
-        """Returns the number of a signal that any process has caught, or 0."""
+        """Trains on one batch. Returns the number of a signal that any process has caught, or 0."""
         setup = self.setup
-        share = learning_rate_share(self.step, self.total, setup.settings)
-        for group in (group for optimizer in self.optimizers for group in optimizer.param_groups):
-            group["lr"] = group["peak_lr"] * share
+        self._set_learning_rates()
         self._train_mode()
         with seeded(setup.loader.sampler.seed, setup.world.rank, self.step, device=setup.world.device):
             loss = self._loss(batch)
         # All processes learn of a bad loss or a signal together, so that none waits for one that has left.
-        total, images, stops, signals = setup.world.sum([loss.item(), len(batch.images), bool(caught), sum(caught[:1])])
-        if not math.isfinite(total):
+        own_loss = loss.item()
+        own_signal = caught[0] if caught else 0
+        loss_sum, images, signalled_processes, signal_sum = setup.world.sum(
+            [own_loss, len(batch.images), bool(own_signal), own_signal]
+        )
+        if not math.isfinite(loss_sum):
             kept = f" The last good checkpoint is in {setup.settings.out}." if setup.save else ""
-            raise DeploykitError(f"The loss is {total} at step {self.step + 1}; lower train.lr.{kept}")
+            raise DeploykitError(f"The loss is {loss_sum} at step {self.step + 1}; lower train.lr.{kept}")
+        self._update_weights(loss)
+        self.step += 1
+        rate = self.optimizers[0].param_groups[0]["lr"]
+        self._monitor.stepped(self.step, loss_sum / setup.world.size, rate, int(images))
+        if not signalled_processes:
+            return 0
+        return round(signal_sum / signalled_processes)
+
+    def _set_learning_rates(self) -> None:
+        share = learning_rate_share(self.step, self.total, self.setup.settings)
+        for optimizer in self.optimizers:
+            for group in optimizer.param_groups:
+                group["lr"] = group["peak_lr"] * share
+
+    def _update_weights(self, loss: Tensor) -> None:
         self.scaler.scale(loss).backward()
         for optimizer in self.optimizers:
             self.scaler.step(optimizer)
             optimizer.zero_grad()
         self.scaler.update()
-        for module in setup.student.modules():
+        for module in self.setup.student.modules():
             if isinstance(module, Quantizer):
                 module.keep_valid()
-        self.step += 1
-        self._monitor.stepped(
-            self.step, total / setup.world.size, self.optimizers[0].param_groups[0]["lr"], int(images)
-        )
-        return round(signals / stops) if stops else 0
 
     def _loss(self, batch: TrainingBatch) -> Tensor:
-        setup, settings = self.setup, self.setup.settings
+        """Adds up the weighted losses against the teacher's activations, the teacher's outputs and the labels."""
+        setup = self.setup
+        settings = setup.settings
         images, labels = batch
         own_share = 1.0
         if settings.mixup:  # each image is blended with the one before it
@@ -146,8 +182,9 @@ class Trainer:
         return loss
 
     def _forward(self, images: Tensor) -> tuple[Tensors, Tensors | None]:
-        """The outputs of the student and of the teacher."""
-        setup, amp = self.setup, self.setup.settings.amp
+        """Returns the outputs of the student, and those of the teacher if there is one."""
+        setup = self.setup
+        amp = setup.settings.amp
         precision = torch.float16 if amp == "float16" else torch.bfloat16
         recording = setup.features.recording() if setup.features else nullcontext()
         with torch.autocast(setup.world.device.type, precision, enabled=amp != "none"), recording:
@@ -166,22 +203,21 @@ class Trainer:
                 module.train(bool(self.setup.settings.live_norm))
 
     def _checkpoint(self) -> None:
+        """Evaluates the student, and saves it as `last`, and also as `best` if no earlier one was as good."""
         setup = self.setup
-        if (
-            self.step
-            and setup.settings.live_norm
-            and any(isinstance(module, Norm) for module in setup.student.modules())
-        ):
+        has_norms = any(isinstance(module, Norm) for module in setup.student.modules())
+        if self.step and setup.settings.live_norm and has_norms:
             self._refresh_norms()
         setup.world.share_buffers(setup.student)
         scores = setup.evaluate()
         if not math.isfinite(scores.loss):
             raise DeploykitError(f"The held-out loss is {scores.loss} after step {self.step}; lower train.lr.")
         metric = scores.metric if setup.by_metric else None
-        rank = [metric or 0, -scores.loss]
+        rank = [metric or 0, -scores.loss]  # the loss breaks ties
         is_best = self.best_rank is None or rank > self.best_rank
         if is_best:
-            self.best_rank, self.best_step = rank, self.step
+            self.best_rank = rank
+            self.best_step = self.step
             self.best_state = copy.deepcopy(setup.student.state_dict())
         self._monitor.evaluated(self.step, scores, is_best)
         if is_best:
@@ -190,7 +226,7 @@ class Trainer:
 
     @torch.no_grad()
     def _refresh_norms(self) -> None:
-        """Quantized weights flip between levels at every step, so running statistics lag behind them."""
+        """Renews the running statistics. They lag behind quantized weights, which flip between levels at every step."""
         self._train_mode()
         with closing(self.setup.loader.epoch(_REFRESH_EPOCH)) as batches:
             for images, _ in islice(batches, _REFRESH_STEPS):
@@ -210,7 +246,7 @@ class Trainer:
 
 @contextmanager
 def _catching_signals(wanted: bool) -> Iterator[list[int]]:
-    """Holds SIGINT and SIGTERM back until the step is done."""
+    """Collects SIGINT and SIGTERM in the list that it yields, so that the loop can finish its step first."""
     caught: list[int] = []
     may_catch = wanted and threading.current_thread() is threading.main_thread()
     numbers = (signal.SIGINT, signal.SIGTERM) if may_catch else ()

@@ -10,48 +10,71 @@ from deploykit.quant.pact import Quantizer
 
 
 def learning_rate_share(step: int, total: int, settings: TrainingSettings) -> float:
-    """A linear warm-up into the decay. `step` counts from 0."""
+    """Returns the fraction of the peak learning rate at `step`, counted from 0: a linear warm-up, then the decay."""
     warmup = round(settings.warmup * total)
     if step < warmup:
         return (step + 1) / (warmup + 1)
     if settings.schedule == "piecewise":
-        return settings.gamma ** sum(step >= round(milestone * total) for milestone in settings.milestones)
+        milestones_passed = sum(step >= round(milestone * total) for milestone in settings.milestones)
+        return settings.gamma**milestones_passed
     done = (step - warmup) / max(1, total - warmup)
-    return 1 - done if settings.schedule == "linear" else (1 + math.cos(math.pi * done)) / 2
+    if settings.schedule == "linear":
+        return 1 - done
+    return (1 + math.cos(math.pi * done)) / 2
 
 
 def make_optimizers(student: nn.Module, settings: TrainingSettings) -> list[torch.optim.Optimizer]:
-    """One for the weights and one for the thresholds, where there are any to learn. Each group has its `peak_lr`."""
-    quantizers = [module for module in student.modules() if isinstance(module, Quantizer)]
-    thresholds = {limit: 2**each.bits - 1 for each in quantizers for limit in each.parameters() if limit.requires_grad}
+    """Makes one optimizer for the weights and one for the thresholds, each only where there are any to learn.
+
+    Each parameter group has a `peak_lr`, which the loop multiplies by `learning_rate_share`.
+    """
+    thresholds = _levels_by_threshold(student)
     weights: list[Tensor] = [
         tensor for tensor in student.parameters() if tensor.requires_grad and tensor not in thresholds
     ]
-
-    optimizers: list[torch.optim.Optimizer] = []
+    optimizers = []
     if weights:
-        groups = [
-            {"params": [w for w in weights if (w.ndim > 1) == decays], "weight_decay": settings.weight_decay * decays}
-            for decays in (True, False)
-        ]
-        groups = [{**group, "peak_lr": settings.lr} for group in groups]
-        if settings.optimizer == "sgd":
-            optimizers.append(torch.optim.SGD(groups, momentum=settings.momentum))
-        else:
-            optimizers.append(torch.optim.AdamW(groups, betas=(settings.momentum, 0.999), foreach=True))
+        optimizers.append(_weight_optimizer(weights, settings))
     if thresholds:
-        # Thresholds span orders of magnitude, so each moves in proportion to where it starts. Adam's own
-        # `weight_decay` adds to the gradient, which is the paper's L2 penalty.
-        # PACT's gradient knows only clipping, so it only raises a threshold. The penalty stands for the rounding
-        # noise, so it falls with the square of the number of levels.
-        fewest = min(thresholds.values())
-        rates = [
-            {
-                "params": [limit],
-                "peak_lr": settings.threshold_lr * abs(limit.item()),
-                "weight_decay": settings.threshold_decay * (fewest / levels) ** 2,
-            }
-            for limit, levels in thresholds.items()
-        ]
-        optimizers.append(torch.optim.Adam(rates))
+        optimizers.append(_threshold_optimizer(thresholds, settings))
     return optimizers
+
+
+def _levels_by_threshold(student: nn.Module) -> dict[Tensor, int]:
+    """Maps each threshold that is learned to the number of levels of its quantizer."""
+    levels: dict[Tensor, int] = {}
+    quantizers = [module for module in student.modules() if isinstance(module, Quantizer)]
+    for quantizer in quantizers:
+        for threshold in quantizer.parameters():
+            if threshold.requires_grad:
+                levels[threshold] = 2**quantizer.bits - 1
+    return levels
+
+
+def _weight_optimizer(weights: list[Tensor], settings: TrainingSettings) -> torch.optim.Optimizer:
+    matrices = [tensor for tensor in weights if tensor.ndim > 1]
+    biases_and_norms = [tensor for tensor in weights if tensor.ndim <= 1]
+    groups = [
+        {"params": matrices, "weight_decay": settings.weight_decay, "peak_lr": settings.lr},
+        {"params": biases_and_norms, "weight_decay": 0.0, "peak_lr": settings.lr},
+    ]
+    if settings.optimizer == "sgd":
+        return torch.optim.SGD(groups, momentum=settings.momentum)
+    return torch.optim.AdamW(groups, betas=(settings.momentum, 0.999), foreach=True)
+
+
+def _threshold_optimizer(thresholds: dict[Tensor, int], settings: TrainingSettings) -> torch.optim.Optimizer:
+    # Thresholds span orders of magnitude, so each moves in proportion to where it starts. Adam's own
+    # `weight_decay` adds to the gradient, which is the paper's L2 penalty.
+    # PACT's gradient knows only clipping, so it only raises a threshold. The penalty stands for the rounding
+    # noise, so it falls with the square of the number of levels.
+    fewest = min(thresholds.values())
+    groups = [
+        {
+            "params": [threshold],
+            "peak_lr": settings.threshold_lr * abs(threshold.item()),
+            "weight_decay": settings.threshold_decay * (fewest / levels) ** 2,
+        }
+        for threshold, levels in thresholds.items()
+    ]
+    return torch.optim.Adam(groups)

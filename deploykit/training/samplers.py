@@ -1,5 +1,6 @@
 """Which inputs make up each batch. An epoch is a function of the seed and its number, so it can be replayed."""
 
+import math
 from collections.abc import Sequence
 from itertools import accumulate
 
@@ -13,7 +14,19 @@ Indices = NDArray[np.int64]
 
 
 class Sampler:
-    """Indices run through the datasets in order: `data` first, then those of `mix`."""
+    """Deals out each epoch's indices to the processes of a run.
+
+    Args:
+        sizes: The length of each dataset. Indices run through them in order: `data` first, then those of `mix`.
+        labels: The class of each input of `data`, or None if it has no labels.
+        settings: Give the kind of sampler, the batch size and what to do with the last batch.
+        seed: The seed of the run, which is the same in every process.
+        rank: The number of this process.
+        world: How many processes there are.
+
+    Raises:
+        UsageError: The sampler needs labels or classes that the data lacks, or the data does not fill one batch.
+    """
 
     def __init__(
         self,
@@ -24,7 +37,11 @@ class Sampler:
         rank: int,
         world: int,
     ) -> None:
-        self.sizes, self.settings, self.seed, self.rank, self.world = sizes, settings, seed, rank, world
+        self.sizes = sizes
+        self.settings = settings
+        self.seed = seed
+        self.rank = rank
+        self.world = world
         if settings.sampler != "random" and labels is None:
             raise UsageError(f"The {settings.sampler} sampler needs labelled data.")
         self._labels = np.asarray(labels[: sizes[0]] if labels else [], np.int64)
@@ -38,21 +55,23 @@ class Sampler:
             )
 
     def batches(self, epoch: int) -> list[Indices]:
-        """This process's batches. Every process gets the same number, or one would wait for the others forever."""
+        """Returns this process's batches. Every process gets as many, or one would wait for the others forever."""
         random = np.random.default_rng([self.seed, epoch])
         order = self._pk(random) if self.settings.sampler == "pk" else self._shuffled(random)
         if self.settings.mix:
             order = self._mixed(order, random)
+        # A round is one batch for each process.
         round_size = self.settings.batch_size * self.world
         whole, rest = divmod(len(order), round_size)
-        tail = order[whole * round_size :]
-        if not rest or self.settings.last_batch == "drop":
-            tail = tail[:0]
-        else:
+        rounds = order[: whole * round_size].reshape(whole, self.world, self.settings.batch_size)
+        batches = list(rounds[:, self.rank])
+        if rest and self.settings.last_batch != "drop":
+            # The epoch's first inputs are repeated to fill the last round, or else to give every process one input.
             least = round_size if self.settings.last_batch == "fill" else self.world
-            tail = np.concatenate([tail, np.resize(order, max(0, least - rest))])
-        own = list(order[: whole * round_size].reshape(whole, self.world, self.settings.batch_size)[:, self.rank])
-        return [*own, np.array_split(tail, self.world)[self.rank]] if len(tail) else own
+            repeated = np.resize(order, max(0, least - rest))
+            last_round = np.concatenate([order[whole * round_size :], repeated])
+            batches.append(np.array_split(last_round, self.world)[self.rank])
+        return batches
 
     def _shuffled(self, random: np.random.Generator) -> Indices:
         if self.settings.sampler == "random":
@@ -64,29 +83,32 @@ class Sampler:
         return np.argsort(places)
 
     def _pk(self, random: np.random.Generator) -> Indices:
+        """Draws P classes for each batch, and K inputs of each of those classes."""
         classes = self.settings.classes_per_batch
         each = self.settings.batch_size // classes
         sizes = np.array([len(members) for members in self._members])
         chances = sizes / sizes.sum() if self.settings.class_draw == "size" else None
-        return np.concatenate(
-            [
-                random.choice(self._members[label], each, replace=sizes[label] < each)
-                for _ in range(self._whole_rounds(self.settings.batch_size))
-                for label in random.choice(len(sizes), classes, replace=False, p=chances)
-            ]
-        )
+        drawn = []
+        for _ in range(self._whole_rounds(self.settings.batch_size)):
+            for label in random.choice(len(sizes), classes, replace=False, p=chances):
+                drawn.append(random.choice(self._members[label], each, replace=sizes[label] < each))
+        return np.concatenate(drawn)
 
     def _mixed(self, order: Indices, random: np.random.Generator) -> Indices:
-        """An epoch is one pass over `data`. The other datasets are reshuffled as often as that takes."""
+        """Gives each dataset of `mix` its rows in every batch.
+
+        An epoch is one pass over `data`. The other datasets are reshuffled as often as that takes.
+        """
         shares = [part.rows(self.settings.batch_size) for part in self.settings.mix]
         own = self.settings.batch_size - sum(shares)
         count = self._whole_rounds(own)
         columns = [np.resize(order, (count, own))]
         for start, size, share in zip(accumulate(self.sizes), self.sizes[1:], shares, strict=False):
-            passes = [random.permutation(size) for _ in range(-(-count * share // size))]
-            columns.append(start + np.concatenate(passes)[: count * share].reshape(count, share))
+            needed = count * share
+            passes = [random.permutation(size) for _ in range(math.ceil(needed / size))]
+            columns.append(start + np.concatenate(passes)[:needed].reshape(count, share))
         return np.hstack(columns).ravel()
 
     def _whole_rounds(self, rows: int) -> int:
-        """The batches that cover `data` at this many rows each, rounded up so that every process gets as many."""
-        return -(-self.sizes[0] // (rows * self.world)) * self.world
+        """Counts the batches that cover `data` at this many rows each, rounded up so that each process gets as many."""
+        return math.ceil(self.sizes[0] / (rows * self.world)) * self.world
