@@ -18,19 +18,20 @@ from deploykit.host.atomic import write_atomically
 log = logging.getLogger(__name__)
 
 _SECONDS_BETWEEN_SYNCS = 5
+_LINE_START = b'{"input": '
 
 
 class JobRecord(Spec):
-    """What decides the results beside the inputs. Stored data: it lies beside them, as `OUTPUT.job`."""
+    """The settings that decide a job's results. They are stored beside the results, as `OUTPUT.job`."""
 
     format_version: Literal[1] = 1
     manifest_sha256: str
     precision: str
-    """`auto` until an engine has answered. In the records of deploykit 0.1 it stays so."""
+    """It is `auto` until an engine has answered. In the records of deploykit 0.1 it stays so."""
     topk: int
 
     def joined(self, later: "JobRecord", path: Path) -> "JobRecord":
-        """This job as `later` goes on with it. Raises UsageError if their results would differ."""
+        """Returns the record of this job once `later` resumes it. Raises UsageError if their results would differ."""
         if (self.manifest_sha256, self.topk) != (later.manifest_sha256, later.topk):
             raise UsageError(f"{path} was begun with another bundle, --precision or --topk; resume with the same.")
         if "auto" not in (self.precision, later.precision) and self.precision != later.precision:
@@ -38,26 +39,38 @@ class JobRecord(Spec):
                 f"{path} was begun in {self.precision}, and here {later.precision} would answer; "
                 f"resume with --precision {self.precision} on a host that has it, or choose another --output."
             )
-        return later if self.precision == "auto" else self
+        if self.precision == "auto":
+            return later
+        return self
 
 
 class Journal:
+    """Appends results, and checks that each is for the next input. Get one from `open_journal`."""
+
     def __init__(self, path: Path, file: BinaryIO, names: Sequence[str], job: JobRecord) -> None:
-        self._path, self._file, self._names, self._job = path, file, names, job
+        self._path = path
+        self._file = file
+        self._names = names
+        self._job = job
         self._synced = time.monotonic()
-        self.done = self.failed = 0
+        self.done = 0
+        self.failed = 0
 
     def record_precision(self, precision: str) -> None:
-        """Call it before an engine's first result. `auto` is not the same precision on every host."""
-        self._job = self._job.joined(self._job.model_copy(update={"precision": precision}), self._path)
-        write_atomically(_record_of(self._path), self._job.model_dump_json().encode())
+        """Stores the precision that an engine answers in, because `auto` is not the same on every host.
+
+        Call it before that engine's first result.
+        """
+        later = self._job.model_copy(update={"precision": precision})
+        self._job = self._job.joined(later, self._path)
+        write_atomically(_record_path(self._path), self._job.model_dump_json().encode())
 
     def catch_up(self) -> None:
         """Counts the whole lines, and drops a last one that a kill cut short."""
         self._file.seek(0)
         end = 0
         for line in self._file:
-            if not line.endswith(b"\n") and (b'{"input": '.startswith(line[:10]) or not line.strip(b"\0")):
+            if _is_cut_short(line):
                 break
             try:
                 self._count(json.loads(line))
@@ -84,11 +97,25 @@ class Journal:
         if line["input"] != self._names[self.done]:
             raise LookupError
         self.done += 1
-        self.failed += "error" in line
+        if "error" in line:
+            self.failed += 1
+
+
+def _is_cut_short(line: bytes) -> bool:
+    """Whether a line is what a kill leaves behind: the start of a result, or only zero bytes."""
+    if line.endswith(b"\n"):
+        return False
+    return _LINE_START.startswith(line[: len(_LINE_START)]) or not line.strip(b"\0")
 
 
 @contextmanager
 def open_journal(path: Path, names: Sequence[str], job: JobRecord, resume: bool) -> Iterator[Journal]:
+    """Locks and opens the results file for the inputs in `names`.
+
+    Raises:
+        UsageError: The file is in use, or holds results that cannot be resumed or were not asked to be.
+        DeploykitError: The block ended before every input had its result.
+    """
     path.parent.mkdir(parents=True, exist_ok=True)
     try:
         held = FileLock(f"{path}.lock").acquire(timeout=0)
@@ -98,7 +125,7 @@ def open_journal(path: Path, names: Sequence[str], job: JobRecord, resume: bool)
         if path.exists() and path.stat().st_size > 0:
             if not resume:
                 raise UsageError(f"{path} exists and is left alone; go on with --resume, or choose another --output.")
-            job = _resumed(path, job)
+            job = _resumed_record(path, job)
         with path.open("a+b") as file:
             journal = Journal(path, file, names, job)
             journal.catch_up()
@@ -107,12 +134,12 @@ def open_journal(path: Path, names: Sequence[str], job: JobRecord, resume: bool)
             raise DeploykitError(f"The job ended after {journal.done} of {len(names)} inputs; go on with --resume.")
 
 
-def _record_of(path: Path) -> Path:
+def _record_path(path: Path) -> Path:
     return Path(f"{path}.job")
 
 
-def _resumed(path: Path, job: JobRecord) -> JobRecord:
-    record = _record_of(path)
+def _resumed_record(path: Path, job: JobRecord) -> JobRecord:
+    record = _record_path(path)
     if not record.exists():
         log.warning("%s is missing, so nothing shows that %s was begun with this bundle.", record, path)
         return job

@@ -25,6 +25,8 @@ _RETRIES = 5  # a file that kills every worker must not do so for ever
 
 
 class _Actor:
+    """A Ray worker with its own predictor. Each batch is one task from `_tasks`."""
+
     def __init__(self, shipped: Any, options: Mapping[str, Any], topk: int, threads: int) -> None:
         import ray
 
@@ -37,11 +39,17 @@ class _Actor:
             self._predictor = Predictor(folder, **options)
 
     def __call__(self, batch: Mapping[str, Any]) -> dict[str, list[str]]:
-        own, (task,) = self._predictor, map(json.loads, batch["task"])
-        outcomes = own.predict_many([os.path.join(task["folder"], name) for name in task["names"]], self._topk)  # noqa: PTH118
+        (encoded,) = batch["task"]
+        task = json.loads(encoded)
+        predictor = self._predictor
+        paths = [os.path.join(task["folder"], name) for name in task["names"]]  # noqa: PTH118
+        outcomes = predictor.predict_many(paths, self._topk)
         lines = [outcome.to_dict() | {"input": name} for name, outcome in zip(task["names"], outcomes, strict=True)]
-        engine = f"{own.model} in {own.precision} on {own.runtime} ({own.device}), {own.frontend} front end"
-        return {"lines": [json.dumps(lines)], "engine": [engine], "precision": [own.precision]}
+        engine = (
+            f"{predictor.model} in {predictor.precision} on {predictor.runtime} ({predictor.device}), "
+            f"{predictor.frontend} front end"
+        )
+        return {"lines": [json.dumps(lines)], "engine": [engine], "precision": [predictor.precision]}
 
 
 def predict_on_ray(
@@ -52,7 +60,7 @@ def predict_on_ray(
     topk: int,
     on_precision: Callable[[str], None],
 ) -> Generator[dict[str, object], None, None]:
-    """The lines of `predict`, in order. The workers must see the inputs at the same paths.
+    """Yields the result of each input, in order. The workers must see the inputs at the same paths.
 
     `on_precision` is told each precision that a worker answers in, before its lines come.
     """
@@ -61,27 +69,27 @@ def predict_on_ray(
         resources = ray.cluster_resources()
         gpus = 0 if options["device"] == "cpu" else int(resources.get("GPU", 0))
         cpus = max(1, int(resources.get("CPU", 1)))
-        size = max(_LEAST_IN_A_BLOCK, len(names) // _MOST_BLOCKS)
-        # As JSON, which carries any file name. Arrow refuses one that is not UTF-8.
-        tasks = [
-            {"task": json.dumps({"folder": str(Path.cwd()), "names": names[at : at + size]})}
-            for at in range(0, len(names), size)
-        ]
-        actors, threads = min(gpus or cpus, len(tasks)), max(1, min(4, cpus // gpus)) if gpus else 1
-        files = {name: bundle.file(name).read_bytes() for name in bundle.manifest.files}
-        shipped = ray.put(files | {MANIFEST_FILE: (bundle.folder / MANIFEST_FILE).read_bytes()})
+        tasks = _tasks(names)
+        if gpus:
+            actors = min(gpus, len(tasks))
+            threads = max(1, min(4, cpus // gpus))
+        else:
+            actors = min(cpus, len(tasks))
+            threads = 1
+        shipped = ray.put(_bundle_files(bundle))
         log.info("Running on Ray, with %d actors.", actors)
 
         context = ray.data.DataContext.get_current()
         context.execution_options.preserve_order = True
-        context.enable_progress_bars = context.print_on_execution_start = False
+        context.enable_progress_bars = False
+        context.print_on_execution_start = False
         results = ray.data.from_items(tasks, override_num_blocks=len(tasks)).map_batches(
             _Actor,
             batch_size=None,
             compute=ray.data.ActorPoolStrategy(size=actors),
             fn_constructor_args=([shipped], {**options, "limits": Limits()}, topk, threads),
             num_cpus=threads,
-            num_gpus=int(gpus > 0),
+            num_gpus=min(gpus, 1),
             max_restarts=-1,
             max_task_retries=_RETRIES,
         )
@@ -99,6 +107,22 @@ def predict_on_ray(
         ) from error
     finally:
         ray.shutdown()
+
+
+def _tasks(names: Sequence[str]) -> list[dict[str, str]]:
+    """Splits the inputs into blocks, with one row of Ray's dataset for each block."""
+    size = max(_LEAST_IN_A_BLOCK, len(names) // _MOST_BLOCKS)
+    tasks = []
+    for start in range(0, len(names), size):
+        task = {"folder": str(Path.cwd()), "names": names[start : start + size]}
+        tasks.append({"task": json.dumps(task)})  # JSON carries any file name; Arrow refuses one that is not UTF-8
+    return tasks
+
+
+def _bundle_files(bundle: Bundle) -> dict[str, bytes]:
+    files = {name: bundle.file(name).read_bytes() for name in bundle.manifest.files}
+    files[MANIFEST_FILE] = (bundle.folder / MANIFEST_FILE).read_bytes()
+    return files
 
 
 def _connect(address: str) -> Any:

@@ -7,7 +7,7 @@ from uvicorn.protocols.http.auto import AutoHTTPProtocol
 
 
 def protocol_with_header_timeout(seconds: float) -> type[asyncio.Protocol]:
-    """uvicorn's own protocol, which gives a client so long to send each request's headers."""
+    """Returns uvicorn's HTTP protocol, changed to give a client `seconds` to send each request's headers."""
 
     class Protocol(AutoHTTPProtocol):  # type: ignore[misc, valid-type]
         _header_timer: asyncio.TimerHandle | None = None

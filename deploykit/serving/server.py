@@ -18,7 +18,10 @@ log = logging.getLogger(__name__)
 
 
 def bound_socket(host: str, port: int) -> socket.socket:
-    """Not yet listening, so that a port in use is reported before the model loads and no client waits on it."""
+    """Binds a socket, but does not listen on it yet.
+
+    A port that is in use is then reported before the model loads, and no client waits while it loads.
+    """
     try:
         family, kind, protocol, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
         listener = socket.socket(family, kind, protocol)
@@ -38,13 +41,15 @@ def warn_if_open(address: str, token: str | None) -> None:
 
 
 def run(service: Service, listener: socket.socket) -> None:
+    """Serves until SIGINT or SIGTERM, then lets the requests in flight finish."""
     address, port = listener.getsockname()[:2]
     warn_if_open(address, service.settings.token)
 
     class Server(uvicorn.Server):
         async def startup(self, sockets: list[socket.socket] | None = None) -> None:
             await super().startup(sockets)
-            log.info("Serving on http://%s:%d", f"[{address}]" if ":" in address else address, port)
+            host = f"[{address}]" if ":" in address else address
+            log.info("Serving on http://%s:%d", host, port)
 
         def handle_exit(self, sig: int, frame: FrameType | None) -> None:
             service.draining = True

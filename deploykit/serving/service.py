@@ -19,9 +19,13 @@ from deploykit.serving.uploads import Upload
 
 
 class Service:
+    """Holds what all routes share: the cascade, its queues and the metrics."""
+
     def __init__(self, cascade: Cascade, settings: ServerSettings) -> None:
-        self.cascade, self.settings = cascade, settings
-        self.places, self._video_places = Places(settings.max_queue, "inputs"), Places(settings.max_videos, "videos")
+        self.cascade = cascade
+        self.settings = settings
+        self.places = Places(settings.max_queue, "inputs")
+        self._video_places = Places(settings.max_videos, "videos")
         self.draining = False
         self._closing = Cancellation()
 
@@ -33,36 +37,45 @@ class Service:
         self._batches = Histogram(
             "deploykit_batch_size", "Inputs run together.", buckets=(1, 2, 4, 8, 16, 32, 64), registry=registry
         )
-        Gauge("deploykit_queued_inputs", "Uploading, waiting or running.", registry=registry).set_function(
-            lambda: self.places.taken
-        )
+        queued = Gauge("deploykit_queued_inputs", "Uploading, waiting or running.", registry=registry)
+        queued.set_function(lambda: self.places.taken)
 
-        engine, wait = cascade.engine, settings.max_wait_seconds
+        engine = cascade.engine
+        wait = settings.max_wait_seconds
         self._photos = Batcher(self._answer, cascade.batch_size, cascade.workers, wait)
         self._videos = Batcher(self._answer_video, 1, max(1, engine.lanes // 4), 0)  # each decodes on several threads
         self._pixels = Batcher(self._run, engine.batch_size, engine.lanes, wait)
 
     async def answer(self, uploads: Sequence[Upload]) -> list[Answered | InputError]:
-        """The caller holds a place for each. An error has the upload's name, never that of its temporary file."""
+        """Returns an answer or an error for each upload. The caller must hold a place for each.
+
+        An error has the upload's name, never that of its temporary file.
+        """
         slow = [upload.is_slow for upload in uploads]
         cancellation = Cancellation(self._closing)
         with self._video_places.take(sum(slow)):
-            futures = [
-                self._videos.submit((upload.source, cancellation)) if is_slow else self._photos.submit(upload.source)
-                for upload, is_slow in zip(uploads, slow, strict=True)
-            ]
+            futures = []
+            for upload, is_slow in zip(uploads, slow, strict=True):
+                if is_slow:
+                    futures.append(self._videos.submit((upload.source, cancellation)))
+                else:
+                    futures.append(self._photos.submit(upload.source))
             try:
-                outcomes = await _all(futures)
+                outcomes = await _wait_for_all(futures)
             finally:
                 cancellation.cancel()
         for position, (upload, outcome) in enumerate(zip(uploads, outcomes, strict=True)):
             if isinstance(outcome, InputError):
                 outcomes[position] = InputError(upload.name, outcome.reason)
-            self._inputs.labels("refused" if isinstance(outcome, InputError) else "answered").inc()
+                self._inputs.labels("refused").inc()
+            else:
+                self._inputs.labels("answered").inc()
         return outcomes
 
     async def outputs(self, batch: NDArray[Any]) -> Outputs:
-        return concatenated(await _all([self._pixels.submit(row) for row in batch]))
+        """Runs the network on preprocessed pixels. Rows of different requests may share a batch."""
+        futures = [self._pixels.submit(row) for row in batch]
+        return concatenated(await _wait_for_all(futures))
 
     def close(self) -> None:
         self._closing.cancel()
@@ -86,8 +99,11 @@ class Service:
         return [rows_of(outputs, row, row + 1) for row in range(len(rows))]
 
 
-async def _all(futures: Sequence[asyncio.Future[Any]]) -> list[Any]:
-    """Raises only when all have ended, so that none is still reading a file that is then removed."""
+async def _wait_for_all(futures: Sequence[asyncio.Future[Any]]) -> list[Any]:
+    """Returns the futures' results.
+
+    It raises only when all have ended, so that none is still reading a file that is then removed.
+    """
     try:
         await asyncio.wait(futures)
     finally:

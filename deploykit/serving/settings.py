@@ -1,4 +1,4 @@
-"""What `deploykit serve` can be told."""
+"""The settings of `deploykit serve`, and the error that refuses a request."""
 
 from dataclasses import dataclass, field
 
@@ -6,19 +6,19 @@ from dataclasses import dataclass, field
 @dataclass(frozen=True)
 class ServerSettings:
     name: str = "model"
-    """In the inference protocol."""
+    """The model's name in the inference protocol."""
     token: str | None = field(default=None, repr=False)
     max_upload_bytes: int = 10**9
     max_queue: int = 128
-    """Inputs that are uploading, waiting or running."""
+    """The most inputs that may be uploading, waiting or running at once."""
     max_videos: int = 8
-    """How many of those may be videos."""
+    """The most inputs in the queue that may be videos."""
     max_wait_seconds: float = 0.002
-    """For a batch to fill."""
+    """How long an input may wait for its batch to fill."""
     stall_seconds: float = 30
     """An upload that sends nothing for so long gives up its place."""
     least_bytes_a_second: float = 8000
-    """So does one that falls `stall_seconds` behind this rate."""
+    """An upload that falls `stall_seconds` behind this rate gives up its place."""
     header_seconds: float = 20
     """A connection is closed if a request's headers take longer to arrive."""
     drain_seconds: int = 20

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
+from itertools import chain
 from math import prod
 from typing import Annotated, Any
 
@@ -14,6 +15,7 @@ from deploykit.tasks.classification import best_classes
 
 HEADER_LENGTH = "Inference-Header-Content-Length"
 DATATYPES = {"uint8": "UINT8", "float32": "FP32"}
+_LENGTH_BYTES = 4  # each element of a BYTES tensor follows its length, in little-endian order
 _LARGEST_JSON_BYTES = 2**24  # it is parsed in memory, at many times its size
 
 
@@ -51,12 +53,9 @@ class InferenceRequest(BaseModel):
 
 
 def parse(body: bytes, header_length: str | None) -> tuple[InferenceRequest, bytes]:
-    """The request, and the binary data after it."""
-    if header_length is not None and not (
-        header_length.isdecimal() and len(header_length) < 12 and int(header_length) <= len(body)
-    ):
-        raise RefusedError(400, f"{HEADER_LENGTH} is not a number of bytes within the body.")
-    if (length := int(header_length or len(body))) > _LARGEST_JSON_BYTES:
+    """Splits a body into the request and the binary data that follows it."""
+    length = _json_length(body, header_length)
+    if length > _LARGEST_JSON_BYTES:
         raise RefusedError(413, f"The JSON is over {_LARGEST_JSON_BYTES:,} bytes; send the tensor as binary data.")
     try:
         request = InferenceRequest.model_validate_json(body[:length])
@@ -70,29 +69,37 @@ def parse(body: bytes, header_length: str | None) -> tuple[InferenceRequest, byt
     return request, body[length:]
 
 
+def _json_length(body: bytes, header_length: str | None) -> int:
+    if header_length is None:
+        return len(body)
+    is_number = header_length.isdecimal() and len(header_length) < 12
+    if not is_number or int(header_length) > len(body):
+        raise RefusedError(400, f"{HEADER_LENGTH} is not a number of bytes within the body.")
+    return int(header_length)
+
+
 def parse_raw(body: bytes, taken: Mapping[str, Any]) -> tuple[InferenceRequest, bytes]:
     """Triton's raw binary request has no JSON. Its body is one row of the input `taken`, and its answer is binary."""
     tensor = Input(name=taken["name"], datatype=taken["datatype"], shape=[1, *taken["shape"][1:]])
     request = InferenceRequest(inputs=(tensor,), parameters=_RequestParameters(binary_data_output=True))
-    return request, len(body).to_bytes(4, "little") + body if tensor.datatype == "BYTES" else body
+    if tensor.datatype == "BYTES":
+        return request, _with_length(body)
+    return request, body
+
+
+def _with_length(element: bytes) -> bytes:
+    return len(element).to_bytes(_LENGTH_BYTES, "little") + element
 
 
 def numbers(tensor: Input, binary: bytes, dtype: str) -> NDArray[Any]:
+    """Returns the tensor as an array of finite numbers, from its JSON data or else from `binary`."""
     if tensor.datatype != DATATYPES[dtype]:
         raise RefusedError(400, f"{tensor.name} must be {DATATYPES[dtype]}, not {tensor.datatype}.")
     try:
         if tensor.data is None:
             values = np.frombuffer(binary, np.dtype(dtype).newbyteorder("<")).astype(dtype, copy=False)
         else:
-            # As objects first: for one long string among the numbers, NumPy would make every element that long.
-            elements = np.array(tensor.data, object).ravel()
-            if not set(map(type, elements)) <= {int, float}:
-                raise ValueError
-            given = elements.astype(np.float64)
-            with np.errstate(all="ignore"):
-                values = given.astype(dtype)
-            if dtype == "uint8" and not np.array_equal(values, given):
-                raise ValueError
+            values = _numbers_from_json(tensor.data, dtype)
         values = values.reshape(tensor.shape)
     except (ValueError, OverflowError):
         raise RefusedError(
@@ -103,20 +110,35 @@ def numbers(tensor: Input, binary: bytes, dtype: str) -> NDArray[Any]:
     return values
 
 
+def _numbers_from_json(data: list[Any], dtype: str) -> NDArray[Any]:
+    # As objects first: for one long string among the numbers, NumPy would make every element that long.
+    elements = np.array(data, object).ravel()
+    if not set(map(type, elements)) <= {int, float}:
+        raise ValueError("an element is not a number")
+    given = elements.astype(np.float64)
+    with np.errstate(all="ignore"):
+        values = given.astype(dtype)
+    if dtype == "uint8" and not np.array_equal(values, given):
+        raise ValueError("an element is not a whole number from 0 to 255")
+    return values
+
+
 def files(tensor: Input, binary: bytes) -> list[bytes]:
-    """One for each row: of a BYTES tensor, or of a UINT8 one, as Triton's DALI backend takes them."""
+    """Returns the file in each row of a BYTES tensor, or of a UINT8 one as Triton's DALI backend takes it."""
     if tensor.datatype != "BYTES":
         if len(tensor.shape) != 2:
             raise RefusedError(400, f"{tensor.name} must be BYTES, or UINT8 of shape (files, bytes).")
         return [row.tobytes() for row in numbers(tensor, binary, "uint8")]
     if tensor.data is not None:
         raise RefusedError(400, "JSON strings cannot hold a file; send BYTES as binary data.")
-    found, at = list[bytes](), 0
-    while at < len(binary) and len(found) < tensor.shape[0]:
-        start = at + 4
-        at = start + int.from_bytes(binary[at:start], "little")
-        found.append(binary[start:at])
-    if at != len(binary) or len(found) != prod(tensor.shape):
+    found: list[bytes] = []
+    offset = 0
+    while offset < len(binary) and len(found) < tensor.shape[0]:
+        start = offset + _LENGTH_BYTES
+        length = int.from_bytes(binary[offset:start], "little")
+        offset = start + length
+        found.append(binary[start:offset])
+    if offset != len(binary) or len(found) != prod(tensor.shape):
         raise RefusedError(400, f"The data of {tensor.name} is not one file for each row of shape {tensor.shape}.")
     return found
 
@@ -124,30 +146,45 @@ def files(tensor: Input, binary: bytes) -> list[bytes]:
 def respond(
     request: InferenceRequest, model: str, available: Mapping[str, NDArray[Any]], labels: Sequence[str]
 ) -> tuple[bytes, dict[str, str]]:
-    """The body and its headers."""
-    described, blobs = [], []
+    """Returns the body and headers of the response. A request that names no outputs gets them all."""
+    entries = []
+    blobs = []
     for output in request.outputs or [Output(name=name) for name in available]:
-        values, count = available[output.name].astype("<f4"), output.parameters.classification
-        entry: dict[str, Any] = {"name": output.name, "datatype": "FP32", "shape": list(values.shape)}
-        data, blob = values.ravel().tolist(), values.tobytes()
-        if count:
-            best = np.array([best_classes(row, count) for row in values])
-            data = [
-                f"{row[index]:f}:{index}:{labels[index]}"
-                for row, own in zip(values, best, strict=True)
-                for index in own
-            ]
-            blob = b"".join(len(text).to_bytes(4, "little") + text for text in map(str.encode, data))
-            entry |= {"datatype": "BYTES", "shape": list(best.shape)}
-        wish = output.parameters.binary_data
-        if request.parameters.binary_data_output if wish is None else wish:
+        values = available[output.name].astype("<f4")
+        entry: dict[str, Any] = {"name": output.name}
+        if output.parameters.classification:
+            texts = [_best_as_text(row, output.parameters.classification, labels) for row in values]
+            data = list(chain.from_iterable(texts))
+            blob = b"".join(_with_length(text.encode()) for text in data)
+            entry.update(datatype="BYTES", shape=[len(texts), len(texts[0])])
+        else:
+            data = values.ravel().tolist()
+            blob = values.tobytes()
+            entry.update(datatype="FP32", shape=list(values.shape))
+
+        if _wants_binary(request, output):
             entry["parameters"] = {"binary_data_size": len(blob)}
             blobs.append(blob)
         else:
             entry["data"] = data
-        described.append(entry)
-    identity = {} if request.id is None else {"id": request.id}
-    header = json.dumps({"model_name": model, "model_version": "1", **identity, "outputs": described}).encode()
+        entries.append(entry)
+
+    message: dict[str, Any] = {"model_name": model, "model_version": "1"}
+    if request.id is not None:
+        message["id"] = request.id
+    message["outputs"] = entries
+    header = json.dumps(message).encode()
     if not blobs:
         return header, {"Content-Type": "application/json"}
     return b"".join([header, *blobs]), {"Content-Type": "application/octet-stream", HEADER_LENGTH: str(len(header))}
+
+
+def _best_as_text(scores: NDArray[Any], count: int, labels: Sequence[str]) -> list[str]:
+    """Writes the best classes as Triton's classification extension does: `score:index:label`."""
+    return [f"{scores[index]:f}:{index}:{labels[index]}" for index in best_classes(scores, count)]
+
+
+def _wants_binary(request: InferenceRequest, output: Output) -> bool:
+    if output.parameters.binary_data is None:
+        return request.parameters.binary_data_output
+    return output.parameters.binary_data

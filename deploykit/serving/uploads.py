@@ -24,10 +24,11 @@ _IN_MEMORY_BYTES = 2**20
 
 
 class Upload:
-    """In memory while it is small, and then in a temporary file that goes when `cleanup` closes."""
+    """One uploaded file. It is held in memory while small, then in a temporary file that `cleanup` removes."""
 
     def __init__(self, name: str, cleanup: ExitStack) -> None:
-        self.name, self._cleanup = name, cleanup
+        self.name = name
+        self._cleanup = cleanup
         self._held = bytearray()
         self._file: IO[bytes] | None = None
         self._is_slow: bool | None = None
@@ -42,7 +43,7 @@ class Upload:
             folder = self._cleanup.enter_context(TemporaryDirectory(prefix="deploykit-", ignore_cleanup_errors=True))
             self._file = self._cleanup.enter_context(Path(folder, "upload").open("wb"))  # noqa: SIM115
             self._file.write(self._held)
-            self._is_slow = self.is_slow
+            self._is_slow = self.is_slow  # decided now, while the first bytes are still in memory
             self._held.clear()
 
     @property
@@ -64,12 +65,16 @@ class Upload:
 
 
 async def chunks(request: Request, limit: int, settings: ServerSettings) -> AsyncIterator[bytes]:
+    """Yields the body as it arrives, and refuses one that is compressed, too slow or over `limit` bytes."""
     too_large = RefusedError(413, f"The request is over the limit of {limit:,} bytes.")
     if int(request.headers.get("content-length", 0)) > limit:
         raise too_large
-    if (encoding := request.headers.get("content-encoding", "identity")) != "identity":
+    encoding = request.headers.get("content-encoding", "identity")
+    if encoding != "identity":
         raise RefusedError(415, f"A request in {encoding} is not read; send it without compression.")
-    stream, received, start = request.stream(), 0, time.monotonic()
+    stream = request.stream()
+    received = 0
+    start = time.monotonic()
     while True:
         behind_seconds = max(0, time.monotonic() - start - received / settings.least_bytes_a_second)
         try:
@@ -85,14 +90,16 @@ async def chunks(request: Request, limit: int, settings: ServerSettings) -> Asyn
             raise RefusedError(400, "The client left before its upload ended.") from None
         if chunk is None:
             return
-        if (received := received + len(chunk)) > limit:
+        received += len(chunk)
+        if received > limit:
             raise too_large
         yield chunk
 
 
 async def while_connected(request: Request, work: Awaitable[T]) -> T:
     """Cancels the work if the client leaves. The body must have been read, so that no other message can come."""
-    working, leaving = asyncio.ensure_future(work), asyncio.ensure_future(request.receive())
+    working = asyncio.ensure_future(work)
+    leaving = asyncio.ensure_future(request.receive())
     try:
         await asyncio.wait((working, leaving), return_when=asyncio.FIRST_COMPLETED)
         if not working.done():
@@ -104,6 +111,7 @@ async def while_connected(request: Request, work: Awaitable[T]) -> T:
 
 
 def boundary_of(request: Request) -> bytes | None:
+    """Returns the boundary between the parts of a multipart request, or None for any other request."""
     kind, options = parse_options_header(request.headers.get("content-type"))
     if kind.lower() != b"multipart/form-data":
         return None
@@ -113,41 +121,61 @@ def boundary_of(request: Request) -> bytes | None:
 
 
 async def read_parts(body: AsyncIterator[bytes], boundary: bytes, begin: Callable[[str], Upload]) -> None:
-    """Calls `begin` with the name of each file. A field that is not a file is passed over."""
-    header, field, headers = bytearray(), bytearray(), dict[bytes, bytes]()
-    current: Upload | None = None
-    ended = False
-
-    def end_header() -> None:
-        headers[bytes(field).lower()] = bytes(header)
-        field.clear()
-        header.clear()
-
-    def start_part() -> None:
-        nonlocal current
-        name = parse_options_header(headers.get(b"content-disposition"))[1].get(b"filename")
-        current = None if name is None else begin(name.decode(errors="replace"))
-        headers.clear()
-
-    def end() -> None:
-        nonlocal ended
-        ended = True
-
+    """Writes each file of a multipart body to the upload that `begin` returns for its name. Skips other fields."""
+    parts = _PartReceiver(begin)
     try:
         parser = MultipartParser(
             boundary,
             {
-                "on_header_field": lambda data, start, stop: field.extend(data[start:stop]),
-                "on_header_value": lambda data, start, stop: header.extend(data[start:stop]),
-                "on_header_end": end_header,
-                "on_headers_finished": start_part,
-                "on_part_data": lambda data, start, stop: current.write(data[start:stop]) if current else None,
-                "on_end": end,
+                "on_header_field": parts.on_header_field,
+                "on_header_value": parts.on_header_value,
+                "on_header_end": parts.on_header_end,
+                "on_headers_finished": parts.on_headers_finished,
+                "on_part_data": parts.on_part_data,
+                "on_end": parts.on_end,
             },
         )
         async for chunk in body:
             parser.write(chunk)
     except FormParserError as error:
         raise RefusedError(400, f"The multipart request is malformed: {error}.") from error
-    if not ended:
+    if not parts.ended:
         raise RefusedError(400, "The multipart request ends before its last boundary.")
+
+
+class _PartReceiver:
+    """The callbacks of the multipart parser, which may deliver a header or a file in several pieces."""
+
+    def __init__(self, begin: Callable[[str], Upload]) -> None:
+        self.ended = False
+        self._begin = begin
+        self._header_name = bytearray()
+        self._header_value = bytearray()
+        self._headers: dict[bytes, bytes] = {}
+        self._upload: Upload | None = None
+
+    def on_header_field(self, data: bytes, start: int, stop: int) -> None:
+        self._header_name += data[start:stop]
+
+    def on_header_value(self, data: bytes, start: int, stop: int) -> None:
+        self._header_value += data[start:stop]
+
+    def on_header_end(self) -> None:
+        self._headers[bytes(self._header_name).lower()] = bytes(self._header_value)
+        self._header_name.clear()
+        self._header_value.clear()
+
+    def on_headers_finished(self) -> None:
+        _, options = parse_options_header(self._headers.get(b"content-disposition"))
+        self._headers.clear()
+        if b"filename" in options:
+            self._upload = self._begin(options[b"filename"].decode(errors="replace"))
+        else:
+            self._upload = None
+
+    def on_part_data(self, data: bytes, start: int, stop: int) -> None:
+        if self._upload:
+            self._upload.write(data[start:stop])
+
+    def on_end(self) -> None:
+        self.ended = True

@@ -1,0 +1,70 @@
+"""What every request passes through: the token check, the metrics, and the JSON form of errors."""
+
+import asyncio
+import hmac
+import logging
+import time
+
+from starlette.responses import JSONResponse, Response
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from deploykit.errors import shortened
+from deploykit.serving.service import Service
+
+log = logging.getLogger(__name__)
+
+# These paths say nothing of the model or its inputs, and a browser or an orchestrator's probe cannot send a token.
+_WITHOUT_TOKEN = ("/", "/docs", "/openapi.json", "/health/live", "/health/ready", "/v2/health/live", "/v2/health/ready")
+_HEADERS_BY_STATUS = {503: {"Retry-After": "1"}, 401: {"WWW-Authenticate": "Bearer"}}
+
+
+def error_response(status: int, message: str) -> Response:
+    return JSONResponse({"error": shortened(message, 500)}, status, _HEADERS_BY_STATUS.get(status))
+
+
+class FrontMiddleware:
+    """Checks the token, counts the request, and turns an unexpected exception into a JSON error."""
+
+    def __init__(self, app: ASGIApp, service: Service) -> None:
+        self._app = app
+        self._service = service
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            await self._app(scope, receive, send)
+            return
+        start = time.perf_counter()
+        status = 0  # until a response has begun
+        if scope["method"] == "HEAD":  # answered as a GET, whose body uvicorn then leaves out
+            scope = {**scope, "method": "GET"}
+
+        async def send_and_note_status(message: Message) -> None:
+            nonlocal status
+            status = message.get("status", status)
+            await send(message)
+
+        async def refuse(code: int, message: str) -> None:
+            await error_response(code, message)(scope, receive, send_and_note_status)
+
+        try:
+            if scope["path"] in _WITHOUT_TOKEN or self._has_token(scope):
+                await self._app(scope, receive, send_and_note_status)
+            else:
+                await refuse(401, "Send the token as `Authorization: Bearer TOKEN`.")
+        except asyncio.CancelledError:  # the time to drain has run out
+            if not status:
+                await refuse(503, "The server is stopping; try again.")
+        except Exception as error:
+            log.exception("A request failed: %s: %s", type(error).__name__, error)
+            if not status:
+                await refuse(500, "The server failed on this request; its log has the cause.")
+        route = getattr(scope.get("route"), "path", "other")  # never the client's own text, which has no bound
+        self._service.requests.labels(route, status).inc()
+        self._service.seconds.labels(route).observe(time.perf_counter() - start)
+
+    def _has_token(self, scope: Scope) -> bool:
+        token = self._service.settings.token
+        if token is None:
+            return True
+        scheme, _, given = dict(scope["headers"]).get(b"authorization", b"").partition(b" ")
+        return bool(scheme.lower() == b"bearer" and hmac.compare_digest(given.strip(), token.encode()))
