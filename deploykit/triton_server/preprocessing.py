@@ -1,5 +1,6 @@
 """The DALI pipeline for Triton. No Python runs there, so it works `Preprocessing.window` out by itself."""
 
+import operator
 from typing import Any
 
 from deploykit.core.inputs import INPUT_NAME, InputSpec
@@ -9,6 +10,7 @@ from deploykit.media.dali_pipeline import decode_photos, resize_region
 
 
 def serialized_pipeline(spec: InputSpec, preprocessing: Preprocessing, on_gpu: bool) -> bytes:
+    """Returns the `model.dali` file, which turns encoded photos into the input of the network."""
     from nvidia.dali import Pipeline, fn, types
 
     # Triton sets the device as it loads the pipeline. Naming one here would need a driver.
@@ -18,37 +20,53 @@ def serialized_pipeline(spec: InputSpec, preprocessing: Preprocessing, on_gpu: b
         shape = fn.peek_image_shape(encoded, adjust_orientation=True)
         height, width = _resized(shape[0], shape[1], preprocessing)
         sizes = fn.cast(fn.stack(height, width), dtype=types.FLOAT)
-        top, left = _centred(height - spec.height, preprocessing), _centred(width - spec.width, preprocessing)
-        start, end = fn.stack(top, left) / sizes, fn.stack(top + spec.height, left + spec.width) / sizes
+        top = _crop_offset(height - spec.height, preprocessing)
+        left = _crop_offset(width - spec.width, preprocessing)
+        start = fn.stack(top, left) / sizes
+        end = fn.stack(top + spec.height, left + spec.width) / sizes
         pixels = resize_region(decode_photos(encoded, on_gpu), start, end, spec, preprocessing)
         if spec.layout == "float_nchw":
             if preprocessing.channel_order == "bgr" and spec.channels == 3:
                 pixels = fn.color_space_conversion(pixels, image_type=types.RGB, output_type=types.BGR)
-            mean, std = ([255 * value for value in values] for values in (preprocessing.mean, preprocessing.std))
+            mean = [255 * value for value in preprocessing.mean]
+            std = [255 * value for value in preprocessing.std]
             pixels = fn.crop_mirror_normalize(pixels, mean=mean, std=std, output_layout="CHW", dtype=types.FLOAT)
         pipeline.set_outputs(fn.copy(pixels, name=INPUT_NAME))
     return bytes(pipeline.serialize())
 
 
 def _resized(height: Any, width: Any, steps: Preprocessing) -> tuple[Any, Any]:
-    """In whole numbers, and with products for branches, which a serialized pipeline lacks."""
+    """Returns the height and width after the resize, in whole numbers."""
     rows, columns = steps.resize
     if not steps.keep_ratio:
-        return 0 * height + rows, 0 * width + columns
-    divide = _nearest if steps.size_rounding == "nearest" else lambda a, b: a // b
-    wide = rows * width >= columns * height
-    return (
-        wide * (rows + 0 * height) + (1 - wide) * divide(columns * height, width),
-        wide * divide(rows * width, height) + (1 - wide) * (columns + 0 * width),
-    )
+        return _constant(rows, like=height), _constant(columns, like=width)
+    divide = _divide_to_nearest if steps.size_rounding == "nearest" else operator.floordiv
+    is_wide = rows * width >= columns * height
+    new_height = _where(is_wide, _constant(rows, like=height), divide(columns * height, width))
+    new_width = _where(is_wide, divide(rows * width, height), _constant(columns, like=width))
+    return new_height, new_width
 
 
-def _centred(spare: Any, steps: Preprocessing) -> Any:
-    return _nearest(spare, 2) if steps.offset_rounding == "nearest" else spare // 2
+def _constant(value: int, like: Any) -> Any:
+    """Turns a number into a node of the pipeline, with the type of the node `like`."""
+    return 0 * like + value
 
 
-def _nearest(numerator: Any, denominator: Any) -> Any:
-    """As Python rounds: a half goes to the even side."""
+def _where(condition: Any, if_true: Any, if_false: Any) -> Any:
+    """Chooses by multiplying, because a serialized pipeline has no branches."""
+    return condition * if_true + (1 - condition) * if_false
+
+
+def _crop_offset(spare: Any, steps: Preprocessing) -> Any:
+    if steps.offset_rounding == "nearest":
+        return _divide_to_nearest(spare, 2)
+    return spare // 2
+
+
+def _divide_to_nearest(numerator: Any, denominator: Any) -> Any:
+    """Divides and rounds as Python's `round` does: a half goes to the even side."""
     whole = numerator // denominator
     twice_the_rest = 2 * (numerator - whole * denominator)
-    return whole + (twice_the_rest + (whole & 1) > denominator)
+    is_odd = whole & 1
+    rounds_up = twice_the_rest + is_odd > denominator
+    return whole + rounds_up

@@ -1,8 +1,7 @@
 """Three models: DALI turns files into pixels, ONNX Runtime runs the network, and an ensemble joins the two."""
 
-import json
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Sequence
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -10,6 +9,7 @@ from typing import Any
 import onnx
 
 from deploykit.bundle.graphs import ONNX_FLOAT16, ONNX_INT8_FOR_CPU, ONNX_INT8_FOR_GPU, GraphFile
+from deploykit.bundle.manifest import Manifest
 from deploykit.bundle.reader import Bundle
 from deploykit.core.inputs import INPUT_NAME
 from deploykit.core.outputs import LOGITS
@@ -18,23 +18,23 @@ from deploykit.errors import UsageError, explaining, writing
 from deploykit.host.machine import CPU
 from deploykit.media.dali import DaliFrontEnd
 from deploykit.media.dali_pipeline import lacking_step
+from deploykit.triton_server.pbtxt import EnumName, to_pbtxt
 from deploykit.triton_server.preprocessing import serialized_pipeline
 
 log = logging.getLogger(__name__)
 
 _LABELS = "labels.txt"
-_BATCHING = {"dynamic_batching": {"max_queue_delay_microseconds": 2000}}
 
-
-class _Constant(str):
-    """A name from one of the schema's enums, which is written without quotes."""
+_Files = dict[str, bytes]
+"""The files of one model, by their paths inside its folder."""
 
 
 def write_repository(bundle: Bundle, out: Path, name: str, on_gpu: bool) -> list[str]:
     """Adds to a repository, and replaces no model in it. Returns the models' names."""
     models = _models(bundle, name, on_gpu)
-    if taken := [model for model in models if (out / model).exists()]:
-        raise UsageError(f"{out / taken[0]} exists and is left alone; remove it, or choose another -o or --name.")
+    for model in models:
+        if (out / model).exists():
+            raise UsageError(f"{out / model} exists and is left alone; remove it, or choose another -o or --name.")
     out.mkdir(parents=True, exist_ok=True)
     # A running Triton must never see half a model.
     with writing(out), TemporaryDirectory(prefix=".partial-", dir=out) as staging:
@@ -47,59 +47,89 @@ def write_repository(bundle: Bundle, out: Path, name: str, on_gpu: bool) -> list
     return list(models)
 
 
-def _models(bundle: Bundle, name: str, on_gpu: bool) -> dict[str, dict[str, bytes]]:
-    manifest, spec = bundle.manifest, bundle.manifest.input
-    network, front = network_name(name), f"{name}_preprocess"
-    graph = _graph(bundle, on_gpu)
-    labels = "".join(" ".join(label.splitlines()) + "\n" for label in manifest.classes.labels).encode()
-    pixels = _tensor(INPUT_NAME, "UINT8" if spec.dtype == "uint8" else "FP32", spec.shape)
-    outputs = [
-        _tensor(each, "FP32", [len(manifest.classes.labels)]) | {"label_filename": _LABELS}
-        for each in (SCORES_NAME, LOGITS)
-    ]
-    placed = {"instance_group": [{"kind": _Constant("KIND_GPU" if on_gpu else "KIND_CPU"), "count": 1}], **_BATCHING}
+def _models(bundle: Bundle, name: str, on_gpu: bool) -> dict[str, _Files]:
+    manifest = bundle.manifest
+    network = network_name(name)
+    models = {network: _network_model(bundle, network, on_gpu)}
 
-    def config(model: str, **fields: Any) -> bytes:
-        return "\n".join([*_text({"name": model, "max_batch_size": spec.max_batch, **fields}), ""]).encode()
-
-    models = {
-        network: {
-            "config.pbtxt": config(
-                network,
-                backend="onnxruntime",
-                input=[pixels],
-                output=outputs,
-                **placed,
-                **_optimization(graph),
-            ),
-            "1/model.onnx": _with_scores(graph.file.checked_path(), manifest.make_task().onnx_operator),
-            _LABELS: labels,
-        }
-    }
     step = lacking_step(manifest.preprocessing)
-    if spec.frames or step:
-        cause = "takes clips" if spec.frames else f"needs the {step}, which DALI lacks"
+    if manifest.input.frames or step:
+        cause = "takes clips" if manifest.input.frames else f"needs the {step}, which DALI lacks"
         log.warning("This model %s, so only %s is written, and clients must send it pixels.", cause, network)
         return models
+
+    preprocess = f"{name}_preprocess"
+    models[preprocess] = _preprocessing_model(manifest, preprocess, on_gpu)
+    models[name] = _ensemble_model(manifest, name, preprocess, network)
+    return models
+
+
+def _network_model(bundle: Bundle, name: str, on_gpu: bool) -> _Files:
+    manifest = bundle.manifest
+    graph = _graph(bundle, on_gpu)
+    config = {
+        "name": name,
+        "max_batch_size": manifest.input.max_batch,
+        "backend": "onnxruntime",
+        "input": [_pixels_tensor(manifest)],
+        "output": _output_tensors(manifest),
+        **_scheduling(on_gpu),
+        **_optimization(graph),
+    }
+    return {
+        "config.pbtxt": to_pbtxt(config),
+        "1/model.onnx": _with_scores(graph.file.checked_path(), manifest.make_task().onnx_operator),
+        _LABELS: _labels_file(manifest),
+    }
+
+
+def _preprocessing_model(manifest: Manifest, name: str, on_gpu: bool) -> _Files:
     with explaining("The DALI pipeline cannot be written"):
         DaliFrontEnd.require(CPU)
-        pipeline = serialized_pipeline(spec, manifest.preprocessing, on_gpu)
-    encoded = _tensor(ENCODED_NAME, "UINT8", [-1])
-    steps = [_step(front, ENCODED_NAME, [INPUT_NAME]), _step(network, INPUT_NAME, [SCORES_NAME, LOGITS])]
-    return models | {
-        front: {
-            "config.pbtxt": config(
-                front, backend="dali", input=[encoded | {"allow_ragged_batch": True}], output=[pixels], **placed
-            ),
-            "1/model.dali": pipeline,
-        },
-        name: {
-            "config.pbtxt": config(
-                name, platform="ensemble", input=[encoded], output=outputs, ensemble_scheduling={"step": steps}
-            ),
-            _LABELS: labels,
-        },
+        pipeline = serialized_pipeline(manifest.input, manifest.preprocessing, on_gpu)
+    config = {
+        "name": name,
+        "max_batch_size": manifest.input.max_batch,
+        "backend": "dali",
+        "input": [_tensor(ENCODED_NAME, "UINT8", [-1]) | {"allow_ragged_batch": True}],
+        "output": [_pixels_tensor(manifest)],
+        **_scheduling(on_gpu),
     }
+    return {"config.pbtxt": to_pbtxt(config), "1/model.dali": pipeline}
+
+
+def _ensemble_model(manifest: Manifest, name: str, preprocess: str, network: str) -> _Files:
+    steps = [_step(preprocess, ENCODED_NAME, [INPUT_NAME]), _step(network, INPUT_NAME, [SCORES_NAME, LOGITS])]
+    config = {
+        "name": name,
+        "max_batch_size": manifest.input.max_batch,
+        "platform": "ensemble",
+        "input": [_tensor(ENCODED_NAME, "UINT8", [-1])],
+        "output": _output_tensors(manifest),
+        "ensemble_scheduling": {"step": steps},
+    }
+    return {"config.pbtxt": to_pbtxt(config), _LABELS: _labels_file(manifest)}
+
+
+def _labels_file(manifest: Manifest) -> bytes:
+    """Puts each label on one line. A line break inside a label would shift all the later ones."""
+    lines = [" ".join(label.splitlines()) for label in manifest.classes.labels]
+    return "".join(f"{line}\n" for line in lines).encode()
+
+
+def _pixels_tensor(manifest: Manifest) -> dict[str, Any]:
+    datatype = "UINT8" if manifest.input.dtype == "uint8" else "FP32"
+    return _tensor(INPUT_NAME, datatype, manifest.input.shape)
+
+
+def _output_tensors(manifest: Manifest) -> list[dict[str, Any]]:
+    dims = [len(manifest.classes.labels)]
+    return [_tensor(name, "FP32", dims) | {"label_filename": _LABELS} for name in (SCORES_NAME, LOGITS)]
+
+
+def _scheduling(on_gpu: bool) -> dict[str, Any]:
+    kind = EnumName("KIND_GPU" if on_gpu else "KIND_CPU")
+    return {"instance_group": [{"kind": kind, "count": 1}], "dynamic_batching": {"max_queue_delay_microseconds": 2000}}
 
 
 def _graph(bundle: Bundle, on_gpu: bool) -> GraphFile:
@@ -114,20 +144,26 @@ def _graph(bundle: Bundle, on_gpu: bool) -> GraphFile:
 
 
 def _optimization(graph: GraphFile) -> dict[str, Any]:
+    """Returns the fields that hand a graph for the GPU to TensorRT. Other graphs need none."""
     if graph.kind not in (ONNX_INT8_FOR_GPU, ONNX_FLOAT16):
         return {}
-    is_int8 = graph.precision == "int8"
-    tensorrt = {"name": "tensorrt", "parameters": [{"key": "precision_mode", "value": "INT8" if is_int8 else "FP16"}]}
-    # Level 2 turns ONNX Runtime's optimizer off. It would move the quantizers and lose their types.
+    if graph.precision == "int8":
+        mode = "INT8"
+        level = 2  # turns ONNX Runtime's optimizer off, which would move the quantizers and lose their types
+    else:
+        mode = "FP16"
+        level = 0
+    tensorrt = {"name": "tensorrt", "parameters": [{"key": "precision_mode", "value": mode}]}
     return {
         "optimization": {
-            "graph": {"level": 2 if is_int8 else 0},
+            "graph": {"level": level},
             "execution_accelerators": {"gpu_execution_accelerator": [tensorrt]},
         }
     }
 
 
 def _with_scores(path: Path, operator: str) -> bytes:
+    """Returns the ONNX model with a second output, the scores, which `operator` computes from the logits."""
     model = onnx.load(path)
     model.graph.node.append(onnx.helper.make_node(operator, [LOGITS], [SCORES_NAME]))
     model.graph.output.append(model.graph.output[0])
@@ -135,8 +171,8 @@ def _with_scores(path: Path, operator: str) -> bytes:
     return bytes(model.SerializeToString())
 
 
-def _tensor(name: str, datatype: str, dims: Any) -> dict[str, Any]:
-    return {"name": name, "data_type": _Constant(f"TYPE_{datatype}"), "dims": tuple(dims)}
+def _tensor(name: str, datatype: str, dims: Sequence[int]) -> dict[str, Any]:
+    return {"name": name, "data_type": EnumName(f"TYPE_{datatype}"), "dims": tuple(dims)}
 
 
 def _step(model: str, taken: str, given: list[str]) -> dict[str, Any]:
@@ -145,13 +181,3 @@ def _step(model: str, taken: str, given: list[str]) -> dict[str, Any]:
         "output_map": [{"key": each, "value": each} for each in given],
     }
     return {"model_name": model, "model_version": -1, **maps}
-
-
-def _text(message: Mapping[str, Any]) -> Iterator[str]:
-    """Protobuf's text format. A list repeats its field."""
-    for field, values in message.items():
-        for value in values if isinstance(values, list) else [values]:
-            if isinstance(value, dict):
-                yield from (f"{field} {{", *(f"  {line}" for line in _text(value)), "}")
-            else:
-                yield f"{field}: {value if isinstance(value, _Constant) else json.dumps(value)}"
