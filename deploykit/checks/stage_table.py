@@ -3,23 +3,34 @@
 from collections.abc import Collection, Sequence
 
 from deploykit.bundle.measurements import Check
+from deploykit.host.tables import table_lines
 
 HEADINGS = ("stage", "error", "limit", "top-1 agreement", "verdict")
 
 
 def cells(check: Check) -> tuple[str, ...]:
-    numbers = ((check.error, ".2g"), (check.limit, ".2g"), (check.top1_agreement, ".0%"))
-    return (check.stage, *("" if value is None else format(value, form) for value, form in numbers), check.verdict)
+    """Returns the text under each of `HEADINGS` for one check."""
+    return (
+        check.stage,
+        _number(check.error, ".2g"),
+        _number(check.limit, ".2g"),
+        _number(check.top1_agreement, ".0%"),
+        check.verdict,
+    )
 
 
 def lines(checks: Sequence[Check], stored: Collection[Check] = ()) -> list[str]:
-    rows = [HEADINGS, *map(cells, checks)]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    notes = [
-        "",
-        *(" (stored at export)" * (check in stored) + f": {check.note}" * bool(check.note) for check in checks),
-    ]
-    return [
-        "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:-1], widths[1:]), row[-1]]) + note
-        for row, note in zip(rows, notes, strict=True)
-    ]
+    """Returns the headings and a line for each check. Those in `stored` are marked as measured at export."""
+    heading, *rows = table_lines([HEADINGS, *map(cells, checks)], right_aligned=(1, 2, 3))
+    table = [heading]
+    for row, check in zip(rows, checks, strict=True):
+        if check in stored:
+            row += " (stored at export)"
+        if check.note:
+            row += f": {check.note}"
+        table.append(row)
+    return table
+
+
+def _number(value: float | None, form: str) -> str:
+    return "" if value is None else format(value, form)

@@ -28,16 +28,19 @@ _COMMANDS = (
 
 
 def make_app(wanted: str = "") -> typer.Typer:
-    """With only the `wanted` command, if that is one: Typer builds the parser of each that it is given."""
+    """Builds the command line. If `wanted` names a command, only that is added: Typer builds a parser for each."""
     app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
     app.callback()(_options)
-    for name in (wanted,) if wanted in _COMMANDS else _COMMANDS:
-        own = "evaluate" if name == "eval" else name
-        module = import_module(f"deploykit.cli.{own}")
+    names = (wanted,) if wanted in _COMMANDS else _COMMANDS
+    for name in names:
+        python_name = "evaluate" if name == "eval" else name
+        module = import_module(f"deploykit.cli.{python_name}")
         if name == "recipes":
             app.add_typer(module.app, name=name)
+        elif name == "predict":
+            app.command(name, cls=module.PredictCommand)(module.predict)
         else:
-            app.command(name, cls=module.PredictCommand if name == "predict" else Command)(getattr(module, own))
+            app.command(name, cls=Command)(getattr(module, python_name))
     return app
 
 
@@ -90,5 +93,9 @@ def main() -> None:
         log.error("There is not enough memory; use less data or a smaller batch, or a larger machine.")
         sys.exit(1)
     except OSError as error:  # such as a folder that may not be read
-        log.error("%s%s.", error.strerror or error, f": {error.filename}" if error.filename else "")
+        cause = error.strerror or error
+        if error.filename:
+            log.error("%s: %s.", cause, error.filename)
+        else:
+            log.error("%s.", cause)
         sys.exit(1)

@@ -10,6 +10,7 @@ import typer
 from deploykit.cli.options import BundleOption, DeviceOption, FrontEndOption, JsonOption, bundle_path
 from deploykit.cli.output import printable
 from deploykit.errors import UsageError
+from deploykit.host.tables import table_lines
 
 if TYPE_CHECKING:
     from deploykit.profiling.bench import Bench
@@ -42,21 +43,39 @@ def bench(
     from deploykit.runtimes.registry import devices
 
     opened = Bundle.open(bundle_path(bundle))
-    dataset = open_dataset(data, None, clips=opened.manifest.input.frames is not None) if data else None
+    dataset = None
+    if data:
+        dataset = open_dataset(data, None, clips=opened.manifest.input.frames is not None)
     largest = opened.manifest.input.max_batch
     if batch_size and max(batch_size) > largest:
         raise UsageError(f"This bundle takes batches of up to {largest}; export it with a larger --max-batch.")
-    usual = {1, min(8, largest), *[largest] * (devices(Device.parse(device))[0].kind == "cuda")}
-    tuned = {name: asdict(each) for name, each in search(opened, runtime, device, seconds).items()} if tune else {}
-    result = measure(opened, dataset, runtime, frontend, device, batch_size or sorted(usual), seconds)
+    usual_sizes = {1, min(8, largest)}
+    if devices(Device.parse(device))[0].kind == "cuda":
+        usual_sizes.add(largest)
+    tuned = {}
+    if tune:
+        tuned = {name: asdict(tuning) for name, tuning in search(opened, runtime, device, seconds).items()}
+    result = measure(opened, dataset, runtime, frontend, device, batch_size or sorted(usual_sizes), seconds)
+
     if as_json:
-        print(json.dumps(asdict(result) | ({"tuned": tuned} if tune else {})))
+        report = asdict(result)
+        if tune:
+            report["tuned"] = tuned
+        print(json.dumps(report))
         return
-    settings = [
-        f"tuned: {name}, " + ", ".join(f"{key.replace('_', ' ')} {value}" for key, value in each.items())
-        for name, each in tuned.items()
-    ]
-    print("\n".join(map(printable, [*_lines(result), *settings])))
+    for line in _lines(result):
+        print(printable(line))
+    for name, tuning in tuned.items():
+        settings = ", ".join(f"{key.replace('_', ' ')} {value}" for key, value in tuning.items())
+        print(f"tuned: {name}, {settings}")
+
+
+def _network_table(result: "Bench") -> list[str]:
+    rows = [["network alone", "precision", "batch", "a second", "p50 ms", "p99 ms", "calls"]]
+    for row in result.network:
+        speeds = [f"{row.per_second:.1f}", f"{row.p50_ms:.2f}", f"{row.p99_ms:.2f}"]
+        rows.append([row.runtime, row.precision, str(row.batch_size), *speeds, str(row.calls)])
+    return table_lines(rows, right_aligned=range(2, 7))
 
 
 def _lines(result: "Bench") -> list[str]:
@@ -65,12 +84,7 @@ def _lines(result: "Bench") -> list[str]:
     return [
         f"{result.hardware}; {result.cores} cores",
         "",
-        "network alone   precision  batch  a second    p50 ms    p99 ms  calls",
-        *(
-            f"{row.runtime:<15} {row.precision:<9} {row.batch_size:6} {row.per_second:9.1f} "
-            f"{row.p50_ms:9.2f} {row.p99_ms:9.2f} {row.calls:6}"
-            for row in result.network
-        ),
+        *_network_table(result),
         *(f"not usable: {reason}" for reason in result.unusable.values()),
         "",
         f"file to answer: {whole.per_second:.1f} a second on {whole.runtime}, {whole.frontend} front end "

@@ -1,12 +1,16 @@
 """`deploykit compile`."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from deploykit.cli.options import BundleOption, DeviceOption, PrecisionOption, bundle_path
+from deploykit.cli.output import print_table
 from deploykit.errors import UsageError, explaining
+
+if TYPE_CHECKING:
+    from deploykit.runtimes.tensorrt import TensorRtRuntime
 
 
 def compile(
@@ -20,30 +24,50 @@ def compile(
 
     Example: deploykit compile --runtime tensorrt
     """
-    from deploykit.bundle.reader import Bundle
-    from deploykit.host.atomic import write_atomically
-    from deploykit.host.machine import Device
     from deploykit.runtimes.openvino import OpenVinoRuntime
-    from deploykit.runtimes.registry import device_for, graph_for, open_runtime, runtime_named
+    from deploykit.runtimes.registry import runtime_named
     from deploykit.runtimes.tensorrt import TensorRtRuntime
 
     kind = None if runtime == "auto" else runtime_named(runtime)
     if kind is OpenVinoRuntime:
         if out:
             raise UsageError("An OpenVINO engine fits this machine only, so it goes to the cache; leave out -o.")
-        built = open_runtime(Bundle.open(bundle_path(bundle)), runtime, device, precision)
-        assert isinstance(built, OpenVinoRuntime)
-        print(f"engine   {built.key.path}\nfor      {runtime} {built.version}, {built.key.hardware}")
-        return
-    if kind is None or not issubclass(kind, TensorRtRuntime):
+        rows = _compile_openvino(bundle_path(bundle), runtime, device, precision)
+    elif kind is not None and issubclass(kind, TensorRtRuntime):
+        rows = _compile_tensorrt(kind, bundle_path(bundle), runtime, device, precision, out)
+    else:
         raise UsageError(f"{runtime} needs no build ahead of time; compile takes openvino, tensorrt or tensorrt-rtx.")
-    opened = Bundle.open(bundle_path(bundle))
+    print_table(rows)
+
+
+def _compile_openvino(path: Path, runtime: str, device: str, precision: str) -> list[tuple[str, str]]:
+    from deploykit.bundle.reader import Bundle
+    from deploykit.runtimes.openvino import OpenVinoRuntime
+    from deploykit.runtimes.registry import open_runtime
+
+    built = open_runtime(Bundle.open(path), runtime, device, precision)
+    assert isinstance(built, OpenVinoRuntime)
+    return [("engine", str(built.key.path)), ("for", f"{runtime} {built.version}, {built.key.hardware}")]
+
+
+def _compile_tensorrt(
+    kind: type["TensorRtRuntime"], path: Path, runtime: str, device: str, precision: str, out: Path | None
+) -> list[tuple[str, str]]:
+    from deploykit.bundle.reader import Bundle
+    from deploykit.host.atomic import write_atomically
+    from deploykit.host.machine import Device
+    from deploykit.runtimes.registry import device_for, graph_for
+
+    opened = Bundle.open(path)
     place = device_for(kind, Device.parse(device))
     graph = graph_for(kind, opened, place, precision)
     with explaining(f"{runtime} cannot compile {opened.folder}"):
-        engine, key = kind.compile(graph, place), kind.engine_key(graph, place)
+        engine = kind.compile(graph, place)
+        key = kind.engine_key(graph, place)
     if out:
         write_atomically(out, engine.plan)
-    print(f"engine   {out or key.path} ({len(engine.plan) / 1e6:.1f} MB)")
-    print(f"for      {key.runtime} {key.version}, {key.hardware}, batches of 1 to {key.max_batch}")
-    print(f"layers   {', '.join(f'{count} in {name}' for name, count in sorted(engine.layers.items()))}")
+    return [
+        ("engine", f"{out or key.path} ({len(engine.plan) / 1e6:.1f} MB)"),
+        ("for", f"{key.runtime} {key.version}, {key.hardware}, batches of 1 to {key.max_batch}"),
+        ("layers", ", ".join(f"{count} in {name}" for name, count in sorted(engine.layers.items()))),
+    ]

@@ -9,6 +9,7 @@ log = logging.getLogger(__name__)
 
 
 def default_bundle() -> Path:
+    """Returns the folder of the default bundle in the cache, and builds it first if it is not there."""
     from filelock import FileLock
 
     from deploykit.bundle.reader import Bundle
@@ -19,13 +20,15 @@ def default_bundle() -> Path:
     path.parent.mkdir(parents=True, exist_ok=True)
     if not path.exists():
         with FileLock(f"{path}.lock"):
-            if not path.exists():
-                log.info("There is no bundle here, so the default model is built once into %s.", path)
-                try:
-                    from deploykit.exporting import export
-                except ImportError as error:
-                    raise BundleError(
-                        f"Building needs {error.name}, which is not installed; give -b BUNDLE."
-                    ) from error
-                export(recipe="resnet50-int8", out=path)
+            if not path.exists():  # another process may have built it while this one waited
+                _build(path)
     return Bundle.open(path).folder
+
+
+def _build(path: Path) -> None:
+    log.info("There is no bundle here, so the default model is built once into %s.", path)
+    try:
+        from deploykit.exporting import export
+    except ImportError as error:
+        raise BundleError(f"Building needs {error.name}, which is not installed; give -b BUNDLE.") from error
+    export(recipe="resnet50-int8", out=path)

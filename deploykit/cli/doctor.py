@@ -2,8 +2,13 @@
 
 import json
 from dataclasses import asdict
+from typing import TYPE_CHECKING
 
 from deploykit.cli.options import JsonOption
+from deploykit.cli.output import print_table
+
+if TYPE_CHECKING:
+    from deploykit.profiling.doctor import Part
 
 
 def doctor(as_json: JsonOption = False) -> None:
@@ -21,12 +26,17 @@ def doctor(as_json: JsonOption = False) -> None:
     print(f"CPU: {found.cpu}; {' '.join(found.cpu_features) or 'instruction sets unknown'}")
     print(f"Driver: {found.driver}")
     print(f"GPUs: {'; '.join(found.gpus) or 'none'}\n")
-    for part in found.parts:
-        remedy = "" if "pip " in part.reason else f"; its packages come from `{part.install}`"
-        verdict = "usable" if part.usable else f"not usable: {part.reason}{remedy}"
-        print(f"{part.kind:<11}{part.name:<16}{part.device:<8}{verdict}")
+    print_table([(part.kind, part.name, part.device, _verdict(part)) for part in found.parts])
     print()
     for clash in found.clashes:
         print(f"Clash: {clash}.")
     if not found.clashes:
         print("No packages clash.")
+
+
+def _verdict(part: "Part") -> str:
+    if part.usable:
+        return "usable"
+    if "pip " in part.reason:  # it already says what to install
+        return f"not usable: {part.reason}"
+    return f"not usable: {part.reason}; its packages come from `{part.install}`"

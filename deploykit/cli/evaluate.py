@@ -1,12 +1,12 @@
 """`deploykit eval`."""
 
 import json
-from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from deploykit.cli.opening import open_cascade
 from deploykit.cli.options import (
     BundleOption,
     DeviceOption,
@@ -15,9 +15,8 @@ from deploykit.cli.options import (
     PrecisionOption,
     RuntimeOption,
     bundle_path,
-    open_cascade,
 )
-from deploykit.cli.output import printable
+from deploykit.cli.output import print_table
 from deploykit.errors import UsageError
 
 if TYPE_CHECKING:
@@ -51,7 +50,8 @@ def evaluate(
     if labels is None:
         raise UsageError(f"{data} has no labels; sort the files into class folders, or list them as `path label`.")
     cascade = open_cascade(path, runtime, frontend, device, precision)
-    task, decisions = cascade.task, decide_all(cascade, dataset)
+    task = cascade.task
+    decisions = decide_all(cascade, dataset)
     warn_of_doubtful_labels("The model", task, decisions, labels)
 
     result = evaluation.evaluate(task, decisions, labels)
@@ -63,8 +63,11 @@ def evaluate(
         ]
     if confusions:
         report["confusions"] = _commonest_confusions(task, decisions, labels, confusions)
-    print(json.dumps(report) if as_json else "\n".join(map(printable, _lines(report))))
-    raise typer.Exit(int(result.failed > 0))
+    if as_json:
+        print(json.dumps(report))
+    else:
+        _print_report(report)
+    raise typer.Exit(1 if result.failed else 0)
 
 
 def _commonest_confusions(task: "Task", decisions: list[Any], labels: list[int], count: int) -> list[dict[str, object]]:
@@ -82,19 +85,22 @@ def _commonest_confusions(task: "Task", decisions: list[Any], labels: list[int],
     ]
 
 
-def _lines(report: dict[str, Any]) -> Iterator[str]:
-    """The same report as text."""
+def _print_report(report: dict[str, Any]) -> None:
     from deploykit.tasks.base import METRIC_TITLES
 
     metrics = "  ".join(f"{METRIC_TITLES[name]} {value:.2%}" for name, value in report["metrics"].items())
-    yield f"{metrics}  ({report['count']} inputs, {report['failed']} failed)"
+    print(f"{metrics}  ({report['count']} inputs, {report['failed']} failed)")
     if "classes" in report:
-        yield ""
-        yield "  ".join([*(f"{METRIC_TITLES[name]:>7}" for name in report["metrics"]), "inputs", "class"])
+        titles = [METRIC_TITLES[name] for name in report["metrics"]]
+        rows = [[*titles, "inputs", "class"]]
         for row in report["classes"]:
-            values = [f"{value:7.1%}" for value in row["metrics"].values()]
-            yield "  ".join([*values, f"{row['count']:6}", f"{row['label']} [{row['index']}]"])
+            values = [f"{value:.1%}" for value in row["metrics"].values()]
+            rows.append([*values, str(row["count"]), f"{row['label']} [{row['index']}]"])
+        print()
+        print_table(rows, right_aligned=range(len(titles) + 1))
     if "confusions" in report:
-        yield ""
-        for row in report["confusions"]:
-            yield f"{row['count']:6}  {row['label']} taken for {row['predicted_label']}"
+        rows = [
+            [str(row["count"]), f"{row['label']} taken for {row['predicted_label']}"] for row in report["confusions"]
+        ]
+        print()
+        print_table(rows, right_aligned=[0])

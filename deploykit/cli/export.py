@@ -64,8 +64,10 @@ def export(
     from deploykit.config.recipes import build_recipe
 
     # Each flag is the recipe field of its name. One that was not given must not override the recipe.
-    flags = {name: value for name, value in context.params.items() if value is not False and value not in ((), [])}
-    built = build_recipe(flags.pop("recipe"), flags, flags.pop("settings", None) or ())
+    flags = {name: value for name, value in context.params.items() if not _is_unset_switch_or_list(value)}
+    recipe_name = flags.pop("recipe")
+    overrides = flags.pop("settings", None) or ()
+    built = build_recipe(recipe_name, flags, overrides)
 
     from deploykit.exporting.steps import run_export  # only now: a wrong flag need not wait for torch
     from deploykit.preparing.torch_devices import respect_quota
@@ -73,3 +75,8 @@ def export(
     keep_freed_memory()
     respect_quota()
     run_export(built)
+
+
+def _is_unset_switch_or_list(value: object) -> bool:
+    """Any other flag that was not given is None, which `build_recipe` passes over by itself."""
+    return value is False or value in ((), [])

@@ -11,11 +11,12 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from deploykit.cli.options import AllowPickleOption, BundleOption, JsonOption, bundle_path
-from deploykit.cli.output import printable
+from deploykit.cli.output import print_table, printable
 from deploykit.errors import some
 
 if TYPE_CHECKING:
     from deploykit.bundle.manifest import Manifest
+    from deploykit.core.preprocessing import Preprocessing
 
 
 def inspect(
@@ -28,10 +29,20 @@ def inspect(
 
     Example: deploykit inspect last.ckpt
     """
-    if path and not Path(path).is_dir() and (Path(path).suffix or Path(path).exists() or "://" in path):
+    if not path:
+        _inspect_bundle(bundle_path(bundle), as_json)
+    elif _is_checkpoint(path):
         _inspect_checkpoint(path, allow_pickle, as_json)
     else:
-        _inspect_bundle(bundle_path(Path(path) if path else bundle), as_json)
+        _inspect_bundle(Path(path), as_json)
+
+
+def _is_checkpoint(address: str) -> bool:
+    """Whether it names a file or a URL. A missing path without a suffix is taken for a bundle."""
+    path = Path(address)
+    if path.is_dir():
+        return False
+    return bool(path.suffix) or path.exists() or "://" in address
 
 
 def _inspect_checkpoint(address: str, allow_pickle: bool, as_json: bool) -> None:
@@ -46,16 +57,31 @@ def _inspect_checkpoint(address: str, allow_pickle: bool, as_json: bool) -> None
     if as_json:
         print(json.dumps({"sha256": checkpoint.sha256, "tensors": groups, "extras": checkpoint.extras}))
         return
-    lines = [f"{checkpoint.name}, sha256 {checkpoint.sha256}", *(f"{k} = {v}" for k, v in checkpoint.extras.items())]
-    # An optimizer's state is one small dict for each parameter.
-    numbered = Counter(match[1] for group in groups if (match := re.fullmatch(r"(.*state)\.\d+", group)))
-    lines += [f"{group}: the state of {count} parameters" for group, count in numbered.items()]
+    print(printable(f"{checkpoint.name}, sha256 {checkpoint.sha256}"))
+    for key, value in checkpoint.extras.items():
+        print(printable(f"{key} = {value}"))
+    for line in _tensor_lines(groups):
+        print(printable(line))
+
+
+def _tensor_lines(groups: dict[str, dict[str, dict[str, Any]]]) -> Iterator[str]:
+    # An optimizer's state is one small dict for each parameter, so these are counted and not listed.
+    optimizer_states: Counter[str] = Counter()
+    for group in groups:
+        match = re.fullmatch(r"(.*state)\.\d+", group)
+        if match:
+            optimizer_states[match[1]] += 1
+    for state, count in optimizer_states.items():
+        yield f"{state}: the state of {count} parameters"
+
     for group, tensors in groups.items():
-        if group.rpartition(".")[0] not in numbered:
-            values = sum(prod(entry["shape"]) for entry in tensors.values())
-            lines.append(f"{group or 'top level'}: {len(tensors)} tensors, {values:,} values")
-            lines += [f"  {key}  {entry['dtype']} {tuple(entry['shape'])}" for key, entry in tensors.items()]
-    print("\n".join(map(printable, lines)))
+        parent = group.rpartition(".")[0]
+        if parent in optimizer_states:
+            continue
+        values = sum(prod(entry["shape"]) for entry in tensors.values())
+        yield f"{group or 'top level'}: {len(tensors)} tensors, {values:,} values"
+        for key, entry in tensors.items():
+            yield f"  {key}  {entry['dtype']} {tuple(entry['shape'])}"
 
 
 def _inspect_bundle(path: Path, as_json: bool) -> None:
@@ -66,12 +92,13 @@ def _inspect_bundle(path: Path, as_json: bool) -> None:
     if as_json:
         print(opened.manifest.model_dump_json())
         return
-    for heading, text in _bundle_rows(opened.manifest):
-        print(printable(f"{heading:<14}{text}"))
+    print_table(_bundle_rows(opened.manifest))
 
 
 def _bundle_rows(manifest: "Manifest") -> Iterator[tuple[str, str]]:
-    spec, steps, quantization = manifest.input, manifest.preprocessing, manifest.quantization
+    spec = manifest.input
+    steps = manifest.preprocessing
+    quantization = manifest.quantization
     yield "model", manifest.model.name
     yield "format", f"{manifest.format_version}, written by deploykit {manifest.deploykit_version}"
     if manifest.created:
@@ -82,17 +109,15 @@ def _bundle_rows(manifest: "Manifest") -> Iterator[tuple[str, str]]:
     if manifest.model.random_weights:
         yield "RANDOM", some(manifest.model.random_weights)
     yield "input", f"{spec.dtype} (batch, {', '.join(map(str, spec.shape))}), batches up to {spec.max_batch}"
-    how = "to cover" if steps.keep_ratio else "to exactly"
-    if steps.border:
-        how = f"with a border of {list(steps.border)} to fit inside"
-    size = f"{how} {steps.resize[0]}x{steps.resize[1]}"
-    yield "resize", f"{size}, {steps.interpolation}{'' if steps.antialias else ' without antialiasing'}, centre crop"
+    yield "resize", _describe_resize(steps)
     yield "alpha", steps.alpha
     yield "normalise", f"{steps.channel_order}, mean {list(steps.mean)}, std {list(steps.std)}"
     yield "sampling", ", ".join(f"{name.replace('_', ' ')} {value}" for name, value in manifest.sampling)
     yield "classes", f"{len(manifest.classes.labels)}, scored by {manifest.score}: {some(manifest.classes.labels)}"
-    detail = f" for {quantization.target}, data: {quantization.data}, learned: {quantization.learned}"
-    yield "quantization", quantization.method + (detail if quantization.data else "")
+    method: str = quantization.method
+    if quantization.data:
+        method += f" for {quantization.target}, data: {quantization.data}, learned: {quantization.learned}"
+    yield "quantization", method
     for (weights_bits, input_bits), count in Counter(quantization.bits.values()).items():
         yield "bits", f"{count} layers with {weights_bits}-bit weights and {input_bits}-bit inputs"
     for graph in manifest.graphs.values():
@@ -100,8 +125,24 @@ def _bundle_rows(manifest: "Manifest") -> Iterator[tuple[str, str]]:
     if quantization.float_layers:
         yield "in float", ", ".join(quantization.float_layers)
     for check in manifest.checks:
-        yield "check", f"{check.stage}: {check.verdict}" + ("" if check.error is None else f", error {check.error:.2g}")
+        verdict = f"{check.stage}: {check.verdict}"
+        if check.error is not None:
+            verdict += f", error {check.error:.2g}"
+        yield "check", verdict
     outcome = manifest.outcome_of(manifest.accuracy)
     yield "accuracy", f"{manifest.accuracy}: {outcome}" if manifest.accuracy else outcome
     if manifest.speed:
         yield "speed", str(manifest.speed)
+
+
+def _describe_resize(steps: "Preprocessing") -> str:
+    if steps.border:
+        how = f"with a border of {list(steps.border)} to fit inside"
+    elif steps.keep_ratio:
+        how = "to cover"
+    else:
+        how = "to exactly"
+    interpolation: str = steps.interpolation
+    if not steps.antialias:
+        interpolation += " without antialiasing"
+    return f"{how} {steps.resize[0]}x{steps.resize[1]}, {interpolation}, centre crop"

@@ -6,14 +6,17 @@ import logging
 import re
 import sys
 import traceback
+from collections.abc import Collection, Iterable, Sequence
 from enum import StrEnum
 
 from deploykit.errors import InputError, writing
 from deploykit.host.progress import say
+from deploykit.host.tables import table_lines
 from deploykit.results import Result
 
 # C0 and C1 controls, line separators, the marks that reorder text, and the stand-ins for undecodable bytes.
 _CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+_PREFIX_AND_COLOUR = {"WARNING": ("warning: ", "yellow"), "ERROR": ("error: ", "red")}
 
 
 class OutputFormat(StrEnum):
@@ -27,56 +30,73 @@ def printable(text: str) -> str:
     return _CONTROLS.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
+def print_table(rows: Iterable[Sequence[str]], right_aligned: Collection[int] = ()) -> None:
+    """Prints rows in aligned columns. The cells may hold file names and labels."""
+    printable_rows = [list(map(printable, row)) for row in rows]
+    for line in table_lines(printable_rows, right_aligned):
+        print(line)
+
+
 class StderrHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        prefix, style = {"WARNING": ("warning: ", "yellow"), "ERROR": ("error: ", "red")}.get(
-            record.levelname, ("", "")
-        )
-        say(prefix + printable(record.getMessage()), style)
+        prefix, colour = _PREFIX_AND_COLOUR.get(record.levelname, ("", ""))
+        say(prefix + printable(record.getMessage()), colour)
         if record.exc_info:
             for line in "".join(traceback.format_exception(record.exc_info[1])).splitlines():
                 say(f"  {printable(line)}")
 
 
 class ResultWriter:
+    """Prints each result as it comes. With `timeline`, CSV also has the start and end of each window."""
+
     def __init__(self, format: OutputFormat, timeline: bool = False) -> None:
         self._format = format
         self._timeline = timeline
         self._csv = csv.writer(sys.stdout, lineterminator="\n")
         if format is OutputFormat.csv:
-            self._csv.writerow(["input", "rank", "index", "label", "score", "error", *(["start", "end"] * timeline)])
+            self._write_row(["input", "rank", "index", "label", "score", "error"], "start", "end")
 
     def write(self, outcome: Result | InputError) -> None:
         with writing("the results to stdout"):
-            self._write(outcome)
-
-    def _write(self, outcome: Result | InputError) -> None:
-        if self._format is OutputFormat.jsonl:
-            print(json.dumps(outcome.to_dict()))
-        elif self._format is OutputFormat.csv:
-            self._write_csv(outcome)
-        elif isinstance(outcome, InputError):
-            print(printable(f"{outcome.input}: error: {outcome.reason}"))
-        else:
-            span = "" if outcome.start is None else f", {outcome.start:g} s to {outcome.end:g} s"
-            print(printable(outcome.input) + span + (f" ({len(outcome.frames)} frames)" if outcome.frames else ""))
-            for entry in outcome.predictions:
-                print(f"  {entry.score:7.4f}  {printable(entry.label)} [{entry.index}]")
-        sys.stdout.flush()
+            if self._format is OutputFormat.jsonl:
+                print(json.dumps(outcome.to_dict()))
+            elif self._format is OutputFormat.csv:
+                self._write_csv(outcome)
+            else:
+                _print_for_reading(outcome)
+            sys.stdout.flush()
 
     def _write_csv(self, outcome: Result | InputError) -> None:
+        name = _cell(outcome.input)
         if isinstance(outcome, InputError):
-            self._csv.writerow(
-                [_cell(outcome.input), "", "", "", "", _cell(outcome.reason), *(["", ""] * self._timeline)]
-            )
+            self._write_row([name, "", "", "", "", _cell(outcome.reason)], "", "")
             return
-        span = [outcome.start, outcome.end] * self._timeline
         for rank, entry in enumerate(outcome.predictions, 1):
-            self._csv.writerow(
-                [_cell(outcome.input), rank, entry.index, _cell(entry.label), f"{entry.score:.6g}", "", *span]
-            )
+            cells = [name, rank, entry.index, _cell(entry.label), f"{entry.score:.6g}", ""]
+            self._write_row(cells, outcome.start, outcome.end)
+
+    def _write_row(self, cells: Sequence[object], start: object, end: object) -> None:
+        if self._timeline:
+            cells = [*cells, start, end]
+        self._csv.writerow(cells)
+
+
+def _print_for_reading(outcome: Result | InputError) -> None:
+    if isinstance(outcome, InputError):
+        print(printable(f"{outcome.input}: error: {outcome.reason}"))
+        return
+    heading = printable(outcome.input)
+    if outcome.start is not None:
+        heading += f", {outcome.start:g} s to {outcome.end:g} s"
+    if outcome.frames:
+        heading += f" ({len(outcome.frames)} frames)"
+    print(heading)
+    for entry in outcome.predictions:
+        print(f"  {entry.score:7.4f}  {printable(entry.label)} [{entry.index}]")
 
 
 def _cell(text: str) -> str:
-    """A spreadsheet would run a cell that starts like a formula."""
-    return printable(f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text)
+    """Makes text safe for CSV. A spreadsheet would run a cell that starts like a formula, so that gets a quote."""
+    if text.lstrip().startswith(("=", "+", "-", "@")):
+        text = f"'{text}"
+    return printable(text)

@@ -4,13 +4,14 @@ import logging
 import re
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing
-from itertools import chain
+from itertools import chain, zip_longest
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from deploykit.cli.default_bundle import default_bundle
+from deploykit.cli.opening import open_predictor
 from deploykit.cli.options import (
     LOCAL_BUNDLE,
     BundleOption,
@@ -20,7 +21,6 @@ from deploykit.cli.options import (
     PrecisionOption,
     RuntimeOption,
     named_bundle,
-    open_predictor,
 )
 from deploykit.cli.output import OutputFormat, ResultWriter
 from deploykit.errors import DeploykitError, InputError, UsageError
@@ -44,13 +44,13 @@ class PredictCommand(Command):
     """Typer has no option whose value may be left out, so `--ray` by itself gets one here."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        following = [*args[1:], ""]
-        bare = (
-            own == "--ray" and not _RAY_ADDRESS.fullmatch(after) for own, after in zip(args, following, strict=False)
-        )
-        return super().parse_args(
-            ctx, ["--ray=local" if is_bare else own for own, is_bare in zip(args, bare, strict=True)]
-        )
+        completed = []
+        for argument, following in zip_longest(args, args[1:], fillvalue=""):
+            if argument == "--ray" and not _RAY_ADDRESS.fullmatch(following):
+                completed.append("--ray=local")
+            else:
+                completed.append(argument)
+        return super().parse_args(ctx, completed)
 
 
 def predict(
@@ -86,33 +86,61 @@ def predict(
 
     if not inputs and not from_list:
         raise UsageError("There is nothing to classify; name photos, videos or folders, or give --from-list.")
-    if output is None and (resume or ray):
-        raise UsageError(f"{'--resume' if resume else '--ray'} needs --output FILE.")
+    if resume and output is None:
+        raise UsageError("--resume needs --output FILE.")
+    if ray and output is None:
+        raise UsageError("--ray needs --output FILE.")
     if output and (window is not None or format not in (None, OutputFormat.jsonl)):
         raise UsageError("--output writes one JSON line for each input; with --window or --format, redirect stdout.")
-    empty_folders: list[str] = []
-    path = named_bundle(bundle) or (LOCAL_BUNDLE if LOCAL_BUNDLE.exists() else default_bundle())
+
+    path = _chosen_bundle(bundle)
     clips = Bundle.open(path).manifest.input.frames is not None
-    files = chain(_files(inputs or [], clips, empty_folders), _listed(from_list, clips) if from_list else ())
+    empty_folders: list[str] = []
+    files = _files(inputs or [], clips, empty_folders)
+    if from_list:
+        files = chain(files, _listed(from_list, clips))
     options = {"runtime": runtime, "frontend": frontend, "device": device, "precision": precision}
     if output:
-        failed = _to_file(path, [*map(str, files)], options, topk, output, resume, ray)
+        failed = _to_file(path, [str(file) for file in files], options, topk, output, resume, ray)
     else:
-        failed = False
-        with open_predictor(path, **options) as predictor:
-            writer = ResultWriter(format or OutputFormat.table, timeline=window is not None)
-            for outcome in _outcomes(predictor, files, topk, window):
-                failed |= isinstance(outcome, InputError)
-                writer.write(outcome)
+        failed = _to_stdout(path, files, options, topk, format or OutputFormat.table, window)
     if empty_folders:
         raise DeploykitError(f"There are no photos or videos in {', '.join(empty_folders)}.")
-    raise typer.Exit(int(failed))
+    raise typer.Exit(1 if failed else 0)
+
+
+def _chosen_bundle(option: Path | None) -> Path:
+    named = named_bundle(option)
+    if named:
+        return named
+    if LOCAL_BUNDLE.exists():
+        return LOCAL_BUNDLE
+    return default_bundle()
+
+
+def _to_stdout(
+    path: Path,
+    files: Iterable[str | Path],
+    options: dict[str, str],
+    topk: int,
+    format: OutputFormat,
+    window: float | None,
+) -> bool:
+    """Prints the results, and returns whether any input failed."""
+    failed = False
+    with open_predictor(path, **options) as predictor:
+        writer = ResultWriter(format, timeline=window is not None)
+        for outcome in _outcomes(predictor, files, topk, window):
+            if isinstance(outcome, InputError):
+                failed = True
+            writer.write(outcome)
+    return failed
 
 
 def _to_file(
     path: Path, names: list[str], options: dict[str, str], topk: int, output: Path, resume: bool, ray: str | None
 ) -> bool:
-    """Returns whether any input failed, in this run or before it."""
+    """Writes the results to `output`, and returns whether any input failed, in this run or before it."""
     from deploykit.bulk.journal import JobRecord, open_journal
     from deploykit.bulk.ray_job import predict_on_ray
     from deploykit.bundle.graphs import sha256_of
@@ -120,18 +148,23 @@ def _to_file(
     from deploykit.bundle.reader import Bundle
     from deploykit.host.progress import track
 
-    def here(rest: list[str]) -> Generator[dict[str, object], None, None]:
+    def predict_here(rest: list[str]) -> Generator[dict[str, object], None, None]:
         with open_predictor(path, **options) as predictor:
             journal.record_precision(predictor.precision)
-            yield from (outcome.to_dict() for outcome in _outcomes(predictor, rest, topk, None))
+            for outcome in _outcomes(predictor, rest, topk, None):
+                yield outcome.to_dict()
 
     bundle = Bundle.open(path)
     job = JobRecord(manifest_sha256=sha256_of(path / MANIFEST_FILE), precision=options["precision"], topk=topk)
     with open_journal(output, names, job, resume) as journal:
         if journal.done:
             log.info("%d of %d inputs are done already.", journal.done, len(names))
-        if rest := names[journal.done :]:
-            lines = predict_on_ray(bundle, rest, ray, options, topk, journal.record_precision) if ray else here(rest)
+        rest = names[journal.done :]
+        if rest:
+            if ray:
+                lines = predict_on_ray(bundle, rest, ray, options, topk, journal.record_precision)
+            else:
+                lines = predict_here(rest)
             with closing(lines):
                 for line in track(lines, "Predicting", len(rest)):
                     journal.append(line)
@@ -142,10 +175,9 @@ def _to_file(
 def _outcomes(
     predictor: "Predictor", files: Iterable[str | Path], topk: int, window: float | None
 ) -> Iterator[Result | InputError]:
+    """Yields the outcomes, and says once if a video meets an image model or a photo meets a video model."""
     noted = False
-    for outcome in (
-        predictor.predict_many(AtRest(files), topk) if window is None else _timelines(predictor, files, window, topk)
-    ):
+    for outcome in _predict_each(predictor, files, topk, window):
         if isinstance(outcome, Result) and bool(outcome.frames) != bool(predictor.clip_frames) and not noted:
             noted = True
             log.info(_NO_MOTION if outcome.frames else _STILL)
@@ -155,14 +187,18 @@ def _outcomes(
 def _listed(path: Path, clips: bool) -> list[Path]:
     from deploykit.datasets.lists import read_list
 
-    if not (files := read_list(path, None, clips)[0]):
+    files = read_list(path, None, clips)[0]
+    if not files:
         raise UsageError(f"{path} lists no photos or videos.")
     return files
 
 
-def _timelines(
-    predictor: "Predictor", files: Iterable[str | Path], window: float, topk: int
+def _predict_each(
+    predictor: "Predictor", files: Iterable[str | Path], topk: int, window: float | None
 ) -> Iterator[Result | InputError]:
+    if window is None:
+        yield from predictor.predict_many(AtRest(files), topk)
+        return
     for file in files:
         try:
             yield from predictor.predict_timeline(file, window, topk)
@@ -171,6 +207,7 @@ def _timelines(
 
 
 def _files(inputs: list[str], clips: bool, empty_folders: list[str]) -> Iterator[str | Path]:
+    """Yields the inputs, with each folder replaced by its files. Adds a folder that has none to `empty_folders`."""
     from deploykit.datasets.folders import walk
 
     for name in inputs:
@@ -178,7 +215,8 @@ def _files(inputs: list[str], clips: bool, empty_folders: list[str]) -> Iterator
             yield name
             continue
         files = walk(Path(name), clips)
-        if first := next(files, None):
+        first = next(files, None)
+        if first:
             yield first
             yield from files
         else:

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from deploykit.cli.output import printable
+from deploykit.cli.output import print_table, printable
 from deploykit.errors import UsageError
 
 log = logging.getLogger(__name__)
@@ -31,8 +31,7 @@ def list_recipes() -> None:
     """
     from deploykit.config.recipes import build_recipe, shipped_recipes
 
-    for name, path in shipped_recipes().items():
-        print(f"{name:<28}{build_recipe(path).description}")
+    print_table([(name, build_recipe(path).description) for name, path in shipped_recipes().items()])
 
 
 @app.command()
@@ -74,6 +73,9 @@ def validate(
         except UsageError as error:
             log.error("%s", error)
             failed = True
+            continue
+        if show:
+            print(recipe.model_dump_json(exclude_unset=True))
         else:
-            print(recipe.model_dump_json(exclude_unset=True) if show else printable(f"{name}: valid"))
+            print(printable(f"{name}: valid"))
     raise typer.Exit(UsageError.exit_code if failed else 0)

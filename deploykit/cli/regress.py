@@ -31,9 +31,11 @@ def regress(
     statuses = []
     for verdict in run_cases(read_cases(cases), tolerance, flags, settings or ()):
         statuses.append(verdict.status)
-        detail = verdict.error or f"top-1 {verdict.top1:.4f}, expected {verdict.expected:.4f}"
-        text = printable(f"{verdict.status:<7}{verdict.name}: {detail}")
-        print(json.dumps(asdict(verdict)) if as_json else text, flush=True)
+        if as_json:
+            print(json.dumps(asdict(verdict)), flush=True)
+        else:
+            detail = verdict.error or f"top-1 {verdict.top1:.4f}, expected {verdict.expected:.4f}"
+            print(printable(f"{verdict.status:<7}{verdict.name}: {detail}"), flush=True)
     if "off" in statuses:
         raise GateError(f"Top-1 is off by more than {tolerance} for {statuses.count('off')} of {len(statuses)} models.")
     if "failed" in statuses:

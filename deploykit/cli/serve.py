@@ -5,6 +5,7 @@ from typing import Annotated
 
 from typer import Option
 
+from deploykit.cli.opening import open_cascade
 from deploykit.cli.options import (
     BundleOption,
     DeviceOption,
@@ -12,7 +13,6 @@ from deploykit.cli.options import (
     PrecisionOption,
     RuntimeOption,
     bundle_path,
-    open_cascade,
 )
 from deploykit.core.tensor_names import network_name
 from deploykit.errors import UsageError
@@ -54,13 +54,25 @@ def serve(
     from deploykit.serving.server import bound_socket, run
     from deploykit.serving.service import Service
 
-    network_name(name)
-    token = os.environ.get("DEPLOYKIT_TOKEN") if token is None else token
-    if token is not None and not (token := token.strip()):  # as from a variable that was never set
-        raise UsageError("The token is empty; give one, or leave out --token and unset DEPLOYKIT_TOKEN.")
+    network_name(name)  # refuses a bad name before the model loads
     settings = ServerSettings(
-        name, token, round(max_upload_mb * 1e6), max_queue, max_videos, max_wait_ms / 1e3, drain_seconds=drain_seconds
+        name=name,
+        token=_chosen_token(token),
+        max_upload_bytes=round(max_upload_mb * 1e6),
+        max_queue=max_queue,
+        max_videos=max_videos,
+        max_wait_seconds=max_wait_ms / 1e3,
+        drain_seconds=drain_seconds,
     )
     with bound_socket(host, port) as listener:
         cascade = open_cascade(bundle_path(bundle), runtime, frontend, device, precision)
         run(Service(cascade, settings), listener)
+
+
+def _chosen_token(option: str | None) -> str | None:
+    token = os.environ.get("DEPLOYKIT_TOKEN") if option is None else option
+    if token is None:
+        return None
+    if not token.strip():  # as from a variable that was never set
+        raise UsageError("The token is empty; give one, or leave out --token and unset DEPLOYKIT_TOKEN.")
+    return token.strip()

@@ -30,17 +30,25 @@ def verify(
 
     opened = Bundle.open(bundle_path(bundle))
     manifest = opened.manifest
-    dataset = open_dataset(data, manifest.classes, clips=manifest.input.frames is not None) if data else None
+    dataset = None
+    if data:
+        dataset = open_dataset(data, manifest.classes, clips=manifest.input.frames is not None)
     result = verification.verify(opened, dataset, device)
     if as_json:
         print(json.dumps(result.to_dict()))
     else:
-        print(*map(printable, stage_table.lines(result.rows, result.stored)), sep="\n")
-        if accuracy := result.accuracy or result.stored_accuracy:
+        for line in stage_table.lines(result.rows, result.stored):
+            print(printable(line))
+        accuracy = result.accuracy or result.stored_accuracy
+        if accuracy:
             heading = "accuracy" if result.accuracy else "accuracy (stored at export)"
-            doubt = f": {accuracy.doubt}" if result.outcome == "undecided" else ""
-            print(f"{heading}: {accuracy}: {result.outcome}{doubt}")
-    if broken := next((check for check in result.rows if check.verdict == "fail"), None):
-        raise GateError(failure(broken))
+            line = f"{heading}: {accuracy}: {result.outcome}"
+            if result.outcome == "undecided":
+                line += f": {accuracy.doubt}"
+            print(line)
+
+    for check in result.rows:
+        if check.verdict == "fail":
+            raise GateError(failure(check))
     if result.accuracy and not result.passed:
         raise GateError(f"The accuracy gate failed: the engine {result.accuracy.gate}; export again with this --val.")

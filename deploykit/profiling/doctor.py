@@ -34,6 +34,8 @@ _CLASHING = (
 
 @dataclass(frozen=True)
 class Part:
+    """Whether one runtime or front end works on one device. If not, `reason` says why and `install` may help."""
+
     kind: str
     name: str
     device: str
@@ -54,11 +56,15 @@ class Diagnosis:
 
 
 def diagnose() -> Diagnosis:
-    cuda, cap = machine.cuda(), os.environ.get("ONEDNN_MAX_CPU_ISA")
+    cuda = machine.cuda()
+    cpu = f"{cpu_name()}, {cores()} cores"
+    instruction_cap = os.environ.get("ONEDNN_MAX_CPU_ISA")
+    if instruction_cap:
+        cpu += f"; OpenVINO is held to {instruction_cap}"
     gpus = (f"cuda:{index} {gpu}, {gpu.memory_bytes / 2**30:.0f} GiB" for index, gpu in enumerate(cuda.gpus))
     return Diagnosis(
         system=f"deploykit {__version__}, Python {platform.python_version()}, {platform.system()} {platform.machine()}",
-        cpu=f"{cpu_name()}, {cores()} cores" + (f"; OpenVINO is held to {cap}" if cap else ""),
+        cpu=cpu,
         cpu_features=cpu_features(),
         driver=cuda.problem or f"{_driver_release()}, for CUDA up to {cuda.version}",
         gpus=tuple(gpus),
@@ -68,25 +74,31 @@ def diagnose() -> Diagnosis:
 
 
 def clashes(installed: Iterable[str]) -> Iterator[str]:
+    """Yields a message for each group of installed packages that overwrite each other."""
     names = sorted({re.sub(r"[_.]", "-", name).lower() for name in installed if name})
     for pattern in _CLASHING:
-        if len(found := [name for name in names if re.fullmatch(pattern, name)]) > 1:
+        found = [name for name in names if re.fullmatch(pattern, name)]
+        if len(found) > 1:
             yield f"{' and '.join(found)} overwrite each other; run `pip uninstall {' '.join(found)}`, then install one"
 
 
 def _driver_release() -> str:
     path = Path("/proc/driver/nvidia/version")
-    match = re.search(r"\b\d+\.\d+(\.\d+)?\b", path.read_text() if path.exists() else "")
+    if not path.exists():
+        return "NVIDIA"
+    match = re.search(r"\b\d+\.\d+(\.\d+)?\b", path.read_text())
     return f"NVIDIA {match[0]}" if match else "NVIDIA"
 
 
 def _parts() -> Iterator[Part]:
     for runtime in RUNTIMES.values():
         for device in map(Device.parse, runtime.takes):
-            yield _tried("runtime", runtime.name, device, runtime.install_for(device), partial(runtime.require, device))
-    yield _tried("front end", "cpu", CPU, FRONT_ENDS["cpu"].install, partial(__import__, "av"))
+            yield _try_part(
+                "runtime", runtime.name, device, runtime.install_for(device), partial(runtime.require, device)
+            )
+    yield _try_part("front end", "cpu", CPU, FRONT_ENDS["cpu"].install, partial(__import__, "av"))
     for device in (CPU, Device("cuda")):
-        yield _tried("front end", "dali", device, DaliFrontEnd.install, partial(_start_dali, device))
+        yield _try_part("front end", "dali", device, DaliFrontEnd.install, partial(_start_dali, device))
 
 
 def _start_dali(device: Device) -> None:
@@ -95,9 +107,10 @@ def _start_dali(device: Device) -> None:
     DaliFrontEnd(InputSpec(height=32, width=32), preprocessing, Sampling(), device)
 
 
-def _tried(kind: str, name: str, device: Device, install: str, attempt: Callable[[], object]) -> Part:
+def _try_part(kind: str, name: str, device: Device, install: str, attempt: Callable[[], object]) -> Part:
     try:
         attempt()
     except Exception as error:  # a diagnosis must survive whatever a broken install raises
-        return Part(kind, name, str(device), False, first_line(error).partition("; see `deploykit doctor`")[0], install)
+        reason = first_line(error).partition("; see `deploykit doctor`")[0]
+        return Part(kind, name, str(device), False, reason, install)
     return Part(kind, name, str(device), True, "", install)

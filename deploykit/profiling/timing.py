@@ -2,7 +2,6 @@
 
 import statistics
 import time
-from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -20,10 +19,11 @@ _SECONDS_A_TURN = 0.15
 
 
 def network_rate(engine: Runtime, batch: Pixels, seconds: float) -> float:
-    """Inputs a second, with every lane kept busy."""
+    """Measures inputs per second for about `seconds`, with every lane of the engine kept busy."""
 
     def lane(_: int) -> float:
-        start, calls = time.perf_counter(), 0
+        start = time.perf_counter()
+        calls = 0
         while not calls or time.perf_counter() < start + seconds:
             engine.run(batch)
             calls += 1
@@ -34,25 +34,29 @@ def network_rate(engine: Runtime, batch: Pixels, seconds: float) -> float:
 
 
 def filled(pixels: Pixels, rows: int) -> Pixels:
+    """Returns a batch of exactly `rows` rows, repeating `pixels` if there are too few."""
     return pixels[np.arange(rows) % len(pixels)]
 
 
 def against_float(bundle: Bundle, device: str) -> Speed | None:
-    """The engine that `predict` would choose, taking turns with float32 on the same one.
+    """Times the engine that `predict` would choose, in turns with float32 on the same runtime.
 
-    None if they are the same, or if float32 would need a slow build of its own.
+    Returns None if that engine is float32 itself, or if float32 would need a slow build of its own.
     """
     engine = open_runtime(bundle, device=device)
     if engine.precision == "float32" or engine.builds_slowly:
         return None
-    pair: Sequence[Runtime] = (engine, open_runtime(bundle, engine.name, str(engine.device), "float32"))
+    float_engine = open_runtime(bundle, engine.name, str(engine.device), "float32")
     batch = filled(Probes.of(bundle).pixels, engine.batch_size)
-    turns = [[network_rate(each, batch, _SECONDS_A_TURN) for each in pair] for _ in range(_TURNS)]
-    rate, float_rate = map(statistics.median, zip(*turns, strict=True))
+    rates = []
+    float_rates = []
+    for _ in range(_TURNS):
+        rates.append(network_rate(engine, batch, _SECONDS_A_TURN))
+        float_rates.append(network_rate(float_engine, batch, _SECONDS_A_TURN))
     return Speed(
         runtime=engine.name,
         hardware=hardware(engine.device),
         precision=engine.precision,
-        rate=rate,
-        float_rate=float_rate,
+        rate=statistics.median(rates),
+        float_rate=statistics.median(float_rates),
     )

@@ -18,12 +18,13 @@ from deploykit.runtimes.tuning import Tuning, store, tuned
 log = logging.getLogger(__name__)
 
 _TURNS = 3
-_CLEARLY = 1.03  # less than this is noise, and the settings before stand
+_LEAST_SPEEDUP = 1.03  # less than this is noise, and the settings before stand
 
 
 def tune(bundle: Bundle, runtime: str, device: str, seconds: float) -> dict[str, Tuning]:
     """Stores and returns the best settings of each runtime that has the best precision, fastest first."""
-    pixels, unusable = Probes.of(bundle).pixels, dict[str, str]()
+    pixels = Probes.of(bundle).pixels
+    unusable: dict[str, str] = {}
     engines = list(usable_engines(bundle, runtime, device, unusable))
     if not engines:
         raise UnavailableError(f"No runtime can run {bundle.folder} here. {' '.join(unusable.values())}")
@@ -33,42 +34,59 @@ def tune(bundle: Bundle, runtime: str, device: str, seconds: float) -> dict[str,
     ranked: list[Runtime] = []
     for engine in engines:
         best = _search(bundle, engine, pixels, seconds)
-        ranked.insert(0 if ranked and _beats(best, ranked[0], pixels, seconds) else len(ranked), best)
+        if ranked and _beats(best, ranked[0], pixels, seconds):
+            ranked.insert(0, best)
+        else:
+            ranked.append(best)
     found = {engine.name: engine.tuning for engine in ranked}
     # Tuning one runtime says nothing of the others, so their settings and the order stay.
     before = {} if runtime == "auto" else tuned(bundle, ranked[0].device)
-    log.info("Stored the tuning in %s.", store(bundle, ranked[0].device, before | found))
+    path = store(bundle, ranked[0].device, before | found)
+    log.info("Stored the tuning in %s.", path)
     return found
 
 
 def _search(bundle: Bundle, engine: Runtime, pixels: Pixels, seconds: float) -> Runtime:
-    """One setting at a time, from the defaults."""
-    kind, usual = type(engine), engine.default_tuning(bundle.manifest.input, engine.device)
+    """Starts from the default settings, tries one change at a time, and returns the fastest engine."""
+    kind = type(engine)
+    max_batch = bundle.manifest.input.max_batch
+    usual = engine.default_tuning(bundle.manifest.input, engine.device)
     best = load(kind, engine.graph, engine.device, usual)
 
     def candidates() -> Iterator[Tuning]:
         if engine.device.kind == "cpu":
             half = max(1, usual.threads // 2)  # where two threads share a core
-            yield from (Tuning(half, half, usual.batch_size), replace(usual, streams=half), replace(usual, streams=1))
-        for size in (1, 2, 4, 8, 16, 32, bundle.manifest.input.max_batch):
-            yield replace(best.tuning, batch_size=min(size, bundle.manifest.input.max_batch))
+            yield Tuning(half, half, usual.batch_size)
+            yield replace(usual, streams=half)
+            yield replace(usual, streams=1)
+        for size in (1, 2, 4, 8, 16, 32, max_batch):
+            yield replace(best.tuning, batch_size=min(size, max_batch))  # `best` is the winner so far
 
     tried = {usual}
     for tuning in candidates():
-        if tuning not in tried:
-            tried.add(tuning)
-            log.info("Trying %s with %d threads, %d streams and batches of %d.", engine.name, *vars(tuning).values())
-            if _beats(other := load(kind, engine.graph, engine.device, tuning), best, pixels, seconds):
-                best = other
-            elif tuning.batch_size > 2 * best.batch_size:
-                break  # larger ones would only take longer to lose
+        if tuning in tried:
+            continue
+        tried.add(tuning)
+        log.info(
+            "Trying %s with %d threads, %d streams and batches of %d.",
+            engine.name,
+            tuning.threads,
+            tuning.streams,
+            tuning.batch_size,
+        )
+        challenger = load(kind, engine.graph, engine.device, tuning)
+        if _beats(challenger, best, pixels, seconds):
+            best = challenger
+        elif tuning.batch_size > 2 * best.batch_size:
+            break  # larger ones would only take longer to lose
     return best
 
 
 def _beats(challenger: Runtime, holder: Runtime, pixels: Pixels, seconds: float) -> bool:
-    """They take turns, so that a noisy moment hits both."""
-    turns = (
-        [network_rate(each, filled(pixels, each.batch_size), seconds / _TURNS) for each in (challenger, holder)]
-        for _ in range(_TURNS)
-    )
-    return statistics.median(ours / theirs for ours, theirs in turns) > _CLEARLY
+    """Whether the challenger is clearly faster. The two take turns, so that a noisy moment hits both."""
+
+    def rate(engine: Runtime) -> float:
+        return network_rate(engine, filled(pixels, engine.batch_size), seconds / _TURNS)
+
+    speedups = [rate(challenger) / rate(holder) for _ in range(_TURNS)]
+    return statistics.median(speedups) > _LEAST_SPEEDUP

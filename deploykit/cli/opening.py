@@ -1,0 +1,37 @@
+"""Opens a bundle for a command, and logs which model, runtime and front end will answer."""
+
+import logging
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from deploykit.inference.cascade import Cascade
+    from deploykit.predictor import Predictor
+
+log = logging.getLogger(__name__)
+
+
+def open_predictor(bundle: Path, runtime: str, frontend: str, device: str, precision: str) -> "Predictor":
+    from deploykit.predictor import Predictor
+
+    predictor = Predictor(bundle, runtime=runtime, frontend=frontend, device=device, precision=precision)
+    _announce(predictor.model, predictor.precision, predictor.runtime, predictor.device, predictor.frontend, bundle)
+    return predictor
+
+
+def _announce(model: str, precision: str, runtime: str, device: str, frontend: str, bundle: Path) -> None:
+    log.info("%s in %s on %s (%s), %s front end, from %s", model, precision, runtime, device, frontend, bundle)
+
+
+def open_cascade(path: Path, runtime: str, frontend: str, device: str, precision: str) -> "Cascade":
+    """Opens the cascade alone, for the commands that run it on threads of their own."""
+    from deploykit.bundle.reader import Bundle
+    from deploykit.core.limits import Limits
+    from deploykit.inference.cascade import Cascade
+
+    cascade = Cascade.open(Bundle.open(path), runtime, frontend, device, precision, Limits())
+    engine = cascade.engine
+    _announce(
+        cascade.manifest.model.name, engine.precision, engine.name, str(engine.device), cascade.frontend.name, path
+    )
+    return cascade
