@@ -10,6 +10,7 @@ import typer
 from typer.core import TyperCommand
 
 from deploykit.errors import UsageError
+from deploykit.version import __version__
 
 log = logging.getLogger(__name__)
 
@@ -56,3 +57,18 @@ def named_bundle(option: Path | None) -> Path | None:
 
 def bundle_path(option: Path | None) -> Path:
     return named_bundle(option) or LOCAL_BUNDLE
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"deploykit {__version__}")
+        raise typer.Exit
+
+
+def global_options(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    """From a PyTorch vision checkpoint to a fast, checked deployment.
+
+    Example: deploykit export --quant pact && deploykit predict video.mp4
+    """
