@@ -37,6 +37,7 @@ _NO_MOTION = (
     "For actions, export with --recipe kinetics400-tsm-resnet50."
 )
 _STILL = "This model takes clips, so a photo is classified as a clip in which nothing moves."
+_STREAM_FOLDERS = (Path("/dev"), Path("/dev/fd"))
 _RAY_ADDRESS = re.compile(r"auto|local|ray://.+|[\w.\[\]:-]+:\d+")
 
 
@@ -92,6 +93,8 @@ def predict(
         raise UsageError("--ray needs --output FILE.")
     if output and (window is not None or format not in (None, OutputFormat.jsonl)):
         raise UsageError("--output writes one JSON line for each input; with --window or --format, redirect stdout.")
+    if output:
+        _check_output(output)
 
     path = _chosen_bundle(bundle)
     clips = Bundle.open(path).manifest.input.frames is not None
@@ -107,6 +110,16 @@ def predict(
     if empty_folders:
         raise DeploykitError(f"There are no photos or videos in {', '.join(empty_folders)}.")
     raise typer.Exit(1 if failed else 0)
+
+
+def _check_output(output: Path) -> None:
+    is_special = output.exists() and not output.is_file()
+    names_a_stream = output.parent in _STREAM_FOLDERS  # /dev/stdout passes for a file when stdout is redirected
+    if is_special or names_a_stream:
+        raise UsageError(
+            f"--output needs a regular file, to keep a record and a lock beside it, and {output} is not one; "
+            "name a file, or leave out --output, --resume and --ray, and redirect the output of --format jsonl."
+        )
 
 
 def _chosen_bundle(option: Path | None) -> Path:

@@ -117,3 +117,11 @@ def test_an_option_that_is_given_twice_is_not_dropped_in_silence(cli, float_bund
     run = cli("predict", photos / "00.jpg", "-b", "other", "-b", float_bundle)
     assert run.status == 0
     assert "--bundle was given 2 times, and only the last one counts" in run.err
+
+
+@pytest.mark.parametrize("output", ["/dev/null", "/dev/stdout", "."])
+def test_an_output_that_is_no_regular_file_is_refused_with_advice(cli, float_bundle, photos, output):
+    run = cli("predict", photos / "00.jpg", "-b", float_bundle, "--output", output)
+    assert run.status == 2
+    assert "--output needs a regular file" in run.err
+    assert "redirect the output of --format jsonl" in run.err
