@@ -120,6 +120,8 @@ def _check_output(output: Path) -> None:
             f"--output needs a regular file, to keep a record and a lock beside it, and {output} is not one; "
             "name a file, or leave out --output, --resume and --ray, and redirect the output of --format jsonl."
         )
+    if output.suffix.lower() == ".csv":
+        log.warning("%s will hold JSON lines, not CSV; for CSV, replace --output with `--format csv > FILE`.", output)
 
 
 def _chosen_bundle(option: Path | None) -> Path:

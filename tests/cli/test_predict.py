@@ -125,3 +125,11 @@ def test_an_output_that_is_no_regular_file_is_refused_with_advice(cli, float_bun
     assert run.status == 2
     assert "--output needs a regular file" in run.err
     assert "redirect the output of --format jsonl" in run.err
+
+
+@pytest.mark.parametrize(("output", "warns"), [("results.csv", True), ("results.CSV", True), ("results.jsonl", False)])
+def test_an_output_named_csv_gets_json_lines_and_a_warning(cli, float_bundle, photos, tmp_path, output, warns):
+    run = cli("predict", photos / "00.jpg", "-b", float_bundle, "--output", output)
+    assert run.status == 0
+    assert "predictions" in json.loads((tmp_path / output).read_text())
+    assert ("--format csv > FILE" in run.err) == warns
