@@ -74,7 +74,12 @@ def test_eval_counts_a_failed_file_as_wrong(cli, float_bundle, photos, tmp_path)
             shutil.copy(photos / f"0{number}.jpg", tmp_path / "val" / label)
     (tmp_path / "val" / label / "bad.jpg").touch()
     run = cli("eval", "val", "-b", float_bundle, "--json")
-    assert (run.status, json.loads(run.out)) == (1, {"count": 5, "failed": 1, "top1": 0.4, "top5": 0.6})
+    metrics = {"top1": 0.4, "top5": 0.6}
+    assert run.status == 1
+    assert json.loads(run.out) == {"count": 5, "failed": 1, **metrics, "metrics": metrics}
+    text = cli("eval", "val", "-b", float_bundle, "--by-class", "--confusions", 1).out
+    assert text.splitlines()[2].split() == ["top-1", "top-5", "inputs", "class"]
+    assert "taken for" in text.splitlines()[-1]
     unlabelled = cli("eval", photos, "-b", float_bundle)
     assert (unlabelled.status, "has no labels" in unlabelled.err) == (2, True)
 
