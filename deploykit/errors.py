@@ -6,7 +6,6 @@ import os
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from itertools import takewhile
 
 # OpenVINO puts a line for each of its layers before the cause.
 _ONLY_A_PLACE = re.compile(r"(Exception from|Check '.*' failed at) \S+:\d+:")
@@ -75,41 +74,53 @@ class WriteError(DeploykitError, OSError):
 
 @contextmanager
 def writing(path: object, advice: str = "") -> Iterator[None]:
-    """Names the path in an error of the system, which does not when a disk fills up. The outermost use decides."""
+    """Turns the error of a full or read-only disk into a WriteError that names the path, as the system's does not.
+
+    Where uses are nested, the outermost one words the message.
+    """
     try:
         yield
     except OSError as error:
         if error.errno not in _CANNOT_WRITE:
             raise
         remedy = "free some space" if error.errno in _NO_ROOM else "choose a place that may be written"
-        message = f"Cannot write {path}: {os.strerror(error.errno)}; {remedy}{advice and f', and {advice}'}."
-        raise WriteError(message, error.errno) from error
+        if advice:
+            remedy += f", and {advice}"
+        raise WriteError(f"Cannot write {path}: {os.strerror(error.errno)}; {remedy}.", error.errno) from error
 
 
 def shortened(text: str, most: int) -> str:
-    """Without its middle, if it is too long. A message has its cause at the start and its advice at the end."""
-    return text if len(text) <= most else f"{text[: most // 2]} ... {text[-most // 2 :]}"
+    """Cuts the middle out of a text that is too long, since a message starts with its cause and ends with advice."""
+    if len(text) <= most:
+        return text
+    return f"{text[: most // 2]} ... {text[-most // 2 :]}"
 
 
 def quoted(value: object) -> str:
-    """A user's value, as a message shows it."""
+    """Returns a user's value as a message shows it: its `repr`, shortened."""
     return shortened(repr(value), 120)
 
 
 def first_line(error: BaseException) -> str:
-    """A library's error, cut to what fits inside one of our sentences."""
+    """Returns the cause from a library's error, cut to what fits inside one of our sentences."""
     lines = [line.strip() for line in str(error).splitlines() if line.strip()]
-    lines = [line for line in lines if not _ONLY_A_PLACE.fullmatch(line)] or lines
     if not lines:
         return type(error).__name__
-    # A line that ends in a colon only announces the cause.
-    announcing = sum(1 for _ in takewhile(lambda line: line.endswith(":"), lines))
-    return shortened(" ".join(lines[: announcing + 1]).rstrip("."), 400)
+    informative = [line for line in lines if not _ONLY_A_PLACE.fullmatch(line)]
+    kept = []
+    for line in informative or lines:
+        kept.append(line)
+        if not line.endswith(":"):  # a line that ends in a colon only announces the cause
+            break
+    return shortened(" ".join(kept).rstrip("."), 400)
 
 
 @contextmanager
 def explaining(failure: str) -> Iterator[None]:
-    """Makes one sentence of a runtime's or a front end's clause, or of whatever its library raised."""
+    """Raises UnavailableError("<failure>: <cause>.") where a runtime, a front end or its library fails.
+
+    Our other errors are whole sentences already, and pass through unchanged.
+    """
     try:
         yield
     except UnavailableError as error:
@@ -127,7 +138,9 @@ def did_you_mean(word: str, choices: Iterable[str]) -> str:
 
 
 def some(names: Iterable[object], limit: int = 4) -> str:
-    """The first few names and a count of the rest."""
+    """Lists the first `limit` names and counts the rest, as in "a, b and 3 more"."""
     listed = [shortened(str(name), 200) for name in names]
-    rest = f" and {len(listed) - limit} more" if len(listed) > limit else ""
-    return ", ".join(listed[:limit]) + rest
+    text = ", ".join(listed[:limit])
+    if len(listed) > limit:
+        text += f" and {len(listed) - limit} more"
+    return text

@@ -19,4 +19,5 @@ class Classes(Spec):
 
     @property
     def named(self) -> bool:
+        """Whether the labels are real names, and not just the numbers of the outputs."""
         return self.labels != self.numbered(len(self.labels)).labels

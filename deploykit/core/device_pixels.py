@@ -18,7 +18,7 @@ class DevicePixels:
     pointer: int
     shape: tuple[int, ...]
     to_host: Callable[[], Pixels]
-    """Copies it to host memory. It also keeps the memory's owner alive."""
+    """Copies the batch to host memory. The function also keeps the memory's owner alive."""
 
     dtype = np.dtype(np.uint8)
 
@@ -28,9 +28,8 @@ class DevicePixels:
     def __getitem__(self, rows: slice) -> "DevicePixels":
         start, stop, _ = rows.indices(len(self))
         pointer = self.pointer + start * prod(self.shape[1:])
-        return replace(
-            self, pointer=pointer, shape=(stop - start, *self.shape[1:]), to_host=lambda: self.to_host()[rows]
-        )
+        shape = (stop - start, *self.shape[1:])
+        return replace(self, pointer=pointer, shape=shape, to_host=lambda: self.to_host()[rows])
 
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:

@@ -50,9 +50,8 @@ VIDEO_FORMATS = (
     MediaFormat("hevc", ".h265 .265 .hevc", _START_CODE + rb"[\x40\x46]\x01"),
     MediaFormat("mpegvideo", ".m1v .m2v", rb"\x00\x00\x01\xb3"),
     MediaFormat("m4v", "", rb"\x00\x00\x01\xb0"),
-    MediaFormat(
-        "mjpeg", ".mjpeg .mjpg", rb"\xff\xd8\xff"
-    ),  # it starts as a photo does; `media/jpeg.py` tells them apart
+    # Motion JPEG starts as a photo does; `media/jpeg.py` tells them apart.
+    MediaFormat("mjpeg", ".mjpeg .mjpg", rb"\xff\xd8\xff"),
 )
 
 PHOTO_SUFFIXES = frozenset(suffix for format in PHOTO_FORMATS for suffix in format.suffixes.split())
@@ -60,15 +59,22 @@ MEDIA_SUFFIXES = PHOTO_SUFFIXES.union(*(format.suffixes.split() for format in VI
 
 
 def _first_match(formats: tuple[MediaFormat, ...], header: bytes) -> str | None:
-    return next((format.name for format in formats if re.match(format.start, header, re.DOTALL)), None)
+    for format in formats:
+        if re.match(format.start, header, re.DOTALL):
+            return format.name
+    return None
 
 
 def image_format(header: bytes) -> str | None:
+    """Returns Pillow's name for the photo format that starts with these bytes, or None."""
     return _first_match(PHOTO_FORMATS, header)
 
 
 def video_format(header: bytes) -> str | None:
-    """Ask `image_format` first: HEIF and JPEG photos start as videos do."""
+    """Returns FFmpeg's name for the video format that starts with these bytes, or None.
+
+    Ask `image_format` first: HEIF and JPEG photos start as videos do.
+    """
     return _first_match(VIDEO_FORMATS, header)
 
 
@@ -87,18 +93,23 @@ def is_media(path: Path) -> bool:
 
 
 def numbered_frames(folder: Path) -> list[Path]:
-    """The photos of a folder in the order of their numbers, if it holds one video as frames. Otherwise nothing.
+    """Returns a folder's photos in the order of their numbers if they are one video's frames, and otherwise none.
 
     Frames share a name but for a number at its end, as in `img_00001.jpg`, and lie beside no other media or folder.
     """
     frames: list[tuple[int, Path]] = []
     patterns = set()
     for path in folder.iterdir():
-        if path.name.startswith(".") or not (path.is_dir() or is_media(path)):
+        if path.name.startswith("."):
+            continue
+        if not path.is_dir() and not is_media(path):
             continue
         prefix = path.stem.rstrip("0123456789")
+        number = path.stem.removeprefix(prefix)
         patterns.add((prefix, path.suffix))
-        if prefix == path.stem or path.suffix.lower() not in PHOTO_SUFFIXES or len(patterns) > 1:
+        if not number or path.suffix.lower() not in PHOTO_SUFFIXES or len(patterns) > 1:
             return []
-        frames.append((int(path.stem.removeprefix(prefix)), path))
-    return [path for _, path in sorted(frames)] if len(frames) > 1 else []
+        frames.append((int(number), path))
+    if len(frames) < 2:
+        return []
+    return [path for _, path in sorted(frames)]

@@ -36,6 +36,7 @@ class InputSpec(Spec):
 
     @property
     def normalised_shape(self) -> tuple[int, ...]:
+        """The shape of one image or clip after normalisation, with the channels first."""
         return (self.channels, *self.pixel_shape[:-1])
 
     @property

@@ -9,6 +9,7 @@ from deploykit.errors import UsageError
 
 
 def variable_of(name: str) -> str:
+    """Returns the name of the environment variable that sets a limit."""
     return f"DEPLOYKIT_MAX_{name.upper()}"
 
 
@@ -22,7 +23,20 @@ def _default(name: str, value: float) -> float:
 
 @dataclass(frozen=True, kw_only=True)
 class Limits:
-    """Each default can be set by a variable: `DEPLOYKIT_MAX_IMAGE_PIXELS` for `image_pixels`, and so on."""
+    """The largest photos and videos that are decoded.
+
+    Each default can be set by a variable: `DEPLOYKIT_MAX_IMAGE_PIXELS` for `image_pixels`, and so on.
+
+    Args:
+        image_pixels: The most pixels in a photo.
+        image_bytes: The most bytes in a photo's file.
+        frame_pixels: The most pixels in one frame of a video.
+        video_seconds: The longest duration of a video.
+        video_frames: The most frames in a video.
+
+    Raises:
+        UsageError: A limit is not a number above 0.
+    """
 
     image_pixels: float = field(default_factory=partial(_default, "image_pixels", 260e6))
     image_bytes: float = field(default_factory=partial(_default, "image_bytes", 2e9))
@@ -31,6 +45,8 @@ class Limits:
     video_frames: float = field(default_factory=partial(_default, "video_frames", 12e6))
 
     def __post_init__(self) -> None:
-        for name in (entry.name for entry in fields(self)):
-            if not isinstance(value := getattr(self, name), Real) or not float(value) > 0:
+        for entry in fields(self):
+            name = entry.name
+            value = getattr(self, name)
+            if not isinstance(value, Real) or not float(value) > 0:  # `<= 0` would let NaN through
                 raise UsageError(f"The limit {name} ({variable_of(name)}) must be above 0, not {value!r}.")

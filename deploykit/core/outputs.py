@@ -24,7 +24,7 @@ class OutputSpec(Spec):
 
     name: str
     shape: tuple[PositiveInt, ...]
-    """Without the batch axis."""
+    """The shape of the output for one input, without the batch axis."""
 
 
 def concatenated(batches: Sequence[Outputs]) -> Outputs:

@@ -50,29 +50,47 @@ class Preprocessing(Spec):
         return self
 
     def window(self, height: int, width: int, spec: InputSpec, place: float = 0.5) -> Window:
-        """The geometry for an upright image of this size. Every front end takes it from here.
+        """Works out the resize and crop of an image. Every front end takes its geometry from here.
 
-        `place` moves the crop from the start (0) to the end (1) of the side that has more to spare.
+        Args:
+            height: The height of the upright image.
+            width: The width of the upright image.
+            spec: The network's input, whose size is that of the crop.
+            place: Moves the crop from the start (0) to the end (1) of the side that has more to spare.
         """
+        new_height, new_width = self._resized_size(height, width)
+        spare_rows = new_height - spec.height
+        spare_columns = new_width - spec.width
+        if spare_rows > spare_columns:
+            top = self._offset(spare_rows, place)
+            left = self._offset(spare_columns, 0.5)
+        else:
+            top = self._offset(spare_rows, 0.5)
+            left = self._offset(spare_columns, place)
+        return Window(new_height, new_width, top, left)
+
+    def _resized_size(self, height: int, width: int) -> tuple[int, int]:
         new_height, new_width = self.resize
-        if self.keep_ratio:
-            to_size = int if self.size_rounding == "floor" else round
-            is_wider = new_height * width >= new_width * height
-            if is_wider == (self.border is None):
-                new_width = max(1, to_size(new_height * width / height))
-            else:
-                new_height = max(1, to_size(new_width * height / width))
-        spare_rows, spare_columns = new_height - spec.height, new_width - spec.width
-        down, across = (place, 0.5) if spare_rows > spare_columns else (0.5, place)
-        return Window(new_height, new_width, self._offset(spare_rows, down), self._offset(spare_columns, across))
+        if not self.keep_ratio:
+            return new_height, new_width
+        is_wider = new_height * width >= new_width * height
+        # To cover `resize`, a wider image must match its height. To fit inside a border, a taller image must.
+        matches_height = is_wider if self.border is None else not is_wider
+        to_size = int if self.size_rounding == "floor" else round
+        if matches_height:
+            return new_height, max(1, to_size(new_height * width / height))
+        return max(1, to_size(new_width * height / width)), new_width
 
     def _offset(self, spare: int, place: float) -> int:
         if spare < 0:
-            return -(-spare // 2)  # the odd pixel of a border goes to its far side
-        return int(spare * place) if self.offset_rounding == "floor" else round(spare * place)
+            border = -spare
+            return -(border // 2)  # the odd pixel of a border goes to its far side
+        if self.offset_rounding == "floor":
+            return int(spare * place)
+        return round(spare * place)
 
     def normalise(self, pixels: Pixels) -> NDArray[np.float32]:
-        """RGB uint8 pixels as the float batch that the bare network takes, with the channels second."""
+        """Turns RGB uint8 pixels into the float batch that the bare network takes, with the channels second."""
         ordered = pixels[..., ::-1] if self.channel_order == "bgr" else pixels
         scaled = (ordered / np.float32(255) - np.array(self.mean, np.float32)) / np.array(self.std, np.float32)
         return np.ascontiguousarray(np.moveaxis(scaled, -1, 1), dtype=np.float32)

@@ -19,10 +19,17 @@ class Sampling(Spec):
     crops: Literal[1, 3] = Field(default=1, description="The centre crop, or also the two ends of the longer side.")
 
     def over(self, own: "Sampling") -> "Sampling":
-        """`own`, changed by the fields that were given here. A clip's shape is replaced as a whole."""
+        """Returns `own` with the fields that were given here in place of its own.
+
+        A clip's shape is replaced as a whole: if only one of `segments` and `frames_per_segment` is given, the other
+        becomes 1.
+        """
         given = self.model_dump(exclude_unset=True)
-        fresh = {"segments": 1, "frames_per_segment": 1} if {"segments", "frames_per_segment"} & set(given) else {}
-        return Sampling(**own.model_dump() | fresh | given)
+        settings = own.model_dump()
+        if "segments" in given or "frames_per_segment" in given:
+            settings.update(segments=1, frames_per_segment=1)
+        settings.update(given)
+        return Sampling(**settings)
 
     @property
     def frames(self) -> int:
@@ -31,30 +38,47 @@ class Sampling(Spec):
 
     @property
     def reach(self) -> int:
-        """From a segment's first frame to its last."""
+        """The distance in frames from the first frame that a segment gives to its last."""
         return (self.frames_per_segment - 1) * self.stride
 
     @property
     def places(self) -> tuple[float, ...]:
+        """Where each crop lies along the longer side, from its start (0) to its end (1)."""
         return (0.5,) if self.crops == 1 else (0, 0.5, 1)
 
     def indices(self, frame_count: int, random: Callable[[], float] | None = None) -> tuple[int, ...]:
-        """The frames of each clip in turn. With `random`, of one clip that starts anywhere in each segment.
+        """Chooses the frames of each clip in turn.
 
         A video that is too short repeats frames: evenly between segments, and its last one within a segment.
+
+        Args:
+            frame_count: The number of frames in the video.
+            random: Draws a number from 0 up to 1. With it, there is one clip, which starts anywhere in each segment.
         """
-        parts = 2 * self.clips if random is None else 2**32  # whole numbers, so that no rounding moves a frame
         chosen: list[int] = []
-        for clip in range(self.clips if random is None else 1):
+        if random is not None:
+            parts = 2**32
             for segment in range(self.segments):
-                part = 2 * clip + 1 if random is None else int(random() * parts)
-                room = frame_count - self.reach * self.segments
-                start = (segment * frame_count * parts + part * room) // (self.segments * parts)
-                start = max(0, min(start, frame_count - 1 - self.reach))
-                chosen += [min(index, frame_count - 1) for index in range(start, start + self.reach + 1, self.stride)]
+                chosen += self._segment_indices(frame_count, segment, int(random() * parts), parts)
+            return tuple(chosen)
+        for clip in range(self.clips):
+            for segment in range(self.segments):
+                # Each clip starts in the middle of its equal share of the segment.
+                chosen += self._segment_indices(frame_count, segment, 2 * clip + 1, 2 * self.clips)
         return tuple(chosen)
 
+    def _segment_indices(self, frame_count: int, segment: int, part: int, parts: int) -> list[int]:
+        """Returns one segment's frames, starting `part / parts` of the way through the room that they leave in it.
+
+        The fraction is given as two whole numbers, so that no rounding moves a frame.
+        """
+        last_frame = frame_count - 1
+        room = frame_count - self.reach * self.segments
+        start = (segment * frame_count * parts + part * room) // (self.segments * parts)
+        start = max(0, min(start, last_frame - self.reach))
+        return [min(index, last_frame) for index in range(start, start + self.reach + 1, self.stride)]
+
     def indices_for(self, spec: InputSpec, frame_count: int) -> tuple[int, ...]:
-        """An image model has no clip to fill, so it gets each frame once."""
+        """Chooses the frames for this network. An image model has no clip to fill, so it gets each frame once."""
         indices = self.indices(frame_count)
         return indices if spec.frames else tuple(sorted(set(indices)))

@@ -8,6 +8,6 @@ Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 
 
 class Spec(BaseModel):
-    """Immutable, and strict about unknown keys."""
+    """A pydantic model that is immutable and refuses unknown keys."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)

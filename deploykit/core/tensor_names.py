@@ -9,7 +9,7 @@ SCORES_NAME = "scores"
 
 
 def network_name(name: str) -> str:
-    """The model that takes ready pixels, beside the one called `name` that takes files."""
+    """Returns the name of the model that takes ready pixels. The model called `name` takes files."""
     if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.-]*", name):
         raise UsageError(
             f"--name {name!r} must be letters, digits, '_', '.' and '-', and start with a letter or digit."

@@ -12,11 +12,11 @@ T = TypeVar("T")
 
 
 class Cancelled(BaseException):
-    """Not an `Exception`, so that no handler takes it for a fault of the input."""
+    """Unwinds cancelled work. It is not an `Exception`, so that no handler takes it for a fault of the input."""
 
 
 class Cancellation:
-    """Cancelling one also cancels those that have it as their parent."""
+    """A switch that stops the work run through it. Cancelling it also cancels those that have it as their parent."""
 
     def __init__(self, parent: "Cancellation | None" = None) -> None:
         self._parent = parent
@@ -43,7 +43,7 @@ _current: ContextVar[Cancellation | None] = ContextVar("cancellation", default=N
 
 
 def current_cancellation() -> Cancellation | None:
-    """The one that this thread's work runs under, to be the parent of its helpers'."""
+    """Returns the cancellation that this thread's work runs under, for its helper threads to take as their parent."""
     return _current.get()
 
 

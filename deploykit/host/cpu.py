@@ -15,35 +15,60 @@ _KERNEL_FEATURES = ("avx2", "avx512f", "avx512_vnni", "avx_vnni", "avx512_bf16",
 
 def cores() -> int:
     """How many threads to keep busy: the cores that this process may run on, within its container's quota."""
-    if wanted := os.environ.get("DEPLOYKIT_THREADS"):
-        if not wanted.isdecimal() or not int(wanted):
+    wanted = os.environ.get("DEPLOYKIT_THREADS")
+    if wanted:
+        if not wanted.isdecimal() or int(wanted) == 0:
             raise UsageError(f"DEPLOYKIT_THREADS is {wanted!r}; give a whole number above 0.")
         return int(wanted)
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    if hasattr(os, "sched_getaffinity"):
+        allowed = len(os.sched_getaffinity(0))
+    else:
+        allowed = os.cpu_count() or 1
     return min(allowed, cpu_quota() or allowed)
 
 
 @cache
 def cpu_quota(membership: Path = Path("/proc/self/cgroup"), root: Path = Path("/sys/fs/cgroup")) -> int | None:
-    """The tightest limit of this process's control group and those above it, in version 1 or 2, rounded up."""
+    """Returns the tightest CPU limit of this process's control group and those above it, or None if there is none.
+
+    The limit is in cores, rounded up. Both versions of control groups are read.
+    """
+    if not membership.exists():
+        return None
     quotas = []
-    for line in membership.read_text().splitlines() if membership.exists() else ():
+    for line in membership.read_text().splitlines():
         _, controllers, group = line.split(":", 2)
-        if controllers and "cpu" not in controllers.split(","):
+        is_version_1 = controllers != ""
+        if is_version_1 and "cpu" not in controllers.split(","):
             continue
-        names = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if controllers else ("cpu.max",)
         own = Path(group.lstrip("/"))
         for folder in (own, *own.parents):  # a container sees its own group at the root
-            with suppress(OSError, ValueError):  # no such file, or `max`
-                quota, period = " ".join((root / controllers / folder / name).read_text() for name in names).split()
-                quotas += [math.ceil(int(quota) / int(period))] * (int(quota) > 0)
+            quota = _quota_of_group(root / controllers / folder, is_version_1)
+            if quota is not None:
+                quotas.append(quota)
     return min(quotas, default=None)
+
+
+def _quota_of_group(folder: Path, is_version_1: bool) -> int | None:
+    with suppress(OSError, ValueError):  # no such file, or `max`
+        if is_version_1:
+            quota = (folder / "cpu.cfs_quota_us").read_text()
+            period = (folder / "cpu.cfs_period_us").read_text()
+        else:
+            quota, period = (folder / "cpu.max").read_text().split()
+        if int(quota) > 0:
+            return math.ceil(int(quota) / int(period))
+    return None
 
 
 @cache
 def _cpuinfo(*keys: str) -> str:
+    """Returns the value of the first line of /proc/cpuinfo that has one of these keys, or an empty string."""
     path = Path("/proc/cpuinfo")
-    match = re.search(rf"^(?:{'|'.join(keys)})\s*: (.*)$", path.read_text() if path.exists() else "", re.MULTILINE)
+    if not path.exists():
+        return ""
+    any_key = "|".join(keys)
+    match = re.search(rf"^(?:{any_key})\s*: (.*)$", path.read_text(), re.MULTILINE)
     return match[1] if match else ""
 
 
@@ -52,6 +77,6 @@ def cpu_name() -> str:
 
 
 def cpu_features() -> tuple[str, ...]:
-    """The instruction sets that decide which kernels run. Known on Linux only."""
+    """Returns the instruction sets that decide which kernels run. They are known on Linux only."""
     flags = _cpuinfo("flags", "Features").split()
     return tuple(feature for feature in _KERNEL_FEATURES if feature in flags)

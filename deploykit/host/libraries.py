@@ -15,20 +15,26 @@ EXPORTING_PACKAGES = (
     *("h5py", "huggingface-hub", "jinja2", "onnx", "onnx-ir", "onnxscript", "pyyaml", "requests", "safetensors"),
     *("scikit-learn", "tensorboard", "timm", "torch", "torchvision", "urllib3"),
 )
-"""What an install for serving leaves out."""
+"""The packages that an install for serving leaves out."""
 _PACKAGE_NAMES = {"yaml": "pyyaml", "sklearn": "scikit-learn", "PIL": "pillow"}
 _CONVERTER = "openvino.tools.ovc"
 _lock = threading.RLock()
 
 
 def install_command(module: str | None) -> str:
-    """Gets a module that is missing. It names the packages, so that it works however deploykit was installed."""
+    """Returns the command that installs a missing module.
+
+    It names the packages, so that it works however deploykit was installed.
+    """
     top = (module or "").partition(".")[0]
     package = _PACKAGE_NAMES.get(top, top.replace("_", "-"))
-    return f"pip install {' '.join(EXPORTING_PACKAGES) if package in EXPORTING_PACKAGES else package}"
+    if package in EXPORTING_PACKAGES:
+        return f"pip install {' '.join(EXPORTING_PACKAGES)}"
+    return f"pip install {package}"
 
 
 def import_library(module: str, install: str) -> Any:
+    """Imports a module, or raises UnavailableError with the command `install` as the remedy."""
     try:
         return import_module(module)
     except (ImportError, OSError) as error:
@@ -36,7 +42,7 @@ def import_library(module: str, install: str) -> Any:
 
 
 def import_openvino() -> Any:
-    """`import openvino` also imports its model converter, which reports usage. It is optional, so hide it."""
+    """Imports OpenVINO without its optional model converter, which reports usage as it is imported."""
     with _lock:
         if "openvino" in sys.modules:
             return import_library("openvino", "pip install openvino")
@@ -50,7 +56,7 @@ def import_openvino() -> Any:
 
 
 def openvino_core() -> Any:
-    """One for the life of the process.
+    """Returns the one OpenVINO Core that this process keeps for its whole life.
 
     Each Core swaps in a signal stack of its own, and at its end frees it and puts back the one that it found. Once two
     have ended oldest first, that is freed memory, and the next signal kills the process.
@@ -74,9 +80,10 @@ def _converter_on_demand(name: str) -> Any:
 
 
 def import_torchscript() -> Any:
-    """TorchScript's `trace`, `save` and `load`. torch 2.16 no longer offers them in `torch.jit`, but still has them."""
+    """Returns TorchScript's `trace`, `save` and `load`, which torch 2.16 still has but hides from `torch.jit`."""
     try:
-        tracing, files = (import_module(f"torch.jit.{name}") for name in ("_trace", "_serialization"))
+        tracing = import_module("torch.jit._trace")
+        files = import_module("torch.jit._serialization")
         return SimpleNamespace(trace=tracing.trace, save=files.save, load=files.load)
     except (ImportError, AttributeError) as error:
         raise UnavailableError("this torch has no TorchScript; torch 2.16 and older do") from error

@@ -58,7 +58,7 @@ class Cuda:
 
 @cache
 def cuda() -> Cuda:
-    """Asks the driver itself, which needs no package and respects CUDA_VISIBLE_DEVICES."""
+    """Finds the GPUs by asking the driver itself, which needs no package and respects CUDA_VISIBLE_DEVICES."""
     try:
         driver = ctypes.CDLL("nvcuda.dll" if os.name == "nt" else "libcuda.so.1")
     except OSError:
@@ -71,27 +71,37 @@ def cuda() -> Cuda:
 
     encoded = number("cuDriverGetVersion")
     version = f"{encoded // 1000}.{encoded % 1000 // 10}"
-    if status := driver.cuInit(0):
+    status = driver.cuInit(0)
+    if status != 0:
         return Cuda(version=version, problem=f"the NVIDIA driver finds no usable GPU (CUDA error {status})")
     gpus = []
     for index in range(number("cuDeviceGetCount")):
-        handle, name, memory = number("cuDeviceGet", index), ctypes.create_string_buffer(256), ctypes.c_size_t()
+        handle = number("cuDeviceGet", index)
+        name = ctypes.create_string_buffer(256)
         driver.cuDeviceGetName(name, len(name), handle)
+        memory = ctypes.c_size_t()
         driver.cuDeviceTotalMem_v2(ctypes.byref(memory), handle)
         major, minor = (number("cuDeviceGetAttribute", attribute, handle) for attribute in _CAPABILITY_ATTRIBUTES)
         gpus.append(Gpu(name.value.decode(), (major, minor), memory.value))
-    return Cuda(tuple(gpus), version, "" if gpus else "the NVIDIA driver finds no GPU")
+    if not gpus:
+        return Cuda(version=version, problem="the NVIDIA driver finds no GPU")
+    return Cuda(tuple(gpus), version)
 
 
 def hardware(device: Device) -> str:
-    """What decides which kernels run there."""
+    """Describes a device by everything that decides which kernels run on it."""
     if device.kind == "cuda":
         return f"{require_gpu(device)}, CUDA {cuda().version}"
-    caps = [f"held to {cap}" for prefix in ("ONEDNN", "DNNL") if (cap := os.environ.get(f"{prefix}_MAX_CPU_ISA"))]
-    return ", ".join(filter(None, [cpu_name(), " ".join(cpu_features()), *caps]))
+    parts = [cpu_name(), " ".join(cpu_features())]
+    for variable in ("ONEDNN_MAX_CPU_ISA", "DNNL_MAX_CPU_ISA"):
+        cap = os.environ.get(variable)
+        if cap:
+            parts.append(f"held to {cap}")
+    return ", ".join(part for part in parts if part)
 
 
 def require_gpu(device: Device) -> Gpu:
+    """Returns the device's GPU, or raises UnavailableError if this machine lacks it."""
     found = cuda()
     if device.index >= len(found.gpus):
         cause = found.problem or f"this machine has {len(found.gpus)} GPUs, counted from 0"
@@ -100,9 +110,13 @@ def require_gpu(device: Device) -> Gpu:
 
 
 def require_cuda_13(device: Device) -> Gpu:
-    """For a library that is built for CUDA 13, as the current TensorRT, ONNX Runtime and PyTorch are."""
-    gpu, version = require_gpu(device), cuda().version or "0"
-    if int(version.partition(".")[0]) < _LEAST_CUDA:
+    """Returns the device's GPU, or raises UnavailableError if a library built for CUDA 13 cannot use it.
+
+    The current TensorRT, ONNX Runtime and PyTorch are such libraries.
+    """
+    gpu = require_gpu(device)
+    version = cuda().version or "0"
+    if _major(version) < _LEAST_CUDA:
         raise UnavailableError(
             f"it needs CUDA 13, and this driver has {version}; install NVIDIA driver 580 or newer, or use --device cpu"
         )
@@ -112,6 +126,14 @@ def require_cuda_13(device: Device) -> Gpu:
 
 
 def require_gpu_for_torch(built_for_cuda: str | None, device: Device) -> Gpu:
-    """`built_for_cuda` is `torch.version.cuda`. A build for CUDA 12 also runs on older drivers and GPUs."""
-    needs_13 = int((built_for_cuda or "0").partition(".")[0]) >= _LEAST_CUDA
-    return require_cuda_13(device) if needs_13 else require_gpu(device)
+    """Returns the device's GPU, or raises UnavailableError if this build of torch cannot use it.
+
+    `built_for_cuda` is `torch.version.cuda`. A build for CUDA 12 also runs on older drivers and GPUs.
+    """
+    if built_for_cuda and _major(built_for_cuda) >= _LEAST_CUDA:
+        return require_cuda_13(device)
+    return require_gpu(device)
+
+
+def _major(version: str) -> int:
+    return int(version.partition(".")[0])

@@ -8,9 +8,13 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
+# The parameters of `mallopt`, as glibc's malloc.h numbers them.
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_THRESHOLD = -3
+
 
 def memory_bytes() -> int | None:
-    """What this machine has, or its container may use. None on Windows."""
+    """Returns the memory that this machine has, or that its container may use. Returns None on Windows."""
     if not hasattr(os, "sysconf"):
         return None
     total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
@@ -20,11 +24,13 @@ def memory_bytes() -> int | None:
 
 
 def peak_memory_bytes() -> int | None:
-    """Of this process. None on Windows."""
+    """Returns the most memory that this process has held at once, or None on Windows."""
     status = Path("/proc/self/status")
     # Preferred, because on Linux `getrusage` starts at the parent's peak. Some sandboxes leave the line out.
-    if status.exists() and (line := re.search(r"VmHWM:\s*(\d+)", status.read_text(errors="replace"))):
-        return 1024 * int(line[1])
+    if status.exists():
+        line = re.search(r"VmHWM:\s*(\d+)", status.read_text(errors="replace"))
+        if line:
+            return 1024 * int(line[1])
     if sys.platform == "win32":
         return None
     import resource
@@ -39,6 +45,5 @@ def keep_freed_memory() -> None:
     It holds for the whole process, so only the command line calls it.
     """
     if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_threshold = -1, -3
-        ctypes.CDLL(None).mallopt(trim_threshold, 2**30)
-        ctypes.CDLL(None).mallopt(mmap_threshold, 2**25)
+        ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, 2**30)
+        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 2**25)

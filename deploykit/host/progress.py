@@ -20,14 +20,16 @@ _SECONDS_BETWEEN_LINES = 10
 
 @cache
 def console() -> "Console":
-    """Rich is slow to import, so it is left until there is a bar to draw. Messages then go through it too."""
+    """Returns the console that bars are drawn on. Rich is slow to import, so it is left until it is needed."""
     from rich.console import Console
 
     return Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
 
 
 def say(line: str, colour: str = "") -> None:
-    if sys.stderr.isatty() and (colour or console.cache_info().currsize):
+    """Prints a line on stderr. Once there is a console for bars, lines go through it too."""
+    has_console = console.cache_info().currsize > 0
+    if sys.stderr.isatty() and (colour or has_console):
         console().print(line, style=colour)
     else:
         print(line, file=sys.stderr, flush=True)

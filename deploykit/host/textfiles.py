@@ -15,7 +15,11 @@ _DOS_END_OF_FILE = b"\x1a"
 
 
 def read_text(path: Path, most_megabytes: int) -> str:
-    """The text of a file, with each line ending in `\\n`."""
+    """Returns the text of a file, with each line ending in `\\n`.
+
+    Raises:
+        UsageError: The file cannot be read, is larger than `most_megabytes`, or is not text in a known encoding.
+    """
     import chardet  # slow to import, and most commands read no text
 
     data = _read_bytes(path, most_megabytes).rstrip(_DOS_END_OF_FILE)
@@ -49,5 +53,5 @@ def _read_bytes(path: Path, most_megabytes: int) -> bytes:
 
 
 def as_text(file_name: str) -> str:
-    """A file's name as a manifest can hold it: bytes that are not UTF-8 are spelled out."""
+    """Returns a file's name as a manifest can hold it: bytes that are not UTF-8 are spelled out."""
     return file_name.encode(errors="surrogateescape").decode(errors="backslashreplace")

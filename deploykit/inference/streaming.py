@@ -32,7 +32,10 @@ def is_at_rest(inputs: object) -> bool:
 
 @dataclass(frozen=True)
 class Streamer(Generic[In, Out]):
-    """Where drawing an input raises, the outcomes of those before it come first, and then the error."""
+    """Cuts a stream of inputs into batches, keeps the workers busy with them, and yields the outcomes in order.
+
+    If drawing an input raises, the outcomes of the inputs before it come first, and then the error.
+    """
 
     submit: Callable[[Sequence[In]], Future[list[Out]]]
     """Starts the work on a batch."""
@@ -40,9 +43,12 @@ class Streamer(Generic[In, Out]):
     workers: int
 
     def at_rest(self, inputs: Iterable[In]) -> Iterator[Out]:
-        """Draws on the caller's thread, in whole batches."""
+        """Yields the outcomes of inputs that never keep us waiting, drawn in whole batches on the caller's thread."""
         running: deque[Future[list[Out]]] = deque()
-        iterator, ended, failure = iter(inputs), False, None
+        most_running = 2 * self.workers
+        iterator = iter(inputs)
+        ended = False
+        failure = None
         while not ended:
             batch: list[In] = []
             try:
@@ -51,25 +57,32 @@ class Streamer(Generic[In, Out]):
             except StopIteration:
                 ended = True
             except Exception as error:
-                ended, failure = True, error
+                ended = True
+                failure = error
             if batch:
                 running.append(self.submit(batch))
-            while running and (ended or len(running) > 2 * self.workers or running[0].done()):
+            while running and (ended or len(running) > most_running or running[0].done()):
                 yield from running.popleft().result()
         if failure:
             raise failure
 
     def live(self, inputs: Iterator[In], check_open: Callable[[], object]) -> Iterator[Out]:
-        """Draws on a thread of its own, so that an input that is slow to come holds back no earlier answer.
+        """Yields the outcomes of inputs that may be slow to come, such as a camera's frames.
 
-        A batch that is not full starts when a worker is free. `check_open` raises if the wait has become pointless.
+        The inputs are drawn on a thread of their own, so that a slow one holds back no earlier answer. A batch that is
+        not full starts when a worker is free.
+
+        Args:
+            inputs: The inputs to draw.
+            check_open: Called while waiting for an input. It raises if the wait has become pointless.
         """
         running: deque[Future[list[Out]]] = deque()
         drawer = _Drawer(inputs, ahead=2 * self.workers * self.batch_size)
         try:
             while not drawer.ended or drawer.drawn or running:
-                is_idle = sum(not future.done() for future in running) < self.workers
-                if len(drawer.drawn) >= self.batch_size or (drawer.drawn and is_idle):
+                unfinished = sum(not future.done() for future in running)
+                has_free_worker = unfinished < self.workers
+                if len(drawer.drawn) >= self.batch_size or (drawer.drawn and has_free_worker):
                     running.append(self.submit(drawer.take(self.batch_size)))
                     running[-1].add_done_callback(drawer.wake)
                 elif running and running[0].done():
@@ -87,7 +100,7 @@ class Streamer(Generic[In, Out]):
 
 
 class _Drawer(Generic[In]):
-    """Draws up to `ahead` inputs beyond those that have been answered."""
+    """Draws inputs on its own thread, up to `ahead` beyond those that have been answered."""
 
     def __init__(self, inputs: Iterator[In], ahead: int) -> None:
         self.drawn: deque[In] = deque()
@@ -104,13 +117,14 @@ class _Drawer(Generic[In]):
         return [self.drawn.popleft() for _ in range(min(most, len(self.drawn)))]
 
     def make_room(self) -> None:
+        """Lets one more input be drawn, now that one has been answered."""
         self._room.release()
 
     def wake(self, _: object = None) -> None:
         self._news.put(None)
 
     def wait(self) -> None:
-        """Until something may have changed."""
+        """Blocks until `wake` is called or the polling interval ends, and then forgets all wake-ups so far."""
         with suppress(Empty):
             self._news.get(timeout=_POLL_SECONDS)
             while True:
