@@ -19,7 +19,8 @@ from deploykit.media.resize import Picture, fit
 from deploykit.media.source import MediaError, Source, blaming, check_limit, frames_folder, open_encoded
 
 if TYPE_CHECKING:
-    from deploykit.media.video import Choose, Span
+    from deploykit.media.stretches import Span
+    from deploykit.media.video import Choose
 
 T = TypeVar("T")
 
@@ -30,11 +31,11 @@ class CpuFrontEnd(FrontEnd):
 
     @classmethod
     def require(cls, device: Device) -> None:
-        """It feeds any device, from host memory."""
+        """Accepts any device, because every engine can be fed from host memory."""
 
     @classmethod
     def like(cls, other: FrontEnd, **sampling: int) -> Self:
-        """With the settings of `other`, but for these fields of its sampling."""
+        """Makes a CPU front end with the settings of `other`, except for the given fields of its sampling."""
         return cls(other.spec, other.preprocessing, other.sampling.model_copy(update=sampling), limits=other.limits)
 
     def load(self, sources: Sequence[Source]) -> Loaded:
@@ -57,36 +58,55 @@ class CpuFrontEnd(FrontEnd):
         return loaded
 
     def read(self, source: Source) -> tuple[list[Pixels], tuple[int, ...] | None]:
-        """The rows that an input gives the network and, for a video, the indices of their frames."""
+        """Decodes, resizes and crops one input.
+
+        Returns:
+            The rows that the input adds to a batch, and the indices of a video's chosen frames (None for a photo).
+
+        Raises:
+            InputError: The input cannot be read.
+        """
         with blaming(source):
-            if (picture := self.still(source, self.preprocessing)) is not None:
-                image = fit(picture, self.preprocessing, self.spec)
-                return [np.stack([image] * self.spec.frames) if self.spec.frames else image], None
-            frames, indices = self.frames(source, self._choose, self._crops, self.preprocessing)
-            return self._rows(frames), indices
+            picture = self.still(source, self.preprocessing)
+            if picture is None:
+                frames, indices = self.frames(source, self._choose, self._crops, self.preprocessing)
+                return self._rows(frames), indices
+            image = fit(picture, self.preprocessing, self.spec)
+            if self.spec.frames:
+                still_clip = np.stack([image] * self.spec.frames)
+                return [still_clip], None
+            return [image], None
 
     def windows(
         self, source: Source, seconds: float
     ) -> Generator[tuple["Span | None", list[Pixels], tuple[int, ...] | None], None, None]:
-        """Like `read`, for each stretch of a video. Anything else has no time, and is read whole."""
-        with blaming(source):
-            if not isinstance(source, np.ndarray | Image.Image) and not frames_folder(source, self.spec):
-                with open_encoded(source) as file:
-                    is_video = read_photo(file, self.limits) is None
-                if is_video:
-                    from deploykit.media.video import Video
+        """Yields the span of each stretch of a video, and what `read` would give for that stretch.
 
-                    video = Video(source, self.limits, self._crops, self.preprocessing)
-                    for span, frames, indices in video.windows(seconds, self._choose):
-                        yield span, self._rows(frames), indices
-                    return
+        Any other input has no time, so it is read whole and its span is None.
+        """
+        with blaming(source):
+            if not isinstance(source, np.ndarray | Image.Image) and self._is_video_file(source):
+                from deploykit.media.video import Video  # PyAV is slow to import
+
+                video = Video(source, self.limits, self._crops, self.preprocessing)
+                for span, frames, indices in video.windows(seconds, self._choose):
+                    yield span, self._rows(frames), indices
+                return
         yield None, *self.read(source)
 
+    def _is_video_file(self, source: Source) -> bool:
+        if frames_folder(source, self.spec):
+            return False
+        with open_encoded(source) as file:
+            return read_photo(file, self.limits) is None
+
     def still(self, source: Source, reduce_for: Preprocessing | None) -> Picture | None:
-        """None for a video."""
+        """Decodes a photo, or returns None for a video. With `reduce_for`, a large JPEG may be decoded smaller."""
         alpha = self.preprocessing.alpha
         if isinstance(source, np.ndarray):
-            return None if source.ndim == 4 else Picture.of(from_array(source, alpha))
+            if source.ndim == 4:
+                return None
+            return Picture.of(from_array(source, alpha))
         if isinstance(source, Image.Image):
             check_limit(self.limits, "image_pixels", source.height * source.width)
             return Picture.of(from_pil(source, alpha))
@@ -94,21 +114,35 @@ class CpuFrontEnd(FrontEnd):
             return None
         with open_encoded(source) as file:
             data = read_photo(file, self.limits)
-        return None if data is None else decode_image(data, self.limits, reduce_for, alpha, source)
+        if data is None:
+            return None
+        return decode_image(data, self.limits, reduce_for, alpha, source)
 
     def frames(
         self, source: Source, choose: "Choose", finish: Callable[[Picture], T], reduce_for: Preprocessing | None
     ) -> tuple[list[T], tuple[int, ...]]:
-        """The chosen frames and their indices: of a video, an array with time first, or a folder of frames."""
+        """Decodes some frames of a video.
+
+        Args:
+            source: An encoded video, an array with time first, or a folder of frames.
+            choose: Gives the wanted indices for a number of frames.
+            finish: Turns each decoded frame into what is kept of it.
+            reduce_for: The resize that will follow, if large frames may be decoded smaller for it.
+
+        Returns:
+            The finished frames, and their indices.
+        """
         assert not isinstance(source, Image.Image)
         if isinstance(source, np.ndarray):
             if not len(source):
                 raise MediaError("is an array of no frames")
             indices = tuple(choose(len(source)))
             pictures = (Picture.of(from_array(source[index], self.preprocessing.alpha)) for index in indices)
-            return [*map(finish, pictures)], indices
-        if folder := frames_folder(source, self.spec):
-            if not (files := numbered_frames(folder)):
+            return [finish(picture) for picture in pictures], indices
+        folder = frames_folder(source, self.spec)
+        if folder is not None:
+            files = numbered_frames(folder)
+            if not files:
                 raise MediaError("is a folder, but not one of numbered frames such as 0001.jpg and 0002.jpg")
             indices = tuple(choose(len(files)))
             return [finish(self._frame(files[index], reduce_for)) for index in indices], indices
@@ -134,6 +168,8 @@ class CpuFrontEnd(FrontEnd):
         return [fit(picture, self.preprocessing, self.spec, place).copy() for place in self.sampling.places]
 
     def _rows(self, frames: list[list[Pixels]]) -> list[Pixels]:
-        """For each crop in turn, its clips, or its frames for an image model."""
-        images = np.stack([image for crop in zip(*frames, strict=True) for image in crop])
-        return list(images.reshape(-1, *self.spec.pixel_shape))
+        """Regroups each frame's crops into rows: for each crop in turn its clips, or its frames for an image model."""
+        images: list[Pixels] = []
+        for same_crop_of_each_frame in zip(*frames, strict=True):
+            images += same_crop_of_each_frame
+        return list(np.stack(images).reshape(-1, *self.spec.pixel_shape))

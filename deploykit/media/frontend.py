@@ -26,14 +26,17 @@ class Block:
 
 @dataclass
 class Loaded:
-    """Each input's position is either in `errors` or owns rows in `blocks`."""
+    """What a front end made of some inputs. Each input's position is either in `errors` or owns rows in `blocks`."""
 
     blocks: list[Block] = field(default_factory=list)
     errors: dict[int, InputError] = field(default_factory=dict)
     frames: dict[int, tuple[int, ...]] = field(default_factory=dict)
+    """For the position of each video, the indices of the frames that were taken from it."""
 
 
 class FrontEnd(ABC):
+    """Turns photos and videos into pixels at the network's input size."""
+
     name: ClassVar[str]
     install: ClassVar[str]
 
@@ -56,7 +59,7 @@ class FrontEnd(ABC):
         self.sampling = sampling
         self.device = device
         self.batch_size = 1
-        """How many inputs it wants in each call, at the least."""
+        """The least number of inputs that this front end wants in each call of `load`."""
 
     @abstractmethod
     def load(self, sources: Sequence[Source]) -> Loaded:

@@ -2,12 +2,13 @@
 
 import io
 import logging
+import math
 import os
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from importlib import import_module
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
 import numpy as np
 import simplejpeg
@@ -24,13 +25,29 @@ from deploykit.media.source import MediaError, check_limit, name_of, warn_of_fla
 
 log = logging.getLogger(__name__)
 
-# For each EXIF orientation: whether rows and columns swap, then whether each runs backwards.
-_TURNS = {2: (0, 0, 1), 3: (0, 1, 1), 4: (0, 1, 0), 5: (1, 0, 0), 6: (1, 0, 1), 7: (1, 1, 1), 8: (1, 1, 0)}
+
+class Turn(NamedTuple):
+    """What makes stored pixels upright: first rows and columns may swap, and then each may run backwards."""
+
+    swap: bool = False
+    rows_back: bool = False
+    columns_back: bool = False
+
+
+_EXIF_TURNS = {
+    2: Turn(columns_back=True),
+    3: Turn(rows_back=True, columns_back=True),
+    4: Turn(rows_back=True),
+    5: Turn(swap=True),
+    6: Turn(swap=True, columns_back=True),
+    7: Turn(swap=True, rows_back=True, columns_back=True),
+    8: Turn(swap=True, rows_back=True),
+}
 _one_huge_image = threading.Lock()
 
 
 def read_photo(file: BinaryIO, limits: Limits) -> bytes | None:
-    """The whole file if it is a photo. None for anything else, which may be a video."""
+    """Returns the whole file if it is a photo, and None for anything else, which may be a video."""
     header = file.read(HEADER_BYTES)
     if not header:
         raise MediaError("is empty")
@@ -48,44 +65,67 @@ def read_photo(file: BinaryIO, limits: Limits) -> bytes | None:
 def decode_image(
     data: bytes, limits: Limits, reduce_for: Preprocessing | None = None, alpha: Alpha = "white", source: object = None
 ) -> Picture:
-    """A large JPEG is decoded at a half, a quarter or an eighth of its size, where `reduce_for` leaves room.
+    """Decodes a photo into upright 8-bit RGB.
 
-    `source` is the input that the data came from, for a notice to name.
+    Args:
+        data: The file's content, as `read_photo` returns it.
+        limits: The largest photo that is decoded.
+        reduce_for: The resize that will follow. Where it leaves room, a large JPEG is decoded at a half, a quarter or
+            an eighth of its size.
+        alpha: What shows behind transparent parts.
+        source: The input that the data came from, for a notice to name.
+
+    Raises:
+        MediaError: The photo is damaged or over a limit. Decoders raise errors of their own too; see `blaming`.
     """
     image = open_image(data, limits)
     if image.format not in ("JPEG", "MPO"):
         pixels = from_pil(image, alpha)
-        if alpha != "drop" and image.has_transparency_data and not np.ptp(pixels):
+        if alpha != "drop" and image.has_transparency_data and np.ptp(pixels) == 0:
             log.warning("%s is blank on a %s ground; `export --alpha` sets another.", name_of(source), alpha)
         return Picture.of(pixels)
-    width, height = image.size
-    divisor = max(power for power in (1, 2, 4, 8) if power <= reduction(height, width, reduce_for))
-    rgb = None
-    if image.mode != "CMYK":
-        with suppress(ValueError):  # simplejpeg refuses small flaws that viewers forgive
-            rgb = simplejpeg.decode_jpeg(data, min_height=-(-height // divisor), min_width=-(-width // divisor))
-    if rgb is None:
-        data, flaw = mended(data, "CMYK" if image.mode == "CMYK" else "RGB")
-        picture = Picture.of(from_pil(open_image(data, limits), alpha))
-        if flaw:
-            warn_of_flaw(source, flaw)
+
+    picture = _decode_sound_jpeg(data, image, reduce_for)
+    if picture is not None:
         return picture
-    swap, rows_back, columns_back = _TURNS.get(orientation(image), (0, 0, 0))
-    height, width = (width, height) if swap else (height, width)
-    rgb = turned(rgb, swap, rows_back, columns_back)
+    data, flaw = mended(data, "CMYK" if image.mode == "CMYK" else "RGB")
+    picture = Picture.of(from_pil(open_image(data, limits), alpha))
+    if flaw:
+        warn_of_flaw(source, flaw)
+    return picture
+
+
+def _decode_sound_jpeg(data: bytes, image: Image.Image, reduce_for: Preprocessing | None) -> Picture | None:
+    """Decodes a JPEG with simplejpeg. Returns None for one that is CMYK or has a flaw, which is left to Pillow."""
+    if image.mode == "CMYK":
+        return None
+    width, height = image.size
+    allowed = reduction(height, width, reduce_for)
+    divisor = max(power for power in (1, 2, 4, 8) if power <= allowed)
+    try:
+        rgb = simplejpeg.decode_jpeg(data, min_height=math.ceil(height / divisor), min_width=math.ceil(width / divisor))
+    except ValueError:  # simplejpeg refuses small flaws that viewers forgive
+        return None
+
+    turn = _exif_turn(image)
+    if turn.swap:
+        height, width = width, height
     # The last row and column of a reduced image are partial, and a turn may bring them first.
     rows, columns = height / divisor, width / divisor
-    return Picture(rgb, height, width, (-rows % 1 * rows_back, -columns % 1 * columns_back, rows, columns))
+    top = math.ceil(rows) - rows if turn.rows_back else 0.0
+    left = math.ceil(columns) - columns if turn.columns_back else 0.0
+    return Picture(turned(rgb, turn), height, width, (top, left, rows, columns))
 
 
 def open_image(data: bytes, limits: Limits) -> Image.Image:
-    """Reads the header only, with the one plugin that the content names."""
+    """Opens a photo without decoding it, with only the Pillow plugin that its content names, and checks its size."""
     name = image_format(data[:HEADER_BYTES])
     assert name is not None
     if name == "HEIF":
         factory = import_module("pillow_heif").HeifImageFile
     else:
-        import_module(f"PIL.{'WebP' if name == 'WEBP' else name.title()}ImagePlugin")
+        plugin = "WebP" if name == "WEBP" else name.title()
+        import_module(f"PIL.{plugin}ImagePlugin")
         factory = Image.OPEN[name][0]
     try:
         image: Image.Image = factory(io.BytesIO(data), "")
@@ -100,31 +140,45 @@ def open_image(data: bytes, limits: Limits) -> Image.Image:
 
 
 def orientation(image: Image.Image) -> int:
+    """Returns the photo's EXIF orientation, where 1 means upright."""
     with suppress(Exception):  # viewers show a photo whose EXIF is damaged
         return int(image.getexif().get(ExifTags.Base.Orientation, 1))
     return 1
 
 
-def turned(rgb: Pixels, swap: int, rows_back: int, columns_back: int) -> Pixels:
-    return (rgb.swapaxes(0, 1) if swap else rgb)[:: -1 if rows_back else 1, :: -1 if columns_back else 1]
+def _exif_turn(image: Image.Image) -> Turn:
+    return _EXIF_TURNS.get(orientation(image), Turn())
+
+
+def turned(rgb: Pixels, turn: Turn) -> Pixels:
+    """Returns an upright view of the pixels, without copying them."""
+    if turn.swap:
+        rgb = rgb.swapaxes(0, 1)
+    if turn.rows_back:
+        rgb = rgb[::-1]
+    if turn.columns_back:
+        rgb = rgb[:, ::-1]
+    return rgb
 
 
 def from_pil(image: Image.Image, alpha: Alpha) -> Pixels:
+    """Returns the upright 8-bit RGB pixels of a Pillow image of any mode."""
     with _admitted(image):
         image.load()  # first, because a TIFF turns itself as it loads
-    return turned(np.asarray(as_rgb(image, alpha)), *_TURNS.get(orientation(image), (0, 0, 0)))
+    return turned(np.asarray(as_rgb(image, alpha)), _exif_turn(image))
 
 
 @contextmanager
 def _admitted(image: Image.Image) -> Iterator[None]:
-    """Pillow's own limit is global, and lower than a phone's photos. It is lifted only while such a photo loads."""
+    """Lifts Pillow's own pixel limit only while a larger photo loads. It is global, and lower than a phone's photos."""
     pixels = image.height * image.width
     if not _one_huge_image.locked() and pixels <= (Image.MAX_IMAGE_PIXELS or pixels):
         yield
         return
     with _one_huge_image:
         before = Image.MAX_IMAGE_PIXELS
-        Image.MAX_IMAGE_PIXELS = before and max(before, pixels)
+        if before:
+            Image.MAX_IMAGE_PIXELS = max(before, pixels)
         try:
             yield
         finally:
@@ -132,7 +186,15 @@ def _admitted(image: Image.Image) -> Iterator[None]:
 
 
 def from_array(array: Pixels, alpha: Alpha) -> Pixels:
-    shaped = array[..., 0] if array.ndim == 3 and array.shape[2] == 1 else array
-    if array.dtype != np.uint8 or not array.size or not (shaped.ndim == 2 or shaped.shape[2:] in ((3,), (4,))):
+    """Returns the RGB pixels of a uint8 array that is grey, RGB or RGBA. Raises MediaError for any other array."""
+    pixels = array
+    if array.ndim == 3 and array.shape[2] == 1:
+        pixels = array[..., 0]
+    is_grey = pixels.ndim == 2
+    is_rgb = pixels.shape[2:] == (3,)
+    is_rgba = pixels.shape[2:] == (4,)
+    if array.dtype != np.uint8 or array.size == 0 or not (is_grey or is_rgb or is_rgba):
         raise MediaError(f"is {array.dtype} of shape {array.shape}; give uint8 pixels as HxW, HxWx3 (RGB) or HxWx4")
-    return shaped if shaped.shape[2:] == (3,) else from_pil(Image.fromarray(shaped), alpha)
+    if is_rgb:
+        return pixels
+    return from_pil(Image.fromarray(pixels), alpha)

@@ -20,7 +20,14 @@ FRONT_ENDS: dict[str, type[FrontEnd]] = {"dali": DaliFrontEnd, "cpu": CpuFrontEn
 def open_frontend(
     name: str, spec: InputSpec, preprocessing: Preprocessing, sampling: Sampling, device: Device, limits: Limits
 ) -> FrontEnd:
-    """`auto` is DALI on a GPU. On a CPU our own front end is the faster one."""
+    """Starts the front end called `name`, to feed a network on `device`.
+
+    `auto` is DALI on a GPU, if DALI can run there. On a CPU our own front end is the faster one.
+
+    Raises:
+        UsageError: The name is unknown.
+        UnavailableError: The named front end cannot run on this device.
+    """
 
     def start(kind: type[FrontEnd]) -> FrontEnd:
         with explaining(f"The {kind.name} front end cannot run on {device}"):

@@ -29,9 +29,9 @@ class Picture:
     rgb: Pixels
     height: int
     width: int
-    """As a viewer shows it. The geometry of resize and crop comes from these."""
+    """`height` and `width` are the size that a viewer shows. The geometry of resize and crop comes from them."""
     box: tuple[float, float, float, float] | None = None
-    """The top, left, rows and columns of `rgb` that it covers, where a reduced decode has rounded its size up."""
+    """The top, left, rows and columns of `rgb` that the picture covers, where a reduced decode rounded its size up."""
 
     @classmethod
     def of(cls, rgb: Pixels) -> "Picture":
@@ -39,7 +39,10 @@ class Picture:
 
 
 def reduction(height: int, width: int, preprocessing: Preprocessing | None) -> float:
-    """By how much a decoder may shrink an image of this size, upright or not, and still leave the resize its say."""
+    """Returns the factor by which a decoder may shrink an image, and still leave the last step to the resize.
+
+    The factor is the same whether the image is upright or not.
+    """
     if not preprocessing or not preprocessing.antialias or preprocessing.interpolation == "nearest":
         return 1  # these pick single pixels, which a reduced image no longer has
     if height * width < _REDUCED_FROM_PIXELS:
@@ -48,17 +51,22 @@ def reduction(height: int, width: int, preprocessing: Preprocessing | None) -> f
 
 
 def fit(picture: Picture, preprocessing: Preprocessing, spec: InputSpec, place: float = 0.5) -> Pixels:
-    """The picture at the network's input size."""
+    """Resizes and crops a picture to the network's input size, with a border if the preprocessing has one.
+
+    `place` moves the crop from the start (0) to the end (1) of the side that has more to spare.
+
+    Returns:
+        Pixels of the shape `spec.frame_shape`. Where no resize is needed, they may be a view of the picture's own.
+    """
     window = preprocessing.window(picture.height, picture.width, spec, place)
     if preprocessing.border is None:
         return _resized_crop(picture, window, preprocessing, spec)
     rows, columns = min(spec.height, window.height), min(spec.width, window.width)
-    inside = window._replace(top=max(0, window.top), left=max(0, window.left))
+    inner_window = window._replace(top=max(0, window.top), left=max(0, window.left))
+    inner_spec = spec.model_copy(update={"height": rows, "width": columns})
     top, left = max(0, -window.top), max(0, -window.left)
     framed = np.full(spec.frame_shape, preprocessing.border, np.uint8)
-    framed[top : top + rows, left : left + columns] = _resized_crop(
-        picture, inside, preprocessing, spec.model_copy(update={"height": rows, "width": columns})
-    )
+    framed[top : top + rows, left : left + columns] = _resized_crop(picture, inner_window, preprocessing, inner_spec)
     return framed
 
 
@@ -73,17 +81,21 @@ def _resized_crop(picture: Picture, window: Window, preprocessing: Preprocessing
 
     if preprocessing.interpolation == "nearest":
         picked_rows = _nearest(window.top, spec.height, window.height, height)
-        return rgb[picked_rows[:, None], _nearest(window.left, spec.width, window.width, width)]
+        picked_columns = _nearest(window.left, spec.width, window.width, width)
+        return rgb[picked_rows[:, None], picked_columns]
 
-    top, box_height = _source_span(window.top, spec.height, window.height, *box[::2])
-    left, box_width = _source_span(window.left, spec.width, window.width, *box[1::2])
+    covered_top, covered_left, covered_rows, covered_columns = box
+    top, box_height = _source_span(window.top, spec.height, window.height, covered_top, covered_rows)
+    left, box_width = _source_span(window.left, spec.width, window.width, covered_left, covered_columns)
     # Across first and then down, with 8 bits in between, as Pillow does. In one call the resizer would go down
     # first, and the other rounding is enough to flip close calls.
     reach = math.ceil(_WIDEST_KERNEL * max(1, height / window.height)) + 1
-    first, last = max(0, int(top) - reach), min(height, math.ceil(top + box_height) + reach)
+    first = max(0, int(top) - reach)
+    last = min(height, math.ceil(top + box_height) + reach)
     pixel_type = PixelType.U8 if spec.channels == 1 else PixelType.U8x3
     rows = ImageData(width, last - first, pixel_type, rgb[first:last].tobytes())
-    narrowed, result = (ImageData(spec.width, count, pixel_type) for count in (last - first, spec.height))
+    narrowed = ImageData(spec.width, last - first, pixel_type)
+    result = ImageData(spec.width, spec.height, pixel_type)
     resizer = Resizer()
     resizer.resize(rows, narrowed, _options(CropBox(left, 0, box_width, last - first), preprocessing))
     resizer.resize(narrowed, result, _options(CropBox(0, top - first, spec.width, box_height), preprocessing))
@@ -100,13 +112,20 @@ def _options(box: CropBox, preprocessing: Preprocessing) -> ResizeOptions:
 
 
 def _nearest(offset: int, length: int, resized: int, original: int) -> NDArray[np.int64]:
-    """Pillow adds its step up pixel by pixel, and that sum's rounding decides between two that are equally near."""
-    step, skipped = original / resized, max(0, offset - 2**16)
+    """Returns the source pixel that is nearest to each pixel of the crop, along one axis.
+
+    Pillow adds its step up pixel by pixel, and that sum's rounding decides between two that are equally near.
+    """
+    step = original / resized
+    skipped = max(0, offset - 2**16)  # bounds the length of the sum for a very long image
     places = np.cumsum([step * (skipped + 0.5)] + [step] * (offset - skipped + length - 1))
     return np.minimum(places[-length:].astype(np.int64), original - 1)
 
 
 def _source_span(offset: int, length: int, resized: int, origin: float, original: float) -> tuple[float, float]:
-    """The crop along one axis, in the source's coordinates. Rounding must not carry it past the edge."""
-    start, size = offset * original / resized, length * original / resized
-    return origin + start, min(size, original - start - 1e-9) if origin + start else size
+    """Returns the start and size of the crop along one axis, in the source's coordinates."""
+    start = offset * original / resized
+    size = length * original / resized
+    if origin + start != 0:
+        size = min(size, original - start - 1e-9)  # rounding must not carry the crop past the edge
+    return origin + start, size

@@ -16,7 +16,7 @@ _LARGEST_FILE_BYTES = 2**24  # a larger file is read when its turn comes
 
 
 def snapshot(source: Source, frontend: CpuFrontEnd) -> Source | InputError:
-    """A copy that has the input's name and gives its pixels, or the reason why it cannot be read."""
+    """Returns a copy that has the input's name and gives its pixels, or the reason why it cannot be read."""
     if isinstance(source, np.ndarray):
         return source.copy()
     if isinstance(source, bytearray | memoryview):
@@ -31,7 +31,8 @@ def snapshot(source: Source, frontend: CpuFrontEnd) -> Source | InputError:
         return Image.fromarray(picture.rgb)
     if isinstance(source, str | os.PathLike):
         with suppress(OSError, ValueError):  # the front end names the cause
-            status = Path(name_of(source)).stat()
+            name = name_of(source)
+            status = Path(name).stat()
             if stat.S_ISREG(status.st_mode) and status.st_size <= _LARGEST_FILE_BYTES:
-                return NamedBytes.of(Path(name_of(source)).read_bytes(), name_of(source))
+                return NamedBytes.of(Path(name).read_bytes(), name)
     return source

@@ -38,19 +38,24 @@ class MediaError(Exception):
 
 
 def check_limit(limits: Limits, name: str, amount: float) -> None:
-    if amount > (limit := getattr(limits, name)):
+    """Raises MediaError if `amount` is over the field of `limits` called `name`."""
+    limit = getattr(limits, name)
+    if amount > limit:
         unit = name.rpartition("_")[2]
         raise MediaError(f"has {amount:,.0f} {unit}, over the limit of {limit:,.0f}; raise {variable_of(name)}")
 
 
 def name_of(source: object) -> str:
+    """Returns what results and messages call an input: its path, or a placeholder such as `<array>`."""
     if isinstance(source, str | os.PathLike):
         return os.fsdecode(source)
     if isinstance(source, NamedBytes):
         return source.name
     if isinstance(source, np.ndarray):
         return "<array>"
-    return "<image>" if isinstance(source, Image.Image) else f"<{type(source).__name__}>"
+    if isinstance(source, Image.Image):
+        return "<image>"
+    return f"<{type(source).__name__}>"
 
 
 @contextmanager

@@ -21,6 +21,8 @@ _INDEXED_FROM_FRAMES = 2000
 
 
 class Spot(NamedTuple):
+    """The presentation times of a frame, and of the keyframe from which it can be decoded."""
+
     keyframe_pts: int
     pts: int
 
@@ -36,28 +38,40 @@ class Timeline(Protocol):
 
 
 def read_timeline(video: Opened, limits: Limits) -> Timeline:
-    """Raises NotSeekableError. The timeline may move the container's position whenever it is used."""
-    layout, entries = video.container.format.name.split(",")[0], video.stream.index_entries
-    check_limit(limits, "video_frames", len(entries))
+    """Returns the timeline of a video. It may move the container's position whenever it is used.
+
+    Raises:
+        NotSeekableError: The video must be decoded from its start.
+        MediaError: The video has more frames than the limit.
+    """
+    layout = video.container.format.name.split(",")[0]
+    check_limit(limits, "video_frames", len(video.stream.index_entries))
     if layout not in _SEEKABLE_FORMATS or video.stream.codec_context.codec.canonical_name not in _SEEKABLE_CODECS:
         raise NotSeekableError
-    # A fragmented MP4 lists only some of its frames, and an edit list hides some.
-    lists_all = layout == "mov" and len(entries) == video.stream.frames >= _INDEXED_FROM_FRAMES
-    if lists_all and all(entry.size and not entry.is_discard for entry in entries):
+    if layout == "mov" and _has_long_and_complete_index(video):
         return _Indexed(video)
     return _Scanned(video, limits)
 
 
+def _has_long_and_complete_index(video: Opened) -> bool:
+    entries = video.stream.index_entries
+    if len(entries) < _INDEXED_FROM_FRAMES:
+        return False
+    # A fragmented MP4 lists only some of its frames, and an edit list hides some.
+    return len(entries) == video.stream.frames and all(entry.size and not entry.is_discard for entry in entries)
+
+
 def count_packets(video: Opened, limits: Limits) -> int:
-    """A guess at the number of frames, for a video that is not seekable."""
+    """Counts the packets of a video that is not seekable, as a guess at its number of frames."""
     packets = (packet for packet in video.packets() if packet.size and not packet.is_discard)
-    count = sum(1 for _ in islice(packets, int(min(limits.video_frames, 2**62)) + 1))
+    most = int(min(limits.video_frames, 2**62))  # the limit may be infinite
+    count = sum(1 for _ in islice(packets, most + 1))
     check_limit(limits, "video_frames", count)
     return count
 
 
 class _Scanned:
-    """Reads every packet."""
+    """A timeline that is made by reading every packet."""
 
     def __init__(self, video: Opened, limits: Limits) -> None:
         shown, keyframes = array("q"), array("q")
@@ -71,9 +85,14 @@ class _Scanned:
             if not packet.is_discard:
                 shown.append(packet.pts)
                 check_limit(limits, "video_frames", len(shown))
-        self._frames, self._keyframes = np.unique(shown), sorted(keyframes)
+        self._frames = np.unique(shown)
+        self._keyframes = sorted(keyframes)
         self.count = len(shown)
-        if not keyframes or not 0 < self.count == len(self._frames) or self._keyframes[0] > self._frames[0]:
+        if not keyframes or not shown:
+            raise NotSeekableError
+        has_repeated_times = len(self._frames) != self.count
+        starts_before_a_keyframe = self._frames[0] < self._keyframes[0]
+        if has_repeated_times or starts_before_a_keyframe:
             raise NotSeekableError
 
     def locate(self, index: int) -> Spot:
@@ -82,33 +101,46 @@ class _Scanned:
 
 
 class _Indexed:
-    """Reads only the groups of pictures that are asked for, so its cost does not follow the video's length.
+    """A timeline that reads only the groups of pictures asked for, so its cost does not follow the video's length.
 
     An MP4's index lists the frames in the order of decoding. Frames change places only within their group.
     """
 
     def __init__(self, video: Opened) -> None:
-        self._video, self._entries = video, video.stream.index_entries
+        self._video = video
+        self._entries = video.stream.index_entries
         self.count = len(self._entries)
         self._starts = [position for position, entry in enumerate(self._entries) if entry.is_keyframe]
-        self._group, self._ordered, self._keyframes = -1, list[int](), (0, 0)
-        if self._starts[:1] != [0]:
+        if not self._starts or self._starts[0] != 0:
             raise NotSeekableError
-        self.locate(0)
+        self._load_group(0)
 
     def locate(self, index: int) -> Spot:
         group = bisect_right(self._starts, index) - 1
         if group != self._group:
-            times = self._times(group)
-            # In an open group, the frames that show before the keyframe lean on the group before.
-            if (is_open := min(times) < times[0]) and not group:
-                raise NotSeekableError
-            self._keyframes = (self._times(group - 1)[0] if is_open else times[0], times[0])
-            self._group, self._ordered = group, sorted(times)
+            self._load_group(group)
         pts = self._ordered[index - self._starts[group]]
-        return Spot(self._keyframes[pts >= self._keyframes[1]], pts)
+        if pts < self._keyframe_pts:
+            return Spot(self._earliest_keyframe_pts, pts)
+        return Spot(self._keyframe_pts, pts)
+
+    def _load_group(self, group: int) -> None:
+        """Reads the times of one group's frames, and of the keyframes that they are decoded from."""
+        times = self._times(group)
+        keyframe_pts = times[0]
+        earliest_keyframe_pts = keyframe_pts
+        # In an open group, the frames that show before the keyframe depend on the group before.
+        if min(times) < keyframe_pts:
+            if group == 0:
+                raise NotSeekableError
+            earliest_keyframe_pts = self._times(group - 1)[0]
+        self._group = group
+        self._ordered = sorted(times)
+        self._keyframe_pts = keyframe_pts
+        self._earliest_keyframe_pts = earliest_keyframe_pts
 
     def _times(self, group: int) -> list[int]:
+        """Returns the presentation times of a group's frames in the order of decoding, so the keyframe's is first."""
         start = self._starts[group]
         end = self._starts[group + 1] if group + 1 < len(self._starts) else self.count
         container, stream = self._video.container, self._video.stream

@@ -3,12 +3,12 @@
 Either way, frame n is the one that a full decode would give as its n-th.
 """
 
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, ExitStack, suppress
 from dataclasses import dataclass, field
 from itertools import groupby
-from typing import Generic, NamedTuple, TypeVar
+from typing import Generic, TypeVar
 
 import av
 
@@ -16,30 +16,27 @@ from deploykit.core.limits import Limits
 from deploykit.core.preprocessing import Preprocessing
 from deploykit.host.cancellation import Cancellation, current_cancellation
 from deploykit.host.cpu import cores
-from deploykit.media.container import Converter, Opened, open_video
+from deploykit.media.container import Opened, open_video
+from deploykit.media.conversion import Converter
+from deploykit.media.frame_readers import InOrder, Seeker
 from deploykit.media.resize import Picture
 from deploykit.media.source import Encoded, MediaError, open_encoded, warn_of_flaw
+from deploykit.media.stretches import NO_FRAME, Span, decoded_times, frame_rate, listed_times, stretches
 from deploykit.media.timeline import NotSeekableError, Spot, Timeline, count_packets, read_timeline
 from deploykit.media.truncation import check_complete
 
 T = TypeVar("T")
 Choose = Callable[[int], Sequence[int]]
-"""From a number of frames to the indices that are wanted, in any order and with repeats."""
+"""Takes a number of frames and returns the indices that are wanted, in any order and with repeats."""
 
 _MOST_DECODERS = 4  # each holds a dozen frames or more
 _MOST_DAMAGE = 0.25  # the share of packets that may be bad in a video that still gets an answer
-_NO_FRAME = "is a video with no frame that can be decoded"
-
-
-class Span(NamedTuple):
-    """Seconds from the first frame."""
-
-    start: float
-    end: float
 
 
 @dataclass(frozen=True)
 class Video(Generic[T]):
+    """A video to take frames from. Making one raises MediaError if the file was cut short."""
+
     source: Encoded
     limits: Limits
     finish: Callable[[Picture], T]
@@ -52,25 +49,36 @@ class Video(Generic[T]):
             check_complete(file)
 
     def sample(self, choose: Choose) -> tuple[list[T], tuple[int, ...]]:
-        """The chosen frames, and their indices."""
-        sampled = self._sample(choose)
+        """Returns the chosen frames, and their indices.
+
+        Raises:
+            MediaError: The video is over a limit, or too damaged for an answer. Slight damage only gets a notice.
+        """
+        sampled = self._sample_by_seeking(choose)
+        if sampled is None:
+            sampled = self._sample_in_order(choose)
         self._report_damage()
         return sampled
 
-    def _sample(self, choose: Choose) -> tuple[list[T], tuple[int, ...]]:
+    def _sample_by_seeking(self, choose: Choose) -> tuple[list[T], tuple[int, ...]] | None:
+        """Returns None for a video in which seeking is not exact."""
         with suppress(NotSeekableError), self._open() as video:
             timeline = read_timeline(video, self.limits)
             indices = tuple(choose(timeline.count))
             frames = self._seek_side_by_side(video, _spots(timeline, indices))
             return [frames[index] for index in indices], indices
+        return None
+
+    def _sample_in_order(self, choose: Choose) -> tuple[list[T], tuple[int, ...]]:
         with self._open() as video:
             count = count_packets(video, self.limits)
-        for _ in range(2):  # packets are only a guess at the number of frames
-            if not count:
+        # Packets are only a guess at the number of frames. If it was wrong, a second pass has the true number.
+        for _ in range(2):
+            if count == 0:
                 break
             indices = tuple(choose(count))
             with self._open() as video:
-                reader = _InOrder(video, self._finisher(video))
+                reader = InOrder(video, self._finisher(video))
                 frames = reader.take(indices)
                 decoded = reader.count()
             if len(self._bad_packets) > max(1, _MOST_DAMAGE * count):
@@ -78,29 +86,46 @@ class Video(Generic[T]):
             if decoded == count:
                 return [frames[index] for index in indices], indices
             count = decoded
-        raise MediaError("changed while it was read" if count else _NO_FRAME)
+        if count == 0:
+            raise MediaError(NO_FRAME)
+        raise MediaError("changed while it was read")
 
     def windows(self, seconds: float, choose: Choose) -> Generator[tuple[Span, list[T], tuple[int, ...]], None, None]:
-        """Samples each stretch of so many seconds by itself. One in which no frame starts is left out."""
+        """Samples each stretch of so many seconds by itself. One in which no frame starts is left out.
+
+        Yields:
+            The span of a stretch, its chosen frames, and their indices in the whole video.
+        """
         with ExitStack() as stack:
 
             def reopen() -> Opened:
                 return stack.enter_context(self._open())
 
-            scout, video = reopen(), reopen()
-            timeline, seeker, in_order = None, _Seeker(video, self._finisher(video)), None
+            # A timeline moves its container's position, so it gets a container of its own.
+            scout = reopen()
+            video = reopen()
+            seeker = Seeker(video, self._finisher(video))
+            timeline = None
             with suppress(NotSeekableError):
                 timeline = read_timeline(scout, self.limits)
-            times = _listed_times(scout, timeline) if timeline else _decoded_times(reopen())
-            for span, first, count in _stretches(times, seconds, 1 / float(video.stream.guessed_rate or 25)):
+            if timeline is None:
+                times = decoded_times(reopen())
+            else:
+                times = listed_times(scout, timeline)
+
+            in_order = None  # once seeking has failed, this reads all the stretches that are left
+            for span, first, count in stretches(times, seconds, 1 / frame_rate(video)):
                 indices = tuple(first + index for index in choose(count))
-                if timeline and not in_order:
+                if timeline is not None and in_order is None:
                     with suppress(NotSeekableError):
                         frames = seeker.take(_spots(timeline, indices))
                         yield span, [frames[index] for index in indices], indices
                         continue
-                in_order = in_order or _InOrder(video := reopen(), self._finisher(video))
-                if len(frames := in_order.take(indices)) < len(set(indices)):
+                if in_order is None:
+                    from_start = reopen()
+                    in_order = InOrder(from_start, self._finisher(from_start))
+                frames = in_order.take(indices)
+                if len(frames) < len(set(indices)):
                     raise MediaError(f"is damaged after {span.start:g} seconds")
                 yield span, [frames[index] for index in indices], indices
         self._report_damage()
@@ -117,17 +142,20 @@ class Video(Generic[T]):
         return lambda frame: self.finish(convert(frame))
 
     def _seek_side_by_side(self, video: Opened, spots: Mapping[int, Spot]) -> dict[int, T]:
-        """Frames that follow different keyframes need nothing of each other, so several decoders share them."""
-        groups = [dict(group) for _, group in groupby(spots.items(), lambda entry: entry[1].keyframe_pts)]
+        """Decodes frames on several threads. Those that follow different keyframes need nothing of each other."""
+        groups = _grouped_by_keyframe(spots)
         helpers = min(cores(), _MOST_DECODERS, len(groups)) - 1
         # Longest first, and each decoder takes the next when it is free. Threads can share a list's iterator.
-        waiting = iter(sorted(groups, key=lambda group: max(group.values()).keyframe_pts - max(group.values()).pts))
+        waiting = iter(sorted(groups, key=_ticks_to_decode, reverse=True))
 
         def work(own: Opened) -> dict[int, T]:
             if helpers:
                 own.stream.codec_context.thread_count = 1
-            seeker = _Seeker(own, self._finisher(own))
-            return {index: frame for group in waiting for index, frame in seeker.take(group).items()}
+            seeker = Seeker(own, self._finisher(own))
+            taken: dict[int, T] = {}
+            for group in waiting:
+                taken |= seeker.take(group)
+            return taken
 
         def help_out() -> dict[int, T]:
             with self._open() as own:
@@ -149,85 +177,12 @@ def _spots(timeline: Timeline, indices: Iterable[int]) -> dict[int, Spot]:
     return {index: timeline.locate(index) for index in sorted(set(indices))}
 
 
-class _Seeker(Generic[T]):
-    def __init__(self, video: Opened, finish: Callable[[av.VideoFrame], T]) -> None:
-        self._video, self._finish = video, finish
-        self._decoded: Iterator[av.VideoFrame] = iter(())
-        self._position: int | None = None
-        self._wanted: set[int] = set()
-
-    def take(self, spots: Mapping[int, Spot]) -> dict[int, T]:
-        """`spots` are in order. Raises NotSeekableError if one is not reached."""
-        self._wanted.clear()
-        self._wanted.update(spot.pts for spot in spots.values())
-        frames = {}
-        for index, (keyframe, pts) in spots.items():
-            if self._position is None or not keyframe <= self._position < pts:
-                self._decoded = _decode_from(self._video, keyframe, self._wanted)
-            frame = next((frame for frame in self._decoded if frame.pts is None or frame.pts >= pts), None)
-            if frame is None or frame.pts != pts or frame.is_corrupt:
-                raise NotSeekableError
-            self._position, frames[index] = pts, self._finish(frame)
-        return frames
+def _grouped_by_keyframe(spots: Mapping[int, Spot]) -> list[dict[int, Spot]]:
+    runs = groupby(spots.items(), key=lambda entry: entry[1].keyframe_pts)
+    return [dict(run) for _, run in runs]
 
 
-def _decode_from(video: Opened, keyframe_pts: int, wanted: set[int]) -> Iterator[av.VideoFrame]:
-    context = video.stream.codec_context
-    may_skip = context.codec.canonical_name != "av1"  # its decoder reads the setting once, as it opens
-    video.container.seek(keyframe_pts, stream=video.stream)
-    for packet in video.packets():
-        # A frame that no other refers to need not be decoded, unless it is wanted or a later call may want it.
-        passed_over = may_skip and packet.pts is not None and packet.pts not in wanted and packet.pts < max(wanted)
-        context.skip_frame = "NONREF" if passed_over else "DEFAULT"
-        yield from video.decode(packet)
-
-
-class _InOrder(Generic[T]):
-    def __init__(self, video: Opened, finish: Callable[[av.VideoFrame], T]) -> None:
-        self._decoded, self._finish, self._next = video.frames(), finish, 0
-
-    def take(self, indices: Iterable[int]) -> dict[int, T]:
-        """Those of the frames that there are. They must lie after the ones taken before."""
-        wanted, frames = set(indices), dict[int, T]()
-        while len(frames) < len(wanted) and (frame := next(self._decoded, None)) is not None:
-            if self._next in wanted:
-                frames[self._next] = self._finish(frame)
-            self._next += 1
-        return frames
-
-    def count(self) -> int:
-        return self._next + sum(1 for _ in self._decoded)
-
-
-def _listed_times(video: Opened, timeline: Timeline) -> Iterator[float]:
-    try:
-        yield from (
-            float(timeline.locate(index).pts * (video.stream.time_base or 0)) for index in range(timeline.count)
-        )
-    except NotSeekableError:
-        raise MediaError("is damaged: its index does not match its frames") from None
-
-
-def _decoded_times(video: Opened) -> Iterator[float]:
-    """An AVI has no presentation times, and those that FFmpeg makes up for it are out of order."""
-    rate, is_avi = float(video.stream.guessed_rate or 25), video.container.format.name == "avi"
-    for index, frame in enumerate(video.frames()):
-        ticks = frame.dts if is_avi else frame.pts
-        yield index / rate if ticks is None else float(ticks * (video.stream.time_base or 0))
-
-
-def _stretches(times: Iterable[float], seconds: float, frame_seconds: float) -> Iterator[tuple[Span, int, int]]:
-    """Each with its first frame and its number of frames."""
-    origin, latest, number, first, index = None, 0.0, 0, 0, -1
-    for index, time in enumerate(times):
-        origin = time if origin is None else origin
-        if index and time - origin <= latest:  # the clock jumped back, as where two recordings are joined
-            origin = time - latest - frame_seconds
-        latest = time - origin
-        if (own := int(latest / seconds + 1e-6)) > number:
-            yield Span(round(number * seconds, 6), round((number + 1) * seconds, 6)), first, index - first
-            number, first = own, index
-    if index < 0:
-        raise MediaError(_NO_FRAME)
-    end = min((number + 1) * seconds, latest + frame_seconds)
-    yield Span(round(number * seconds, 6), round(end, 6)), first, index + 1 - first
+def _ticks_to_decode(group: Mapping[int, Spot]) -> int:
+    """Returns the time from a group's keyframe to its last wanted frame."""
+    last = max(group.values())
+    return last.pts - last.keyframe_pts

@@ -12,7 +12,7 @@ from deploykit import InputError, Limits
 from deploykit.core.filetypes import VIDEO_FORMATS, video_format
 from deploykit.core.sampling import Sampling
 from deploykit.datasets.folders import walk
-from deploykit.media.container import Converter
+from deploykit.media.conversion import Converter
 from deploykit.media.cpu import CpuFrontEnd
 from deploykit.media.video import Video
 from tests.support import PREPROCESSING, SPEC, all_frames, encoded, leaves, photo, write_video

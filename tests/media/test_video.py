@@ -56,7 +56,7 @@ def assert_matches_a_full_decode(path):
 
 @pytest.fixture(params=["scanned", "indexed"])
 def only_seeking(request, monkeypatch):
-    monkeypatch.setattr(video, "_InOrder", lambda *_: pytest.fail("decoded from the start"))
+    monkeypatch.setattr(video, "InOrder", lambda *_: pytest.fail("decoded from the start"))
     if request.param == "indexed":
         monkeypatch.setattr(timeline, "_INDEXED_FROM_FRAMES", 1)
 
