@@ -11,9 +11,8 @@ from deploykit.checks.pairings import Pairing, all_pairings, target_gpu_pairing
 from deploykit.errors import UnavailableError
 from deploykit.host.machine import CPU, Device
 from deploykit.runtimes.parity import Stage, relative_error, replay
-from deploykit.runtimes.registry import load
+from deploykit.runtimes.registry import load_tuned
 from deploykit.runtimes.self_check import remember
-from deploykit.runtimes.tuning import tuned
 from deploykit.tasks.base import Task
 from deploykit.tasks.evaluation import agreement
 
@@ -65,7 +64,7 @@ def _check_engine(bundle: Bundle, pairing: Pairing, sets: Sequence[Probes], on_f
     graph, runtime, device = pairing
     stage = Stage.of_engine(graph, pairing.engine_name, on_files)
     try:
-        engine = load(runtime, graph, device, tuned(bundle, device).get(runtime.name))
+        engine = load_tuned(runtime, bundle, graph, device)
     except UnavailableError as error:
         return stage.judged("skipped", str(error).rstrip("."))
     check = replay(bundle.manifest.make_task(), sets, graph.kind, device, engine.run, stage)

@@ -51,9 +51,16 @@ def open_runtime(bundle: Bundle, name: str = "auto", device: str = "auto", preci
 
 def open_checked(runtime: type[Runtime], bundle: Bundle, graph: GraphFile, device: Device) -> Runtime:
     """Loads a graph with the stored tuning. Raises GateError if the engine fails its self-check."""
-    engine = load(runtime, graph, device, tuned(bundle, device).get(runtime.name))
+    engine = load_tuned(runtime, bundle, graph, device)
     self_check(bundle, engine)
     return engine
+
+
+def load_tuned(runtime: type[Runtime], bundle: Bundle, graph: GraphFile, device: Device) -> Runtime:
+    """Like `load`, with the settings that `bench --tune` stored for this bundle, if there are any."""
+    with explaining(f"{runtime.name} cannot run on {device}"):
+        tuning = tuned(bundle, device).get(runtime.name)
+    return load(runtime, graph, device, tuning)
 
 
 def load(runtime: type[Runtime], graph: GraphFile, device: Device, tuning: Tuning | None = None) -> Runtime:

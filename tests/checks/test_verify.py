@@ -92,7 +92,7 @@ def test_on_a_mismatch_auto_moves_on_and_a_named_runtime_refuses_until_verify_cl
 ):
     with monkeypatch.context() as broken:
         infer = OpenVinoRuntime._infer
-        broken.setattr(OpenVinoRuntime, "_infer", lambda own, batch: infer(own, batch) / 2)
+        broken.setattr(OpenVinoRuntime, "_infer", lambda own, batch: [infer(own, batch)[0] / 2])
         with Predictor(int8_bundle, device="cpu") as predictor:
             assert (predictor.runtime, predictor.precision) == ("onnxruntime", "int8")
     assert "Passed over: openvino gives wrong answers" in caplog.text

@@ -101,7 +101,7 @@ def test_a_damaged_or_stale_engine_is_rebuilt_with_a_notice(cli, trt, int8_bundl
     arguments = ["compile", "-b", int8_bundle, "--runtime", "tensorrt-rtx"]
     assert "Building" in cli(*arguments).err
     assert cli(*arguments).err == ""
-    path = TensorRtRtxRuntime.engine_key(Bundle.open(int8_bundle), "gpu", Device("cuda")).path
+    path = TensorRtRtxRuntime.engine_key(Bundle.open(int8_bundle).graph("gpu"), Device("cuda")).path
     path.write_bytes(path.read_bytes()[:-100])
     assert "is damaged, so it is rebuilt" in cli(*arguments).err
     built_with = trt.__version__
