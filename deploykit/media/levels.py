@@ -16,7 +16,7 @@ def as_rgb(image: Image.Image, alpha: Alpha) -> Image.Image:
     """Returns the image as 8-bit RGB, with `alpha` behind its transparent parts.
 
     Raises:
-        MediaError: The image is deep grey, and its values do not tell which are black and white.
+        MediaError: The image is deep grey, and holds NaN, infinity or values that fit no known range.
     """
     if image.mode.startswith("I") or image.mode == "F":
         image = _eight_bits(image)
@@ -35,32 +35,43 @@ def as_rgb(image: Image.Image, alpha: Alpha) -> Image.Image:
 def _eight_bits(image: Image.Image) -> Image.Image:
     """Scales deep grey, which Pillow's own conversion would clip at 255."""
     values = np.asarray(image)
-    finite = np.nan_to_num(values, posinf=0, neginf=0)
-    least, most = float(finite.min()), float(finite.max())
-    white = _white_level(image, most)
-    if least < -_OVERSHOOT * white or most > (1 + _OVERSHOOT) * white:
+    if not np.isfinite(values).all():
+        raise MediaError("holds NaN or infinity, which has no brightness; replace those values as in training")
+    least, most = float(values.min()), float(values.max())
+    white = _white_level(image, least, most)
+    if white is None:
         raise MediaError(
             f"holds values from {least:g} to {most:g}, so black and white are unknown; "
             "scale it to 0..255 as in training"
         )
-    scaled = np.nan_to_num(values * np.float32(255 / white))
+    scaled = values * np.float32(255 / white)
     grey = Image.fromarray(np.rint(scaled.clip(0, 255)).astype(np.uint8))
     if "transparency" in image.info:
         grey.putalpha(Image.fromarray(values != image.info["transparency"]))
     return grey
 
 
-def _white_level(image: Image.Image, most: float) -> int:
-    """Returns the value that stands for white in an image whose largest value is `most`.
+def _white_level(image: Image.Image, least: float, most: float) -> int | None:
+    """Returns the value that stands for white, or None if the values from `least` to `most` fit no known range.
 
     Integers of up to 16 bits declare their range. Floats and 32-bit integers do not, so their values tell it.
     """
     if image.mode == "F":
-        return 1 if most <= 1 + _OVERSHOOT else 255
-    bits = _declared_bits(image)
-    if bits == 32:
-        bits = next(width for width in (8, 16, 32) if most < 2**width)
-    return (1 << bits) - 1
+        white = 1 if most <= 1 + _OVERSHOOT else 255
+    elif _declared_bits(image) == 32:
+        return _white_level_of_32_bits(least, most)
+    else:
+        white = (1 << _declared_bits(image)) - 1
+    if least < -_OVERSHOOT * white or most > (1 + _OVERSHOOT) * white:
+        return None
+    return white
+
+
+def _white_level_of_32_bits(least: float, most: float) -> int | None:
+    """Accepts only 8-bit or 16-bit pixels. Other values are measurements, which would come out nearly black."""
+    if least < 0 or most > 65535:
+        return None
+    return 255 if most <= 255 else 65535
 
 
 def _declared_bits(image: Image.Image) -> int:

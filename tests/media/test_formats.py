@@ -171,6 +171,23 @@ def test_floats_of_an_unknown_range_are_refused_with_their_range(values):
         read(encoded(np.array([values], np.float32), "TIFF"))
 
 
+@pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf])
+def test_floats_that_are_not_finite_are_refused(value):
+    with pytest.raises(InputError, match="holds NaN or infinity"):
+        read(encoded(np.array([[0, 0.5, value]], np.float32), "TIFF"))
+
+
+@pytest.mark.parametrize("values", [[0, 65536], [0, 500_000], [-1000, 3000], [-1, 200]], ids=str)
+def test_32_bit_integers_of_an_unknown_range_are_refused_with_their_range(values):
+    with pytest.raises(InputError, match=f"holds values from {values[0]} to {values[1]}"):
+        read(encoded(np.array([values], np.int32), "TIFF"))
+
+
+def test_32_bit_integers_that_hold_16_bits_are_scaled():
+    data = encoded(np.array([[0, 257 * 100, 65535]], np.int32), "TIFF")
+    assert pixels(data)[0, :, 0].tolist() == [0, 100, 255]
+
+
 @pytest.mark.parametrize(("alpha", "ground"), [("white", 255), ("black", 0), ("drop", 40)])
 def test_what_shows_behind_transparent_parts_is_a_setting(caplog, alpha, ground):
     shape = np.array([[[255, 255, 255, 255], [40, 40, 40, 0]]], np.uint8)
