@@ -163,6 +163,8 @@ def turned(rgb: Pixels, turn: Turn) -> Pixels:
 
 def from_pil(image: Image.Image, alpha: Alpha) -> Pixels:
     """Returns the upright 8-bit RGB pixels of a Pillow image of any mode."""
+    if image.width == 0 or image.height == 0:
+        raise MediaError(f"has no pixels: its size is {image.width}x{image.height}")
     with _admitted(image):
         image.load()  # first, because a TIFF turns itself as it loads
     return turned(np.asarray(as_rgb(image, alpha)), _exif_turn(image))

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from PIL import ExifTags, Image, ImageOps
 from torchvision import transforms
 
-from deploykit import InputError, Limits, UsageError
+from deploykit import InputError, Limits, Predictor, UsageError
 from deploykit.core.inputs import InputSpec
 from deploykit.core.preprocessing import Preprocessing
 from deploykit.core.sampling import Sampling
@@ -166,3 +166,12 @@ def test_sixteen_bits_are_scaled_and_transparency_is_white():
 def test_a_bad_input_is_refused_with_its_cause(make, reason):
     with pytest.raises(InputError, match=reason):
         CpuFrontEnd(SPEC, PREPROCESSING, Sampling()).read(make())
+
+
+@pytest.mark.parametrize(("mode", "width", "height"), [("RGB", 0, 0), ("F", 0, 0), ("L", 5, 0)])
+def test_a_pil_image_without_pixels_is_refused(float_bundle, mode, width, height):
+    with (
+        Predictor(float_bundle, device="cpu") as predictor,
+        pytest.raises(InputError, match=f"<image>: has no pixels: its size is {width}x{height}"),
+    ):
+        predictor.predict(Image.new(mode, (width, height)))
