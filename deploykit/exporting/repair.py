@@ -79,7 +79,7 @@ def choose_float_layers(
 ) -> list[str] | None:
     """The most sensitive layers, as few as will do. None if nothing short of all of them would."""
     sensitivity = profile(simulation, batches[:_PROFILED_BATCHES], target).sensitivity
-    ranked = sorted(sensitivity.keys() - simulation.in_float, key=lambda name: (-sensitivity[name], name))
+    ranked = sorted(sensitivity.keys() - simulation.float_layers(target), key=lambda name: (-sensitivity[name], name))
     reference = _outputs(model, model.network, batches)
 
     @cache

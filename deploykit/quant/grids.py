@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from deploykit.core.precision import Target
@@ -33,6 +34,25 @@ def activation_grid(low: float, high: float, bits: int, target: Target) -> Grid:
         return Grid(high / highest, 0, highest)
     highest = levels // 2
     return Grid(max(high, -low) / highest, -highest - 1, highest)
+
+
+def activation_grid_on_device(
+    low: Tensor, high: Tensor, signed: bool, bits: int, target: Target
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The three numbers of `activation_grid` as float32 tensors, computed where the thresholds are."""
+    low, high, levels = low.double(), high.double(), 2**bits - 1
+    if target == "cpu":
+        scale = (high - low) / levels
+        lowest = (low / scale).round()
+        return scale.float(), lowest.float(), (lowest + levels).float()
+    if signed:
+        highest = levels // 2
+        scale, ends = torch.maximum(high, -low) / highest, (-highest - 1, highest)
+    else:
+        highest = min(levels, 127)
+        scale, ends = high / highest, (0, highest)
+    scale = scale.float()
+    return scale, torch.full_like(scale, ends[0]), torch.full_like(scale, ends[1])
 
 
 def weight_limit(bits: int, target: Target) -> int:

@@ -56,7 +56,7 @@ class _Lowering:
         self.graph = graph
         self.body = simulation.body
         self.target = target
-        self.in_float = simulation.in_float.union(also_float)
+        self.in_float = simulation.float_layers(target, also_float)
         self.quantized: dict[tuple[ir.Value, Quantizer], ir.Value] = {}
         self.biases: dict[Layer, tuple[NDArray[Any], NDArray[Any]]] = {}
 

@@ -6,7 +6,7 @@ Rounding passes gradients straight through, so
 
     dy/dx    = 1 where low < x < high
     dy/dhigh = 1 where x >= high
-    dy/dlow  = 1 where x <= low
+    dy/dlow  = 1 where x < low
 
 and each is 0 elsewhere. After a ReLU `low` is fixed at 0, which is the paper's form. Elsewhere it is learned too.
 """
@@ -17,13 +17,15 @@ import torch
 from torch import Tensor, nn
 
 from deploykit.core.precision import Target
-from deploykit.quant.grids import Grid, activation_grid
+from deploykit.quant.grids import Grid, activation_grid, activation_grid_on_device
 
 aten = torch.ops.aten
 SMALLEST_THRESHOLD = 1e-3
 
 
 class _ClipAndRound(torch.autograd.Function):
+    """For a CPU, where kernels that take plain numbers are the fastest."""
+
     @staticmethod
     def forward(ctx: Any, x: Tensor, low: Tensor, high: Tensor, grid: Grid) -> Tensor:
         ctx.save_for_backward(x)
@@ -40,6 +42,23 @@ class _ClipAndRound(torch.autograd.Function):
         above = aten.threshold_backward(grad, x, just_below_high).sum()
         below = aten.hardtanh_backward(grad, x, -torch.inf, low).sum() if ctx.needs_input_grad[1] else None
         return inside, below, above, None
+
+
+class _ClipAndRoundOnDevice(torch.autograd.Function):
+    """The same for a GPU. Reading a threshold as a number would make the host wait for the device at every layer."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, low: Tensor, high: Tensor, grid: tuple[Tensor, Tensor, Tensor]) -> Tensor:
+        scale, lowest, highest = grid
+        ctx.save_for_backward(x, low, high)
+        return (x / scale).clamp_(lowest, highest).round_().mul_(scale)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, Tensor, None]:
+        x, low, high = ctx.saved_tensors
+        is_above = x >= high
+        below = (grad * (x < low)).sum() if ctx.needs_input_grad[1] else None
+        return grad.masked_fill((x <= low) | is_above, 0), below, (grad * is_above).sum(), None
 
 
 class Quantizer(nn.Module):
@@ -78,13 +97,22 @@ class Quantizer(nn.Module):
         return self.grid(target).scale
 
     def forward(self, x: Tensor, target: Target) -> Tensor:
-        low: Tensor = self.low
-        high: Tensor = self.high
-        if self.signed and target == "gpu":
-            high = torch.maximum(high, -low)
-            low = -high
-        result: Tensor = _ClipAndRound.apply(x.float(), low, high, self.grid(target))
+        if x.device.type != "cpu":
+            return self.forward_on_device(x, target)
+        result: Tensor = _ClipAndRound.apply(x.float(), *self._bounds(target), self.grid(target))
         return result
+
+    def forward_on_device(self, x: Tensor, target: Target) -> Tensor:
+        grid = activation_grid_on_device(self.low.detach(), self.high.detach(), self.signed, self.bits, target)
+        result: Tensor = _ClipAndRoundOnDevice.apply(x.float(), *self._bounds(target), grid)
+        return result
+
+    def _bounds(self, target: Target) -> tuple[Tensor, Tensor]:
+        """Where values are clipped. A GPU's grid is symmetric, so there the wider threshold sets both ends."""
+        if self.signed and target == "gpu":
+            reach = torch.maximum(self.high, -self.low)
+            return -reach, reach
+        return self.low, self.high
 
 
 class Site(nn.Module):

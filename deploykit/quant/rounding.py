@@ -16,14 +16,14 @@ _COLOUR_LIKENESS = 0.95
 
 
 @cache
-def _feedback(kernel: tuple[int, ...], colours: int) -> Tensor:
+def _feedback(kernel: tuple[int, ...], colours: int, device: torch.device) -> Tensor:
     """Returns a matrix whose row i says how much of tap i's error each later tap takes."""
     taps = torch.cartesian_prod(*map(torch.arange, kernel)).view(-1, len(kernel)).double()
     across_colours = torch.full((colours, colours), _COLOUR_LIKENESS, dtype=torch.float64).fill_diagonal_(1)
     likeness = _NEIGHBOUR_LIKENESS_IN_PHOTOS if colours > 1 else _NEIGHBOUR_LIKENESS_IN_FEATURES
     covariance = torch.kron(across_colours, likeness ** torch.cdist(taps, taps))
     factor = torch.linalg.cholesky(torch.linalg.inv(covariance), upper=True)
-    feedback: Tensor = (factor / factor.diagonal()[:, None]).float()
+    feedback: Tensor = (factor / factor.diagonal()[:, None]).float().to(device)
     return feedback
 
 
@@ -33,7 +33,7 @@ def round_with_feedback(steps: Tensor, limit: int) -> Tensor:
     if steps.shape[2:].numel() == 1:
         return steps.clamp(-limit, limit).round_()
     colours = 3 if steps.shape[1] == 3 else 1
-    feedback = _feedback(kernel, colours).to(steps.device)
+    feedback = _feedback(kernel, colours, steps.device)
     taps = steps.reshape(-1, len(feedback)).T.clone(memory_format=torch.contiguous_format)
     for position, tap in enumerate(taps):
         rounded = tap.clamp(-limit, limit).round_()

@@ -12,6 +12,7 @@ from deploykit.errors import ModelError
 from deploykit.objectives.base import GraphOutputs, Objective, Tensors
 from deploykit.quant.folding import fold
 from deploykit.quant.layer import Layer
+from deploykit.quant.narrow_layers import narrow_layers
 from deploykit.quant.pact import Quantizer, Site
 from deploykit.quant.placement import place
 from deploykit.quant.smoothing import add_gains
@@ -73,10 +74,17 @@ class Simulation(nn.Module):
     def quantizers(self) -> list[Quantizer]:
         return [module for module in self.modules() if isinstance(module, Quantizer)]
 
+    def float_layers(self, target: Target, also_float: Collection[str] = ()) -> frozenset[str]:
+        """The layers that a target computes in float: the user's, those `also_float`, and a GPU's narrow ones."""
+        layers = self.in_float.union(also_float)
+        if target == "gpu":
+            return layers | narrow_layers(self.layers, self.widths)
+        return layers
+
     @contextmanager
     def simulating(self, target: Target, also_float: Collection[str] = ()) -> Iterator[None]:
-        """Computes with a target's integers inside the block, except in `in_float` and in the layers `also_float`."""
-        in_float = self.in_float.union(also_float)
+        """Computes with a target's integers inside the block, except in its `float_layers`."""
+        in_float = self.float_layers(target, also_float)
         modules: list[Layer | Site] = [*self.layers, *self.sites]
         before = [module.target for module in modules]
         for layer in self.layers:
