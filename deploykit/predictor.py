@@ -106,7 +106,7 @@ class Predictor:
     def predict(self, input: Source, topk: int = 5) -> Result:
         """Classifies a path, encoded bytes, a PIL image or a uint8 RGB array. Raises InputError for a bad one."""
         workers = self._opened()
-        (outcome,) = workers.run([input], partial(workers.cascade.result, topk=_checked(topk)))
+        (outcome,) = workers.run([input], partial(workers.cascade.results, topk=_checked(topk)))
         if isinstance(outcome, InputError):
             raise outcome
         return outcome
@@ -124,7 +124,7 @@ class Predictor:
         except TypeError:
             raise UsageError(_ONE_INPUT) from None
         workers = self._opened()
-        return workers.stream(drawn, partial(workers.cascade.result, topk=_checked(topk)))
+        return workers.stream(drawn, partial(workers.cascade.results, topk=_checked(topk)))
 
     def predict_timeline(self, input: Source, window: float, topk: int = 5) -> Iterator[Result]:
         """Streams a result for each `window` seconds of a video. Raises InputError where it turns out bad."""

@@ -1,6 +1,6 @@
 """What a prediction gives."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
@@ -23,6 +23,12 @@ class Result:
 
     def to_dict(self) -> dict[str, object]:
         """The line that `predict --format jsonl` prints for this input."""
-        frames = {} if self.frames is None else {"frames": list(self.frames)}
-        span = {} if self.start is None else {"start": self.start, "end": self.end}
-        return {"input": self.input, **span, "predictions": [asdict(entry) for entry in self.predictions], **frames}
+        line: dict[str, object] = {"input": self.input}
+        if self.start is not None:
+            line |= {"start": self.start, "end": self.end}
+        line["predictions"] = [
+            {"index": entry.index, "label": entry.label, "score": entry.score} for entry in self.predictions
+        ]
+        if self.frames is not None:
+            line["frames"] = list(self.frames)
+        return line

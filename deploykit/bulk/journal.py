@@ -14,6 +14,7 @@ from filelock import FileLock, Timeout
 from deploykit.core.schema import Spec
 from deploykit.errors import DeploykitError, UsageError, writing
 from deploykit.host.atomic import write_atomically
+from deploykit.host.prompt_writer import PromptWriter
 
 log = logging.getLogger(__name__)
 
@@ -52,6 +53,7 @@ class Journal:
         self._file = file
         self._names = names
         self._job = job
+        self._lines = PromptWriter(file)
         self._synced = time.monotonic()
         self.done = 0
         self.failed = 0
@@ -87,9 +89,9 @@ class Journal:
             self._count(line)
         except LookupError:
             raise DeploykitError(f"The result for {line['input']} came out of order; go on with --resume.") from None
-        self._file.write(json.dumps(line).encode() + b"\n")
-        self._file.flush()
+        self._lines.write(json.dumps(line).encode() + b"\n")
         if time.monotonic() - self._synced > _SECONDS_BETWEEN_SYNCS or self.done == len(self._names):
+            self._lines.flush()
             os.fsync(self._file.fileno())
             self._synced = time.monotonic()
 

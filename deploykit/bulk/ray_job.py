@@ -8,6 +8,7 @@ from collections.abc import Callable, Generator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from deploykit.bulk.ray_layout import layout_for
 from deploykit.bundle.manifest import MANIFEST_FILE
 from deploykit.bundle.reader import Bundle
 from deploykit.core.limits import Limits
@@ -19,8 +20,6 @@ from deploykit.predictor import Predictor
 log = logging.getLogger(__name__)
 
 _INSTALL = 'pip install "ray[data]"'
-_LEAST_IN_A_BLOCK = 32
-_MOST_BLOCKS = 20_000
 _RETRIES = 5  # a file that kills every worker must not do so for ever
 
 
@@ -66,16 +65,10 @@ def predict_on_ray(
     """
     ray = _connect(address)
     try:
-        resources = ray.cluster_resources()
-        gpus = 0 if options["device"] == "cpu" else int(resources.get("GPU", 0))
-        cpus = max(1, int(resources.get("CPU", 1)))
-        tasks = _tasks(names)
-        if gpus:
-            actors = min(gpus, len(tasks))
-            threads = max(1, min(4, cpus // gpus))
-        else:
-            actors = min(cpus, len(tasks))
-            threads = 1
+        nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+        layout = layout_for(nodes, len(names), use_gpus=options["device"] != "cpu")
+        tasks = _tasks(names, layout.block_size)
+        actors, threads = min(layout.actors, len(tasks)), layout.threads
         shipped = ray.put(_bundle_files(bundle))
         log.info("Running on Ray, with %d actors.", actors)
 
@@ -89,7 +82,7 @@ def predict_on_ray(
             compute=ray.data.ActorPoolStrategy(size=actors),
             fn_constructor_args=([shipped], {**options, "limits": Limits()}, topk, threads),
             num_cpus=threads,
-            num_gpus=min(gpus, 1),
+            num_gpus=layout.gpus_each,
             max_restarts=-1,
             max_task_retries=_RETRIES,
         )
@@ -109,9 +102,8 @@ def predict_on_ray(
         ray.shutdown()
 
 
-def _tasks(names: Sequence[str]) -> list[dict[str, str]]:
+def _tasks(names: Sequence[str], size: int) -> list[dict[str, str]]:
     """Splits the inputs into blocks, with one row of Ray's dataset for each block."""
-    size = max(_LEAST_IN_A_BLOCK, len(names) // _MOST_BLOCKS)
     tasks = []
     for start in range(0, len(names), size):
         task = {"folder": str(Path.cwd()), "names": names[start : start + size]}

@@ -17,8 +17,8 @@ log = logging.getLogger(__name__)
 def decide_all(cascade: Cascade, data: Dataset) -> list[Decision | None]:
     """The decision for each input. One that fails is named in a warning, and gets None."""
 
-    def decide(_: str, answered: Answered) -> Decision:
-        return cascade.task.decide(answered.answer)
+    def decide(_: Sequence[str], answered: Sequence[Answered]) -> Sequence[Decision]:
+        return cascade.task.decide([each.answer for each in answered])
 
     decisions: list[Decision | None] = []
     workers = Workers(cascade)

@@ -6,11 +6,12 @@ import logging
 import re
 import sys
 import traceback
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from enum import StrEnum
 
 from deploykit.errors import InputError, writing
 from deploykit.host.progress import say
+from deploykit.host.prompt_writer import PromptWriter
 from deploykit.host.tables import table_lines
 from deploykit.results import Result
 
@@ -52,19 +53,23 @@ class ResultWriter:
     def __init__(self, format: OutputFormat, timeline: bool = False) -> None:
         self._format = format
         self._timeline = timeline
-        self._csv = csv.writer(sys.stdout, lineterminator="\n")
+        self._out = PromptWriter(sys.stdout)
+        self._csv = csv.writer(self._out, lineterminator="\n")
         if format is OutputFormat.csv:
             self._write_row(["input", "rank", "index", "label", "score", "error"], "start", "end")
 
     def write(self, outcome: Result | InputError) -> None:
         with writing("the results to stdout"):
             if self._format is OutputFormat.jsonl:
-                print(json.dumps(outcome.to_dict()))
+                self._out.write(json.dumps(outcome.to_dict()) + "\n")
             elif self._format is OutputFormat.csv:
                 self._write_csv(outcome)
             else:
-                _print_for_reading(outcome)
-            sys.stdout.flush()
+                self._out.write("".join(f"{line}\n" for line in _lines_for_reading(outcome)))
+
+    def close(self) -> None:
+        with writing("the results to stdout"):
+            self._out.flush()
 
     def _write_csv(self, outcome: Result | InputError) -> None:
         name = _cell(outcome.input)
@@ -81,18 +86,18 @@ class ResultWriter:
         self._csv.writerow(cells)
 
 
-def _print_for_reading(outcome: Result | InputError) -> None:
+def _lines_for_reading(outcome: Result | InputError) -> Iterator[str]:
     if isinstance(outcome, InputError):
-        print(printable(f"{outcome.input}: error: {outcome.reason}"))
+        yield printable(f"{outcome.input}: error: {outcome.reason}")
         return
     heading = printable(outcome.input)
     if outcome.start is not None:
         heading += f", {outcome.start:g} s to {outcome.end:g} s"
     if outcome.frames:
         heading += f" ({len(outcome.frames)} frames)"
-    print(heading)
+    yield heading
     for entry in outcome.predictions:
-        print(f"  {entry.score:7.4f}  {printable(entry.label)} [{entry.index}]")
+        yield f"  {entry.score:7.4f}  {printable(entry.label)} [{entry.index}]"
 
 
 def _cell(text: str) -> str:

@@ -143,8 +143,7 @@ def _to_stdout(
 ) -> bool:
     """Prints the results, and returns whether any input failed."""
     failed = False
-    with open_predictor(path, **options) as predictor:
-        writer = ResultWriter(format, timeline=window is not None)
+    with open_predictor(path, **options) as predictor, closing(ResultWriter(format, window is not None)) as writer:
         for outcome in _outcomes(predictor, files, topk, window):
             if isinstance(outcome, InputError):
                 failed = True

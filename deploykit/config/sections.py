@@ -73,4 +73,6 @@ class InputSettings(Spec):
         None, description="`file.py:name` of your own evaluation transform, which the front ends are checked against."
     )
     layout: Layout = Field("uint8_nhwc", description="What the graphs take. `float_nchw` is already normalised.")
-    max_batch: PositiveInt = Field(32, description="The largest batch of one engine call. Larger ones are split.")
+    max_batch: PositiveInt = Field(
+        32, description="The largest batch of one engine call. Larger ones are split. 128 images with `target: gpu`."
+    )

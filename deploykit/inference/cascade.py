@@ -6,6 +6,7 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import NamedTuple, Self
 
 from deploykit.bundle.manifest import Manifest, Variant
@@ -55,8 +56,9 @@ class OpenVariant:
         self, task: Task, source: Source, rows: Sequence[Answer | None], frames: tuple[int, ...] | None
     ) -> Answered | InputError:
         """One input's answer, from the answers for its frames, clips or crops."""
-        if any(row is None for row in rows):
-            return InputError(name_of(source), f"the network's output is not finite in {self.engine.precision}")
+        for row in rows:
+            if row is None:
+                return InputError(name_of(source), f"the network's output is not finite in {self.engine.precision}")
         return Answered(task.merge(rows), frames, self.engine.graph.variant)
 
     def is_unsure(self, task: Task, outcome: Answered | InputError) -> bool:
@@ -117,18 +119,21 @@ class Cascade:
 
     def answer(self, sources: Sequence[Source]) -> list[Answered | InputError]:
         """An outcome for each input, from the first variant that is sure of it."""
-        outcomes: dict[int, Answered | InputError] = {}
-        waiting = list(range(len(sources)))
-        for variant in self.variants:
-            if not waiting:
-                break
+        outcomes = self.variants[0].answer(self.task, sources)
+        waiting: Sequence[int] = range(len(sources))
+        for earlier, variant in pairwise(self.variants):
+            waiting = [position for position in waiting if earlier.is_unsure(self.task, outcomes[position])]
             answered = variant.answer(self.task, [sources[position] for position in waiting])
-            outcomes.update(zip(waiting, answered, strict=True))
-            waiting = [position for position in waiting if variant.is_unsure(self.task, outcomes[position])]
-        return [outcomes[position] for position in range(len(sources))]
+            for position, outcome in zip(waiting, answered, strict=True):
+                outcomes[position] = outcome
+        return outcomes
+
+    def results(self, names: Sequence[str], answered: Sequence[Answered], topk: int) -> list[Result]:
+        predictions = self.task.predictions([each.answer for each in answered], topk)
+        return [Result(name, best, each.frames) for name, best, each in zip(names, predictions, answered, strict=True)]
 
     def result(self, name: str, answered: Answered, topk: int) -> Result:
-        return Result(name, self.task.predictions(answered.answer, topk), answered.frames)
+        return self.results([name], [answered], topk)[0]
 
 
 def answers_or_none(task: Task, outputs: Outputs) -> Sequence[Answer | None]:

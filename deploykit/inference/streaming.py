@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import groupby
 from queue import Empty, SimpleQueue
 from typing import Generic, TypeVar
 
@@ -41,6 +42,8 @@ class Streamer(Generic[In, Out]):
     """Starts the work on a batch."""
     batch_size: int
     workers: int
+    is_slow: Callable[[In], bool]
+    """Picks the inputs that are a task of their own, so that several workers can share them."""
 
     def at_rest(self, inputs: Iterable[In]) -> Iterator[Out]:
         """Yields the outcomes of inputs that never keep us waiting, drawn in whole batches on the caller's thread."""
@@ -59,8 +62,7 @@ class Streamer(Generic[In, Out]):
             except Exception as error:
                 ended = True
                 failure = error
-            if batch:
-                running.append(self.submit(batch))
+            running.extend(self._start(batch))
             while running and (ended or len(running) > most_running or running[0].done()):
                 yield from running.popleft().result()
         if failure:
@@ -83,8 +85,9 @@ class Streamer(Generic[In, Out]):
                 unfinished = sum(not future.done() for future in running)
                 has_free_worker = unfinished < self.workers
                 if len(drawer.drawn) >= self.batch_size or (drawer.drawn and has_free_worker):
-                    running.append(self.submit(drawer.take(self.batch_size)))
-                    running[-1].add_done_callback(drawer.wake)
+                    for future in self._start(drawer.take(self.batch_size)):
+                        running.append(future)
+                        future.add_done_callback(drawer.wake)
                 elif running and running[0].done():
                     for outcome in running.popleft().result():
                         yield outcome
@@ -97,6 +100,17 @@ class Streamer(Generic[In, Out]):
             drawer.stop()
         if drawer.failure:
             raise drawer.failure
+
+    def _start(self, batch: Sequence[In]) -> Iterator[Future[list[Out]]]:
+        """Submits each slow input alone, and the inputs between them together."""
+        if len(batch) == 1:
+            yield self.submit(batch)
+            return
+        for is_slow, inputs in groupby(batch, self.is_slow):
+            if is_slow:
+                yield from (self.submit([each]) for each in inputs)
+            else:
+                yield self.submit(list(inputs))
 
 
 class _Drawer(Generic[In]):

@@ -11,11 +11,11 @@ from deploykit.inference.cascade import Answered, Cascade
 from deploykit.inference.streaming import Streamer, is_at_rest
 from deploykit.media.cpu import CpuFrontEnd
 from deploykit.media.snapshots import snapshot
-from deploykit.media.source import Source, name_of
+from deploykit.media.source import Source, may_be_video, name_of
 
 Kept = TypeVar("Kept")
-Keep: TypeAlias = Callable[[str, Answered], Kept]
-"""Takes an input's name and its answer, and returns what the caller wants of them: a Result, or a decision."""
+Keep: TypeAlias = Callable[[Sequence[str], Sequence[Answered]], Sequence[Kept]]
+"""Takes a batch's names and answers, and returns what the caller wants of each: a Result, or a decision."""
 
 CLOSED = "This Predictor is closed."
 
@@ -31,23 +31,21 @@ class Workers:
 
     def run(self, sources: Sequence[Source | InputError], keep: Keep[Kept]) -> list[Kept | InputError]:
         """Runs one batch on the caller's thread. An input that is already an error stays one."""
-        answers = iter(self.cascade.answer([source for source in sources if not isinstance(source, InputError)]))
-        outcomes: list[Kept | InputError] = []
-        for source in sources:
-            if isinstance(source, InputError):
-                outcomes.append(source)
-                continue
-            answered = next(answers)
-            if isinstance(answered, InputError):
-                outcomes.append(answered)
-            else:
-                outcomes.append(keep(name_of(source), answered))
-        return outcomes
+        readable = [source for source in sources if not isinstance(source, InputError)]
+        outcomes = self.cascade.answer(readable)
+        names, answered = [], []
+        for source, outcome in zip(readable, outcomes, strict=True):
+            if isinstance(outcome, Answered):
+                names.append(name_of(source))
+                answered.append(outcome)
+        kept = keep(names, answered) if answered else []
+        return _among_errors(_among_errors(kept, outcomes), sources)
 
     def stream(self, inputs: Iterable[Source], keep: Keep[Kept]) -> Iterator[Kept | InputError]:
         """One outcome for each input, in order. Work that nobody waits for any longer is cancelled."""
         cancellation = Cancellation(self._everything)
-        streamer = Streamer(partial(self._submit, cancellation, keep), self.cascade.batch_size, self.cascade.workers)
+        submit = partial(self._submit, cancellation, keep)
+        streamer = Streamer(submit, self.cascade.batch_size, self.cascade.workers, is_slow=may_be_video)
         try:
             if is_at_rest(inputs):
                 yield from streamer.at_rest(inputs)
@@ -80,3 +78,9 @@ class Workers:
         except RuntimeError:
             self._check_open()
             raise
+
+
+def _among_errors(values: Sequence[Kept], places: Sequence[object]) -> list[Kept | InputError]:
+    """The errors of `places`, with `values` in the other places, in order."""
+    remaining = iter(values)
+    return [place if isinstance(place, InputError) else next(remaining) for place in places]

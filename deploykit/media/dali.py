@@ -1,14 +1,14 @@
 """The DALI front end. On a GPU it decodes there and leaves the pixels for the engine."""
 
-import io
 import logging
 import threading
 from collections.abc import Sequence
-from dataclasses import replace
-from typing import Any
+from dataclasses import dataclass, field
+from functools import partial
+from math import prod
+from typing import get_args
 
 import numpy as np
-from PIL import Image
 
 from deploykit.core.device_pixels import DevicePixels, on_host
 from deploykit.core.inputs import InputSpec, Pixels
@@ -16,18 +16,60 @@ from deploykit.core.limits import Limits
 from deploykit.core.preprocessing import Preprocessing
 from deploykit.core.sampling import Sampling
 from deploykit.errors import InputError, UnavailableError, first_line
+from deploykit.host import machine
+from deploykit.host.cancellation import stop_if_cancelled
+from deploykit.host.cpu import cores
 from deploykit.host.libraries import import_library
 from deploykit.host.machine import Device, require_gpu
+from deploykit.media.colour_standards import ColourStandard
 from deploykit.media.cpu import CpuFrontEnd
-from deploykit.media.dali_pipeline import define_pipeline, feed, lacking_step
-from deploykit.media.dali_requests import DecodeRequest, NotForDali, request_for
+from deploykit.media.dali_pipeline import PipelinePool, define_pipeline, feed, lacking_step
+from deploykit.media.dali_requests import (
+    MOST_BYTES_HELD,
+    DecodeRequest,
+    NotForDali,
+    request_for,
+    request_for_ordinary_jpeg,
+    request_for_photo,
+)
+from deploykit.media.dali_trials import trial_photo, trial_video
 from deploykit.media.frontend import Block, FrontEnd, Loaded
-from deploykit.media.resize import Picture, fit
 from deploykit.media.source import Source, blaming, name_of
 
 log = logging.getLogger(__name__)
 
-_TRIAL_LIMIT = 4  # of 255, on average; GPU JPEG decoders upsample colour in their own way
+_PHOTO_PIPELINES = 3
+_MOST_PIXELS_DECODED = 200e6  # in one call; DALI holds every photo of a batch at its full size
+# How far a trial may be off, in levels of 255 on average. GPU decoders upsample colour in their own way.
+_PHOTO_TRIAL_LIMIT = 4
+_VIDEO_TRIAL_LIMIT = 2.5
+
+
+@dataclass
+class _Photos:
+    """Photos that wait to be decoded together, by their positions among the inputs."""
+
+    requests: dict[int, DecodeRequest] = field(default_factory=dict)
+    bytes_held: int = 0
+    pixels: int = 0
+
+    def add(self, position: int, request: DecodeRequest) -> None:
+        self.requests[position] = request
+        self.bytes_held += len(request.data)
+        self.pixels += request.height * request.width
+
+    def is_full(self, batch_size: int) -> bool:
+        is_large = self.bytes_held >= MOST_BYTES_HELD or self.pixels >= _MOST_PIXELS_DECODED
+        return is_large or len(self.requests) == batch_size
+
+
+@dataclass
+class _Work:
+    """The state of one call of `load`."""
+
+    loaded: Loaded = field(default_factory=Loaded)
+    for_the_cpu: dict[int, str] = field(default_factory=dict)
+    """The positions of the inputs that DALI does not take, each with the reason."""
 
 
 class DaliFrontEnd(FrontEnd):
@@ -37,8 +79,14 @@ class DaliFrontEnd(FrontEnd):
     install = "pip install nvidia-dali-cuda120"
 
     @classmethod
+    def install_here(cls) -> str:
+        """The build for CUDA 13 shares its libraries with today's PyTorch and TensorRT, but needs a new driver."""
+        driver_version = machine.cuda().version or "0"
+        return "pip install nvidia-dali-cuda130" if float(driver_version) >= 13 else cls.install
+
+    @classmethod
     def require(cls, device: Device) -> None:
-        import_library("nvidia.dali", cls.install)
+        import_library("nvidia.dali", cls.install_here())
         if device.kind == "cuda":
             require_gpu(device)
 
@@ -55,106 +103,129 @@ class DaliFrontEnd(FrontEnd):
             raise UnavailableError(f"it has no {step}; use --frontend cpu")
         self.batch_size = spec.max_batch
         self._cpu = CpuFrontEnd.like(self)
-        self._pipelines: dict[bool, Any] = {}
-        self._lock = threading.Lock()
+        define = partial(define_pipeline, spec, preprocessing, device)
+        self._pools: dict[ColourStandard | None, PipelinePool] = {
+            None: PipelinePool(partial(define, None), _PHOTO_PIPELINES),
+            **{standard: PipelinePool(partial(define, standard), cores()) for standard in get_args(ColourStandard)},
+        }
+        self._video_faults: dict[ColourStandard, str | None] = {}
+        self._one_trial = threading.Lock()
         self._reported: set[str] = set()
-        self._try_out()
+        if fault := self._photo_fault():  # it would otherwise send every file to the CPU front end
+            raise UnavailableError(f"{fault}; use --frontend cpu")
 
     def load(self, sources: Sequence[Source]) -> Loaded:
-        loaded = Loaded()
-        images: dict[int, DecodeRequest] = {}
-        videos: dict[int, DecodeRequest] = {}
-        rest: dict[int, str] = {}
+        work, photos = _Work(), _Photos()
         for position, source in enumerate(sources):
-            try:
-                with blaming(source):
-                    job = request_for(source, self)
-            except InputError as error:
-                loaded.errors[position] = error
-                continue
-            if isinstance(job, NotForDali):
-                rest[position] = job.reason
+            request = self._request_for(source)
+            if isinstance(request, InputError):
+                work.loaded.errors[position] = request
+            elif isinstance(request, NotForDali):
+                work.for_the_cpu[position] = request.reason
+            elif request.standard:
+                self._decode_video(position, request, request.standard, work)
             else:
-                (images if job.frames is None else videos)[position] = job
+                photos.add(position, request)
+                if photos.is_full(self.batch_size):
+                    self._decode_photos(photos.requests, work)
+                    photos = _Photos()
+        if photos.requests:
+            self._decode_photos(photos.requests, work)
+        if work.for_the_cpu:
+            self._decode_on_cpu(sources, work)
+        return work.loaded
 
-        photos = list(images.items())
-        for start in range(0, len(photos), self.batch_size):
-            self._decode(dict(photos[start : start + self.batch_size]), loaded, rest)
-        for position, job in videos.items():
-            self._decode_video(position, job, loaded, rest)
-        self._decode_on_cpu(sources, rest, loaded)
-        return loaded
+    def _request_for(self, source: Source) -> DecodeRequest | NotForDali | InputError:
+        if not self.spec.frames and (ordinary := request_for_ordinary_jpeg(source, self.limits)):
+            return ordinary
+        stop_if_cancelled()
+        try:
+            with blaming(source):
+                return request_for(source, self)
+        except InputError as error:
+            return error
 
-    def _decode(self, jobs: dict[int, DecodeRequest], loaded: Loaded, rest: dict[int, str]) -> None:
+    def _decode_photos(self, requests: dict[int, DecodeRequest], work: _Work) -> None:
         """One bad sample fails DALI's whole batch, so a failed batch is halved until the sample stands alone."""
         try:
-            pixels = self._run(list(jobs.values()))
+            work.loaded.blocks.append(Block(self._run(list(requests.values())), list(requests)))
         except RuntimeError:
-            if len(jobs) == 1:
-                rest |= dict.fromkeys(jobs, "DALI failed on it")
-                return
-            entries = list(jobs.items())
-            for half in (entries[: len(jobs) // 2], entries[len(jobs) // 2 :]):
-                self._decode(dict(half), loaded, rest)
-            return
-        loaded.blocks.append(Block(pixels, list(jobs)))
+            entries, middle = list(requests.items()), len(requests) // 2
+            if len(entries) == 1:
+                work.for_the_cpu |= dict.fromkeys(requests, "DALI failed on it")
+            else:
+                self._decode_photos(dict(entries[:middle]), work)
+                self._decode_photos(dict(entries[middle:]), work)
 
-    def _decode_video(self, position: int, job: DecodeRequest, loaded: Loaded, rest: dict[int, str]) -> None:
-        assert job.frames is not None
+    def _decode_video(self, position: int, request: DecodeRequest, standard: ColourStandard, work: _Work) -> None:
+        assert request.frames is not None
+        if fault := self._video_fault(standard):
+            work.for_the_cpu[position] = f"on a trial of {standard} video, {fault}"
+            return
         try:
-            crops = [self._run([replace(job, place=place)]) for place in self.sampling.places]
+            crops = [self._run([request._replace(place=place)]) for place in self.sampling.places]
         except RuntimeError:
-            rest[position] = "DALI failed on it"
+            work.for_the_cpu[position] = "DALI failed on it"
             return
-        loaded.blocks += [Block(pixels, [position] * len(pixels)) for pixels in crops]
-        loaded.frames[position] = job.frames
+        work.loaded.blocks += [Block(pixels, [position] * len(pixels)) for pixels in crops]
+        work.loaded.frames[position] = request.frames
 
-    def _run(self, jobs: Sequence[DecodeRequest]) -> Pixels | DevicePixels:
-        is_video = jobs[0].frames is not None
-        with self._lock:
-            # A pipeline that has raised cannot run again, so it goes back only after a success.
-            pipeline = self._pipelines.pop(is_video, None)
-            pipeline = pipeline or define_pipeline(self.spec, self.preprocessing, self.device, is_video)
-            (output,) = pipeline.run(**feed(jobs, self.spec, self.preprocessing))
-            self._pipelines[is_video] = pipeline
-        tensor = output.as_tensor()
-        frames = jobs[0].frames
-        shape = (
-            (len(frames) // (self.spec.frames or 1), *self.spec.pixel_shape)
-            if frames
-            else (len(jobs), *self.spec.frame_shape)
-        )
-        if np.prod(tensor.shape()) != np.prod(shape):
+    def _run(self, requests: Sequence[DecodeRequest]) -> Pixels | DevicePixels:
+        """Decodes a batch of photos, or one video."""
+        tensor = self._pools[requests[0].standard].run(feed(requests, self.spec, self.preprocessing))
+        shape: tuple[int, ...] = (len(requests), *self.spec.frame_shape)
+        if frames := requests[0].frames:
+            shape = (len(frames) // (self.spec.frames or 1), *self.spec.pixel_shape)
+        if prod(tensor.shape()) != prod(shape):
             raise RuntimeError(f"DALI gave pixels of shape {tensor.shape()}")
 
         def to_host() -> Pixels:
             return np.array(tensor.as_cpu()).reshape(shape)
 
-        return DevicePixels(tensor.data_ptr(), shape, to_host) if self.device.kind == "cuda" else to_host()
+        if self.device.kind == "cuda":
+            return DevicePixels(tensor.data_ptr(), shape, to_host)
+        return to_host()
 
-    def _decode_on_cpu(self, sources: Sequence[Source], reasons: dict[int, str], loaded: Loaded) -> None:
-        positions = list(reasons)
+    def _decode_on_cpu(self, sources: Sequence[Source], work: _Work) -> None:
+        loaded, positions = work.loaded, sorted(work.for_the_cpu)
         own = self._cpu.load([sources[position] for position in positions])
         loaded.blocks += [Block(block.pixels, [positions[owner] for owner in block.owners]) for block in own.blocks]
         loaded.errors |= {positions[index]: error for index, error in own.errors.items()}
         loaded.frames |= {positions[index]: frames for index, frames in own.frames.items()}
-        for position, reason in reasons.items():
+        for position, reason in work.for_the_cpu.items():
             if position not in loaded.errors and reason not in self._reported:
                 self._reported.add(reason)
-                log.warning(
-                    "%s and inputs like it go through the CPU front end: %s.", name_of(sources[position]), reason
-                )
+                name = name_of(sources[position])
+                log.warning("%s and inputs like it go through the CPU front end: %s.", name, reason)
 
-    def _try_out(self) -> None:
-        """A DALI that cannot run here would otherwise send every file to the CPU front end."""
-        sample = io.BytesIO()
-        bands = (Image.radial_gradient("L"), Image.linear_gradient("L"), Image.linear_gradient("L").rotate(90))
-        Image.merge("RGB", bands).resize((320, 240)).save(sample, "JPEG", quality=95)
-        job = DecodeRequest(sample.getvalue(), 240, 320)
+    def _photo_fault(self) -> str | None:
+        data = trial_photo()
+        return self._fault_on(data, request_for_photo(data, Limits()), _PHOTO_TRIAL_LIMIT)
+
+    def _video_fault(self, standard: ColourStandard) -> str | None:
+        """Each standard is tried once, when the first video of it comes."""
+        with self._one_trial:
+            if standard not in self._video_faults:
+                data = trial_video(standard)
+                self._video_faults[standard] = self._fault_on(
+                    data, request_for(data, self._unlimited), _VIDEO_TRIAL_LIMIT
+                )
+            return self._video_faults[standard]
+
+    @property
+    def _unlimited(self) -> CpuFrontEnd:
+        """The CPU front end for the trials: one crop, and none of the user's limits."""
+        return CpuFrontEnd(self.spec, self.preprocessing, self.sampling.model_copy(update={"crops": 1}))
+
+    def _fault_on(self, data: bytes, request: DecodeRequest | NotForDali, limit: float) -> str | None:
+        """What DALI gets wrong on a trial file, if anything."""
+        assert isinstance(request, DecodeRequest)
         try:
-            pixels = self._run([job])
+            actual = on_host(self._run([request]))[0]
         except RuntimeError as error:
-            raise UnavailableError(f"its pipeline fails ({first_line(error)}); use --frontend cpu") from error
-        expected = fit(Picture.of(np.asarray(Image.open(sample))), self.preprocessing, self.spec)
-        if (difference := np.abs(on_host(pixels)[0].astype(int) - expected).mean()) > _TRIAL_LIMIT:
-            raise UnavailableError(f"its pixels are off by {difference:.1f} of 255; use --frontend cpu")
+            return f"its pipeline fails ({first_line(error)})"
+        rows, _ = self._unlimited.read(data)
+        difference = np.abs(actual.astype(int) - rows[0]).mean()
+        if difference > limit:
+            return f"its pixels are off by {difference:.1f} of 255"
+        return None

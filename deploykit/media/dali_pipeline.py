@@ -1,6 +1,7 @@
 """The one DALI pipeline, for the CPU and the GPU, for images and video."""
 
-from collections.abc import Sequence
+import threading
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ from deploykit.core.inputs import InputSpec
 from deploykit.core.preprocessing import Preprocessing
 from deploykit.host.cpu import cores
 from deploykit.host.machine import Device
+from deploykit.media.colour_standards import ColourStandard, correction_to
 from deploykit.media.dali_requests import DecodeRequest
 
 # Its nearest neighbour picks other pixels than Pillow's.
@@ -22,8 +24,10 @@ def lacking_step(preprocessing: Preprocessing) -> str | None:
     return "resize with a border" if preprocessing.border else None
 
 
-def define_pipeline(spec: InputSpec, preprocessing: Preprocessing, device: Device, is_video: bool) -> Any:
-    """Encoded bytes and a region in, uint8 pixels at the input size out.
+def define_pipeline(
+    spec: InputSpec, preprocessing: Preprocessing, device: Device, video_standard: ColourStandard | None
+) -> Any:
+    """Encoded bytes and a region in, uint8 pixels at the input size out. Without a `video_standard` it takes photos.
 
     The region comes from `Preprocessing.window`. DALI's own `resize_shorter` and centre crop round otherwise than
     training did, which shifts the image by up to a pixel.
@@ -32,8 +36,8 @@ def define_pipeline(spec: InputSpec, preprocessing: Preprocessing, device: Devic
 
     on_gpu = device.kind == "cuda"
     pipeline = Pipeline(
-        batch_size=1 if is_video else spec.max_batch,
-        num_threads=cores(),
+        batch_size=1 if video_standard else spec.max_batch,
+        num_threads=1 if video_standard else cores(),  # each video has a pipeline to itself
         device_id=device.index if on_gpu else None,
         prefetch_queue_depth=1,
         exec_dynamic=True,  # its outputs stay valid after the next run, while the engine reads them
@@ -41,14 +45,33 @@ def define_pipeline(spec: InputSpec, preprocessing: Preprocessing, device: Devic
     with pipeline:
         encoded = fn.external_source(name="encoded", dtype=types.UINT8, ndim=1)
         start, end = (fn.external_source(name=name, dtype=types.FLOAT, ndim=1) for name in ("start", "end"))
-        if is_video:
+        if video_standard:
             frames = fn.external_source(name="frames", dtype=types.INT32, ndim=1)
             pixels = fn.decoders.video(encoded, device="mixed" if on_gpu else "cpu", frames=frames, affine=False)
         else:
             pixels = decode_photos(encoded, on_gpu)
-        pipeline.set_outputs(resize_region(pixels, start, end, spec, preprocessing))
+        pipeline.set_outputs(resize_region(pixels, start, end, spec, preprocessing, video_standard or "BT.601"))
     pipeline.build()
     return pipeline
+
+
+class PipelinePool:
+    """Lets up to `most` pipelines run at once, so that one's work on the CPU overlaps another's on the GPU."""
+
+    def __init__(self, define: Callable[[], Any], most: int) -> None:
+        self._define = define
+        self._places = threading.Semaphore(most)
+        self._idle: list[Any] = []
+
+    def run(self, inputs: dict[str, Any]) -> Any:
+        with self._places:
+            try:
+                pipeline = self._idle.pop()
+            except IndexError:
+                pipeline = self._define()
+            (output,) = pipeline.run(**inputs)
+            self._idle.append(pipeline)  # only after a success: a pipeline that has raised cannot run again
+        return output.as_tensor()
 
 
 def decode_photos(encoded: Any, on_gpu: bool) -> Any:
@@ -57,13 +80,18 @@ def decode_photos(encoded: Any, on_gpu: bool) -> Any:
     return fn.decoders.image(encoded, device="mixed" if on_gpu else "cpu", jpeg_fancy_upsampling=True, affine=False)
 
 
-def resize_region(pixels: Any, start: Any, end: Any, spec: InputSpec, preprocessing: Preprocessing) -> Any:
-    """`start` and `end` are shares of the height and the width."""
+def resize_region(
+    pixels: Any,
+    start: Any,
+    end: Any,
+    spec: InputSpec,
+    preprocessing: Preprocessing,
+    standard: ColourStandard = "BT.601",
+) -> Any:
+    """`start` and `end` are fractions of the height and the width. Colours are corrected after the resize."""
     from nvidia.dali import fn, types
 
-    if spec.channels == 1:
-        pixels = fn.color_space_conversion(pixels, image_type=types.RGB, output_type=types.GRAY)
-    return fn.resize(
+    pixels = fn.resize(
         pixels,
         size=(spec.height, spec.width),
         roi_start=start,
@@ -72,17 +100,24 @@ def resize_region(pixels: Any, start: Any, end: Any, spec: InputSpec, preprocess
         interp_type=getattr(types, FILTERS[preprocessing.interpolation]),
         antialias=preprocessing.antialias,
     )
+    if standard != "BT.601":
+        pixels = fn.coord_transform(pixels, M=correction_to(standard).ravel().tolist(), dtype=types.UINT8)
+    if spec.channels == 1:
+        pixels = fn.color_space_conversion(pixels, image_type=types.RGB, output_type=types.GRAY)
+    return pixels
 
 
-def feed(jobs: Sequence[DecodeRequest], spec: InputSpec, preprocessing: Preprocessing) -> dict[str, Any]:
+def feed(requests: Sequence[DecodeRequest], spec: InputSpec, preprocessing: Preprocessing) -> dict[str, Any]:
     """The pipeline's inputs for one batch, which may be smaller than its largest."""
-    windows = np.array([preprocessing.window(job.height, job.width, spec, job.place) for job in jobs])
+    shapes = [(request.height, request.width, request.place) for request in requests]
+    window_of = {shape: preprocessing.window(shape[0], shape[1], spec, shape[2]) for shape in set(shapes)}
+    windows = np.array([window_of[shape] for shape in shapes])
     sizes, offsets = windows[:, :2], windows[:, 2:]
     inputs = {
-        "encoded": [np.frombuffer(job.data, np.uint8) for job in jobs],
-        "start": list((offsets / sizes).astype(np.float32)),
-        "end": list(((offsets + np.array([spec.height, spec.width])) / sizes).astype(np.float32)),
+        "encoded": [np.frombuffer(request.data, np.uint8) for request in requests],
+        "start": (offsets / sizes).astype(np.float32),
+        "end": ((offsets + np.array([spec.height, spec.width])) / sizes).astype(np.float32),
     }
-    if jobs[0].frames is not None:
-        inputs["frames"] = [np.array(job.frames, np.int32) for job in jobs]
+    if requests[0].frames is not None:
+        inputs["frames"] = [np.array(request.frames, np.int32) for request in requests]
     return inputs

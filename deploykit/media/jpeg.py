@@ -37,9 +37,14 @@ def is_jpeg_stream(data: bytes) -> bool:
     return len(sizes) == 1
 
 
+def is_too_short(data: bytes, pixels: int) -> bool:
+    """Whether the header promises more pixels than the file could hold."""
+    return pixels > _PIXELS_IN_A_BYTE * len(data) and not any(marker in data for marker in _ARITHMETIC_CODING)
+
+
 def check_length(data: bytes, pixels: int) -> None:
-    """Refuses a header that promises more pixels than the file could hold, before memory is taken for them."""
-    if pixels > _PIXELS_IN_A_BYTE * len(data) and not any(marker in data for marker in _ARITHMETIC_CODING):
+    """Refuses a file that is too short, before memory is taken for its pixels."""
+    if is_too_short(data, pixels):
         raise MediaError(_TRUNCATED)
 
 

@@ -11,6 +11,7 @@ from typing import BinaryIO, TypeAlias
 import numpy as np
 from PIL import Image
 
+from deploykit.core.filetypes import HEADER_BYTES, MEDIA_SUFFIXES, PHOTO_SUFFIXES, image_format
 from deploykit.core.inputs import InputSpec, Pixels
 from deploykit.core.limits import Limits, variable_of
 from deploykit.errors import InputError, first_line
@@ -43,6 +44,24 @@ def check_limit(limits: Limits, name: str, amount: float) -> None:
     if amount > limit:
         unit = name.rpartition("_")[2]
         raise MediaError(f"has {amount:,.0f} {unit}, over the limit of {limit:,.0f}; raise {variable_of(name)}")
+
+
+def may_be_video(source: object) -> bool:
+    """A quick guess, for sharing work among threads. It reads a file only if its name says nothing."""
+    if isinstance(source, bytes):
+        return not source.startswith(b"\xff\xd8") and image_format(source[:HEADER_BYTES]) is None
+    if not isinstance(source, str | os.PathLike):
+        return False
+    suffix = "." + os.fsdecode(source).rpartition(".")[2].lower()
+    if suffix in MEDIA_SUFFIXES:
+        return suffix not in PHOTO_SUFFIXES
+    if not os.path.isfile(source):  # noqa: PTH113
+        return True  # a folder of frames, or a pipe that must not be read twice
+    try:
+        with open_encoded(source) as file:
+            return image_format(file.read(HEADER_BYTES)) is None
+    except OSError:
+        return False
 
 
 def name_of(source: object) -> str:

@@ -21,8 +21,10 @@ from deploykit.models.numbered_classes import numbered_classes
 
 log = logging.getLogger(__name__)
 
+_IMAGES_THAT_FILL_A_GPU = 128
 
-def resolve_input(wanted: InputSettings, model: LoadedModel) -> tuple[InputSpec, Preprocessing]:
+
+def resolve_input(wanted: InputSettings, model: LoadedModel, for_gpu: bool = False) -> tuple[InputSpec, Preprocessing]:
     """Settles what the graph takes, and how an image is prepared for it.
 
     Raises:
@@ -43,8 +45,11 @@ def resolve_input(wanted: InputSettings, model: LoadedModel) -> tuple[InputSpec,
         raise UsageError(f"A {height}x{width} crop does not fit in a resize to {preprocessing.resize}; raise --resize.")
     channels: Any = len(preprocessing.mean)
     frames = model.sampling.frames if model.clip_axes else None
+    max_batch = wanted.max_batch
+    if for_gpu and not frames and "max_batch" not in wanted.model_fields_set:
+        max_batch = _IMAGES_THAT_FILL_A_GPU
     spec = InputSpec(
-        height=height, width=width, channels=channels, frames=frames, layout=wanted.layout, max_batch=wanted.max_batch
+        height=height, width=width, channels=channels, frames=frames, layout=wanted.layout, max_batch=max_batch
     )
     return spec, preprocessing
 

@@ -92,7 +92,7 @@ def prepare_model(plan: Plan, module: nn.Module | None = None, transform: Transf
         header = plan.trained.header
         settings = header.preprocessing.model_dump() | {"input_size": (header.input.height, header.input.width)}
         loaded = loaded.with_settings(settings, header.classes)
-    spec, preprocessing = resolve_input(plan.input, loaded)
+    spec, preprocessing = resolve_input(plan.input, loaded, for_gpu=plan.quantization.target == "gpu")
     reader = Reader(CpuFrontEnd(spec, preprocessing, loaded.sampling))
 
     task_name: TaskName = "classification"
@@ -125,7 +125,8 @@ def _best_class(network: Network, task: Task, reader: Reader, file: Path) -> int
         return None
     batch = graph_input(np.stack(rows), reader.frontend.spec, reader.frontend.preprocessing)
     answer = task.merge(task.answers(as_arrays(network.objective.named(network(batch)))))
-    return task.predictions(answer, 1)[0].index
+    ((best,),) = task.predictions([answer], topk=1)
+    return best.index
 
 
 def _no_class(_: Path) -> None:

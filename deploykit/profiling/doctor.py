@@ -98,7 +98,7 @@ def _parts() -> Iterator[Part]:
             )
     yield _try_part("front end", "cpu", CPU, FRONT_ENDS["cpu"].install, partial(__import__, "av"))
     for device in (CPU, Device("cuda")):
-        yield _try_part("front end", "dali", device, DaliFrontEnd.install, partial(_start_dali, device))
+        yield _try_part("front end", "dali", device, DaliFrontEnd.install_here(), partial(_start_dali, device))
 
 
 def _start_dali(device: Device) -> None:

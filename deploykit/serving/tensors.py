@@ -181,7 +181,7 @@ def respond(
 
 def _best_as_text(scores: NDArray[Any], count: int, labels: Sequence[str]) -> list[str]:
     """Writes the best classes as Triton's classification extension does: `score:index:label`."""
-    return [f"{scores[index]:f}:{index}:{labels[index]}" for index in best_classes(scores, count)]
+    return [f"{scores[index]:f}:{index}:{labels[index]}" for index in best_classes(scores[None], count)[0]]
 
 
 def _wants_binary(request: InferenceRequest, output: Output) -> bool:

@@ -58,8 +58,8 @@ class Task(ABC):
         """How sure the answer is. A cascade hands the inputs that are below its threshold to the next variant."""
 
     @abstractmethod
-    def predictions(self, answer: Answer, topk: int) -> tuple[Prediction, ...]:
-        """What users see of an answer, best first."""
+    def predictions(self, answers: Sequence[Answer], topk: int) -> list[tuple[Prediction, ...]]:
+        """What users see of each answer, best first. It takes a whole batch, which costs far less for each input."""
 
     @abstractmethod
     def served_tensors(self, answers: Sequence[Answer]) -> Outputs:
@@ -73,8 +73,8 @@ class Task(ABC):
     # Comparing and measuring
 
     @abstractmethod
-    def decide(self, answer: Answer) -> Decision:
-        """What evaluation keeps of an answer."""
+    def decide(self, answers: Sequence[Answer]) -> Sequence[Decision]:
+        """What evaluation keeps of each answer."""
 
     @abstractmethod
     def agree(self, first: Decision, second: Decision) -> bool:

@@ -13,13 +13,15 @@ from deploykit.core.tensor_names import SCORES_NAME
 from deploykit.results import Prediction
 from deploykit.tasks.base import Metrics, Task
 
-Scores: TypeAlias = NDArray[np.float64]
+Scores: TypeAlias = NDArray[np.floating[Any]]
 """A classifier's answer: the score of each class."""
 
 Ranking: TypeAlias = tuple[int, ...]
 """A classifier's decision: its five best classes, best first."""
 
 _RANKED_CLASSES = 5
+_MOST_PICKED_IN_TURN = 32  # for more classes than this, sorting them all is quicker
+_UNDERFLOW = -80  # below this, an exponential no longer fits float32
 _NEAR_CHANCE = 0.2  # of the way from guessing to being always right
 
 
@@ -36,11 +38,11 @@ class Classification(Task):
         return (OutputSpec(name=LOGITS, shape=(len(self.classes.labels),)),)
 
     def answers(self, outputs: Outputs) -> list[Scores]:
-        logits = outputs[LOGITS].astype(np.float64)
+        logits = outputs[LOGITS]
         if self.score == "softmax":
             return list(softmax(logits))
         if self.score == "sigmoid":
-            return list(sigmoid(logits))
+            return list(sigmoid(logits.astype(np.float64)))  # in float32 all large logits would tie at 1
         return list(logits)
 
     def merge(self, answers: Sequence[Scores]) -> Scores:
@@ -51,9 +53,14 @@ class Classification(Task):
     def confidence(self, answer: Scores) -> float:
         return float(answer.max())
 
-    def predictions(self, answer: Scores, topk: int) -> tuple[Prediction, ...]:
-        labels = self.classes.labels
-        return tuple(Prediction(index, labels[index], float(answer[index])) for index in best_classes(answer, topk))
+    def predictions(self, answers: Sequence[Scores], topk: int) -> list[tuple[Prediction, ...]]:
+        scores, label_of = np.array(answers), self.classes.labels.__getitem__
+        best = best_classes(scores, topk)
+        best_scores = scores[np.arange(len(best))[:, None], best]
+        return [
+            tuple(map(Prediction, indices, map(label_of, indices), own_scores))
+            for indices, own_scores in zip(best.tolist(), best_scores.tolist(), strict=True)
+        ]
 
     def served_tensors(self, answers: Sequence[Scores]) -> Outputs:
         return {SCORES_NAME: np.array(answers, np.float32)}
@@ -62,8 +69,8 @@ class Classification(Task):
     def onnx_operator(self) -> str:
         return {"softmax": "Softmax", "sigmoid": "Sigmoid", "none": "Identity"}[self.score]
 
-    def decide(self, answer: Scores) -> Ranking:
-        return tuple(best_classes(answer, _RANKED_CLASSES))
+    def decide(self, answers: Sequence[Scores]) -> list[Ranking]:
+        return [tuple(row) for row in best_classes(np.array(answers), _RANKED_CLASSES).tolist()]
 
     def agree(self, first: Ranking, second: Ranking) -> bool:
         return first[0] == second[0]
@@ -119,8 +126,12 @@ class Classification(Task):
 
 def softmax(logits: Scores) -> Scores:
     """Along the last axis."""
-    exponentials = np.exp(logits - logits.max(axis=-1, keepdims=True))
-    return np.asarray(exponentials / exponentials.sum(axis=-1, keepdims=True))
+    scores: Scores = logits - logits.max(axis=-1, keepdims=True)
+    if scores.min(initial=0) < _UNDERFLOW:  # those classes would tie at 0, and lose their order
+        scores = scores.astype(np.float64)
+    np.exp(scores, out=scores)
+    scores /= scores.sum(axis=-1, keepdims=True)
+    return scores
 
 
 def sigmoid(logits: Scores) -> Scores:
@@ -128,10 +139,17 @@ def sigmoid(logits: Scores) -> Scores:
     return np.asarray(np.exp(-np.logaddexp(0, -logits)))
 
 
-def best_classes(scores: NDArray[Any], count: int) -> list[int]:
-    """The indices of one input's highest scores, best first. Of equal scores, the lower index comes first."""
-    indices: list[int] = np.argsort(-scores, kind="stable")[:count].tolist()
-    return indices
+def best_classes(scores: Scores, count: int) -> NDArray[np.intp]:
+    """For each row, the indices of its highest scores, best first. Of equal scores, the lower index comes first."""
+    count = min(count, scores.shape[1])
+    if count > _MOST_PICKED_IN_TURN:
+        return np.argsort(-scores, axis=1, kind="stable")[:, :count]
+    remaining, rows = scores.copy(), np.arange(len(scores))
+    best = np.empty((len(scores), count), np.intp)
+    for rank in range(count):
+        best[:, rank] = picked = remaining.argmax(axis=1)
+        remaining[rows, picked] = -np.inf
+    return best
 
 
 def confusions(rankings: Sequence[Ranking | None], labels: Sequence[int]) -> Counter[tuple[int, int]]:

@@ -51,7 +51,7 @@ def decide_each(task: Task, outputs: Outputs, rows_per_input: Sequence[int] | No
     for count in rows_per_input or [1] * len(is_finite):
         stop = start + count
         if is_finite[start:stop].all():
-            decisions.append(task.decide(task.merge(task.answers(rows_of(outputs, start, stop)))))
+            decisions += task.decide([task.merge(task.answers(rows_of(outputs, start, stop)))])
         else:
             decisions.append(None)
         start = stop

@@ -2,6 +2,7 @@
 
 import pickle
 import queue
+import shutil
 import signal
 import subprocess
 import sys
@@ -13,6 +14,7 @@ from PIL import Image
 
 from deploykit import BundleError, InputError, Predictor, UsageError
 from deploykit.inference.streaming import AtRest
+from deploykit.media.cpu import CpuFrontEnd
 from tests.support import encoded, eventually, leaves, run_python, write_video
 
 FRAMES = leaves(40)
@@ -221,3 +223,19 @@ def test_a_signal_stops_a_video_that_is_being_decoded(float_bundle, tmp_path, nu
         finally:
             process.kill()
         assert b"Traceback" not in process.stderr.read()
+
+
+@pytest.mark.parametrize("given_as", [list, iter])
+def test_each_video_is_a_task_of_its_own_and_photos_stay_together(
+    float_bundle, photos, tmp_path, monkeypatch, given_as
+):
+    still, video = photos / "00.jpg", write_video(tmp_path / "a.mp4", 10)
+    nameless = shutil.copy(video, tmp_path / "clip")
+    inputs = [video, video.read_bytes(), nameless, video, still, still.read_bytes(), still, still]
+    sizes, load = [], CpuFrontEnd.load
+    monkeypatch.setattr(CpuFrontEnd, "load", lambda own, sources: sizes.append(len(sources)) or load(own, sources))
+    with Predictor(float_bundle, frontend="cpu") as predictor:
+        results = list(predictor.predict_many(given_as(inputs)))
+    assert [result.frames is not None for result in results] == [True] * 4 + [False] * 4
+    assert sorted(sizes)[:4] == [1, 1, 1, 1]
+    assert given_as is iter or max(sizes) == 4

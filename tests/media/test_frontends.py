@@ -98,7 +98,8 @@ def test_what_dali_cannot_decode_goes_through_the_cpu_front_end_alone(dali, capl
     [
         ("vp9.webm", {"codec": "libvpx-vp9", "options": {"g": "15"}}, {"cpu", "cuda"}),
         ("h264.mp4", {}, {"cuda"}),
-        ("bt709.webm", {"codec": "libvpx-vp9", "colorspace": 1}, set()),
+        ("bt709.webm", {"codec": "libvpx-vp9", "colorspace": 1}, {"cpu", "cuda"}),
+        ("bt2020.webm", {"codec": "libvpx-vp9", "colorspace": 9}, set()),
     ],
 )
 def test_a_video_gives_the_cpu_front_ends_frames(dali, tmp_path, caplog, name, settings, by_dali):
