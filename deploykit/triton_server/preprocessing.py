@@ -8,13 +8,15 @@ from deploykit.core.preprocessing import Preprocessing
 from deploykit.core.tensor_names import ENCODED_NAME
 from deploykit.media.dali_pipeline import decode_photos, resize_region
 
+DALI_THREADS = 8  # for the part of JPEG decoding that stays on the CPU
+
 
 def serialized_pipeline(spec: InputSpec, preprocessing: Preprocessing, on_gpu: bool) -> bytes:
     """Returns the `model.dali` file, which turns encoded photos into the input of the network."""
     from nvidia.dali import Pipeline, fn, types
 
     # Triton sets the device as it loads the pipeline. Naming one here would need a driver.
-    pipeline = Pipeline(batch_size=spec.max_batch, num_threads=1, device_id=None)
+    pipeline = Pipeline(batch_size=spec.max_batch, num_threads=DALI_THREADS, device_id=None)
     with pipeline:
         encoded = fn.external_source(name=ENCODED_NAME, dtype=types.UINT8, ndim=1)
         shape = fn.peek_image_shape(encoded, adjust_orientation=True)

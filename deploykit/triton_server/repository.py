@@ -19,7 +19,7 @@ from deploykit.host.machine import CPU
 from deploykit.media.dali import DaliFrontEnd
 from deploykit.media.dali_pipeline import lacking_step
 from deploykit.triton_server.pbtxt import EnumName, to_pbtxt
-from deploykit.triton_server.preprocessing import serialized_pipeline
+from deploykit.triton_server.preprocessing import DALI_THREADS, serialized_pipeline
 
 log = logging.getLogger(__name__)
 
@@ -74,7 +74,8 @@ def _network_model(bundle: Bundle, name: str, on_gpu: bool) -> _Files:
         "input": [_pixels_tensor(manifest)],
         "output": _output_tensors(manifest),
         **_scheduling(on_gpu),
-        **_optimization(graph),
+        **_optimization(graph, name),
+        "model_warmup": [_warm_up(manifest)],
     }
     return {
         "config.pbtxt": to_pbtxt(config),
@@ -93,6 +94,7 @@ def _preprocessing_model(manifest: Manifest, name: str, on_gpu: bool) -> _Files:
         "backend": "dali",
         "input": [_tensor(ENCODED_NAME, "UINT8", [-1]) | {"allow_ragged_batch": True}],
         "output": [_pixels_tensor(manifest)],
+        "parameters": [{"key": "num_threads", "value": {"string_value": str(DALI_THREADS)}}],
         **_scheduling(on_gpu),
     }
     return {"config.pbtxt": to_pbtxt(config), "1/model.dali": pipeline}
@@ -143,23 +145,40 @@ def _graph(bundle: Bundle, on_gpu: bool) -> GraphFile:
     return bundle.find_graph(ONNX_INT8_FOR_CPU) or bundle.reference
 
 
-def _optimization(graph: GraphFile) -> dict[str, Any]:
-    """Returns the fields that hand a graph for the GPU to TensorRT. Other graphs need none."""
+def _optimization(graph: GraphFile, name: str) -> dict[str, Any]:
+    """Returns the fields that hand a graph for the GPU to TensorRT. Other graphs need none.
+
+    There is no `precision_mode`, which would let TensorRT overrule the types in the graph.
+    """
     if graph.kind not in (ONNX_INT8_FOR_GPU, ONNX_FLOAT16):
         return {}
-    if graph.precision == "int8":
-        mode = "INT8"
-        level = 2  # turns ONNX Runtime's optimizer off, which would move the quantizers and lose their types
-    else:
-        mode = "FP16"
-        level = 0
-    tensorrt = {"name": "tensorrt", "parameters": [{"key": "precision_mode", "value": mode}]}
+    spec = graph.input
+    one, largest = (f"{INPUT_NAME}:{'x'.join(map(str, (rows, *spec.shape)))}" for rows in (1, spec.max_batch))
+    settings = {
+        # Without a profile, TensorRT builds anew for each batch size that it has not yet seen.
+        "trt_profile_min_shapes": one,
+        "trt_profile_opt_shapes": largest,
+        "trt_profile_max_shapes": largest,
+        "trt_engine_cache_enable": "true",
+        # ONNX Runtime does not notice changed weights, so each graph has a folder of its own.
+        "trt_engine_cache_path": f"/tmp/deploykit-{name}-{graph.file.sha256[:16]}-{spec.max_batch}",
+    }
+    tensorrt = {"name": "tensorrt", "parameters": [{"key": key, "value": value} for key, value in settings.items()]}
+    # Level 2 turns ONNX Runtime's optimizer off, which would move the quantizers and lose their types.
+    level = 2 if graph.precision == "int8" else 0
     return {
         "optimization": {
             "graph": {"level": level},
             "execution_accelerators": {"gpu_execution_accelerator": [tensorrt]},
         }
     }
+
+
+def _warm_up(manifest: Manifest) -> dict[str, Any]:
+    """A request that Triton runs before it calls the model ready, so that no client waits for an engine's build."""
+    tensor = _pixels_tensor(manifest)
+    zeros = {"data_type": tensor["data_type"], "dims": tensor["dims"], "zero_data": True}
+    return {"name": "zeros", "batch_size": manifest.input.max_batch, "inputs": [{"key": INPUT_NAME, "value": zeros}]}
 
 
 def _with_scores(path: Path, operator: str) -> bytes:

@@ -100,3 +100,16 @@ def test_the_pipeline_works_out_the_same_crop_for_any_size_and_orientation(layou
         np.abs(ours - steps.normalise(expected)) * 64 if layout == "float_nchw" else np.abs(ours.astype(int) - expected)
     )
     assert errors.mean(axis=(1, 2, 3)).max() < 1  # one pixel of shift gives more than 5
+
+
+def test_tensorrt_builds_once_before_the_first_request_and_keeps_the_graphs_types(cli, int8_bundle, tmp_path):
+    assert cli("triton", "-b", int8_bundle).status == 0
+    found = configs(tmp_path / "model_repository")
+    (tensorrt,) = found["model_network"].optimization.execution_accelerators.gpu_execution_accelerator
+    assert tensorrt.parameters["trt_profile_min_shapes"] == "pixels:1x32x32x3"
+    assert tensorrt.parameters["trt_profile_max_shapes"] == "pixels:4x32x32x3"
+    assert tensorrt.parameters["trt_engine_cache_enable"] == "true"
+    assert "precision_mode" not in tensorrt.parameters
+    (warm_up,) = found["model_network"].model_warmup
+    assert list(warm_up.inputs["pixels"].dims) == [32, 32, 3]
+    assert int(found["model_preprocess"].parameters["num_threads"].string_value) > 1
