@@ -6,11 +6,11 @@ import subprocess
 import sys
 import time
 from fractions import Fraction
+from importlib import import_module
 from importlib.resources import files
 from importlib.util import find_spec
 from pathlib import Path
 
-import av
 import numpy as np
 import pytest
 import torch
@@ -43,7 +43,7 @@ def unavailable(reason):
 
 def need(module, extra):
     if not find_spec(module.partition(".")[0]) or not find_spec(module):
-        unavailable(f"needs the {extra} extra")
+        unavailable(f"needs {module}, which the {extra} extra installs")
 
 
 class Block(nn.Module):
@@ -139,8 +139,15 @@ def encoded(image, format, **options):
     return buffer.getvalue()
 
 
+def pyav():
+    """Imported on use, so that the tests which need no video also run on a host without it."""
+    need("av", "dev")
+    return import_module("av")
+
+
 def write_video(path, count=60, codec="libx264", options=None, times=None, size=(96, 64), matrix=None, **context):
     """Every frame differs clearly from its neighbours."""
+    av = pyav()
     width, height = size
     scene = dead_leaves(InputSpec(height=height, width=width + 3 * count), seed=1)
     with av.open(str(path), "w") as container:
@@ -161,6 +168,7 @@ def write_video(path, count=60, codec="libx264", options=None, times=None, size=
 
 
 def write_frames(path, frames):
+    av = pyav()
     path.parent.mkdir(parents=True, exist_ok=True)
     with av.open(str(path), "w") as container:
         stream = container.add_stream("libx264", rate=25, width=frames[0].shape[1], height=frames[0].shape[0])
@@ -172,6 +180,7 @@ def write_frames(path, frames):
 
 def remux(source, target, shift=0, **options):
     """Copies the packets. A negative `shift`, in frames, makes an MP4 hide its first frames by an edit list."""
+    av = pyav()
     with av.open(str(source)) as before, av.open(str(target), "w", options=options) as after:
         original = before.streams.video[0]
         stream, ticks = after.add_stream_from_template(original), round(shift / 25 / original.time_base)
@@ -183,7 +192,7 @@ def remux(source, target, shift=0, **options):
 
 
 def all_frames(path):
-    with av.open(str(path)) as container:
+    with pyav().open(str(path)) as container:
         return [frame.to_ndarray(format="rgb24") for frame in container.decode(video=0)]
 
 

@@ -36,6 +36,11 @@ ONNX_FLOAT16 = GraphKind("onnx", "float16")
 ONNX_INT8_FOR_CPU = GraphKind("onnx", "int8", "cpu")
 ONNX_INT8_FOR_GPU = GraphKind("onnx", "int8", "gpu")
 TORCHSCRIPT_FLOAT32 = GraphKind("torchscript", "float32")
+TORCHSCRIPT_FLOAT16 = GraphKind("torchscript", "float16")
+"""The float32 file once more. The runtime casts it as it loads, which export allows if every activation fits."""
+TORCHSCRIPT_INT8_FOR_CPU = GraphKind("torchscript", "int8", "cpu")
+TORCHSCRIPT_INT8_FOR_GPU = GraphKind("torchscript", "int8", "gpu")
+"""These two compute in float what the integers would give, with PyTorch's fake-quantize operators."""
 PROGRAM_FLOAT32 = GraphKind("program", "float32")
 PROGRAM_FLOAT16 = GraphKind("program", "float16")
 

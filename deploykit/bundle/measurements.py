@@ -121,9 +121,11 @@ class Speed(Spec):
     precision: Precision
     rate: float
     float_rate: float
+    float_precision: Precision = "float32"
+    """What `float_rate` was measured in: the best that the device offers without quantizing."""
 
     def __str__(self) -> str:
-        ratio = f"{self.precision} runs at {self.rate / self.float_rate:.2f} times the speed of float32"
+        ratio = f"{self.precision} runs at {self.rate / self.float_rate:.2f} times the speed of {self.float_precision}"
         return f"{ratio} ({self.rate:.1f} and {self.float_rate:.1f} a second, {self.runtime}, {self.hardware})"
 
 

@@ -12,7 +12,7 @@ from deploykit.host.machine import CPU, Device
 from deploykit.inference.cascade import Cascade
 from deploykit.runtimes.base import Runtime
 from deploykit.runtimes.onnxruntime import OnnxRuntime
-from deploykit.runtimes.registry import RUNTIMES, devices, open_checked
+from deploykit.runtimes.registry import BEST_FIRST, devices, open_checked
 
 log = logging.getLogger(__name__)
 
@@ -94,8 +94,8 @@ def open_reference(bundle: Bundle, tested: Cascade) -> Cascade:
 def _pairings_on(place: Device, graphs: Sequence[GraphFile]) -> list[Pairing]:
     """The best runtime first."""
     pairings = []
-    for runtime in RUNTIMES.values():
-        for kind in runtime.takes.get(place.kind, ()):
+    for runtime in BEST_FIRST[place.kind]:
+        for kind in runtime.takes[place.kind]:
             pairings += [Pairing(graph, runtime, place) for graph in graphs if graph.kind == kind]
     return pairings
 

@@ -18,7 +18,7 @@ BundleOption = Annotated[
     Path | None, typer.Option("--bundle", "-b", help="The bundle. Default: $DEPLOYKIT_BUNDLE, else ./bundle.")
 ]
 RuntimeOption = Annotated[
-    str, typer.Option(help="auto, tensorrt, tensorrt-rtx, torch-tensorrt, onnxruntime, openvino or torchscript.")
+    str, typer.Option(help="auto, tensorrt, tensorrt-rtx, torch-tensorrt, torch, onnxruntime, openvino or torchscript.")
 ]
 FrontEndOption = Annotated[str, typer.Option(help="auto, dali or cpu.")]
 DeviceOption = Annotated[str, typer.Option(help="auto, cpu or cuda:N.")]

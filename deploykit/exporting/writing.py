@@ -2,7 +2,7 @@
 
 import copy
 import logging
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
@@ -24,10 +24,12 @@ from deploykit.graphs.capture import to_onnx
 from deploykit.graphs.half import convert_to_half
 from deploykit.graphs.ranges import large_activations
 from deploykit.graphs.tensorrt_rules import check_for_tensorrt
-from deploykit.graphs.torch_files import write_program, write_torchscript
+from deploykit.graphs.torch_files import write_graph_as_torchscript, write_program, write_torchscript
 from deploykit.preparing.model import PreparedModel
 from deploykit.preparing.plan import Plan, QuantizationPlan
+from deploykit.quant.fake_quantized import fake_quantized
 from deploykit.quant.lowering import lower
+from deploykit.quant.simulation import Simulation
 from deploykit.version import __version__
 
 log = logging.getLogger(__name__)
@@ -73,6 +75,7 @@ def write_int8_graphs(draft: Draft, quantized: Quantized, also_float: Collection
         "cpu": _save(for_cpu, folder / "cpu.onnx", kinds.ONNX_INT8_FOR_CPU),
         "gpu": _save(for_gpu, folder / "gpu.onnx", kinds.ONNX_INT8_FOR_GPU),
     }
+    graphs |= _quantized_torchscript(draft, simulation, also_float)
     quantized.table.write(folder / TABLE_FILE)
 
     in_float = simulation.in_float.union(also_float)
@@ -80,7 +83,8 @@ def write_int8_graphs(draft: Draft, quantized: Quantized, also_float: Collection
     record = quantized.record.model_copy(update={"float_layers": float_layers})
     probes = tuple(with_simulation(each, simulation, draft.model, also_float) for each in draft.probes)
     draft = replace(draft, quantized=quantized, probes=probes)
-    draft = draft.with_manifest(graphs=draft.manifest.graphs | graphs, quantization=record)
+    in_half = _torchscript_in_half(draft.manifest.graphs, large)
+    draft = draft.with_manifest(graphs=draft.manifest.graphs | in_half | graphs, quantization=record)
     return _with_probes_written(draft.with_files(TABLE_FILE, *(graph.file for graph in graphs.values())))
 
 
@@ -96,12 +100,14 @@ def _float_graphs(
         log.warning("The bundle has no torchscript.pt: %s.", error)
 
     all_fits_half = False
-    if plan.method == "fp16":
+    if plan.method == "fp16" or (plan.is_int8 and plan.target == "gpu"):  # on a GPU, float16 is what int8 must beat
         large = _too_large_for_half(onnx_model, model, probes)
         all_fits_half = not large
         convert_to_half(onnx_model, large)
         check_for_tensorrt(onnx_model)
-        graphs["gpu"] = _save(onnx_model, folder / "gpu.onnx", kinds.ONNX_FLOAT16)
+        name = "half" if plan.is_int8 else "gpu"
+        graphs[name] = _save(onnx_model, folder / f"{name}.onnx", kinds.ONNX_FLOAT16)
+        graphs |= _torchscript_in_half(graphs, large)
 
     if plan.target == "gpu":
         network, kind = model.network, kinds.PROGRAM_FLOAT32
@@ -110,6 +116,23 @@ def _float_graphs(
         write_program(network, model.spec, folder / "program.pt2")
         graphs["program"] = Graph.of("program.pt2", kind)
     return graphs
+
+
+def _torchscript_in_half(graphs: Mapping[str, Graph], large: Collection[str]) -> dict[str, Graph]:
+    """Lets the `torch` runtime cast the float file to float16, if no activation is too `large` for that."""
+    if large or "torchscript" not in graphs:
+        return {}
+    return {"torchscript_half": Graph.of(graphs["torchscript"].file, kinds.TORCHSCRIPT_FLOAT16)}
+
+
+def _quantized_torchscript(draft: Draft, simulation: Simulation, also_float: Collection[str]) -> dict[str, Graph]:
+    target, path = draft.plan.quantization.target, draft.folder / "torchscript_int8.pt"
+    try:
+        write_graph_as_torchscript(fake_quantized(simulation, target, also_float), path)
+    except UnavailableError as error:
+        log.warning("The bundle has no %s: %s.", path.name, error)
+        return {}
+    return {"torchscript_int8": Graph.of(path.name, GraphKind("torchscript", "int8", target))}
 
 
 def _with_probes_written(draft: Draft) -> Draft:

@@ -5,7 +5,7 @@ import zipfile
 from pathlib import Path
 
 import torch
-from torch import nn
+from torch import fx, nn
 
 from deploykit.core.inputs import InputSpec
 from deploykit.errors import UnavailableError, first_line
@@ -34,9 +34,41 @@ def write_torchscript(network: nn.Module, spec: InputSpec, path: Path) -> None:
             traced = torchscript.trace(network, example_input(spec), check_trace=False)
     except Exception as error:
         raise UnavailableError(f"the model cannot be traced{offending_line(error)} ({first_line(error)})") from error
+    _save_torchscript(traced, path)
+
+
+def write_graph_as_torchscript(module: fx.GraphModule, path: Path) -> None:
+    """Compiles a graph of ATen operators, which it changes. A trace would take their batch size for a constant.
+
+    Raises:
+        UnavailableError: TorchScript cannot express the graph.
+    """
+    torchscript = import_torchscript()
+    _make_scriptable(module)
+    try:
+        with quietly():
+            scripted = torchscript.script(module)
+    except Exception as error:
+        raise UnavailableError(f"TorchScript cannot compile it ({first_line(error)})") from error
+    _save_torchscript(scripted, path)
+
+
+def _make_scriptable(module: fx.GraphModule) -> None:
+    graph = module.graph
+    (pixels,) = graph.find_nodes(op="placeholder")
+    with graph.inserting_after(pixels):
+        device = graph.call_function(getattr, (pixels, "device"))
+    for node in graph.nodes:
+        node.target = getattr(node.target, "overloadpacket", node.target)  # TorchScript picks the overload itself
+        if "device" in node.kwargs:  # capture bakes the CPU into each operator that creates a tensor
+            node.update_kwarg("device", device)
+    module.recompile()
+
+
+def _save_torchscript(module: nn.Module, path: Path) -> None:
     saved = io.BytesIO()
     with quietly():
-        torchscript.save(traced, saved)
+        import_torchscript().save(module, saved)
     with zipfile.ZipFile(saved) as source, zipfile.ZipFile(path, "w") as target:
         for entry in source.infolist():
             if not entry.filename.endswith(".debug_pkl"):  # these hold the model's source, with its paths

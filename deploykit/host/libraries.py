@@ -80,11 +80,12 @@ def _converter_on_demand(name: str) -> Any:
 
 
 def import_torchscript() -> Any:
-    """Returns TorchScript's `trace`, `save` and `load`, which torch 2.16 still has but hides from `torch.jit`."""
+    """Returns `trace`, `script`, `save` and `load`, which torch 2.16 still has but hides from `torch.jit`."""
     try:
         tracing = import_module("torch.jit._trace")
+        scripting = import_module("torch.jit._script")
         files = import_module("torch.jit._serialization")
-        return SimpleNamespace(trace=tracing.trace, save=files.save, load=files.load)
+        return SimpleNamespace(trace=tracing.trace, script=scripting.script, save=files.save, load=files.load)
     except (ImportError, AttributeError) as error:
         raise UnavailableError("this torch has no TorchScript; torch 2.16 and older do") from error
 

@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
+from deploykit.bundle.graphs import ONNX_FLOAT16
 from deploykit.bundle.measurements import Speed
 from deploykit.bundle.probes import Probes
 from deploykit.bundle.reader import Bundle
@@ -39,14 +40,20 @@ def filled(pixels: Pixels, rows: int) -> Pixels:
 
 
 def against_float(bundle: Bundle, device: str) -> Speed | None:
-    """Times the engine that `predict` would choose, in turns with float32 on the same runtime.
+    """Times the engine that `predict` would choose, in turns with what the same runtime offers without it.
 
-    Returns None if that engine is float32 itself, or if float32 would need a slow build of its own.
+    That is float16 for int8 on a GPU, and otherwise float32. Returns None if the engine is float32 itself, or if
+    float32 would need a slow build of its own.
     """
     engine = open_runtime(bundle, device=device)
-    if engine.precision == "float32" or engine.builds_slowly:
+    has_half = engine.device.kind == "cuda" and bundle.find_graph(ONNX_FLOAT16) is not None
+    if engine.precision == "int8" and has_half:
+        float_precision = "float16"
+    elif engine.precision == "float32" or engine.builds_slowly:
         return None
-    float_engine = open_runtime(bundle, engine.name, str(engine.device), "float32")
+    else:
+        float_precision = "float32"
+    float_engine = open_runtime(bundle, engine.name, str(engine.device), float_precision)
     batch = filled(Probes.of(bundle).pixels, engine.batch_size)
     rates = []
     float_rates = []
@@ -59,4 +66,5 @@ def against_float(bundle: Bundle, device: str) -> Speed | None:
         precision=engine.precision,
         rate=statistics.median(rates),
         float_rate=statistics.median(float_rates),
+        float_precision=float_engine.precision,
     )

@@ -1,7 +1,9 @@
 """What every runtime shares: checking the input, and splitting a batch that is too large."""
 
+import threading
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from math import prod
 from typing import Any, ClassVar, TypeAlias
 
@@ -19,6 +21,8 @@ from deploykit.runtimes.tuning import Tuning
 
 # A CPU is fastest when one call's activations stay in its cache: one ImageNet-sized image, or many small ones.
 _PIXELS_PER_CPU_CALL = 224 * 224
+# One call runs on the GPU while the next is copied there. More would only contend for it and take its memory.
+_GPU_LANES = 2
 
 GraphsTaken: TypeAlias = Mapping[str, tuple[GraphKind, ...]]
 """For each kind of device that a runtime runs on, the kinds of graph that it takes there, best first."""
@@ -50,14 +54,14 @@ class Runtime(ABC):
         """How many inputs to give each call for the best throughput."""
         self.lanes = self.tuning.streams
         """How many calls to keep in flight."""
+        self._free_lane = threading.Semaphore(self.lanes) if device.kind == "cuda" else nullcontext()
 
     @classmethod
     def default_tuning(cls, spec: InputSpec, device: Device) -> Tuning:
-        batch_size = spec.max_batch
-        if device.kind == "cpu":
-            fitting_the_cache = max(1, _PIXELS_PER_CPU_CALL // prod(spec.pixel_shape[:-1]))
-            batch_size = min(batch_size, fitting_the_cache)
-        return Tuning(threads=cores(), streams=cores(), batch_size=batch_size)
+        if device.kind == "cuda":
+            return Tuning(threads=cores(), streams=_GPU_LANES, batch_size=spec.max_batch)
+        fitting_the_cache = max(1, _PIXELS_PER_CPU_CALL // prod(spec.pixel_shape[:-1]))
+        return Tuning(threads=cores(), streams=cores(), batch_size=min(spec.max_batch, fitting_the_cache))
 
     @classmethod
     def install_for(cls, device: Device) -> str:
@@ -82,7 +86,8 @@ class Runtime(ABC):
         if not len(batch):
             return {output.name: np.empty((0, *output.shape), np.float32) for output in self.graph.outputs}
         largest = self.graph.input.max_batch
-        calls = [self._infer(batch[start : start + largest]) for start in range(0, len(batch), largest)]
+        with self._free_lane:
+            calls = [self._infer(batch[start : start + largest]) for start in range(0, len(batch), largest)]
         return concatenated([self._named(arrays) for arrays in calls])
 
     def _checked(self, batch: InputBatch) -> InputBatch:
@@ -101,3 +106,8 @@ class Runtime(ABC):
     def _named(self, arrays: Sequence[NDArray[Any]]) -> Outputs:
         pairs = zip(self.graph.outputs, arrays, strict=True)
         return {output.name: np.asarray(array, np.float32) for output, array in pairs}
+
+
+def padded_size(rows: int, max_batch: int) -> int:
+    """The next power of two, within `max_batch`. Some libraries prepare anew for each batch size that they meet."""
+    return min(1 << (rows - 1).bit_length(), max_batch)

@@ -6,13 +6,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from deploykit.bundle.graphs import ONNX_FLOAT16, ONNX_FLOAT32, ONNX_INT8_FOR_CPU, ONNX_INT8_FOR_GPU, GraphFile
-from deploykit.core.device_pixels import DevicePixels, InputBatch
+from deploykit.core.device_pixels import DevicePixels, InputBatch, on_host
 from deploykit.core.inputs import INPUT_NAME
 from deploykit.errors import UnavailableError, first_line
 from deploykit.host.libraries import import_onnxruntime
 from deploykit.host.machine import Device, require_cuda_13
 from deploykit.host.textfiles import as_text
-from deploykit.runtimes.base import Runtime
+from deploykit.runtimes.base import Runtime, padded_size
 from deploykit.runtimes.tuning import Tuning
 
 _CUDA = "CUDAExecutionProvider"
@@ -57,6 +57,15 @@ class OnnxRuntime(Runtime):
         self._session = _session(model, device, self.tuning.threads, optimize=not as_written)
 
     def _infer(self, batch: InputBatch) -> list[NDArray[Any]]:
+        if self.device.kind == "cpu":
+            return self._run(batch)
+        # The CUDA provider plans its convolutions and its memory anew for each batch size.
+        rows = len(batch)
+        if spare_rows := padded_size(rows, self.graph.input.max_batch) - rows:
+            batch = np.concatenate([on_host(batch), np.zeros((spare_rows, *batch.shape[1:]), batch.dtype)])
+        return [output[:rows] for output in self._run(batch)]
+
+    def _run(self, batch: InputBatch) -> list[NDArray[Any]]:
         if not isinstance(batch, DevicePixels):
             return list(self._session.run(self.graph.output_names, {INPUT_NAME: batch}))
         binding = self._session.io_binding()

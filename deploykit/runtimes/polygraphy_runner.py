@@ -27,6 +27,9 @@ def import_polygraphy(module: str, install: str) -> Any:
         config.USE_TENSORRT_RTX = wants_rtx
     elif wants_rtx != config.USE_TENSORRT_RTX:
         raise UnavailableError("this process already uses the other TensorRT; start a new one")
+    for user_of_torch in ("polygraphy.util.array", "polygraphy.datatype.torch"):
+        # To ask whether an array is a tensor, these would import torch, which takes seconds and a gigabyte.
+        type(import_library(user_of_torch, install).torch).is_installed = lambda _: "torch" in sys.modules
     return import_library("polygraphy.backend.trt", install)
 
 

@@ -16,21 +16,20 @@ from deploykit.runtimes.onnxruntime import OnnxRuntime
 from deploykit.runtimes.openvino import OpenVinoRuntime
 from deploykit.runtimes.self_check import self_check
 from deploykit.runtimes.tensorrt import TensorRtRtxRuntime, TensorRtRuntime
+from deploykit.runtimes.torch import TorchRuntime
 from deploykit.runtimes.torch_tensorrt import TorchTensorRtRuntime
 from deploykit.runtimes.torchscript import TorchScriptRuntime
 from deploykit.runtimes.tuning import Tuning, tuned
 
 log = logging.getLogger(__name__)
 
-_BEST_FIRST: tuple[type[Runtime], ...] = (
-    TensorRtRuntime,
-    TensorRtRtxRuntime,
-    OpenVinoRuntime,
-    OnnxRuntime,
-    TorchTensorRtRuntime,
-    TorchScriptRuntime,
-)
-RUNTIMES = {runtime.name: runtime for runtime in _BEST_FIRST}
+BEST_FIRST: dict[str, tuple[type[Runtime], ...]] = {
+    "cuda": (TensorRtRuntime, TensorRtRtxRuntime, TorchTensorRtRuntime, TorchRuntime, OnnxRuntime, TorchScriptRuntime),
+    "cpu": (OpenVinoRuntime, OnnxRuntime, TorchRuntime, TorchScriptRuntime),
+}
+"""For each kind of device, its runtimes in the order that `auto` tries them at the same precision."""
+
+RUNTIMES = {runtime.name: runtime for runtimes in BEST_FIRST.values() for runtime in runtimes}
 
 _FASTEST_FIRST: tuple[Precision, ...] = ("int8", "float16", "float32")
 
@@ -43,7 +42,7 @@ def open_runtime(bundle: Bundle, name: str = "auto", device: str = "auto", preci
     else:
         runtime = runtime_named(name)
         place = device_for(runtime, wanted)
-        engine = open_checked(runtime, bundle, graph_for(runtime, bundle, place, precision), place)
+        engine = _open_in(precision, runtime, bundle, place)
     if precision == "auto":
         _warn_if_slower_than_exported(bundle, engine)
     return engine
@@ -122,6 +121,20 @@ def graph_for(runtime: type[Runtime], bundle: Bundle, device: Device, precision:
     )
 
 
+def _open_in(precision: str, runtime: type[Runtime], bundle: Bundle, device: Device) -> Runtime:
+    """An exported program may be of another torch's, so a second file of the same precision can take its place."""
+    best = graph_for(runtime, bundle, device, precision)
+    others = [graph for graph in graphs_for(runtime, bundle, device) if graph.precision == best.precision][1:]
+    try:
+        return open_checked(runtime, bundle, best, device)
+    except UnavailableError as error:
+        if not others:
+            raise
+        engine = open_checked(runtime, bundle, others[0], device)
+        log.warning("%s So it runs the %s graph.", error, others[0].name)
+        return engine
+
+
 def _open_best(bundle: Bundle, wanted: Device, precision: str) -> Runtime:
     if wanted.kind == "cuda":
         with explaining(f"Nothing can run on {wanted}"):
@@ -129,7 +142,7 @@ def _open_best(bundle: Bundle, wanted: Device, precision: str) -> Runtime:
     reasons: list[str] = []
     for runtime, device in _candidates(bundle, wanted):
         try:
-            engine = open_checked(runtime, bundle, graph_for(runtime, bundle, device, precision), device)
+            engine = _open_in(precision, runtime, bundle, device)
         except (UnavailableError, GateError) as error:
             reasons.append(str(error))
             continue
@@ -142,7 +155,7 @@ def _open_best(bundle: Bundle, wanted: Device, precision: str) -> Runtime:
 def _candidates(bundle: Bundle, wanted: Device) -> Iterator[tuple[type[Runtime], Device]]:
     """In the order that `auto` tries them: by device, then by precision, then by tuned or usual speed."""
     for device in devices(wanted):
-        by_speed = dict.fromkeys([*tuned(bundle, device), *RUNTIMES])
+        by_speed = dict.fromkeys([*tuned(bundle, device), *(runtime.name for runtime in BEST_FIRST[device.kind])])
         runtimes = [RUNTIMES[name] for name in by_speed if name in RUNTIMES and device.kind in RUNTIMES[name].takes]
         ranks = {runtime: _precision_rank(graphs_for(runtime, bundle, device)) for runtime in runtimes}
         for runtime in sorted(runtimes, key=ranks.__getitem__):

@@ -1,27 +1,15 @@
-"""Torch-TensorRT, which compiles the exported program that `--target gpu` adds to a bundle."""
+"""Torch-TensorRT: the `torch` runtime, with the exported program of `--target gpu` compiled by TensorRT."""
 
-import threading
-from collections.abc import Callable
 from typing import Any
 
-from numpy.typing import NDArray
-
-from deploykit.bundle.graphs import PROGRAM_FLOAT16, PROGRAM_FLOAT32, GraphFile
-from deploykit.core.device_pixels import InputBatch
+from deploykit.bundle.graphs import PROGRAM_FLOAT16, PROGRAM_FLOAT32
 from deploykit.host.libraries import import_library
 from deploykit.host.locations import cache_dir
 from deploykit.host.machine import Device
-from deploykit.runtimes.torchscript import TorchScriptRuntime
+from deploykit.runtimes.torch import TorchRuntime
 
 
-def load_program(graph: GraphFile, device: Device) -> Any:
-    import torch
-    from torch.export.passes import move_to_device_pass
-
-    return move_to_device_pass(torch.export.load(graph.file.checked_path()), str(device))
-
-
-class TorchTensorRtRuntime(TorchScriptRuntime):
+class TorchTensorRtRuntime(TorchRuntime):
     name = "torch-tensorrt"
     takes = {"cuda": (PROGRAM_FLOAT16, PROGRAM_FLOAT32)}  # noqa: RUF012
     install = "pip install torch-tensorrt"
@@ -32,12 +20,13 @@ class TorchTensorRtRuntime(TorchScriptRuntime):
         super().require(device)
         import_library("torch_tensorrt", cls.install)
 
-    def _load(self) -> Callable[[Any], Any]:
+    def _load(self) -> Any:
         import torch
         import torch_tensorrt
 
+        from deploykit.runtimes.torch_modules import load_program
+
         self.version += f" with Torch-TensorRT {torch_tensorrt.__version__}"
-        self._one_call = threading.Lock()  # its engines have one execution context
         spec = self.graph.input
         largest = (max(2, spec.max_batch), *spec.shape)
         batches = torch_tensorrt.Input(
@@ -46,8 +35,8 @@ class TorchTensorRtRuntime(TorchScriptRuntime):
         cache = cache_dir() / "engines" / f"torch-tensorrt-{torch_tensorrt.__version__}"
         cache.mkdir(parents=True, exist_ok=True)
         with torch.cuda.device(self.device.index):
-            module: Callable[[Any], Any] = torch_tensorrt.dynamo.compile(
-                load_program(self.graph, self.device),
+            return torch_tensorrt.dynamo.compile(
+                load_program(self.graph, str(self.device)),
                 arg_inputs=[batches],
                 device=str(self.device),
                 pass_through_build_failures=True,  # or a failed build runs in PyTorch without a word
@@ -58,10 +47,3 @@ class TorchTensorRtRuntime(TorchScriptRuntime):
                 reuse_cached_engines=True,
                 immutable_weights=False,  # its cache holds refittable engines only
             )
-        return module
-
-    def _infer(self, batch: InputBatch) -> list[NDArray[Any]]:
-        import torch
-
-        with self._one_call, torch.cuda.device(self.device.index):
-            return super()._infer(batch)

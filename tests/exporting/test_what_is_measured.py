@@ -21,6 +21,7 @@ from deploykit.host import machine
 from deploykit.host.machine import CPU
 from deploykit.runtimes.onnxruntime import OnnxRuntime
 from deploykit.runtimes.tensorrt import TensorRtRtxRuntime
+from deploykit.runtimes.torch import TorchRuntime
 from deploykit.runtimes.torchscript import TorchScriptRuntime
 from tests.support import QUICK, leaves, tiny_model
 
@@ -83,7 +84,7 @@ def exported(tmp_path, val, **flags):
 def test_a_gpu_host_without_tensorrt_gates_int8_in_int8_and_a_ruined_model_exits_3(cli, tmp_path, val, target):
     accuracy = exported(tmp_path, val, quant="ptq", target=target).accuracy
     assert (accuracy.graph, accuracy.precision, accuracy.device) == (target, "int8", "cpu")
-    assert Predictor(tmp_path / "b").precision == "float32"  # which is what the gate must not take
+    assert Predictor(tmp_path / "b").precision != "int8"  # which is what the gate must not take
 
     ruin = ("--bits", 2, "--set", "keep_ends=false", "--set", "gate.repair=false", "--set", QUICK[0])
     run = cli("export", "tests.support:tiny_model", "--quant", "ptq", "--target", target, "--val", val, *ruin)
@@ -93,13 +94,16 @@ def test_a_gpu_host_without_tensorrt_gates_int8_in_int8_and_a_ruined_model_exits
 
 @needs_no_gpu
 @pytest.mark.usefixtures("gpu_host")
-@pytest.mark.parametrize(("target", "runtime", "built"), [("cpu", "openvino", set()), ("gpu", "tensorrt-rtx", {"gpu"})])
-def test_a_tensorrt_host_gates_the_targets_graph_and_builds_no_other(
+@pytest.mark.parametrize(
+    ("target", "runtime", "built"), [("cpu", "openvino", set()), ("gpu", "tensorrt-rtx", {"gpu", "half"})]
+)
+def test_a_tensorrt_host_gates_the_targets_graph_and_builds_only_float16_beside_it(
     tmp_path, val, monkeypatch, target, runtime, built
 ):
     stand_in(monkeypatch, TensorRtRtxRuntime, opened := [])
-    accuracy = exported(tmp_path, val, quant="ptq", target=target).accuracy
-    assert (accuracy.graph, accuracy.runtime) == (target, runtime)
+    manifest = exported(tmp_path, val, quant="ptq", target=target)
+    assert (manifest.accuracy.graph, manifest.accuracy.runtime) == (target, runtime)
+    assert manifest.speed.float_precision == {"cpu": "float32", "gpu": "float16"}[target]
     assert set(opened) == built
 
 
@@ -117,6 +121,17 @@ def test_only_the_targets_gpu_engine_can_fail_an_export(tmp_path, val, monkeypat
     monkeypatch.setattr(TensorRtRtxRuntime, "__init__", out_of_memory)
     with pytest.raises(GateError, match=r"on tensorrt-rtx \(cuda:0\).*cannot build gpu\.onnx"):
         exported(tmp_path, val, quant="fp16", target="gpu")
+
+
+@needs_no_gpu
+@pytest.mark.usefixtures("gpu_host")
+@pytest.mark.parametrize(
+    ("bundle", "precision"), [("int8_bundle", "float16"), ("fp16_bundle", "float16"), ("float_bundle", "float32")]
+)
+def test_without_tensorrt_auto_takes_torch_ahead_of_any_float32_engine(request, monkeypatch, bundle, precision):
+    stand_in(monkeypatch, TorchRuntime)
+    predictor = Predictor(request.getfixturevalue(bundle))
+    assert (predictor.runtime, predictor.device, predictor.precision) == ("torch", "cuda:0", precision)
 
 
 def test_float16_is_gated_in_float16_on_a_cpu(tmp_path, val):

@@ -102,6 +102,7 @@ def main():
     trt.Runtime = lambda logger: SimpleNamespace(deserialize_cuda_engine=lambda plan: Engine())
     with Predictor(sys.argv[1], runtime="tensorrt-rtx", frontend="cpu") as predictor:
         print(json.dumps(predictor.logits(np.load(f"{sys.argv[1]}/probes.npz")["pixels"]).tolist()))
+    assert "torch" not in sys.modules
 
 
 if __name__ == "__main__":

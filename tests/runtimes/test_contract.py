@@ -8,8 +8,9 @@ import torch
 
 from deploykit import UsageError
 from deploykit.bundle.reader import Bundle
+from deploykit.host.libraries import import_onnxruntime
 from deploykit.runtimes.registry import RUNTIMES, open_runtime
-from tests.support import PREPROCESSING, leaves, logit_error, tiny_model
+from tests.support import PREPROCESSING, leaves, logit_error, need, tiny_model
 
 PIXELS = leaves(9, start=900)
 RTX_CAPABILITIES = [(7, 5), (8, 0), (8, 6), (8, 9), (12, 0), (12, 1)]
@@ -30,6 +31,13 @@ def runtime(request):
         pytest.skip("needs an RTX GPU")
     if module := NEEDS.get(name):
         pytest.importorskip(module, reason=f"needs the extra for {name}")
+    if name == "openvino":
+        need("openvino", "dev")
+    if (name, device) == (
+        "onnxruntime",
+        "cuda",
+    ) and "CUDAExecutionProvider" not in import_onnxruntime().get_available_providers():
+        pytest.skip("needs onnxruntime-gpu")
     return open_runtime(Bundle.open(request.getfixturevalue(bundle)), name, device)
 
 

@@ -1,6 +1,7 @@
 import sys
 from collections import Counter
 
+import numpy as np
 import onnx
 import pytest
 
@@ -8,10 +9,10 @@ from deploykit import Predictor, UnavailableError, UsageError
 from deploykit.bundle.reader import Bundle
 from deploykit.errors import first_line
 from deploykit.host.libraries import import_onnxruntime, openvino_core
-from deploykit.host.machine import CPU
+from deploykit.host.machine import CPU, Device
 from deploykit.runtimes import onnxruntime as runtime_file
 from deploykit.runtimes.registry import open_runtime
-from tests.support import run_python
+from tests.support import leaves, run_python
 
 
 def test_onnx_runtime_uses_integer_kernels_throughout(resnet18_pact, tmp_path):
@@ -92,3 +93,12 @@ def test_auto_moves_on_with_a_notice_and_a_named_runtime_refuses(int8_bundle, mo
 def test_what_cannot_be_had_is_refused(int8_bundle, options, error, message):
     with pytest.raises(error, match=message):
         Predictor(int8_bundle, **options)
+
+
+def test_onnx_runtime_pads_a_gpus_batches_to_a_few_sizes(float_bundle):
+    """Its CPU session stands in for the CUDA provider."""
+    engine = open_runtime(Bundle.open(float_bundle), "onnxruntime", "cpu")
+    expected, sizes, run = engine.run(leaves(3))["logits"], [], engine._run
+    engine.device, engine._run = Device("cuda"), lambda batch: sizes.append(len(batch)) or run(batch)
+    np.testing.assert_allclose(engine.run(leaves(3))["logits"], expected, atol=1e-4)
+    assert sizes == [4]

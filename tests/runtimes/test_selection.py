@@ -11,12 +11,11 @@ from deploykit.bundle.reader import Bundle
 from deploykit.host import machine
 from deploykit.host.libraries import import_torchscript
 from deploykit.profiling.doctor import clashes
-from deploykit.runtimes.torch_tensorrt import load_program
-from deploykit.runtimes.torchscript import move_constants
+from deploykit.runtimes.torch_modules import load_program, move_constants
 from tests.support import leaves, logit_error, need, photo
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
-GPU_RUNTIMES = ["tensorrt", "tensorrt-rtx", "torch-tensorrt", "onnxruntime", "torchscript"]
+GPU_RUNTIMES = ["tensorrt", "tensorrt-rtx", "torch-tensorrt", "torch", "onnxruntime", "torchscript"]
 
 
 @pytest.fixture
@@ -57,7 +56,7 @@ def test_a_precision_or_graph_that_is_lacking_is_refused(int8_bundle, runtime, p
 
 
 def test_the_stored_program_computes_the_model_in_float16(fp16_bundle):
-    program = load_program(Bundle.open(fp16_bundle).graph("program"), machine.CPU).module()
+    program = load_program(Bundle.open(fp16_bundle).graph("program"), "cpu").module()
     with Predictor(fp16_bundle) as predictor:
         for count in (1, 3):
             logits = program(torch.tensor(leaves(count))).detach()
