@@ -1,6 +1,8 @@
 """On a GPU host: files to top-5 on each GPU runtime and front end, against eager timm in float16 and plain TensorRT.
 
-python benchmarks/gpu.py [MODEL...]
+python benchmarks/gpu.py [--rtx] [MODEL...]
+
+A process can use only one TensorRT, so `--rtx` takes TensorRT for RTX in place of the other.
 """
 
 import sys
@@ -20,11 +22,12 @@ from deploykit.host.cpu import cores
 RUNS = (
     ("tensorrt", "ptq"),
     ("tensorrt", "fp16"),
-    ("tensorrt-rtx", "ptq"),
     ("torch-tensorrt", "fp16"),
+    ("torch", "fp16"),
     ("onnxruntime", "fp16"),
     ("torchscript", "none"),
 )
+RTX_RUNS = (("tensorrt-rtx", "ptq"), ("tensorrt-rtx", "fp16"))
 
 
 def plain_tensorrt(name: str) -> Top5:
@@ -51,12 +54,13 @@ if __name__ == "__main__":
     if not machine.cuda().gpus:
         sys.exit(f"This benchmark needs a GPU: {machine.cuda().problem}.")
     print(hardware(), machine.cuda().gpus[0], sep="; ")
-    for model in sys.argv[1:] or MODELS:
+    use_rtx = "--rtx" in sys.argv
+    for model in [name for name in sys.argv[1:] if name != "--rtx"] or MODELS:
         print(f"\n{model}\n")
         contenders = {
             "eager timm, float16": partial(timm_script.top5, timm_script.load(model).cuda().half(), batch_size=32)
         }
-        for runtime, quant in RUNS:
+        for runtime, quant in RTX_RUNS if use_rtx else RUNS:
             for frontend in ("dali", "cpu"):
                 try:
                     path = bundle(model, quant, target="gpu")
