@@ -113,7 +113,7 @@ def run_tests(proof: Proof, group: str, rehearse: bool, keep_seconds: float) -> 
     lines += [f"skipped {count}: {reason}" for reason, count in skipped.most_common()]
     if status not in (0, NO_TESTS_SELECTED):
         proof.faults.append(f"The tests of {group} {'ran out of time' if status is None else 'failed'}.")
-        lines += ["", *output.splitlines()[-200:]]
+        lines += ["", *output.splitlines()[-150:]]
     proof.add(f"Tests: {group}", "\n".join(lines))
     return passed
 

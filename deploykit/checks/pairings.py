@@ -4,7 +4,14 @@ import logging
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from deploykit.bundle.graphs import ONNX_FLOAT16, ONNX_FLOAT32, ONNX_INT8_FOR_GPU, GraphFile, GraphKind
+from deploykit.bundle.graphs import (
+    ONNX_FLOAT16,
+    ONNX_FLOAT32,
+    ONNX_INT8_FOR_GPU,
+    TORCHSCRIPT_INT8_FOR_GPU,
+    GraphFile,
+    GraphKind,
+)
 from deploykit.bundle.reader import Bundle
 from deploykit.core.limits import Limits
 from deploykit.errors import GateError, UnavailableError
@@ -13,6 +20,7 @@ from deploykit.inference.cascade import Cascade
 from deploykit.runtimes.base import Runtime
 from deploykit.runtimes.onnxruntime import OnnxRuntime
 from deploykit.runtimes.registry import BEST_FIRST, devices, open_checked
+from deploykit.runtimes.torchscript import TorchScriptRuntime
 
 log = logging.getLogger(__name__)
 
@@ -33,7 +41,7 @@ class Pairing(NamedTuple):
     @property
     def is_installed(self) -> bool:
         try:
-            self.runtime.require(self.device)
+            self.runtime.require_for(self.graph.kind, self.device)
         except UnavailableError:
             return False
         return True
@@ -75,7 +83,7 @@ def open_tested(bundle: Bundle, device: Device) -> Cascade:
         log.info(
             "No GPU runtime here takes the %s graph, so it is measured on the CPU, which is slow.", graph.precision
         )
-        pairings = [Pairing(graph, OnnxRuntime, CPU)]
+        pairings = [_stand_in_for(bundle, graph)]
     else:
         pairings = _pairings_on(CPU, [graph])
     return Cascade.ending_in(bundle, _first_that_works(bundle, pairings), "auto", Limits())
@@ -89,6 +97,16 @@ def open_reference(bundle: Bundle, tested: Cascade) -> Cascade:
     for place in dict.fromkeys([tested.engine.device, CPU]):
         pairings += [each for each in _pairings_on(place, [bundle.reference]) if not each.runtime.builds_slowly]
     return Cascade.of_one(bundle, _first_that_works(bundle, pairings), "auto", Limits())
+
+
+def _stand_in_for(bundle: Bundle, graph: GraphFile) -> Pairing:
+    """ONNX Runtime on the CPU or, if that is too old, the same integers as TorchScript."""
+    on_cpu = Pairing(graph, OnnxRuntime, CPU)
+    same_integers = bundle.find_graph(TORCHSCRIPT_INT8_FOR_GPU)
+    if on_cpu.is_installed or same_integers is None:
+        return on_cpu
+    log.warning("This ONNX Runtime cannot run %s, so the gate measures %s.", graph.name, same_integers.name)
+    return Pairing(same_integers, TorchScriptRuntime, CPU)
 
 
 def _pairings_on(place: Device, graphs: Sequence[GraphFile]) -> list[Pairing]:

@@ -73,6 +73,11 @@ class Runtime(ABC):
     def require(cls, device: Device) -> None:
         """Raises UnavailableError, with the remedy, unless this runtime can use the device on this machine."""
 
+    @classmethod
+    def require_for(cls, kind: GraphKind, device: Device) -> None:
+        """Like `require`, and the installed version must also be able to run this kind of graph."""
+        cls.require(device)
+
     @abstractmethod
     def _infer(self, batch: InputBatch) -> Sequence[NDArray[Any]]:
         """Runs a checked, contiguous batch of 1 to `max_batch` inputs. Only a GPU is given DevicePixels.

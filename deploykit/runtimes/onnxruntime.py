@@ -5,7 +5,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from deploykit.bundle.graphs import ONNX_FLOAT16, ONNX_FLOAT32, ONNX_INT8_FOR_CPU, ONNX_INT8_FOR_GPU, GraphFile
+from deploykit.bundle.graphs import (
+    ONNX_FLOAT16,
+    ONNX_FLOAT32,
+    ONNX_INT8_FOR_CPU,
+    ONNX_INT8_FOR_GPU,
+    GraphFile,
+    GraphKind,
+)
 from deploykit.core.device_pixels import DevicePixels, InputBatch, on_host
 from deploykit.core.inputs import INPUT_NAME
 from deploykit.errors import UnavailableError, first_line
@@ -44,6 +51,13 @@ class OnnxRuntime(Runtime):
                 raise UnavailableError(f"the installed package has no CUDA provider; run `{_CUDA_INSTALL}`")
             onnxruntime.preload_dlls()  # finds CUDA and cuDNN in their wheels
             _session(_IDENTITY, device)
+
+    @classmethod
+    def require_for(cls, kind: GraphKind, device: Device) -> None:
+        cls.require(device)
+        version = import_onnxruntime().__version__
+        if kind == ONNX_INT8_FOR_GPU and tuple(map(int, version.split(".")[:2])) < (1, 32):
+            raise UnavailableError(f"version {version} cannot run the GPU's int8 graph; upgrade it to 1.32 or newer")
 
     def __init__(self, graph: GraphFile, device: Device, tuning: Tuning | None = None) -> None:
         super().__init__(graph, device, tuning)

@@ -67,7 +67,7 @@ def load(runtime: type[Runtime], graph: GraphFile, device: Device, tuning: Tunin
     with explaining(f"{runtime.name} cannot run on {device}"):
         if not runtime.survives_fork:
             claim(runtime.name)
-        runtime.require(device)
+        runtime.require_for(graph.kind, device)
         return runtime(graph, device, tuning)
 
 

@@ -32,7 +32,7 @@ def load_module(graph: GraphFile, device: str) -> Any:
 
 
 def load_program(graph: GraphFile, device: str) -> ExportedProgram:
-    with graph.file.checked_path().open("rb") as file:
+    with warnings.catch_warnings(action="ignore"), graph.file.checked_path().open("rb") as file:
         try:
             program = torch.export.load(file)
         except Exception as error:

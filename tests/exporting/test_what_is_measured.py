@@ -18,6 +18,7 @@ from deploykit.bundle.measurements import GateLimits
 from deploykit.bundle.reader import Bundle
 from deploykit.checks.intervals import agreement_gate, kept_gate
 from deploykit.host import machine
+from deploykit.host.libraries import import_onnxruntime
 from deploykit.host.machine import CPU
 from deploykit.runtimes.onnxruntime import OnnxRuntime
 from deploykit.runtimes.tensorrt import TensorRtRtxRuntime
@@ -132,6 +133,15 @@ def test_without_tensorrt_auto_takes_torch_ahead_of_any_float32_engine(request, 
     stand_in(monkeypatch, TorchRuntime)
     predictor = Predictor(request.getfixturevalue(bundle))
     assert (predictor.runtime, predictor.device, predictor.precision) == ("torch", "cuda:0", precision)
+
+
+def test_with_an_old_onnx_runtime_the_gpus_integers_are_gated_as_torchscript(tmp_path, val, monkeypatch):
+    monkeypatch.setattr(import_onnxruntime(), "__version__", "1.30.0")
+    manifest = exported(tmp_path, val, quant="ptq", target="gpu", device="cpu")
+    assert (manifest.accuracy.graph, manifest.accuracy.precision) == ("torchscript_int8", "int8")
+    (check,) = [check for check in manifest.checks if "gpu graph (int8)" in check.stage]
+    assert check.verdict == "skipped"
+    assert "upgrade it to 1.32" in check.note
 
 
 def test_float16_is_gated_in_float16_on_a_cpu(tmp_path, val):
