@@ -18,9 +18,16 @@ from tests.support import PREPROCESSING, QUICK, TinyResNet, leaves, logit_error,
 def test_an_int8_bundle_holds_every_graph_with_its_checks(int8_bundle):
     manifest = Bundle.open(int8_bundle).manifest
     precisions = {name: graph.precision for name, graph in manifest.graphs.items()}
-    assert precisions == {"float": "float32", "torchscript": "float32", "cpu": "int8", "gpu": "int8"}
+    assert precisions == {
+        "float": "float32",
+        "torchscript": "float32",
+        "torchscript_half": "float16",
+        "cpu": "int8",
+        "gpu": "int8",
+        "torchscript_int8": "int8",
+    }
     assert {path.name for path in int8_bundle.iterdir()} == {*manifest.files, "manifest.json"}
-    assert [check.verdict for check in manifest.checks if "dali" not in check.stage] == ["pass"] * 9
+    assert [check.verdict for check in manifest.checks if "dali" not in check.stage] == ["pass"] * 11
     assert manifest.accuracy.count == 6  # a fifth of the 30 photos
 
 

@@ -25,7 +25,7 @@ FAMILIES = {
 def assert_checked(bundle):
     """Export has compared each graph already. This holds its limits to something that a fault would exceed."""
     checks = [check for check in Bundle.open(bundle).manifest.checks if " graph " in check.stage]
-    assert len(checks) == 6
+    assert len(checks) == 8
     assert max(check.limit for check in checks) < 0.6
 
 

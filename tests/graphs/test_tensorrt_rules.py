@@ -46,7 +46,7 @@ def test_our_gpu_graphs_pass_and_the_cpu_graph_does_not(int8_bundle, fp16_bundle
         (replace("input/quantize", 1, np.float16(1)), "float16 scale"),
         (replace("input/quantize", 1, np.ones(3, np.float32)), "scales an activation by channel"),
         (replace("input/dequantize", 1, np.float32(7)), "another scale"),
-        (replace("fc/weight/dequantize", 0, np.ones((10, 32), np.int32)), "dequantizes int32"),
+        (replace("stem.0/weight/dequantize", 0, np.ones((16, 3, 3, 3), np.int32)), "dequantizes int32"),
         (replace("stem.0", 2, np.ones(16, np.float32)), "mixes float types"),
         (replace("stem.0", 2, np.ones(16, np.float64)), "float64"),
         (wrong_axis, "output channels are on axis 0"),

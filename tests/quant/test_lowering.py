@@ -24,7 +24,7 @@ def lowered():
     return simulation, {target: ir.to_proto(lower(template, simulation, target)) for target in ("cpu", "gpu")}
 
 
-@pytest.mark.parametrize(("target", "activations", "constants"), [("cpu", 11, 14), ("gpu", 7, 7)])
+@pytest.mark.parametrize(("target", "activations", "constants"), [("cpu", 11, 14), ("gpu", 6, 6)])
 def test_graphs_are_standard_onnx_with_every_quantizer(lowered, target, activations, constants):
     model = lowered[1][target]
     onnx.checker.check_model(model, full_check=True)
@@ -48,8 +48,10 @@ def test_graphs_compute_what_was_simulated(lowered, target):
     assert logit_error(session.run(None, {"pixels": pixels})[0], expected) < 0.04
 
 
-@pytest.mark.parametrize(("target", "largest"), [("cpu", 64), ("gpu", 127)])
-def test_weights_fill_the_range_that_is_safe_on_the_target(lowered, target, largest):
+@pytest.mark.parametrize(
+    ("target", "largest", "layers"), [("cpu", 64, 7), ("gpu", 127, 6)]
+)  # a GPU's narrow head is float
+def test_weights_fill_the_range_that_is_safe_on_the_target(lowered, target, largest, layers):
     weights = [t for t in lowered[1][target].graph.initializer if t.name.endswith("weight/codes")]
-    assert len(weights) == 7
+    assert len(weights) == layers
     assert {np.abs(onnx.numpy_helper.to_array(tensor).astype(int)).max() for tensor in weights} == {largest}
