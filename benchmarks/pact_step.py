@@ -11,6 +11,7 @@ import torch
 from common import hardware
 
 from deploykit.core.inputs import InputSpec
+from deploykit.core.outputs import Meaning
 from deploykit.core.preprocessing import Preprocessing
 from deploykit.graphs.capture import capture
 from deploykit.graphs.network import Network
@@ -29,7 +30,7 @@ def measure(name: str, model: torch.nn.Module, side: int, rows: int, bits: int) 
     spec = InputSpec(height=side, width=side)
     steps = Preprocessing(resize=(side, side), interpolation="bilinear", mean=(0.5,) * 3, std=(0.25,) * 3)
     pixels = torch.randint(256, (rows, *spec.shape), dtype=torch.uint8)
-    objective = ClassificationObjective()
+    objective = ClassificationObjective(Meaning("classification", 1000))
     program = capture(Network(model, objective, spec, steps).eval(), spec)
     simulation = Simulation(program, objective, WidthRules(Widths(bits, bits)))
     calibrate(simulation, [pixels[:4]], "cpu")

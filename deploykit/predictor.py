@@ -53,10 +53,12 @@ class Predictor:
         device: `cpu`, `cuda`, `cuda:N` or `auto`.
         precision: `int8`, `float16`, `float32`, or `auto` for the fastest that the bundle holds.
         limits: the largest inputs that are decoded.
+        threshold: for a binary or multilabel model, the score from which a class is present, in place of the bundle's.
 
     Attributes:
         model: the name of the network.
-        labels: the name of each class.
+        task: `classification`, `binary`, `multilabel` or `embedding`.
+        labels: the name of each class. A model that gives embeddings has none.
         runtime, frontend, device, precision: what was chosen.
         clip_frames: for a model that takes clips, their length; otherwise None.
 
@@ -79,10 +81,11 @@ class Predictor:
         device: str = "auto",
         precision: str = "auto",
         limits: Limits | None = None,
+        threshold: float | None = None,
     ) -> None:
         if not isinstance(bundle, str | os.PathLike):
             raise UsageError(f"The bundle must be the path of a folder, not a {type(bundle).__name__}.")
-        opened = Bundle.open(bundle)
+        opened = Bundle.open(bundle).with_threshold(threshold)
         opened = replace(opened, folder=opened.folder.absolute())
         self._arguments = _Arguments(opened, runtime, frontend, device, precision, limits or Limits())
         self._closed = False
@@ -92,6 +95,7 @@ class Predictor:
         given = self._arguments
         cascade = Cascade.open(given.bundle, given.runtime, given.frontend, given.device, given.precision, given.limits)
         self.model: str = cascade.manifest.model.name
+        self.task: str = cascade.task.name
         self.labels: tuple[str, ...] = cascade.manifest.classes.labels
         self.runtime: str = cascade.engine.name
         self.device: str = str(cascade.engine.device)
@@ -138,6 +142,8 @@ class Predictor:
 
     def logits(self, batch: NDArray[Any]) -> NDArray[np.float32]:
         """A classifier's one output, of shape (N, classes), for a batch that `outputs` takes."""
+        if self.task == "embedding":
+            raise UsageError('This model gives embeddings and no logits; call outputs(batch)["embedding"].')
         return self.outputs(batch)[LOGITS]
 
     def close(self) -> None:

@@ -20,15 +20,20 @@ class Result:
     start: float | None = None
     end: float | None = None
     """In a timeline, the seconds from the video's first frame that this result is for."""
+    embedding: tuple[float, ...] | None = None
+    """The vector, from a model that gives embeddings. It has no predictions."""
 
     def to_dict(self) -> dict[str, object]:
         """The line that `predict --format jsonl` prints for this input."""
         line: dict[str, object] = {"input": self.input}
         if self.start is not None:
             line |= {"start": self.start, "end": self.end}
-        line["predictions"] = [
-            {"index": entry.index, "label": entry.label, "score": entry.score} for entry in self.predictions
-        ]
+        if self.embedding is None:
+            line["predictions"] = [
+                {"index": entry.index, "label": entry.label, "score": entry.score} for entry in self.predictions
+            ]
+        else:
+            line["embedding"] = list(self.embedding)
         if self.frames is not None:
             line["frames"] = list(self.frames)
         return line

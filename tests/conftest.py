@@ -15,6 +15,8 @@ import deploykit
 from deploykit.cli import main
 from tests.support import QUICK, leaves, tiny_model, unavailable
 
+os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"  # or importing it asks PyPI for a newer version
+
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
 

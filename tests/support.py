@@ -17,8 +17,10 @@ import torch
 from PIL import Image
 from torch import nn
 
+from deploykit.checks.intervals import estimate
 from deploykit.config.schema import Recipe
 from deploykit.core.inputs import InputSpec
+from deploykit.core.outputs import Meaning
 from deploykit.core.preprocessing import Preprocessing
 from deploykit.datasets.generated import dead_leaves
 from deploykit.graphs.capture import capture
@@ -28,10 +30,12 @@ from deploykit.preparing.plan import width_rules
 from deploykit.quant.calibration import calibrate, fit_weight_thresholds
 from deploykit.quant.simulation import Simulation
 from deploykit.runtimes.parity import relative_error
+from deploykit.tasks.comparisons import Likeness, RightAnswers
 
 SPEC = InputSpec(height=32, width=32)
 PREPROCESSING = Preprocessing(resize=(36, 36), interpolation="bicubic", mean=(0.5, 0.4, 0.3), std=(0.2, 0.25, 0.3))
 LABELS = [f"class {letter}" for letter in "abcdefghij"]
+OBJECTIVE = ClassificationObjective(Meaning("classification", 10))
 QUICK = ["calibration.generated_images=16", "calibration.held_out=8", "train.steps=4"]
 
 
@@ -110,7 +114,15 @@ def tiny_model(seed=0, classes=10):
 
 
 def network_of(model, spec=SPEC, preprocessing=PREPROCESSING):
-    return Network(model, ClassificationObjective(), spec, preprocessing).eval()
+    return Network(model, OBJECTIVE, spec, preprocessing).eval()
+
+
+def kept_gate(right, float_right, limits):
+    return estimate(RightAnswers("top-1", right, float_right), limits, len(right))
+
+
+def agreement_gate(same, limits):
+    return estimate(Likeness("agreement", same), limits, len(same))
 
 
 def logit_error(actual, expected):
@@ -119,7 +131,7 @@ def logit_error(actual, expected):
 
 def simulate(model, spec=SPEC, preprocessing=PREPROCESSING, **fields):
     program = capture(network_of(model, spec, preprocessing), spec)
-    return Simulation(program, ClassificationObjective(), width_rules(Recipe(**fields)))
+    return Simulation(program, OBJECTIVE, width_rules(Recipe(**fields)))
 
 
 def calibrated(model, spec=SPEC, preprocessing=PREPROCESSING, **fields):

@@ -25,16 +25,20 @@ _LINE_START = b'{"input": '
 class JobRecord(Spec):
     """The settings that decide a job's results. They are stored beside the results, as `OUTPUT.job`."""
 
-    format_version: Literal[1] = 1
+    format_version: Literal[1, 2] = 1
+    """Format 2 adds `threshold`. A job without one is still written in format 1."""
     manifest_sha256: str
     precision: str
     """It is `auto` until an engine has answered. In the records of deploykit 0.1 it stays so."""
     topk: int
+    threshold: float | None = None
 
     def joined(self, later: "JobRecord", path: Path) -> "JobRecord":
         """Returns the record of this job once `later` resumes it. Raises UsageError if their results would differ."""
-        if (self.manifest_sha256, self.topk) != (later.manifest_sha256, later.topk):
-            raise UsageError(f"{path} was begun with another bundle, --precision or --topk; resume with the same.")
+        if (self.manifest_sha256, self.topk, self.threshold) != (later.manifest_sha256, later.topk, later.threshold):
+            raise UsageError(
+                f"{path} was begun with another bundle, --precision or --topk, or --threshold; resume with the same."
+            )
         if "auto" not in (self.precision, later.precision) and self.precision != later.precision:
             raise UsageError(
                 f"{path} was begun in {self.precision}, and here {later.precision} would answer; "
@@ -65,7 +69,7 @@ class Journal:
         """
         later = self._job.model_copy(update={"precision": precision})
         self._job = self._job.joined(later, self._path)
-        write_atomically(_record_path(self._path), self._job.model_dump_json().encode())
+        write_atomically(_record_path(self._path), self._job.model_dump_json(exclude_none=True).encode())
 
     def catch_up(self) -> None:
         """Counts the whole lines, and drops a last one that a kill cut short."""

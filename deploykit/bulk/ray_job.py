@@ -55,7 +55,7 @@ def predict_on_ray(
     bundle: Bundle,
     names: Sequence[str],
     address: str,
-    options: Mapping[str, str],
+    options: Mapping[str, Any],
     topk: int,
     on_precision: Callable[[str], None],
 ) -> Generator[dict[str, object], None, None]:

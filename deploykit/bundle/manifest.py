@@ -10,12 +10,12 @@ from deploykit.bundle.measurements import Accuracy, Check, GateLimits, GateOutco
 from deploykit.bundle.origin import Origin
 from deploykit.core.classes import Classes
 from deploykit.core.inputs import InputSpec
-from deploykit.core.outputs import OutputSpec, Score
+from deploykit.core.outputs import Activation, Meaning, OutputSpec, Score, TaskName
 from deploykit.core.precision import Quant, Target
 from deploykit.core.preprocessing import Preprocessing
 from deploykit.core.sampling import Sampling
 from deploykit.core.schema import Spec
-from deploykit.tasks.base import Task, TaskName
+from deploykit.tasks.base import Task
 from deploykit.tasks.registry import make_task
 
 FORMAT: Final = "deploykit-bundle"
@@ -69,6 +69,10 @@ class Manifest(Spec):
 
     task: TaskName
     score: Score
+    inside: Activation | None = None
+    """The function that the network ends in, if its outputs are already probabilities."""
+    threshold: float | None = Field(None, ge=0, le=1)
+    """From which score on a class counts as present. None stands for 0.5."""
     outputs: tuple[OutputSpec, ...] = Field(min_length=1)
 
     reference: str
@@ -94,6 +98,8 @@ class Manifest(Spec):
     def _consistent(self) -> Self:
         if self.reference not in self.graphs:
             raise ValueError(f"its reference, {self.reference!r}, is not one of its graphs")
+        if not self.classes.labels and self.task != "embedding":
+            raise ValueError("it has no labels")
         for variant in self.variants:
             if all(graph.variant != variant.name for graph in self.graphs.values()):
                 raise ValueError(f"the variant {variant.name!r} has no graph")
@@ -102,7 +108,8 @@ class Manifest(Spec):
         return self
 
     def make_task(self) -> Task:
-        return make_task(self.task, self.classes, self.score)
+        width = self.outputs[0].shape[0]
+        return make_task(self.classes, Meaning(self.task, width, self.score, self.inside, self.threshold))
 
     @property
     def last_variant(self) -> str:

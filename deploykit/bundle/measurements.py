@@ -1,16 +1,26 @@
 """What an export asked for and measured, as the manifest stores it."""
 
+from collections.abc import Sequence
 from typing import Literal
 
 from pydantic import Field
 
 from deploykit.core.precision import Precision
 from deploykit.core.schema import Spec
+from deploykit.tasks.base import title_of
 
 Verdict = Literal["pass", "warn", "fail", "skipped"]
 GateOutcome = Literal["passed", "undecided", "failed", "not measured"]
 StageKind = Literal["front end", "float engine", "simulation", "int8 engine"]
 """In the order that an input passes through them."""
+
+_LIKENESSES = {
+    "agreement": "gives float's class on {:.1%}",
+    "agreement on positives": "agrees on {:.1%} of float's positives",
+    "agreement on negatives": "agrees on {:.1%} of float's negatives",
+    "tag overlap": "shares {:.1%} of its tags with float",
+    "cosine": "has a mean cosine of {:.2%} with float",
+}
 
 
 class Check(Spec):
@@ -30,12 +40,14 @@ class Check(Spec):
 class Estimate(Spec):
     """A fraction, with its 95% interval, against the least that is wanted."""
 
-    measure: Literal["top-1 kept", "agreement"]
+    measure: str
+    """A metric followed by "kept", such as "top-1 kept", or a measure of likeness, such as "agreement"."""
     value: float
     interval: tuple[float, float]
     wanted: float
     inputs_to_decide: int | None = None
     """If it is undecided: about how many inputs that fall as these did would decide it, unless that is millions."""
+    against: Literal["float", "baseline"] = "float"
 
     @property
     def verdict(self) -> Verdict:
@@ -45,24 +57,49 @@ class Estimate(Spec):
             return "pass"
         return "fail" if high < self.wanted else "warn"
 
+    @property
+    def setting(self) -> str:
+        """The field of the recipe's `gate` that holds what is wanted."""
+        if self.measure.endswith(" kept"):
+            return "kept"
+        return "cosine" if self.measure == "cosine" else "agreement"
+
     def __str__(self) -> str:
-        what = "keeps {:.1%} of float top-1" if self.measure == "top-1 kept" else "gives float's class on {:.1%}"
+        if self.setting == "kept":
+            whose = "float" if self.against == "float" else "the baseline's"
+            found = f"keeps {self.value:.1%} of {whose} {self.measure.removesuffix(' kept')}"
+        else:
+            found = _LIKENESSES[self.measure].format(self.value)
         low, high = self.interval
-        return f"{what.format(self.value)} (95% interval {low:.1%} to {high:.1%}; wanted {self.wanted:.1%})"
+        return f"{found} (95% interval {low:.1%} to {high:.1%}; wanted {self.wanted:.1%})"
+
+
+def worst_of(estimates: Sequence[Estimate]) -> Estimate:
+    """The estimate that decides: the one with the worst verdict, and then the one that is furthest short."""
+    ranks = {"fail": 0, "warn": 1, "pass": 2}
+    return min(estimates, key=lambda each: (ranks[each.verdict], each.value - each.wanted))
 
 
 class Accuracy(Spec):
     """The compiled engine against the reference, from file bytes."""
 
+    data: str | None = None
+    """The name of the folder or file, without the folders above it."""
     count: int
     runtime: str
     precision: Precision
     top1_agreement: float
+    """The fraction of the inputs on which the engine and the reference give the same result."""
     gate: Estimate
+    """The one of `gates` that decides."""
+    gates: tuple[Estimate, ...] = ()
+    """Everything that was judged. A float32 engine is the reference, so it is judged only against a baseline."""
     failed: int = 0
+    threshold: float | None = None
     metrics: dict[str, float] = Field(default_factory=dict)
     float_metrics: dict[str, float] = Field(default_factory=dict)
-    """The task's metrics of the engine and of the reference. Both are empty without labels."""
+    baseline_metrics: dict[str, float] = Field(default_factory=dict)
+    """The task's metrics of the engine, the reference and the baseline. They are empty without labels."""
     top1: float | None = None
     top5: float | None = None
     float_top1: float | None = None
@@ -78,8 +115,8 @@ class Accuracy(Spec):
 
     @property
     def verdict(self) -> Verdict:
-        """The gate's, where the gate means something. Float has no loss to measure, and chance has none to show."""
-        verdict = "pass" if self.precision == "float32" else self.gate.verdict
+        """The worst of the gates. A float model that is no better than chance has no loss to show."""
+        verdict = self.gate.verdict if self.gates else "pass"
         if verdict == "pass" and self.float_near_chance:
             return "warn"
         return verdict
@@ -90,23 +127,26 @@ class Accuracy(Spec):
         if self.float_near_chance:
             return "the float model itself scores near chance; check the class order, the preprocessing and the weights"
         too_few = f"{self.count} inputs are too few to tell" if self.count > 1 else "one input cannot tell"
-        if self.gate.inputs_to_decide:
-            return f"{too_few}; a --val of about {self.gate.inputs_to_decide:,} would decide"
+        needed = [gate.inputs_to_decide for gate in self.gates if gate.verdict == "warn"]
+        if all(needed):
+            return f"{too_few}; a --val of about {max(filter(None, needed)):,} would decide"
         return f"{too_few}, so near to what is wanted; measure with a far larger --val"
 
     def __str__(self) -> str:
         parts = []
-        if self.top1 is not None:
-            parts.append(f"top-1 {self.top1:.2%}, top-5 {self.top5:.2%}")
-        if self.precision != "float32":
-            if self.top1 is not None:
-                parts.append(f"float has {self.float_top1:.2%} and {self.float_top5:.2%}")
-            if self.simulated_top1 is not None:
-                parts.append(f"the simulation has {self.simulated_top1:.2%}")
-            parts.append(f"the engine {self.gate}")
+        if self.metrics:
+            parts.append(", ".join(f"{title_of(name)} {value:.2%}" for name, value in self.metrics.items()))
+            if self.precision != "float32":
+                parts.append(f"float has {', '.join(f'{value:.2%}' for value in self.float_metrics.values())}")
+        if self.simulated_top1 is not None:
+            parts.append(f"the simulation has {self.simulated_top1:.2%}")
+        if self.gates:
+            parts.append(f"the engine {', and '.join(map(str, self.gates))}")
         inputs = f"{self.count} inputs"
         if self.failed:
             inputs += f", {self.failed} of them unreadable"
+        if self.threshold is not None:
+            inputs += f", threshold {self.threshold:.4g}"
         engine = f"{self.precision} on {self.runtime}"
         if self.graph:
             engine = f"{self.graph} graph in {engine}"
@@ -134,3 +174,4 @@ class GateLimits(Spec):
 
     kept: float = 0.99
     agreement: float = 0.9
+    cosine: float = 0.98

@@ -29,12 +29,16 @@ def _from_format_1(raw: RawManifest) -> RawManifest:
         "outputs": [{"name": LOGITS, "shape": [len(raw["classes"]["labels"])]}],
         "reference": "float",
         "graphs": graphs,
-        "accuracy": _with_metrics(raw.get("accuracy")),
+        "accuracy": _accuracy_of_format_2(raw.get("accuracy")),
     }
 
 
-def _with_metrics(accuracy: dict[str, Any] | None) -> dict[str, Any] | None:
-    if accuracy is None or accuracy.get("top1") is None:
+def _accuracy_of_format_2(accuracy: dict[str, Any] | None) -> dict[str, Any] | None:
+    """Format 1 had one gate, which meant nothing for float32, and two metrics."""
+    if accuracy is None:
+        return None
+    accuracy = accuracy | {"gates": [] if accuracy["precision"] == "float32" else [accuracy["gate"]]}
+    if accuracy.get("top1") is None:
         return accuracy
     return accuracy | {
         "metrics": {"top1": accuracy["top1"], "top5": accuracy["top5"]},

@@ -2,7 +2,8 @@
 
 import json
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from numbers import Real
 from pathlib import Path
 from typing import Self
 
@@ -11,7 +12,7 @@ from pydantic import ValidationError
 from deploykit.bundle.graphs import GraphFile, GraphKind, StoredFile, damaged, sha256_of
 from deploykit.bundle.manifest import FORMAT, FORMAT_VERSION, MANIFEST_FILE, FileRecord, Manifest
 from deploykit.bundle.migration import RawManifest, migrated
-from deploykit.errors import BundleError, first_line
+from deploykit.errors import BundleError, UsageError, first_line
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,20 @@ class Bundle:
             if size != record.size:
                 raise damaged(folder, f"{name} has {size} bytes where {record.size} were written")
         return cls(folder, manifest)
+
+    def with_threshold(self, threshold: float | None) -> Self:
+        """The same bundle with another threshold, in memory only. None leaves the stored one.
+
+        Raises:
+            UsageError: The task has no threshold, or this one is no number from 0 to 1.
+        """
+        if threshold is None:
+            return self
+        if not isinstance(threshold, Real) or not 0 <= threshold <= 1:
+            raise UsageError(f"The threshold must be a number from 0 to 1, not {threshold!r}.")
+        manifest = self.manifest.model_copy(update={"threshold": float(threshold)})
+        manifest.make_task()
+        return replace(self, manifest=manifest)
 
     def stored(self, name: str) -> StoredFile:
         if name not in self.manifest.files:

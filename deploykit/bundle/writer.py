@@ -15,13 +15,14 @@ from filelock import FileLock, Timeout
 from deploykit.bundle.manifest import MANIFEST_FILE, Manifest
 from deploykit.bundle.reader import read_raw_manifest
 from deploykit.errors import BundleError, UsageError, writing
+from deploykit.host.atomic import write_atomically
 
 _AT_FDCWD = -100
 _RENAME_EXCHANGE = 2
 
 
 def write_manifest(folder: Path, manifest: Manifest) -> None:
-    (folder / MANIFEST_FILE).write_text(manifest.model_dump_json(indent=1) + "\n", encoding="utf-8")
+    write_atomically(folder / MANIFEST_FILE, (manifest.model_dump_json(indent=1) + "\n").encode())
 
 
 @dataclass(frozen=True)

@@ -2,37 +2,62 @@
 
 import logging
 from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
 
-from deploykit.datasets.dataset import Dataset
+from deploykit.bundle.manifest import Manifest
+from deploykit.datasets.dataset import Dataset, open_dataset
 from deploykit.errors import InputError
 from deploykit.host.progress import track
 from deploykit.inference.cascade import Answered, Cascade
 from deploykit.inference.streaming import AtRest
 from deploykit.inference.workers import Workers
-from deploykit.tasks.base import Decision, Label, Task
+from deploykit.tasks.base import Answer, Decision, Label, Task
 
 log = logging.getLogger(__name__)
 
 
-def decide_all(cascade: Cascade, data: Dataset) -> list[Decision | None]:
-    """The decision for each input. One that fails is named in a warning, and gets None."""
+class Judged(NamedTuple):
+    """For each input; None where it failed."""
 
-    def decide(_: Sequence[str], answered: Sequence[Answered]) -> Sequence[Decision]:
-        return cascade.task.decide([each.answer for each in answered])
+    decisions: list[Decision | None]
+    answers: list[Answer | None]
+    """Empty unless they were asked for."""
 
-    decisions: list[Decision | None] = []
+
+def decide_all(cascade: Cascade, data: Dataset, keep_answers: bool = False) -> Judged:
+    """An input that fails is named in a warning."""
+
+    def decide(_: Sequence[str], answered: Sequence[Answered]) -> list[tuple[Decision, Answer]]:
+        answers = [each.answer for each in answered]
+        return list(zip(cascade.task.decide(answers), answers, strict=True))
+
+    judged = Judged([], [])
     workers = Workers(cascade)
     try:
         outcomes = workers.stream(AtRest(data), decide)
         for outcome in track(outcomes, f"Evaluating {cascade.engine.precision}", len(data)):
+            decision = answer = None
             if isinstance(outcome, InputError):
                 log.warning("%s", outcome)
-                decisions.append(None)
             else:
-                decisions.append(outcome)
+                decision, answer = outcome
+            judged.decisions.append(decision)
+            if keep_answers:
+                judged.answers.append(answer)
     finally:
         workers.close(cancel=True)
-    return decisions
+    return judged
+
+
+def open_for_task(path: Path, manifest: Manifest) -> Dataset:
+    """Opens data with the kind of labels that a bundle's task takes."""
+    return open_dataset(path, manifest.classes, manifest.input.frames is not None, manifest.make_task().label_kind)
+
+
+def class_names(task: Task, data: Dataset) -> Sequence[str]:
+    """A model that gives embeddings has no classes, so there the data names its own."""
+    return task.classes.labels or data.label_names
 
 
 def warn_of_doubtful_labels(

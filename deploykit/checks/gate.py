@@ -1,75 +1,155 @@
 """The accuracy gate: what will ship, in its own precision, against the untouched float model on the same files."""
 
-from collections.abc import Sequence
+import logging
 from dataclasses import dataclass
 
-from deploykit.bundle.measurements import Accuracy
-from deploykit.checks.evaluation import decide_all, warn_of_doubtful_labels
-from deploykit.checks.intervals import agreement_gate, kept_gate
+import numpy as np
+
+from deploykit.bundle.measurements import Accuracy, Estimate, worst_of
+from deploykit.checks.evaluation import Judged, decide_all, warn_of_doubtful_labels
+from deploykit.checks.intervals import estimate
+from deploykit.checks.own_metric import OwnMetric
 from deploykit.datasets.dataset import Dataset
-from deploykit.errors import DeploykitError
+from deploykit.errors import DeploykitError, UsageError
+from deploykit.host.textfiles import as_text
 from deploykit.inference.cascade import Cascade
-from deploykit.tasks.base import Decision, Label, Task
-from deploykit.tasks.evaluation import agreements, evaluate
+from deploykit.tasks.base import Metrics, Task
+from deploykit.tasks.comparisons import Comparison, Likeness
+from deploykit.tasks.evaluation import agreements
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Standard:
+    """A model that the engine is held against, with what it made of the data."""
+
+    task: Task
+    judged: Judged
 
 
 @dataclass(frozen=True)
 class Measured:
     accuracy: Accuracy
-    decisions: Sequence[Decision | None]
-    reference_decisions: Sequence[Decision | None]
+    engine: Judged
+    reference: Standard
+    baseline: Standard | None
 
 
-def measure(tested: Cascade, reference: Cascade, data: Dataset) -> Measured:
-    """For a float bundle, pass the same cascade twice. It then runs once."""
-    decisions = decide_all(tested, data)
-    reference_decisions = decisions if reference is tested else decide_all(reference, data)
-    if (labels := data.labels) is not None:
-        warn_of_doubtful_labels("The float model", tested.task, reference_decisions, labels)
-    return _compare(tested, data, decisions, reference_decisions)
-
-
-def measure_again(tested: Cascade, earlier: Measured, data: Dataset) -> Measured:
-    """Measures a changed engine against what the reference decided earlier, on the same data."""
-    return _compare(tested, data, decide_all(tested, data), earlier.reference_decisions)
-
-
-def _compare(
-    tested: Cascade, data: Dataset, ours: Sequence[Decision | None], theirs: Sequence[Decision | None]
+def measure(
+    tested: Cascade, reference: Cascade, data: Dataset, baseline: Cascade | None = None, metric: OwnMetric | None = None
 ) -> Measured:
-    task, engine, limits = tested.task, tested.engine, tested.manifest.gate
-    agreed = agreements(task, ours, theirs)
+    """Runs the data through each cascade, and judges the first against the others.
+
+    Args:
+        tested: What will ship.
+        reference: The float model. For a float bundle, pass `tested` again; it then runs once.
+        data: The inputs. Without labels, the gate judges likeness to the reference.
+        baseline: The bundle in production.
+        metric: A metric to judge beside the task's own.
+    """
+    keep_answers = metric is not None
+    ours = decide_all(tested, data, keep_answers)
+    theirs = ours if reference is tested else decide_all(reference, data, keep_answers)
+    if (labels := data.labels) is not None:
+        warn_of_doubtful_labels("The float model", tested.task, theirs.decisions, labels)
+    in_production = Standard(baseline.task, decide_all(baseline, data, keep_answers)) if baseline else None
+    return _judge(tested, data, ours, Standard(reference.task, theirs), in_production, metric)
+
+
+def measure_again(tested: Cascade, earlier: Measured, data: Dataset, metric: OwnMetric | None = None) -> Measured:
+    """Measures a changed engine against what the others made of the same data earlier."""
+    ours = decide_all(tested, data, keep_answers=metric is not None)
+    return _judge(tested, data, ours, earlier.reference, earlier.baseline, metric)
+
+
+def _judge(
+    tested: Cascade,
+    data: Dataset,
+    ours: Judged,
+    reference: Standard,
+    baseline: Standard | None,
+    metric: OwnMetric | None,
+) -> Measured:
+    task, engine = tested.task, tested.engine
+    agreed = agreements(task, ours.decisions, reference.judged.decisions)
     if not agreed:
         raise DeploykitError(f"None of the {len(data)} inputs of {data.path} gave an answer.")
 
-    gate = agreement_gate(agreed, limits)
-    metrics, float_metrics = {}, {}
-    if (labels := data.labels) is not None:
-        metrics = evaluate(task, ours, labels).metrics
-        float_metrics = evaluate(task, theirs, labels).metrics
-        if float_metrics[task.main_metric]:  # no fraction of nothing can be kept
-            gate = kept_gate(_right(task, ours, labels), _right(task, theirs, labels), limits)
+    against_float = [
+        estimate(each, tested.manifest.gate, len(data)) for each in _against_float(task, data, ours, reference, metric)
+    ]
+    gates = [] if ours is reference.judged else list(against_float)
+    if baseline:
+        gates += _against_baseline(tested, data, ours, baseline, metric)
 
+    metrics = _metrics(Standard(task, ours), data, metric)
+    float_metrics = _metrics(reference, data, metric)
+    labels = data.labels
     accuracy = Accuracy(
+        data=as_text(data.path.resolve().name),
         count=len(data),
         failed=len(data) - len(agreed),
         graph=engine.graph.name,
         runtime=engine.name,
         device=str(engine.device),
         precision=engine.precision,
+        threshold=task.meaning.threshold,
         top1_agreement=sum(agreed) / len(agreed),
-        gate=gate,
+        gate=worst_of(gates or against_float),
+        gates=tuple(gates),
         metrics=metrics,
         float_metrics=float_metrics,
+        baseline_metrics=_metrics(baseline, data, metric) if baseline else {},
         top1=metrics.get("top1"),
         top5=metrics.get("top5"),
         float_top1=float_metrics.get("top1"),
         float_top5=float_metrics.get("top5"),
-        float_near_chance=bool(float_metrics) and task.is_near_chance(float_metrics),
+        float_near_chance=labels is not None and task.is_near_chance(float_metrics, labels),
     )
-    return Measured(accuracy, ours, theirs)
+    return Measured(accuracy, ours, reference, baseline)
 
 
-def _right(task: Task, decisions: Sequence[Decision | None], labels: Sequence[Label]) -> list[bool]:
-    pairs = zip(decisions, labels, strict=True)
-    return [decision is not None and task.is_right(decision, label) for decision, label in pairs]
+def _against_float(
+    task: Task, data: Dataset, ours: Judged, reference: Standard, metric: OwnMetric | None
+) -> list[Comparison]:
+    comparisons = _on_labels(task, data, ours, reference, metric)
+    if comparisons:
+        return comparisons
+    if data.labels is not None:
+        log.warning("These labels give the float model no metric to keep, so the gate judges likeness to it.")
+    return list(task.compare_without_labels(ours.decisions, reference.judged.decisions))
+
+
+def _against_baseline(
+    tested: Cascade, data: Dataset, ours: Judged, baseline: Standard, metric: OwnMetric | None
+) -> list[Estimate]:
+    """Only metrics count. Another model need not give the same answers, nor vectors in the same space."""
+    comparisons = _on_labels(tested.task, data, ours, baseline, metric)
+    estimates = [
+        estimate(each, tested.manifest.gate, len(data)) for each in comparisons if not isinstance(each, Likeness)
+    ]
+    if not estimates:
+        raise UsageError(f"The labels of {data.path} give the baseline no metric to compare; give a larger --val.")
+    return [each.model_copy(update={"against": "baseline"}) for each in estimates]
+
+
+def _on_labels(task: Task, data: Dataset, ours: Judged, other: Standard, metric: OwnMetric | None) -> list[Comparison]:
+    labels = data.labels
+    if labels is None:
+        return []
+    comparisons = task.compare_on_labels(ours.decisions, other.judged.decisions, labels, other.task)
+    if metric:
+        comparisons.append(metric.compare(task, ours.answers, other.judged.answers, labels))
+    return comparisons
+
+
+def _metrics(model: Standard, data: Dataset, metric: OwnMetric | None) -> Metrics:
+    labels = data.labels
+    if labels is None:
+        return {}
+    metrics = model.task.metrics(model.judged.decisions, labels)
+    if metric:
+        own = metric.compare(model.task, model.judged.answers, model.judged.answers, labels)
+        metrics[metric.name] = float(own.of_both(np.ones(own.inputs, np.int64))[0])
+    return metrics

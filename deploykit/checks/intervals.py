@@ -1,65 +1,112 @@
-"""The gate's statistics: a share, its 95% interval, and how many inputs would put the interval on one side.
+"""The gate's statistics: a fraction, its 95% interval, and how many inputs would put the interval on one side.
 
-Intervals come from Jeffreys' prior on the counts, which keeps its width when a count is zero.
+Every interval is paired: both models see the same resampled inputs, so only their differences add to its width. Each
+also allows for half an input more that the engine loses, and half an input that it gains. That is Jeffreys' prior, and
+it keeps a few inputs on which the models happen to agree from counting as proof.
 """
 
-from collections.abc import Callable, Sequence
-from typing import Literal
+from collections import Counter
+from collections.abc import Callable
+from typing import TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from deploykit.bundle.measurements import Estimate, GateLimits
+from deploykit.tasks.comparisons import Comparison, Likeness, RightAnswers, WholeSetMetric
 
 _DRAWS = 20_000
+_RESAMPLINGS = 300
+_PRIOR = 0.5
 _MOST_INPUTS = 10**6
 _GROWTH = 1.15
 
-Values = NDArray[np.float64]
+Draws: TypeAlias = Callable[[float], NDArray[np.float64]]
+"""Gives plausible values of a fraction, as if there had been this many times as many inputs that fell alike."""
 
 
-def kept_gate(right: Sequence[bool], float_right: Sequence[bool], wanted: GateLimits) -> Estimate:
-    """Paired: what decides is the inputs that only one of the two gets right."""
-    pairs = list(zip(right, float_right, strict=True))
-    counts = [pairs.count(pair) for pair in ((True, True), (True, False), (False, True))]
+def estimate(comparison: Comparison, limits: GateLimits, inputs: int) -> Estimate:
+    """`inputs` is the size of the whole data, of which the comparison may use only a part."""
+    if isinstance(comparison, Likeness):
+        measure, wanted = comparison.measure, getattr(limits, comparison.limit)
+        value, draws = _mean_likeness(comparison)
+    else:
+        measure, wanted = f"{comparison.metric} kept", limits.kept
+        value, draws = _kept_answers(comparison) if isinstance(comparison, RightAnswers) else _kept_metric(comparison)
 
-    def kept(parts: Values) -> Values:
-        both, gained, lost = parts
-        return np.asarray((both + gained) / (both + lost))
-
-    return _gate("top-1 kept", counts, kept, wanted.kept, len(pairs))
-
-
-def agreement_gate(same: Sequence[bool], wanted: GateLimits) -> Estimate:
-    def agreeing(parts: Values) -> Values:
-        return np.asarray(parts[0] / parts.sum(axis=0))
-
-    return _gate("agreement", [sum(same), len(same) - sum(same)], agreeing, wanted.agreement, len(same))
-
-
-def _gate(
-    measure: Literal["top-1 kept", "agreement"],
-    counts: Sequence[int],
-    share_of: Callable[[Values], Values],
-    wanted: float,
-    inputs: int,
-) -> Estimate:
-    value = float(share_of(np.array(counts, np.float64)))
-
-    def gate_on(total: int) -> Estimate:
-        """As if `total` inputs had fallen as these did."""
-        draws = np.random.default_rng(0).dirichlet(np.multiply(counts, total / inputs) + 0.5, _DRAWS)
-        low, high = np.quantile(share_of(draws.T), (0.025, 0.975))
+    def estimate_on(total: int) -> Estimate:
+        low, high = np.quantile(draws(total / inputs), (0.025, 0.975))
         return Estimate(measure=measure, value=value, interval=(min(low, value), max(high, value)), wanted=wanted)
 
-    gate = gate_on(inputs)
-    if gate.verdict != "warn":
-        return gate
-    total = inputs
-    while (total := _rounded_up(total * _GROWTH)) <= _MOST_INPUTS:
-        if gate_on(total).verdict != "warn":
-            return gate.model_copy(update={"inputs_to_decide": total})
-    return gate
+    found = estimate_on(inputs)
+    if found.verdict != "warn":
+        return found
+    total = _rounded_up(inputs * _GROWTH)
+    while total <= _MOST_INPUTS:
+        if estimate_on(total).verdict != "warn":
+            return found.model_copy(update={"inputs_to_decide": total})
+        total = _rounded_up(total * _GROWTH)
+    return found
+
+
+def _kept_answers(answers: RightAnswers) -> tuple[float, Draws]:
+    """What decides is the inputs that only one of the two models gets right."""
+    weights = answers.weights or [1.0] * len(answers.ours)
+    groups = Counter(zip(answers.ours, answers.theirs, weights, strict=True))
+    kinds = {"both": (True, True), "gained": (True, False), "lost": (False, True)}
+    totals, squares = dict.fromkeys(kinds, 0.0), dict.fromkeys(kinds, 0.0)
+    for name, kind in kinds.items():
+        for (ours, theirs, weight), count in groups.items():
+            if (ours, theirs) == kind:
+                totals[name] += count * weight
+                squares[name] += count * weight**2
+
+    def draws(times: float) -> NDArray[np.float64]:
+        random, heaviest = np.random.default_rng(0), max(weights)
+        drawn = {}
+        for name in kinds:  # each sum is drawn from the gamma distribution that has its mean and variance
+            mean = times * totals[name] + _PRIOR * heaviest
+            variance = times * squares[name] + _PRIOR * heaviest**2
+            drawn[name] = random.gamma(mean**2 / variance, variance / mean, _DRAWS)
+        return (drawn["both"] + drawn["gained"]) / (drawn["both"] + drawn["lost"])
+
+    return (totals["both"] + totals["gained"]) / (totals["both"] + totals["lost"]), draws
+
+
+def _kept_metric(metric: WholeSetMetric) -> tuple[float, Draws]:
+    """By the bootstrap. More inputs would narrow its spread by their square root."""
+    ours, theirs = metric.of_both(np.ones(metric.inputs, np.int64))
+    value = ours / theirs if theirs else 1.0  # nothing can be lost of nothing
+    random = np.random.default_rng(0)
+    resamplings = (random.multinomial(metric.inputs, [1 / metric.inputs] * metric.inputs) for _ in range(_RESAMPLINGS))
+    pairs = [metric.of_both(times_drawn) for times_drawn in resamplings]
+    ratios = [own / other for own, other in pairs if other > 0 and np.isfinite(own)]
+    spread = random.choice(np.array(ratios or [value]) - value, _DRAWS)
+    gained, lost = random.gamma(_PRIOR, size=(2, _DRAWS))
+
+    def draws(times: float) -> NDArray[np.float64]:
+        inputs = times * metric.rarest
+        return np.asarray((value + spread / np.sqrt(times)) * (inputs + gained) / (inputs + lost))
+
+    return value, draws
+
+
+def _mean_likeness(likeness: Likeness) -> tuple[float, Draws]:
+    values = np.clip(np.array(likeness.values, np.float64), 0, 1)
+    alike, unlike = values.sum(), (1 - values).sum()
+    mean = float(values.mean())
+    # Values between 0 and 1 vary less than a yes or no of the same mean does, so each tells as much as several.
+    worth = 1.0
+    if 0 < mean < 1 and len(values) > 1:
+        worth = mean * (1 - mean) / max(values.var(), mean * (1 - mean) / len(values))
+
+    def draws(times: float) -> NDArray[np.float64]:
+        random = np.random.default_rng(0)
+        agreeing, differing = (random.gamma(times * worth * total, 1 / worth, _DRAWS) for total in (alike, unlike))
+        prior_agreeing, prior_differing = random.gamma(_PRIOR, size=(2, _DRAWS))
+        return np.asarray((agreeing + prior_agreeing) / (agreeing + differing + prior_agreeing + prior_differing))
+
+    return mean, draws
 
 
 def _rounded_up(count: float) -> int:

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from deploykit.bundle.measurements import Check
 from deploykit.bundle.probes import Probes
 from deploykit.bundle.reader import Bundle
+from deploykit.checks.padding import padding_cause
 from deploykit.core.device_pixels import on_host
 from deploykit.core.inputs import Pixels
 from deploykit.core.limits import Limits
@@ -98,7 +99,12 @@ def compare_pixels(
     error, agreed = _distance(ours, theirs), judge.agreement(actual[-1], expected[-1])
     if error <= limit:
         return stage.judged("pass", error=error, limit=limit, top1_agreement=agreed)
-    cause = _likely_cause(ours.astype(np.float32), theirs, limit)
+    cause = (
+        _colour_cause(ours.astype(np.float32), theirs, limit)
+        or padding_cause(actual[0].astype(np.float32), expected[0])  # real files may have flat edges of their own
+        or "the resize or the crop differs; check --resize, --interpolation and antialias, "
+        "or give --resize-to H W if the transform stretches"
+    )
     return stage.judged("fail", cause, error=error, limit=limit, top1_agreement=agreed)
 
 
@@ -106,7 +112,7 @@ def _distance(ours: Pixels | Levels, theirs: Levels) -> float:
     return float(np.abs(ours - theirs).mean())
 
 
-def _likely_cause(ours: Levels, theirs: Levels, limit: float) -> str:
+def _colour_cause(ours: Levels, theirs: Levels, limit: float) -> str | None:
     if _correlation(ours[..., ::-1], theirs) > max(0.99, _correlation(ours, theirs)):
         return "red and blue are swapped; check channel_order"
     ours, theirs = _centred(ours), _centred(theirs)
@@ -115,7 +121,7 @@ def _likely_cause(ours: Levels, theirs: Levels, limit: float) -> str:
     gain = theirs.std(axis=0) / (ours.std(axis=0) + 1e-9)
     if _distance(ours * gain, theirs) <= limit:
         return "each channel is off by a factor; check --std and --mean"
-    return "the resize or the crop differs; check --resize, --interpolation and antialias"
+    return None
 
 
 def _centred(levels: Levels) -> Levels:

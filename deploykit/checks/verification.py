@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 
@@ -9,6 +10,7 @@ from deploykit.bundle.graphs import FULL
 from deploykit.bundle.measurements import Accuracy, Check, GateOutcome
 from deploykit.bundle.probes import Probes
 from deploykit.bundle.reader import Bundle
+from deploykit.checks.baseline import open_baseline
 from deploykit.checks.engine_stages import check_engines
 from deploykit.checks.gate import measure
 from deploykit.checks.pairings import Pairing, all_pairings, open_reference, open_tested, target_gpu_pairing
@@ -65,9 +67,10 @@ class Verification:
         return {"passed": self.passed, "stages": stages, "accuracy": described}
 
 
-def verify(bundle: Bundle, data: Dataset | None, device: str) -> Verification:
+def verify(bundle: Bundle, data: Dataset | None, device: str, baseline: Path | None = None) -> Verification:
     manifest, place = bundle.manifest, Device.parse(device)
     bundle.check_hashes()
+    in_production = open_baseline(baseline, manifest.make_task(), data, device) if baseline else None
     pairings = all_pairings(bundle, place, with_torch=False)
     probes = {graph.variant: [Probes.of(bundle, graph.variant)] for graph in manifest.graphs.values()}
     of_engines = check_engines(bundle, pairings, probes, target=target_gpu_pairing(bundle, place))
@@ -79,7 +82,7 @@ def verify(bundle: Bundle, data: Dataset | None, device: str) -> Verification:
     if data and all(check.verdict != "fail" for check in checks):
         checks += _check_on_files(bundle, data, pairings, place)
         tested = open_tested(bundle, place)
-        accuracy = measure(tested, open_reference(bundle, tested), data).accuracy
+        accuracy = measure(tested, open_reference(bundle, tested), data, in_production).accuracy
 
     # A stage that could not run here is shown as the export found it.
     ran = {check.stage for check in checks if check.verdict != "skipped"}

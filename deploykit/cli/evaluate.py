@@ -1,8 +1,9 @@
 """`deploykit eval`."""
 
 import json
+import logging
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
@@ -14,17 +15,17 @@ from deploykit.cli.options import (
     JsonOption,
     PrecisionOption,
     RuntimeOption,
+    ThresholdOption,
     bundle_path,
 )
 from deploykit.cli.output import print_table
-from deploykit.errors import UsageError
+from deploykit.errors import UsageError, writing
 
-if TYPE_CHECKING:
-    from deploykit.tasks.base import Task
+log = logging.getLogger(__name__)
 
 
 def evaluate(
-    data: Annotated[Path, typer.Argument(help="Class folders, a list of `path label` lines, or an .npz or HDF5 file.")],
+    data: Annotated[Path, typer.Argument(help="Class folders, a list of paths and labels, COCO JSON, .npz or HDF5.")],
     bundle: BundleOption = None,
     runtime: RuntimeOption = "auto",
     frontend: FrontEndOption = "auto",
@@ -32,73 +33,84 @@ def evaluate(
     precision: PrecisionOption = "auto",
     by_class: Annotated[bool, typer.Option("--by-class", help="Also give each class, worst first.")] = False,
     confusions: Annotated[int, typer.Option(min=0, metavar="N", help="Also give the N commonest confusions.")] = 0,
+    threshold: ThresholdOption = None,
+    min_recall: Annotated[
+        float | None, typer.Option(min=0, max=1, help="Pick the most precise threshold that has this recall.")
+    ] = None,
+    min_precision: Annotated[
+        float | None, typer.Option(min=0, max=1, help="Pick the threshold of most recall that has this precision.")
+    ] = None,
+    save: Annotated[bool, typer.Option("--save", help="Store the picked or given threshold in the bundle.")] = False,
     as_json: JsonOption = False,
 ) -> None:
-    """Measure top-1 and top-5 of the compiled engine.
+    """Measure the compiled engine with the metrics of its task.
 
-    Example: deploykit eval val/ --json
+    Example: deploykit eval val/ --min-recall 0.95 --save
     """
     from deploykit.bundle.reader import Bundle
-    from deploykit.checks.evaluation import decide_all, warn_of_doubtful_labels
-    from deploykit.datasets.dataset import open_dataset
-    from deploykit.tasks import evaluation
+    from deploykit.bundle.writer import write_manifest
+    from deploykit.checks.evaluation import class_names, decide_all, open_for_task, warn_of_doubtful_labels
+    from deploykit.checks.evaluation_report import evaluation_report
+    from deploykit.tasks.registry import with_threshold
 
-    path = bundle_path(bundle)
-    manifest = Bundle.open(path).manifest
-    dataset = open_dataset(data, manifest.classes, clips=manifest.input.frames is not None)
+    picks = min_recall is not None or min_precision is not None
+    if picks and threshold is not None:
+        raise UsageError("Give either --threshold, or --min-recall and --min-precision to pick one.")
+    if save and not picks and threshold is None:
+        raise UsageError("--save stores a threshold; give --threshold, --min-recall or --min-precision.")
+    opened = Bundle.open(bundle_path(bundle)).with_threshold(threshold)
+    task = opened.manifest.make_task()
+    if picks:
+        with_threshold(task)
+    if confusions and task.label_kind != "class":
+        raise UsageError(f"--confusions needs one class for each input, and the task is {task.name}; use --by-class.")
+    dataset = open_for_task(data, opened.manifest)
     labels = dataset.labels
     if labels is None:
         raise UsageError(f"{data} has no labels; sort the files into class folders, or list them as `path label`.")
-    cascade = open_cascade(path, runtime, frontend, device, precision)
-    task = cascade.task
-    decisions = decide_all(cascade, dataset)
-    warn_of_doubtful_labels("The model", task, decisions, labels)
 
-    result = evaluation.evaluate(task, decisions, labels)
-    report = result.to_dict()
-    if by_class:
-        each_class = evaluation.evaluate_each_class(task, decisions, labels)
-        report["classes"] = [
-            {"index": index, "label": task.describe_label(index), **own.to_dict()} for index, own in each_class.items()
-        ]
-    if confusions:
-        report["confusions"] = _commonest_confusions(task, decisions, labels, confusions)
+    decisions = decide_all(open_cascade(opened.folder, runtime, frontend, device, precision), dataset).decisions
+    warn_of_doubtful_labels("The model", task, decisions, labels)
+    if picks:
+        picked = with_threshold(task).pick_threshold(decisions, labels, min_recall, min_precision)
+        opened = opened.with_threshold(picked.threshold)
+        task = opened.manifest.make_task()
+    report = evaluation_report(task, decisions, labels, class_names(task, dataset), by_class, confusions)
     if as_json:
         print(json.dumps(report))
     else:
         _print_report(report)
-    raise typer.Exit(1 if result.failed else 0)
 
-
-def _commonest_confusions(task: "Task", decisions: list[Any], labels: list[int], count: int) -> list[dict[str, object]]:
-    from deploykit.tasks.classification import confusions
-
-    return [
-        {
-            "index": true,
-            "label": task.describe_label(true),
-            "predicted_index": predicted,
-            "predicted_label": task.describe_label(predicted),
-            "count": times,
-        }
-        for (true, predicted), times in confusions(decisions, labels).most_common(count)
-    ]
+    if save:
+        with writing(opened.folder):
+            write_manifest(opened.folder, opened.manifest)
+        log.info("Stored the threshold. To gate the engine at it, run `deploykit verify` on other labelled data.")
+    elif picks:
+        log.info("To store this threshold in the bundle, add --save.")
+    raise typer.Exit(1 if report["failed"] else 0)
 
 
 def _print_report(report: dict[str, Any]) -> None:
-    from deploykit.tasks.base import METRIC_TITLES
+    from deploykit.tasks.base import title_of
 
-    metrics = "  ".join(f"{METRIC_TITLES[name]} {value:.2%}" for name, value in report["metrics"].items())
-    print(f"{metrics}  ({report['count']} inputs, {report['failed']} failed)")
-    if "classes" in report:
-        titles = [METRIC_TITLES[name] for name in report["metrics"]]
+    metrics = "  ".join(f"{title_of(name)} {value:.2%}" for name, value in report["metrics"].items())
+    at = f", threshold {report['threshold']:.6g}" if "threshold" in report else ""
+    print(f"{metrics or 'These labels give no metric.'}  ({report['count']} inputs, {report['failed']} failed{at})")
+    if "thresholds" in report:
+        rows = [["threshold", "precision", "recall", "F1"]]
+        for row in report["thresholds"]:
+            rows.append([f"{row['threshold']:.4g}", *(f"{row[name]:.1%}" for name in ("precision", "recall", "f1"))])
+        print()
+        print_table(rows, right_aligned=range(4))
+    if report.get("classes"):
+        titles = [title_of(name) for name in report["classes"][0]["metrics"]]
         rows = [[*titles, "inputs", "class"]]
         for row in report["classes"]:
             values = [f"{value:.1%}" for value in row["metrics"].values()]
             rows.append([*values, str(row["count"]), f"{row['label']} [{row['index']}]"])
         print()
         print_table(rows, right_aligned=range(len(titles) + 1))
-    if "confusions" in report:
+    if report.get("confusions"):
         rows = [
             [str(row["count"]), f"{row['label']} taken for {row['predicted_label']}"] for row in report["confusions"]
         ]

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Argument, Context, Option
 
-from deploykit.cli.options import AllowPickleOption, SettingsOption
+from deploykit.cli.options import AllowPickleOption, BaselineOption, SettingsOption, StrictOption, ThresholdOption
 from deploykit.host.memory import keep_freed_memory
 
 
@@ -29,19 +29,31 @@ def export(
     rename: Annotated[list[str] | None, Option(metavar="REGEX=NEW", help="Rewrite the keys that match.")] = None,
     drop_mismatched: Annotated[bool, Option("--drop-mismatched", help="Leave out tensors of other shapes.")] = False,
     allow_pickle: AllowPickleOption = False,
-    num_classes: Annotated[int | None, Option(help="Size of the classifier.")] = None,
+    num_classes: Annotated[int | None, Option(help="Size of the classifier. 0 removes it.")] = None,
     labels: Annotated[Path | None, Option(help="A file of class names, one a line.")] = None,
     allow_random_weights: Annotated[
         bool, Option("--allow-random-weights", help="Export even if some weights were never loaded.")
     ] = False,
+    task: Annotated[str | None, Option(help="auto (default), classification, binary, multilabel or embedding.")] = None,
+    head: Annotated[str | None, Option(metavar="NAME_OR_INDEX", help="Which output, if the model has several.")] = None,
+    threshold: ThresholdOption = None,
     quant: Annotated[str | None, Option(help="none (default), fp16, ptq (calibrate) or pact (also train).")] = None,
     bits: Annotated[int | None, Option(help="Width of weights and activations, 2 to 8. Default: 8.")] = None,
     data: Annotated[Path | None, Option(help="Inputs to calibrate and train on; no labels needed.")] = None,
     val: Annotated[Path | None, Option(help="Labelled inputs for the accuracy gate.")] = None,
+    strict: StrictOption = False,
+    baseline: BaselineOption = None,
     calib: Annotated[Path | None, Option(help="Reuse a calibration table, or a bundle's.")] = None,
     target: Annotated[str | None, Option(help="cpu (default) or gpu: the grid that is fitted.")] = None,
     input_size: Annotated[tuple[int, int] | None, Option(metavar="H W", help="What the network takes.")] = None,
     resize: Annotated[int | None, Option(help="The shorter side before the centre crop.")] = None,
+    resize_to: Annotated[
+        tuple[int, int] | None, Option(metavar="H W", help="Stretch to this size, with no crop.")
+    ] = None,
+    letterbox: Annotated[bool, Option("--letterbox", help="Fit inside the input size and pad, centred.")] = False,
+    pad_colour: Annotated[
+        tuple[int, int, int] | None, Option(metavar="R G B", help="Of the padding, 0 to 255. Default: black.")
+    ] = None,
     interpolation: Annotated[str | None, Option(help="nearest, bilinear, bicubic, lanczos or box.")] = None,
     mean: Annotated[tuple[float, float, float] | None, Option(metavar="R G B", help="On a scale of 0 to 1.")] = None,
     std: Annotated[tuple[float, float, float] | None, Option(metavar="R G B", help="On a scale of 0 to 1.")] = None,
@@ -49,7 +61,7 @@ def export(
         str | None, Option(help="Behind transparent parts: white (default), black, or drop as ImageFolder does.")
     ] = None,
     transform: Annotated[
-        str | None, Option(metavar="FILE.py:NAME", help="Your evaluation transform, to check these against.")
+        str | None, Option(metavar="FILE.py:NAME", help="Your evaluation transform, to read or check these.")
     ] = None,
     max_batch: Annotated[int | None, Option(help="The largest batch of one engine call. Default: 32.")] = None,
     device: Annotated[str | None, Option(help="auto (default), cpu or cuda:N.")] = None,

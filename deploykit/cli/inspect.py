@@ -113,7 +113,13 @@ def _bundle_rows(manifest: "Manifest") -> Iterator[tuple[str, str]]:
     yield "alpha", steps.alpha
     yield "normalise", f"{steps.channel_order}, mean {list(steps.mean)}, std {list(steps.std)}"
     yield "sampling", ", ".join(f"{name.replace('_', ' ')} {value}" for name, value in manifest.sampling)
-    yield "classes", f"{len(manifest.classes.labels)}, scored by {manifest.score}: {some(manifest.classes.labels)}"
+    if labels := manifest.classes.labels:
+        score = f"the network's own {manifest.inside}" if manifest.inside else manifest.score
+        yield "classes", f"{len(labels)}, scored by {score}: {some(labels)}"
+    else:
+        yield "vector", f"{manifest.outputs[0].shape[0]} values"
+    if manifest.threshold is not None:
+        yield "threshold", f"{manifest.threshold:.6g}"
     method: str = quantization.method
     if quantization.data:
         method += f" for {quantization.target}, data: {quantization.data}, learned: {quantization.learned}"

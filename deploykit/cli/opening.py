@@ -11,10 +11,14 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 
-def open_predictor(bundle: Path, runtime: str, frontend: str, device: str, precision: str) -> "Predictor":
+def open_predictor(
+    bundle: Path, runtime: str, frontend: str, device: str, precision: str, threshold: float | None = None
+) -> "Predictor":
     from deploykit.predictor import Predictor
 
-    predictor = Predictor(bundle, runtime=runtime, frontend=frontend, device=device, precision=precision)
+    predictor = Predictor(
+        bundle, runtime=runtime, frontend=frontend, device=device, precision=precision, threshold=threshold
+    )
     _announce(predictor.model, predictor.precision, predictor.runtime, predictor.device, predictor.frontend, bundle)
     return predictor
 
@@ -23,13 +27,15 @@ def _announce(model: str, precision: str, runtime: str, device: str, frontend: s
     log.info("%s in %s on %s (%s), %s front end, from %s", model, precision, runtime, device, frontend, bundle)
 
 
-def open_cascade(path: Path, runtime: str, frontend: str, device: str, precision: str) -> "Cascade":
+def open_cascade(
+    path: Path, runtime: str, frontend: str, device: str, precision: str, threshold: float | None = None
+) -> "Cascade":
     """Opens the cascade alone, for the commands that run it on threads of their own."""
     from deploykit.bundle.reader import Bundle
     from deploykit.core.limits import Limits
     from deploykit.inference.cascade import Cascade
 
-    cascade = Cascade.open(Bundle.open(path), runtime, frontend, device, precision, Limits())
+    cascade = Cascade.open(Bundle.open(path).with_threshold(threshold), runtime, frontend, device, precision, Limits())
     engine = cascade.engine
     _announce(
         cascade.manifest.model.name, engine.precision, engine.name, str(engine.device), cascade.frontend.name, path

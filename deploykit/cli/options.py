@@ -27,6 +27,14 @@ SettingsOption = Annotated[list[str] | None, typer.Option("--set", metavar="KEY=
 AllowPickleOption = Annotated[
     bool, typer.Option("--allow-pickle", help="Run the code in a checkpoint. Only for files that you trust.")
 ]
+ThresholdOption = Annotated[
+    float | None,
+    typer.Option(min=0, max=1, help="The score from which a class is present. Default: the bundle's, or 0.5."),
+]
+StrictOption = Annotated[bool, typer.Option("--strict", help="Exit 3 unless the accuracy gate's verdict is passed.")]
+BaselineOption = Annotated[
+    Path | None, typer.Option(metavar="BUNDLE", help="The bundle in production, whose metrics must also be kept.")
+]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 
 LOCAL_BUNDLE = Path("bundle")

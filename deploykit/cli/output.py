@@ -48,15 +48,19 @@ class StderrHandler(logging.Handler):
 
 
 class ResultWriter:
-    """Prints each result as it comes. With `timeline`, CSV also has the start and end of each window."""
+    """Prints each result as it comes. With `timeline`, CSV also has the start and end of each window.
 
-    def __init__(self, format: OutputFormat, timeline: bool = False) -> None:
+    `vector_size` is the length of the embeddings, if the model gives those. CSV then has a column for each value.
+    """
+
+    def __init__(self, format: OutputFormat, timeline: bool = False, vector_size: int = 0) -> None:
         self._format = format
         self._timeline = timeline
+        self._columns = [f"v{index}" for index in range(vector_size)] or ["rank", "index", "label", "score"]
         self._out = PromptWriter(sys.stdout)
         self._csv = csv.writer(self._out, lineterminator="\n")
         if format is OutputFormat.csv:
-            self._write_row(["input", "rank", "index", "label", "score", "error"], "start", "end")
+            self._write_row(["input", *self._columns, "error"], "start", "end")
 
     def write(self, outcome: Result | InputError) -> None:
         with writing("the results to stdout"):
@@ -72,10 +76,14 @@ class ResultWriter:
             self._out.flush()
 
     def _write_csv(self, outcome: Result | InputError) -> None:
-        name = _cell(outcome.input)
+        name, blanks = _cell(outcome.input), [""] * len(self._columns)
         if isinstance(outcome, InputError):
-            self._write_row([name, "", "", "", "", _cell(outcome.reason)], "", "")
+            self._write_row([name, *blanks, _cell(outcome.reason)], "", "")
             return
+        if outcome.embedding is not None:
+            self._write_row([name, *(f"{value:.8g}" for value in outcome.embedding), ""], outcome.start, outcome.end)
+        elif not outcome.predictions:  # no tag reaches the threshold
+            self._write_row([name, *blanks, ""], outcome.start, outcome.end)
         for rank, entry in enumerate(outcome.predictions, 1):
             cells = [name, rank, entry.index, _cell(entry.label), f"{entry.score:.6g}", ""]
             self._write_row(cells, outcome.start, outcome.end)
@@ -96,6 +104,11 @@ def _lines_for_reading(outcome: Result | InputError) -> Iterator[str]:
     if outcome.frames:
         heading += f" ({len(outcome.frames)} frames)"
     yield heading
+    if outcome.embedding is not None:
+        first = " ".join(f"{value:.4f}" for value in outcome.embedding[:6])
+        yield f"  {len(outcome.embedding)} values: {first} ... (--format jsonl gives them all)"
+    elif not outcome.predictions:
+        yield "  no tag reaches the threshold"
     for entry in outcome.predictions:
         yield f"  {entry.score:7.4f}  {printable(entry.label)} [{entry.index}]"
 

@@ -20,6 +20,7 @@ from deploykit.cli.options import (
     FrontEndOption,
     PrecisionOption,
     RuntimeOption,
+    ThresholdOption,
     named_bundle,
 )
 from deploykit.cli.output import OutputFormat, ResultWriter
@@ -62,6 +63,7 @@ def predict(
     frontend: FrontEndOption = "auto",
     device: DeviceOption = "auto",
     precision: PrecisionOption = "auto",
+    threshold: ThresholdOption = None,
     format: Annotated[OutputFormat | None, typer.Option(help="How to print the results. Default: table.")] = None,
     window: Annotated[
         float | None, typer.Option(metavar="SECONDS", help="Give a result for each such stretch of a video.")
@@ -70,7 +72,7 @@ def predict(
         Path | None, typer.Option(metavar="FILE", help="A list of inputs, relative to the list.")
     ] = None,
     output: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Write JSON lines there, and show progress.")
+        Path | None, typer.Option(metavar="FILE", help="Write JSON lines there, or embeddings to a .npy.")
     ] = None,
     resume: Annotated[bool, typer.Option("--resume", help="Go on with an --output that was cut short.")] = False,
     ray: Annotated[
@@ -97,16 +99,29 @@ def predict(
         _check_output(output)
 
     path = _chosen_bundle(bundle)
-    clips = Bundle.open(path).manifest.input.frames is not None
+    manifest = Bundle.open(path).with_threshold(threshold).manifest
+    clips = manifest.input.frames is not None
+    vector_size = manifest.outputs[0].shape[0] if manifest.task == "embedding" else 0
     empty_folders: list[str] = []
     files = _files(inputs or [], clips, empty_folders)
     if from_list:
         files = chain(files, _listed(from_list, clips))
-    options = {"runtime": runtime, "frontend": frontend, "device": device, "precision": precision}
-    if output:
+    options = {
+        "runtime": runtime,
+        "frontend": frontend,
+        "device": device,
+        "precision": precision,
+        "threshold": threshold,
+    }
+    wants_array = output is not None and output.suffix.lower() == ".npy"
+    if wants_array and not vector_size:
+        log.warning("%s will hold JSON lines, since only a model that gives embeddings fills an array.", output)
+    if output and wants_array and vector_size:
+        failed = _to_array(path, [str(file) for file in files], options, output, resume, ray, vector_size)
+    elif output:
         failed = _to_file(path, [str(file) for file in files], options, topk, output, resume, ray)
     else:
-        failed = _to_stdout(path, files, options, topk, format or OutputFormat.table, window)
+        failed = _to_stdout(path, files, options, topk, format or OutputFormat.table, window, vector_size)
     if empty_folders:
         raise DeploykitError(f"There are no photos or videos in {', '.join(empty_folders)}.")
     raise typer.Exit(1 if failed else 0)
@@ -136,14 +151,18 @@ def _chosen_bundle(option: Path | None) -> Path:
 def _to_stdout(
     path: Path,
     files: Iterable[str | Path],
-    options: dict[str, str],
+    options: dict[str, Any],
     topk: int,
     format: OutputFormat,
     window: float | None,
+    vector_size: int,
 ) -> bool:
     """Prints the results, and returns whether any input failed."""
     failed = False
-    with open_predictor(path, **options) as predictor, closing(ResultWriter(format, window is not None)) as writer:
+    with (
+        open_predictor(path, **options) as predictor,
+        closing(ResultWriter(format, window is not None, vector_size)) as writer,
+    ):
         for outcome in _outcomes(predictor, files, topk, window):
             if isinstance(outcome, InputError):
                 failed = True
@@ -152,7 +171,7 @@ def _to_stdout(
 
 
 def _to_file(
-    path: Path, names: list[str], options: dict[str, str], topk: int, output: Path, resume: bool, ray: str | None
+    path: Path, names: list[str], options: dict[str, Any], topk: int, output: Path, resume: bool, ray: str | None
 ) -> bool:
     """Writes the results to `output`, and returns whether any input failed, in this run or before it."""
     from deploykit.bulk.journal import JobRecord, open_journal
@@ -170,6 +189,8 @@ def _to_file(
 
     bundle = Bundle.open(path)
     job = JobRecord(manifest_sha256=sha256_of(path / MANIFEST_FILE), precision=options["precision"], topk=topk)
+    if options["threshold"] is not None:
+        job = job.model_copy(update={"format_version": 2, "threshold": options["threshold"]})
     with open_journal(output, names, job, resume) as journal:
         if journal.done:
             log.info("%d of %d inputs are done already.", journal.done, len(names))
@@ -186,11 +207,26 @@ def _to_file(
     return journal.failed > 0
 
 
+def _to_array(
+    path: Path, names: list[str], options: dict[str, Any], output: Path, resume: bool, ray: str | None, width: int
+) -> bool:
+    """Like `_to_file`, and then gathers the embeddings into `output`."""
+    from deploykit.bulk.vectors import lines_beside, write_vectors
+
+    lines = lines_beside(output)
+    if output.exists() and not (resume and lines.exists()):
+        raise UsageError(f"{output} exists and is left alone; remove it, or choose another --output.")
+    failed = _to_file(path, names, options, 1, lines, resume, ray)
+    write_vectors(lines, output, len(names), width)
+    log.info("%s has a row of %d values for each of those lines.", output, width)
+    return failed
+
+
 def _outcomes(
     predictor: "Predictor", files: Iterable[str | Path], topk: int, window: float | None
 ) -> Iterator[Result | InputError]:
     """Yields the outcomes, and says once if a video meets an image model or a photo meets a video model."""
-    noted = False
+    noted = predictor.task == "embedding"  # the notes speak of classes
     for outcome in _predict_each(predictor, files, topk, window):
         if isinstance(outcome, Result) and bool(outcome.frames) != bool(predictor.clip_frames) and not noted:
             noted = True

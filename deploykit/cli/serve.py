@@ -12,6 +12,7 @@ from deploykit.cli.options import (
     FrontEndOption,
     PrecisionOption,
     RuntimeOption,
+    ThresholdOption,
     bundle_path,
 )
 from deploykit.core.tensor_names import network_name
@@ -44,6 +45,7 @@ def serve(
     frontend: FrontEndOption = "auto",
     device: DeviceOption = "auto",
     precision: PrecisionOption = "auto",
+    threshold: ThresholdOption = None,
 ) -> None:
     """Answer over HTTP.
 
@@ -65,7 +67,7 @@ def serve(
         drain_seconds=drain_seconds,
     )
     with bound_socket(host, port) as listener:
-        cascade = open_cascade(bundle_path(bundle), runtime, frontend, device, precision)
+        cascade = open_cascade(bundle_path(bundle), runtime, frontend, device, precision, threshold)
         run(Service(cascade, settings), listener)
 
 

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from deploykit.cli.options import BundleOption, DeviceOption, JsonOption, bundle_path
+from deploykit.cli.options import BaselineOption, BundleOption, DeviceOption, JsonOption, StrictOption, bundle_path
 from deploykit.cli.output import printable
 from deploykit.errors import GateError
 
@@ -17,6 +17,8 @@ def verify(
     ] = None,
     bundle: BundleOption = None,
     device: DeviceOption = "auto",
+    strict: StrictOption = False,
+    baseline: BaselineOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """Check a bundle on this machine, stage by stage.
@@ -25,15 +27,12 @@ def verify(
     """
     from deploykit.bundle.reader import Bundle
     from deploykit.checks import stage_table, verification
-    from deploykit.datasets.dataset import open_dataset
+    from deploykit.checks.evaluation import open_for_task
     from deploykit.runtimes.parity import failure
 
     opened = Bundle.open(bundle_path(bundle))
-    manifest = opened.manifest
-    dataset = None
-    if data:
-        dataset = open_dataset(data, manifest.classes, clips=manifest.input.frames is not None)
-    result = verification.verify(opened, dataset, device)
+    dataset = open_for_task(data, opened.manifest) if data else None
+    result = verification.verify(opened, dataset, device, baseline)
     if as_json:
         print(json.dumps(result.to_dict()))
     else:
@@ -52,3 +51,5 @@ def verify(
             raise GateError(failure(check))
     if result.accuracy and not result.passed:
         raise GateError(f"The accuracy gate failed: the engine {result.accuracy.gate}; export again with this --val.")
+    if strict and result.outcome != "passed":
+        raise GateError(f"With --strict the verdict must be passed, and it is {result.outcome}; verify with more data.")

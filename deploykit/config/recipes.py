@@ -94,7 +94,7 @@ def _holds_paths(name: str, value: Any) -> bool:
     """Tells a field's paths from its other forms: class names, or the name of a dataset or of a shipped file."""
     if isinstance(value, dict):
         return False
-    if name == "checkpoint":
+    if name in ("checkpoint", "baseline"):
         return True
     if name == "labels":
         return not isinstance(value, list)

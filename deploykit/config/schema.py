@@ -28,8 +28,9 @@ class CalibrationSettings(Spec):
 
 
 class GateSettings(Spec):
-    kept: Share = Field(0.99, description="With labels: the share of float top-1 that the engine must keep.")
+    kept: Share = Field(0.99, description="With labels: the fraction of each gated metric that the engine must keep.")
     agreement: Share = Field(0.9, description="Without labels: on what share of inputs it must give float's class.")
+    cosine: Share = Field(0.98, description="For embeddings: the least mean cosine with the float model's vectors.")
     repair: bool = Field(True, description="Whether a shortfall returns layers to float before the gate decides.")
     simulate: bool | None = Field(
         None, description="Whether to measure the simulation's top-1 too. Default: below 8 bits."
@@ -60,6 +61,12 @@ class Recipe(InputSettings, ModelSettings):
     keep_float: Patterns = Field((), description="Regular expressions of layers that are not quantized.")
     data: Path | None = Field(None, description="Inputs for calibration and training. PACT needs no labels.")
     val: Path | None = Field(None, description="Inputs on which the compiled engine is measured against float.")
+    strict: bool = Field(
+        False, description="Fail unless the verdict is `passed`, also if it is undecided or not measured."
+    )
+    baseline: Path | None = Field(
+        None, description="The bundle in production, whose metrics the new one must also keep."
+    )
     calib: Path | None = Field(None, description="A calibration table: a file, a bundle, or the name of a shipped one.")
     calibration: CalibrationSettings = CalibrationSettings()
     gate: GateSettings = GateSettings()

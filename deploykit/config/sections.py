@@ -3,13 +3,13 @@
 from pathlib import Path
 from typing import Annotated, Literal
 
-from pydantic import AfterValidator, Field, PositiveInt
+from pydantic import AfterValidator, Field, NonNegativeInt, PositiveInt
 
 from deploykit.config.transform_ops import Operator, check_order
-from deploykit.config.types import Argument, Deviations, Means, Rules, Size, Text, Texts
+from deploykit.config.types import Argument, Deviations, Means, Rules, Share, Size, Text, Texts
 from deploykit.core.inputs import ClipAxes, Layout
-from deploykit.core.outputs import Score
-from deploykit.core.preprocessing import Alpha, Interpolation
+from deploykit.core.outputs import Score, TaskName
+from deploykit.core.preprocessing import Alpha, Interpolation, Level
 from deploykit.core.sampling import Sampling
 from deploykit.core.schema import Spec
 
@@ -34,7 +34,9 @@ class ModelSettings(WeightSettings):
 
     model: str = Field(DEFAULT_MODEL, description="The network.")
     model_args: dict[str, Argument] = Field({}, description="Keyword arguments for the model's factory.")
-    num_classes: PositiveInt | None = Field(None, description="Size of the classifier.")
+    num_classes: NonNegativeInt | None = Field(
+        None, description="Size of the classifier. 0 removes it, for embeddings."
+    )
     labels: Path | tuple[Text, ...] | None = Field(None, description="Class names: a file, or a list.")
     pretrained: bool = Field(
         True, description="Whether to start from the source's weights when there is no checkpoint."
@@ -43,7 +45,26 @@ class ModelSettings(WeightSettings):
     clip_axes: ClipAxes | None = Field(
         None, description="For a model of your own that takes clips: its axes after the batch, `cthw` or `tchw`."
     )
-    score: Score | None = Field(None, description="What turns logits into scores. Softmax, unless the model says.")
+    score: Score | None = Field(
+        None, description="What turns logits into scores. By default, what the task and the model call for."
+    )
+    task: Literal["auto"] | TaskName = Field("auto", description="What the outputs mean.")
+    head: Text | None = Field(None, description="The name or index of the output to use, where the model has several.")
+    threshold: Share | None = Field(
+        None, description="For binary and multilabel models: from which score on a class is present. Default: 0.5."
+    )
+
+    @property
+    def class_count(self) -> int | None:
+        """How many classes the user has said that there are, if that needs no file."""
+        return len(self.labels) if isinstance(self.labels, tuple) else self.num_classes or None
+
+    @property
+    def wants_no_head(self) -> bool:
+        """Whether a library's classifier is to be built without its last layer."""
+        if self.num_classes is not None:
+            return self.num_classes == 0
+        return self.model_args.get("num_classes", 0 if self.task == "embedding" else None) == 0
 
 
 class InputSettings(Spec):
@@ -55,6 +76,13 @@ class InputSettings(Spec):
     input_size: Size | None = Field(None, description="Height and width that the network takes.")
     resize: PositiveInt | tuple[PositiveInt, PositiveInt] | None = Field(
         None, description="Before the centre crop: the shorter side, or an exact height and width."
+    )
+    resize_to: Size | None = Field(
+        None, description="Stretch to this height and width. It is also the input size, unless `input_size` crops it."
+    )
+    letterbox: bool | None = Field(None, description="Fit inside the input size, and pad equally on both sides.")
+    pad_colour: tuple[Level, Level, Level] | None = Field(
+        None, description="Red, green and blue of the padding, from 0 to 255. Black with `letterbox`."
     )
     interpolation: Interpolation | None = Field(None, description="The resize filter.")
     antialias: bool | None = Field(None, description="Whether the filter widens when it shrinks, as Pillow's does.")
@@ -70,7 +98,9 @@ class InputSettings(Spec):
     )
     std: Deviations | None = Field(None, description="For each channel, on a scale of 0 to 1.")
     transform: str | None = Field(
-        None, description="`file.py:name` of your own evaluation transform, which the front ends are checked against."
+        None,
+        description="`file.py:name` of your own evaluation transform, which the front ends are checked against. "
+        "A torchvision or albumentations pipeline also gives the settings.",
     )
     layout: Layout = Field("uint8_nhwc", description="What the graphs take. `float_nchw` is already normalised.")
     max_batch: PositiveInt = Field(

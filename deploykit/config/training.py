@@ -68,6 +68,9 @@ class TrainingSettings(Spec):
     )
     feature_weight: NonNegative = Field(100, description="What their relative squared error is multiplied by.")
     label_smoothing: Share = Field(0, description="Share of a label's weight that is spread over all classes.")
+    class_weights: Literal["balanced"] | tuple[NonNegative, ...] | None = Field(
+        None, description="A factor on each class's loss, or `balanced` to make up for the rarity of classes."
+    )
     mixup: NonNegative = Field(0, description="Blends pairs of images by a Beta(mixup, mixup) draw. 0 is off.")
 
     subset: PositiveInt | None = Field(None, description="Use only this many inputs of `data`, stratified and seeded.")

@@ -1,16 +1,17 @@
 """The names of a model's classes."""
 
-from typing import Self
-
-from pydantic import Field
+from typing import Literal, Self
 
 from deploykit.core.schema import Spec
+
+LabelKind = Literal["class", "tags", "identity"]
 
 
 class Classes(Spec):
     """The label of each output, and other names (WordNet ids, synonyms) by which data may refer to it."""
 
-    labels: tuple[str, ...] = Field(min_length=1)
+    labels: tuple[str, ...]
+    """Empty for a model that gives embeddings."""
     aliases: tuple[tuple[str, ...], ...] = ()
 
     @classmethod

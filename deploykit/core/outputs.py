@@ -1,6 +1,7 @@
 """What a network gives: arrays by name. The task says what they mean."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
 import numpy as np
@@ -15,8 +16,28 @@ Outputs: TypeAlias = dict[str, NDArray[np.float32]]
 LOGITS = "logits"
 """The name of a classifier's one output."""
 
+EMBEDDING = "embedding"
+
+TaskName = Literal["classification", "binary", "multilabel", "embedding"]
+
 Score = Literal["softmax", "sigmoid", "none"]
 """What turns a classifier's logits into the scores that users see."""
+
+
+Activation = Literal["softmax", "sigmoid"]
+
+
+@dataclass(frozen=True)
+class Meaning:
+    """What a network's output stands for. A task and its objective are both made from this."""
+
+    task: TaskName
+    width: int
+    """How many values the network gives for each input."""
+    score: Score = "softmax"
+    inside: Activation | None = None
+    """The function that the network itself ends in, if its outputs are already probabilities."""
+    threshold: float | None = None
 
 
 class OutputSpec(Spec):

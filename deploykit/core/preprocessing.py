@@ -32,7 +32,8 @@ class Preprocessing(Spec):
     interpolation: Interpolation
     antialias: bool = True
     # Libraries round differently, and half a pixel of shift changes answers. The defaults are torchvision's.
-    size_rounding: Literal["floor", "nearest"] = "floor"
+    size_rounding: Literal["floor", "nearest", "nearest_by_ratio", "nearest_by_scale"] = "floor"
+    """The last two divide first, as Pillow's `ImageOps.pad` and albumentations do, which can tip an exact half."""
     offset_rounding: Literal["floor", "nearest"] = "nearest"
     channel_order: Literal["rgb", "bgr"] = "rgb"
     """The order that the network was trained on, which is also the order of `mean` and `std`."""
@@ -42,6 +43,8 @@ class Preprocessing(Spec):
     """What shows behind transparent parts. `drop` shows the colours stored there, as Pillow's `convert` does."""
     border: tuple[Level, ...] | None = None
     """An RGB colour. With one, the image fits inside `resize` and does not cover it, and the rest has this colour."""
+    border_rounding: Literal["floor", "nearest"] = "floor"
+    """How half of the border is rounded, to give its width at the top or the left."""
 
     @model_validator(mode="after")
     def _same_length(self) -> Self:
@@ -76,15 +79,24 @@ class Preprocessing(Spec):
         is_wider = new_height * width >= new_width * height
         # To cover `resize`, a wider image must match its height. To fit inside a border, a taller image must.
         matches_height = is_wider if self.border is None else not is_wider
-        to_size = int if self.size_rounding == "floor" else round
         if matches_height:
-            return new_height, max(1, to_size(new_height * width / height))
-        return max(1, to_size(new_width * height / width)), new_width
+            return new_height, max(1, self._scaled(width, new_height, height))
+        return max(1, self._scaled(height, new_width, width)), new_width
+
+    def _scaled(self, side: int, new: int, old: int) -> int:
+        """Returns the new length of one side, when the other goes from `old` to `new`."""
+        if self.size_rounding == "nearest_by_ratio":
+            return round(side / old * new)
+        if self.size_rounding == "nearest_by_scale":
+            return round(side * (new / old))
+        if self.size_rounding == "nearest":
+            return round(new * side / old)
+        return int(new * side / old)
 
     def _offset(self, spare: int, place: float) -> int:
         if spare < 0:
             border = -spare
-            return -(border // 2)  # the odd pixel of a border goes to its far side
+            return -(border // 2) if self.border_rounding == "floor" else -round(border / 2)
         if self.offset_rounding == "floor":
             return int(spare * place)
         return round(spare * place)

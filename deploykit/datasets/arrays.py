@@ -6,9 +6,12 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from deploykit.core.classes import Classes
-from deploykit.datasets.labels import ClassIndex
+from deploykit.datasets.labels import MULTILABEL_ADVICE, ClassIndex, tag_matrix
+from deploykit.datasets.one_hot import wrong_mark
+from deploykit.datasets.tag_cells import TagReader
 from deploykit.errors import UsageError, first_line
 from deploykit.host.memory import memory_bytes
 
@@ -16,22 +19,61 @@ _HDF5_SUFFIXES = (".h5", ".hdf5", ".hdf")
 ARRAY_SUFFIXES = (".npz", *_HDF5_SUFFIXES)
 
 
-def open_arrays(path: Path, classes: Classes | None) -> tuple[Any, list[int] | None]:
-    """Returns the images, and the class index of each if the file has labels and `classes` is given."""
+def open_arrays(path: Path) -> tuple[Any, Any]:
+    """Returns the images, and the array of labels or None. An HDF5 file's arrays are not read yet."""
     arrays = _open(path)
     if "images" not in arrays:
         raise UsageError(f"{path} has no array named 'images'; it has {', '.join(arrays) or 'none'}.")
     images = arrays["images"]
     if images.dtype != np.uint8 or not _is_image_shape(images.shape):
         raise UsageError(f"The images of {path} are {images.dtype} of shape {images.shape}; save uint8 NHWC, or NTHWC.")
-    if classes is None or "labels" not in arrays:
-        return images, None
-    labels = np.asarray(arrays["labels"])
-    if labels.shape not in ((len(images),), (len(images), 1)):
-        raise UsageError(f"{path} has {len(images)} images but labels of shape {labels.shape}; give one for each.")
+    return images, arrays.get("labels")
+
+
+def array_names(labels: Any, count: int, path: Path) -> list[str]:
+    """Returns the one label of each of `count` images, as text."""
+    labels = np.asarray(labels)
+    if labels.shape not in ((count,), (count, 1)):
+        advice = "give one for each"
+        if labels.ndim == 2 and len(labels) == count:
+            advice += f", or {MULTILABEL_ADVICE}"
+        raise UsageError(f"{path} has {count} images but labels of shape {labels.shape}; {advice}.")
+    return [_text(label) for label in labels.ravel()]
+
+
+def _text(label: object) -> str:
+    if isinstance(label, bytes):
+        return label.decode(errors="backslashreplace")
+    return str(label)
+
+
+def array_classes(labels: Any, count: int, path: Path, classes: Classes) -> list[int]:
     index = ClassIndex(classes)
-    texts = labels.ravel().astype(str).tolist()
-    return images, [index.of(text, f"{path}, row {row}") for row, text in enumerate(texts)]
+    return [index.of(text, f"{path}, row {row}") for row, text in enumerate(array_names(labels, count, path))]
+
+
+def array_tags(labels: Any, count: int, path: Path, classes: Classes) -> NDArray[np.uint8]:
+    """Reads a matrix of 0 and 1 with a column for each class, or else one label or text of tags for each image."""
+    labels = np.asarray(labels)
+    shape = (count, len(classes.labels))
+    is_numeric = labels.dtype.kind in "biuf"
+    is_one_column = labels.shape in ((count,), (count, 1))
+    if is_one_column and (shape[1] > 1 or not is_numeric):
+        reader = TagReader(classes)
+        texts = array_names(labels, count, path)
+        return tag_matrix([reader.of(text, f"{path}, row {row}") for row, text in enumerate(texts)], classes)
+    if not is_numeric or not (is_one_column or labels.shape == shape):
+        raise UsageError(
+            f"The labels of {path} are {labels.dtype} of shape {labels.shape}; save 0 and 1 in shape {shape}, with a "
+            "row for each image and a column for each class."
+        )
+    labels = labels.reshape(shape)
+    wrong = np.argwhere((labels != 0) & (labels != 1))
+    if len(wrong):
+        row, column = wrong[0]
+        raise wrong_mark(str(labels[row, column]), f"{path}, row {row}, column {column}")
+    matrix: NDArray[np.uint8] = labels.astype(np.uint8)
+    return matrix
 
 
 def _open(path: Path) -> Any:

@@ -1,4 +1,4 @@
-"""Opens a DATA argument: a folder, a list file, a public dataset's name, or arrays in an `.npz` or HDF5 file."""
+"""Opens a DATA argument: a folder, a list or COCO file, a public dataset's name, or an `.npz` or HDF5 file."""
 
 import logging
 from collections.abc import Iterable, Iterator, Sequence
@@ -6,14 +6,18 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from deploykit.core.classes import Classes
+from deploykit.core.classes import Classes, LabelKind
 from deploykit.core.filetypes import PHOTO_SUFFIXES
 from deploykit.core.inputs import Pixels
-from deploykit.datasets.arrays import ARRAY_SUFFIXES, open_arrays
+from deploykit.datasets.arrays import ARRAY_SUFFIXES, array_classes, array_names, array_tags, open_arrays
+from deploykit.datasets.coco import Coco, is_coco
 from deploykit.datasets.folders import walk
-from deploykit.datasets.labels import ClassIndex
-from deploykit.datasets.lists import read_list
+from deploykit.datasets.labels import ClassIndex, tag_matrix
+from deploykit.datasets.lists import read_list, read_list_names
 from deploykit.datasets.named import is_named, open_named
+from deploykit.datasets.one_hot import in_columns, mark_columns
+from deploykit.datasets.tables import read_table
+from deploykit.datasets.tag_lists import read_tag_list
 from deploykit.errors import UsageError
 from deploykit.host.textfiles import as_text
 
@@ -29,8 +33,13 @@ class Dataset:
     """Every input at `path`, as a list of files or as an array of images."""
     rows: Sequence[int]
     """The rows of `store` that are selected, in order."""
-    all_labels: Sequence[int] | None
-    """The class index of every row of `store`, or None if the data has no labels."""
+    all_labels: Any
+    """The label of every row of `store`, or None if the data has no labels.
+
+    Classes and identities are a list of indices. Tags are a uint8 matrix of 0 and 1, of shape (inputs, classes).
+    """
+    label_names: Sequence[str] = ()
+    """The name of each identity. It is empty for the other kinds, whose names are the model's."""
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -43,7 +52,7 @@ class Dataset:
         return (self[position] for position in range(len(self)))
 
     @property
-    def labels(self) -> list[int] | None:
+    def labels(self) -> list[Any] | None:
         if self.all_labels is None:
             return None
         return [self.all_labels[row] for row in self.rows]
@@ -52,34 +61,54 @@ class Dataset:
         return replace(self, rows=[self.rows[position] for position in positions])
 
 
-def open_dataset(path: Path, classes: Classes | None, clips: bool = False) -> Dataset:
+def open_dataset(path: Path, classes: Classes | None, clips: bool = False, kind: LabelKind = "class") -> Dataset:
     """Lists the inputs at `path` and their labels, without decoding any.
 
     Args:
-        path: A folder, a list file, an `.npz` or HDF5 file, or a name such as `cifar10:train`.
+        path: A folder, a list file, a COCO file, an `.npz` or HDF5 file, or a name such as `cifar10:train`.
         classes: The model's classes. Labels become indices into them, and are not read without them.
         clips: Whether the model takes clips, in which case a folder of numbered frames is one input.
+        kind: Whether an input has one class, any number of tags, or an identity. Identities are numbered in the
+            sorted order of their names, whatever `classes` holds. With tags, a file that a list repeats is one input.
 
     Raises:
         UsageError: The data is missing, empty or malformed, or a label names no class of the model.
     """
     store: Any
     if path.is_dir():
-        store = list(walk(path, clips))
-        labels = _folder_labels(path, store, classes) if classes else None
+        store, labels = _open_folder(path, classes, clips, kind)
     elif is_named(path):
-        store, labels = _open_public_dataset(path, classes)
+        store, labels = _open_public_dataset(path, classes, kind)
     elif not path.exists():
         raise UsageError(f"There is no data at {path}; give a folder, a list file, or an .npz or HDF5 file.")
     elif path.suffix.lower() in ARRAY_SUFFIXES:
-        store, labels = open_arrays(path, classes)
+        store, labels = _open_array_file(path, classes, kind)
     else:
-        store, labels = read_list(path, classes, clips)
+        store, labels = _open_list(path, classes, clips, kind)
     if not len(store):
         raise UsageError(f"{path} holds no photos or videos.")
     if clips and _holds_only_photos(store):
         log.warning("The model takes clips, and %s holds only photos, so it sees no motion.", path)
+    if kind == "identity" and labels is not None:
+        numbers = {name: number for number, name in enumerate(sorted(set(labels)))}
+        return Dataset(path, store, range(len(store)), [numbers[name] for name in labels], tuple(numbers))
     return Dataset(path, store, range(len(store)), labels)
+
+
+def tag_names(path: Path) -> tuple[str, ...] | None:
+    """Returns the class names that the data declares: a one-hot table's header, or COCO's categories by id.
+
+    Returns None for any other data, also if it cannot be read; `open_dataset` then says why.
+    """
+    try:
+        if not path.is_file() or path.suffix.lower() in ARRAY_SUFFIXES:
+            return None
+        if is_coco(path):
+            return tuple(Coco(path).categories().values()) or None
+        table = in_columns(read_table(path, clips=True))
+        return tuple(table.header[column] for column in mark_columns(table)) or None
+    except (UsageError, OSError):
+        return None
 
 
 def _holds_only_photos(store: Any) -> bool:
@@ -88,21 +117,58 @@ def _holds_only_photos(store: Any) -> bool:
     return bool(store.ndim < 5)  # clips are NTHWC
 
 
-def _folder_labels(root: Path, files: list[Path], classes: Classes) -> list[int] | None:
-    """Labels each file by its top folder under `root`. Returns None if there are no class folders."""
+def _open_folder(root: Path, classes: Classes | None, clips: bool, kind: LabelKind) -> tuple[list[Path], Any]:
+    """Labels each file by its top folder under `root`. The labels are None if there are no class folders."""
+    files = list(walk(root, clips))
+    if classes is None:
+        return files, None
     loose = [file for file in files if file == root or (file.parent == root and not file.is_dir())]
     if len(loose) == len(files):
-        return None
+        return files, None
     if loose:
         raise UsageError(f"{loose[0]} lies beside the class folders of {root}; move it into its class or away.")
     names = [as_text(file.relative_to(root).parts[0]) for file in files]
-    indices = ClassIndex(classes).of_folders(sorted(set(names)), root)
+    return files, _labels_of_folders(names, sorted(set(names)), root, classes, kind)
+
+
+def _open_public_dataset(name: Path, classes: Classes | None, kind: LabelKind) -> tuple[Any, Any]:
+    store, own_labels, class_names = open_named(name)
+    if classes is None:
+        return store, None
+    return store, _labels_of_folders([class_names[label] for label in own_labels], class_names, name, classes, kind)
+
+
+def _labels_of_folders(names: list[str], folders: list[str], root: Path, classes: Classes, kind: LabelKind) -> Any:
+    if kind == "identity":
+        return names
+    indices = ClassIndex(classes).of_folders(folders, root)
+    if kind == "tags":
+        return tag_matrix([[indices[name]] for name in names], classes)
     return [indices[name] for name in names]
 
 
-def _open_public_dataset(name: Path, classes: Classes | None) -> tuple[Any, list[int] | None]:
-    store, own_labels, class_names = open_named(name)
-    if not classes:
-        return store, None
-    indices = ClassIndex(classes).of_folders(class_names, name)
-    return store, [indices[class_names[label]] for label in own_labels]
+def _open_array_file(path: Path, classes: Classes | None, kind: LabelKind) -> tuple[Any, Any]:
+    images, labels = open_arrays(path)
+    if classes is None or labels is None:
+        return images, None
+    if kind == "identity":
+        return images, array_names(labels, len(images), path)
+    if kind == "tags":
+        return images, array_tags(labels, len(images), path, classes)
+    return images, array_classes(labels, len(images), path, classes)
+
+
+def _open_list(path: Path, classes: Classes | None, clips: bool, kind: LabelKind) -> tuple[list[Path], Any]:
+    if kind == "identity" and classes is not None:
+        return read_list_names(path, clips)
+    if kind != "tags":
+        return read_list(path, classes, clips)
+    if is_coco(path):
+        coco = Coco(path)
+        files = coco.files()
+        tags = None if classes is None else coco.tags(classes)
+    else:
+        files, tags = read_tag_list(path, classes, clips)
+    if classes is None or tags is None:
+        return files, None
+    return files, tag_matrix(tags, classes)

@@ -3,8 +3,11 @@
 import logging
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
 
 from deploykit.core.classes import Classes
 from deploykit.errors import UsageError, did_you_mean, quoted, some
@@ -13,11 +16,21 @@ log = logging.getLogger(__name__)
 
 WORDNET_ID = re.compile(r"n\d{8}")
 WHOLE_NUMBER = re.compile(r"([+-]?\d{1,18})(?:[.,]0+)?")  # spreadsheets write 3 as 3.0
+TRUTH_WORDS = {"false": 0, "no": 0, "true": 1, "yes": 1}
+MULTILABEL_ADVICE = "use a model exported with `--task multilabel`"
 
 
 def _plain(name: str) -> str:
     """Spells a name in one way, so that `Guinea_Pig` equals `guinea pig`."""
     return re.sub(r"[\s_-]+", " ", unicodedata.normalize("NFKC", name).casefold()).strip()
+
+
+def tag_matrix(tags: Sequence[Iterable[int]], classes: Classes) -> NDArray[np.uint8]:
+    """Turns the class indices of each input into a row of 0 and 1."""
+    matrix = np.zeros((len(tags), len(classes.labels)), np.uint8)
+    for row, indices in enumerate(tags):
+        matrix[row, list(indices)] = 1
+    return matrix
 
 
 class ClassIndex:
@@ -67,9 +80,11 @@ class ClassIndex:
         Raises:
             UsageError: `text` names no class, or could mean more than one.
         """
+        if (truth := self._truth(text)) is not None:
+            return truth
         number = WHOLE_NUMBER.fullmatch(text)
         if not number:
-            return self._only(text, where)
+            return self.by_name(text, where)
         index = int(number[1])
         labelled_so = self._exact.get(str(index))
         if labelled_so and labelled_so != [index]:
@@ -86,8 +101,8 @@ class ClassIndex:
         """Maps folders to class indices: by name where possible, and by sorted order only for a whole set."""
         count = len(self._classes.labels)
         if any(self.matches(name) for name in names):
-            return {name: self._only(name, str(root / name)) for name in names}
-        if all(name.isdecimal() for name in names):
+            return {name: self.by_name(name, str(root / name)) for name in names}
+        if all(name.isdecimal() or self._truth(name) is not None for name in names):
             return {name: self.of(name, str(root / name)) for name in names}
         if len(names) == count:
             log.warning("No class of %s is named like a label, so their sorted order gives the indices.", root)
@@ -97,7 +112,14 @@ class ClassIndex:
             f"({some(self._classes.labels)}); rename them, or use a list of `path index` lines."
         )
 
-    def _only(self, name: str, where: str) -> int:
+    def _truth(self, text: str) -> int | None:
+        """Reads yes as 1 and no as 0, for a model of two classes that has no such word among its names."""
+        if len(self._classes.labels) != 2 or any(self._named(word) for word in TRUTH_WORDS):
+            return None
+        return TRUTH_WORDS.get(text.casefold())
+
+    def by_name(self, name: str, where: str) -> int:
+        """Returns the index of the one class that goes by `name`, or raises a UsageError that starts with `where`."""
         found = self.matches(name)
         if len(found) > 1:
             raise UsageError(f"{where}: {name!r} names classes {some(found)}; use an index or a WordNet id.")

@@ -1,53 +1,27 @@
-"""Reads list files: `path label` lines, with paths relative to the list.
-
-Separators, quoting and headers vary, and paths and labels may hold any of the separators. The files on disk settle
-it: the right way to cut the lines is the one whose paths exist.
-"""
+"""Reads a list in which each input has one label: `path label` lines, or a COCO file with one category an image."""
 
 import logging
-import os
-import re
-import unicodedata
-from collections import Counter
-from collections.abc import Callable
-from functools import partial
-from itertools import islice
-from pathlib import Path, PurePath
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence, Set
+from pathlib import Path
 
 from deploykit.core.classes import Classes
-from deploykit.core.filetypes import MEDIA_SUFFIXES
-from deploykit.datasets.labels import ClassIndex
-from deploykit.datasets.text_rows import SEPARATORS, Line, cells, heading, is_comment, read_lines, unquoted
+from deploykit.datasets.coco import Coco, is_coco
+from deploykit.datasets.labels import MULTILABEL_ADVICE, ClassIndex
+from deploykit.datasets.tables import Row, Table, read_table
+from deploykit.datasets.tag_cells import TagReader
+from deploykit.datasets.text_rows import heading
 from deploykit.errors import UsageError, quoted
 
 log = logging.getLogger(__name__)
 
-Cut = Callable[[str], list[str]]
-"""Cuts a line into cells."""
-Locate = Callable[[str], Path | None]
-"""Finds the file that a cell names, if it exists."""
-
-_LINES_TO_JUDGE = 40
-_MOST_SPACES = 64  # in one path
-_PATH_HEADING = re.compile(r"(image|img|photo|video|clip|frame|file|input)?s?(file)?(path|name|id|dir|folder)?s?")
 _LABEL_HEADINGS = ("label", "labels", "class", "target", "classindex", "classid", "labelid", "category", "classname")
-_MEDIA_NAME = re.compile(rf"({'|'.join(map(re.escape, sorted(MEDIA_SUFFIXES)))})[\"']?(?=$|[\s;,|])", re.IGNORECASE)
-
-
-class _Row(NamedTuple):
-    line: Line
-    cells: list[str]
-    path_cell: str
-    file: Path | None
-    """The file that `path_cell` names, or None if it does not exist."""
 
 
 def read_list(path: Path, classes: Classes | None, clips: bool = False) -> tuple[list[Path], list[int] | None]:
     """Reads the files that a list names, and their labels.
 
     Args:
-        path: The list file.
+        path: The list file or COCO file.
         classes: The model's classes. Without them, labels are not read.
         clips: Whether a line may also name a folder of frames.
 
@@ -58,130 +32,80 @@ def read_list(path: Path, classes: Classes | None, clips: bool = False) -> tuple
     Raises:
         UsageError: A line names no photo or video, or its label is missing or unknown.
     """
-    locate = partial(_located, folder=path.parent, clips=clips)
-    lines = [line for line in read_lines(path) if not is_comment(line) or _starts_with_a_file(line, locate)]
-    if not lines:
-        return [], None
-    cut, path_column = _layout(lines, path, locate)
-    rows = [_row(line, cut, path_column, locate) for line in lines]
-    header, rows = _split_header(rows, path)
-    if len(rows) == 1:
-        _refuse_several_files(rows[0].line, path, locate)
-    files = [row.file or path.parent / row.path_cell for row in rows]
-    if classes is None or all(len(row.cells) == 1 for row in rows):
-        return files, None
-    return files, _labels(header, rows, path_column, path, classes)
+    if is_coco(path):
+        coco = Coco(path)
+        files = coco.files()
+        tags = None if classes is None else coco.tags(classes)
+        return files, None if tags is None else _only_labels(tags, files, path)
+    table = read_table(path, clips)
+    if classes is None or table.holds_only_paths():
+        return table.files(), None
+    labels = _labels(table, classes)
+    _warn_of_repeats(table, labels)
+    return table.files(), labels
 
 
-def _row(line: Line, cut: Cut, path_column: int, locate: Locate) -> _Row:
-    row_cells = cut(line.text)
-    path_cell = row_cells[path_column] if path_column < len(row_cells) else ""
-    return _Row(line, row_cells, path_cell, locate(path_cell))
+def read_list_names(path: Path, clips: bool) -> tuple[list[Path], list[str] | None]:
+    """Reads the files that a list names, and their labels as they are written."""
+    if is_coco(path):
+        coco = Coco(path)
+        files = coco.files()
+        annotated = coco.annotated()
+        if annotated is None:
+            return files, None
+        names = coco.categories()
+        return files, [names[key] for key in _only_labels(annotated, files, path)]
+    table = read_table(path, clips)
+    if table.holds_only_paths():
+        return table.files(), None
+    return table.files(), list(_label_texts(table))
 
 
-def _split_header(rows: list[_Row], path: Path) -> tuple[list[str], list[_Row]]:
-    """Returns the cells of the header, if there is one, and the rows below it, which must all name a file."""
-    suffixes = {row.file.suffix.lower() for row in rows if row.file}
-    first = next(position for position, row in enumerate(rows) if _names_a_file(row, suffixes))
-    header = []
-    if first > 0:
-        log.info("%s: took what is above line %d as a header.", path, rows[first].line.number)
-        header = rows[first - 1].cells
-    for row in rows[first:]:
-        if not row.path_cell or not _names_a_file(row, suffixes):
-            raise UsageError(f"{path}, line {row.line.number}: {quoted(row.line.text)} names no photo or video.")
-    return header, rows[first:]
+def _only_labels(tags: Sequence[Set[int]], files: list[Path], path: Path) -> list[int]:
+    for file, own in zip(files, tags, strict=True):
+        if len(own) != 1:
+            raise UsageError(f"{path} gives {file.name} {len(own)} categories; give it one, or {MULTILABEL_ADVICE}.")
+    return [min(own) for own in tags]
 
 
-def _names_a_file(row: _Row, existing_suffixes: set[str]) -> bool:
-    """Tells an input from a header. A missing file is known by its likeness to those that exist."""
-    if row.file or _MEDIA_NAME.search(row.line.text):
-        return True
-    if _PATH_HEADING.fullmatch(heading(row.path_cell)):
-        return False
-    return PurePath(row.path_cell).suffix.lower() in existing_suffixes
-
-
-def _refuse_several_files(line: Line, path: Path, locate: Locate) -> None:
-    files = [word for word in re.split(r"[\s;,|]+", line.text) if locate(word)]
-    if len(files) > 2:
-        raise UsageError(f"{path}, line {line.number}: it names several files; put each on a line of its own.")
-
-
-def _labels(header: list[str], rows: list[_Row], path_column: int, path: Path, classes: Classes) -> list[int]:
+def _labels(table: Table, classes: Classes) -> list[int]:
     index = ClassIndex(classes)
-    label_column, width = _label_column(header, rows, path_column, path)
-    # An unquoted `tench, Tinca tinca` spills over the last column.
-    may_spill = path_column < label_column and label_column == width - 1
     labels = []
-    for row in rows:
-        where = f"{path}, line {row.line.number}"
-        if label_column >= len(row.cells) or not row.cells[label_column]:
+    for row, text in zip(table.rows, _label_texts(table), strict=True):
+        try:
+            labels.append(index.of(text, table.where(row)))
+        except UsageError:
+            if not TagReader(classes).holds_several(text):
+                raise
             raise UsageError(
-                f"{where}: {quoted(row.line.text)} has no label, or another separator than the other lines."
-            )
-        label = ", ".join(row.cells[label_column:]) if may_spill else row.cells[label_column]
-        labels.append(index.of(label, where))
+                f"{table.where(row)}: {quoted(text)} holds several tags; give each input one, or {MULTILABEL_ADVICE}."
+            ) from None
     return labels
 
 
-def _located(cell: str, folder: Path, clips: bool) -> Path | None:
-    """Finds the file that a cell names, also with Windows's separators and either Unicode form of accents."""
-    exists = os.path.exists if clips else os.path.isfile  # pathlib's tests raise on a name that is too long
-    for name in dict.fromkeys((cell, cell.replace("\\", "/"))):
-        for spelling in dict.fromkeys((name, unicodedata.normalize("NFC", name), unicodedata.normalize("NFD", name))):
-            if spelling and exists(folder / spelling):
-                return folder / spelling
-    return None
+def _warn_of_repeats(table: Table, labels: list[int]) -> None:
+    first_labels: dict[str, int] = {}
+    for row, label in zip(table.rows, labels, strict=True):
+        if first_labels.setdefault(row.path_cell, label) != label:
+            where = table.where(row)
+            log.warning("%s: %s has two labels; if both are meant, %s.", where, row.path_cell, MULTILABEL_ADVICE)
+            return
 
 
-def _cuts(locate: Locate) -> list[Cut]:
-    """Returns each way to cut a line into cells."""
-    return [*(partial(cells, separator=separator) for separator in SEPARATORS), partial(_at_spaces, locate=locate)]
+def _label_texts(table: Table) -> Iterator[str]:
+    label_column, width = _label_column(table.header, table.rows, table.path_column, table.path)
+    # An unquoted `tench, Tinca tinca` spills over the last column.
+    may_spill = table.path_column < label_column and label_column == width - 1
+    for row in table.rows:
+        if not row.cell(label_column):
+            raise UsageError(
+                f"{table.where(row)}: {quoted(row.line.text)} has no label, or another separator than the other "
+                f"lines; give each input one label, or {MULTILABEL_ADVICE}."
+            )
+        yield ", ".join(row.cells[label_column:]) if may_spill else row.cells[label_column]
 
 
-def _starts_with_a_file(line: Line, locate: Locate) -> bool:
-    return any(locate(cell) for cut in _cuts(locate) for cell in cut(line.text)[:1])
-
-
-def _at_spaces(text: str, locate: Locate) -> list[str]:
-    """Cuts a line into a path and a label, either of which may hold spaces."""
-    end = _end_of_path(text, locate)
-    return [cell for cell in (unquoted(text[:end]), unquoted(text[end:])) if cell]
-
-
-def _end_of_path(text: str, locate: Locate) -> int:
-    """Finds the end of the longest start that is a file, or else the last media extension, or else the first space."""
-    gaps = [gap.start() for gap in islice(re.finditer(r"\s+", text), _MOST_SPACES)]
-    for end in (len(text), *reversed(gaps)):
-        if locate(unquoted(text[:end])):
-            return end
-    extensions = list(_MEDIA_NAME.finditer(text))
-    if extensions:
-        return extensions[-1].end()
-    return gaps[0] if gaps else len(text)
-
-
-def _layout(lines: list[Line], path: Path, locate: Locate) -> tuple[Cut, int]:
-    """Returns the cut and the column that give the most existing files in a sample of the lines."""
-    sample = lines[:: max(1, len(lines) // _LINES_TO_JUDGE)]
-    votes: Counter[tuple[Cut, int]] = Counter()
-    for cut in _cuts(locate):
-        for line in sample:
-            for column, cell in enumerate(cut(line.text)):
-                if locate(cell):
-                    votes[cut, column] += 1
-    if not votes:
-        line = next((line for line in lines if _MEDIA_NAME.search(line.text)), lines[0])
-        raise UsageError(
-            f"{path}, line {line.number}: {quoted(line.text)} names no file that exists, and nor do the lines around "
-            f"it; write `path label`, with paths relative to {path.resolve().parent}."
-        )
-    layout, _ = votes.most_common(1)[0]
-    return layout
-
-
-def _label_column(header: list[str], rows: list[_Row], path_column: int, path: Path) -> tuple[int, int]:
+def _label_column(header: list[str], rows: list[Row], path_column: int, path: Path) -> tuple[int, int]:
     """Returns the column that holds the label, and the number of columns."""
     headings = [heading(cell) for cell in header]
     if len(headings) > 1:
@@ -200,4 +124,7 @@ def _label_column(header: list[str], rows: list[_Row], path_column: int, path: P
         label_column = min(filled_columns)
         return label_column, label_column + 1
     line = next(row.line for row in rows if len(row.cells) > 2)
-    raise UsageError(f"{path}, line {line.number}: several columns could be the label; head the right one `label`.")
+    raise UsageError(
+        f"{path}, line {line.number}: several columns could be the label; head the right one `label`, "
+        f"or {MULTILABEL_ADVICE}."
+    )

@@ -1,8 +1,9 @@
-"""Stratified subsets and folds."""
+"""Subsets and folds. They are stratified, except with tags, where an input has no one class to go by."""
 
 import re
 import warnings
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -10,11 +11,15 @@ from deploykit.datasets.dataset import Dataset
 from deploykit.errors import UsageError, first_line
 
 
-def _labels(data: Dataset, purpose: str) -> list[int]:
+def _labels(data: Dataset, purpose: str) -> list[Any]:
     labels = data.labels
     if labels is None:
         raise UsageError(f"{data.path} has no labels, which {purpose} needs.")
     return labels
+
+
+def _has_tags(data: Dataset) -> bool:
+    return isinstance(data.all_labels, np.ndarray) and data.all_labels.ndim == 2
 
 
 def stratified_subset(data: Dataset, size: int, seed: int) -> Dataset:
@@ -24,8 +29,9 @@ def stratified_subset(data: Dataset, size: int, seed: int) -> Dataset:
     if size == len(data):
         return data
     labels = _labels(data, "train.subset")
+    strata = None if _has_tags(data) else labels
     try:
-        chosen, _ = train_test_split(np.arange(len(data)), train_size=size, stratify=labels, random_state=seed)
+        chosen, _ = train_test_split(np.arange(len(data)), train_size=size, stratify=strata, random_state=seed)
     except ValueError as error:
         raise UsageError(
             f"Cannot take {size} of the {len(data)} inputs of {data.path}: {first_line(error)}."
@@ -45,15 +51,15 @@ def fold_of(data: Dataset, folds: int, fold: int, groups: str | None) -> tuple[D
     Returns:
         The other folds together, and the held-out fold.
     """
-    from sklearn.model_selection import StratifiedGroupKFold, StratifiedKFold
+    from sklearn.model_selection import GroupKFold, KFold, StratifiedGroupKFold, StratifiedKFold
 
     labels = _labels(data, "train.folds")
     if groups is None:
         names = None
-        splitter = StratifiedKFold(folds)
+        splitter = KFold(folds) if _has_tags(data) else StratifiedKFold(folds)
     else:
         names = _groups(data, groups)
-        splitter = StratifiedGroupKFold(folds)
+        splitter = GroupKFold(folds) if _has_tags(data) else StratifiedGroupKFold(folds)
     try:
         with warnings.catch_warnings(action="ignore"):  # a class with fewer members than folds is no fault
             rest, own = list(splitter.split(labels, labels, names))[fold]
@@ -65,9 +71,12 @@ def fold_of(data: Dataset, folds: int, fold: int, groups: str | None) -> tuple[D
 
 
 def of_class(data: Dataset, index: int) -> Dataset:
-    """Keeps only the inputs of one class."""
+    """Keeps only the inputs of one class, or those that have it among their tags."""
     labels = _labels(data, "train.only_class")
-    chosen = data.subset(position for position, label in enumerate(labels) if label == index)
+    if _has_tags(data):
+        chosen = data.subset(position for position, tags in enumerate(labels) if tags[index])
+    else:
+        chosen = data.subset(position for position, label in enumerate(labels) if label == index)
     if not len(chosen):
         raise UsageError(f"A split of {data.path} holds no input of class {index}.")
     return chosen

@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import nn
 
+from deploykit.checks.own_metric import MetricFunction
 from deploykit.config.recipes import build_recipe
 from deploykit.errors import UsageError
 from deploykit.exporting.steps import run_export
@@ -17,6 +18,7 @@ def export(
     *,
     recipe: str | os.PathLike[str] | None = None,
     set: Mapping[str, Any] | Sequence[str] = (),
+    metric: MetricFunction | None = None,
     **flags: Any,
 ) -> Path:
     """Writes a checked bundle and returns its path.
@@ -24,10 +26,14 @@ def export(
     `model` is a name, as on the command line, or a module, which is copied and left as it is. Every flag of
     `deploykit export` is a keyword: `quant="pact"`, `data="photos/"`, `out="bundle"`. `set` overrides them, as
     `["train.steps=100"]` or `{"train.steps": 100}`. `transform` may be your evaluation transform itself, from a
-    PIL image to a tensor; the front ends are then checked against it.
+    PIL image to a tensor; the front ends are then checked against it. A torchvision or albumentations pipeline also
+    gives the size, resize, crop, padding, mean and deviation.
+
+    `metric` is a function of the labels and the scores, like those of scikit-learn, for which higher is better. The
+    accuracy gate then also asks that the engine keeps it.
     """
     if not isinstance(model, str | nn.Module | None):
         raise UsageError(f"The model must be a name or a torch.nn.Module, not a {type(model).__name__}.")
     module, name = (model, None) if isinstance(model, nn.Module) else (None, model)
     transform = flags.pop("transform") if callable(flags.get("transform")) else None
-    return run_export(build_recipe(recipe, {**flags, "model": name}, set), module, transform)
+    return run_export(build_recipe(recipe, {**flags, "model": name}, set), module, transform, metric)

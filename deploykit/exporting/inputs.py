@@ -4,9 +4,12 @@ import logging
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
+from deploykit.checks.baseline import open_baseline
+from deploykit.checks.own_metric import MetricFunction, OwnMetric
 from deploykit.datasets.dataset import Dataset
 from deploykit.datasets.overlap import shared_inputs
-from deploykit.errors import UsageError
+from deploykit.errors import GateError, UsageError
+from deploykit.inference.cascade import Cascade
 from deploykit.preparing.data import FittingData, fitting_data, generated_data
 from deploykit.preparing.model import PreparedModel
 from deploykit.preparing.plan import Plan
@@ -24,13 +27,30 @@ class ExportInputs:
     """The inputs of `fitting` that do not give the verdict."""
     overlap: int = 0
     """How many inputs of `verdict` are also fitted on."""
+    baseline: Cascade | None = None
+    metric: OwnMetric | None = None
 
 
-def open_inputs(plan: Plan, model: PreparedModel) -> ExportInputs:
+def open_inputs(plan: Plan, model: PreparedModel, metric: MetricFunction | None = None) -> ExportInputs:
+    inputs = _divided(plan, model)
+    if plan.baseline:
+        inputs = replace(inputs, baseline=open_baseline(plan.baseline, model.task, inputs.verdict, plan.device))
+    if metric is not None:
+        if not callable(metric):
+            raise UsageError(f"metric must be a function of the labels and the scores, not a {type(metric).__name__}.")
+        if inputs.verdict is None or inputs.verdict.all_labels is None:
+            raise UsageError("metric needs labelled data; give some as val.")
+        inputs = replace(inputs, metric=OwnMetric(metric))
+    if plan.strict and inputs.verdict is None:
+        raise GateError("With --strict, accuracy must be shown, and there is no data to measure it on; give --val.")
+    return inputs
+
+
+def _divided(plan: Plan, model: PreparedModel) -> ExportInputs:
     val = model.open_labelled(plan.data.val) if plan.data.val else None
     if not plan.quantization.is_int8:
         return ExportInputs(val)
-    fitting = fitting_data(plan.data, model.classes, model.takes_clips)
+    fitting = fitting_data(plan.data, model.task, model.takes_clips)
     if fitting is None:
         generated = generated_data(plan.data, model.spec, model.preprocessing, model.sampling)
         return ExportInputs(val, generated, generated.fit)
@@ -49,5 +69,6 @@ def open_inputs(plan: Plan, model: PreparedModel) -> ExportInputs:
 def _with_labels_if_any(data: Dataset, model: PreparedModel) -> Dataset:
     if data.all_labels is None:
         with suppress(UsageError):  # --data need not be sorted into this model's classes
-            return replace(data, all_labels=model.open_labelled(data.path).all_labels)
+            labelled = model.open_labelled(data.path)
+            return replace(data, all_labels=labelled.all_labels, label_names=labelled.label_names)
     return data

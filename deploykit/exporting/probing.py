@@ -84,7 +84,7 @@ def eager_outputs(model: PreparedModel, pixels: Pixels, batch_size: int = 1) -> 
 
 def _count(model: PreparedModel, usual: int) -> int:
     """A model with few classes needs more inputs for as steady a measure."""
-    frames = 16 if len(model.classes.labels) < 32 else usual
+    frames = 16 if model.task.meaning.width < 32 else usual
     return max(4, frames // (model.spec.frames or 1))
 
 

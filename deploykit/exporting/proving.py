@@ -52,9 +52,11 @@ def measure_accuracy(draft: Draft) -> Draft:
         return draft
     tested = open_tested(draft.bundle, Device.parse(draft.plan.device))
     if draft.measured:
-        measured = gate.measure_again(tested, draft.measured, data)
+        measured = gate.measure_again(tested, draft.measured, data, draft.inputs.metric)
     else:
-        measured = gate.measure(tested, open_reference(draft.bundle, tested), data)
+        measured = gate.measure(
+            tested, open_reference(draft.bundle, tested), data, draft.inputs.baseline, draft.inputs.metric
+        )
     also_known = {"overlap": draft.inputs.overlap, "simulated_top1": _simulated_top1(draft, data)}
     return replace(draft, measured=measured).with_manifest(accuracy=measured.accuracy.model_copy(update=also_known))
 
@@ -74,7 +76,7 @@ def _simulated_top1(draft: Draft, data: Dataset) -> float | None:
     is_wanted = draft.plan.gate.simulate
     if is_wanted is None:
         is_wanted = bool(record.bits)
-    if not is_wanted or draft.quantized is None or labels is None:
+    if not is_wanted or draft.quantized is None or labels is None or model.task.main_metric != "top1":
         return None
 
     simulation = draft.quantized.simulation

@@ -2,6 +2,7 @@
 
 import logging
 import math
+import statistics
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -12,7 +13,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from deploykit.bundle.measurements import Estimate
+from deploykit.bundle.measurements import Estimate, worst_of
 from deploykit.core.precision import Target
 from deploykit.datasets.dataset import Dataset
 from deploykit.errors import some
@@ -23,13 +24,14 @@ from deploykit.objectives.base import Tensors, as_arrays, concatenated_tensors
 from deploykit.preparing.model import PreparedModel
 from deploykit.quant.sensitivity import profile
 from deploykit.quant.simulation import Simulation
-from deploykit.tasks.evaluation import agreement
+from deploykit.tasks.evaluation import decide_each
 
 log = logging.getLogger(__name__)
 
 _SAFETY = 0.5  # of the loss that the gate allows, since other files will judge
 _PROFILED_BATCHES = 4
 _MOST_PRUNED = 12
+_MOST_OF_FEW_BITS = 0.25  # with more of its layers in float, it is no longer the low-bit network that was asked for
 
 
 class _Shortfall(NamedTuple):
@@ -40,32 +42,40 @@ class _Shortfall(NamedTuple):
 
 
 def needs_repair(draft: Draft) -> bool:
-    accuracy = draft.manifest.accuracy
-    return accuracy is not None and accuracy.precision == "int8" and accuracy.gate.value < accuracy.gate.wanted
+    return draft.quantized is not None and bool(_shortfalls(draft))
+
+
+def _shortfalls(draft: Draft) -> list[Estimate]:
+    """Repair only comes nearer to the float model, so a shortfall against a baseline is not its business."""
+    gates = draft.manifest.accuracy.gates if draft.manifest.accuracy else ()
+    return [gate for gate in gates if gate.against == "float" and gate.value < gate.wanted]
 
 
 def repair(draft: Draft) -> Draft:
     """Chooses layers to leave in float, then writes, checks and measures the int8 graphs again."""
-    quantized, accuracy, inputs = draft.quantized, draft.manifest.accuracy, draft.inputs
+    quantized, inputs, gate = draft.quantized, draft.inputs, worst_of(_shortfalls(draft))
     assert quantized is not None
-    assert accuracy is not None
     assert inputs.fitting is not None
     if not draft.plan.gate.repair:
         return replace(draft, repair=RepairAttempt("and repair is off"))
     if inputs.for_repair is None:
         return replace(draft, repair=RepairAttempt("and --data holds no other inputs to repair it on"))
 
-    log.info("The engine %s. Repairing, on other inputs.", accuracy.gate)
+    log.info("The engine %s. Repairing, on other inputs.", gate)
     batches = _last_batches(draft.model, inputs.for_repair, draft.plan.gate.repair_inputs)
     simulation, target = quantized.simulation, draft.plan.quantization.target
-    layers = choose_float_layers(simulation, draft.model, batches, accuracy.gate, target, inputs.fitting.generated)
+    layers = choose_float_layers(simulation, draft.model, batches, gate, target, inputs.fitting.generated)
     if not layers:
         reason = "only all of them would do" if layers is None else "the other inputs show no need"
         log.info("No layer is returned to float: %s.", reason)
         return replace(draft, repair=RepairAttempt("and the repair found no layers that close the gap"))
 
+    if simulation.has_few_bits and len(layers) > _MOST_OF_FEW_BITS * len(simulation.layers):
+        note = f"and it would take {len(layers)} of its {len(simulation.layers)} layers in float to repair it"
+        return replace(draft, repair=RepairAttempt(note))
+
     log.warning("Repair returns %d of %d layers to float: %s.", len(layers), len(simulation.layers), some(layers, 8))
-    draft = replace(draft, repair=RepairAttempt(f"even with {len(layers)} layers in float", before=accuracy.gate))
+    draft = replace(draft, repair=RepairAttempt(f"even with {len(layers)} layers in float", before=gate))
     return measure_accuracy(check_stages(write_int8_graphs(draft, quantized, also_float=layers)))
 
 
@@ -129,10 +139,12 @@ def _outputs(model: PreparedModel, network: torch.nn.Module, batches: Sequence[T
 def _shortfall(model: PreparedModel, outputs: Tensors, reference: Tensors, gate: Estimate) -> _Shortfall:
     """The loss is in the gate's own measure, estimated without labels."""
     ours, theirs = as_arrays(outputs), as_arrays(reference)
-    if gate.measure == "agreement":
-        loss = 1 - agreement(model.task, ours, theirs)
+    task = model.task
+    if gate.setting == "kept":
+        loss = task.expected_loss(ours, theirs)
     else:
-        loss = model.task.expected_loss(ours, theirs)
+        likenesses = task.compare_without_labels(decide_each(task, ours), decide_each(task, theirs))
+        loss = 1 - min(statistics.fmean(likeness.values) for likeness in likenesses)
     return _Shortfall(loss, float(model.objective.distance(outputs, reference).mean()))
 
 

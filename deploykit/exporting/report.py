@@ -9,9 +9,11 @@ import jinja2
 from torch import nn
 
 from deploykit.checks import stage_table
+from deploykit.checks.evaluation import class_names
 from deploykit.datasets.dataset import Dataset
 from deploykit.exporting import charts
 from deploykit.exporting.draft import Draft
+from deploykit.tasks.base import title_of
 
 _MOST_CHANGES = 200
 
@@ -23,6 +25,14 @@ class _Change(NamedTuple):
     label: str
     float_answer: str
     engine_answer: str
+
+
+class _ClassRow(NamedTuple):
+    name: str
+    inputs: int
+    metric: str
+    float_value: float
+    engine_value: float
 
 
 def render(draft: Draft, failure: str = "") -> bytes:
@@ -48,6 +58,8 @@ def render(draft: Draft, failure: str = "") -> bytes:
         histograms=list(_histograms(draft)),
         curves=list(_curves(draft)),
         changes=changes[:_MOST_CHANGES],
+        metrics=_metric_rows(draft),
+        classes=_class_rows(draft),
         change_count=len(changes),
         width=charts.WIDTH,
         height=charts.HEIGHT,
@@ -78,19 +90,48 @@ def _curves(draft: Draft) -> Iterator[charts.Chart]:
                 yield charts.curve_chart(f"{run}: {name}", curve)
 
 
+def _metric_rows(draft: Draft) -> list[tuple[str, float, float | None, float | None]]:
+    """Each metric's title, with its value for the engine, the float model and the baseline."""
+    accuracy = draft.manifest.accuracy
+    if accuracy is None:
+        return []
+    return [
+        (title_of(name), value, accuracy.float_metrics.get(name), accuracy.baseline_metrics.get(name))
+        for name, value in accuracy.metrics.items()
+    ]
+
+
+def _class_rows(draft: Draft) -> list[_ClassRow]:
+    """The class that loses most comes first."""
+    data, measured, task = draft.inputs.verdict, draft.measured, draft.model.task
+    labels = data.labels if data else None
+    if data is None or measured is None or labels is None:
+        return []
+    theirs, names = task.by_class(measured.reference.judged.decisions, labels), class_names(task, data)
+    rows = []
+    for index, ours in task.by_class(measured.engine.decisions, labels).items():
+        metric = next(iter(ours.metrics))
+        rows.append(
+            _ClassRow(names[index], ours.inputs, title_of(metric), theirs[index].metrics[metric], ours.metrics[metric])
+        )
+    return sorted(rows, key=lambda row: (row.engine_value - row.float_value, row.engine_value))
+
+
 def _changes(draft: Draft) -> Iterator[_Change]:
     data, measured, task = draft.inputs.verdict, draft.measured, draft.model.task
     if data is None or measured is None:
         return
     labels = data.labels
-    for position, (ours, theirs) in enumerate(zip(measured.decisions, measured.reference_decisions, strict=True)):
+    for position, (ours, theirs) in enumerate(
+        zip(measured.engine.decisions, measured.reference.judged.decisions, strict=True)
+    ):
         if theirs is None or (ours is not None and task.agree(ours, theirs)):
             continue
         yield _Change(
             input=_name_within(data, position),
-            label=task.describe_label(labels[position]) if labels else "",
-            float_answer=task.describe(theirs),
-            engine_answer="none" if ours is None else task.describe(ours),
+            label=task.describe_label(labels[position], class_names(task, data)) if labels else "",
+            float_answer=task.describe(theirs, theirs),
+            engine_answer="none" if ours is None else task.describe(ours, theirs),
         )
 
 

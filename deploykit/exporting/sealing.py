@@ -37,13 +37,18 @@ def _failure(draft: Draft) -> str | None:
     if draft.failed_stage:
         return failure(draft.failed_stage)
     accuracy = draft.manifest.accuracy
-    if accuracy is None or accuracy.verdict != "fail":
+    if accuracy is None:
         return None
-    setting = "agreement" if accuracy.gate.measure == "agreement" else "kept"
+    if accuracy.verdict == "warn" and draft.plan.strict:
+        return f"With --strict, an undecided accuracy gate fails: {accuracy.doubt}."
+    if accuracy.verdict != "fail":
+        return None
+    gate = accuracy.gate
     tried = f", {draft.repair.note}" if draft.repair else ""
+    remedy = "try --quant pact with more --data" if gate.against == "float" else "improve the model"
     return (
-        f"The accuracy gate failed: the engine {accuracy.gate}{tried}; try --quant pact with more --data, "
-        f"or accept the loss with --set gate.{setting}=SHARE."
+        f"The accuracy gate failed: the engine {gate}{tried}; {remedy}, "
+        f"or accept the loss with --set gate.{gate.setting}=SHARE."
     )
 
 
@@ -56,7 +61,7 @@ def _explain(draft: Draft) -> None:
     elif draft.quantized:
         log.warning(
             "Accuracy was not measured, because there was no data. Pass --data FOLDER to fit on your own images "
-            "(no labels needed), and --val with a labelled folder or list to measure top-1."
+            "(no labels needed), and --val with a labelled folder or list to measure accuracy."
         )
 
 

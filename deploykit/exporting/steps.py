@@ -7,6 +7,7 @@ from torch import nn
 
 from deploykit.bundle.manifest import REPORT_FILE
 from deploykit.bundle.writer import staged
+from deploykit.checks.own_metric import MetricFunction
 from deploykit.config.schema import Recipe
 from deploykit.exporting.inputs import open_inputs
 from deploykit.exporting.proving import check_stages, measure_accuracy, measure_speed
@@ -24,13 +25,18 @@ from deploykit.preparing.torch_devices import torch_device
 log = logging.getLogger(__name__)
 
 
-def run_export(recipe: Recipe, module: nn.Module | None = None, transform: Transform | None = None) -> Path:
+def run_export(
+    recipe: Recipe,
+    module: nn.Module | None = None,
+    transform: Transform | None = None,
+    metric: MetricFunction | None = None,
+) -> Path:
     """Writes a checked bundle and returns its path. Raises GateError, and replaces nothing, if a check fails."""
     device = torch_device(recipe.device)
     plan = plan_export(recipe, has_module=module is not None)
     with staged(plan.out) as staging, seeded(plan.seed):
         model = prepare_model(plan, module, transform)
-        inputs = open_inputs(plan, model)
+        inputs = open_inputs(plan, model, metric)
         quantizing = prepare_quantizing(plan, model, inputs, device)
 
         log.info("Capturing, and writing the float graphs.")

@@ -47,7 +47,9 @@ def write_float_graphs(
         created=datetime.now(UTC).replace(microsecond=0),
         model=model.origin,
         task=model.task.name,
-        score=model.score,
+        score=model.task.meaning.score,
+        inside=model.task.meaning.inside,
+        threshold=model.task.meaning.threshold,
         outputs=model.task.outputs,
         reference="float",
         input=model.spec,
@@ -56,7 +58,7 @@ def write_float_graphs(
         quantization=Quantization(method=plan.quantization.method, target=plan.quantization.target),
         graphs=_float_graphs(folder, plan.quantization, model, program, probes),
         files={},
-        gate=GateLimits(kept=plan.gate.kept, agreement=plan.gate.agreement),
+        gate=GateLimits(kept=plan.gate.kept, agreement=plan.gate.agreement, cosine=plan.gate.cosine),
         classes=model.classes,
     )
     draft = Draft(plan, model, inputs, folder, manifest, tuple(probes))

@@ -129,8 +129,11 @@ class Cascade:
         return outcomes
 
     def results(self, names: Sequence[str], answered: Sequence[Answered], topk: int) -> list[Result]:
-        predictions = self.task.predictions([each.answer for each in answered], topk)
-        return [Result(name, best, each.frames) for name, best, each in zip(names, predictions, answered, strict=True)]
+        shown = self.task.show([each.answer for each in answered], topk)
+        return [
+            Result(name, own.predictions, each.frames, embedding=own.embedding)
+            for name, own, each in zip(names, shown, answered, strict=True)
+        ]
 
     def result(self, name: str, answered: Answered, topk: int) -> Result:
         return self.results([name], [answered], topk)[0]

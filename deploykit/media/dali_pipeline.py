@@ -21,7 +21,7 @@ def lacking_step(preprocessing: Preprocessing) -> str | None:
     """The step that keeps this pipeline from giving the pixels of training, if there is one."""
     if preprocessing.interpolation not in FILTERS:
         return f"{preprocessing.interpolation} filter"
-    return "resize with a border" if preprocessing.border else None
+    return None
 
 
 def define_pipeline(
@@ -50,7 +50,15 @@ def define_pipeline(
             pixels = fn.decoders.video(encoded, device="mixed" if on_gpu else "cpu", frames=frames, affine=False)
         else:
             pixels = decode_photos(encoded, on_gpu)
-        pipeline.set_outputs(resize_region(pixels, start, end, spec, preprocessing, video_standard or "BT.601"))
+        standard = video_standard or "BT.601"
+        if preprocessing.border:
+            size = fn.external_source(name="size", dtype=types.FLOAT, ndim=1)
+            corner = fn.external_source(name="corner", dtype=types.INT32, ndim=1)
+            pixels = resize_region(pixels, start, end, spec, preprocessing, standard, size)
+            pixels = add_border(pixels, corner, spec, preprocessing.border)
+        else:
+            pixels = resize_region(pixels, start, end, spec, preprocessing, standard)
+        pipeline.set_outputs(pixels)
     pipeline.build()
     return pipeline
 
@@ -87,13 +95,17 @@ def resize_region(
     spec: InputSpec,
     preprocessing: Preprocessing,
     standard: ColourStandard = "BT.601",
+    size: Any = None,
 ) -> Any:
-    """`start` and `end` are fractions of the height and the width. Colours are corrected after the resize."""
+    """Resizes a region to the input size or, where a border will follow, to each sample's own `size`.
+
+    `start` and `end` are fractions of the height and the width. Colours are corrected after the resize.
+    """
     from nvidia.dali import fn, types
 
     pixels = fn.resize(
         pixels,
-        size=(spec.height, spec.width),
+        size=(spec.height, spec.width) if size is None else size,
         roi_start=start,
         roi_end=end,
         roi_relative=True,
@@ -107,17 +119,35 @@ def resize_region(
     return pixels
 
 
+def add_border(pixels: Any, corner: Any, spec: InputSpec, colour: tuple[int, ...]) -> Any:
+    """Pads to the input size. `corner` is the input's top left in the image's coordinates, so zero or less."""
+    from nvidia.dali import fn
+
+    return fn.slice(
+        pixels,
+        start=corner,
+        shape=(spec.height, spec.width),
+        axis_names="HW",
+        out_of_bounds_policy="pad",
+        fill_values=list(colour),
+    )
+
+
 def feed(requests: Sequence[DecodeRequest], spec: InputSpec, preprocessing: Preprocessing) -> dict[str, Any]:
     """The pipeline's inputs for one batch, which may be smaller than its largest."""
     shapes = [(request.height, request.width, request.place) for request in requests]
     window_of = {shape: preprocessing.window(shape[0], shape[1], spec, shape[2]) for shape in set(shapes)}
     windows = np.array([window_of[shape] for shape in shapes])
     sizes, offsets = windows[:, :2], windows[:, 2:]
+    first, kept = np.maximum(offsets, 0), np.minimum(sizes, (spec.height, spec.width))
     inputs = {
         "encoded": [np.frombuffer(request.data, np.uint8) for request in requests],
-        "start": (offsets / sizes).astype(np.float32),
-        "end": ((offsets + np.array([spec.height, spec.width])) / sizes).astype(np.float32),
+        "start": (first / sizes).astype(np.float32),
+        "end": ((first + kept) / sizes).astype(np.float32),
     }
+    if preprocessing.border:
+        inputs["size"] = kept.astype(np.float32)
+        inputs["corner"] = np.minimum(offsets, 0).astype(np.int32)
     if requests[0].frames is not None:
         inputs["frames"] = [np.array(request.frames, np.int32) for request in requests]
     return inputs

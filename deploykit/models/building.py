@@ -10,6 +10,7 @@ from deploykit.config.sections import ModelSettings
 from deploykit.errors import DeploykitError, ModelError, UnavailableError, first_line
 from deploykit.models import cifar, factories, hf_models, temporal, timm_models, torchvision_models
 from deploykit.models.blame import offending_line
+from deploykit.models.headless import without_head
 from deploykit.models.paths import refuse_a_path
 from deploykit.models.source import ModelRequest, SourceModel
 
@@ -36,7 +37,13 @@ def build_model(wanted: ModelSettings) -> tuple[SourceModel, list[Checkpoint] | 
     build, name = source_of(wanted.model)
     if build is not factories.build:
         wanted = _with_class_count(wanted)
-    empty = ModelRequest(name, pretrained=False, num_classes=wanted.num_classes, arguments=wanted.model_args)
+    empty = ModelRequest(
+        name,
+        pretrained=False,
+        num_classes=wanted.num_classes,
+        arguments=wanted.model_args,
+        headless=wanted.wants_no_head,
+    )
     if wanted.checkpoint or not wanted.pretrained or build is cifar.build:
         return _built(build, empty), None
     if build is factories.build:
@@ -98,7 +105,7 @@ def source_of(model: str) -> tuple[Builder, str]:
 def _built(build: Builder, request: ModelRequest) -> SourceModel:
     """Calls `build`, and turns any failure into an error of ours."""
     try:
-        return build(request)
+        built = build(request)
     except UnavailableError as error:
         raise UnavailableError(f"Cannot load {request.name}: {error}.") from error
     except DeploykitError:
@@ -106,3 +113,6 @@ def _built(build: Builder, request: ModelRequest) -> SourceModel:
     except Exception as error:
         where = offending_line(error) if build is factories.build else ""
         raise ModelError(f"Cannot load {request.name}{where}: {first_line(error)}.") from error
+    if request.headless and build in (torchvision_models.build, cifar.build):  # the other libraries do it themselves
+        return without_head(built)
+    return built

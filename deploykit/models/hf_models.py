@@ -34,12 +34,17 @@ def build(request: ModelRequest) -> SourceModel:
         else:
             kind = (config.architectures or [config.model_type])[0]
             raise ModelError(f"hf:{request.name} is a {kind}; only image and video classifiers are supported.")
+        # A repository such as DINOv2's holds a backbone alone, which becomes a classifier only if one is asked for.
+        is_backbone = bool(config.architectures) and config.architectures[0].endswith("Model")
+        is_headless = request.headless or (is_backbone and request.pretrained and not request.num_classes)
         random = frozenset[str]()
         if request.pretrained:
             module, loading = load(auto, config=config, output_loading_info=True)
             random = frozenset(loading["missing_keys"])
         else:
             module = auto.from_config(config)
+        if is_headless:
+            module, random = _backbone_of(module, random)
         if config.model_type == "timm_wrapper":
             own = config_of(module.timm_model) | dict(getattr(config, "pretrained_cfg", None) or {})
             settings, transform = settings_of(own), transform_of(own)
@@ -49,17 +54,27 @@ def build(request: ModelRequest) -> SourceModel:
         module,
         weights=f"hf:{request.name}" if request.pretrained else None,
         settings=settings,
-        classes=_classes(config),
+        classes=None if is_headless else _classes(config),
         score=_score(config),
         random=random,
         saved_names=_saved_names(module),
         transform=transform,
+        is_headless=is_headless,
     )
     if not for_video:
         return built
     # A config gives the length of a clip, but not its stride.
     frames = getattr(config, "num_frames", None) or config.frames_per_clip
     return replace(built, clip_axes="tchw", sampling=Sampling(segments=frames))
+
+
+def _backbone_of(classifier: Any, random: frozenset[str]) -> tuple[Any, frozenset[str]]:
+    """Returns the model below the head, and those of its own tensors that are among the `random` ones."""
+    if classifier.config.model_type == "timm_wrapper":
+        classifier.timm_model.reset_classifier(0)
+        return classifier, random & classifier.state_dict().keys()
+    prefix = f"{classifier.base_model_prefix}."
+    return classifier.base_model, frozenset(key.removeprefix(prefix) for key in random if key.startswith(prefix))
 
 
 def _override_config(config: Any, request: ModelRequest) -> None:

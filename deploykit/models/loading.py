@@ -23,6 +23,7 @@ from deploykit.errors import ModelError, first_line, some
 from deploykit.host.textfiles import as_text
 from deploykit.models import factories, temporal
 from deploykit.models.building import build_model, source_of
+from deploykit.models.headless import has_no_head
 from deploykit.models.source import SourceModel, Transform
 
 log = logging.getLogger(__name__)
@@ -40,6 +41,7 @@ class LoadedModel:
     clip_axes: ClipAxes | None
     sampling: Sampling
     transform: Transform | None
+    is_headless: bool
     own_labels: bool = False
     """Whether `classes` came with the loaded weights, and not only with the architecture."""
 
@@ -98,6 +100,7 @@ def load_model(wanted: ModelSettings, given: nn.Module | None = None) -> LoadedM
         wanted.clip_axes or built.clip_axes,
         wanted.sampling.over(built.sampling),
         built.transform,
+        is_headless=built.is_headless or has_no_head(module),
     )
 
 

@@ -1,10 +1,11 @@
-"""Settles the input, the preprocessing and the labels: the model's own settings, overridden by the recipe."""
+"""Settles the input, the preprocessing and the labels: the model's own, overridden by the transform and the recipe."""
 
 import logging
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from PIL import Image
 from pydantic import ValidationError
 
 from deploykit.config.sections import InputSettings, ModelSettings
@@ -18,31 +19,54 @@ from deploykit.errors import UsageError
 from deploykit.host.textfiles import as_text
 from deploykit.models.loading import LoadedModel
 from deploykit.models.numbered_classes import numbered_classes
+from deploykit.models.pipeline_settings import settings_of_pipeline
+from deploykit.models.source import Transform
 
 log = logging.getLogger(__name__)
 
 _IMAGES_THAT_FILL_A_GPU = 128
+_PILLOWS_LETTERBOX = {
+    "keep_ratio": True,
+    "border": (0, 0, 0),
+    "size_rounding": "nearest_by_ratio",
+    "border_rounding": "nearest",
+}
 
 
-def resolve_input(wanted: InputSettings, model: LoadedModel, for_gpu: bool = False) -> tuple[InputSpec, Preprocessing]:
+def resolve_input(
+    wanted: InputSettings, model: LoadedModel, transform: Transform | None = None, for_gpu: bool = False
+) -> tuple[InputSpec, Preprocessing]:
     """Settles what the graph takes, and how an image is prepared for it.
 
+    What can be read from the user's `transform` overrides the model's own settings, and the recipe overrides both.
+
     Raises:
-        UsageError: Neither the model nor the recipe gives the size, mean or deviation, or the settings conflict.
+        UsageError: Nothing gives the size, mean or deviation, the settings conflict, or the transform is random.
     """
-    own = settings_of(wanted.transform_ops) if wanted.transform_ops else model.settings
+    _refuse_two_resizes(wanted)
+    read = {}
+    if transform is not None and not wanted.transform_ops:
+        read = settings_of_pipeline(transform, wanted, model)
+    own = settings_of(wanted.transform_ops) if wanted.transform_ops else model.settings | read
     random = [operator.name for operator in wanted.transform_ops if operator.name.startswith("Rand")]
     if random:
         log.info("Predictions are not random, so they leave out %s.", " and ".join(random))
     settings = own | _overrides(wanted, own)
     _refuse_to_guess(settings, source="transform_ops" if wanted.transform_ops else model.origin.name)
     height, width = settings.pop("input_size")
+    if wanted.letterbox:
+        settings["resize"] = (height, width)
+        if not (read.get("border") and read["keep_ratio"]):  # a letterbox that was read keeps its colour and rounding
+            settings |= _PILLOWS_LETTERBOX
+    if wanted.pad_colour:
+        settings["border"] = _border(wanted.pad_colour, settings)
     settings = _with_default_resizing(settings, height, width)
     if settings.get("border") and len(settings["border"]) != len(settings["mean"]):  # the recipe has made it grey
         settings["border"] = settings["border"][:1] * len(settings["mean"])
     preprocessing = _validated(settings, model.origin.name)
-    if preprocessing.resize[0] < height or preprocessing.resize[1] < width:
-        raise UsageError(f"A {height}x{width} crop does not fit in a resize to {preprocessing.resize}; raise --resize.")
+    if not preprocessing.border and (preprocessing.resize[0] < height or preprocessing.resize[1] < width):
+        flag = "--resize-to" if wanted.resize_to else "--resize"
+        raise UsageError(f"A {height}x{width} crop does not fit in a resize to {preprocessing.resize}; raise {flag}.")
     channels: Any = len(preprocessing.mean)
     frames = model.sampling.frames if model.clip_axes else None
     max_batch = wanted.max_batch
@@ -54,13 +78,30 @@ def resolve_input(wanted: InputSettings, model: LoadedModel, for_gpu: bool = Fal
     return spec, preprocessing
 
 
+def _refuse_two_resizes(wanted: InputSettings) -> None:
+    given = [key for key in ("resize", "resize_to", "letterbox") if getattr(wanted, key)]
+    if len(given) > 1:
+        flags = " and ".join(f"--{key.replace('_', '-')}" for key in given)
+        raise UsageError(f"{flags} are different resizes; give one, and clear a recipe's with --set {given[0]}=null.")
+
+
+def _border(colour: tuple[int, int, int], settings: dict[str, Any]) -> tuple[int, ...]:
+    """Returns `pad_colour` with as many channels as the network takes."""
+    if not settings.get("border"):
+        raise UsageError("--pad-colour is given, but nothing is padded; add --letterbox.")
+    if len(settings["mean"]) == 1:
+        return tuple(Image.new("RGB", (1, 1), colour).convert("L").tobytes())
+    return colour
+
+
 def _refuse_to_guess(settings: dict[str, Any], source: str) -> None:
     needed = {"input_size": "--input-size H W", "mean": "--mean R G B", "std": "--std R G B"}
     missing = [flag for key, flag in needed.items() if key not in settings]
     if missing:
         raise UsageError(
             f"{source} does not say how its input is prepared, and a guess would cost accuracy; "
-            f"give {', '.join(missing)} as in training, with --resize and --interpolation if it resized. "
+            f"give {', '.join(missing)} as in training, with --interpolation and --resize, --resize-to or --letterbox "
+            "if it resized. Or give a torchvision or albumentations pipeline as --transform. "
             "For `train`, these are fields of the recipe."
         )
 
@@ -71,6 +112,9 @@ def _with_default_resizing(settings: dict[str, Any], height: int, width: int) ->
     if not unknown:
         return settings
     settings = {"resize": (height, width), "interpolation": "bilinear"} | settings
+    if settings.get("border") or not settings.get("keep_ratio", True):
+        log.warning("Images will be resized with the bilinear filter; if training did otherwise, give --interpolation.")
+        return settings
     log.warning(
         "Images will be resized to cover %dx%d (%s) and centre-cropped; if training did otherwise, give --%s.",
         *settings["resize"],
@@ -97,7 +141,12 @@ def _overrides(wanted: InputSettings, own: dict[str, Any]) -> dict[str, Any]:
     given = wanted.model_dump(
         include={"input_size", "interpolation", "antialias", "channel_order", "alpha", "mean", "std"}, exclude_none=True
     )
-    if isinstance(wanted.resize, int):
+    if wanted.letterbox is False:
+        given["border"] = None
+    if wanted.resize_to:
+        given |= {"resize": wanted.resize_to, "keep_ratio": False, "border": None}
+        given.setdefault("input_size", wanted.resize_to)
+    elif isinstance(wanted.resize, int):
         given |= {"resize": (wanted.resize, wanted.resize), "keep_ratio": True}
     elif wanted.resize:
         given |= {"resize": wanted.resize, "keep_ratio": False, "border": None}

@@ -24,6 +24,8 @@ class ModelRequest:
     pretrained: bool
     num_classes: int | None = None
     arguments: dict[str, Any] = field(default_factory=dict)
+    headless: bool = False
+    """Whether to leave the classifier out, so that the model gives its features."""
 
     @property
     def keywords(self) -> dict[str, Any]:
@@ -54,3 +56,5 @@ class SourceModel:
     clip_axes: ClipAxes | None = None
     """The order of a clip's axes, or None for an image model."""
     sampling: Sampling = field(default_factory=Sampling)
+    is_headless: bool = False
+    """Whether its source knows that it gives features and not classes."""

@@ -13,7 +13,7 @@ from torch.nn import functional
 from deploykit.errors import UsageError
 from deploykit.models.source import SourceModel
 from deploykit.models.torchvision_models import kinetics_classes
-from deploykit.objectives.classification import logits_of
+from deploykit.objectives.heads import first_head
 
 KINDS = ("tsn", "tsm")
 _DEEP_STAGE = 23  # from ResNet-101 on, the authors shift in every second block
@@ -46,7 +46,7 @@ class Segments(nn.Module):
         self.base_model = base_model
 
     def forward(self, clips: Tensor) -> Tensor:
-        logits = logits_of(self.base_model(clips.flatten(0, 1)))
+        logits = first_head(self.base_model(clips.flatten(0, 1)))
         return logits.reshape(-1, clips.shape[1], logits.shape[1]).mean(dim=1)
 
 

@@ -52,6 +52,8 @@ def build(request: ModelRequest) -> SourceModel:
     """Builds a model of timm's registry, or one that is named with a prefix of `SCHEMES`."""
     name = request.name
     arguments = request.keywords
+    if request.headless:
+        arguments["num_classes"] = 0
     weights = f"timm:{name}" if request.pretrained else None
     if name.partition(":")[0] not in SCHEMES:
         if not is_known(name):
@@ -72,8 +74,11 @@ def build(request: ModelRequest) -> SourceModel:
     module = create()
     random = _left_random(module, create) if weights and request.arguments else frozenset()
     own = config_of(module, request.arguments.get("img_size"))
-    classes = classes_of(own, module.num_classes)
-    return SourceModel(module, weights, settings_of(own), classes, random=random, transform=transform_of(own))
+    is_headless = module.num_classes == 0
+    classes = None if is_headless else classes_of(own, module.num_classes)
+    return SourceModel(
+        module, weights, settings_of(own), classes, random=random, transform=transform_of(own), is_headless=is_headless
+    )
 
 
 def _left_random(module: nn.Module, create: Callable[[], nn.Module]) -> frozenset[str]:

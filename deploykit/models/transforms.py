@@ -14,9 +14,28 @@ from deploykit.core.preprocessing import Preprocessing
 from deploykit.errors import DeploykitError, UsageError, first_line
 from deploykit.models import factories
 from deploykit.models.loading import LoadedModel
+from deploykit.models.pipelines import for_photos
 from deploykit.models.source import Transform
 
-_OVERRIDES = ("transform_ops", "input_size", "resize", "interpolation", "antialias", "channel_order", "mean", "std")
+_GEOMETRY = ("input_size", "resize", "resize_to", "letterbox", "pad_colour", "interpolation", "antialias")
+_OVERRIDES = ("transform_ops", *_GEOMETRY, "channel_order", "mean", "std")
+
+
+def own_transform(wanted: InputSettings, given: Transform | None) -> Transform | None:
+    """Returns the user's own transform: the one that is `given`, or else the one that the recipe names.
+
+    Raises:
+        UsageError: It cannot be loaded.
+    """
+    if given is not None or not wanted.transform:
+        return given
+    try:
+        named: Transform = factories.find(wanted.transform)
+    except DeploykitError:
+        raise
+    except Exception as error:
+        raise UsageError(f"Cannot load the transform {wanted.transform}: {first_line(error)}.") from error
+    return named
 
 
 def reference_transform(
@@ -25,20 +44,14 @@ def reference_transform(
     """Chooses the transform to check the front ends against.
 
     Returns:
-        The first that applies: the user's own, from `given` or the recipe; that of the model's library, unless the
+        The first that applies: the user's own, which is `given`; that of the model's library, unless the
         recipe overrides its settings; torchvision's operations with these settings. None if torchvision lacks them.
 
     Raises:
-        UsageError: The user's transform cannot be loaded, or does not turn an image into a fitting tensor.
+        UsageError: The user's transform does not turn an image into a fitting tensor.
     """
-    if given is None and wanted.transform:
-        try:
-            given = factories.find(wanted.transform)
-        except DeploykitError:
-            raise
-        except Exception as error:
-            raise UsageError(f"Cannot load the transform {wanted.transform}: {first_line(error)}.") from error
     if given is not None:
+        given = for_photos(given, bgr=preprocessing.channel_order == "bgr")
         blank = Image.new("RGB", (2 * spec.width, 2 * spec.height))
         as_levels(given, blank, preprocessing)  # refuses a bad transform before the work
         return given

@@ -7,7 +7,8 @@ from typing import TypeAlias
 import torch
 from torch import Tensor
 
-from deploykit.core.outputs import Outputs
+from deploykit.core.outputs import Meaning, Outputs
+from deploykit.objectives.heads import HeadPath, head_at
 
 Tensors: TypeAlias = dict[str, Tensor]
 """Named outputs that gradients can flow through. The first axis of each is the batch."""
@@ -19,17 +20,23 @@ GraphOutputs: TypeAlias = Tensor | tuple[Tensor, ...]
 class Objective(ABC):
     output_names: tuple[str, ...]
 
-    @abstractmethod
+    def __init__(self, meaning: Meaning, head: HeadPath = ()) -> None:
+        self.meaning = meaning
+        self.head = head
+
     def outputs_of(self, returned: object) -> GraphOutputs:
         """Picks the task's outputs out of whatever the user's module returns. Raises ModelError if they do not fit."""
+        return head_at(returned, self.head)
 
     @abstractmethod
     def distance(self, student: Tensors, teacher: Tensors, temperature: float = 1) -> Tensor:
         """For each input, how far the student's answer is from the teacher's. Zero where they are equal."""
 
     @abstractmethod
-    def supervised_loss(self, outputs: Tensors, labels: Tensor, smoothing: float = 0) -> Tensor:
-        """For each input, how far the answer is from its label."""
+    def supervised_loss(
+        self, outputs: Tensors, labels: Tensor, smoothing: float = 0, class_weights: Tensor | None = None
+    ) -> Tensor:
+        """For each input, how far the answer is from its label. `class_weights` holds a factor for each class."""
 
     @abstractmethod
     def margin(self, outputs: Tensors) -> Tensor:
@@ -51,3 +58,9 @@ def as_arrays(tensors: Tensors) -> Outputs:
 def concatenated_tensors(batches: Sequence[Tensors]) -> Tensors:
     """Joins the outputs of several calls along the batch axis, on the CPU."""
     return {name: torch.cat([batch[name] for batch in batches]).cpu() for name in batches[0]}
+
+
+def random_signs(like: Tensor) -> Tensor:
+    """The same at every call. A sum with these signs has, on average, the squared error of all its terms together."""
+    signs = torch.randint(2, like.shape, generator=torch.Generator().manual_seed(0)) * 2 - 1
+    return signs.to(like.device, like.dtype)

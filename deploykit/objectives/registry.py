@@ -1,12 +1,20 @@
 """The objective that goes with each task."""
 
-from deploykit.core.outputs import Score
+from deploykit.core.outputs import Meaning, TaskName
 from deploykit.objectives.base import Objective
+from deploykit.objectives.binary import BinaryObjective
 from deploykit.objectives.classification import ClassificationObjective
-from deploykit.tasks.base import TaskName
+from deploykit.objectives.embedding import EmbeddingObjective
+from deploykit.objectives.heads import HeadPath
+from deploykit.objectives.multilabel import MultiLabelObjective
 
-_OBJECTIVES = {"classification": ClassificationObjective}
+_OBJECTIVES: dict[TaskName, type[Objective]] = {
+    "classification": ClassificationObjective,
+    "binary": BinaryObjective,
+    "multilabel": MultiLabelObjective,
+    "embedding": EmbeddingObjective,
+}
 
 
-def make_objective(task: TaskName, score: Score) -> Objective:
-    return _OBJECTIVES[task](score)
+def make_objective(meaning: Meaning, head: HeadPath = ()) -> Objective:
+    return _OBJECTIVES[meaning.task](meaning, head)

@@ -17,6 +17,7 @@ from deploykit.datasets.labels import ClassIndex
 from deploykit.datasets.splits import fold_of, of_class, stratified_subset
 from deploykit.errors import UsageError
 from deploykit.preparing.plan import DataPlan
+from deploykit.tasks.base import Task
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +33,7 @@ class FittingData:
     generated: bool = False
 
 
-def fitting_data(plan: DataPlan, classes: Classes, clips: bool, val: Dataset | None = None) -> FittingData | None:
+def fitting_data(plan: DataPlan, task: Task, clips: bool, val: Dataset | None = None) -> FittingData | None:
     """The inputs held out are the plan's fold, else `val`, else a random part. None if there is no data."""
     path, settings = plan.path, plan.selection
     if path is None and DEFAULT_DATA.is_dir() and any(walk(DEFAULT_DATA)):
@@ -44,8 +45,8 @@ def fitting_data(plan: DataPlan, classes: Classes, clips: bool, val: Dataset | N
     by_label = settings.subset or settings.folds or settings.only_class or settings.sampler != "random"
     learns_from_labels = (settings.distill or 0) < 1
     ranks_checkpoints = val is None and settings.out
-    labelled_by = classes if by_label or learns_from_labels or ranks_checkpoints else None
-    data = open_dataset(path, labelled_by, clips)
+    labelled_by = task.classes if by_label or learns_from_labels or ranks_checkpoints else None
+    data = open_dataset(path, labelled_by, clips, task.label_kind)
     if settings.subset:
         data = stratified_subset(data, settings.subset, plan.seed)
     data = data.subset(np.random.default_rng(plan.seed).permutation(len(data)).tolist())
@@ -59,9 +60,13 @@ def fitting_data(plan: DataPlan, classes: Classes, clips: bool, val: Dataset | N
         held = max(1, min(plan.calibration.held_out, len(data) // 5))
         fit, held_out = data.subset(range(held, len(data))), data.subset(range(held))
     if settings.only_class:
-        index = ClassIndex(classes).of(settings.only_class, "train.only_class")
+        index = ClassIndex(task.classes if task.classes.labels else Classes(labels=tuple(data.label_names))).of(
+            settings.only_class, "train.only_class"
+        )
         fit, held_out = of_class(fit, index), of_class(held_out, index)
-    return FittingData(fit, held_out, tuple(open_dataset(part.data, labelled_by, clips) for part in settings.mix))
+    return FittingData(
+        fit, held_out, tuple(open_dataset(part.data, labelled_by, clips, task.label_kind) for part in settings.mix)
+    )
 
 
 def generated_data(plan: DataPlan, spec: InputSpec, preprocessing: Preprocessing, sampling: Sampling) -> FittingData:

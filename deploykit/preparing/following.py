@@ -5,7 +5,7 @@ from deploykit.errors import UsageError
 from deploykit.models.loading import is_factory
 from deploykit.preparing.training_checkpoints import TrainingCheckpoint, read_training_checkpoint
 
-_NETWORK = ("model", "model_args", "num_classes", "layout", "clip_axes", "score")
+_NETWORK = ("model", "model_args", "num_classes", "layout", "clip_axes", "score", "task", "head")
 _QUANTIZATION = ("quant", "target", "bits", "weight_bits", "activation_bits", "keep_ends", "layer_bits", "keep_float")
 _FILTERS = ("checkpoint_key", "ema", "rename", "ignore", "drop_mismatched")
 
@@ -28,6 +28,8 @@ def following(recipe: Recipe, trained: TrainingCheckpoint, has_module: bool = Fa
     if is_factory(theirs.model) and not has_module and "model" not in given:  # a file must not choose code to run
         raise UsageError(f"{name} was trained from {theirs.model}; name that model, or pass its --recipe.")
     update = {key: getattr(theirs, key) for key in _NETWORK if key not in given}
+    if update.get("score") == "softmax":  # the default, which must not look like a demand for a second softmax
+        del update["score"]
     update["sampling"] = recipe.sampling.over(theirs.sampling)
 
     if not trained.is_pact:

@@ -10,32 +10,37 @@ import torch
 from torch import Tensor, nn
 
 from deploykit.bundle.origin import Origin
+from deploykit.config.sections import ModelSettings
 from deploykit.core.classes import Classes
 from deploykit.core.inputs import InputSpec, Pixels
-from deploykit.core.outputs import Score
 from deploykit.core.preprocessing import Preprocessing
 from deploykit.core.sampling import Sampling
 from deploykit.datasets.dataset import Dataset, open_dataset
+from deploykit.datasets.generated import dead_leaves
 from deploykit.errors import DeploykitError, ModelError, first_line
 from deploykit.graphs.capture import example_input, tracing_failure
 from deploykit.graphs.network import Network, graph_input
 from deploykit.media.cpu import CpuFrontEnd
 from deploykit.models.blame import offending_line
-from deploykit.models.loading import load_model
-from deploykit.models.settings import resolve_classes, resolve_input
+from deploykit.models.loading import LoadedModel, load_model
+from deploykit.models.settings import resolve_input
 from deploykit.models.source import Transform
-from deploykit.models.transforms import reference_transform
+from deploykit.models.transforms import own_transform, reference_transform
 from deploykit.objectives.base import Objective, as_arrays
+from deploykit.objectives.heads import head_at
 from deploykit.objectives.registry import make_objective
+from deploykit.preparing.classes import name_classes
+from deploykit.preparing.meaning import read_meaning
 from deploykit.preparing.plan import Plan
 from deploykit.preparing.reader import Reader
 from deploykit.quant.table import Subject
-from deploykit.tasks.base import Task, TaskName
+from deploykit.tasks.base import Task
 from deploykit.tasks.registry import make_task
 
 log = logging.getLogger(__name__)
 
 _FRAMES_IN_A_BATCH = 8
+_TRIAL_INPUTS = 2
 
 
 @dataclass(frozen=True)
@@ -48,7 +53,6 @@ class PreparedModel:
     preprocessing: Preprocessing
     sampling: Sampling
     task: Task
-    score: Score
     reader: Reader
     transform: Transform | None
     """The transform of training, which the front ends are checked against."""
@@ -78,7 +82,7 @@ class PreparedModel:
         return Subject.of(self.origin.weights_sha256, self.spec, self.preprocessing)
 
     def open_labelled(self, data: Path) -> Dataset:
-        return open_dataset(data, self.classes, self.takes_clips)
+        return open_dataset(data, self.classes, self.takes_clips, self.task.label_kind)
 
     def graph_input(self, pixels: Pixels) -> Tensor:
         return graph_input(pixels, self.spec, self.preprocessing)
@@ -92,41 +96,79 @@ def prepare_model(plan: Plan, module: nn.Module | None = None, transform: Transf
         header = plan.trained.header
         settings = header.preprocessing.model_dump() | {"input_size": (header.input.height, header.input.width)}
         loaded = loaded.with_settings(settings, header.classes)
-    spec, preprocessing = resolve_input(plan.input, loaded, for_gpu=plan.quantization.target == "gpu")
+    transform = own_transform(plan.input, transform)
+    spec, preprocessing = resolve_input(plan.input, loaded, transform, for_gpu=plan.quantization.target == "gpu")
     reader = Reader(CpuFrontEnd(spec, preprocessing, loaded.sampling))
 
-    task_name: TaskName = "classification"
-    objective = make_objective(task_name, loaded.score)
+    objective = objective_for(plan.model, loaded, spec, preprocessing)
+    meaning = objective.meaning
     network = Network(loaded.module, objective, spec, preprocessing, loaded.clip_axes).eval()
-    outputs = _count_outputs(network, spec)
     network.needs_pairs = _fails_on_one_input(network, spec)
 
-    unnamed = make_task(task_name, Classes.numbered(outputs), loaded.score)
-    answer = _no_class if loaded.origin.random_weights else partial(_best_class, network, unnamed, reader)
-    classes = resolve_classes(plan.model, loaded, outputs, answer, plan.data.path, plan.data.val)
+    unnamed = make_task(Classes.numbered(2 if meaning.task == "binary" else meaning.width), meaning)
+    best = _no_class if loaded.origin.random_weights else partial(_best_class, network, unnamed, reader)
+    classes = name_classes(plan.model, loaded, meaning, plan.data, best)
     return PreparedModel(
         network=network,
         origin=loaded.origin,
         spec=spec,
         preprocessing=preprocessing,
         sampling=loaded.sampling,
-        task=make_task(task_name, classes, loaded.score),
-        score=loaded.score,
+        task=make_task(classes, meaning),
         reader=reader,
         transform=reference_transform(plan.input, loaded, spec, preprocessing, transform),
         has_own_transform=transform is not None or plan.input.transform is not None,
     )
 
 
+def objective_for(
+    wanted: ModelSettings, model: LoadedModel, spec: InputSpec, preprocessing: Preprocessing
+) -> Objective:
+    """Runs the model once, and reads from what it returns which output is meant and what it stands for."""
+    pixels = np.stack([dead_leaves(spec, seed) for seed in range(_TRIAL_INPUTS)])
+    batch = torch.from_numpy(preprocessing.normalise(pixels))
+    if model.clip_axes == "tchw":
+        batch = batch.transpose(1, 2).contiguous()
+    try:
+        returned = _call_with_record(model.module, batch)
+    except DeploykitError:
+        raise
+    except Exception as error:
+        size = f"{len(batch)} {'clips' if spec.frames else 'images'} of {'x'.join(map(str, spec.normalised_shape))}"
+        grey = "; for one channel, give --set mean=M --set std=S" if "to have 1 channels" in str(error) else ""
+        raise ModelError(f"The model fails on {size}{offending_line(error)}: {first_line(error)}{grey}.") from error
+    head, meaning = read_meaning(returned, wanted, model)
+    rows = len(head_at(returned, head))
+    if rows != len(batch):
+        raise tracing_failure(f"it gives {rows} answers for {len(batch)} inputs; look for a fixed batch size")
+    return make_objective(meaning, head)
+
+
+def _call_with_record(module: nn.Module, batch: Tensor) -> object:
+    """Has autograd record the way from the input alone, so that no tensor which the model keeps is tied to it."""
+    trainable = [weight for weight in module.parameters() if weight.requires_grad and not nn.parameter.is_lazy(weight)]
+    for weight in trainable:
+        weight.requires_grad_(False)
+    try:
+        with torch.enable_grad():
+            return module(batch.clone().requires_grad_().clone())
+    except RuntimeError:  # some operations refuse a tensor that requires gradients
+        with torch.no_grad():
+            return module(batch)
+    finally:
+        for weight in trainable:
+            weight.requires_grad_(True)
+
+
 @torch.no_grad()
-def _best_class(network: Network, task: Task, reader: Reader, file: Path) -> int | None:
+def _best_class(network: Network, task: Task, reader: Reader, file: Path) -> tuple[int, float] | None:
     rows = reader.read(file)
     if not rows:
         return None
     batch = graph_input(np.stack(rows), reader.frontend.spec, reader.frontend.preprocessing)
     answer = task.merge(task.answers(as_arrays(network.objective.named(network(batch)))))
-    ((best,),) = task.predictions([answer], topk=1)
-    return best.index
+    (shown,) = task.show([answer], topk=1)
+    return next(((best.index, best.score) for best in shown.predictions), None)
 
 
 def _no_class(_: Path) -> None:
@@ -134,27 +176,9 @@ def _no_class(_: Path) -> None:
 
 
 @torch.no_grad()
-def _first_output(network: Network, batch: Tensor) -> Tensor:
-    return next(iter(network.objective.named(network(batch)).values()))
-
-
 def _fails_on_one_input(network: Network, spec: InputSpec) -> bool:
     try:
-        return len(_first_output(network, example_input(spec)[:1])) != 1
+        outputs = network.objective.named(network(example_input(spec)[:1]))
     except Exception:
         return True
-
-
-def _count_outputs(network: Network, spec: InputSpec) -> int:
-    batch = example_input(spec)
-    try:
-        rows, outputs = _first_output(network, batch).shape
-    except DeploykitError:
-        raise
-    except Exception as error:
-        size = f"{len(batch)} {'clips' if spec.frames else 'images'} of {'x'.join(map(str, spec.normalised_shape))}"
-        grey = "; for one channel, give --set mean=M --set std=S" if "to have 1 channels" in str(error) else ""
-        raise ModelError(f"The model fails on {size}{offending_line(error)}: {first_line(error)}{grey}.") from error
-    if rows != len(batch):
-        raise tracing_failure(f"it gives {rows} answers for {len(batch)} inputs; look for a fixed batch size")
-    return int(outputs)
+    return any(len(output) != 1 for output in outputs.values())

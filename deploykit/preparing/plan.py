@@ -66,6 +66,8 @@ class Plan:
     teacher: TeacherPlan | None
     """None where the model's own float weights teach, or nothing does."""
     gate: GateSettings
+    strict: bool
+    baseline: Path | None
     trained: TrainingCheckpoint | None
     """The last checkpoint, if deploykit wrote it."""
     seed: int
@@ -143,6 +145,8 @@ def _plan(
         training=training,
         teacher=teacher,
         gate=recipe.gate,
+        strict=recipe.strict,
+        baseline=recipe.baseline,
         trained=trained,
         seed=recipe.seed,
         device=recipe.device,

@@ -10,7 +10,7 @@ from starlette.concurrency import run_in_threadpool
 
 from deploykit.core.inputs import INPUT_NAME
 from deploykit.core.outputs import Outputs, finite_rows
-from deploykit.core.tensor_names import ENCODED_NAME, SCORES_NAME, network_name
+from deploykit.core.tensor_names import ENCODED_NAME, network_name
 from deploykit.errors import InputError
 from deploykit.serving import tensors
 from deploykit.serving.service import Service
@@ -25,7 +25,8 @@ _LARGEST_BYTES = 64 * 10**6  # these requests are held in memory
 class _Model:
     input: dict[str, Any]
     """The name, datatype and shape of the only input, as the model's metadata gives them."""
-    output_names: tuple[str, ...]
+    output_shapes: dict[str, tuple[int, ...]]
+    """For the name of each output, its shape without the batch."""
     run: Callable[[Service, tensors.Input, bytes], Awaitable[Outputs]]
 
 
@@ -47,7 +48,9 @@ def protocol_routes(service: Service) -> APIRouter:
 
     async def model_metadata(name: str, request: Request) -> dict[str, Any]:
         model = find_model(name, request)
-        outputs = [{"name": output, "datatype": "FP32", "shape": [-1, len(labels)]} for output in model.output_names]
+        outputs = [
+            {"name": output, "datatype": "FP32", "shape": [-1, *shape]} for output, shape in model.output_shapes.items()
+        ]
         return {"name": name, "versions": ["1"], "platform": "deploykit", "inputs": [model.input], "outputs": outputs}
 
     async def model_ready(name: str, request: Request) -> dict[str, Any]:
@@ -59,10 +62,12 @@ def protocol_routes(service: Service) -> APIRouter:
         with service.places.take():  # the first row's place, taken before anything is read
             message, binary = await _read_message(request, model, service.settings)
             (tensor,) = message.inputs
-            wants_unknown_output = any(output.name not in model.output_names for output in message.outputs)
+            wants_unknown_output = any(output.name not in model.output_shapes for output in message.outputs)
             if tensor.name != model.input["name"] or wants_unknown_output:
-                gives = " and ".join(model.output_names)
+                gives = " and ".join(model.output_shapes)
                 raise RefusedError(400, f"{name} takes {model.input['name']} and gives {gives}.")
+            if not labels and any(output.parameters.classification for output in message.outputs):
+                raise RefusedError(400, f"{name} gives embeddings, which have no classes; leave out `classification`.")
             with service.places.take(tensor.shape[0] - 1, held=1):
                 outputs = await while_connected(request, model.run(service, tensor, binary))
         content, headers = tensors.respond(message, name, outputs, labels)
@@ -80,10 +85,12 @@ def _models(service: Service) -> dict[str, _Model]:
     spec = manifest.input
     files = {"name": ENCODED_NAME, "datatype": "BYTES", "shape": [-1]}
     pixels = {"name": INPUT_NAME, "datatype": tensors.DATATYPES[spec.dtype], "shape": [-1, *spec.shape]}
-    network_outputs = [output.name for output in manifest.outputs]
+    served = service.cascade.task.served
+    answers = {served.name: served.shape}
+    network_outputs = {output.name: output.shape for output in manifest.outputs}
     return {
-        service.settings.name: _Model(files, (SCORES_NAME,), _run_on_files),
-        network_name(service.settings.name): _Model(pixels, (*network_outputs, SCORES_NAME), _run_on_pixels),
+        service.settings.name: _Model(files, answers, _run_on_files),
+        network_name(service.settings.name): _Model(pixels, network_outputs | answers, _run_on_pixels),
     }
 
 
@@ -110,7 +117,8 @@ async def _run_on_files(service: Service, tensor: tensors.Input, binary: bytes) 
             if isinstance(outcome, InputError):  # a tensor has no place for one row's error
                 raise RefusedError(400, str(outcome))
             answers.append(outcome.answer)
-    return service.cascade.task.served_tensors(answers)
+    task = service.cascade.task
+    return {task.served.name: task.as_array(answers)}
 
 
 async def _run_on_pixels(service: Service, tensor: tensors.Input, binary: bytes) -> Outputs:
@@ -122,4 +130,4 @@ async def _run_on_pixels(service: Service, tensor: tensors.Input, binary: bytes)
     if not finite_rows(outputs).all():
         raise RefusedError(400, "The network's output is not finite for this input.")
     task = service.cascade.task
-    return outputs | task.served_tensors(task.answers(outputs))
+    return outputs | {task.served.name: task.as_array(task.answers(outputs))}

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from pydantic import BaseModel, Field, NonNegativeInt, PositiveInt, ValidationError
 
 from deploykit.serving.settings import RefusedError
-from deploykit.tasks.classification import best_classes
+from deploykit.tasks.scores import best_classes
 
 HEADER_LENGTH = "Inference-Header-Content-Length"
 DATATYPES = {"uint8": "UINT8", "float32": "FP32"}
@@ -181,6 +181,7 @@ def respond(
 
 def _best_as_text(scores: NDArray[Any], count: int, labels: Sequence[str]) -> list[str]:
     """Writes the best classes as Triton's classification extension does: `score:index:label`."""
+    labels = labels[-len(scores) :]  # a binary model's single logit is that of the positive class
     return [f"{scores[index]:f}:{index}:{labels[index]}" for index in best_classes(scores[None], count)[0]]
 
 

@@ -2,41 +2,79 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Any, ClassVar, Literal, TypeAlias
+from typing import Any, ClassVar, NamedTuple, TypeAlias
 
-from deploykit.core.classes import Classes
-from deploykit.core.outputs import Outputs, OutputSpec
+import numpy as np
+from numpy.typing import NDArray
+
+from deploykit.core.classes import Classes, LabelKind
+from deploykit.core.outputs import Meaning, Outputs, OutputSpec, TaskName
 from deploykit.results import Prediction
-
-TaskName = Literal["classification"]
+from deploykit.tasks.comparisons import Comparison, Likeness
 
 Answer: TypeAlias = Any
 """All that the network says about one input, in a form of the task's own. For a classifier, every class's score."""
 
 Decision: TypeAlias = Any
-"""The small part of an answer that evaluation keeps for each input. For a classifier, the five best classes."""
+"""The part of an answer that evaluation keeps for each input. For a classifier, the five best classes."""
+
+Decisions: TypeAlias = Sequence[Decision | None]
+"""None stands for an input that could not be read, or whose output is not finite. It counts as wrong."""
 
 Label: TypeAlias = Any
 """What is known to be true of one input. For a classifier, the index of its class."""
 
 Metrics: TypeAlias = dict[str, float]
+"""A metric that the data leaves undefined, such as AUC without any positives, is absent."""
 
-METRIC_TITLES = {"top1": "top-1", "top5": "top-5"}
-"""How each key of `Metrics` is written in a sentence."""
+_METRIC_TITLES = {
+    "top1": "top-1",
+    "top5": "top-5",
+    "balanced": "mean recall",
+    "auc": "AUC",
+    "precision": "precision",
+    "recall": "recall",
+    "f1": "F1",
+    "map": "mAP",
+    "ap": "AP",
+    "recall_at_1": "recall@1",
+}
+
+
+def title_of(metric: str) -> str:
+    """How a key of `Metrics` is written in a sentence. A user's own metric keeps its name."""
+    return _METRIC_TITLES.get(metric, metric)
+
+
+class Shown(NamedTuple):
+    """What users see of an answer."""
+
+    predictions: tuple[Prediction, ...] = ()
+    embedding: tuple[float, ...] | None = None
+
+
+class Evaluation(NamedTuple):
+    inputs: int
+    failed: int
+    """How many of the inputs gave no answer."""
+    metrics: Metrics
+
+    def to_dict(self) -> dict[str, Any]:
+        """What `eval --json` prints. Each metric also stands at the top level."""
+        return {"count": self.inputs, "failed": self.failed, **self.metrics, "metrics": self.metrics}
 
 
 class Task(ABC):
-    """Decodes outputs, compares two models, and measures one against labels.
-
-    Where a sequence of decisions holds None, that input could not be read or gave an output that is not finite.
-    """
+    """Decodes outputs, compares two models, and measures one against labels."""
 
     name: ClassVar[TaskName]
     main_metric: ClassVar[str]
     """The key of `metrics` that ranks checkpoints. Higher is better."""
+    label_kind: ClassVar[LabelKind] = "class"
 
-    def __init__(self, classes: Classes) -> None:
+    def __init__(self, classes: Classes, meaning: Meaning) -> None:
         self.classes = classes
+        self.meaning = meaning
 
     @property
     @abstractmethod
@@ -49,26 +87,33 @@ class Task(ABC):
     def answers(self, outputs: Outputs) -> Sequence[Answer]:
         """An answer for each row of a batch of finite outputs."""
 
-    @abstractmethod
     def merge(self, answers: Sequence[Answer]) -> Answer:
         """One answer for an input that fills several rows, as the frames of a video do."""
+        if len(answers) == 1:
+            return answers[0]
+        return np.mean(answers, axis=0)
 
     @abstractmethod
     def confidence(self, answer: Answer) -> float:
         """How sure the answer is. A cascade hands the inputs that are below its threshold to the next variant."""
 
     @abstractmethod
-    def predictions(self, answers: Sequence[Answer], topk: int) -> list[tuple[Prediction, ...]]:
-        """What users see of each answer, best first. It takes a whole batch, which costs far less for each input."""
-
-    @abstractmethod
-    def served_tensors(self, answers: Sequence[Answer]) -> Outputs:
-        """A batch of answers as the tensors that the Open Inference Protocol returns."""
+    def show(self, answers: Sequence[Answer], topk: int) -> list[Shown]:
+        """What users see of each answer. It takes a whole batch, which costs far less for each input."""
 
     @property
     @abstractmethod
-    def onnx_operator(self) -> str:
-        """The ONNX operator that computes the served tensor from the graph's output, for a Triton repository."""
+    def served(self) -> OutputSpec:
+        """The tensor in which the Open Inference Protocol returns answers."""
+
+    def as_array(self, answers: Sequence[Answer]) -> NDArray[np.float32]:
+        """A batch of answers as that tensor."""
+        return np.array(answers, np.float32)
+
+    @property
+    @abstractmethod
+    def onnx_operator(self) -> str | None:
+        """The ONNX operator that turns the graph's output into scores, for Triton. None if it gives no scores."""
 
     # Comparing and measuring
 
@@ -81,31 +126,70 @@ class Task(ABC):
         """Whether a user would get the same result from both."""
 
     @abstractmethod
-    def is_right(self, decision: Decision, label: Label) -> bool:
-        """Whether the decision counts as right in the main metric."""
+    def metrics(self, decisions: Decisions, labels: Sequence[Label]) -> Metrics:
+        """The task's metrics of one model."""
 
     @abstractmethod
-    def metrics(self, decisions: Sequence[Decision | None], labels: Sequence[Label]) -> Metrics:
-        """An input without a decision counts as wrong."""
+    def by_class(self, decisions: Decisions, labels: Sequence[Label]) -> dict[int, Evaluation]:
+        """An evaluation for each class that has inputs. Its first metric is the one that ranks the classes."""
 
     @abstractmethod
-    def is_near_chance(self, metrics: Metrics) -> bool:
+    def compare_on_labels(
+        self, ours: Decisions, theirs: Decisions, labels: Sequence[Label], their_task: "Task"
+    ) -> list[Comparison]:
+        """What the gate judges where there are labels. Empty if these labels leave every metric undefined.
+
+        `their_task` is of the same kind as this one, but a baseline may have another threshold or width.
+        """
+
+    @abstractmethod
+    def compare_without_labels(self, ours: Decisions, theirs: Decisions) -> list[Likeness]:
+        """What the gate judges otherwise. It leaves out the inputs that the reference, `theirs`, failed on."""
+
+    @abstractmethod
+    def is_near_chance(self, metrics: Metrics, labels: Sequence[Label]) -> bool:
         """Whether guessing would score about as well, so that keeping these metrics shows nothing."""
 
-    @abstractmethod
-    def doubt_about_labels(self, decisions: Sequence[Decision | None], labels: Sequence[Label]) -> str | None:
+    def doubt_about_labels(self, decisions: Decisions, labels: Sequence[Label]) -> str | None:
         """If the scores suggest a mix-up: the rest of a sentence that starts with the model's name."""
+        metrics = self.metrics(decisions, labels)
+        if not self.is_near_chance(metrics, labels):
+            return None
+        return (
+            f"scores {metrics[self.main_metric]:.1%} in {title_of(self.main_metric)} on these {len(labels)} inputs, "
+            "which is near chance. The likely causes are the class order (--labels), the preprocessing (--mean, --std, "
+            "--resize; check it with --transform) and the weights."
+        )
 
     @abstractmethod
     def expected_loss(self, outputs: Outputs, reference: Outputs) -> float:
-        """Estimates, without labels, the fraction of the reference's main metric that `outputs` lose."""
+        """Estimates, without labels, the fraction of the reference's gated metrics that `outputs` lose."""
+
+    def for_users_metric(self, answers: Sequence[Answer]) -> NDArray[np.float32]:
+        """The answers in the form that scikit-learn's metrics take as `y_score`."""
+        return self.as_array(answers)
 
     # For reports
 
-    @abstractmethod
-    def describe(self, decision: Decision) -> str:
-        """A decision in a few words."""
+    def class_of(self, decision: Decision | None) -> int | None:
+        """The one class that was decided on. None if there is no decision, or the task picks no single class."""
+        return None
 
     @abstractmethod
-    def describe_label(self, label: Label) -> str:
-        """A label in a few words."""
+    def describe(self, decision: Decision, reference: Decision) -> str:
+        """A decision in a few words, to stand beside the reference's for the same input."""
+
+    def describe_label(self, label: Label, names: Sequence[str]) -> str:
+        """A label in a few words. `names` are those of the classes."""
+        return names[label]
+
+
+def count_failed(decisions: Decisions) -> int:
+    return sum(decision is None for decision in decisions)
+
+
+def positions_by_label(labels: Sequence[int]) -> dict[int, list[int]]:
+    positions: dict[int, list[int]] = {}
+    for position, label in enumerate(labels):
+        positions.setdefault(label, []).append(position)
+    return positions

@@ -1,39 +1,19 @@
 """The one evaluator, and the one notion of agreement. Training, the stage checks, the gate and repair all use them."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
 
 from deploykit.core.outputs import Outputs, finite_rows, rows_of
-from deploykit.tasks.base import Decision, Label, Metrics, Task
+from deploykit.tasks.base import Decision, Decisions, Evaluation, Label, Task, count_failed
 
 
-@dataclass(frozen=True)
-class Evaluation:
-    count: int
-    failed: int
-    """How many of the inputs gave no answer. They count as wrong."""
-    metrics: Metrics
-
-    def to_dict(self) -> dict[str, Any]:
-        """What `eval --json` prints. Each metric also stands at the top level."""
-        return {"count": self.count, "failed": self.failed, **self.metrics, "metrics": self.metrics}
+def evaluate(task: Task, decisions: Decisions, labels: Sequence[Label]) -> Evaluation:
+    return Evaluation(len(decisions), count_failed(decisions), task.metrics(decisions, labels))
 
 
-def evaluate(task: Task, decisions: Sequence[Decision | None], labels: Sequence[Label]) -> Evaluation:
-    failed = sum(decision is None for decision in decisions)
-    return Evaluation(len(decisions), failed, task.metrics(decisions, labels))
-
-
-def evaluate_each_class(
-    task: Task, decisions: Sequence[Decision | None], labels: Sequence[int]
-) -> dict[int, Evaluation]:
+def evaluate_each_class(task: Task, decisions: Decisions, labels: Sequence[Label]) -> dict[int, Evaluation]:
     """An evaluation for each class that has inputs, the worst first."""
-    grouped: dict[int, list[Decision | None]] = {}
-    for decision, label in zip(decisions, labels, strict=True):
-        grouped.setdefault(label, []).append(decision)
-    evaluations = {label: evaluate(task, own, [label] * len(own)) for label, own in grouped.items()}
-    worst_first = sorted(evaluations, key=lambda label: (evaluations[label].metrics[task.main_metric], label))
+    evaluations = task.by_class(decisions, labels)
+    worst_first = sorted(evaluations, key=lambda label: (next(iter(evaluations[label].metrics.values())), label))
     return {label: evaluations[label] for label in worst_first}
 
 
@@ -58,7 +38,7 @@ def decide_each(task: Task, outputs: Outputs, rows_per_input: Sequence[int] | No
     return decisions
 
 
-def agreements(task: Task, decisions: Sequence[Decision | None], reference: Sequence[Decision | None]) -> list[bool]:
+def agreements(task: Task, decisions: Decisions, reference: Decisions) -> list[bool]:
     """For each input that the reference answers, whether the other model agrees. Giving no answer is disagreeing."""
     pairs = zip(decisions, reference, strict=True)
     return [ours is not None and task.agree(ours, theirs) for ours, theirs in pairs if theirs is not None]

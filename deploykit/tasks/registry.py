@@ -1,12 +1,32 @@
 """From what a bundle stores about its task to the object that does it."""
 
 from deploykit.core.classes import Classes
-from deploykit.core.outputs import Score
-from deploykit.tasks.base import Task, TaskName
+from deploykit.core.outputs import Meaning
+from deploykit.errors import UsageError
+from deploykit.tasks.base import Task
+from deploykit.tasks.binary import Binary
 from deploykit.tasks.classification import Classification
+from deploykit.tasks.embedding import Embedding
+from deploykit.tasks.multilabel import MultiLabel
+from deploykit.tasks.thresholds import ThresholdTask
 
-_TASKS = {"classification": Classification}
+_TASKS: tuple[type[Task], ...] = (Classification, Binary, MultiLabel, Embedding)
+_BY_NAME = {task.name: task for task in _TASKS}
 
 
-def make_task(name: TaskName, classes: Classes, score: Score) -> Task:
-    return _TASKS[name](classes, score)
+def make_task(classes: Classes, meaning: Meaning) -> Task:
+    """Raises UsageError for a threshold that the task has no use for."""
+    task = _BY_NAME[meaning.task](classes, meaning)
+    if meaning.threshold is not None:
+        with_threshold(task)
+    return task
+
+
+def with_threshold(task: Task) -> ThresholdTask:
+    """Raises UsageError unless the task has a threshold."""
+    if not isinstance(task, ThresholdTask):
+        advice = "export it with --task binary" if len(task.classes.labels) == 2 else "leave it out"
+        raise UsageError(
+            f"A threshold is for binary and multilabel models, and this one's task is {task.name}; {advice}."
+        )
+    return task

@@ -22,7 +22,7 @@ from deploykit.media.dali_requests import DecodeRequest, request_for_photo
 from deploykit.media.image import read_photo
 from deploykit.media.source import blaming
 from deploykit.training.augment import COLOUR_AXES, COLOUR_SPREADS, mean_colour
-from deploykit.training.loaders import Loader, TrainingBatch
+from deploykit.training.loaders import Loader, TrainingBatch, label_tensor
 from deploykit.training.samplers import Indices
 
 _LACKING = ("efficientnet_crop", "policy")
@@ -70,7 +70,7 @@ class DaliLoader(Loader):
             requests = [_as_request(source, self.reader.frontend.limits) for source in sources]
             photos = [request.data for request in requests if request]
             if len(photos) == len(sources):
-                return photos, torch.tensor(labels)
+                return photos, label_tensor(labels)
         images, kept_labels = self.samples(indices, seed)
         return [_as_bitmap(image) for image in images], kept_labels
 

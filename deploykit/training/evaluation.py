@@ -1,6 +1,7 @@
 """Scores a network on held-out inputs. Each input counts exactly once, however many processes share the work."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -10,8 +11,9 @@ from deploykit.errors import DeploykitError
 from deploykit.objectives.base import Tensors, as_arrays
 from deploykit.preparing.model import PreparedModel
 from deploykit.preparing.reader import WholeInputs
-from deploykit.tasks.base import METRIC_TITLES, Decision
+from deploykit.tasks.base import Decision, title_of
 from deploykit.tasks.evaluation import decide_each, evaluate
+from deploykit.training.loaders import label_tensor
 from deploykit.training.world import World
 
 
@@ -22,13 +24,13 @@ class HeldOutScores:
     """The distance from the teacher if there is one, and otherwise the supervised loss."""
     metric_name: str
     metric: float | None
-    """The task's main metric, in which an unreadable file counts as wrong. None without labels."""
+    """The task's main metric, in which an unreadable file counts as wrong. None if the labels give none."""
 
     def __str__(self) -> str:
         loss = f"loss {self.loss:.3g} on {self.count} inputs"
         if self.metric is None:
             return loss
-        return f"{METRIC_TITLES[self.metric_name]} {self.metric:.2%}, {loss}"
+        return f"{title_of(self.metric_name)} {self.metric:.2%}, {loss}"
 
 
 @dataclass(frozen=True)
@@ -70,13 +72,13 @@ class HeldOutEvaluation:
         return HeldOutScores(len(self.data), loss_sum / len(decisions), task.main_metric, self._metric(decisions))
 
     def _loss_of_each_row(
-        self, batch: WholeInputs, images: Tensor, outputs: Tensors, labels: list[int] | None
+        self, batch: WholeInputs, images: Tensor, outputs: Tensors, labels: list[Any] | None
     ) -> Tensor:
         objective = self.model.objective
         if self.teacher is not None:
             return objective.distance(outputs, self.teacher(images), self.temperature)
         assert labels is not None
-        of_inputs = torch.tensor([labels[at] for at in batch.positions])
+        of_inputs = label_tensor([labels[at] for at in batch.positions])
         of_rows = of_inputs.repeat_interleave(torch.tensor(batch.rows_per_input), dim=0)
         return objective.supervised_loss(outputs, of_rows.to(images.device))
 
@@ -85,4 +87,4 @@ class HeldOutEvaluation:
         if labels is None:
             return None
         in_order = [decisions.get(position) for position in range(len(labels))]
-        return evaluate(task, in_order, labels).metrics[task.main_metric]
+        return evaluate(task, in_order, labels).metrics.get(task.main_metric)

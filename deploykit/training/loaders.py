@@ -6,8 +6,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Generator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import DataLoader
@@ -26,7 +27,7 @@ class TrainingBatch(NamedTuple):
     images: Tensor
     """Normalised NCHW or NCTHW, channels last in memory."""
     labels: Tensor
-    """Each input's class index, or -1 where it has no label."""
+    """Each input's class index or row of tags. All are -1 if any input has no label."""
 
 
 @dataclass
@@ -56,13 +57,13 @@ class Loader(ABC):
                 labels.append(label)
         if not images:
             raise DeploykitError(f"No input of a whole batch from {self.datasets[0].path} can be read.")
-        return images, torch.tensor(labels)
+        return images, label_tensor(labels)
 
-    def entry(self, index: int) -> tuple[Path | Pixels, int]:
-        """Returns the input at one of the sampler's indices, and its label or -1."""
+    def entry(self, index: int) -> tuple[Path | Pixels, Any]:
+        """Returns the input at one of the sampler's indices, and its label or None."""
         for data in self.datasets:
             if index < len(data):
-                label = -1 if data.all_labels is None else data.all_labels[data.rows[index]]
+                label = None if data.all_labels is None else data.all_labels[data.rows[index]]
                 return data[index], label
             index -= len(data)
         raise IndexError(index)
@@ -98,6 +99,12 @@ class TorchLoader(Loader):
         normalised = torch.from_numpy(frontend.preprocessing.normalise(augmented.movedim(-3, -1).numpy()))
         channels_last = normalised.movedim(1, -1).contiguous().movedim(-1, 1)
         return TrainingBatch(channels_last, labels)
+
+
+def label_tensor(labels: Sequence[Any]) -> Tensor:
+    if any(label is None for label in labels):
+        return torch.full((len(labels),), -1)
+    return torch.from_numpy(np.array(labels, np.int64))
 
 
 def _leave_signals_to_the_trainer(_: int) -> None:

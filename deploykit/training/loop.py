@@ -54,6 +54,7 @@ class TrainingSetup:
     by_metric: bool
     """Whether the best state is the one with the highest main metric, and not the one with the least loss."""
     features: Features | None = None
+    class_weights: Tensor | None = None
     curves: Curves = field(default_factory=dict)
     """The losses and the metric by step, which are filled in as the run goes on."""
     save: Callable[[str, dict[str, Any] | None], None] | None = None
@@ -177,7 +178,9 @@ class Trainer:
             loss = loss + teacher_share * setup.objective.distance(outputs, teachers, settings.temperature).mean()
         for wanted, share in ((labels, own_share), (labels.roll(1, 0), 1 - own_share)):
             if teacher_share < 1 and share:
-                supervised = setup.objective.supervised_loss(outputs, wanted, settings.label_smoothing)
+                supervised = setup.objective.supervised_loss(
+                    outputs, wanted, settings.label_smoothing, setup.class_weights
+                )
                 loss = loss + (1 - teacher_share) * share * supervised.mean()
         return loss
 

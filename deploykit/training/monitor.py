@@ -10,7 +10,7 @@ from torch import nn
 
 from deploykit.core.curves import Curves
 from deploykit.quant.pact import Quantizer
-from deploykit.tasks.base import METRIC_TITLES
+from deploykit.tasks.base import title_of
 from deploykit.training.evaluation import HeldOutScores
 
 log = logging.getLogger(__name__)
@@ -85,7 +85,7 @@ class Monitor:
         self._curves.setdefault("held-out loss", []).append((step, scores.loss))
         self._write(step, {"val/loss": scores.loss})
         if scores.metric is not None:
-            self._curves.setdefault(f"held-out {METRIC_TITLES[scores.metric_name]}", []).append((step, scores.metric))
+            self._curves.setdefault(f"held-out {title_of(scores.metric_name)}", []).append((step, scores.metric))
             self._write(step, {f"val/{scores.metric_name}": scores.metric})
 
     def close(self) -> None:

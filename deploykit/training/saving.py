@@ -19,6 +19,9 @@ _FREE_ON_RESUME: Any = {
     "device": True,
     "out": True,
     "allow_pickle": True,
+    "threshold": True,
+    "strict": True,
+    "baseline": True,
     "train": {"workers", "out"},
 }
 
@@ -26,8 +29,14 @@ _FREE_ON_RESUME: Any = {
 def header_of(plan: Plan, model: PreparedModel, setup: TrainingSetup, table: CalibrationTable | None) -> RunHeader:
     # Absolute paths, so that an export from another folder finds the weights that PACT started from.
     files = tuple(name if "://" in name else str(Path(name).absolute()) for name in plan.model.checkpoint)
+    settled = {
+        "checkpoint": files,
+        "task": model.task.name,
+        "score": model.task.meaning.score,
+        "sampling": model.sampling,
+    }
     return RunHeader(
-        recipe=plan.record.model_copy(update={"checkpoint": files, "score": model.score, "sampling": model.sampling}),
+        recipe=plan.record.model_copy(update=settled),
         input=model.spec,
         preprocessing=model.preprocessing,
         classes=model.classes,
@@ -52,6 +61,8 @@ def saving_to(folder: Path, setup: TrainingSetup, weights: nn.Module, header: Ru
 def check_resumable(before: RunHeader, now: RunHeader) -> None:
     old = before.recipe.model_dump(exclude=_FREE_ON_RESUME)
     new = now.recipe.model_dump(exclude=_FREE_ON_RESUME)
+    if old["task"] == "auto" and new["task"] == "classification":  # deploykit 0.1 had no other, and recorded none
+        old["task"] = new["task"]
     old_train, new_train = old.pop("train"), new.pop("train")
     changed = [key for key in old if old[key] != new[key]]
     changed += [f"train.{key}" for key in old_train if old_train[key] != new_train[key]]

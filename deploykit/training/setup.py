@@ -2,6 +2,7 @@
 
 import copy
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -14,10 +15,11 @@ from deploykit.models.loading import load_model
 from deploykit.models.settings import resolve_input
 from deploykit.objectives.base import Objective, Tensors
 from deploykit.preparing.data import FittingData
-from deploykit.preparing.model import PreparedModel
+from deploykit.preparing.model import PreparedModel, objective_for
 from deploykit.preparing.plan import Plan, TeacherPlan
 from deploykit.preparing.reader import Reader
 from deploykit.quant.simulation import Simulation
+from deploykit.training.class_weights import class_weights
 from deploykit.training.dali_loader import DaliLoader
 from deploykit.training.evaluation import HeldOutEvaluation
 from deploykit.training.features import Features
@@ -59,7 +61,12 @@ def make_loader(settings: TrainingSettings, seed: int, data: FittingData, reader
                 raise UsageError(
                     f"{part.path} has no labels; give class folders or a list, or learn from a teacher alone."
                 )
-    sampler = Sampler([len(part) for part in datasets], data.fit.labels, settings, seed, world.rank, world.size)
+    labels = data.fit.labels
+    if labels and np.ndim(labels[0]):
+        if settings.sampler != "random":
+            raise UsageError(f"The {settings.sampler} sampler needs one class for each input; with tags, use random.")
+        labels = None
+    sampler = Sampler([len(part) for part in datasets], labels, settings, seed, world.rank, world.size)
     dtype = torch.float16 if settings.amp == "float16" else torch.float32
     if settings.loader == "torch":
         return TorchLoader(datasets, sampler, settings.augment or (), reader, world.device, dtype)
@@ -88,6 +95,12 @@ def make_setup(
     elif data.held_out.all_labels is None:
         raise UsageError(f"{data.held_out.path} has no labels to evaluate on.")
 
+    if model.task.label_kind == "identity" and (settings.distill or 0) < 1 and (settings.mix or settings.mixup):
+        raise UsageError(
+            "The triplet loss pairs the inputs of one dataset, unblended; leave out train.mix and train.mixup."
+        )
+    weights = class_weights(settings, model.task, data.fit)
+
     features = None
     if settings.features:
         if not isinstance(network, Simulation) or teacher is None or plan.teacher:
@@ -97,7 +110,16 @@ def make_setup(
     batch_size = max(settings.batch_size, model.batch_size)
     evaluation = HeldOutEvaluation(student, teacher, model, data.held_out, world, batch_size, settings.temperature)
     return TrainingSetup(
-        student, teacher, loader, evaluation.run, settings, model.objective, world, by_metric, features
+        student,
+        teacher,
+        loader,
+        evaluation.run,
+        settings,
+        model.objective,
+        world,
+        by_metric,
+        features,
+        None if weights is None else weights.to(world.device),
     )
 
 
@@ -108,7 +130,12 @@ def _named_teacher(plan: TeacherPlan, student: PreparedModel) -> nn.Module:
     if spec.pixel_shape != student.spec.pixel_shape:
         shapes = f"The teacher takes {spec.pixel_shape} and the student {student.spec.pixel_shape}"
         raise UsageError(f"{shapes}; set the teacher's input_size.")
-    network = Network(loaded.module, student.objective, spec, preprocessing, loaded.clip_axes)
+    objective = objective_for(plan.model, loaded, spec, preprocessing)
+    if objective.meaning.inside != student.objective.meaning.inside:
+        raise UsageError(
+            "Of the teacher and the student, only one ends in a softmax or sigmoid; remove it from that one."
+        )
+    network = Network(loaded.module, objective, spec, preprocessing, loaded.clip_axes)
     return FromNormalised(network, student.objective, spec, student.preprocessing)
 
 

@@ -42,7 +42,7 @@ def _train(plan: Plan, folder: Path, resume: bool, world: World) -> None:
     last = last_of(folder, resume)
     model = prepare_model(plan)
     val = model.open_labelled(plan.data.val) if plan.data.val else None
-    data = fitting_data(plan.data, model.classes, model.takes_clips, val)
+    data = fitting_data(plan.data, model.task, model.takes_clips, val)
     if data is None:
         raise UsageError("There is nothing to train on; set `data` in the recipe, or pass --data.")
     loader = make_loader(plan.training, plan.seed, data, model.reader, world)

@@ -1,12 +1,11 @@
 """The DALI pipeline for Triton. No Python runs there, so it works `Preprocessing.window` out by itself."""
 
-import operator
 from typing import Any
 
 from deploykit.core.inputs import INPUT_NAME, InputSpec
 from deploykit.core.preprocessing import Preprocessing
 from deploykit.core.tensor_names import ENCODED_NAME
-from deploykit.media.dali_pipeline import decode_photos, resize_region
+from deploykit.media.dali_pipeline import add_border, decode_photos, resize_region
 
 DALI_THREADS = 8  # for the part of JPEG decoding that stays on the CPU
 
@@ -21,12 +20,7 @@ def serialized_pipeline(spec: InputSpec, preprocessing: Preprocessing, on_gpu: b
         encoded = fn.external_source(name=ENCODED_NAME, dtype=types.UINT8, ndim=1)
         shape = fn.peek_image_shape(encoded, adjust_orientation=True)
         height, width = _resized(shape[0], shape[1], preprocessing)
-        sizes = fn.cast(fn.stack(height, width), dtype=types.FLOAT)
-        top = _crop_offset(height - spec.height, preprocessing)
-        left = _crop_offset(width - spec.width, preprocessing)
-        start = fn.stack(top, left) / sizes
-        end = fn.stack(top + spec.height, left + spec.width) / sizes
-        pixels = resize_region(decode_photos(encoded, on_gpu), start, end, spec, preprocessing)
+        pixels = _fitted(decode_photos(encoded, on_gpu), height, width, spec, preprocessing)
         if spec.layout == "float_nchw":
             if preprocessing.channel_order == "bgr" and spec.channels == 3:
                 pixels = fn.color_space_conversion(pixels, image_type=types.RGB, output_type=types.BGR)
@@ -37,16 +31,49 @@ def serialized_pipeline(spec: InputSpec, preprocessing: Preprocessing, on_gpu: b
     return bytes(pipeline.serialize())
 
 
+def _fitted(pixels: Any, height: Any, width: Any, spec: InputSpec, steps: Preprocessing) -> Any:
+    """Resizes to `height` and `width`, and crops or pads to the input size."""
+    from nvidia.dali import fn, math, types
+
+    sizes = fn.stack(height, width)
+    kept = fn.stack(math.min(height, spec.height), math.min(width, spec.width))
+    first = _half(sizes - kept, steps.offset_rounding)
+    start, end = first / sizes, (first + kept) / sizes
+    if not steps.border:
+        return resize_region(pixels, start, end, spec, steps)
+    pixels = resize_region(pixels, start, end, spec, steps, size=fn.cast(kept, dtype=types.FLOAT))
+    lacking = math.max(fn.stack(spec.height - height, spec.width - width), 0)
+    corner = fn.cast(-_half(lacking, steps.border_rounding), dtype=types.INT32)
+    return add_border(pixels, corner, spec, steps.border)
+
+
 def _resized(height: Any, width: Any, steps: Preprocessing) -> tuple[Any, Any]:
     """Returns the height and width after the resize, in whole numbers."""
+    from nvidia.dali import math
+
     rows, columns = steps.resize
     if not steps.keep_ratio:
         return _constant(rows, like=height), _constant(columns, like=width)
-    divide = _divide_to_nearest if steps.size_rounding == "nearest" else operator.floordiv
-    is_wide = rows * width >= columns * height
-    new_height = _where(is_wide, _constant(rows, like=height), divide(columns * height, width))
-    new_width = _where(is_wide, divide(rows * width, height), _constant(columns, like=width))
-    return new_height, new_width
+    # To cover `resize`, a wider image must match its height. To fit inside a border, a taller image must.
+    matches_height = rows * width < columns * height if steps.border else rows * width >= columns * height
+    new_height = _where(matches_height, _constant(rows, like=height), _scaled(height, columns, width, steps))
+    new_width = _where(matches_height, _scaled(width, rows, height, steps), _constant(columns, like=width))
+    return math.max(new_height, 1), math.max(new_width, 1)
+
+
+def _scaled(side: Any, new: int, old: Any, steps: Preprocessing) -> Any:
+    """Returns the new length of one side, when the other goes from `old` to `new`."""
+    from nvidia.dali import fn, math, types
+
+    if steps.size_rounding == "floor":
+        return new * side // old
+    if steps.size_rounding == "nearest":
+        return _divide_to_nearest(new * side, old)
+    side, old = fn.cast(side, dtype=types.FLOAT64), fn.cast(old, dtype=types.FLOAT64)
+    exact = side / old * new if steps.size_rounding == "nearest_by_ratio" else side * (new / old)
+    whole = fn.cast(math.floor(exact), dtype=types.INT64)
+    rest = exact - whole
+    return whole + (rest > 0.5) + (rest == 0.5) * (whole & 1)
 
 
 def _constant(value: int, like: Any) -> Any:
@@ -59,8 +86,8 @@ def _where(condition: Any, if_true: Any, if_false: Any) -> Any:
     return condition * if_true + (1 - condition) * if_false
 
 
-def _crop_offset(spare: Any, steps: Preprocessing) -> Any:
-    if steps.offset_rounding == "nearest":
+def _half(spare: Any, rounding: str) -> Any:
+    if rounding == "nearest":
         return _divide_to_nearest(spare, 2)
     return spare // 2
 

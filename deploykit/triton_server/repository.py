@@ -101,7 +101,7 @@ def _preprocessing_model(manifest: Manifest, name: str, on_gpu: bool) -> _Files:
 
 
 def _ensemble_model(manifest: Manifest, name: str, preprocess: str, network: str) -> _Files:
-    steps = [_step(preprocess, ENCODED_NAME, [INPUT_NAME]), _step(network, INPUT_NAME, [SCORES_NAME, LOGITS])]
+    steps = [_step(preprocess, ENCODED_NAME, [INPUT_NAME]), _step(network, INPUT_NAME, _output_names(manifest))]
     config = {
         "name": name,
         "max_batch_size": manifest.input.max_batch,
@@ -116,6 +116,7 @@ def _ensemble_model(manifest: Manifest, name: str, preprocess: str, network: str
 def _labels_file(manifest: Manifest) -> bytes:
     """Puts each label on one line. A line break inside a label would shift all the later ones."""
     lines = [" ".join(label.splitlines()) for label in manifest.classes.labels]
+    lines = lines[-manifest.outputs[0].shape[0] :]  # a binary model's single output is that of the positive class
     return "".join(f"{line}\n" for line in lines).encode()
 
 
@@ -125,8 +126,13 @@ def _pixels_tensor(manifest: Manifest) -> dict[str, Any]:
 
 
 def _output_tensors(manifest: Manifest) -> list[dict[str, Any]]:
-    dims = [len(manifest.classes.labels)]
-    return [_tensor(name, "FP32", dims) | {"label_filename": _LABELS} for name in (SCORES_NAME, LOGITS)]
+    named = {"label_filename": _LABELS} if manifest.classes.labels else {}
+    return [_tensor(name, "FP32", manifest.outputs[0].shape) | named for name in _output_names(manifest)]
+
+
+def _output_names(manifest: Manifest) -> list[str]:
+    own = [output.name for output in manifest.outputs]
+    return [SCORES_NAME, *own] if manifest.make_task().onnx_operator else own
 
 
 def _scheduling(on_gpu: bool) -> dict[str, Any]:
@@ -181,8 +187,10 @@ def _warm_up(manifest: Manifest) -> dict[str, Any]:
     return {"name": "zeros", "batch_size": manifest.input.max_batch, "inputs": [{"key": INPUT_NAME, "value": zeros}]}
 
 
-def _with_scores(path: Path, operator: str) -> bytes:
+def _with_scores(path: Path, operator: str | None) -> bytes:
     """Returns the ONNX model with a second output, the scores, which `operator` computes from the logits."""
+    if operator is None:
+        return path.read_bytes()
     model = onnx.load(path)
     model.graph.node.append(onnx.helper.make_node(operator, [LOGITS], [SCORES_NAME]))
     model.graph.output.append(model.graph.output[0])

@@ -7,9 +7,9 @@ import pytest
 
 from deploykit import GateError, Predictor
 from deploykit.bundle.measurements import GateLimits
-from deploykit.checks.intervals import agreement_gate, kept_gate
 from deploykit.runtimes import self_check
 from deploykit.runtimes.openvino import OpenVinoRuntime
+from tests.support import agreement_gate, kept_gate
 
 
 def pairs(both, gained, lost):

@@ -16,7 +16,6 @@ from deploykit import GateError, Predictor, UnavailableError
 from deploykit.bundle.graphs import StoredFile, sha256_of
 from deploykit.bundle.measurements import GateLimits
 from deploykit.bundle.reader import Bundle
-from deploykit.checks.intervals import agreement_gate, kept_gate
 from deploykit.host import machine
 from deploykit.host.libraries import import_onnxruntime
 from deploykit.host.machine import CPU
@@ -24,7 +23,7 @@ from deploykit.runtimes.onnxruntime import OnnxRuntime
 from deploykit.runtimes.tensorrt import TensorRtRtxRuntime
 from deploykit.runtimes.torch import TorchRuntime
 from deploykit.runtimes.torchscript import TorchScriptRuntime
-from tests.support import QUICK, leaves, tiny_model
+from tests.support import QUICK, agreement_gate, kept_gate, leaves, tiny_model
 
 needs_no_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="stands in for a GPU")
 SMALL = {"input_size": 32, "resize": 32, "interpolation": "bilinear", "mean": (0.5,) * 3, "std": (0.25,) * 3}

@@ -16,6 +16,12 @@ from tests.support import PREPROCESSING, encoded, need, photo, write_video
 
 SPEC = InputSpec(height=96, width=96, max_batch=4)
 STEPS = PREPROCESSING.model_copy(update={"resize": (101, 101)})
+LETTERBOX = {
+    "resize": (96, 96),
+    "border": (114, 20, 200),
+    "size_rounding": "nearest_by_ratio",
+    "border_rounding": "nearest",
+}
 DEVICES = [pytest.param(CPU, id="cpu"), pytest.param(Device("cuda"), id="cuda", marks=pytest.mark.gpu)]
 
 
@@ -130,6 +136,31 @@ def test_dali_follows_the_bundles_preprocessing(device, channels, changes):
     spec, steps = SPEC.model_copy(update={"channels": channels}), STEPS.model_copy(update=changes)
     ours, theirs = (make(kind, device, spec, steps).load([photo().filename]) for kind in (DaliFrontEnd, CpuFrontEnd))
     assert np.abs(rows_of(ours)[0][0] - rows_of(theirs)[0][0]).mean() < 1
+
+
+@pytest.mark.parametrize(("mode", "colour"), [("RGB", (114, 20, 200)), ("L", (90,))])
+def test_a_letterbox_is_pillows_pad(frontend, mode, colour, caplog):
+    steps = STEPS.model_copy(update=LETTERBOX | {"border": colour})
+    spec = SPEC.model_copy(update={"channels": len(colour)})
+    images = [photo().resize(size) for size in [(640, 420), (333, 500), (96, 96), (50, 71), (900, 30)]]
+    loaded = make(type(frontend), frontend.device, spec, steps).load([encoded(image, "PNG") for image in images])
+    for position, (ours,) in rows_of(loaded).items():
+        expected = ImageOps.pad(images[position].convert(mode), (96, 96), color=colour)
+        assert np.abs(ours - np.atleast_3d(expected)).mean() < 1
+    assert not loaded.errors
+    assert "CPU front end" not in caplog.text
+
+
+@pytest.mark.parametrize("resize", [(96, 96), (107, 107), (80, 80)])
+def test_dali_gives_a_video_the_same_border(device, tmp_path, caplog, resize):
+    need("nvidia.dali", "dali")
+    path = write_video(tmp_path / "a.webm", 12, "libvpx-vp9", size=(256, 160), colorspace=1)  # BT.709
+    steps = STEPS.model_copy(update=LETTERBOX | {"resize": resize})
+    settings = SPEC.model_copy(update={"frames": 4}), steps, Sampling(segments=4, crops=3), device
+    ours, theirs = (np.array(rows_of(kind(*settings).load([path]))[0]) for kind in (DaliFrontEnd, CpuFrontEnd))
+    assert (ours[:, :, 0] == steps.border).all()
+    assert np.abs(ours - theirs).mean(axis=(2, 3, 4)).max() < 3
+    assert "CPU front end" not in caplog.text
 
 
 def test_a_filter_that_dali_lacks_is_refused():

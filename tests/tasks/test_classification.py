@@ -6,27 +6,28 @@ import torch
 from sklearn.metrics import accuracy_score, top_k_accuracy_score
 
 from deploykit.core.classes import Classes
+from deploykit.core.outputs import Meaning
 from deploykit.tasks.classification import Classification
 from deploykit.tasks.evaluation import agreement, decide_each, evaluate
 
 LOGITS = np.random.default_rng(0).normal(0, 3, (200, 12)).astype(np.float32)
 LABELS = np.random.default_rng(1).integers(12, size=200).tolist()
-TASK = Classification(Classes.numbered(12))
+TASK = Classification(Classes.numbered(12), Meaning("classification", 12))
 
 
 @pytest.mark.parametrize(
     ("score", "function"), [("softmax", torch.nn.Softmax(1)), ("sigmoid", torch.sigmoid), ("none", torch.clone)]
 )
 def test_predictions_are_pytorchs_top_scores(score, function):
-    task = Classification(Classes.numbered(12), score)
+    task = Classification(Classes.numbered(12), Meaning("classification", 12, score))
     expected = function(torch.tensor(LOGITS).double()).topk(5)
-    predictions = task.predictions(task.answers({"logits": LOGITS}), 5)
+    predictions = task.best_predictions(task.answers({"logits": LOGITS}), 5)
     assert [[each.index for each in row] for row in predictions] == expected.indices.tolist()
     np.testing.assert_allclose([[each.score for each in row] for row in predictions], expected.values, rtol=1e-5)
 
 
 def test_of_equal_scores_the_lower_class_comes_first():
-    (best,) = TASK.predictions(TASK.answers({"logits": np.array([[0, 1] * 6], np.float32)}), 8)
+    (best,) = TASK.best_predictions(TASK.answers({"logits": np.array([[0, 1] * 6], np.float32)}), 8)
     assert [each.index for each in best] == [1, 3, 5, 7, 9, 11, 0, 2]
 
 
@@ -34,8 +35,8 @@ def test_of_equal_scores_the_lower_class_comes_first():
 @pytest.mark.parametrize("spread", [1, 100])  # at 100, most scores are too small for float32
 def test_the_order_is_that_of_the_logits_for_any_count_and_spread(topk, spread):
     logits = np.random.default_rng(0).normal(0, spread, (3, 100)).astype(np.float32)
-    task = Classification(Classes.numbered(100))
-    indices = [[each.index for each in best] for best in task.predictions(task.answers({"logits": logits}), topk)]
+    task = Classification(Classes.numbered(100), Meaning("classification", 100))
+    indices = [[each.index for each in best] for best in task.best_predictions(task.answers({"logits": logits}), topk)]
     assert indices == torch.tensor(logits).topk(min(topk, 100)).indices.tolist()
 
 

@@ -80,6 +80,8 @@ def test_the_pipeline_and_the_graph_in_sequence_give_what_predict_gives(cli, int
     [
         ("uint8_nhwc", {}),
         ("uint8_nhwc", {"size_rounding": "nearest", "offset_rounding": "floor"}),
+        ("uint8_nhwc", {"border": (114, 20, 200), "size_rounding": "nearest_by_scale"}),
+        ("float_nchw", {"border": (0, 0, 0), "size_rounding": "nearest_by_ratio", "border_rounding": "nearest"}),
         ("float_nchw", {"keep_ratio": False, "channel_order": "bgr"}),
     ],
 )
@@ -100,6 +102,17 @@ def test_the_pipeline_works_out_the_same_crop_for_any_size_and_orientation(layou
         np.abs(ours - steps.normalise(expected)) * 64 if layout == "float_nchw" else np.abs(ours.astype(int) - expected)
     )
     assert errors.mean(axis=(1, 2, 3)).max() < 1  # one pixel of shift gives more than 5
+
+
+@pytest.mark.parametrize("rounding", ["nearest", "nearest_by_ratio", "nearest_by_scale"])
+def test_the_pipeline_rounds_an_exact_half_as_the_cpu_front_end_does(rounding):
+    spec = InputSpec(height=28, width=28)
+    steps = PREPROCESSING.model_copy(update={"resize": (28, 28), "border": (0, 0, 0), "size_rounding": rounding})
+    sizes = [(w, h) for w in (168, 280, 392) for h in range(16, w) if 56 * h % w == 0 and 56 * h // w % 2]
+    for start in range(0, len(sizes), spec.max_batch):
+        files = [encoded(Image.new("RGB", size, "white"), "PNG") for size in sizes[start : start + spec.max_batch]]
+        expected = CpuFrontEnd(spec, steps, Sampling()).load(files).blocks[0].pixels
+        assert np.array_equal(run_pipeline(serialized_pipeline(spec, steps, False), files), expected)
 
 
 def test_tensorrt_builds_once_before_the_first_request_and_keeps_the_graphs_types(cli, int8_bundle, tmp_path):

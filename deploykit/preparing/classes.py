@@ -1,0 +1,112 @@
+"""Names a model's classes, in the way that its task needs."""
+
+import logging
+from collections.abc import Callable
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+
+from deploykit.config.sections import ModelSettings
+from deploykit.core.classes import Classes
+from deploykit.core.outputs import Meaning
+from deploykit.datasets.dataset import tag_names
+from deploykit.datasets.folders import class_folders, walk
+from deploykit.datasets.label_files import read_label_file
+from deploykit.errors import UsageError
+from deploykit.host.textfiles import as_text
+from deploykit.models.loading import LoadedModel
+from deploykit.models.settings import resolve_classes
+from deploykit.preparing.plan import DataPlan
+
+log = logging.getLogger(__name__)
+
+_FILES_OF_A_CLASS = 40
+
+BestClass = Callable[[Path], tuple[int, float] | None]
+"""Gives the model's best class for a file and that class's score, or None if it has no answer."""
+
+
+def name_classes(
+    wanted: ModelSettings, model: LoadedModel, meaning: Meaning, data: DataPlan, best: BestClass
+) -> Classes:
+    if meaning.task == "embedding":
+        if wanted.labels is not None:
+            raise UsageError(
+                "A model that gives embeddings has no classes; leave out --labels, or give another --task."
+            )
+        return Classes(labels=())
+    if meaning.task == "binary" and meaning.width == 1:
+        return _classes_of_one_logit(wanted, model, data, best)
+
+    has_names = wanted.labels is not None or model.own_labels or _has_names_for(model, meaning.width)
+    if meaning.task == "multilabel" and not has_names:
+        for path in filter(None, (data.path, data.val)):
+            names = tag_names(path)
+            if names and len(names) == meaning.width:
+                log.warning("The model has no class names, so they are those of %s, in its order.", path)
+                return Classes(labels=names)
+
+    def best_index(file: Path) -> int | None:
+        answer = best(file)
+        return answer[0] if answer else None
+
+    return resolve_classes(wanted, model, meaning.width, best_index, data.path, data.val)
+
+
+def _has_names_for(model: LoadedModel, count: int) -> bool:
+    return model.classes is not None and model.classes.named and len(model.classes.labels) == count
+
+
+def _classes_of_one_logit(wanted: ModelSettings, model: LoadedModel, data: DataPlan, best: BestClass) -> Classes:
+    """The negative and then the positive. A single name is the positive's."""
+    if wanted.num_classes not in (None, 1, 2):
+        raise UsageError(f"--num-classes is {wanted.num_classes}, but {model.origin.name} has one output.")
+    given = _given_names(wanted, model)
+    if given == ("0",):  # the name that deploykit 0.1 gave a single output
+        given = None
+    if given and len(given) == 1:
+        return Classes(labels=(f"not {given[0]}", given[0]))
+    if given and len(given) == 2:
+        return Classes(labels=given)
+    if given:
+        raise UsageError(
+            f"The model has one output and there are {len(given)} labels; name the negative, then the positive."
+        )
+    for root in filter(None, (data.val, data.path)):
+        folders = class_folders(root) if root.is_dir() else []
+        if len(folders) == 2 and folders != ["0", "1"]:
+            return _folders_in_order(root, folders, bool(model.clip_axes), best)
+    return Classes.numbered(2)
+
+
+def _given_names(wanted: ModelSettings, model: LoadedModel) -> tuple[str, ...] | None:
+    if isinstance(wanted.labels, Path):
+        try:
+            return read_label_file(wanted.labels, 2).labels
+        except UsageError as for_two:
+            try:
+                return read_label_file(wanted.labels, 1).labels
+            except UsageError:
+                raise UsageError(f"{for_two} For one logit, name the negative and then the positive.") from for_two
+    if wanted.labels:
+        return wanted.labels
+    if model.classes and len(model.classes.labels) <= 2 and (model.classes.named or model.own_labels):
+        return model.classes.labels
+    return None
+
+
+def _folders_in_order(root: Path, folders: list[str], clips: bool, best: BestClass) -> Classes:
+    """The positive is the folder that the model scores higher. An untrained model gets the sorted order."""
+    mean_scores = []
+    for name in folders:
+        answers = filter(None, map(best, islice(walk(root / name, clips), _FILES_OF_A_CLASS)))
+        scores = [score if index == 1 else 1 - score for index, score in answers]
+        mean_scores.append(float(np.mean(scores)) if scores else np.nan)
+    reason = "it sorts last"
+    if not np.isnan(mean_scores).any():
+        reason = "the model scores it higher"
+        folders = folders[::-1] if mean_scores[0] > mean_scores[1] else folders
+    negative, positive = map(as_text, folders)
+    log.warning("The positive class is the folder %r of %s, since %s; --labels sets the order.", positive, root, reason)
+    return Classes(labels=(negative, positive))

@@ -1,0 +1,44 @@
+"""What a task tells the gate about two models on the same inputs. `checks/intervals.py` turns each into a verdict."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Literal, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+
+@dataclass(frozen=True)
+class RightAnswers:
+    """A metric that counts right answers. The gate asks what fraction of the reference's count is kept."""
+
+    metric: str
+    ours: Sequence[bool]
+    theirs: Sequence[bool]
+    weights: Sequence[float] | None = None
+    """How much each input counts. By default they all count the same."""
+
+
+@dataclass(frozen=True)
+class WholeSetMetric:
+    """A metric that is no average over inputs, such as AUC. The gate asks what fraction of the reference's is kept."""
+
+    metric: str
+    of_both: Callable[[NDArray[np.int64]], tuple[float, float]]
+    """Takes how many times each input is drawn, and returns our metric and the reference's. They may be NaN."""
+    inputs: int
+    rarest: int
+    """How many inputs the metric rests on, such as the positives. Each can move it by about one part in that many."""
+
+
+@dataclass(frozen=True)
+class Likeness:
+    """For each input, how like the reference's answer ours is, from 0 to 1. It needs no labels."""
+
+    measure: str
+    values: Sequence[float]
+    limit: Literal["agreement", "cosine"] = "agreement"
+    """The setting of the gate that the mean must reach."""
+
+
+Comparison: TypeAlias = RightAnswers | WholeSetMetric | Likeness
