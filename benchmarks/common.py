@@ -14,11 +14,16 @@ MODELS = ("resnet18.a1_in1k", "resnet50.a1_in1k")
 WORK = Path(os.environ.get("DEPLOYKIT_BENCH_DIR", "build/benchmarks"))
 
 
-def sample(name: str) -> Path:
-    """A file of the ImageNet sample that docs/benchmarks.md describes."""
+def data_folder() -> Path:
+    """The public data that docs/benchmarks.md describes."""
     if "DEPLOYKIT_TEST_DATA" not in os.environ:
         sys.exit("Set DEPLOYKIT_TEST_DATA to the folder that holds imagenet-sample/; see docs/benchmarks.md.")
-    return Path(os.environ["DEPLOYKIT_TEST_DATA"]) / "imagenet-sample" / name
+    return Path(os.environ["DEPLOYKIT_TEST_DATA"])
+
+
+def sample(name: str) -> Path:
+    """A file of the ImageNet sample."""
+    return data_folder() / "imagenet-sample" / name
 
 
 def hardware() -> str:

@@ -23,14 +23,20 @@ def export(
 ) -> Path:
     """Writes a checked bundle and returns its path.
 
-    `model` is a name, as on the command line, or a module, which is copied and left as it is. Every flag of
-    `deploykit export` is a keyword: `quant="pact"`, `data="photos/"`, `out="bundle"`. `set` overrides them, as
-    `["train.steps=100"]` or `{"train.steps": 100}`. `transform` may be your evaluation transform itself, from a
-    PIL image to a tensor; the front ends are then checked against it. A torchvision or albumentations pipeline also
-    gives the size, resize, crop, padding, mean and deviation.
+    Args:
+        model: A name, as on the command line, or a module, which is copied and left as it is.
+        recipe: The name or the file of a recipe, which the other arguments override.
+        set: Any fields of the recipe, as `["train.steps=100"]` or `{"train.steps": 100}`. They override the flags.
+        metric: A function of the labels and the scores, like those of scikit-learn, for which higher is better. The
+            accuracy gate then also asks that the engine keeps it.
+        **flags: Every flag of `deploykit export`: `quant="pact"`, `data="photos/"`, `out="bundle"`. `transform` may
+            be your evaluation transform itself, from a PIL image to a tensor; the front ends are then checked against
+            it. A torchvision or albumentations pipeline also gives the size, resize, crop, padding, mean and deviation.
 
-    `metric` is a function of the labels and the scores, like those of scikit-learn, for which higher is better. The
-    accuracy gate then also asks that the engine keeps it.
+    Raises:
+        UsageError: An argument is wrong, or does not fit the model.
+        ModelError: The model or its weights cannot be loaded or captured.
+        GateError: A stage check or the accuracy gate failed. A bundle that was there before is left in place.
     """
     if not isinstance(model, str | nn.Module | None):
         raise UsageError(f"The model must be a name or a torch.nn.Module, not a {type(model).__name__}.")

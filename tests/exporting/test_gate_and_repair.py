@@ -64,7 +64,7 @@ def test_equalization_undoes_outliers_that_ruin_plain_calibration(resnet20, cifa
         deploykit.export(model, **CIFAR, **cifar, gate={"repair": False}, out=tmp_path / "b")
     assert failure.value.exit_code == 3
     assert Bundle.open(tmp_path / "b").manifest == manifest
-    assert "Inputs whose class changed" in (tmp_path / "b.failed.html").read_text()
+    assert "Inputs whose answer changed" in (tmp_path / "b.failed.html").read_text()
 
 
 def test_repair_returns_just_the_layers_around_outliers_that_cannot_be_equalized(resnet20, cifar, tmp_path):
