@@ -94,7 +94,7 @@ if __name__ == "__main__":
     if not bundle.exists():
         run_with(HERE.parent, "-c", f"import overhead; overhead.export({str(bundle)!r})")
     print("\n| MB a file | files | videos/s | cores busy | peak MB |\n|---|---|---|---|---|")
-    for megabytes, count in ((1, 30), (1, 240), (12, 30), (12, 120), (50, 30), (200, 30)):
+    for megabytes, count in ((1, 30), (1, 240), (12, 30), (200, 30)):
         script = (
             f"import dali_video as v; v.run_videos({str(bundle)!r}, {str(repeated(videos[0], megabytes))!r}, {count})"
         )

@@ -44,8 +44,10 @@ def decoding_threads(count: int) -> Iterator[ThreadPoolExecutor]:
 class Peers:
     """Each is quantized once, on 256 files. Without VNNI each gets its own switch against saturation."""
 
-    def __init__(self, name: str, fit: Sequence[Path] = (), folder: Path | None = None) -> None:
-        self.model = timm_script.load(name)
+    def __init__(
+        self, name: str, fit: Sequence[Path] = (), folder: Path | None = None, module: torch.nn.Module | None = None
+    ) -> None:
+        self.model = module or timm_script.load(name)
         self.fit = timm_script.Files(fit or listed("fit.txt")[0][:256], self.model)
         self.folder = folder or WORK / f"peers-{name}-{'vnni' if has_vnni() else 'avx2'}"
         self.folder.mkdir(parents=True, exist_ok=True)
@@ -53,12 +55,12 @@ class Peers:
     def by_timm(self, path: Path) -> np.ndarray:
         return self.fit.read(path).numpy()[None]
 
-    def by_opencv(self, path: Path) -> np.ndarray:
-        return self.crop(cv2.imread(str(path)))
+    def by_opencv(self, path: Path, side: int | None = None) -> np.ndarray:
+        return self.crop(cv2.imread(str(path)), side)
 
-    def crop(self, bgr: np.ndarray) -> np.ndarray:
+    def crop(self, bgr: np.ndarray, side: int | None = None) -> np.ndarray:
         config = self.model.pretrained_cfg
-        side = config["input_size"][1]
+        side = side or config["input_size"][1]
         scale = int(side / config["crop_pct"]) / min(bgr.shape[:2])
         resized = cv2.resize(bgr, None, fx=scale, fy=scale)
         top, left = ((length - side) // 2 for length in resized.shape[:2])
@@ -66,8 +68,15 @@ class Peers:
 
     def float_graph(self) -> Path:
         if not (path := self.folder / "float.onnx").exists():
+            example, batch = torch.stack([self.fit[0], self.fit[1]]), ({0: torch.export.Dim.DYNAMIC},)
             torch.onnx.export(
-                self.model, (self.fit[0][None],), path, input_names=["x"], external_data=False, verbose=False
+                self.model,
+                (example,),
+                path,
+                input_names=["x"],
+                dynamic_shapes=batch,
+                external_data=False,
+                verbose=False,
             )
         return path
 
@@ -104,15 +113,20 @@ class Peers:
             )
             data = nncf.Dataset(self.fit, lambda image: image.numpy()[None])
             model = openvino_core().read_model(self.float_graph())
+            is_transformer = any(isinstance(part, torch.nn.LayerNorm) for part in self.model.modules())
+            kind = nncf.ModelType.TRANSFORMER if is_transformer else None
             ov.save_model(
-                nncf.quantize(model, data, subset_size=len(self.fit), advanced_parameters=fix),
+                nncf.quantize(model, data, subset_size=len(self.fit), model_type=kind, advanced_parameters=fix),
                 path,
                 compress_to_fp16=False,
             )
         return path
 
-    def queue(self, graph: Path, takes_pixels: bool) -> Callable[[Iterable[np.ndarray]], list[np.ndarray]]:
+    def queue(
+        self, graph: Path, takes_pixels: bool, batch: int = 1, side: int = 224
+    ) -> Callable[[Iterable[np.ndarray]], list[np.ndarray]]:
         model = openvino_core().read_model(graph)
+        model.reshape([batch, 3, side, side])
         if takes_pixels:
             steps, config = ov.preprocess.PrePostProcessor(model), self.model.pretrained_cfg
             steps.input().tensor().set_element_type(ov.Type.u8).set_layout(ov.Layout("NHWC"))
@@ -135,6 +149,21 @@ class Peers:
                 requests.start_async(one, at)
             requests.wait_all()
             return [done[at] for at in range(len(done))]
+
+        return run
+
+    def with_opencv(self, side: int, batch: int) -> Top5:
+        """NNCF's graph, reshaped to this input size and batch."""
+        infer = self.queue(self.nncf_graph(), True, batch, side)
+
+        def read(paths: Sequence[Path]) -> np.ndarray:
+            images = [self.by_opencv(path, side) for path in paths]
+            return np.concatenate(images + images[:1] * (batch - len(images)))
+
+        def run(paths: Sequence[Path]) -> list[list[int]]:
+            with decoding_threads(cores()) as pool:
+                batches = pool.map(read, [paths[at : at + batch] for at in range(0, len(paths), batch)])
+                return [best_five(row) for logits in infer(batches) for row in logits][: len(paths)]
 
         return run
 

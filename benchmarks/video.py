@@ -41,6 +41,7 @@ def by_decoding_all(path: Path) -> Iterator[np.ndarray]:
 
 def measure(model: str) -> None:
     peers, predictor = Peers(model), Predictor(bundle(model, "ptq"), device="cpu")
+    by_keyframes = Predictor(bundle(model, "ptq"), device="cpu", keyframes=True)
     infer = peers.queue(peers.nncf_graph(), takes_pixels=True)
 
     def peer(frames, path: Path) -> None:
@@ -49,12 +50,17 @@ def measure(model: str) -> None:
     for interval in (60, 250):
         path, seconds = hd_video(60, interval), []
         for _ in range(TURNS):
-            for run in (predictor.predict, partial(peer, by_seeking), partial(peer, by_decoding_all)):
+            for run in (
+                partial(peer, by_seeking),
+                predictor.predict,
+                by_keyframes.predict,
+                partial(peer, by_decoding_all),
+            ):
                 start = time.perf_counter()
                 run(path)
                 seconds.append(time.perf_counter() - start)
-        columns = [seconds[at::3] for at in range(3)]
-        ratios = ["", *(f", {statistics.median(np.divide(own, columns[0])):.1f} times" for own in columns[1:])]
+        columns = [seconds[at::4] for at in range(4)]
+        ratios = ["", *(f", {statistics.median(np.divide(columns[0], own)):.1f} times as fast" for own in columns[1:])]
         cells = (
             f"{statistics.median(own):.2f} ({min(own):.2f} to {max(own):.2f}){ratio}"
             for own, ratio in zip(columns, ratios, strict=True)
@@ -65,7 +71,8 @@ def measure(model: str) -> None:
 if __name__ == "__main__":
     print(hardware())
     print(
-        "| seconds | frames between keyframes | deploykit | OpenCV's seeking | a full decode |\n|---|---|---|---|---|"
+        "| seconds | frames between keyframes | OpenCV's seeking | deploykit | --keyframes | a full decode |"
+        "\n|---|---|---|---|---|---|"
     )
     for name in sys.argv[1:] or MODELS:
         measure(name)

@@ -54,6 +54,7 @@ class Predictor:
         precision: `int8`, `float16`, `float32`, or `auto` for the fastest that the bundle holds.
         limits: the largest inputs that are decoded.
         threshold: for a binary or multilabel model, the score from which a class is present, in place of the bundle's.
+        keyframes: for a video, take the keyframe nearest to each sampled frame, which is far quicker to decode.
 
     Attributes:
         model: the name of the network.
@@ -82,10 +83,11 @@ class Predictor:
         precision: str = "auto",
         limits: Limits | None = None,
         threshold: float | None = None,
+        keyframes: bool = False,
     ) -> None:
         if not isinstance(bundle, str | os.PathLike):
             raise UsageError(f"The bundle must be the path of a folder, not a {type(bundle).__name__}.")
-        opened = Bundle.open(bundle).with_threshold(threshold)
+        opened = Bundle.open(bundle).with_threshold(threshold).with_keyframes(keyframes)
         opened = replace(opened, folder=opened.folder.absolute())
         self._arguments = _Arguments(opened, runtime, frontend, device, precision, limits or Limits())
         self._closed = False

@@ -22,6 +22,8 @@ class Result:
     """In a timeline, the seconds from the video's first frame that this result is for."""
     embedding: tuple[float, ...] | None = None
     """The vector, from a model that gives embeddings. It has no predictions."""
+    variant: str | None = None
+    """Which network answered, if the bundle has several: `fast` or `full`."""
 
     def to_dict(self) -> dict[str, object]:
         """The line that `predict --format jsonl` prints for this input."""
@@ -36,4 +38,6 @@ class Result:
             line["embedding"] = list(self.embedding)
         if self.frames is not None:
             line["frames"] = list(self.frames)
+        if self.variant is not None:
+            line["variant"] = self.variant
         return line

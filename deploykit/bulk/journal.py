@@ -26,12 +26,13 @@ class JobRecord(Spec):
     """The settings that decide a job's results. They are stored beside the results, as `OUTPUT.job`."""
 
     format_version: Literal[1, 2] = 1
-    """Format 2 adds `threshold`. A job without one is still written in format 1."""
+    """Format 2 adds `threshold` and `keyframes`. A job without them is still written in format 1."""
     manifest_sha256: str
     precision: str
     """It is `auto` until an engine has answered. In the records of deploykit 0.1 it stays so."""
     topk: int
     threshold: float | None = None
+    keyframes: Literal[True] | None = None
 
     def joined(self, later: "JobRecord", path: Path) -> "JobRecord":
         """Returns the record of this job once `later` resumes it. Raises UsageError if their results would differ."""
@@ -39,6 +40,8 @@ class JobRecord(Spec):
             raise UsageError(
                 f"{path} was begun with another bundle, --precision or --topk, or --threshold; resume with the same."
             )
+        if self.keyframes != later.keyframes:
+            raise UsageError(f"{path} was begun {'with' if self.keyframes else 'without'} --keyframes; resume it so.")
         if "auto" not in (self.precision, later.precision) and self.precision != later.precision:
             raise UsageError(
                 f"{path} was begun in {self.precision}, and here {later.precision} would answer; "

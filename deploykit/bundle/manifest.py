@@ -6,7 +6,7 @@ from typing import Final, Literal, Self
 from pydantic import Field, model_validator
 
 from deploykit.bundle.graphs import FULL, FileName, Graph, GraphKind
-from deploykit.bundle.measurements import Accuracy, Check, GateLimits, GateOutcome, Speed, Verdict
+from deploykit.bundle.measurements import Acceleration, Accuracy, Check, GateLimits, GateOutcome, Speed, Verdict
 from deploykit.bundle.origin import Origin
 from deploykit.core.classes import Classes
 from deploykit.core.inputs import InputSpec
@@ -38,6 +38,8 @@ class Variant(Spec):
     """One network of the cascade. Each is tried in turn, until one is sure enough of its answer."""
 
     name: FileName = FULL
+    description: str = ""
+    """How it differs from the reference, in words."""
     input: InputSpec | None = None
     preprocessing: Preprocessing | None = None
     """This and `input` are None where they are the reference's."""
@@ -91,6 +93,7 @@ class Manifest(Spec):
     checks: tuple[Check, ...] = ()
     accuracy: Accuracy | None = None
     speed: Speed | None = None
+    acceleration: Acceleration | None = None
     classes: Classes
     """Last, because it is by far the longest."""
 

@@ -169,6 +169,28 @@ class Speed(Spec):
         return f"{ratio} ({self.rate:.1f} and {self.float_rate:.1f} a second, {self.runtime}, {self.hardware})"
 
 
+class Acceleration(Spec):
+    """What `--accelerate` came to. Either it has a reason for adding no variant, or it has all the other fields."""
+
+    reason_for_none: str | None = None
+    speedup: float | None = None
+    """Of the cascade over the full int8 variant alone, from file to answer, on the machine that exported."""
+    handed_on: float | None = None
+    """The fraction of the timed inputs that the full variant answered."""
+    searched: int | None = None
+    """How many inputs the search saw. None of them is among the gate's."""
+    rejected: int | None = None
+    """How many faster plans the gate rejected before it accepted this one."""
+
+    def __str__(self) -> str:
+        if self.reason_for_none:
+            return f"none, since {self.reason_for_none}"
+        return (
+            f"{self.speedup:.2f} times as fast as plain int8 from file to answer, "
+            f"with {self.handed_on:.0%} of the inputs handed on to the full model"
+        )
+
+
 class GateLimits(Spec):
     """What the accuracy gate asks for."""
 

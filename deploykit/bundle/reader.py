@@ -51,6 +51,17 @@ class Bundle:
         manifest.make_task()
         return replace(self, manifest=manifest)
 
+    def with_keyframes(self, wanted: bool) -> Self:
+        """If `wanted`, the same bundle taking keyframes of videos, in memory only. Raises UsageError if it cannot."""
+        if not wanted:
+            return self
+        if self.manifest.sampling.frames_per_segment > 1:
+            raise UsageError(
+                "This model takes neighbouring frames, and keyframes lie too far apart; leave out --keyframes."
+            )
+        sampling = self.manifest.sampling.model_copy(update={"keyframes": True})
+        return replace(self, manifest=self.manifest.model_copy(update={"sampling": sampling}))
+
     def stored(self, name: str) -> StoredFile:
         if name not in self.manifest.files:
             raise damaged(self.folder, f"{MANIFEST_FILE} does not list {name}")

@@ -12,7 +12,7 @@ from deploykit.errors import UnavailableError
 from deploykit.host.machine import CPU, Device
 from deploykit.runtimes.parity import Stage, relative_error, replay
 from deploykit.runtimes.registry import load_tuned
-from deploykit.runtimes.self_check import remember
+from deploykit.runtimes.self_check import in_whole_batches, remember
 from deploykit.tasks.base import Task
 from deploykit.tasks.evaluation import agreement
 
@@ -23,9 +23,15 @@ ProbeSets: TypeAlias = Mapping[str, Sequence[Probes]]
 
 
 def check_engines_of_export(bundle: Bundle, probes: ProbeSets, device: Device) -> list[Check]:
-    """On a GPU only the target's engine is built and may fail the export. `auto` passes over a spare that is wrong."""
+    """Checks the variant that `probes` are for.
+
+    On a GPU only the target's engine is built and may fail the export. `auto` passes over a spare that is wrong.
+    """
+    (variant,) = probes
     target = target_gpu_pairing(bundle, device)
-    pairings = all_pairings(bundle, device, with_torch=True)
+    if target and (own_graph := bundle.find_graph(target.graph.kind, variant)):
+        target = target._replace(graph=own_graph)
+    pairings = [each for each in all_pairings(bundle, device, with_torch=True) if each.graph.variant == variant]
     chosen = [pairing for pairing in pairings if pairing == target or not pairing.runtime.builds_slowly]
     spares = [pairing for pairing in chosen if pairing.device != CPU and pairing != target]
     return check_engines(bundle, chosen, probes, target=target, spares=spares)
@@ -67,7 +73,7 @@ def _check_engine(bundle: Bundle, pairing: Pairing, sets: Sequence[Probes], on_f
         engine = load_tuned(runtime, bundle, graph, device)
     except UnavailableError as error:
         return stage.judged("skipped", str(error).rstrip("."))
-    check = replay(bundle.manifest.make_task(), sets, graph.kind, device, engine.run, stage)
+    check = replay(bundle.manifest.make_task(), sets, graph.kind, device, in_whole_batches(engine), stage)
     # The self-check replays the stored probes alone, so a failure among real files says nothing about it.
     if not on_files and (len(sets) == 1 or check.verdict == "pass"):
         remember(bundle, engine, check)

@@ -20,6 +20,7 @@ _RESAMPLINGS = 300
 _PRIOR = 0.5
 _MOST_INPUTS = 10**6
 _GROWTH = 1.15
+_ONE_STANDARD_ERROR_BELOW = 0.16
 
 Draws: TypeAlias = Callable[[float], NDArray[np.float64]]
 """Gives plausible values of a fraction, as if there had been this many times as many inputs that fell alike."""
@@ -29,10 +30,9 @@ def estimate(comparison: Comparison, limits: GateLimits, inputs: int) -> Estimat
     """`inputs` is the size of the whole data, of which the comparison may use only a part."""
     if isinstance(comparison, Likeness):
         measure, wanted = comparison.measure, getattr(limits, comparison.limit)
-        value, draws = _mean_likeness(comparison)
     else:
         measure, wanted = f"{comparison.metric} kept", limits.kept
-        value, draws = _kept_answers(comparison) if isinstance(comparison, RightAnswers) else _kept_metric(comparison)
+    value, draws = _value_and_draws(comparison)
 
     def estimate_on(total: int) -> Estimate:
         low, high = np.quantile(draws(total / inputs), (0.025, 0.975))
@@ -47,6 +47,29 @@ def estimate(comparison: Comparison, limits: GateLimits, inputs: int) -> Estimat
             return found.model_copy(update={"inputs_to_decide": total})
         total = _rounded_up(total * _GROWTH)
     return found
+
+
+def value_of(comparison: Comparison) -> float:
+    """The fraction alone, which costs far less than its interval."""
+    if isinstance(comparison, Likeness):
+        return _mean_likeness(comparison)[0]
+    if isinstance(comparison, RightAnswers):
+        return _kept_answers(comparison)[0]
+    ours, theirs = comparison.of_both(np.ones(comparison.inputs, np.int64))
+    return ours / theirs if theirs else 1.0  # nothing can be lost of nothing
+
+
+def cautious_value(comparison: Comparison) -> float:
+    """The fraction less one standard error."""
+    return float(np.quantile(_value_and_draws(comparison)[1](1), _ONE_STANDARD_ERROR_BELOW))
+
+
+def _value_and_draws(comparison: Comparison) -> tuple[float, Draws]:
+    if isinstance(comparison, Likeness):
+        return _mean_likeness(comparison)
+    if isinstance(comparison, RightAnswers):
+        return _kept_answers(comparison)
+    return _kept_metric(comparison)
 
 
 def _kept_answers(answers: RightAnswers) -> tuple[float, Draws]:
@@ -75,8 +98,7 @@ def _kept_answers(answers: RightAnswers) -> tuple[float, Draws]:
 
 def _kept_metric(metric: WholeSetMetric) -> tuple[float, Draws]:
     """By the bootstrap. More inputs would narrow its spread by their square root."""
-    ours, theirs = metric.of_both(np.ones(metric.inputs, np.int64))
-    value = ours / theirs if theirs else 1.0  # nothing can be lost of nothing
+    value = value_of(metric)
     random = np.random.default_rng(0)
     resamplings = (random.multinomial(metric.inputs, [1 / metric.inputs] * metric.inputs) for _ in range(_RESAMPLINGS))
     pairs = [metric.of_both(times_drawn) for times_drawn in resamplings]

@@ -13,6 +13,7 @@ from deploykit.cli.options import (
     DeviceOption,
     FrontEndOption,
     JsonOption,
+    KeyframesOption,
     PrecisionOption,
     RuntimeOption,
     ThresholdOption,
@@ -34,6 +35,7 @@ def evaluate(
     by_class: Annotated[bool, typer.Option("--by-class", help="Also give each class, worst first.")] = False,
     confusions: Annotated[int, typer.Option(min=0, metavar="N", help="Also give the N commonest confusions.")] = 0,
     threshold: ThresholdOption = None,
+    keyframes: KeyframesOption = False,
     min_recall: Annotated[
         float | None, typer.Option(min=0, max=1, help="Pick the most precise threshold that has this recall.")
     ] = None,
@@ -69,7 +71,8 @@ def evaluate(
     if labels is None:
         raise UsageError(f"{data} has no labels; sort the files into class folders, or list them as `path label`.")
 
-    decisions = decide_all(open_cascade(opened.folder, runtime, frontend, device, precision), dataset).decisions
+    cascade = open_cascade(opened.folder, runtime, frontend, device, precision, keyframes=keyframes)
+    decisions = decide_all(cascade, dataset).decisions
     warn_of_doubtful_labels("The model", task, decisions, labels)
     if picks:
         picked = with_threshold(task).pick_threshold(decisions, labels, min_recall, min_precision)

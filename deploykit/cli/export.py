@@ -41,6 +41,11 @@ def export(
     bits: Annotated[int | None, Option(help="Width of weights and activations, 2 to 8. Default: 8.")] = None,
     data: Annotated[Path | None, Option(help="Inputs to calibrate and train on; no labels needed.")] = None,
     val: Annotated[Path | None, Option(help="Labelled inputs for the accuracy gate.")] = None,
+    accelerate: Annotated[
+        bool, Option("--accelerate", help="Search on --data for a bundle that is faster than plain int8.")
+    ] = False,
+    keep: Annotated[float | None, Option(help="The fraction of float's metrics to keep. Default: 0.99.")] = None,
+    search_minutes: Annotated[float | None, Option(help="How long --accelerate may search. Default: 10.")] = None,
     strict: StrictOption = False,
     baseline: BaselineOption = None,
     calib: Annotated[Path | None, Option(help="Reuse a calibration table, or a bundle's.")] = None,

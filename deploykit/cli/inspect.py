@@ -137,6 +137,13 @@ def _bundle_rows(manifest: "Manifest") -> Iterator[tuple[str, str]]:
         yield "check", verdict
     outcome = manifest.outcome_of(manifest.accuracy)
     yield "accuracy", f"{manifest.accuracy}: {outcome}" if manifest.accuracy else outcome
+    for variant in manifest.variants[:-1]:
+        yield (
+            "variant",
+            f"{variant.name}: {variant.description}; answers from a confidence of {variant.least_confidence:.4g}",
+        )
+    if manifest.acceleration:
+        yield "acceleration", str(manifest.acceleration)
     if manifest.speed:
         yield "speed", str(manifest.speed)
 

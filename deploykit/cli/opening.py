@@ -12,12 +12,24 @@ log = logging.getLogger(__name__)
 
 
 def open_predictor(
-    bundle: Path, runtime: str, frontend: str, device: str, precision: str, threshold: float | None = None
+    bundle: Path,
+    runtime: str,
+    frontend: str,
+    device: str,
+    precision: str,
+    threshold: float | None = None,
+    keyframes: bool = False,
 ) -> "Predictor":
     from deploykit.predictor import Predictor
 
     predictor = Predictor(
-        bundle, runtime=runtime, frontend=frontend, device=device, precision=precision, threshold=threshold
+        bundle,
+        runtime=runtime,
+        frontend=frontend,
+        device=device,
+        precision=precision,
+        threshold=threshold,
+        keyframes=keyframes,
     )
     _announce(predictor.model, predictor.precision, predictor.runtime, predictor.device, predictor.frontend, bundle)
     return predictor
@@ -28,14 +40,21 @@ def _announce(model: str, precision: str, runtime: str, device: str, frontend: s
 
 
 def open_cascade(
-    path: Path, runtime: str, frontend: str, device: str, precision: str, threshold: float | None = None
+    path: Path,
+    runtime: str,
+    frontend: str,
+    device: str,
+    precision: str,
+    threshold: float | None = None,
+    keyframes: bool = False,
 ) -> "Cascade":
     """Opens the cascade alone, for the commands that run it on threads of their own."""
     from deploykit.bundle.reader import Bundle
     from deploykit.core.limits import Limits
     from deploykit.inference.cascade import Cascade
 
-    cascade = Cascade.open(Bundle.open(path).with_threshold(threshold), runtime, frontend, device, precision, Limits())
+    bundle = Bundle.open(path).with_threshold(threshold).with_keyframes(keyframes)
+    cascade = Cascade.open(bundle, runtime, frontend, device, precision, Limits())
     engine = cascade.engine
     _announce(
         cascade.manifest.model.name, engine.precision, engine.name, str(engine.device), cascade.frontend.name, path

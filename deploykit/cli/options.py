@@ -31,6 +31,9 @@ ThresholdOption = Annotated[
     float | None,
     typer.Option(min=0, max=1, help="The score from which a class is present. Default: the bundle's, or 0.5."),
 ]
+KeyframesOption = Annotated[
+    bool, typer.Option("--keyframes", help="Take a video's nearest keyframes in place of exact frames. Far quicker.")
+]
 StrictOption = Annotated[bool, typer.Option("--strict", help="Exit 3 unless the accuracy gate's verdict is passed.")]
 BaselineOption = Annotated[
     Path | None, typer.Option(metavar="BUNDLE", help="The bundle in production, whose metrics must also be kept.")

@@ -51,16 +51,20 @@ class ResultWriter:
     """Prints each result as it comes. With `timeline`, CSV also has the start and end of each window.
 
     `vector_size` is the length of the embeddings, if the model gives those. CSV then has a column for each value.
+    With `variants`, it also says which variant answered.
     """
 
-    def __init__(self, format: OutputFormat, timeline: bool = False, vector_size: int = 0) -> None:
+    def __init__(
+        self, format: OutputFormat, timeline: bool = False, vector_size: int = 0, variants: bool = False
+    ) -> None:
         self._format = format
         self._timeline = timeline
+        self._variants = variants
         self._columns = [f"v{index}" for index in range(vector_size)] or ["rank", "index", "label", "score"]
         self._out = PromptWriter(sys.stdout)
         self._csv = csv.writer(self._out, lineterminator="\n")
         if format is OutputFormat.csv:
-            self._write_row(["input", *self._columns, "error"], "start", "end")
+            self._write_row(["input", *self._columns, "error"], "start", "end", "variant")
 
     def write(self, outcome: Result | InputError) -> None:
         with writing("the results to stdout"):
@@ -78,19 +82,22 @@ class ResultWriter:
     def _write_csv(self, outcome: Result | InputError) -> None:
         name, blanks = _cell(outcome.input), [""] * len(self._columns)
         if isinstance(outcome, InputError):
-            self._write_row([name, *blanks, _cell(outcome.reason)], "", "")
+            self._write_row([name, *blanks, _cell(outcome.reason)], "", "", "")
             return
+        extras = (outcome.start, outcome.end, outcome.variant)
         if outcome.embedding is not None:
-            self._write_row([name, *(f"{value:.8g}" for value in outcome.embedding), ""], outcome.start, outcome.end)
+            self._write_row([name, *(f"{value:.8g}" for value in outcome.embedding), ""], *extras)
         elif not outcome.predictions:  # no tag reaches the threshold
-            self._write_row([name, *blanks, ""], outcome.start, outcome.end)
+            self._write_row([name, *blanks, ""], *extras)
         for rank, entry in enumerate(outcome.predictions, 1):
             cells = [name, rank, entry.index, _cell(entry.label), f"{entry.score:.6g}", ""]
-            self._write_row(cells, outcome.start, outcome.end)
+            self._write_row(cells, *extras)
 
-    def _write_row(self, cells: Sequence[object], start: object, end: object) -> None:
+    def _write_row(self, cells: Sequence[object], start: object, end: object, variant: object) -> None:
         if self._timeline:
             cells = [*cells, start, end]
+        if self._variants:
+            cells = [*cells, variant]
         self._csv.writerow(cells)
 
 
@@ -103,6 +110,8 @@ def _lines_for_reading(outcome: Result | InputError) -> Iterator[str]:
         heading += f", {outcome.start:g} s to {outcome.end:g} s"
     if outcome.frames:
         heading += f" ({len(outcome.frames)} frames)"
+    if outcome.variant:
+        heading += f", by the {printable(outcome.variant)} variant"
     yield heading
     if outcome.embedding is not None:
         first = " ".join(f"{value:.4f}" for value in outcome.embedding[:6])

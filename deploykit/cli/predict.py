@@ -2,8 +2,9 @@
 
 import logging
 import re
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing
+from functools import partial
 from itertools import chain, zip_longest
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -18,6 +19,7 @@ from deploykit.cli.options import (
     Command,
     DeviceOption,
     FrontEndOption,
+    KeyframesOption,
     PrecisionOption,
     RuntimeOption,
     ThresholdOption,
@@ -64,6 +66,7 @@ def predict(
     device: DeviceOption = "auto",
     precision: PrecisionOption = "auto",
     threshold: ThresholdOption = None,
+    keyframes: KeyframesOption = False,
     format: Annotated[OutputFormat | None, typer.Option(help="How to print the results. Default: table.")] = None,
     window: Annotated[
         float | None, typer.Option(metavar="SECONDS", help="Give a result for each such stretch of a video.")
@@ -99,7 +102,7 @@ def predict(
         _check_output(output)
 
     path = _chosen_bundle(bundle)
-    manifest = Bundle.open(path).with_threshold(threshold).manifest
+    manifest = Bundle.open(path).with_threshold(threshold).with_keyframes(keyframes).manifest
     clips = manifest.input.frames is not None
     vector_size = manifest.outputs[0].shape[0] if manifest.task == "embedding" else 0
     empty_folders: list[str] = []
@@ -112,6 +115,7 @@ def predict(
         "device": device,
         "precision": precision,
         "threshold": threshold,
+        "keyframes": keyframes,
     }
     wants_array = output is not None and output.suffix.lower() == ".npy"
     if wants_array and not vector_size:
@@ -121,7 +125,9 @@ def predict(
     elif output:
         failed = _to_file(path, [str(file) for file in files], options, topk, output, resume, ray)
     else:
-        failed = _to_stdout(path, files, options, topk, format or OutputFormat.table, window, vector_size)
+        has_variants = len(manifest.variants) > 1
+        make_writer = partial(ResultWriter, format or OutputFormat.table, window is not None, vector_size, has_variants)
+        failed = _to_stdout(path, files, options, topk, window, make_writer)
     if empty_folders:
         raise DeploykitError(f"There are no photos or videos in {', '.join(empty_folders)}.")
     raise typer.Exit(1 if failed else 0)
@@ -153,15 +159,14 @@ def _to_stdout(
     files: Iterable[str | Path],
     options: dict[str, Any],
     topk: int,
-    format: OutputFormat,
     window: float | None,
-    vector_size: int,
+    make_writer: Callable[[], ResultWriter],
 ) -> bool:
     """Prints the results, and returns whether any input failed."""
     failed = False
     with (
         open_predictor(path, **options) as predictor,
-        closing(ResultWriter(format, window is not None, vector_size)) as writer,
+        closing(make_writer()) as writer,
     ):
         for outcome in _outcomes(predictor, files, topk, window):
             if isinstance(outcome, InputError):
@@ -191,6 +196,8 @@ def _to_file(
     job = JobRecord(manifest_sha256=sha256_of(path / MANIFEST_FILE), precision=options["precision"], topk=topk)
     if options["threshold"] is not None:
         job = job.model_copy(update={"format_version": 2, "threshold": options["threshold"]})
+    if options["keyframes"]:
+        job = job.model_copy(update={"format_version": 2, "keyframes": True})
     with open_journal(output, names, job, resume) as journal:
         if journal.done:
             log.info("%d of %d inputs are done already.", journal.done, len(names))

@@ -10,6 +10,7 @@ from deploykit.cli.options import (
     BundleOption,
     DeviceOption,
     FrontEndOption,
+    KeyframesOption,
     PrecisionOption,
     RuntimeOption,
     ThresholdOption,
@@ -46,6 +47,7 @@ def serve(
     device: DeviceOption = "auto",
     precision: PrecisionOption = "auto",
     threshold: ThresholdOption = None,
+    keyframes: KeyframesOption = False,
 ) -> None:
     """Answer over HTTP.
 
@@ -67,7 +69,7 @@ def serve(
         drain_seconds=drain_seconds,
     )
     with bound_socket(host, port) as listener:
-        cascade = open_cascade(bundle_path(bundle), runtime, frontend, device, precision, threshold)
+        cascade = open_cascade(bundle_path(bundle), runtime, frontend, device, precision, threshold, keyframes)
         run(Service(cascade, settings), listener)
 
 

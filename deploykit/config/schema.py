@@ -8,6 +8,7 @@ from pydantic import Field, NonNegativeInt, PositiveInt
 from deploykit.config.sections import InputSettings, ModelSettings
 from deploykit.config.training import TrainingSettings
 from deploykit.config.types import (
+    AboveZero,
     Bits,
     Pattern,
     Patterns,
@@ -67,6 +68,11 @@ class Recipe(InputSettings, ModelSettings):
     baseline: Path | None = Field(
         None, description="The bundle in production, whose metrics the new one must also keep."
     )
+    accelerate: bool = Field(
+        False, description="Search for a cheaper variant that answers first. It implies `quant: ptq`."
+    )
+    keep: Share | None = Field(None, description="The fraction of each gated metric to keep, in place of `gate.kept`.")
+    search_minutes: AboveZero = Field(10, description="How long `accelerate` may search.")
     calib: Path | None = Field(None, description="A calibration table: a file, a bundle, or the name of a shipped one.")
     calibration: CalibrationSettings = CalibrationSettings()
     gate: GateSettings = GateSettings()

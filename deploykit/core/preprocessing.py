@@ -31,6 +31,8 @@ class Preprocessing(Spec):
     keep_ratio: bool = True
     interpolation: Interpolation
     antialias: bool = True
+    reduced_decoding: bool = False
+    """Whether a JPEG of any size may be decoded at about the size of the resize. Otherwise only large ones shrink."""
     # Libraries round differently, and half a pixel of shift changes answers. The defaults are torchvision's.
     size_rounding: Literal["floor", "nearest", "nearest_by_ratio", "nearest_by_scale"] = "floor"
     """The last two divide first, as Pillow's `ImageOps.pad` and albumentations do, which can tip an exact half."""

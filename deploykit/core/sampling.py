@@ -1,9 +1,9 @@
 """Which frames of a video a network sees."""
 
 from collections.abc import Callable
-from typing import Literal
+from typing import Literal, Self
 
-from pydantic import Field, PositiveInt
+from pydantic import Field, PositiveInt, model_validator
 
 from deploykit.core.inputs import InputSpec
 from deploykit.core.schema import Spec
@@ -17,6 +17,14 @@ class Sampling(Spec):
     stride: PositiveInt = Field(default=1, description="The step between the frames of one part.")
     clips: PositiveInt = Field(default=1, description="How many clips are averaged, spread evenly through the parts.")
     crops: Literal[1, 3] = Field(default=1, description="The centre crop, or also the two ends of the longer side.")
+
+    keyframes: bool = Field(default=False, description="Take the keyframe nearest to each frame, which is far quicker.")
+
+    @model_validator(mode="after")
+    def _has_no_dense_keyframes(self) -> Self:
+        if self.keyframes and self.frames_per_segment > 1:
+            raise ValueError("keyframes lie too far apart for a model that takes neighbouring frames")
+        return self
 
     def over(self, own: "Sampling") -> "Sampling":
         """Returns `own` with the fields that were given here in place of its own.

@@ -4,6 +4,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
 
+from deploykit.accelerating.exploring import Exploration
+from deploykit.accelerating.search import Choice
 from deploykit.bundle.manifest import Manifest
 from deploykit.bundle.measurements import Check, Estimate
 from deploykit.bundle.probes import Probes
@@ -36,6 +38,9 @@ class Draft:
     quantized: Quantized | None = None
     measured: Measured | None = None
     repair: RepairAttempt | None = None
+    exploration: Exploration | None = None
+    choice: Choice | None = None
+    """Of all that the exploration tried, what the bundle holds."""
 
     @property
     def bundle(self) -> Bundle:

@@ -25,6 +25,8 @@ class ExportInputs:
     """What calibration and PACT use. None unless the export is int8."""
     for_repair: Dataset | None = None
     """The inputs of `fitting` that do not give the verdict."""
+    for_search: Dataset | None = None
+    """For `--accelerate`: all the real inputs that do not give the verdict, with their labels if they have any."""
     overlap: int = 0
     """How many inputs of `verdict` are also fitted on."""
     baseline: Cascade | None = None
@@ -33,6 +35,8 @@ class ExportInputs:
 
 def open_inputs(plan: Plan, model: PreparedModel, metric: MetricFunction | None = None) -> ExportInputs:
     inputs = _divided(plan, model)
+    if plan.search_minutes and inputs.for_search:
+        inputs = replace(inputs, for_search=_with_labels_if_any(inputs.for_search, model))
     if plan.baseline:
         inputs = replace(inputs, baseline=open_baseline(plan.baseline, model.task, inputs.verdict, plan.device))
     if metric is not None:
@@ -55,7 +59,7 @@ def _divided(plan: Plan, model: PreparedModel) -> ExportInputs:
         generated = generated_data(plan.data, model.spec, model.preprocessing, model.sampling)
         return ExportInputs(val, generated, generated.fit)
     if val is None:
-        return ExportInputs(_with_labels_if_any(fitting.held_out, model), fitting, fitting.fit)
+        return ExportInputs(_with_labels_if_any(fitting.held_out, model), fitting, fitting.fit, fitting.fit)
 
     everything = replace(fitting.fit, rows=[*fitting.fit.rows, *fitting.held_out.rows])
     in_fitting, in_val = shared_inputs(everything, val)
@@ -63,7 +67,8 @@ def _divided(plan: Plan, model: PreparedModel) -> ExportInputs:
         message = "%d of the %d inputs of --val are also in --data, so accuracy may look better than it is."
         log.warning(message, len(in_val), len(val))
     others = fitting.fit.subset(position for position in range(len(fitting.fit)) if position not in in_fitting)
-    return ExportInputs(val, fitting, others if len(others) else None, overlap=len(in_val))
+    unseen = everything.subset(position for position in range(len(everything)) if position not in in_fitting)
+    return ExportInputs(val, fitting, others or None, unseen or None, overlap=len(in_val))
 
 
 def _with_labels_if_any(data: Dataset, model: PreparedModel) -> Dataset:

@@ -62,11 +62,16 @@ def measure_accuracy(draft: Draft) -> Draft:
 
 
 def measure_speed(draft: Draft) -> Draft:
-    """Times a quantized bundle against float. It does so where the target's engine runs, so as to build no other."""
+    """Times a quantized bundle's full network against float."""
     if draft.failed_stage or draft.plan.quantization.method == "none":
         return draft
+    return draft.with_manifest(speed=against_float(draft.bundle, timing_device(draft)))
+
+
+def timing_device(draft: Draft) -> str:
+    """Where the target's engine runs, so that timing builds no other."""
     on_gpu = target_gpu_pairing(draft.bundle, Device.parse(draft.plan.device))
-    return draft.with_manifest(speed=against_float(draft.bundle, str(on_gpu.device) if on_gpu else "cpu"))
+    return str(on_gpu.device) if on_gpu else "cpu"
 
 
 @torch.no_grad()
@@ -76,6 +81,7 @@ def _simulated_top1(draft: Draft, data: Dataset) -> float | None:
     is_wanted = draft.plan.gate.simulate
     if is_wanted is None:
         is_wanted = bool(record.bits)
+    is_wanted = is_wanted and len(draft.manifest.variants) == 1  # the simulation is of the full variant alone
     if not is_wanted or draft.quantized is None or labels is None or model.task.main_metric != "top1":
         return None
 

@@ -13,6 +13,7 @@ from deploykit.checks.evaluation import class_names
 from deploykit.datasets.dataset import Dataset
 from deploykit.exporting import charts
 from deploykit.exporting.draft import Draft
+from deploykit.exporting.search_chart import search_chart
 from deploykit.tasks.base import title_of
 
 _MOST_CHANGES = 200
@@ -61,6 +62,8 @@ def render(draft: Draft, failure: str = "") -> bytes:
         metrics=_metric_rows(draft),
         classes=_class_rows(draft),
         change_count=len(changes),
+        search=search_chart(draft.exploration, draft.choice) if draft.exploration else None,
+        not_tried=draft.exploration.skipped if draft.exploration else [],
         width=charts.WIDTH,
         height=charts.HEIGHT,
     )

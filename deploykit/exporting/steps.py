@@ -9,6 +9,7 @@ from deploykit.bundle.manifest import REPORT_FILE
 from deploykit.bundle.writer import staged
 from deploykit.checks.own_metric import MetricFunction
 from deploykit.config.schema import Recipe
+from deploykit.exporting.acceleration import accelerate
 from deploykit.exporting.inputs import open_inputs
 from deploykit.exporting.proving import check_stages, measure_accuracy, measure_speed
 from deploykit.exporting.quantizing import prepare_quantizing, quantize
@@ -48,6 +49,8 @@ def run_export(
         draft = measure_accuracy(check_stages(draft))
         if needs_repair(draft):
             draft = repair(draft)
+        if plan.search_minutes:
+            draft = accelerate(draft)
         seal(measure_speed(draft), staging.failed_report)
     log.info("Wrote %s. Its report is %s.", plan.out, plan.out / REPORT_FILE)
     return plan.out

@@ -68,15 +68,7 @@ def write_float_graphs(
 def write_int8_graphs(draft: Draft, quantized: Quantized, also_float: Collection[str] = ()) -> Draft:
     """Lowers the simulation for both targets. The layers `also_float` are those that repair leaves unquantized."""
     simulation, folder = quantized.simulation, draft.folder
-    for_cpu = lower(quantized.template, simulation, "cpu", also_float=also_float)
-    # The two graphs name their activations alike, and the CPU's holds them in float32.
-    large = _too_large_for_half(for_cpu, draft.model, draft.probes)
-    for_gpu = lower(quantized.template, simulation, "gpu", large, also_float)
-    check_for_tensorrt(for_gpu)
-    graphs = {
-        "cpu": _save(for_cpu, folder / "cpu.onnx", kinds.ONNX_INT8_FOR_CPU),
-        "gpu": _save(for_gpu, folder / "gpu.onnx", kinds.ONNX_INT8_FOR_GPU),
-    }
+    graphs, large = write_lowered(folder, FULL, quantized.template, simulation, draft.model, draft.probes, also_float)
     graphs |= _quantized_torchscript(draft, simulation, also_float)
     quantized.table.write(folder / TABLE_FILE)
 
@@ -88,6 +80,29 @@ def write_int8_graphs(draft: Draft, quantized: Quantized, also_float: Collection
     in_half = _torchscript_in_half(draft.manifest.graphs, large)
     draft = draft.with_manifest(graphs=draft.manifest.graphs | in_half | graphs, quantization=record)
     return _with_probes_written(draft.with_files(TABLE_FILE, *(graph.file for graph in graphs.values())))
+
+
+def write_lowered(
+    folder: Path,
+    variant: str,
+    template: ir.Model,
+    simulation: Simulation,
+    model: PreparedModel,
+    probes: Sequence[Probes],
+    also_float: Collection[str],
+) -> tuple[dict[str, Graph], set[str]]:
+    """Writes a variant's int8 graph for each target. Also returns the activations that are too large for float16."""
+    for_cpu = lower(template, simulation, "cpu", also_float=also_float)
+    # The two graphs name their activations alike, and the CPU's holds them in float32.
+    large = _too_large_for_half(for_cpu, model, probes)
+    for_gpu = lower(template, simulation, "gpu", large, also_float)
+    check_for_tensorrt(for_gpu)
+
+    graphs = {}
+    for lowered, kind in ((for_cpu, kinds.ONNX_INT8_FOR_CPU), (for_gpu, kinds.ONNX_INT8_FOR_GPU)):
+        name = f"{kind.grid}" if variant == FULL else f"{kind.grid}.{variant}"
+        graphs[name] = _save(lowered, folder / f"{name}.onnx", kind).model_copy(update={"variant": variant})
+    return graphs, large
 
 
 def _float_graphs(

@@ -6,7 +6,6 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import pairwise
 from typing import NamedTuple, Self
 
 from deploykit.bundle.manifest import Manifest, Variant
@@ -14,12 +13,13 @@ from deploykit.bundle.reader import Bundle
 from deploykit.core.limits import Limits
 from deploykit.core.outputs import Outputs, finite_rows
 from deploykit.errors import InputError
-from deploykit.media.frontend import FrontEnd
+from deploykit.media.frontend import FrontEnd, Loaded
 from deploykit.media.registry import open_frontend
+from deploykit.media.shared_batch import SharedBatch
 from deploykit.media.source import Source, name_of
 from deploykit.results import Result
 from deploykit.runtimes.base import Runtime
-from deploykit.runtimes.registry import graphs_for, open_checked, open_runtime
+from deploykit.runtimes.registry import open_checked, open_runtime
 from deploykit.tasks.base import Answer, Task
 
 log = logging.getLogger(__name__)
@@ -40,8 +40,8 @@ class OpenVariant:
     engine: Runtime
     least_confidence: float | None = None
 
-    def answer(self, task: Task, sources: Sequence[Source]) -> list[Answered | InputError]:
-        loaded = self.frontend.load(sources)
+    def answer(self, task: Task, sources: Sequence[Source], loaded: Loaded) -> list[Answered | InputError]:
+        """`loaded` is what this variant's front end made of the sources."""
         outcomes: dict[int, Answered | InputError] = dict(loaded.errors)
         rows: dict[int, list[Answer | None]] = {}
         for block in loaded.blocks:
@@ -119,19 +119,32 @@ class Cascade:
 
     def answer(self, sources: Sequence[Source]) -> list[Answered | InputError]:
         """An outcome for each input, from the first variant that is sure of it."""
-        outcomes = self.variants[0].answer(self.task, sources)
-        waiting: Sequence[int] = range(len(sources))
-        for earlier, variant in pairwise(self.variants):
-            waiting = [position for position in waiting if earlier.is_unsure(self.task, outcomes[position])]
-            answered = variant.answer(self.task, [sources[position] for position in waiting])
-            for position, outcome in zip(waiting, answered, strict=True):
-                outcomes[position] = outcome
-        return outcomes
+        first = self.variants[0]
+        if len(self.variants) == 1:
+            return first.answer(self.task, sources, first.frontend.load(sources))
+
+        batch = SharedBatch(sources, [variant.frontend for variant in self.variants])
+        outcomes: dict[int, Answered | InputError] = {}
+        waiting = list(range(len(sources)))
+        for turn, variant in enumerate(self.variants):
+            answered = variant.answer(self.task, [sources[position] for position in waiting], batch.load(turn, waiting))
+            outcomes.update(zip(waiting, answered, strict=True))
+            waiting = [position for position in waiting if variant.is_unsure(self.task, outcomes[position])]
+            if not waiting:
+                break
+        return list(outcomes.values())
 
     def results(self, names: Sequence[str], answered: Sequence[Answered], topk: int) -> list[Result]:
         shown = self.task.show([each.answer for each in answered], topk)
+        has_several = len(self.manifest.variants) > 1
         return [
-            Result(name, own.predictions, each.frames, embedding=own.embedding)
+            Result(
+                name,
+                own.predictions,
+                each.frames,
+                embedding=own.embedding,
+                variant=each.variant if has_several else None,
+            )
             for name, own, each in zip(names, shown, answered, strict=True)
         ]
 
@@ -157,8 +170,7 @@ def _open_variant(
 
 
 def _open_like(bundle: Bundle, variant: Variant, last: Runtime) -> Runtime | None:
-    for graph in graphs_for(type(last), bundle, last.device, variant.name):
-        if graph.precision == last.precision:
-            return open_checked(type(last), bundle, graph, last.device)
+    if graph := bundle.find_graph(last.graph.kind, variant.name):
+        return open_checked(type(last), bundle, graph, last.device)
     log.warning("The variant %s has no %s graph for %s, so it is left out.", variant.name, last.precision, last.name)
     return None

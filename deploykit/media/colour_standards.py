@@ -10,6 +10,10 @@ ColourStandard = Literal["BT.601", "BT.709"]
 STANDARD_OF_TAG: dict[int, ColourStandard] = {1: "BT.709", 2: "BT.601", 5: "BT.601", 6: "BT.601"}
 """By FFmpeg's numbers for BT.709, no tag, BT.470BG and SMPTE 170M."""
 
+SHIFT_TOWARDS_FFMPEG = -0.5
+"""In levels of 255. FFmpeg, which training and the CPU front end read with, is one level darker than the formula when
+it converts a frame at its own size, and exact when it also scales it. This lies halfway between the two."""
+
 _RED_AND_BLUE_IN_LUMA = {"BT.601": (0.299, 0.114), "BT.709": (0.2126, 0.0722)}
 
 

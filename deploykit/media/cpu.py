@@ -13,10 +13,10 @@ from deploykit.core.preprocessing import Preprocessing
 from deploykit.errors import InputError
 from deploykit.host.cancellation import stop_if_cancelled
 from deploykit.host.machine import Device
-from deploykit.media.frontend import Block, FrontEnd, Loaded
+from deploykit.media.frontend import FrontEnd, Loaded
 from deploykit.media.image import decode_image, from_array, from_pil, read_photo
 from deploykit.media.resize import Picture, fit
-from deploykit.media.source import MediaError, Source, blaming, check_limit, frames_folder, open_encoded
+from deploykit.media.source import MediaError, Read, Source, blaming, check_limit, frames_folder, open_encoded
 
 if TYPE_CHECKING:
     from deploykit.media.stretches import Span
@@ -39,43 +39,18 @@ class CpuFrontEnd(FrontEnd):
         return cls(other.spec, other.preprocessing, other.sampling.model_copy(update=sampling), limits=other.limits)
 
     def load(self, sources: Sequence[Source]) -> Loaded:
-        loaded = Loaded()
-        rows: list[Pixels] = []
-        owners: list[int] = []
-        for position, source in enumerate(sources):
-            stop_if_cancelled()
-            try:
-                images, frames = self.read(source)
-            except InputError as error:
-                loaded.errors[position] = error
-                continue
-            rows += images
-            owners += [position] * len(images)
-            if frames is not None:
-                loaded.frames[position] = frames
-        if rows:
-            loaded.blocks.append(Block(np.stack(rows), owners))
-        return loaded
+        return Loaded.of(map(self.read_or_error, sources))
 
-    def read(self, source: Source) -> tuple[list[Pixels], tuple[int, ...] | None]:
-        """Decodes, resizes and crops one input.
+    def read_or_error(self, source: Source) -> Read | InputError:
+        stop_if_cancelled()
+        try:
+            return self.read(source)
+        except InputError as error:
+            return error
 
-        Returns:
-            The rows that the input adds to a batch, and the indices of a video's chosen frames (None for a photo).
-
-        Raises:
-            InputError: The input cannot be read.
-        """
-        with blaming(source):
-            picture = self.still(source, self.preprocessing)
-            if picture is None:
-                frames, indices = self.frames(source, self._choose, self._crops, self.preprocessing)
-                return self._rows(frames), indices
-            image = fit(picture, self.preprocessing, self.spec)
-            if self.spec.frames:
-                still_clip = np.stack([image] * self.spec.frames)
-                return [still_clip], None
-            return [image], None
+    def read(self, source: Source) -> Read:
+        """Decodes, resizes and crops one input. Raises InputError if it cannot be read."""
+        return read_for_each([self], source)[0]
 
     def windows(
         self, source: Source, seconds: float
@@ -88,8 +63,9 @@ class CpuFrontEnd(FrontEnd):
             if not isinstance(source, np.ndarray | Image.Image) and self._is_video_file(source):
                 from deploykit.media.video import Video  # PyAV is slow to import
 
-                video = Video(source, self.limits, self._crops, self.preprocessing)
-                for span, frames, indices in video.windows(seconds, self._choose):
+                video = Video(source, self.limits, self._crops, self.preprocessing, self.sampling.keyframes)
+                for span, sampled, chosen in video.windows(seconds, self._choose):
+                    frames, indices = self._each_once(sampled, chosen)
                     yield span, self._rows(frames), indices
                 return
         yield None, *self.read(source)
@@ -148,7 +124,7 @@ class CpuFrontEnd(FrontEnd):
             return [finish(self._frame(files[index], reduce_for)) for index in indices], indices
         from deploykit.media.video import Video  # PyAV is slow to import
 
-        return Video(source, self.limits, finish, reduce_for).sample(choose)
+        return Video(source, self.limits, finish, reduce_for, self.sampling.keyframes).sample(choose)
 
     def _frame(self, file: Path, reduce_for: Preprocessing | None) -> Picture:
         try:
@@ -163,6 +139,18 @@ class CpuFrontEnd(FrontEnd):
     def _choose(self, frame_count: int) -> tuple[int, ...]:
         return self.sampling.indices_for(self.spec, frame_count)
 
+    def _each_once(self, frames: list[T], indices: tuple[int, ...]) -> tuple[list[T], tuple[int, ...]]:
+        """Two segments may have the same nearest keyframe. A clip needs it twice, and an image model does not."""
+        if self.spec.frames:
+            return frames, indices
+        by_index = dict(zip(indices, frames, strict=True))
+        return list(by_index.values()), tuple(by_index)
+
+    def _still_row(self, picture: Picture) -> Pixels:
+        """For a model that takes clips, a photo becomes a clip in which nothing moves."""
+        image = fit(picture, self.preprocessing, self.spec)
+        return np.stack([image] * self.spec.frames) if self.spec.frames else image
+
     def _crops(self, picture: Picture) -> list[Pixels]:
         # Copied, because a crop without a resize is a view that would keep its whole frame alive.
         return [fit(picture, self.preprocessing, self.spec, place).copy() for place in self.sampling.places]
@@ -173,3 +161,18 @@ class CpuFrontEnd(FrontEnd):
         for same_crop_of_each_frame in zip(*frames, strict=True):
             images += same_crop_of_each_frame
         return list(np.stack(images).reshape(-1, *self.spec.pixel_shape))
+
+
+def read_for_each(frontends: Sequence[CpuFrontEnd], source: Source) -> list[Read]:
+    """Decodes an input once, as the last front end would, and resizes and crops it for each of them."""
+    last = frontends[-1]
+    with blaming(source):
+        picture = last.still(source, last.preprocessing)
+        if picture is not None:
+            return [([each._still_row(picture)], None) for each in frontends]
+
+        def crops_for_each(frame: Picture) -> list[list[Pixels]]:
+            return [each._crops(frame) for each in frontends]
+
+        frames, indices = last._each_once(*last.frames(source, last._choose, crops_for_each, last.preprocessing))
+        return [(each._rows([crops[at] for crops in frames]), indices) for at, each in enumerate(frontends)]

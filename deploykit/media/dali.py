@@ -215,7 +215,8 @@ class DaliFrontEnd(FrontEnd):
     @property
     def _unlimited(self) -> CpuFrontEnd:
         """The CPU front end for the trials: one crop, and none of the user's limits."""
-        return CpuFrontEnd(self.spec, self.preprocessing, self.sampling.model_copy(update={"crops": 1}))
+        in_full = self.preprocessing.model_copy(update={"reduced_decoding": False})  # as DALI decodes
+        return CpuFrontEnd(self.spec, in_full, self.sampling.model_copy(update={"crops": 1}))
 
     def _fault_on(self, data: bytes, request: DecodeRequest | NotForDali, limit: float) -> str | None:
         """What DALI gets wrong on a trial file, if anything."""

@@ -10,7 +10,7 @@ from deploykit.core.inputs import InputSpec
 from deploykit.core.preprocessing import Preprocessing
 from deploykit.host.cpu import cores
 from deploykit.host.machine import Device
-from deploykit.media.colour_standards import ColourStandard, correction_to
+from deploykit.media.colour_standards import SHIFT_TOWARDS_FFMPEG, ColourStandard, correction_to
 from deploykit.media.dali_requests import DecodeRequest
 
 # Its nearest neighbour picks other pixels than Pillow's.
@@ -113,7 +113,8 @@ def resize_region(
         antialias=preprocessing.antialias,
     )
     if standard != "BT.601":
-        pixels = fn.coord_transform(pixels, M=correction_to(standard).ravel().tolist(), dtype=types.UINT8)
+        matrix = correction_to(standard).ravel().tolist()
+        pixels = fn.coord_transform(pixels, M=matrix, T=SHIFT_TOWARDS_FFMPEG, dtype=types.UINT8)
     if spec.channels == 1:
         pixels = fn.color_space_conversion(pixels, image_type=types.RGB, output_type=types.GRAY)
     return pixels

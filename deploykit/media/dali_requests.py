@@ -85,6 +85,8 @@ def request_for(source: Source, frontend: FrontEnd) -> DecodeRequest | NotForDal
         return NotForDali("it is a folder of frames")
     with open_encoded(source) as file:
         data = read_photo(file, frontend.limits)
+    if data is None and frontend.sampling.keyframes:
+        return NotForDali("only its keyframes are wanted")
     if data is None:
         return _request_for_video(source, frontend)
     if frontend.spec.frames:

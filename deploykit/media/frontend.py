@@ -1,9 +1,11 @@
 """What every front end delivers."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import ClassVar
+from typing import ClassVar, Self
+
+import numpy as np
 
 from deploykit.core.device_pixels import DevicePixels
 from deploykit.core.inputs import InputSpec, Pixels
@@ -12,7 +14,7 @@ from deploykit.core.preprocessing import Preprocessing
 from deploykit.core.sampling import Sampling
 from deploykit.errors import InputError
 from deploykit.host.machine import CPU, Device
-from deploykit.media.source import Source
+from deploykit.media.source import Read, Source
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,25 @@ class Loaded:
     errors: dict[int, InputError] = field(default_factory=dict)
     frames: dict[int, tuple[int, ...]] = field(default_factory=dict)
     """For the position of each video, the indices of the frames that were taken from it."""
+
+    @classmethod
+    def of(cls, outcomes: Iterable[Read | InputError]) -> Self:
+        """Gathers the rows of inputs that were read one by one into one block."""
+        loaded = cls()
+        rows: list[Pixels] = []
+        owners: list[int] = []
+        for position, outcome in enumerate(outcomes):
+            if isinstance(outcome, InputError):
+                loaded.errors[position] = outcome
+                continue
+            images, frames = outcome
+            rows += images
+            owners += [position] * len(images)
+            if frames is not None:
+                loaded.frames[position] = frames
+        if rows:
+            loaded.blocks.append(Block(np.stack(rows), owners))
+        return loaded
 
 
 class FrontEnd(ABC):

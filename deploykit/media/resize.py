@@ -12,8 +12,9 @@ from deploykit.core.inputs import InputSpec, Pixels
 from deploykit.core.preprocessing import Preprocessing, Window
 
 _WIDEST_KERNEL = 3  # Lanczos reaches this many output pixels to each side
-_REDUCED_FROM_PIXELS = 900_000
+LARGE_PIXELS = 900_000
 _REDUCTION_MARGIN = 1.5
+_LEAST_MARGIN = 0.85  # a little under 1, so that a photo just short of twice the resize is halved too
 _FILTERS = {
     "bilinear": FilterType.bilinear,
     "bicubic": FilterType.catmull_rom,  # Pillow's bicubic: a = -0.5
@@ -45,7 +46,9 @@ def reduction(height: int, width: int, preprocessing: Preprocessing | None) -> f
     """
     if not preprocessing or not preprocessing.antialias or preprocessing.interpolation == "nearest":
         return 1  # these pick single pixels, which a reduced image no longer has
-    if height * width < _REDUCED_FROM_PIXELS:
+    if preprocessing.reduced_decoding:
+        return max(1, min(height, width) / (_LEAST_MARGIN * max(preprocessing.resize)))
+    if height * width < LARGE_PIXELS:
         return 1
     return max(1, min(height, width) / (_REDUCTION_MARGIN * max(preprocessing.resize)))
 

@@ -29,6 +29,11 @@ def snapshot(source: Source, frontend: CpuFrontEnd) -> Source | InputError:
             return error
         assert picture is not None
         return Image.fromarray(picture.rgb)
+    return content_of(source)
+
+
+def content_of(source: Source) -> Source:
+    """The bytes of a regular file that is not too large, under its name. Any other input is returned as it is."""
     if isinstance(source, str | os.PathLike):
         with suppress(OSError, ValueError):  # the front end names the cause
             name = name_of(source)

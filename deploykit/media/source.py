@@ -20,6 +20,8 @@ log = logging.getLogger(__name__)
 
 Encoded: TypeAlias = str | os.PathLike[str] | bytes
 Source: TypeAlias = Encoded | Image.Image | Pixels
+Read: TypeAlias = tuple[list[Pixels], tuple[int, ...] | None]
+"""The rows that an input adds to a batch, and the indices of a video's chosen frames (None for a photo)."""
 
 
 class NamedBytes(bytes):

@@ -36,6 +36,9 @@ class Timeline(Protocol):
 
     def locate(self, index: int) -> Spot: ...
 
+    def nearest_keyframe(self, index: int) -> int:
+        """The index of the keyframe that is nearest to a frame."""
+
 
 def read_timeline(video: Opened, limits: Limits) -> Timeline:
     """Returns the timeline of a video. It may move the container's position whenever it is used.
@@ -99,6 +102,10 @@ class _Scanned:
         pts = int(self._frames[index])
         return Spot(self._keyframes[bisect_right(self._keyframes, pts) - 1], pts)
 
+    def nearest_keyframe(self, index: int) -> int:
+        shown = np.flatnonzero(np.isin(self._frames, self._keyframes)).tolist()  # an edit list may hide some
+        return int(min(shown, key=lambda keyframe: abs(keyframe - index), default=index))
+
 
 class _Indexed:
     """A timeline that reads only the groups of pictures asked for, so its cost does not follow the video's length.
@@ -123,6 +130,12 @@ class _Indexed:
         if pts < self._keyframe_pts:
             return Spot(self._earliest_keyframe_pts, pts)
         return Spot(self._keyframe_pts, pts)
+
+    def nearest_keyframe(self, index: int) -> int:
+        group = min(range(len(self._starts)), key=lambda group: abs(self._starts[group] - index))
+        if group != self._group:
+            self._load_group(group)
+        return self._starts[group] + self._ordered.index(self._keyframe_pts)
 
     def _load_group(self, group: int) -> None:
         """Reads the times of one group's frames, and of the keyframes that they are decoded from."""

@@ -3,6 +3,7 @@
 Either way, frame n is the one that a full decode would give as its n-th.
 """
 
+import logging
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, ExitStack, suppress
@@ -20,10 +21,12 @@ from deploykit.media.container import Opened, open_video
 from deploykit.media.conversion import Converter
 from deploykit.media.frame_readers import InOrder, Seeker
 from deploykit.media.resize import Picture
-from deploykit.media.source import Encoded, MediaError, open_encoded, warn_of_flaw
+from deploykit.media.source import Encoded, MediaError, name_of, open_encoded, warn_of_flaw
 from deploykit.media.stretches import NO_FRAME, Span, decoded_times, frame_rate, listed_times, stretches
 from deploykit.media.timeline import NotSeekableError, Spot, Timeline, count_packets, read_timeline
 from deploykit.media.truncation import check_complete
+
+log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 Choose = Callable[[int], Sequence[int]]
@@ -42,6 +45,8 @@ class Video(Generic[T]):
     finish: Callable[[Picture], T]
     """Gives what is kept of a frame, so that no more than one is held at its full size."""
     reduce_for: Preprocessing | None = None
+    keyframes: bool = False
+    """Whether to take the keyframe nearest to each chosen frame in its place."""
     _bad_packets: set[int | None] = field(default_factory=set, init=False)
 
     def __post_init__(self) -> None:
@@ -56,6 +61,7 @@ class Video(Generic[T]):
         """
         sampled = self._sample_by_seeking(choose)
         if sampled is None:
+            self._say_if_keyframes_are_unknown()
             sampled = self._sample_in_order(choose)
         self._report_damage()
         return sampled
@@ -64,7 +70,7 @@ class Video(Generic[T]):
         """Returns None for a video in which seeking is not exact."""
         with suppress(NotSeekableError), self._open() as video:
             timeline = read_timeline(video, self.limits)
-            indices = tuple(choose(timeline.count))
+            indices = self._moved(timeline, choose(timeline.count), range(timeline.count))
             frames = self._seek_side_by_side(video, _spots(timeline, indices))
             return [frames[index] for index in indices], indices
         return None
@@ -118,10 +124,12 @@ class Video(Generic[T]):
                 indices = tuple(first + index for index in choose(count))
                 if timeline is not None and in_order is None:
                     with suppress(NotSeekableError):
+                        indices = self._moved(timeline, indices, range(first, first + count))
                         frames = seeker.take(_spots(timeline, indices))
                         yield span, [frames[index] for index in indices], indices
                         continue
                 if in_order is None:
+                    self._say_if_keyframes_are_unknown()
                     from_start = reopen()
                     in_order = InOrder(from_start, self._finisher(from_start))
                 frames = in_order.take(indices)
@@ -129,6 +137,19 @@ class Video(Generic[T]):
                     raise MediaError(f"is damaged after {span.start:g} seconds")
                 yield span, [frames[index] for index in indices], indices
         self._report_damage()
+
+    def _moved(self, timeline: Timeline, indices: Iterable[int], within: range) -> tuple[int, ...]:
+        """With `keyframes`, moves each frame to its nearest keyframe, unless that would leave its stretch."""
+        if not self.keyframes:
+            return tuple(indices)
+        nearest = ((index, timeline.nearest_keyframe(index)) for index in indices)
+        return tuple(keyframe if keyframe in within else index for index, keyframe in nearest)
+
+    def _say_if_keyframes_are_unknown(self) -> None:
+        if self.keyframes:
+            log.warning(
+                "%s does not allow seeking, so its exact frames are taken and not keyframes.", name_of(self.source)
+            )
 
     def _open(self) -> AbstractContextManager[Opened]:
         return open_video(self.source, self.limits, self._bad_packets)

@@ -17,7 +17,7 @@ def _conv(before: int, after: int, stride: int = 1) -> nn.Conv2d:
     return conv
 
 
-class Block(nn.Module):
+class BasicBlock(nn.Module):
     def __init__(self, before: int, after: int) -> None:
         super().__init__()
         self.new_channels = after - before
@@ -34,7 +34,7 @@ class Block(nn.Module):
 
 
 def _stage(before: int, after: int, blocks: int) -> nn.Sequential:
-    return nn.Sequential(Block(before, after), *(Block(after, after) for _ in range(blocks - 1)))
+    return nn.Sequential(BasicBlock(before, after), *(BasicBlock(after, after) for _ in range(blocks - 1)))
 
 
 class CifarResNet(nn.Module):

@@ -45,6 +45,15 @@ class Objective(ABC):
         Its gradient tells the quantizer which rounding errors matter.
         """
 
+    def to_linear(self, outputs: Tensors) -> Tensor:
+        """The outputs as the model's last linear layer gives them, which is what a new head is fitted to."""
+        (values,) = outputs.values()
+        return values
+
+    def from_linear(self, values: Tensor) -> GraphOutputs:
+        """The reverse of `to_linear`."""
+        return values
+
     def named(self, outputs: GraphOutputs) -> Tensors:
         tensors = (outputs,) if isinstance(outputs, Tensor) else outputs
         return dict(zip(self.output_names, tensors, strict=True))

@@ -23,6 +23,19 @@ class ClassificationObjective(Objective):
             return values.clamp(_SMALLEST_PROBABILITY, _CLOSEST_TO_ONE).logit()
         return values
 
+    def to_linear(self, outputs: Tensors) -> Tensor:
+        logits = self.logits(outputs)
+        if self._activation == "softmax":  # it ignores what all logits share, so a head need not learn that
+            return logits - logits.mean(dim=1, keepdim=True)
+        return logits
+
+    def from_linear(self, values: Tensor) -> Tensor:
+        if self.meaning.inside == "softmax":
+            return values.softmax(dim=1)
+        if self.meaning.inside == "sigmoid":
+            return values.sigmoid()
+        return values
+
     def distance(self, student: Tensors, teacher: Tensors, temperature: float = 1) -> Tensor:
         """The Kullback-Leibler divergence of the scores or, where they are no probabilities, the squared error."""
         ours, theirs = self.logits(student), self.logits(teacher)

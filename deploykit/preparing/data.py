@@ -23,6 +23,7 @@ log = logging.getLogger(__name__)
 
 DEFAULT_DATA = Path("calib/images")
 _GENERATED_FOR_TRAINING = 256
+_MOST_HELD_FOR_A_SEARCH = 1000
 
 
 @dataclass(frozen=True)
@@ -58,6 +59,8 @@ def fitting_data(plan: DataPlan, task: Task, clips: bool, val: Dataset | None = 
         raise UsageError(f"{path} holds one input, and one more is needed to hold out; a few hundred work best.")
     else:
         held = max(1, min(plan.calibration.held_out, len(data) // 5))
+        if plan.gates_a_search:
+            held = max(held, min(_MOST_HELD_FOR_A_SEARCH, len(data) // 3))
         fit, held_out = data.subset(range(held, len(data))), data.subset(range(held))
     if settings.only_class:
         index = ClassIndex(task.classes if task.classes.labels else Classes(labels=tuple(data.label_names))).of(

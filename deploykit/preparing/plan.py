@@ -33,6 +33,8 @@ class DataPlan:
     selection: TrainingSettings
     """Its subset, folds, class and further datasets apply to calibration too."""
     seed: int
+    gates_a_search: bool = False
+    """Whether the held-out inputs are all that judges `--accelerate`, so that more of them are needed."""
 
 
 @dataclass(frozen=True)
@@ -68,6 +70,8 @@ class Plan:
     gate: GateSettings
     strict: bool
     baseline: Path | None
+    search_minutes: float | None
+    """How long the planner may search. None without `--accelerate`."""
     trained: TrainingCheckpoint | None
     """The last checkpoint, if deploykit wrote it."""
     seed: int
@@ -85,6 +89,8 @@ def plan_export(recipe: Recipe, has_module: bool = False) -> Plan:
             name = recipe.checkpoint[-1]
             log.warning("%s holds the weights that its run started with, so a new head is still random.", name)
         recipe = following(recipe, trained, has_module)
+    if recipe.accelerate and "quant" not in recipe.model_fields_set:
+        recipe = recipe.model_copy(update={"quant": "ptq"})
     if not recipe.is_int8:
         _refuse_settings_of_int8(recipe)
         if recipe.data and not trained:
@@ -114,6 +120,7 @@ def plan_training(recipe: Recipe, usual_folder: Path) -> Plan:
     model = recipe.section(ModelSettings)
     if recipe.quant == "none":  # float training is what fills a new head, so a tensor that does not fit is dropped
         model = model.model_copy(update={"drop_mismatched": True, "allow_random_weights": True})
+    recipe = recipe.model_copy(update={"accelerate": False})  # it is for the export, and would hold out more
     return _plan(recipe, model, training, _teacher(recipe, training), trained)
 
 
@@ -138,15 +145,18 @@ def _plan(
     return Plan(
         model=model,
         input=recipe.section(InputSettings),
-        data=DataPlan(recipe.data, recipe.val, recipe.calibration, training, recipe.seed),
+        data=DataPlan(
+            recipe.data, recipe.val, recipe.calibration, training, recipe.seed, recipe.accelerate and not recipe.val
+        ),
         quantization=QuantizationPlan(
             recipe.quant, recipe.target, width_rules(recipe), recipe.calibration, recipe.calib
         ),
         training=training,
         teacher=teacher,
-        gate=recipe.gate,
+        gate=recipe.gate if recipe.keep is None else recipe.gate.model_copy(update={"kept": recipe.keep}),
         strict=recipe.strict,
         baseline=recipe.baseline,
+        search_minutes=recipe.search_minutes if recipe.accelerate else None,
         trained=trained,
         seed=recipe.seed,
         device=recipe.device,
@@ -156,7 +166,11 @@ def _plan(
 
 
 def _refuse_settings_of_int8(recipe: Recipe) -> None:
-    for flag, is_given in (("--calib", recipe.calib), ("--bits", recipe.has_few_bits)):
+    for flag, is_given in (
+        ("--calib", recipe.calib),
+        ("--bits", recipe.has_few_bits),
+        ("--accelerate", recipe.accelerate),
+    ):
         if is_given:
             raise UsageError(f"{flag} has no use with --quant {recipe.quant}; add --quant ptq or pact.")
 

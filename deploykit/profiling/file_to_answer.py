@@ -122,9 +122,8 @@ def _time_steps(reader: CpuFrontEnd, engine: Runtime, source: Source) -> tuple[f
             source, lambda count: reader.sampling.indices_for(reader.spec, count), resize, reader.preprocessing
         )
     read_at = time.perf_counter()
-    copies = max(1, engine.batch_size // len(rows))  # by itself it would pay for a whole batch
-    engine.run(np.stack(rows * copies))
-    network_seconds = (time.perf_counter() - read_at) / copies
+    engine.run(np.stack(rows))
+    network_seconds = time.perf_counter() - read_at
     resize_seconds = sum(resizing)
     decode_seconds = max(0, read_at - start - resize_seconds)
     return decode_seconds, resize_seconds, network_seconds

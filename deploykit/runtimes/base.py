@@ -19,8 +19,6 @@ from deploykit.host.cpu import cores
 from deploykit.host.machine import Device
 from deploykit.runtimes.tuning import Tuning
 
-# A CPU is fastest when one call's activations stay in its cache: one ImageNet-sized image, or many small ones.
-_PIXELS_PER_CPU_CALL = 224 * 224
 # One call runs on the GPU while the next is copied there. More would only contend for it and take its memory.
 _GPU_LANES = 2
 
@@ -42,6 +40,8 @@ class Runtime(ABC):
     """Whether opening a graph for the first time may take minutes."""
     survives_fork: ClassVar[bool] = False
     """Whether it works in a process that was forked from one that had used it."""
+    pixels_per_cpu_call: ClassVar[int] = 224 * 224
+    """It sets the usual batch on a CPU, which is fastest when one call's activations stay in its cache."""
     version: str
     """The version of its library. A subclass sets it on opening."""
 
@@ -60,7 +60,7 @@ class Runtime(ABC):
     def default_tuning(cls, spec: InputSpec, device: Device) -> Tuning:
         if device.kind == "cuda":
             return Tuning(threads=cores(), streams=_GPU_LANES, batch_size=spec.max_batch)
-        fitting_the_cache = max(1, _PIXELS_PER_CPU_CALL // prod(spec.pixel_shape[:-1]))
+        fitting_the_cache = max(1, cls.pixels_per_cpu_call // prod(spec.pixel_shape[:-1]))
         return Tuning(threads=cores(), streams=cores(), batch_size=min(spec.max_batch, fitting_the_cache))
 
     @classmethod

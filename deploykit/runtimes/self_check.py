@@ -1,12 +1,17 @@
 """Replays a bundle's probes the first time that it meets a machine and a runtime, and remembers the result."""
 
 import hashlib
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+
+import numpy as np
 
 from deploykit.bundle.measurements import Check
 from deploykit.bundle.probes import Probes, probes_file
 from deploykit.bundle.reader import Bundle
+from deploykit.core.inputs import Pixels
+from deploykit.core.outputs import Outputs, rows_of
 from deploykit.errors import GateError
 from deploykit.host.atomic import write_atomically
 from deploykit.host.locations import cache_dir
@@ -24,11 +29,22 @@ def self_check(bundle: Bundle, engine: Runtime) -> None:
         graph = engine.graph
         probes = [Probes.of(bundle, graph.variant)]
         stage = Stage.of_engine(graph, engine.name)
-        check = replay(bundle.manifest.make_task(), probes, graph.kind, engine.device, engine.run, stage)
+        check = replay(bundle.manifest.make_task(), probes, graph.kind, engine.device, in_whole_batches(engine), stage)
         remember(bundle, engine, check)
     if check.verdict == "fail":
         wrong = f"{engine.name} gives wrong answers for this bundle on this machine."
         raise GateError(f"{wrong} {failure(check)} `deploykit verify` tries again.")
+
+
+def in_whole_batches(engine: Runtime) -> Callable[[Pixels], Outputs]:
+    """Like `engine.run`, but repeats a few probes to fill a batch, since a whole batch may take other kernels."""
+
+    def run(pixels: Pixels) -> Outputs:
+        if not 1 < len(pixels) < engine.batch_size:
+            return engine.run(pixels)
+        return rows_of(engine.run(pixels[np.arange(engine.batch_size) % len(pixels)]), 0, len(pixels))
+
+    return run
 
 
 def remember(bundle: Bundle, engine: Runtime, check: Check) -> None:

@@ -50,6 +50,10 @@ def write_repository(bundle: Bundle, out: Path, name: str, on_gpu: bool) -> list
 def _models(bundle: Bundle, name: str, on_gpu: bool) -> dict[str, _Files]:
     manifest = bundle.manifest
     network = network_name(name)
+    if len(manifest.variants) > 1:
+        log.warning(
+            "Triton gets the full variant alone, so it runs at plain int8's speed; `deploykit serve` runs the cascade."
+        )
     models = {network: _network_model(bundle, network, on_gpu)}
 
     step = lacking_step(manifest.preprocessing)

@@ -1,0 +1,173 @@
+"""`export --accelerate` against NNCF with OpenVINO and OpenCV at its best batch, from file to answer, in one run.
+
+python benchmarks/accelerate.py [ROW...]
+
+The search sees `fit.txt` or `flowers/train`. Speed and accuracy are measured on `check.txt` or `flowers/val`.
+"""
+
+import statistics
+import sys
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import timm
+import torch
+import yaml
+from common import WORK, data_folder, deploykit, hardware, listed, sample
+from peers import Peers, Top5
+
+from deploykit.bundle.reader import Bundle
+from deploykit.core.limits import Limits
+from deploykit.inference.cascade import Cascade
+from deploykit.inference.workers import Workers
+
+TURNS = 5
+R18, R50, VIT = "resnet18.a1_in1k", "resnet50.a1_in1k", "hf:google/vit-base-patch16-224"
+
+
+class Row(NamedTuple):
+    model: str
+    on_flowers: bool
+    keep: float
+
+
+ROWS = {
+    "resnet50-flowers": Row(R50, True, 0.99),
+    "resnet18-flowers": Row(R18, True, 0.99),
+    "resnet50-imagenet": Row(R50, False, 0.99),
+    "resnet50-imagenet-97": Row(R50, False, 0.97),
+    "vit-imagenet": Row(VIT, False, 0.99),
+}
+
+
+def flowers(part: str) -> tuple[list[Path], list[int]]:
+    folders = sorted(folder for folder in (data_folder() / "flowers" / part).iterdir() if folder.is_dir())
+    rows = [(file, label) for label, folder in enumerate(folders) for file in sorted(folder.iterdir())]
+    rows = [rows[at] for at in np.random.default_rng(0).permutation(len(rows))]
+    return [file for file, _ in rows], [label for _, label in rows]
+
+
+def fine_tuned(model: str) -> Path:
+    run = (WORK / f"flowers-{model}").resolve()
+    if not (run / "best.pt").exists():
+        train = {"epochs": 2, "batch_size": 16, "lr": 5e-4, "augment": ["flip"], "out": str(run)}
+        recipe = {"model": model, "num_classes": 5, "data": str(data_folder() / "flowers/train"), "train": train}
+        (WORK / "flowers.yaml").write_text(yaml.safe_dump(recipe))
+        deploykit("train", WORK / "flowers.yaml")
+    return run / "best.pt"
+
+
+def exported(name: str, row: Row) -> Bundle:
+    path = WORK / f"accelerated-{name}"
+    if not path.exists():
+        flags = [row.model, "--data", sample("fit.txt"), "--val", sample("check.txt")]
+        if row.on_flowers:
+            root = data_folder() / "flowers"
+            flags = ["--checkpoint", fine_tuned(row.model), "--data", root / "train", "--val", root / "val"]
+        start = time.perf_counter()
+        deploykit("export", *flags, "--accelerate", "--keep", row.keep, "-o", path)
+        print(f"The export took {(time.perf_counter() - start) / 60:.1f} minutes.")
+    return Bundle.open(path)
+
+
+class HubModel(torch.nn.Module):
+    """A Hugging Face classifier, as the peers take a timm model."""
+
+    def __init__(self, name: str) -> None:
+        from transformers import AutoModelForImageClassification
+
+        super().__init__()
+        self.model = AutoModelForImageClassification.from_pretrained(name.removeprefix("hf:"))
+        self.pretrained_cfg = {"input_size": (3, 224, 224), "crop_pct": 1, "mean": (0.5,) * 3, "std": (0.5,) * 3}
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return self.model(x).logits
+
+
+def peers_for(row: Row) -> Peers:
+    if row.model == VIT:
+        return Peers("vit", listed("fit.txt")[0][:64], module=HubModel(VIT).eval())
+    if not row.on_flowers:
+        return Peers(row.model)
+    module = timm.create_model(row.model, num_classes=5)
+    module.load_state_dict(torch.load(fine_tuned(row.model))["model"])
+    return Peers(f"flowers-{row.model}", flowers("train")[0][:256], module=module.eval())
+
+
+def rate(run: Top5, files: Sequence[Path]) -> float:
+    start = time.perf_counter()
+    run(files)
+    return len(files) / (time.perf_counter() - start)
+
+
+def at_best_batch(peer_at: Callable[[int], Top5], files: Sequence[Path]) -> tuple[int, Top5]:
+    peers = {batch: peer_at(batch) for batch in (1, 4, 8)}
+    turns = [{batch: rate(peer, files[:48]) for batch, peer in peers.items()} for _ in range(3)]
+    best = max(peers, key=lambda batch: statistics.median(turn[batch] for turn in turns))
+    return best, peers[best]
+
+
+def top1(run: Top5, files: Sequence[Path], labels: Sequence[int]) -> float:
+    return float(np.mean([answer[0] == label for answer, label in zip(run(files), labels, strict=True)]))
+
+
+def ours(cascade: Cascade) -> Top5:
+    """What `predict_many` does, for any choice of variants."""
+    workers = Workers(cascade)
+
+    def run(files: Sequence[Path]) -> list[list[int]]:
+        results = workers.stream(list(files), partial(cascade.results, topk=5))
+        return [[entry.index for entry in result.predictions] for result in results]
+
+    return run
+
+
+def measure(name: str, row: Row) -> None:
+    bundle, peers = exported(name, row), peers_for(row)
+    manifest = bundle.manifest
+    print(f"\n{name}: {manifest.variants[0].description}; {manifest.acceleration!r}\n{manifest.accuracy}\n")
+    files, labels = flowers("val") if row.on_flowers else listed("check.txt")
+
+    cascade = Cascade.open(bundle, "auto", "cpu", "cpu", "auto", Limits())
+    batch, peer = at_best_batch(partial(peers.with_opencv, 224), files)
+    contenders = {
+        f"the peer at 224, in batches of {batch}": peer,
+        "deploykit, accelerated": ours(cascade),
+        "deploykit, plain int8": ours(replace(cascade, variants=cascade.variants[-1:])),
+    }
+    if row.model != VIT:  # the size is picked on the very photos that are measured, which favours the peer
+        for side in range(96, 224, 16):
+            smaller = peers.with_opencv(side, batch)
+            if top1(smaller, files, labels) >= row.keep * manifest.accuracy.float_top1:
+                contenders[f"the peer at {side}, the least that keeps as much"] = smaller
+                break
+
+    rates: dict[str, list[float]] = {name: [] for name in contenders}
+    right = dict.fromkeys(contenders, 0)
+    for run in contenders.values():
+        run(files[:32])
+    for turn in range(TURNS):
+        for contender, run in contenders.items():
+            start = time.perf_counter()
+            accuracy = top1(run, files[turn::TURNS], labels[turn::TURNS])
+            rates[contender].append(len(files[turn::TURNS]) / (time.perf_counter() - start))
+            right[contender] += round(accuracy * len(files[turn::TURNS]))
+    print("| | images/s | times the peer | top-1 |\n|---|---|---|---|")
+    for contender, own in rates.items():
+        ratio = statistics.median(np.divide(own, next(iter(rates.values()))))
+        print(
+            f"| {contender} | {statistics.median(own):.1f} | {ratio:.2f} | {right[contender] / len(files):.1%} |",
+            flush=True,
+        )
+
+
+if __name__ == "__main__":
+    print(hardware())
+    WORK.mkdir(parents=True, exist_ok=True)
+    for name in sys.argv[1:] or ROWS:
+        measure(name, ROWS[name])

@@ -1,0 +1,61 @@
+"""A batch for several front ends in turn. A photo is read once, and what is slow to decode is decoded once."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+
+import numpy as np
+import simplejpeg
+from PIL import Image
+
+from deploykit.errors import InputError
+from deploykit.host.cancellation import stop_if_cancelled
+from deploykit.media.cpu import CpuFrontEnd, read_for_each
+from deploykit.media.frontend import FrontEnd, Loaded
+from deploykit.media.resize import LARGE_PIXELS
+from deploykit.media.snapshots import content_of
+from deploykit.media.source import Read, Source, may_be_video
+
+
+class SharedBatch:
+    """The last front end gets exactly the pixels that it would get alone."""
+
+    def __init__(self, sources: Sequence[Source], frontends: Sequence[FrontEnd]) -> None:
+        self._frontends = frontends
+        self._sources = [source if may_be_video(source) else content_of(source) for source in sources]
+        self._ready: dict[int, Sequence[Read | InputError]] = {}
+        """For the position of each input that is decoded once: what each front end made of it."""
+
+        on_cpu = [frontend for frontend in frontends if isinstance(frontend, CpuFrontEnd)]
+        if len(on_cpu) == len(frontends):  # DALI decodes on the GPU, for each variant anew
+            for position, source in enumerate(self._sources):
+                if not _is_quick_to_decode(source):
+                    self._ready[position] = _read_once(on_cpu, source)
+
+    def load(self, turn: int, positions: Sequence[int]) -> Loaded:
+        """What the front end at index `turn` makes of the inputs at these positions."""
+        frontend = self._frontends[turn]
+        if not isinstance(frontend, CpuFrontEnd):
+            return frontend.load([self._sources[position] for position in positions])
+        return Loaded.of(
+            self._ready[position][turn] if position in self._ready else frontend.read_or_error(self._sources[position])
+            for position in positions
+        )
+
+
+def _read_once(frontends: Sequence[CpuFrontEnd], source: Source) -> Sequence[Read | InputError]:
+    stop_if_cancelled()
+    try:
+        return read_for_each(frontends, source)
+    except InputError as error:
+        return [error] * len(frontends)
+
+
+def _is_quick_to_decode(source: Source) -> bool:
+    """A small JPEG gains more by a reduced decode of every input than it loses by a second decode of a few."""
+    if isinstance(source, np.ndarray | Image.Image):
+        return True
+    if isinstance(source, bytes):
+        with suppress(ValueError):
+            height, width, *_ = simplejpeg.decode_jpeg_header(source)
+            return bool(height * width < LARGE_PIXELS)
+    return False
