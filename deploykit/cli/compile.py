@@ -42,17 +42,23 @@ def compile(
 
 def _compile_openvino(path: Path, runtime: str, device: str, precision: str) -> list[tuple[str, str]]:
     from deploykit.bundle.reader import Bundle
+    from deploykit.core.limits import Limits
+    from deploykit.inference.cascade import Cascade
     from deploykit.runtimes.openvino import OpenVinoRuntime
-    from deploykit.runtimes.registry import open_runtime
 
-    built = open_runtime(Bundle.open(path), runtime, device, precision)
-    assert isinstance(built, OpenVinoRuntime)
-    return [("engine", str(built.key.path)), ("for", f"{runtime} {built.version}, {built.key.hardware}")]
+    cascade = Cascade.open(Bundle.open(path), runtime, "cpu", device, precision, Limits())
+    keys = []
+    for variant in reversed(cascade.variants):
+        assert isinstance(variant.engine, OpenVinoRuntime)
+        keys += variant.engine.compile_all()
+    engines = [("engine", str(key.path)) for key in keys]
+    return [*engines, ("for", f"{runtime} {cascade.engine.version}, {keys[0].hardware}")]
 
 
 def _compile_tensorrt(
     kind: type["TensorRtRuntime"], path: Path, runtime: str, device: str, precision: str, out: Path | None
 ) -> list[tuple[str, str]]:
+    """Builds an engine for each variant. `out` gets the last variant's, which is the one that can stand alone."""
     from deploykit.bundle.reader import Bundle
     from deploykit.host.atomic import write_atomically
     from deploykit.host.machine import Device
@@ -61,13 +67,19 @@ def _compile_tensorrt(
     opened = Bundle.open(path)
     place = device_for(kind, Device.parse(device))
     graph = graph_for(kind, opened, place, precision)
+    cheaper_rows = []
     with explaining(f"{runtime} cannot compile {opened.folder}"):
         engine = kind.compile(graph, place)
         key = kind.engine_key(graph, place)
+        for variant in opened.manifest.variants[:-1]:
+            if cheaper := opened.find_graph(graph.kind, variant.name):
+                kind.compile(cheaper, place)
+                cheaper_rows.append((f"{variant.name} engine", str(kind.engine_key(cheaper, place).path)))
     if out:
         write_atomically(out, engine.plan)
     return [
         ("engine", f"{out or key.path} ({len(engine.plan) / 1e6:.1f} MB)"),
         ("for", f"{key.runtime} {key.version}, {key.hardware}, batches of 1 to {key.max_batch}"),
         ("layers", ", ".join(f"{count} in {name}" for name, count in sorted(engine.layers.items()))),
+        *cheaper_rows,
     ]

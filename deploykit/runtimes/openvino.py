@@ -100,6 +100,11 @@ class OpenVinoRuntime(Runtime):
         with _first_call:
             self._infer(np.zeros((1, *self.graph.input.shape), self.graph.input.dtype))
 
+    def compile_all(self) -> list[EngineKey]:
+        """Compiles for whole batches now, and returns the cache's key for each batch size."""
+        sizes = {1, self._model_for_batches().batch_size}
+        return [self._key_for(size) for size in sorted(sizes)]
+
     def _infer(self, batch: InputBatch) -> list[NDArray[Any]]:
         assert isinstance(batch, np.ndarray)
         running = []

@@ -3,7 +3,7 @@
 from collections.abc import Awaitable, Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from fastapi import APIRouter, Request, Response
 from starlette.concurrency import run_in_threadpool
@@ -21,13 +21,19 @@ from deploykit.version import __version__
 _LARGEST_BYTES = 64 * 10**6  # these requests are held in memory
 
 
+class _Inferred(NamedTuple):
+    outputs: Outputs
+    parameters: dict[str, str]
+    """What the response says beside its tensors."""
+
+
 @dataclass(frozen=True)
 class _Model:
     input: dict[str, Any]
     """The name, datatype and shape of the only input, as the model's metadata gives them."""
     output_shapes: dict[str, tuple[int, ...]]
     """For the name of each output, its shape without the batch."""
-    run: Callable[[Service, tensors.Input, bytes], Awaitable[Outputs]]
+    run: Callable[[Service, tensors.Input, bytes], Awaitable[_Inferred]]
 
 
 def protocol_routes(service: Service) -> APIRouter:
@@ -69,8 +75,8 @@ def protocol_routes(service: Service) -> APIRouter:
             if not labels and any(output.parameters.classification for output in message.outputs):
                 raise RefusedError(400, f"{name} gives embeddings, which have no classes; leave out `classification`.")
             with service.places.take(tensor.shape[0] - 1, held=1):
-                outputs = await while_connected(request, model.run(service, tensor, binary))
-        content, headers = tensors.respond(message, name, outputs, labels)
+                inferred = await while_connected(request, model.run(service, tensor, binary))
+        content, headers = tensors.respond(message, name, inferred.outputs, labels, inferred.parameters)
         return Response(content, headers=headers)
 
     for path, documented in (("/models/{name}", True), ("/models/{name}/versions/{version}", False)):
@@ -105,23 +111,26 @@ async def _read_message(
     return await run_in_threadpool(tensors.parse, body, header_length)
 
 
-async def _run_on_files(service: Service, tensor: tensors.Input, binary: bytes) -> Outputs:
+async def _run_on_files(service: Service, tensor: tensors.Input, binary: bytes) -> _Inferred:
     with ExitStack() as cleanup:
         uploads = []
         for row, data in enumerate(tensors.files(tensor, binary)):
             upload = Upload(f"row {row}", cleanup)
             upload.write(data)
             uploads.append(upload)
-        answers = []
+        answered = []
         for outcome in await service.answer(uploads):
             if isinstance(outcome, InputError):  # a tensor has no place for one row's error
                 raise RefusedError(400, str(outcome))
-            answers.append(outcome.answer)
+            answered.append(outcome)
     task = service.cascade.task
-    return {task.served.name: task.as_array(answers)}
+    parameters = {}
+    if len(service.cascade.manifest.variants) > 1:
+        parameters["variants"] = ",".join(each.variant for each in answered)  # the protocol allows no list here
+    return _Inferred({task.served.name: task.as_array([each.answer for each in answered])}, parameters)
 
 
-async def _run_on_pixels(service: Service, tensor: tensors.Input, binary: bytes) -> Outputs:
+async def _run_on_pixels(service: Service, tensor: tensors.Input, binary: bytes) -> _Inferred:
     spec = service.cascade.manifest.input
     if tuple(tensor.shape[1:]) != spec.shape:
         raise RefusedError(400, f"{tensor.name} must have the shape {[-1, *spec.shape]}, not {tensor.shape}.")
@@ -130,4 +139,4 @@ async def _run_on_pixels(service: Service, tensor: tensors.Input, binary: bytes)
     if not finite_rows(outputs).all():
         raise RefusedError(400, "The network's output is not finite for this input.")
     task = service.cascade.task
-    return outputs | {task.served.name: task.as_array(task.answers(outputs))}
+    return _Inferred(outputs | {task.served.name: task.as_array(task.answers(outputs))}, {})

@@ -144,7 +144,11 @@ def files(tensor: Input, binary: bytes) -> list[bytes]:
 
 
 def respond(
-    request: InferenceRequest, model: str, available: Mapping[str, NDArray[Any]], labels: Sequence[str]
+    request: InferenceRequest,
+    model: str,
+    available: Mapping[str, NDArray[Any]],
+    labels: Sequence[str],
+    parameters: Mapping[str, str],
 ) -> tuple[bytes, dict[str, str]]:
     """Returns the body and headers of the response. A request that names no outputs gets them all."""
     entries = []
@@ -172,6 +176,8 @@ def respond(
     message: dict[str, Any] = {"model_name": model, "model_version": "1"}
     if request.id is not None:
         message["id"] = request.id
+    if parameters:
+        message["parameters"] = dict(parameters)
     message["outputs"] = entries
     header = json.dumps(message).encode()
     if not blobs:

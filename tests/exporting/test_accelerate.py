@@ -101,6 +101,9 @@ def test_the_bundle_gets_a_smaller_and_shorter_variant_that_keeps_accuracy(cli, 
 
 
 def test_every_way_to_predict_says_which_variant_answered(cli, cascade, data):
+    need("tritonclient", "dev")
+    import tritonclient.http as triton
+
     files = sorted(data["val"].glob("*/*"))[::4]
     with Predictor(cascade) as predictor:
         expected = [result.variant for result in predictor.predict_many(files)]
@@ -113,6 +116,10 @@ def test_every_way_to_predict_says_which_variant_answered(cli, cascade, data):
     assert [json.loads(line)["variant"] for line in Path("all.jsonl").read_text().splitlines()] == expected
     with serving(cascade) as server:
         assert [server.request("/predict", file.read_bytes()).json["variant"] for file in files] == expected
+        rows = np.array([file.read_bytes() for file in files], object)
+        request = triton.InferInput("encoded", [len(rows)], "BYTES").set_data_from_numpy(rows)
+        response = triton.InferenceServerClient(f"127.0.0.1:{server.port}").infer("model", [request]).get_response()
+        assert response["parameters"]["variants"].split(",") == expected
 
 
 @pytest.mark.parametrize("options", [{"runtime": "onnxruntime"}, {"frontend": "dali"}])
@@ -194,3 +201,12 @@ def test_too_little_data_or_none_is_said(model, photos, tmp_path, caplog, has_da
 def test_a_float_export_cannot_be_accelerated(model, tmp_path):
     with pytest.raises(UsageError, match="--accelerate has no use with --quant fp16"):
         deploykit.export(model, **FLAGS, quant="fp16", out=tmp_path / "b")
+
+
+@pytest.mark.parametrize("runtime", ["openvino", "tensorrt-rtx"])
+def test_compile_builds_every_variant(cli, accelerated, runtime, tmp_path, monkeypatch):
+    need("tensorrt_rtx", "tensorrt-rtx")
+    monkeypatch.setenv("DEPLOYKIT_CACHE", str(tmp_path / "cache"))
+    assert cli("compile", "-b", accelerated, "--runtime", runtime).status == 0
+    for_each_variant = 2 if runtime == "openvino" else 1  # OpenVINO has one for a lone input, and one for batches
+    assert len(list((tmp_path / "cache/engines").glob("*.engine"))) == 2 * for_each_variant
