@@ -74,9 +74,9 @@ def test_eval_counts_a_failed_file_as_wrong(cli, float_bundle, photos, tmp_path)
             shutil.copy(photos / f"0{number}.jpg", tmp_path / "val" / label)
     (tmp_path / "val" / label / "bad.jpg").touch()
     run = cli("eval", "val", "-b", float_bundle, "--json")
-    metrics = {"top1": 0.4, "top5": 0.6}
+    metrics = {"top1": 0.4, "top5": 0.6, "balanced": pytest.approx(4 / 9)}
     assert run.status == 1
-    assert json.loads(run.out) == {"count": 5, "failed": 1, **metrics, "metrics": metrics}
+    assert json.loads(run.out) == {"count": 5, "failed": 1, "task": "classification", **metrics, "metrics": metrics}
     text = cli("eval", "val", "-b", float_bundle, "--by-class", "--confusions", 1).out
     assert text.splitlines()[2].split() == ["top-1", "top-5", "inputs", "class"]
     assert "taken for" in text.splitlines()[-1]

@@ -194,7 +194,7 @@ def test_every_family_goes_through_pact_and_every_cpu_runtime(int8_clips, tmp_pa
 
 def test_every_family_builds_for_tensorrt(int8_clips, caplog):
     need("tensorrt_rtx", "tensorrt-rtx")
-    assert TensorRtRtxRuntime.compile(Bundle.open(int8_clips), "gpu", Device("cuda")).layers["int8"] >= 7
+    assert TensorRtRtxRuntime.compile(Bundle.open(int8_clips).graph("gpu"), Device("cuda")).layers["int8"] >= 7
     assert "TensorRT:" not in caplog.text
 
 

@@ -52,9 +52,10 @@ def test_resnet18_builds_in_fp16_without_a_warning(cli, tmp_path):
 @pytest.mark.parametrize(
     ("name", "arguments", "layers"),
     [
-        ("mobilenetv2_050", {}, "53 in int8"),
-        # The two products of each block's attention have no weights, and stay in float16.
-        ("vit_tiny_patch16_224", {"img_size": 64, "depth": 2}, "4 in float16, 10 in int8"),
+        # The head, and the two layers around the first block's eight channels, are too narrow for int8.
+        ("mobilenetv2_050", {}, "3 in float16, 50 in int8"),
+        # So is this head. The two products of each block's attention have no weights, and stay in float16 too.
+        ("vit_tiny_patch16_224", {"img_size": 64, "depth": 2}, "5 in float16, 9 in int8"),
     ],
 )
 def test_other_families_build_in_int8_without_a_warning(cli, name, arguments, layers):
