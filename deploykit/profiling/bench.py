@@ -17,7 +17,7 @@ from deploykit.host.machine import Device, hardware
 from deploykit.profiling.file_to_answer import FileToAnswer, time_file_to_answer
 from deploykit.profiling.timing import filled, network_rate
 from deploykit.runtimes.base import Runtime
-from deploykit.runtimes.registry import RUNTIMES, devices, load, open_runtime, runtime_named
+from deploykit.runtimes.registry import BEST_FIRST, devices, load, open_runtime, runtime_named
 
 log = logging.getLogger(__name__)
 
@@ -57,13 +57,11 @@ def usable_engines(bundle: Bundle, runtime: str, device: str, unusable: dict[str
         yield open_runtime(bundle, runtime_named(runtime).name, device)
         return
     place = devices(Device.parse(device))[0]
-    for name, kind in RUNTIMES.items():
-        if place.kind not in kind.takes:
-            continue
+    for kind in BEST_FIRST[place.kind]:
         try:
-            yield open_runtime(bundle, name, str(place))
+            yield open_runtime(bundle, kind.name, str(place))
         except (UnavailableError, GateError) as error:
-            unusable[name] = str(error)
+            unusable[kind.name] = str(error)
 
 
 def bench(

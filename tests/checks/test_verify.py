@@ -49,9 +49,11 @@ def test_verify_runs_what_it_can_and_shows_the_rest_as_stored(cli, int8_bundle, 
     result = json.loads(run.out)
     assert (run.status, result["passed"], result["accuracy"]["count"]) == (0, True, 30)
     assert [row["stage"] for row in result["stages"] if row["stored"]] == [
+        "eager model -> torchscript graph (float32) on torch",
         "eager model -> torchscript graph (float32) on torchscript",
         "float -> simulation for the CPU",
         "float -> simulation for the GPU",
+        "simulation -> torchscript_int8 graph (int8) on torchscript",
     ]
     kinds = [kind for kind, _ in groupby(row["kind"] for row in result["stages"])]
     assert kinds == ["front end", "float engine", "simulation", "int8 engine"]

@@ -26,8 +26,9 @@ def outputs_of(model):
 
 
 def one_logit():
-    """It calls one input in five positive."""
+    """It calls one input in five positive, and takes the names of its classes from the data."""
     model = tiny_model(classes=1)
+    model.pretrained_cfg["label_names"] = None
     model.fc.bias.data -= np.quantile(outputs_of(model), 0.8)
     return model
 

@@ -22,7 +22,7 @@ def cache(tmp_path, monkeypatch):
 def test_bench_reports_each_runtime_and_batch_size(cli, int8_bundle):
     result = json.loads(cli("bench", "-b", int8_bundle, "--seconds", 0.01, "--device", "cpu", "--json").out)
     rows = [(row["runtime"], row["precision"], row["batch_size"]) for row in result["network"]]
-    runtimes = (("openvino", "int8"), ("onnxruntime", "int8"), ("torchscript", "float32"))
+    runtimes = (("openvino", "int8"), ("onnxruntime", "int8"), ("torch", "float32"), ("torchscript", "float32"))
     assert rows == [(*runtime, size) for runtime in runtimes for size in (1, 4)]
     assert all(0 < row["p50_ms"] <= row["p99_ms"] for row in result["network"])
     assert all(value > 0 for value in result["whole"].values() if not isinstance(value, str))
@@ -64,12 +64,15 @@ def test_auto_uses_what_tune_found_on_this_machine_only(cli, int8_bundle, monkey
 
 def test_an_openvino_engine_is_cached_and_gives_the_same_logits(cli, int8_bundle, cache, caplog):
     built = Predictor(int8_bundle, runtime="openvino").logits(leaves(3))
-    (path,) = cache.glob("engines/*.engine")
-    assert str(path) in cli("compile", "-b", int8_bundle, "--runtime", "openvino").out
-    written = path.stat().st_ino
+    paths = list(cache.glob("engines/*.engine"))
+    assert len(paths) == 2  # for one input, and for whole batches
+    compiled = cli("compile", "-b", int8_bundle, "--runtime", "openvino").out
+    assert all(str(path) in compiled for path in paths)
+    written = [path.stat().st_ino for path in paths]
     assert (Predictor(int8_bundle, runtime="openvino").logits(leaves(3)) == built).all()
-    assert path.stat().st_ino == written
-    path.write_bytes(path.read_bytes()[:-9])
+    assert [path.stat().st_ino for path in paths] == written
+    for path in paths:
+        path.write_bytes(path.read_bytes()[:-9])
     assert (Predictor(int8_bundle, runtime="openvino").logits(leaves(3)) == built).all()
     assert "is damaged, so it is rebuilt" in caplog.text
 
@@ -77,8 +80,8 @@ def test_an_openvino_engine_is_cached_and_gives_the_same_logits(cli, int8_bundle
 def test_old_openvino_engines_make_room(int8_bundle, cache, monkeypatch):
     monkeypatch.setattr(engine_cache, "_QUICK_ENGINES_BYTES", 1)
     Predictor(int8_bundle, runtime="openvino", precision="float32")
-    newest = open_runtime(Bundle.open(int8_bundle), "openvino")
-    assert list(cache.glob("engines/*.engine")) == [newest.key.path]
+    newest = open_runtime(Bundle.open(int8_bundle), "openvino").compile_all()[-1]
+    assert list(cache.glob("engines/*.engine")) == [newest.path]
 
 
 @pytest.mark.parametrize(

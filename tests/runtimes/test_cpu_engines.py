@@ -48,7 +48,7 @@ def test_the_model_that_tries_a_provider_out_is_valid():
 
 def test_openvino_has_run_once_before_any_thread_gets_it(int8_bundle):
     """Two threads that make its first call together can deadlock."""
-    assert open_runtime(Bundle.open(int8_bundle), "openvino")._idle.qsize() == 1
+    assert open_runtime(Bundle.open(int8_bundle), "openvino")._for_one._idle.qsize() == 1
 
 
 def test_a_signal_is_survived_after_engines_were_closed_oldest_first(float_bundle):
@@ -83,7 +83,7 @@ def test_auto_moves_on_with_a_notice_and_a_named_runtime_refuses(int8_bundle, mo
 @pytest.mark.parametrize(
     ("options", "error", "message"),
     [
-        ({"runtime": "torchscript", "precision": "int8"}, UnavailableError, "in float32, not in int8"),
+        ({"runtime": "torch", "precision": "int8"}, UnavailableError, "in float32, not in int8"),
         ({"runtime": "openvino", "device": "cuda:0"}, UnavailableError, "does not run on cuda:0"),
         ({"runtime": "openvion"}, UsageError, "did you mean 'openvino'"),
         ({"device": "gpu"}, UsageError, "Unknown device 'gpu'"),
