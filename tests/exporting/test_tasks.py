@@ -207,7 +207,9 @@ def test_tritons_graph_gives_the_tasks_scores(cli, binary_bundle, embedding_bund
         assert cli("triton", "-b", bundle, "--name", name, "--target", "cpu", "-o", name).status == 0
         session = import_onnxruntime().InferenceSession(tmp_path / name / f"{name}_network/1/model.onnx")
         served = session.run(None, {"pixels": leaves(2)})[-1]
-        with Predictor(bundle, runtime="onnxruntime") as predictor:
-            task = Bundle.open(bundle).manifest.make_task()
+        manifest = Bundle.open(bundle).manifest
+        precision = "float32" if manifest.quantization.float_layers else "int8"  # what Triton gets on a CPU
+        with Predictor(bundle, runtime="onnxruntime", precision=precision) as predictor:
+            task = manifest.make_task()
             expected = task.for_users_metric(task.answers(predictor.outputs(leaves(2))))
         np.testing.assert_allclose(served.squeeze(), expected, atol=1e-5)
