@@ -155,8 +155,8 @@ class Predictor:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        self._close(cancel=kind is not None)
+    def __exit__(self, *exception: object) -> None:
+        self._close(cancel=any(part is not None for part in exception))
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_workers": None}

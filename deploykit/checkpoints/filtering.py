@@ -13,7 +13,7 @@ from deploykit.bundle.origin import WeightSource
 from deploykit.checkpoints.applying import apply_state
 from deploykit.checkpoints.conversion import State, has_shape_of, in_current_layout
 from deploykit.checkpoints.folding import joined, spectral_keys, spectral_norm_folded, split_keys
-from deploykit.checkpoints.matching import Choice, Rule, choose_weights, unwrapped
+from deploykit.checkpoints.matching import ChosenWeights, Rule, choose_weights, unwrapped
 from deploykit.checkpoints.reading import Checkpoint
 from deploykit.config.sections import WeightSettings
 from deploykit.errors import ModelError, UsageError, some
@@ -56,10 +56,10 @@ def load_checkpoints(
         ModelError: A checkpoint does not fit the model, or holds NaN.
         UsageError: A pattern is invalid, or the settings do not pick out one set of weights.
     """
-    loader = _Loader(module, settings, aliases)
+    filler = _Filler(module, settings, aliases)
     for checkpoint in checkpoints:
-        loader.load(checkpoint)
-    return loader.finish()
+        filler.load(checkpoint)
+    return filler.finish()
 
 
 def _compiled(pattern: str, flag: str, replacement: str = "") -> re.Pattern[str]:
@@ -71,7 +71,7 @@ def _compiled(pattern: str, flag: str, replacement: str = "") -> re.Pattern[str]
     return compiled
 
 
-class _Loader:
+class _Filler:
     """Remembers, from one checkpoint to the next, which tensors are filled and which patterns have matched."""
 
     def __init__(self, module: nn.Module, settings: WeightSettings, aliases: Mapping[str, str]) -> None:
@@ -139,7 +139,7 @@ class _Loader:
             keys.extend(v for _, _, v in spectral_keys(key))
         return keys
 
-    def _filtered(self, checkpoint: Checkpoint, choice: Choice) -> tuple[State, dict[str, str], list[str]]:
+    def _filtered(self, checkpoint: Checkpoint, choice: ChosenWeights) -> tuple[State, dict[str, str], list[str]]:
         """Returns the tensors under the model's keys where it has them, the renamed keys, and the ignored keys."""
         state: State = {}
         origins: dict[str, str] = {}
@@ -226,7 +226,7 @@ class _Loader:
             raise ModelError(f"{report.source} has weights that the model lacks ({some(inside, 3)}); {remedy}.")
 
 
-def _beside_tensors(checkpoint: Checkpoint, choice: Choice) -> tuple[dict[str, Any], dict[str, Any]]:
+def _beside_tensors(checkpoint: Checkpoint, choice: ChosenWeights) -> tuple[dict[str, Any], dict[str, Any]]:
     """Returns what else a state dict gives to `load_state_dict`: modules' extra state, and their versions."""
     container = checkpoint.containers[choice.keys[0]]
     state_dict = checkpoint.dicts.get(container, {})

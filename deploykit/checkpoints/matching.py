@@ -29,7 +29,7 @@ _RIVAL_SHARE = 0.35  # an EMA copy may hold parameters only, which are 2 of a ba
 
 
 @dataclass(frozen=True)
-class Choice:
+class ChosenWeights:
     prefix: str
     keys: list[str]
     """The checkpoint's keys that belong to this set of weights, whether the model has them or not."""
@@ -65,7 +65,7 @@ def _words(prefix: str) -> set[str]:
 
 def choose_weights(
     checkpoint: Checkpoint, model_keys: Collection[str], rules: Sequence[Rule], ema: bool, key: str | None
-) -> Choice:
+) -> ChosenWeights:
     """Picks the one set of weights in a checkpoint to load.
 
     Args:
@@ -89,7 +89,7 @@ def choose_weights(
             raise UsageError(f"{checkpoint.name} has this model's weights under {_listed(sets)}, not under {key!r}.")
     chosen = _fullest(_preferred(prefixes, checkpoint, ema), sets, checkpoint)
     _warn_of_choice(chosen, sets, checkpoint)
-    return Choice(chosen, _keys_under(chosen, sets, checkpoint), _is_ema(chosen, checkpoint))
+    return ChosenWeights(chosen, _keys_under(chosen, sets, checkpoint), _is_ema(chosen, checkpoint))
 
 
 def _preferred(prefixes: list[str], checkpoint: Checkpoint, ema: bool) -> list[str]:

@@ -47,7 +47,9 @@ class Sampler:
         self._labels = np.asarray(labels[: sizes[0]] if labels else [], np.int64)
         self._members = [np.flatnonzero(self._labels == label) for label in np.unique(self._labels)]
         if settings.sampler == "pk" and len(self._members) < settings.classes_per_batch:
-            raise UsageError(f"train.classes_per_batch exceeds the {len(self._members)} classes that the data has.")
+            raise UsageError(
+                f"train.classes_per_batch exceeds the {len(self._members)} classes that the data has; lower it."
+            )
         self.steps_per_epoch = len(self.batches(0))
         if not self.steps_per_epoch:
             raise UsageError(

@@ -1,4 +1,5 @@
 import json
+import math
 
 import pytest
 import timm
@@ -9,7 +10,6 @@ import deploykit
 from deploykit import ModelError, Predictor, UsageError
 from deploykit.bundle.reader import Bundle
 from deploykit.config.recipes import build_recipe
-from deploykit.graphs.network import logits_of
 from deploykit.models.cifar import CifarResNet
 from deploykit.models.loading import load_model
 from deploykit.models.timm_models import is_known
@@ -91,10 +91,20 @@ def test_pretrained_weights_can_be_filtered_like_a_checkpoint():
     assert torch.equal(model.module.conv1.weight, timm.create_model("resnet18.a1_in1k", pretrained=True).conv1.weight)
 
 
-@pytest.mark.parametrize("output", [{"logits": 0, "pred_boxes": 0}, {"out": 0, "aux": 0}])
-def test_a_detectors_or_a_segmenters_output_is_refused_by_name(output):
-    with pytest.raises(ModelError, match=f"returns {', '.join(output)}"):
-        logits_of(dict.fromkeys(output, torch.ones(2, 3)))
+@pytest.mark.parametrize(
+    ("shapes", "message"),
+    [
+        ({"logits": (3,), "pred_boxes": (4,)}, "returns logits, pred_boxes; detectors are not supported"),
+        ({"out": (3, 8, 8), "aux": (3, 8, 8)}, r"3, 8, 8\)"),
+    ],
+)
+def test_a_detectors_or_a_segmenters_output_is_refused(shapes, message):
+    class Model(torch.nn.Module):
+        def forward(self, x):
+            return {name: x.flatten(1)[:, : math.prod(shape)].unflatten(1, shape) for name, shape in shapes.items()}
+
+    with pytest.raises(ModelError, match=message):
+        deploykit.export(Model(), input_size=32)
 
 
 @pytest.mark.parametrize(("depth", "millions"), [(20, 0.27), (32, 0.46), (44, 0.66), (56, 0.85)])

@@ -44,7 +44,7 @@ def test_tags_are_learned_from_a_list(cli, recipe, colours, tmp_path):
 
 
 def test_the_pk_sampler_and_the_triplet_loss_bring_a_class_together(cli, recipe, colours):
-    train = {"epochs": 6, "sampler": "pk", "batch_size": 12}
+    train = {"epochs": 6, "sampler": "pk", "classes_per_batch": 3, "batch_size": 12}
     job = recipe(train, labels=None, task="embedding", model_args={"classes": 8, "named": False})
     assert trained_metrics(cli, job, colours)["recall_at_1"] > 0.95
     curves = json.loads(torch.load("runs/job/last.pt", weights_only=True)["header"])["curves"]
