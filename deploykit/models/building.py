@@ -42,7 +42,7 @@ def build_model(wanted: ModelSettings) -> tuple[SourceModel, list[Checkpoint] | 
         pretrained=False,
         num_classes=wanted.num_classes,
         arguments=wanted.model_args,
-        headless=wanted.wants_no_head,
+        headless=wanted.wants_no_head if wanted.wants_no_head or wanted.num_classes else None,
     )
     if wanted.checkpoint or not wanted.pretrained or build is cifar.build:
         return _built(build, empty), None
@@ -65,7 +65,8 @@ def _with_library_weights(
     needs_filtering = wanted.num_classes or wanted.ignore or wanted.rename
     if pretrained.weights is not None and needs_filtering:
         tensors = {key: value for key, value in tensors_of(pretrained.module).items() if key not in pretrained.random}
-        return _built(build, empty), [Checkpoint(pretrained.weights, "", tensors, dict.fromkeys(tensors, ""), {})]
+        weights = Checkpoint(pretrained.weights, "", tensors, dict.fromkeys(tensors, ""), {})
+        return _built(build, replace(empty, headless=pretrained.is_headless)), [weights]
     if wanted.num_classes:  # the library has no weights for it, and built it with its own number of classes
         return _built(build, empty), None
     return pretrained, None

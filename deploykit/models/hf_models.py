@@ -36,7 +36,7 @@ def build(request: ModelRequest) -> SourceModel:
             raise ModelError(f"hf:{request.name} is a {kind}; only image and video classifiers are supported.")
         # A repository such as DINOv2's holds a backbone alone, which becomes a classifier only if one is asked for.
         is_backbone = bool(config.architectures) and config.architectures[0].endswith("Model")
-        is_headless = request.headless or (is_backbone and request.pretrained and not request.num_classes)
+        is_headless = is_backbone and request.pretrained if request.headless is None else request.headless
         random = frozenset[str]()
         if request.pretrained:
             module, loading = load(auto, config=config, output_loading_info=True)

@@ -24,8 +24,8 @@ class ModelRequest:
     pretrained: bool
     num_classes: int | None = None
     arguments: dict[str, Any] = field(default_factory=dict)
-    headless: bool = False
-    """Whether to leave the classifier out, so that the model gives its features."""
+    headless: bool | None = None
+    """Whether to leave the classifier out, so that the model gives its features. None leaves it to the source."""
 
     @property
     def keywords(self) -> dict[str, Any]:

@@ -104,7 +104,7 @@ def test_a_detectors_or_a_segmenters_output_is_refused(shapes, message):
             return {name: x.flatten(1)[:, : math.prod(shape)].unflatten(1, shape) for name, shape in shapes.items()}
 
     with pytest.raises(ModelError, match=message):
-        deploykit.export(Model(), input_size=32)
+        deploykit.export(Model(), input_size=32, mean=(0, 0, 0), std=(1, 1, 1))
 
 
 @pytest.mark.parametrize(("depth", "millions"), [(20, 0.27), (32, 0.46), (44, 0.66), (56, 0.85)])
@@ -152,8 +152,10 @@ def test_a_saved_hugging_face_folder_and_its_weights_file_both_load(tmp_path):
         assert (model.classes.labels, model.settings["mean"]) == (("no", "yes"), pytest.approx([0.1, 0.2, 0.3]))
 
     transformers.ViTModel(config).save_pretrained(tmp_path)
+    assert loaded(f"hf:{tmp_path}").is_headless
+    assert loaded(f"hf:{tmp_path}", ignore=["layernorm.*"], allow_random_weights=True).is_headless
     with pytest.raises(ModelError, match=r"would stay random \(classifier.weight"):
-        loaded(f"hf:{tmp_path}")
+        loaded(f"hf:{tmp_path}", num_classes=2)
 
 
 @pytest.mark.parametrize("arguments", [{"num_classes": 5}, {"num_classes": 1000, "global_pool": "avg"}], ids=str)
