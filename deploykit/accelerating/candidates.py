@@ -37,7 +37,7 @@ class Candidate:
         if self.preprocessing.reduced_decoding:
             parts.append("reduced decoding")
         if self.dropped:
-            parts.append(f"{len(self.dropped)} blocks dropped")
+            parts.append(f"{len(self.dropped)} of its blocks dropped")
         if self.cut:
             parts.append(f"a new head after {self.cut.block}")
         return ", ".join(parts)

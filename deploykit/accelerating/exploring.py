@@ -99,7 +99,7 @@ class _Explorer:
             blocks = blocks[: [block.name for block in blocks].index(best.trial.candidate.cut.block)]
         choices = [dropped for share in _SHARES_DROPPED if (dropped := least_useful(blocks, share))]
         if not choices:
-            self.found.skip("dropping blocks", "the model has too few residual blocks")
+            self.found.skip("dropping blocks", "too few residual blocks are left in the best candidate")
         for dropped in dict.fromkeys(choices):
             if not self._try(replace(whole, dropped=dropped)):
                 break

@@ -96,6 +96,9 @@ class Accuracy(Spec):
     """Everything that was judged. A float32 engine is the reference, so it is judged only against a baseline."""
     failed: int = 0
     threshold: float | None = None
+    """What the metrics were measured at. The bundle may have been given another threshold since."""
+    handed_on: int | None = None
+    """If a cascade was measured: how many of the inputs its last variant answered."""
     metrics: dict[str, float] = Field(default_factory=dict)
     float_metrics: dict[str, float] = Field(default_factory=dict)
     baseline_metrics: dict[str, float] = Field(default_factory=dict)
@@ -150,6 +153,8 @@ class Accuracy(Spec):
         engine = f"{self.precision} on {self.runtime}"
         if self.graph:
             engine = f"{self.graph} graph in {engine}"
+        if self.handed_on is not None:
+            engine = f"a cascade that handed {self.handed_on} on to the {engine}"
         return f"{'; '.join(parts) or 'no labels'} ({inputs}, {engine})"
 
 

@@ -1,6 +1,7 @@
 """Runs a dataset through a cascade, from file bytes, and keeps what the task's metrics need."""
 
 import logging
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -23,16 +24,17 @@ class Judged(NamedTuple):
     decisions: list[Decision | None]
     answers: list[Answer | None]
     """Empty unless they were asked for."""
+    answered_by: Counter[str]
+    """How many of the inputs each variant answered."""
 
 
 def decide_all(cascade: Cascade, data: Dataset, keep_answers: bool = False) -> Judged:
     """An input that fails is named in a warning."""
 
-    def decide(_: Sequence[str], answered: Sequence[Answered]) -> list[tuple[Decision, Answer]]:
-        answers = [each.answer for each in answered]
-        return list(zip(cascade.task.decide(answers), answers, strict=True))
+    def decide(_: Sequence[str], answered: Sequence[Answered]) -> list[tuple[Decision, Answered]]:
+        return list(zip(cascade.task.decide([each.answer for each in answered]), answered, strict=True))
 
-    judged = Judged([], [])
+    judged = Judged([], [], Counter())
     workers = Workers(cascade)
     try:
         outcomes = workers.stream(AtRest(data), decide)
@@ -41,7 +43,8 @@ def decide_all(cascade: Cascade, data: Dataset, keep_answers: bool = False) -> J
             if isinstance(outcome, InputError):
                 log.warning("%s", outcome)
             else:
-                decision, answer = outcome
+                decision, (answer, _, variant) = outcome
+                judged.answered_by[variant] += 1
             judged.decisions.append(decision)
             if keep_answers:
                 judged.answers.append(answer)

@@ -16,6 +16,7 @@ from deploykit.inference.cascade import Cascade
 from deploykit.tasks.base import Metrics, Task
 from deploykit.tasks.comparisons import Comparison, Likeness
 from deploykit.tasks.evaluation import agreements
+from deploykit.tasks.thresholds import ThresholdTask
 
 log = logging.getLogger(__name__)
 
@@ -94,7 +95,8 @@ def _judge(
         runtime=engine.name,
         device=str(engine.device),
         precision=engine.precision,
-        threshold=task.meaning.threshold,
+        threshold=task.threshold if isinstance(task, ThresholdTask) else None,
+        handed_on=ours.answered_by[engine.graph.variant] if len(tested.variants) > 1 else None,
         top1_agreement=sum(agreed) / len(agreed),
         gate=worst_of(gates or against_float),
         gates=tuple(gates),

@@ -72,13 +72,15 @@ def evaluate(
         raise UsageError(f"{data} has no labels; sort the files into class folders, or list them as `path label`.")
 
     cascade = open_cascade(opened.folder, runtime, frontend, device, precision, keyframes=keyframes)
-    decisions = decide_all(cascade, dataset).decisions
+    decisions, _, answered_by = decide_all(cascade, dataset)
     warn_of_doubtful_labels("The model", task, decisions, labels)
     if picks:
         picked = with_threshold(task).pick_threshold(decisions, labels, min_recall, min_precision)
         opened = opened.with_threshold(picked.threshold)
         task = opened.manifest.make_task()
     report = evaluation_report(task, decisions, labels, class_names(task, dataset), by_class, confusions)
+    if len(cascade.variants) > 1:
+        report["variants"] = {variant.name: answered_by[variant.name] for variant in cascade.manifest.variants}
     if as_json:
         print(json.dumps(report))
     else:
@@ -87,7 +89,10 @@ def evaluate(
     if save:
         with writing(opened.folder):
             write_manifest(opened.folder, opened.manifest)
-        log.info("Stored the threshold. To gate the engine at it, run `deploykit verify` on other labelled data.")
+        log.info(
+            "Stored the threshold. The bundle's stored accuracy and its report still hold for the old one; to gate "
+            "the engine at the new one, run `deploykit verify` on other labelled data."
+        )
     elif picks:
         log.info("To store this threshold in the bundle, add --save.")
     raise typer.Exit(1 if report["failed"] else 0)
@@ -99,6 +104,8 @@ def _print_report(report: dict[str, Any]) -> None:
     metrics = "  ".join(f"{title_of(name)} {value:.2%}" for name, value in report["metrics"].items())
     at = f", threshold {report['threshold']:.6g}" if "threshold" in report else ""
     print(f"{metrics or 'These labels give no metric.'}  ({report['count']} inputs, {report['failed']} failed{at})")
+    if "variants" in report:
+        print(f"Answered by {', '.join(f'{name}: {count}' for name, count in report['variants'].items())}")
     if "thresholds" in report:
         rows = [["threshold", "precision", "recall", "F1"]]
         for row in report["thresholds"]:

@@ -138,10 +138,8 @@ def _bundle_rows(manifest: "Manifest") -> Iterator[tuple[str, str]]:
     outcome = manifest.outcome_of(manifest.accuracy)
     yield "accuracy", f"{manifest.accuracy}: {outcome}" if manifest.accuracy else outcome
     for variant in manifest.variants[:-1]:
-        yield (
-            "variant",
-            f"{variant.name}: {variant.description}; answers from a confidence of {variant.least_confidence:.4g}",
-        )
+        when = f"if its confidence is at least {variant.least_confidence:.4g}" if variant.least_confidence else "always"
+        yield "variant", f"{variant.name}: {variant.description}; answers {when}"
     if manifest.acceleration:
         yield "acceleration", str(manifest.acceleration)
     if manifest.speed:

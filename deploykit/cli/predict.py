@@ -210,7 +210,7 @@ def _to_file(
             with closing(lines):
                 for line in track(lines, "Predicting", len(rest)):
                     journal.append(line)
-    log.info("%s holds %d results, of which %d are errors.", output, journal.done, journal.failed)
+    log.info("Results in %s: %d. Errors among them: %d.", output, journal.done, journal.failed)
     return journal.failed > 0
 
 

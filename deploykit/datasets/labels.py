@@ -108,8 +108,8 @@ class ClassIndex:
             log.warning("No class of %s is named like a label, so their sorted order gives the indices.", root)
             return {name: index for index, name in enumerate(names)}
         raise UsageError(
-            f"The {len(names)} folders of {root} ({some(names)}) match none of the model's {count} labels "
-            f"({some(self._classes.labels)}); rename them, or use a list of `path index` lines."
+            f"The folders of {root} ({some(names)}) match none of the model's {count} labels "
+            f"({some(self._classes.labels)}); rename them, or give a list of `path label` lines or a COCO file."
         )
 
     def _truth(self, text: str) -> int | None:
@@ -126,6 +126,7 @@ class ClassIndex:
         if not found:
             hint = did_you_mean(name, self._classes.labels)
             raise UsageError(
-                f"{where}: the model has no class {quoted(name)}{hint}; use one of its labels or an index."
+                f"{where}: the model has no class {quoted(name)}{hint}; "
+                f"use one of its labels ({some(self._classes.labels)}) or an index."
             )
         return found[0]

@@ -64,7 +64,7 @@ def read_list_names(path: Path, clips: bool) -> tuple[list[Path], list[str] | No
 def _only_labels(tags: Sequence[Set[int]], files: list[Path], path: Path) -> list[int]:
     for file, own in zip(files, tags, strict=True):
         if len(own) != 1:
-            raise UsageError(f"{path} gives {file.name} {len(own)} categories; give it one, or {MULTILABEL_ADVICE}.")
+            raise UsageError(f"In {path}, {file.name} has {len(own)} categories; give it one, or {MULTILABEL_ADVICE}.")
     return [min(own) for own in tags]
 
 

@@ -166,6 +166,8 @@ def _layout(lines: list[Line], path: Path, locate: Locate) -> tuple[Cut, int]:
             for column, cell in enumerate(cut(line.text)):
                 if locate(cell):
                     votes[cut, column] += 1
+    if not votes and len(lines) == 1 and not MEDIA_NAME.search(lines[0].text):
+        raise UsageError(f"{path} holds only the line {quoted(lines[0].text)}; add a `path label` line for each input.")
     if not votes:
         line = next((line for line in lines if MEDIA_NAME.search(line.text)), lines[0])
         raise UsageError(

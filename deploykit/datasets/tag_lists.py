@@ -91,7 +91,10 @@ def _tag_columns(table: Table) -> list[int]:
     else:
         columns = [column for column, name in headings.items() if not BOOKKEEPING_HEADING.fullmatch(name)]
     if not columns:
-        raise UsageError(f"No column of {table.path} ({some(table.header)}) holds tags; head the right one `tags`.")
+        raise UsageError(
+            f"No column of {table.path} ({some(table.header)}) holds tags; head the right one `tags`, "
+            "in the line just above the first file."
+        )
     if columns[-1] == len(table.header) - 1:  # unquoted tags spill over the last column
         columns += range(len(table.header), len(widest.cells))
     elif len(widest.cells) > len(table.header):

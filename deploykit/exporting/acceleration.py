@@ -67,9 +67,11 @@ def _network_seconds(plain: Draft) -> float:
 def _accelerated(plain: Draft, found: Exploration) -> Draft:
     searched, keep = len(found.search.reference), plain.plan.gate.kept
     if not found.has_enough_data:
+        remedy = "give several hundred in --data, with many of the rarest class"
+        if searched < len(plain.inputs.for_search or ()):
+            remedy = "raise --search-minutes"
         raise _NoGainError(
-            f"{searched} inputs are too few to show that anything keeps {keep:.1%}; give more --data, above all of "
-            "the rarest class, or raise --search-minutes, or lower --keep"
+            f"{searched} inputs are too few to show that anything keeps {keep:.1%}; {remedy}, or lower --keep"
         )
     if found.best is None:
         raise _NoGainError(f"nothing that was tried is faster and keeps {keep:.1%}")

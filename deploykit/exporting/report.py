@@ -48,6 +48,7 @@ def render(draft: Draft, failure: str = "") -> bytes:
     page = template.render(
         manifest=manifest,
         failure=failure,
+        threshold=manifest.accuracy.threshold if manifest.accuracy else manifest.threshold,
         before_repair=draft.repair.before if draft.repair else None,
         headings=stage_table.HEADINGS,
         stages=[(stage_table.cells(check), check) for check in manifest.checks],

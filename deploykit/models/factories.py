@@ -31,7 +31,9 @@ def build(request: ModelRequest) -> SourceModel:
         signature = inspect.signature(factory)
         open_ended = any(parameter.kind is parameter.VAR_KEYWORD for parameter in signature.parameters.values())
         # A factory with no such argument has its classes built in; their number is checked against the output.
-        keywords = request.keywords if open_ended or "num_classes" in signature.parameters else request.arguments
+        keywords = dict(request.arguments)
+        if request.num_classes is not None and (open_ended or "num_classes" in signature.parameters):
+            keywords["num_classes"] = request.num_classes
         try:
             signature.bind(**keywords)
         except TypeError as error:

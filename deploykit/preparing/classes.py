@@ -61,7 +61,9 @@ def _has_names_for(model: LoadedModel, count: int) -> bool:
 def _classes_of_one_logit(wanted: ModelSettings, model: LoadedModel, data: DataPlan, best: BestClass) -> Classes:
     """The negative and then the positive. A single name is the positive's."""
     if wanted.num_classes not in (None, 1, 2):
-        raise UsageError(f"--num-classes is {wanted.num_classes}, but {model.origin.name} has one output.")
+        raise UsageError(
+            f"--num-classes is {wanted.num_classes}, but {model.origin.name} has one output; leave it out."
+        )
     given = _given_names(wanted, model)
     if given == ("0",):  # the name that deploykit 0.1 gave a single output
         given = None
@@ -77,6 +79,7 @@ def _classes_of_one_logit(wanted: ModelSettings, model: LoadedModel, data: DataP
         folders = class_folders(root) if root.is_dir() else []
         if len(folders) == 2 and folders != ["0", "1"]:
             return _folders_in_order(root, folders, bool(model.clip_axes), best)
+    log.warning("The model has no class names, so the positive is 1; --labels names the negative, then the positive.")
     return Classes.numbered(2)
 
 
@@ -88,7 +91,9 @@ def _given_names(wanted: ModelSettings, model: LoadedModel) -> tuple[str, ...] |
             try:
                 return read_label_file(wanted.labels, 1).labels
             except UsageError:
-                raise UsageError(f"{for_two} For one logit, name the negative and then the positive.") from for_two
+                raise UsageError(
+                    f"{for_two} One logit counts as two outputs: name the negative and then the positive."
+                ) from for_two
     if wanted.labels:
         return wanted.labels
     if model.classes and len(model.classes.labels) <= 2 and (model.classes.named or model.own_labels):

@@ -62,6 +62,8 @@ def read_meaning(returned: object, wanted: ModelSettings, model: LoadedModel) ->
     elif last_step in ("softmax", "sigmoid"):
         log.warning("The model ends in a %s, and `score: %s` adds another; leave that out.", last_step, wanted.score)
     score: Score = "none" if inside else _score(task, width, wanted, model)
+    if score == "softmax" and width == 1:
+        raise UsageError("The model gives one value, whose softmax is always 1; use --task binary.")
     return path, Meaning(task, width, score, inside, wanted.threshold)
 
 
@@ -94,8 +96,10 @@ def _named_head(heads: list[_Head], name: str) -> _Head:
             return head
     if name.removeprefix("-").isdecimal() and -len(heads) <= int(name) < len(heads):
         return heads[int(name)]
+    if len(heads) == 1:
+        raise UsageError(f"The model has no output {name!r}, and only one output at all; leave out --head.")
     known = some([str(head) for head in heads], 8)
-    raise UsageError(f"The model has no output {name!r}; give --head with the name or index of one of {known}.")
+    raise UsageError(f"The model has no output {name!r}; give --head a name or an index. It has {known}.")
 
 
 def _suits(tensor: Tensor, wants_vectors: bool, class_count: int | None) -> bool:

@@ -172,7 +172,7 @@ def _refuse_settings_of_int8(recipe: Recipe) -> None:
         ("--accelerate", recipe.accelerate),
     ):
         if is_given:
-            raise UsageError(f"{flag} has no use with --quant {recipe.quant}; add --quant ptq or pact.")
+            raise UsageError(f"{flag} has no use with --quant {recipe.quant}; use --quant ptq or pact.")
 
 
 def _with_defaults(recipe: Recipe, length: dict[str, int]) -> TrainingSettings:

@@ -101,10 +101,9 @@ class Binary(ThresholdTask):
     def doubt_about_labels(self, decisions: Decisions, labels: Sequence[int]) -> str | None:
         auc = self.metrics(decisions, labels).get("auc", 1)
         if auc < 0.5 - NEAR_CHANCE / 2:
-            negative, positive = self.classes.labels
             return (
-                f"has an AUC of {auc:.1%}, so its high scores mean {negative!r} and not {positive!r}. "
-                "Export it with --labels and a file that names the class of the high scores last."
+                f"has an AUC of {auc:.1%}, so its high scores mean the class that was taken as the negative. Export it "
+                "with --labels and a file that names both classes as the data does, with that of the high scores last."
             )
         return super().doubt_about_labels(decisions, labels)
 

@@ -25,7 +25,11 @@ def make_task(classes: Classes, meaning: Meaning) -> Task:
 def with_threshold(task: Task) -> ThresholdTask:
     """Raises UsageError unless the task has a threshold."""
     if not isinstance(task, ThresholdTask):
-        advice = "export it with --task binary" if len(task.classes.labels) == 2 else "leave it out"
+        advice = "leave it out"
+        if len(task.classes.labels) == 2:
+            advice = "export it with --task binary"
+        elif task.classes.labels:
+            advice += ", or export with --task multilabel if an input can have several classes"
         raise UsageError(
             f"A threshold is for binary and multilabel models, and this one's task is {task.name}; {advice}."
         )

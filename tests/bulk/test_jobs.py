@@ -45,7 +45,7 @@ def test_resume_after_a_kill_gives_each_input_exactly_one_line(job, cli, tmp_pat
     for _ in range(2):  # the second has nothing to do
         run = cli(*arguments, "--resume")
         assert (run.status, out.read_text()) == (1, expected)
-        assert f"holds {COUNT} results, of which 1 are errors" in run.err
+        assert f": {COUNT}. Errors among them: 1." in run.err
 
 
 @pytest.mark.parametrize("content", ['{"input": "other.jpg", "error": "is empty"}\n', "my notes", "[1]\n"])

@@ -122,6 +122,11 @@ def test_every_way_to_predict_says_which_variant_answered(cli, cascade, data):
         assert response["parameters"]["variants"].split(",") == expected
 
 
+def test_eval_and_verify_count_what_was_handed_on(cli, cascade, data):
+    assert json.loads(cli("eval", data["val"], "-b", cascade, "--json").out)["variants"] == {"fast": 45, "full": 45}
+    assert "a cascade that handed 45 on" in cli("verify", data["val"], "-b", cascade).out
+
+
 @pytest.mark.parametrize("options", [{"runtime": "onnxruntime"}, {"frontend": "dali"}])
 def test_the_cascade_runs_on_the_other_runtime_and_front_end(cascade, data, options):
     need("nvidia.dali", "dali")

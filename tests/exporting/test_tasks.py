@@ -130,6 +130,7 @@ def test_a_picked_threshold_is_stored_and_predict_can_override_it(cli, binary_bu
     assert decided() == {"defect"}
     assert decided("--threshold", 0.5) == {"defect", "good"}
     assert cli("verify").status == 0
+    assert "inputs, threshold 0.5," in cli("inspect", "bundle").out  # the stored figures are for the old one
 
 
 def test_a_softmax_classifier_refuses_a_threshold(float_bundle):
