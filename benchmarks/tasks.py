@@ -123,7 +123,7 @@ def multilabel() -> None:
         "mean": [0.485, 0.456, 0.406],
         "std": [0.229, 0.224, 0.225],
         "data": "pairs-train10k.npz",
-        "train": {"epochs": 2, "batch_size": 32, "lr": 0.002, "out": "run"},
+        "train": {"epochs": 2, "batch_size": 32, "lr": 0.002, "out": str((FOLDER / "run").resolve())},
     }
     (FOLDER / "pairs.yaml").write_text(yaml.safe_dump(recipe))
     if not (FOLDER / "run/best.pt").exists():
