@@ -20,13 +20,15 @@ import torch
 import yaml
 from common import WORK, data_folder, deploykit, hardware, listed, sample
 from peers import Peers, Top5
+from sklearn.linear_model import LogisticRegression
+from timm_script import Files
 
 from deploykit.bundle.reader import Bundle
 from deploykit.core.limits import Limits
 from deploykit.inference.cascade import Cascade
 from deploykit.inference.workers import Workers
 
-TURNS = 5
+TURNS = 7
 R18, R50, VIT = "resnet18.a1_in1k", "resnet50.a1_in1k", "hf:google/vit-base-patch16-224"
 
 
@@ -53,13 +55,28 @@ def flowers(part: str) -> tuple[list[Path], list[int]]:
 
 
 def fine_tuned(model: str) -> Path:
+    """Two epochs of the whole network. They leave its new head far from converged, so that is then fitted alone."""
     run = (WORK / f"flowers-{model}").resolve()
     if not (run / "best.pt").exists():
         train = {"epochs": 2, "batch_size": 16, "lr": 5e-4, "augment": ["flip"], "out": str(run)}
         recipe = {"model": model, "num_classes": 5, "data": str(data_folder() / "flowers/train"), "train": train}
         (WORK / "flowers.yaml").write_text(yaml.safe_dump(recipe))
         deploykit("train", WORK / "flowers.yaml")
-    return run / "best.pt"
+    if not (run / "refitted.pt").exists():
+        module = timm.create_model(model, num_classes=5).eval()
+        module.load_state_dict(torch.load(run / "best.pt")["model"])
+        refit_head(module)
+        torch.save(module.state_dict(), run / "refitted.pt")
+    return run / "refitted.pt"
+
+
+@torch.no_grad()
+def refit_head(module: torch.nn.Module) -> None:
+    files, labels = flowers("train")
+    batches = torch.utils.data.DataLoader(Files(files, module), 8)
+    features = torch.cat([module.forward_head(module.forward_features(each), pre_logits=True) for each in batches])
+    fitted = LogisticRegression(max_iter=1000).fit(features.numpy(), labels)
+    module.fc.load_state_dict({"weight": torch.tensor(fitted.coef_), "bias": torch.tensor(fitted.intercept_)})
 
 
 def exported(name: str, row: Row) -> Bundle:
@@ -68,7 +85,8 @@ def exported(name: str, row: Row) -> Bundle:
         flags = [row.model, "--data", sample("fit.txt"), "--val", sample("check.txt")]
         if row.on_flowers:
             root = data_folder() / "flowers"
-            flags = ["--checkpoint", fine_tuned(row.model), "--data", root / "train", "--val", root / "val"]
+            flags = [row.model, "--num-classes", 5, "--checkpoint", fine_tuned(row.model)]
+            flags += ["--data", root / "train", "--val", root / "val"]
         start = time.perf_counter()
         deploykit("export", *flags, "--accelerate", "--keep", row.keep, "-o", path)
         print(f"The export took {(time.perf_counter() - start) / 60:.1f} minutes.")
@@ -95,7 +113,7 @@ def peers_for(row: Row) -> Peers:
     if not row.on_flowers:
         return Peers(row.model)
     module = timm.create_model(row.model, num_classes=5)
-    module.load_state_dict(torch.load(fine_tuned(row.model))["model"])
+    module.load_state_dict(torch.load(fine_tuned(row.model)))
     return Peers(f"flowers-{row.model}", flowers("train")[0][:256], module=module.eval())
 
 
@@ -135,8 +153,9 @@ def measure(name: str, row: Row) -> None:
 
     cascade = Cascade.open(bundle, "auto", "cpu", "cpu", "auto", Limits())
     batch, peer = at_best_batch(partial(peers.with_opencv, 224), files)
+    the_peer = f"the peer at 224, in batches of {batch}"
     contenders = {
-        f"the peer at 224, in batches of {batch}": peer,
+        the_peer: peer,
         "deploykit, accelerated": ours(cascade),
         "deploykit, plain int8": ours(replace(cascade, variants=cascade.variants[-1:])),
     }
@@ -147,23 +166,15 @@ def measure(name: str, row: Row) -> None:
                 contenders[f"the peer at {side}, the least that keeps as much"] = smaller
                 break
 
-    rates: dict[str, list[float]] = {name: [] for name in contenders}
-    right = dict.fromkeys(contenders, 0)
-    for run in contenders.values():
-        run(files[:32])
-    for turn in range(TURNS):
-        for contender, run in contenders.items():
-            start = time.perf_counter()
-            accuracy = top1(run, files[turn::TURNS], labels[turn::TURNS])
-            rates[contender].append(len(files[turn::TURNS]) / (time.perf_counter() - start))
-            right[contender] += round(accuracy * len(files[turn::TURNS]))
-    print("| | images/s | times the peer | top-1 |\n|---|---|---|---|")
-    for contender, own in rates.items():
-        ratio = statistics.median(np.divide(own, next(iter(rates.values()))))
-        print(
-            f"| {contender} | {statistics.median(own):.1f} | {ratio:.2f} | {right[contender] / len(files):.1%} |",
-            flush=True,
-        )
+    accuracies = {contender: top1(run, files, labels) for contender, run in contenders.items()}  # also warms them up
+    timed = files[:120] if row.model == VIT else files[:400]
+    turns = [{contender: rate(run, timed) for contender, run in contenders.items()} for _ in range(TURNS)]
+    print("| | images/s | times the peer (range) | top-1 |\n|---|---|---|---|")
+    for contender, accuracy in accuracies.items():
+        speed = statistics.median(turn[contender] for turn in turns)
+        ratios = [turn[contender] / turn[the_peer] for turn in turns]
+        ratio = f"{statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
+        print(f"| {contender} | {speed:.1f} | {ratio} | {accuracy:.1%} |", flush=True)
 
 
 if __name__ == "__main__":
