@@ -1,16 +1,19 @@
 """Decides which candidates to try in the time that there is: first sizes, then other rewrites at the best size."""
 
 import logging
+import math
 import time
 from dataclasses import dataclass, field, replace
 
 from deploykit.accelerating.candidates import Candidate, rewritten, smaller
 from deploykit.accelerating.search import Choice, Search, Trial
 from deploykit.accelerating.trials import CUTS, INPUTS_FOR_EACH_OUTPUT, Trials, survey_of
+from deploykit.bundle.measurements import Accuracy
 from deploykit.datasets.dataset import Dataset
 from deploykit.errors import ModelError
 from deploykit.preparing.model import PreparedModel
 from deploykit.rewrites.blocks import least_useful
+from deploykit.tasks.base import Task
 
 log = logging.getLogger(__name__)
 
@@ -43,11 +46,27 @@ class Exploration:
         log.info("  %s", self.skipped[-1])
 
 
-def explore(model: PreparedModel, data: Dataset, network_seconds: float, keep: float, seconds: float) -> Exploration:
-    """Tries candidates for about `seconds`. `network_seconds` is the full int8 network's time for one row."""
+def explore(
+    model: PreparedModel, data: Dataset, plain: Accuracy, network_seconds: float, keep: float, seconds: float
+) -> Exploration:
+    """Tries candidates on `data` for about `seconds`.
+
+    Args:
+        model: The user's float model.
+        data: The inputs to search on.
+        plain: What the gate found for plain int8. Only the float model's metric is read from it.
+        network_seconds: The full int8 network's time for one row.
+        keep: The fraction of each gated metric to keep.
+        seconds: The time for the whole search.
+    """
     deadline = time.monotonic() + seconds
     data = data.subset(range(min(len(data), _MOST_INPUTS)))
     trials = Trials(model, data, network_seconds, _TIME_FOR_THE_REFERENCE * seconds)
+    if _was_trained_on(model.task, trials, plain):
+        if trials.allow_for_training_inputs():
+            log.info("  The model seems to have been trained on these inputs, so each candidate gets a new head.")
+        else:
+            log.warning("The model seems to have been trained on --data; inputs that are new to it would find more.")
     search = Search(model.task, trials.reference.decisions, trials.data.labels, keep)
     found = Exploration(search, search.can_show_keep())
     if found.has_enough_data:
@@ -56,6 +75,17 @@ def explore(model: PreparedModel, data: Dataset, network_seconds: float, keep: f
         explorer.try_front_ends()
         explorer.try_dropping_blocks()
     return found
+
+
+def _was_trained_on(task: Task, trials: Trials, plain: Accuracy) -> bool:
+    """Whether the float model does better on the search's inputs than on the gate's, by two standard errors."""
+    labels = trials.data.labels
+    if labels is None or not plain.float_metrics:
+        return False
+    name, on_new = next(iter(plain.float_metrics.items()))
+    on_these = task.metrics(trials.reference.decisions, labels).get(name, on_new)
+    variance = on_new * (1 - on_new) / plain.count + on_these * (1 - on_these) / len(labels)
+    return on_these - on_new > 2 * math.sqrt(max(0, variance))
 
 
 @dataclass(frozen=True)

@@ -66,6 +66,23 @@ class Trials:
         self._network_seconds = network_seconds * float(np.mean(rows))
         self._plain_seconds = reading_seconds(model, self.data) + self._network_seconds
         self.reference = self._trial(Candidate(model.spec, model.preprocessing), self._own_pass.outputs, rows, 1)
+        self._trusts_own_head = True
+
+    def allow_for_training_inputs(self) -> bool:
+        """Judges from now on as if the model's head had not been trained on these inputs. Returns whether it can.
+
+        A model is right on its training inputs far more often than on new ones, and no honest candidate can match
+        that. So the reference becomes the whole network with a new head, which is scored on inputs that are left out,
+        as the candidates' heads are. These heads learn only the model's decisions, since its logits would lead them
+        straight back to its own head.
+        """
+        if not self.at_full_size():
+            return False
+        self._wanted = self._model.objective.hardened(self._wanted)
+        deepest = self.at_full_size()[-1]
+        self.reference = replace(self.reference, decisions=deepest.decisions, confidences=deepest.confidences)
+        self._trusts_own_head = False
+        return True
 
     def at_full_size(self) -> list[Trial]:
         """The cuts of the model as it is, which need no further pass."""
@@ -81,8 +98,11 @@ class Trials:
         if len(done.positions) < len(self.data):
             raise ModelError("some of the inputs could not be read again")
         reading = reading_seconds(model, self.data)
+        cuts = self._cuts(candidate, done, surveyed, reading)
+        if not self._trusts_own_head:
+            return cuts
         whole = self._trial(candidate, done.outputs, done.rows_per_input, self._time(reading, surveyed.operations))
-        return [whole, *self._cuts(candidate, done, surveyed, reading)]
+        return [whole, *cuts]
 
     def least_time(self, share_of_arithmetic: float) -> float:
         """The time of a candidate with that share, if reading took none."""

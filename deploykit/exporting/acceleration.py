@@ -54,7 +54,9 @@ def _explore(plain: Draft) -> Exploration:
         )
     has_labels = "with" if data.all_labels is not None else "without"
     log.info("Searching for up to %g minutes, on %d inputs %s labels.", minutes, len(data), has_labels)
-    return explore(plain.model, data, _network_seconds(plain), plain.plan.gate.kept, 60 * minutes)
+    accuracy = plain.manifest.accuracy
+    assert accuracy is not None
+    return explore(plain.model, data, accuracy, _network_seconds(plain), plain.plan.gate.kept, 60 * minutes)
 
 
 def _network_seconds(plain: Draft) -> float:

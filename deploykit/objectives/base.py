@@ -54,6 +54,10 @@ class Objective(ABC):
         """The reverse of `to_linear`."""
         return values
 
+    def hardened(self, values: Tensor) -> Tensor:
+        """Rows of `to_linear` that keep each input's decision, and nothing else that is particular to that input."""
+        return values
+
     def named(self, outputs: GraphOutputs) -> Tensors:
         tensors = (outputs,) if isinstance(outputs, Tensor) else outputs
         return dict(zip(self.output_names, tensors, strict=True))

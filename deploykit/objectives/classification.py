@@ -36,6 +36,13 @@ class ClassificationObjective(Objective):
             return values.sigmoid()
         return values
 
+    def hardened(self, values: Tensor) -> Tensor:
+        if self._activation == "sigmoid":
+            is_chosen = values > 0
+        else:
+            is_chosen = values == values.amax(dim=1, keepdim=True)
+        return torch.where(is_chosen, values[is_chosen].mean(), values[~is_chosen].mean())
+
     def distance(self, student: Tensors, teacher: Tensors, temperature: float = 1) -> Tensor:
         """The Kullback-Leibler divergence of the scores or, where they are no probabilities, the squared error."""
         ours, theirs = self.logits(student), self.logits(teacher)

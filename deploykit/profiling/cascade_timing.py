@@ -1,5 +1,6 @@
 """Times a cascade against its last variant alone, from file to answer."""
 
+import math
 import statistics
 import time
 from collections.abc import Sequence
@@ -13,7 +14,10 @@ from deploykit.inference.workers import Workers
 from deploykit.media.source import Source
 
 _INPUTS = 240
-_TURNS = 3
+_TURNS = 5
+# A short turn mostly times the first and the last batch, during which some cores are idle. So its inputs are repeated.
+_LEAST_SECONDS = 1.5
+_MOST_REPEATS = 16
 
 
 class CascadeTiming(NamedTuple):
@@ -29,12 +33,18 @@ def against_its_last_variant(cascade: Cascade, data: Dataset) -> CascadeTiming:
     for each in (cascade, alone):  # an engine prepares for whole batches when the first one comes
         _run(each, sources[: 2 * each.batch_size])
 
+    warm = sources[: cascade.workers * cascade.batch_size]
+    seconds_of_a_turn = _run(alone, warm)[0] / len(warm) * len(sources) / _TURNS
+    repeats = min(_MOST_REPEATS, math.ceil(_LEAST_SECONDS / seconds_of_a_turn))
+
     speedups, answered_by = [], []
     for turn in range(min(_TURNS, len(sources))):
-        seconds, variants = _run(cascade, sources[turn::_TURNS])
-        speedups.append(_run(alone, sources[turn::_TURNS])[0] / seconds)
+        inputs = repeats * sources[turn::_TURNS]
+        seconds, variants = _run(cascade, inputs)
+        speedups.append(_run(alone, inputs)[0] / seconds)
         answered_by += variants
-    return CascadeTiming(statistics.median(speedups), answered_by.count(cascade.manifest.last_variant) / len(sources))
+    handed_on = answered_by.count(cascade.manifest.last_variant) / len(answered_by)
+    return CascadeTiming(statistics.median(speedups), handed_on)
 
 
 def _run(cascade: Cascade, sources: list[Source]) -> tuple[float, list[object]]:
