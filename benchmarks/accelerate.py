@@ -125,7 +125,7 @@ def rate(run: Top5, files: Sequence[Path]) -> float:
 
 def at_best_batch(peer_at: Callable[[int], Top5], files: Sequence[Path]) -> tuple[int, Top5]:
     peers = {batch: peer_at(batch) for batch in (1, 4, 8)}
-    turns = [{batch: rate(peer, files[:48]) for batch, peer in peers.items()} for _ in range(3)]
+    turns = [{batch: rate(peer, files) for batch, peer in peers.items()} for _ in range(3)]
     best = max(peers, key=lambda batch: statistics.median(turn[batch] for turn in turns))
     return best, peers[best]
 
@@ -152,7 +152,8 @@ def measure(name: str, row: Row) -> None:
     files, labels = flowers("val") if row.on_flowers else listed("check.txt")
 
     cascade = Cascade.open(bundle, "auto", "cpu", "cpu", "auto", Limits())
-    batch, peer = at_best_batch(partial(peers.with_opencv, 224), files)
+    timed = files[:96] if row.model == VIT else files[:400]
+    batch, peer = at_best_batch(partial(peers.with_opencv, 224), timed)
     the_peer = f"the peer at 224, in batches of {batch}"
     contenders = {
         the_peer: peer,
@@ -167,7 +168,6 @@ def measure(name: str, row: Row) -> None:
                 break
 
     accuracies = {contender: top1(run, files, labels) for contender, run in contenders.items()}  # also warms them up
-    timed = files[:120] if row.model == VIT else files[:400]
     turns = [{contender: rate(run, timed) for contender, run in contenders.items()} for _ in range(TURNS)]
     print("| | images/s | times the peer (range) | top-1 |\n|---|---|---|---|")
     for contender, accuracy in accuracies.items():
