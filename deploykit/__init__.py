@@ -20,12 +20,22 @@ from deploykit.results import Prediction, Result
 from deploykit.version import __version__
 
 if TYPE_CHECKING:
-    from deploykit.exporting import export
+    from deploykit.api.benchmark import bench
+    from deploykit.api.evaluation import Evaluation, evaluate
+    from deploykit.api.export import export
+    from deploykit.api.qat import prepare_qat
+    from deploykit.api.training import train
+    from deploykit.api.verification import verify
+    from deploykit.checks.verification import Verification
     from deploykit.predictor import Predictor
+    from deploykit.profiling.bench import Benchmark
+    from deploykit.training.train import TrainingResult
 
 __all__ = [
+    "Benchmark",
     "BundleError",
     "DeploykitError",
+    "Evaluation",
     "GateError",
     "InputError",
     "Limits",
@@ -33,17 +43,40 @@ __all__ = [
     "Prediction",
     "Predictor",
     "Result",
+    "TrainingResult",
     "UnavailableError",
     "UsageError",
+    "Verification",
     "__version__",
+    "bench",
+    "evaluate",
     "export",
+    "prepare_qat",
+    "train",
+    "verify",
 ]
 
-# Imported on first use: `export` pulls in torch, which a serving host does not have.
-_LAZY = {"export": "exporting", "Predictor": "predictor"}
+# Imported on first use: some pull in torch, which a serving host does not have.
+_LAZY = {
+    "Benchmark": "profiling.bench",
+    "Evaluation": "api.evaluation",
+    "Predictor": "predictor",
+    "TrainingResult": "training.train",
+    "Verification": "checks.verification",
+    "bench": "api.benchmark",
+    "evaluate": "api.evaluation",
+    "export": "api.export",
+    "prepare_qat": "api.qat",
+    "train": "api.training",
+    "verify": "api.verification",
+}
 
 
 def __getattr__(name: str) -> Any:
     if name not in _LAZY:
         raise AttributeError(f"module 'deploykit' has no attribute {name!r}")
     return getattr(import_module(f"deploykit.{_LAZY[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

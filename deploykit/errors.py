@@ -2,10 +2,17 @@
 
 import difflib
 import errno
+import functools
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from typing import ParamSpec, TypeVar
+
+from deploykit.keywords import with_keywords
+
+Arguments = ParamSpec("Arguments")
+Returned = TypeVar("Returned")
 
 # OpenVINO puts a line for each of its layers before the cause.
 _ONLY_A_PLACE = re.compile(r"(Exception from|Check '.*' failed at) \S+:\d+:")
@@ -19,9 +26,12 @@ class DeploykitError(Exception):
     """Base of every error that deploykit raises on purpose."""
 
     exit_code = 1
+    names_keywords = False
+    """Messages are written with flags. One that leaves a public function shows them as keywords."""
 
     def __str__(self) -> str:
-        return shortened(super().__str__(), _LONGEST_MESSAGE)
+        message = shortened(super().__str__(), _LONGEST_MESSAGE)
+        return with_keywords(message) if self.names_keywords else message
 
 
 class UsageError(DeploykitError):
@@ -70,6 +80,20 @@ class WriteError(DeploykitError, OSError):
     def __init__(self, message: str, number: int | None = None) -> None:
         super().__init__(message)
         self.errno = number
+
+
+def naming_keywords(function: Callable[Arguments, Returned]) -> Callable[Arguments, Returned]:
+    """Decorates a public function, so that its errors name keywords and not flags."""
+
+    @functools.wraps(function)
+    def decorated(*positional: Arguments.args, **named: Arguments.kwargs) -> Returned:
+        try:
+            return function(*positional, **named)
+        except DeploykitError as error:
+            error.names_keywords = True
+            raise
+
+    return decorated
 
 
 @contextmanager

@@ -16,12 +16,14 @@ from numpy.typing import NDArray
 from deploykit.bundle.reader import Bundle
 from deploykit.core.limits import Limits
 from deploykit.core.outputs import LOGITS, Outputs
-from deploykit.errors import InputError, UsageError
+from deploykit.core.tensors import is_tensor
+from deploykit.errors import InputError, UsageError, naming_keywords
 from deploykit.host.forks import keep_for_ever
 from deploykit.inference.cascade import Cascade, answers_or_none
-from deploykit.inference.streaming import is_at_rest
+from deploykit.inference.streaming import AtRest, is_at_rest
 from deploykit.inference.workers import CLOSED, Workers
 from deploykit.media.cpu import CpuFrontEnd
+from deploykit.media.python_objects import Input, as_source, is_open_file
 from deploykit.media.source import Source, name_of
 from deploykit.results import Result
 
@@ -73,6 +75,7 @@ class Predictor:
         ...     best = predictor.predict("photo.jpg").predictions[0]
     """
 
+    @naming_keywords
     def __init__(
         self,
         bundle: str | os.PathLike[str],
@@ -85,8 +88,6 @@ class Predictor:
         threshold: float | None = None,
         keyframes: bool = False,
     ) -> None:
-        if not isinstance(bundle, str | os.PathLike):
-            raise UsageError(f"The bundle must be the path of a folder, not a {type(bundle).__name__}.")
         opened = Bundle.open(bundle).with_threshold(threshold).with_keyframes(keyframes)
         opened = replace(opened, folder=opened.folder.absolute())
         self._arguments = _Arguments(opened, runtime, frontend, device, precision, limits or Limits())
@@ -109,15 +110,27 @@ class Predictor:
         _OPEN_PREDICTORS.add(self)
         return workers
 
-    def predict(self, input: Source, topk: int = 5) -> Result:
-        """Classifies a path, encoded bytes, a PIL image or a uint8 RGB array. Raises InputError for a bad one."""
+    def predict(self, input: Input, topk: int = 5, *, bgr: bool = False) -> Result:
+        """Classifies one photo or video.
+
+        Args:
+            input: A path, encoded bytes, an open file, a PIL image, a uint8 array or tensor, or a float tensor that
+                is already normalised and at the input size.
+            topk: How many classes to return.
+            bgr: Says that uint8 arrays and tensors are in OpenCV's order of channels.
+
+        Raises:
+            InputError: The input cannot be read.
+        """
         workers = self._opened()
-        (outcome,) = workers.run([input], partial(workers.cascade.results, topk=_checked(topk)))
+        (outcome,) = workers.run([self._source(input, bgr)], partial(workers.cascade.results, topk=_checked(topk)))
         if isinstance(outcome, InputError):
             raise outcome
         return outcome
 
-    def predict_many(self, inputs: Iterable[Source], topk: int = 5) -> Iterator[Result | InputError]:
+    def predict_many(
+        self, inputs: Iterable[Input], topk: int = 5, *, bgr: bool = False
+    ) -> Iterator[Result | InputError]:
         """Streams one outcome for each input, in order and in bounded memory. A bad input yields its error.
 
         Anything but a list or a tuple is drawn from on another thread, and each input is copied as it is drawn. So
@@ -126,17 +139,22 @@ class Predictor:
         if _is_one_input(inputs):
             raise UsageError(_ONE_INPUT)
         try:
-            drawn = inputs if is_at_rest(inputs) else iter(inputs)
+            sources = map(partial(self._source, bgr=bgr), inputs)
         except TypeError:
             raise UsageError(_ONE_INPUT) from None
         workers = self._opened()
-        return workers.stream(drawn, partial(workers.cascade.results, topk=_checked(topk)))
+        return workers.stream(
+            AtRest(sources) if is_at_rest(inputs) else sources, partial(workers.cascade.results, topk=_checked(topk))
+        )
 
-    def predict_timeline(self, input: Source, window: float, topk: int = 5) -> Iterator[Result]:
+    def predict_timeline(self, input: Input, window: float, topk: int = 5) -> Iterator[Result]:
         """Streams a result for each `window` seconds of a video. Raises InputError where it turns out bad."""
         if not isinstance(window, Real) or not 0 < float(window) < math.inf:
             raise UsageError(f"The window must be a number of seconds above 0, not {window!r}.")
-        return self._timeline(input, float(window), _checked(topk))
+        source = self._source(input, bgr=False)
+        if isinstance(source, InputError):
+            raise source
+        return self._timeline(source, float(window), _checked(topk))
 
     def outputs(self, batch: NDArray[Any]) -> Outputs:
         """The network's raw outputs by name, for uint8 images (NHWC) or clips (NTHWC) that are at its input size."""
@@ -166,6 +184,10 @@ class Predictor:
         if workers:
             workers.close(cancel)
 
+    def _source(self, input: Input, bgr: bool) -> Source | InputError:
+        manifest = self._arguments.bundle.manifest
+        return as_source(input, manifest.input, manifest.preprocessing, bgr)
+
     def _opened(self) -> Workers:
         if self._closed:
             raise UsageError(CLOSED)
@@ -187,11 +209,13 @@ class Predictor:
                 yield result
 
 
-def _is_one_input(inputs: object) -> bool:
-    """Whether it can be iterated, but is meant as a whole: a path, a file's bytes, or one image of shape HxWxC."""
+def _is_one_input(inputs: Any) -> bool:
+    """Whether it can be iterated, but is meant as a whole: a path, a file or its bytes, or one image."""
     if isinstance(inputs, np.ndarray):
         return inputs.ndim == 3 and inputs.shape[-1] in (1, 3, 4)
-    return isinstance(inputs, str | bytes | bytearray | os.PathLike)
+    if is_tensor(inputs):
+        return bool(inputs.ndim == 3)
+    return isinstance(inputs, str | bytes | bytearray | os.PathLike) or is_open_file(inputs)
 
 
 def _checked(topk: int) -> int:

@@ -24,6 +24,8 @@ class Bundle:
 
     @classmethod
     def open(cls, path: str | os.PathLike[str]) -> Self:
+        if not isinstance(path, str | os.PathLike):
+            raise UsageError(f"The bundle must be the path of a folder, not a {type(path).__name__}.")
         folder = Path(path)
         manifest = _read_manifest(folder)
         for graph in manifest.graphs.values():

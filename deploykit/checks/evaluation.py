@@ -3,11 +3,9 @@
 import logging
 from collections import Counter
 from collections.abc import Sequence
-from pathlib import Path
 from typing import NamedTuple
 
-from deploykit.bundle.manifest import Manifest
-from deploykit.datasets.dataset import Dataset, open_dataset
+from deploykit.datasets.dataset import Dataset
 from deploykit.errors import InputError
 from deploykit.host.progress import track
 from deploykit.inference.cascade import Answered, Cascade
@@ -51,11 +49,6 @@ def decide_all(cascade: Cascade, data: Dataset, keep_answers: bool = False) -> J
     finally:
         workers.close(cancel=True)
     return judged
-
-
-def open_for_task(path: Path, manifest: Manifest) -> Dataset:
-    """Opens data with the kind of labels that a bundle's task takes."""
-    return open_dataset(path, manifest.classes, manifest.input.frames is not None, manifest.make_task().label_kind)
 
 
 def class_names(task: Task, data: Dataset) -> Sequence[str]:

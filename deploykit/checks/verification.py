@@ -31,7 +31,7 @@ from deploykit.media.frontend import FrontEnd
 from deploykit.media.registry import open_frontend
 from deploykit.media.source import Source
 from deploykit.runtimes.onnxruntime import OnnxRuntime
-from deploykit.runtimes.parity import Stage, in_order
+from deploykit.runtimes.parity import Stage, failure, in_order
 from deploykit.runtimes.registry import load
 
 _FILES = 16
@@ -39,31 +39,55 @@ _FILES = 16
 
 @dataclass(frozen=True)
 class Verification:
-    checks: list[Check]
-    stored: list[Check]
+    """What `verify` found. Read `passed`, `failure`, `outcome`, `accuracy` and `stages`."""
+
+    checks: tuple[Check, ...]
+    stored: tuple[Check, ...]
     """The export's rows for the stages that were not run here."""
-    accuracy: Accuracy | None
+    measured_accuracy: Accuracy | None
     """On the given data."""
     stored_accuracy: Accuracy | None
     outcome: GateOutcome
-    """Of the accuracy on the given data, or else of the stored one."""
+    """The verdict on `accuracy`: passed, undecided, failed or not measured."""
+    strict: bool = False
+
+    @property
+    def accuracy(self) -> Accuracy | None:
+        """The accuracy on the given data, or else the one that the export measured."""
+        return self.measured_accuracy or self.stored_accuracy
+
+    @property
+    def stages(self) -> tuple[Check, ...]:
+        return tuple(in_order([*self.checks, *self.stored]))
+
+    @property
+    def failure(self) -> str | None:
+        """Why the bundle did not pass, as a sentence."""
+        for check in self.stages:
+            if check.verdict == "fail":
+                return failure(check)
+        measured = self.measured_accuracy
+        if measured and measured.verdict == "fail":
+            return f"The accuracy gate failed: the engine {measured.gate}; export again, gated on this data."
+        if self.strict and self.outcome != "passed":
+            return f"A strict check wants the verdict passed, and it is {self.outcome}; verify with more data."
+        return None
 
     @property
     def passed(self) -> bool:
-        if self.accuracy and self.accuracy.verdict == "fail":
-            return False
-        return all(check.verdict != "fail" for check in self.checks)
+        return self.failure is None
 
-    @property
-    def rows(self) -> list[Check]:
-        return in_order(self.checks + self.stored)
+    def __bool__(self) -> bool:
+        """So that `assert verify(bundle)` can fail."""
+        return self.passed
 
     def to_dict(self) -> dict[str, object]:
-        stages = [check.model_dump() | {"stored": check in self.stored} for check in self.rows]
+        """What `verify --json` prints."""
+        stages = [check.model_dump() | {"stored": check in self.stored} for check in self.stages]
         described = None
-        if accuracy := self.accuracy or self.stored_accuracy:
-            judged = {"verdict": accuracy.verdict, "outcome": self.outcome, "stored": self.accuracy is None}
-            described = accuracy.model_dump() | judged
+        if accuracy := self.accuracy:
+            judged = {"verdict": accuracy.verdict, "outcome": self.outcome, "stored": self.measured_accuracy is None}
+            described = accuracy.model_dump(mode="json") | judged
         return {"passed": self.passed, "stages": stages, "accuracy": described}
 
 
@@ -89,7 +113,8 @@ def verify(bundle: Bundle, data: Dataset | None, device: str, baseline: Path | N
     stored = [check for check in manifest.checks if check.stage not in ran and check.verdict != "skipped"]
     stored_stages = {check.stage for check in stored}
     checks = [check for check in checks if check.stage not in stored_stages]
-    return Verification(checks, stored, accuracy, manifest.accuracy, manifest.outcome_of(accuracy or manifest.accuracy))
+    outcome = manifest.outcome_of(accuracy or manifest.accuracy)
+    return Verification(tuple(checks), tuple(stored), accuracy, manifest.accuracy, outcome)
 
 
 def _check_on_files(bundle: Bundle, data: Dataset, pairings: Sequence[Pairing], device: Device) -> Iterator[Check]:

@@ -9,11 +9,10 @@ import typer
 
 from deploykit.cli.options import BundleOption, DeviceOption, FrontEndOption, JsonOption, bundle_path
 from deploykit.cli.output import printable
-from deploykit.errors import UsageError
 from deploykit.host.tables import table_lines
 
 if TYPE_CHECKING:
-    from deploykit.profiling.bench import Bench
+    from deploykit.profiling.bench import Benchmark
 
 
 def bench(
@@ -35,42 +34,29 @@ def bench(
 
     Example: deploykit bench photos/ --tune
     """
-    from deploykit.bundle.reader import Bundle
-    from deploykit.datasets.dataset import open_dataset
-    from deploykit.host.machine import Device
-    from deploykit.profiling.bench import bench as measure
-    from deploykit.profiling.tune import tune as search
-    from deploykit.runtimes.registry import devices
+    from deploykit.api.benchmark import bench as measure
 
-    opened = Bundle.open(bundle_path(bundle))
-    dataset = None
-    if data:
-        dataset = open_dataset(data, None, clips=opened.manifest.input.frames is not None)
-    largest = opened.manifest.input.max_batch
-    if batch_size and max(batch_size) > largest:
-        raise UsageError(f"This bundle takes batches of up to {largest}; export it with a larger --max-batch.")
-    usual_sizes = {1, min(8, largest)}
-    if devices(Device.parse(device))[0].kind == "cuda":
-        usual_sizes.add(largest)
-    tuned = {}
-    if tune:
-        tuned = {name: asdict(tuning) for name, tuning in search(opened, runtime, device, seconds).items()}
-    result = measure(opened, dataset, runtime, frontend, device, batch_size or sorted(usual_sizes), seconds)
-
+    result = measure(
+        bundle_path(bundle),
+        data,
+        tune=tune,
+        runtime=runtime,
+        frontend=frontend,
+        device=device,
+        batch_size=batch_size,
+        seconds=seconds,
+    )
     if as_json:
-        report = asdict(result)
-        if tune:
-            report["tuned"] = tuned
-        print(json.dumps(report))
+        print(json.dumps(result.to_dict()))
         return
     for line in _lines(result):
         print(printable(line))
-    for name, tuning in tuned.items():
-        settings = ", ".join(f"{key.replace('_', ' ')} {value}" for key, value in tuning.items())
+    for name, tuning in (result.tuned or {}).items():
+        settings = ", ".join(f"{key.replace('_', ' ')} {value}" for key, value in asdict(tuning).items())
         print(f"tuned: {name}, {settings}")
 
 
-def _network_table(result: "Bench") -> list[str]:
+def _network_table(result: "Benchmark") -> list[str]:
     rows = [["network alone", "precision", "batch", "a second", "p50 ms", "p99 ms", "calls"]]
     for row in result.network:
         speeds = [f"{row.per_second:.1f}", f"{row.p50_ms:.2f}", f"{row.p99_ms:.2f}"]
@@ -78,7 +64,7 @@ def _network_table(result: "Bench") -> list[str]:
     return table_lines(rows, right_aligned=range(2, 7))
 
 
-def _lines(result: "Bench") -> list[str]:
+def _lines(result: "Benchmark") -> list[str]:
     whole = result.whole
     memory = f", {whole.peak_memory_mb:.0f} MB at the peak" if whole.peak_memory_mb else ""
     return [

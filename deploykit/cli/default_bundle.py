@@ -28,7 +28,7 @@ def default_bundle() -> Path:
 def _build(path: Path) -> None:
     log.info("There is no bundle here, so the default model is built once into %s.", path)
     try:
-        from deploykit.exporting import export
+        from deploykit.api.export import export
     except ImportError as error:
         raise BundleError(f"Building needs {error.name}, which is not installed; give -b BUNDLE.") from error
     export(recipe="resnet50-int8", out=path)

@@ -7,7 +7,6 @@ from typing import Annotated, Any
 
 import typer
 
-from deploykit.cli.opening import open_cascade
 from deploykit.cli.options import (
     BundleOption,
     DeviceOption,
@@ -20,7 +19,6 @@ from deploykit.cli.options import (
     bundle_path,
 )
 from deploykit.cli.output import print_table
-from deploykit.errors import UsageError, writing
 
 log = logging.getLogger(__name__)
 
@@ -49,53 +47,30 @@ def evaluate(
 
     Example: deploykit eval val/ --min-recall 0.95 --save
     """
-    from deploykit.bundle.reader import Bundle
-    from deploykit.bundle.writer import write_manifest
-    from deploykit.checks.evaluation import class_names, decide_all, open_for_task, warn_of_doubtful_labels
-    from deploykit.checks.evaluation_report import evaluation_report
-    from deploykit.tasks.registry import with_threshold
+    from deploykit.api.evaluation import evaluate as measure
 
-    picks = min_recall is not None or min_precision is not None
-    if picks and threshold is not None:
-        raise UsageError("Give either --threshold, or --min-recall and --min-precision to pick one.")
-    if save and not picks and threshold is None:
-        raise UsageError("--save stores a threshold; give --threshold, --min-recall or --min-precision.")
-    opened = Bundle.open(bundle_path(bundle)).with_threshold(threshold)
-    task = opened.manifest.make_task()
-    if picks:
-        with_threshold(task)
-    if confusions and task.label_kind != "class":
-        raise UsageError(f"--confusions needs one class for each input, and the task is {task.name}; use --by-class.")
-    dataset = open_for_task(data, opened.manifest)
-    labels = dataset.labels
-    if labels is None:
-        raise UsageError(f"{data} has no labels; sort the files into class folders, or list them as `path label`.")
-
-    cascade = open_cascade(opened.folder, runtime, frontend, device, precision, keyframes=keyframes)
-    decisions, _, answered_by = decide_all(cascade, dataset)
-    warn_of_doubtful_labels("The model", task, decisions, labels)
-    if picks:
-        picked = with_threshold(task).pick_threshold(decisions, labels, min_recall, min_precision)
-        opened = opened.with_threshold(picked.threshold)
-        task = opened.manifest.make_task()
-    report = evaluation_report(task, decisions, labels, class_names(task, dataset), by_class, confusions)
-    if len(cascade.variants) > 1:
-        report["variants"] = {variant.name: answered_by[variant.name] for variant in cascade.manifest.variants}
+    result = measure(
+        bundle_path(bundle),
+        data,
+        runtime=runtime,
+        frontend=frontend,
+        device=device,
+        precision=precision,
+        by_class=by_class,
+        confusions=confusions,
+        threshold=threshold,
+        keyframes=keyframes,
+        min_recall=min_recall,
+        min_precision=min_precision,
+        save=save,
+    )
     if as_json:
-        print(json.dumps(report))
+        print(json.dumps(result.to_dict()))
     else:
-        _print_report(report)
-
-    if save:
-        with writing(opened.folder):
-            write_manifest(opened.folder, opened.manifest)
-        log.info(
-            "Stored the threshold. The bundle's stored accuracy and its report still hold for the old one; to gate "
-            "the engine at the new one, run `deploykit verify` on other labelled data."
-        )
-    elif picks:
+        _print_report(result.to_dict())
+    if not save and (min_recall is not None or min_precision is not None):
         log.info("To store this threshold in the bundle, add --save.")
-    raise typer.Exit(1 if report["failed"] else 0)
+    raise typer.Exit(1 if result.failed else 0)
 
 
 def _print_report(report: dict[str, Any]) -> None:

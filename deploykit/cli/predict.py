@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from deploykit.api.opening import open_predictor
 from deploykit.cli.default_bundle import default_bundle
-from deploykit.cli.opening import open_predictor
 from deploykit.cli.options import (
     LOCAL_BUNDLE,
     BundleOption,

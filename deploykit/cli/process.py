@@ -44,6 +44,7 @@ def exiting_on_error() -> Iterator[None]:
     except DeploykitError as error:
         if os.environ.get("DEPLOYKIT_DEBUG"):
             raise
+        error.names_keywords = False  # commands call the public functions too
         log.error("%s", error)
         sys.exit(error.exit_code)
     except ModuleNotFoundError as error:  # as on a host that has the serving requirements only

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Option
 
-from deploykit.cli.opening import open_cascade
+from deploykit.api.opening import open_cascade
 from deploykit.cli.options import (
     BundleOption,
     DeviceOption,

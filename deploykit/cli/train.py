@@ -1,5 +1,6 @@
 """`deploykit train`."""
 
+import os
 from pathlib import Path
 from typing import Annotated
 
@@ -37,6 +38,6 @@ def train(
 
     keep_freed_memory()
     respect_quota()
-    best = run_training(built, resume, usual_folder=Path("runs", Path(recipe).stem))
-    if best:
-        print(best)
+    result = run_training(built, resume, usual_folder=Path("runs", Path(recipe).stem))
+    if int(os.environ.get("RANK", "0")) == 0:  # under torchrun, the process that wrote it
+        print(result.checkpoint)

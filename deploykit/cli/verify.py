@@ -25,31 +25,20 @@ def verify(
 
     Example: deploykit verify val/ -b bundle
     """
-    from deploykit.bundle.reader import Bundle
-    from deploykit.checks import stage_table, verification
-    from deploykit.checks.evaluation import open_for_task
-    from deploykit.runtimes.parity import failure
+    from deploykit.api.verification import verify as check
+    from deploykit.checks import stage_table
 
-    opened = Bundle.open(bundle_path(bundle))
-    dataset = open_for_task(data, opened.manifest) if data else None
-    result = verification.verify(opened, dataset, device, baseline)
+    result = check(bundle_path(bundle), data, device=device, strict=strict, baseline=baseline)
     if as_json:
         print(json.dumps(result.to_dict()))
     else:
-        for line in stage_table.lines(result.rows, result.stored):
+        for line in stage_table.lines(result.stages, result.stored):
             print(printable(line))
-        accuracy = result.accuracy or result.stored_accuracy
-        if accuracy:
-            heading = "accuracy" if result.accuracy else "accuracy (stored at export)"
+        if accuracy := result.accuracy:
+            heading = "accuracy" if result.measured_accuracy else "accuracy (stored at export)"
             line = f"{heading}: {accuracy}: {result.outcome}"
             if result.outcome == "undecided":
                 line += f": {accuracy.doubt}"
             print(line)
-
-    for check in result.rows:
-        if check.verdict == "fail":
-            raise GateError(failure(check))
-    if result.accuracy and not result.passed:
-        raise GateError(f"The accuracy gate failed: the engine {result.accuracy.gate}; export again with this --val.")
-    if strict and result.outcome != "passed":
-        raise GateError(f"With --strict the verdict must be passed, and it is {result.outcome}; verify with more data.")
+    if result.failure:
+        raise GateError(result.failure)

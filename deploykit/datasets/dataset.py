@@ -89,10 +89,15 @@ def open_dataset(path: Path, classes: Classes | None, clips: bool = False, kind:
         raise UsageError(f"{path} holds no photos or videos.")
     if clips and _holds_only_photos(store):
         log.warning("The model takes clips, and %s holds only photos, so it sees no motion.", path)
+    return labelled_dataset(path, store, len(store), labels, kind)
+
+
+def labelled_dataset(path: Path, store: Any, count: int, labels: Any, kind: LabelKind) -> Dataset:
+    """Selects all `count` rows of a store. Identities, which come as names, are numbered here."""
     if kind == "identity" and labels is not None:
         numbers = {name: number for number, name in enumerate(sorted(set(labels)))}
-        return Dataset(path, store, range(len(store)), [numbers[name] for name in labels], tuple(numbers))
-    return Dataset(path, store, range(len(store)), labels)
+        return Dataset(path, store, range(count), [numbers[name] for name in labels], tuple(numbers))
+    return Dataset(path, store, range(count), labels)
 
 
 def tag_names(path: Path) -> tuple[str, ...] | None:

@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from deploykit.checks.baseline import open_baseline
-from deploykit.checks.own_metric import MetricFunction, OwnMetric
+from deploykit.checks.own_metric import OwnMetric
 from deploykit.datasets.dataset import Dataset
 from deploykit.datasets.overlap import shared_inputs
 from deploykit.errors import GateError, UsageError
@@ -33,10 +33,10 @@ class ExportInputs:
     metric: OwnMetric | None = None
 
 
-def open_inputs(plan: Plan, model: PreparedModel, metric: MetricFunction | None = None) -> ExportInputs:
-    inputs = _divided(plan, model)
+def open_inputs(plan: Plan, model: PreparedModel) -> ExportInputs:
+    inputs, metric = _divided(plan, model), plan.given.metric
     if plan.search_minutes and inputs.for_search:
-        inputs = replace(inputs, for_search=_with_labels_if_any(inputs.for_search, model))
+        inputs = replace(inputs, for_search=_with_labels_if_any(inputs.for_search, plan, model))
     if plan.baseline:
         inputs = replace(inputs, baseline=open_baseline(plan.baseline, model.task, inputs.verdict, plan.device))
     if metric is not None:
@@ -54,12 +54,16 @@ def _divided(plan: Plan, model: PreparedModel) -> ExportInputs:
     val = model.open_labelled(plan.data.val) if plan.data.val else None
     if not plan.quantization.is_int8:
         return ExportInputs(val)
-    fitting = fitting_data(plan.data, model.task, model.takes_clips)
+    fitting = fitting_data(plan.data, model)
     if fitting is None:
         generated = generated_data(plan.data, model.spec, model.preprocessing, model.sampling)
         return ExportInputs(val, generated, generated.fit)
     if val is None:
-        return ExportInputs(_with_labels_if_any(fitting.held_out, model), fitting, fitting.fit, fitting.fit)
+        verdict = _with_labels_if_any(fitting.held_out, plan, model)
+        if plan.given.trained:  # the user's own loop held nothing out
+            log.warning("Accuracy is measured on training data, so it may look better than it is; give `val`.")
+            return ExportInputs(verdict, fitting, fitting.fit, fitting.fit, overlap=len(verdict))
+        return ExportInputs(verdict, fitting, fitting.fit, fitting.fit)
 
     everything = replace(fitting.fit, rows=[*fitting.fit.rows, *fitting.held_out.rows])
     in_fitting, in_val = shared_inputs(everything, val)
@@ -71,9 +75,9 @@ def _divided(plan: Plan, model: PreparedModel) -> ExportInputs:
     return ExportInputs(val, fitting, others or None, unseen or None, overlap=len(in_val))
 
 
-def _with_labels_if_any(data: Dataset, model: PreparedModel) -> Dataset:
+def _with_labels_if_any(data: Dataset, plan: Plan, model: PreparedModel) -> Dataset:
     if data.all_labels is None:
         with suppress(UsageError):  # --data need not be sorted into this model's classes
-            labelled = model.open_labelled(data.path)
+            labelled = model.open_labelled(plan.data.source or data.path)
             return replace(data, all_labels=labelled.all_labels, label_names=labelled.label_names)
     return data

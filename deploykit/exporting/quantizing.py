@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import TYPE_CHECKING
 
+import numpy as np
 import onnx_ir as ir
 import torch
 from torch.export import ExportedProgram
@@ -17,6 +18,7 @@ from deploykit.preparing.data import FittingData
 from deploykit.preparing.model import PreparedModel
 from deploykit.preparing.plan import Plan, QuantizationPlan
 from deploykit.preparing.simulation import calibrated_simulation, find_table
+from deploykit.preparing.training_checkpoints import RunHeader
 from deploykit.quant.sensitivity import Profile, profile
 from deploykit.quant.simulation import Simulation
 from deploykit.quant.table import CalibrationTable, thresholds_of
@@ -64,7 +66,9 @@ def prepare_quantizing(
         return None
     table = find_table(plan.quantization.table, model.subject)
     if plan.trained and plan.trained.header.table:
-        if plan.trained.header.table.subject != model.subject:
+        if plan.given.trained:
+            _check_same_tensors(plan.trained.header, model)
+        elif plan.trained.header.table.subject != model.subject:
             raise UsageError(
                 "The PACT checkpoint started from other weights or preprocessing; give those weights as a "
                 "--checkpoint before it, and leave its preprocessing as it was."
@@ -76,6 +80,20 @@ def prepare_quantizing(
     from deploykit.training.in_export import PactRun  # no other export needs the training code
 
     return Quantizing(plan.quantization, model, data, device, table, pact=PactRun(plan, model, data, device))
+
+
+def _check_same_tensors(trained: RunHeader, model: PreparedModel) -> None:
+    """A module that trained in the user's loop saw only tensors, so the way from a file to them may still be chosen."""
+    assert trained.table is not None
+    if trained.table.subject.weights_sha256 != model.origin.weights_sha256:
+        raise UsageError("The float weights that prepare_qat loaded have changed since; put their file back.")
+    before, now = trained.preprocessing, model.preprocessing
+    is_same = (trained.input.shape, before.channel_order) == (model.spec.shape, now.channel_order)
+    if not is_same or not np.allclose([before.mean, before.std], [now.mean, now.std], atol=1e-4):
+        raise UsageError(
+            f"The module was prepared for inputs of shape {trained.input.shape}, with mean {before.mean} and std "
+            f"{before.std} in {before.channel_order} order; give any other settings to prepare_qat."
+        )
 
 
 def quantize(quantizing: Quantizing, program: ExportedProgram) -> Quantized:

@@ -3,11 +3,8 @@
 import logging
 from pathlib import Path
 
-from torch import nn
-
 from deploykit.bundle.manifest import REPORT_FILE
 from deploykit.bundle.writer import staged
-from deploykit.checks.own_metric import MetricFunction
 from deploykit.config.schema import Recipe
 from deploykit.exporting.acceleration import accelerate
 from deploykit.exporting.inputs import open_inputs
@@ -17,7 +14,7 @@ from deploykit.exporting.repair import needs_repair, repair
 from deploykit.exporting.sealing import seal
 from deploykit.exporting.writing import write_float_graphs, write_int8_graphs
 from deploykit.graphs.capture import capture
-from deploykit.models.source import Transform
+from deploykit.preparing.given import NOTHING, Given
 from deploykit.preparing.model import prepare_model
 from deploykit.preparing.plan import plan_export
 from deploykit.preparing.seeding import seeded
@@ -26,18 +23,13 @@ from deploykit.preparing.torch_devices import torch_device
 log = logging.getLogger(__name__)
 
 
-def run_export(
-    recipe: Recipe,
-    module: nn.Module | None = None,
-    transform: Transform | None = None,
-    metric: MetricFunction | None = None,
-) -> Path:
+def run_export(recipe: Recipe, given: Given = NOTHING) -> Path:
     """Writes a checked bundle and returns its path. Raises GateError, and replaces nothing, if a check fails."""
     device = torch_device(recipe.device)
-    plan = plan_export(recipe, has_module=module is not None)
+    plan = plan_export(recipe, given)
     with staged(plan.out) as staging, seeded(plan.seed):
-        model = prepare_model(plan, module, transform)
-        inputs = open_inputs(plan, model, metric)
+        model = prepare_model(plan)
+        inputs = open_inputs(plan, model)
         quantizing = prepare_quantizing(plan, model, inputs, device)
 
         log.info("Capturing, and writing the float graphs.")

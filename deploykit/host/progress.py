@@ -62,7 +62,7 @@ def meter(description: str, total: int | None) -> Iterator[Callable[..., None]]:
     yield advance
 
 
-def track(items: Iterable[T], description: str, total: int) -> Iterator[T]:
+def track(items: Iterable[T], description: str, total: int | None) -> Iterator[T]:
     with meter(description, total) as advance:
         for item in items:
             yield item

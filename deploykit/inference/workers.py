@@ -41,7 +41,7 @@ class Workers:
         kept = keep(names, answered) if answered else []
         return _among_errors(_among_errors(kept, outcomes), sources)
 
-    def stream(self, inputs: Iterable[Source], keep: Keep[Kept]) -> Iterator[Kept | InputError]:
+    def stream(self, inputs: Iterable[Source | InputError], keep: Keep[Kept]) -> Iterator[Kept | InputError]:
         """One outcome for each input, in order. Work that nobody waits for any longer is cancelled."""
         cancellation = Cancellation(self._everything)
         submit = partial(self._submit, cancellation, keep)

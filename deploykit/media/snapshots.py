@@ -15,8 +15,10 @@ from deploykit.media.source import NamedBytes, Source, blaming, name_of
 _LARGEST_FILE_BYTES = 2**24  # a larger file is read when its turn comes
 
 
-def snapshot(source: Source, frontend: CpuFrontEnd) -> Source | InputError:
+def snapshot(source: Source | InputError, frontend: CpuFrontEnd) -> Source | InputError:
     """Returns a copy that has the input's name and gives its pixels, or the reason why it cannot be read."""
+    if isinstance(source, InputError):
+        return source
     if isinstance(source, np.ndarray):
         return source.copy()
     if isinstance(source, bytearray | memoryview):

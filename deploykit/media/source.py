@@ -98,7 +98,7 @@ def open_encoded(source: object) -> BinaryIO:
         return io.BytesIO(source)
     if isinstance(source, str | os.PathLike):
         return open(source, "rb")  # noqa: PTH123
-    raise MediaError("is not a path, bytes, a PIL image or an array")
+    raise MediaError("is not a path, bytes, an open file, a PIL image, an array or a tensor")
 
 
 def warn_of_flaw(source: object, flaw: str) -> None:

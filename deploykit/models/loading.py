@@ -65,9 +65,9 @@ def load_model(wanted: ModelSettings, given: nn.Module | None = None) -> LoadedM
         name = as_text(Path(wanted.model).name) if ".py:" in wanted.model else as_text(wanted.model)
         built, checkpoints = build_model(wanted)
     else:
-        name = type(_bare(given)).__name__
-        built = factories.described(_copy_of(_bare(given)), None if wanted.checkpoint else "a module")
-    module = _bare(built.module).cpu().float()
+        name = type(bare_module(given)).__name__
+        built = factories.described(_copy_of(bare_module(given)), None if wanted.checkpoint else "a module")
+    module = bare_module(built.module).cpu().float()
 
     if wanted.checkpoint:
         checkpoints = (read_checkpoint(address, wanted.allow_pickle) for address in wanted.checkpoint)
@@ -119,12 +119,12 @@ def is_factory(model: str) -> bool:
     return build is factories.build
 
 
-def _bare(module: nn.Module) -> nn.Module:
+def bare_module(module: nn.Module) -> nn.Module:
     """Returns the model inside DataParallel, DDP or torch.compile."""
     if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
-        return _bare(module.module)
+        return bare_module(module.module)
     if hasattr(module, "_orig_mod"):
-        return _bare(module.get_submodule("_orig_mod"))
+        return bare_module(module.get_submodule("_orig_mod"))
     return module
 
 

@@ -41,7 +41,7 @@ def name_classes(
 
     has_names = wanted.labels is not None or model.own_labels or _has_names_for(model, meaning.width)
     if meaning.task == "multilabel" and not has_names:
-        for path in filter(None, (data.path, data.val)):
+        for path in filter(None, (data.path, data.val_path)):
             names = tag_names(path)
             if names and len(names) == meaning.width:
                 log.warning("The model has no class names, so they are those of %s, in its order.", path)
@@ -51,7 +51,7 @@ def name_classes(
         answer = best(file)
         return answer[0] if answer else None
 
-    return resolve_classes(wanted, model, meaning.width, best_index, data.path, data.val)
+    return resolve_classes(wanted, model, meaning.width, best_index, data.path, data.val_path)
 
 
 def _has_names_for(model: LoadedModel, count: int) -> bool:
@@ -75,7 +75,7 @@ def _classes_of_one_logit(wanted: ModelSettings, model: LoadedModel, data: DataP
         raise UsageError(
             f"The model has one output and there are {len(given)} labels; name the negative, then the positive."
         )
-    for root in filter(None, (data.val, data.path)):
+    for root in filter(None, (data.val_path, data.path)):
         folders = class_folders(root) if root.is_dir() else []
         if len(folders) == 2 and folders != ["0", "1"]:
             return _folders_in_order(root, folders, bool(model.clip_axes), best)

@@ -10,14 +10,14 @@ from deploykit.core.classes import Classes
 from deploykit.core.inputs import InputSpec, Pixels
 from deploykit.core.preprocessing import Preprocessing
 from deploykit.core.sampling import Sampling
-from deploykit.datasets.dataset import Dataset, open_dataset
+from deploykit.datasets.dataset import Dataset
 from deploykit.datasets.folders import walk
 from deploykit.datasets.generated import dead_leaves
 from deploykit.datasets.labels import ClassIndex
 from deploykit.datasets.splits import fold_of, of_class, stratified_subset
 from deploykit.errors import UsageError
+from deploykit.preparing.model import PreparedModel
 from deploykit.preparing.plan import DataPlan
-from deploykit.tasks.base import Task
 
 log = logging.getLogger(__name__)
 
@@ -34,9 +34,9 @@ class FittingData:
     generated: bool = False
 
 
-def fitting_data(plan: DataPlan, task: Task, clips: bool, val: Dataset | None = None) -> FittingData | None:
+def fitting_data(plan: DataPlan, model: PreparedModel, val: Dataset | None = None) -> FittingData | None:
     """The inputs held out are the plan's fold, else `val`, else a random part. None if there is no data."""
-    path, settings = plan.path, plan.selection
+    path, settings, task = plan.source, plan.selection, model.task
     if path is None and DEFAULT_DATA.is_dir() and any(walk(DEFAULT_DATA)):
         log.info("Using the images in %s.", DEFAULT_DATA)
         path = DEFAULT_DATA
@@ -46,8 +46,8 @@ def fitting_data(plan: DataPlan, task: Task, clips: bool, val: Dataset | None = 
     by_label = settings.subset or settings.folds or settings.only_class or settings.sampler != "random"
     learns_from_labels = (settings.distill or 0) < 1
     ranks_checkpoints = val is None and settings.out
-    labelled_by = task.classes if by_label or learns_from_labels or ranks_checkpoints else None
-    data = open_dataset(path, labelled_by, clips, task.label_kind)
+    open_data = model.open_labelled if by_label or learns_from_labels or ranks_checkpoints else model.open_unlabelled
+    data = open_data(path)
     if settings.subset:
         data = stratified_subset(data, settings.subset, plan.seed)
     data = data.subset(np.random.default_rng(plan.seed).permutation(len(data)).tolist())
@@ -56,7 +56,7 @@ def fitting_data(plan: DataPlan, task: Task, clips: bool, val: Dataset | None = 
     elif val:
         fit, held_out = data, val
     elif len(data) < 2:
-        raise UsageError(f"{path} holds one input, and one more is needed to hold out; a few hundred work best.")
+        raise UsageError(f"{data.path} holds one input, and one more is needed to hold out; a few hundred work best.")
     else:
         held = max(1, min(plan.calibration.held_out, len(data) // 5))
         if plan.gates_a_search:
@@ -67,9 +67,7 @@ def fitting_data(plan: DataPlan, task: Task, clips: bool, val: Dataset | None = 
             settings.only_class, "train.only_class"
         )
         fit, held_out = of_class(fit, index), of_class(held_out, index)
-    return FittingData(
-        fit, held_out, tuple(open_dataset(part.data, labelled_by, clips, task.label_kind) for part in settings.mix)
-    )
+    return FittingData(fit, held_out, tuple(open_data(part.data) for part in settings.mix))
 
 
 def generated_data(plan: DataPlan, spec: InputSpec, preprocessing: Preprocessing, sampling: Sampling) -> FittingData:

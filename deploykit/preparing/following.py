@@ -6,7 +6,16 @@ from deploykit.models.loading import is_factory
 from deploykit.preparing.training_checkpoints import TrainingCheckpoint, read_training_checkpoint
 
 _NETWORK = ("model", "model_args", "num_classes", "layout", "clip_axes", "score", "task", "head")
-_QUANTIZATION = ("quant", "target", "bits", "weight_bits", "activation_bits", "keep_ends", "layer_bits", "keep_float")
+QUANTIZATION_FIELDS = (
+    "quant",
+    "target",
+    "bits",
+    "weight_bits",
+    "activation_bits",
+    "keep_ends",
+    "layer_bits",
+    "keep_float",
+)
 _FILTERS = ("checkpoint_key", "ema", "rename", "ignore", "drop_mismatched")
 
 
@@ -27,6 +36,11 @@ def following(recipe: Recipe, trained: TrainingCheckpoint, has_module: bool = Fa
     given = recipe.model_fields_set
     if is_factory(theirs.model) and not has_module and "model" not in given:  # a file must not choose code to run
         raise UsageError(f"{name} was trained from {theirs.model}; name that model, or pass its --recipe.")
+    if trained.header.module and not has_module and "model" not in given:
+        raise UsageError(
+            f"{name} was trained from a {trained.header.module} that was given in Python; give that module again, "
+            "or name a function that builds it, as file.py:factory."
+        )
     update = {key: getattr(theirs, key) for key in _NETWORK if key not in given}
     if update.get("score") == "softmax":  # the default, which must not look like a demand for a second softmax
         del update["score"]
@@ -37,9 +51,9 @@ def following(recipe: Recipe, trained: TrainingCheckpoint, has_module: bool = Fa
         spent = [key for key in _FILTERS if getattr(recipe, key) == getattr(theirs, key)]
         return recipe.model_copy(update=update | {key: Recipe.model_fields[key].default for key in spent})
 
-    for key in _QUANTIZATION:
+    for key in QUANTIZATION_FIELDS:
         if key in given and getattr(recipe, key) != getattr(theirs, key):
             raise UsageError(f"{name} was trained with {key}: {getattr(theirs, key)}, so it cannot take another.")
-    update |= {key: getattr(theirs, key) for key in (*_QUANTIZATION, *_FILTERS, "pretrained")}
+    update |= {key: getattr(theirs, key) for key in (*QUANTIZATION_FIELDS, *_FILTERS, "pretrained")}
     update["checkpoint"] = recipe.checkpoint[:-1] or theirs.checkpoint
     return recipe.model_copy(update=update)

@@ -15,8 +15,9 @@ from deploykit.core.classes import Classes
 from deploykit.core.inputs import InputSpec, Pixels
 from deploykit.core.preprocessing import Preprocessing
 from deploykit.core.sampling import Sampling
-from deploykit.datasets.dataset import Dataset, open_dataset
+from deploykit.datasets.dataset import Dataset
 from deploykit.datasets.generated import dead_leaves
+from deploykit.datasets.python_data import DataSource, open_source
 from deploykit.errors import DeploykitError, ModelError, first_line
 from deploykit.graphs.capture import example_input, tracing_failure
 from deploykit.graphs.network import Network, graph_input
@@ -33,6 +34,7 @@ from deploykit.preparing.classes import name_classes
 from deploykit.preparing.meaning import read_meaning
 from deploykit.preparing.plan import Plan
 from deploykit.preparing.reader import Reader
+from deploykit.preparing.tensor_input import with_input_of_tensors
 from deploykit.quant.table import Subject
 from deploykit.tasks.base import Task
 from deploykit.tasks.registry import make_task
@@ -81,23 +83,27 @@ class PreparedModel:
         """What a calibration table must have been made for."""
         return Subject.of(self.origin.weights_sha256, self.spec, self.preprocessing)
 
-    def open_labelled(self, data: Path) -> Dataset:
-        return open_dataset(data, self.classes, self.takes_clips, self.task.label_kind)
+    def open_labelled(self, data: DataSource) -> Dataset:
+        return open_source(data, self.spec, self.preprocessing, self.classes, self.task.label_kind)
+
+    def open_unlabelled(self, data: DataSource) -> Dataset:
+        return open_source(data, self.spec, self.preprocessing, None, self.task.label_kind)
 
     def graph_input(self, pixels: Pixels) -> Tensor:
         return graph_input(pixels, self.spec, self.preprocessing)
 
 
-def prepare_model(plan: Plan, module: nn.Module | None = None, transform: Transform | None = None) -> PreparedModel:
-    """A `module` and a `transform` that the caller gives take the place of those that the plan names."""
+def prepare_model(plan: Plan) -> PreparedModel:
+    module = plan.given.model
     log.info("Loading %s.", plan.model.model if module is None else type(module).__name__)
     loaded = load_model(plan.model, module)
     if plan.trained:  # what its run settled on counts as the model's own settings
         header = plan.trained.header
         settings = header.preprocessing.model_dump() | {"input_size": (header.input.height, header.input.width)}
         loaded = loaded.with_settings(settings, header.classes)
-    transform = own_transform(plan.input, transform)
-    spec, preprocessing = resolve_input(plan.input, loaded, transform, for_gpu=plan.quantization.target == "gpu")
+    transform = own_transform(plan.input, plan.given.transform)
+    wanted = plan.input if transform or plan.trained else with_input_of_tensors(plan, loaded)
+    spec, preprocessing = resolve_input(wanted, loaded, transform, for_gpu=plan.quantization.target == "gpu")
     reader = Reader(CpuFrontEnd(spec, preprocessing, loaded.sampling))
 
     objective = objective_for(plan.model, loaded, spec, preprocessing)
@@ -116,7 +122,7 @@ def prepare_model(plan: Plan, module: nn.Module | None = None, transform: Transf
         sampling=loaded.sampling,
         task=make_task(classes, meaning),
         reader=reader,
-        transform=reference_transform(plan.input, loaded, spec, preprocessing, transform),
+        transform=reference_transform(wanted, loaded, spec, preprocessing, transform),
         has_own_transform=transform is not None or plan.input.transform is not None,
     )
 

@@ -11,8 +11,10 @@ from deploykit.config.schema import CalibrationSettings, GateSettings, Recipe
 from deploykit.config.sections import InputSettings, ModelSettings
 from deploykit.config.training import TrainingSettings
 from deploykit.core.precision import Quant, Target
+from deploykit.datasets.python_data import DataSource
 from deploykit.errors import UsageError
 from deploykit.preparing.following import following, own_checkpoint
+from deploykit.preparing.given import NOTHING, Given
 from deploykit.preparing.training_checkpoints import TrainingCheckpoint
 from deploykit.quant.widths import WidthChange, WidthRules, Widths
 
@@ -27,14 +29,23 @@ _FLIP_AXES = {1: "horizontal", 0: "vertical", -1: "both"}
 class DataPlan:
     """Which inputs are fitted on, and which judge the result."""
 
-    path: Path | None
-    val: Path | None
+    source: DataSource | None
+    val: DataSource | None
     calibration: CalibrationSettings
     selection: TrainingSettings
     """Its subset, folds, class and further datasets apply to calibration too."""
     seed: int
     gates_a_search: bool = False
     """Whether the held-out inputs are all that judges `--accelerate`, so that more of them are needed."""
+
+    @property
+    def path(self) -> Path | None:
+        """`source` if it is on disk, where it may name the classes."""
+        return self.source if isinstance(self.source, Path) else None
+
+    @property
+    def val_path(self) -> Path | None:
+        return self.val if isinstance(self.val, Path) else None
 
 
 @dataclass(frozen=True)
@@ -79,16 +90,16 @@ class Plan:
     out: Path
     record: Recipe
     """The resolved recipe. It is only stored in training checkpoints, so that a later run can follow them."""
+    given: Given
 
 
-def plan_export(recipe: Recipe, has_module: bool = False) -> Plan:
-    """`has_module` says that the caller gives the module itself, in place of the recipe's `model`."""
-    trained = own_checkpoint(recipe)
-    if trained:
+def plan_export(recipe: Recipe, given: Given = NOTHING) -> Plan:
+    trained = given.trained or own_checkpoint(recipe)
+    if trained and not given.trained:
         if trained.header.is_untrained and not trained.is_pact:
             name = recipe.checkpoint[-1]
             log.warning("%s holds the weights that its run started with, so a new head is still random.", name)
-        recipe = following(recipe, trained, has_module)
+        recipe = following(recipe, trained, has_module=given.model is not None)
     if recipe.accelerate and "quant" not in recipe.model_fields_set:
         recipe = recipe.model_copy(update={"quant": "ptq"})
     if not recipe.is_int8:
@@ -101,10 +112,10 @@ def plan_export(recipe: Recipe, has_module: bool = False) -> Plan:
     if recipe.quant != "pact":  # nothing trains, so nothing needs labels
         training = training.model_copy(update={"distill": 1})
     teacher = _teacher(recipe, training) if trains else None
-    return _plan(recipe, recipe.section(ModelSettings), training, teacher, trained)
+    return _plan(recipe, recipe.section(ModelSettings), training, teacher, trained, given)
 
 
-def plan_training(recipe: Recipe, usual_folder: Path) -> Plan:
+def plan_training(recipe: Recipe, usual_folder: Path, given: Given = NOTHING) -> Plan:
     """The run writes to `usual_folder`, unless the recipe sets `train.out`."""
     if recipe.quant not in ("none", "pact"):
         raise UsageError(f"train has nothing to do for quant: {recipe.quant}; use none or pact, or `deploykit export`.")
@@ -113,7 +124,7 @@ def plan_training(recipe: Recipe, usual_folder: Path) -> Plan:
         if trained.is_pact:
             name = recipe.checkpoint[-1]
             raise UsageError(f"{name} is the result of PACT; export it, or go on with its run by --resume.")
-        recipe = following(recipe, trained)
+        recipe = following(recipe, trained, has_module=given.model is not None)
 
     training = _with_defaults(recipe, length={"epochs": _TRAIN_EPOCHS})
     training = training.model_copy(update={"out": training.out or usual_folder})
@@ -121,7 +132,7 @@ def plan_training(recipe: Recipe, usual_folder: Path) -> Plan:
     if recipe.quant == "none":  # float training is what fills a new head, so a tensor that does not fit is dropped
         model = model.model_copy(update={"drop_mismatched": True, "allow_random_weights": True})
     recipe = recipe.model_copy(update={"accelerate": False})  # it is for the export, and would hold out more
-    return _plan(recipe, model, training, _teacher(recipe, training), trained)
+    return _plan(recipe, model, training, _teacher(recipe, training), trained, given)
 
 
 def width_rules(recipe: Recipe) -> WidthRules:
@@ -141,13 +152,13 @@ def _plan(
     training: TrainingSettings,
     teacher: TeacherPlan | None,
     trained: TrainingCheckpoint | None,
+    given: Given,
 ) -> Plan:
+    data, val = given.data or recipe.data, given.val or recipe.val
     return Plan(
         model=model,
         input=recipe.section(InputSettings),
-        data=DataPlan(
-            recipe.data, recipe.val, recipe.calibration, training, recipe.seed, recipe.accelerate and not recipe.val
-        ),
+        data=DataPlan(data, val, recipe.calibration, training, recipe.seed, recipe.accelerate and not val),
         quantization=QuantizationPlan(
             recipe.quant, recipe.target, width_rules(recipe), recipe.calibration, recipe.calib
         ),
@@ -162,6 +173,7 @@ def _plan(
         device=recipe.device,
         out=recipe.out,
         record=recipe.model_copy(update={"train": training}),
+        given=given,
     )
 
 

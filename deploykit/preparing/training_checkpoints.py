@@ -45,6 +45,8 @@ class RunHeader(Spec):
     table: CalibrationTable | None = None
     """For PACT: the calibrated start, which names the float weights that the student came from."""
     curves: Curves = Field(default_factory=dict)
+    module: str | None = None
+    """The class of the module that was trained, if it was given as an object. The recipe then names no model."""
 
     @property
     def is_untrained(self) -> bool:

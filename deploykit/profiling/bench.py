@@ -2,8 +2,8 @@
 
 import logging
 import time
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
 
 import numpy as np
 
@@ -18,6 +18,7 @@ from deploykit.profiling.file_to_answer import FileToAnswer, time_file_to_answer
 from deploykit.profiling.timing import filled, network_rate
 from deploykit.runtimes.base import Runtime
 from deploykit.runtimes.registry import BEST_FIRST, devices, load, open_runtime, runtime_named
+from deploykit.runtimes.tuning import Tuning
 
 log = logging.getLogger(__name__)
 
@@ -40,12 +41,25 @@ class NetworkRow:
 
 
 @dataclass(frozen=True)
-class Bench:
+class Benchmark:
+    """What `bench` measured."""
+
     hardware: str
     cores: int
-    network: list[NetworkRow]
+    network: tuple[NetworkRow, ...]
+    """The network alone, for each runtime and batch size."""
     whole: FileToAnswer
-    unusable: dict[str, str]
+    unusable: Mapping[str, str]
+    """For each runtime that was passed over, the reason."""
+    tuned: Mapping[str, Tuning] | None = None
+    """The settings that tuning stored for each runtime, the fastest first."""
+
+    def to_dict(self) -> dict[str, object]:
+        """What `bench --json` prints."""
+        report = asdict(self)
+        if self.tuned is None:
+            del report["tuned"]
+        return report | {"network": list(report["network"])}
 
 
 def usable_engines(bundle: Bundle, runtime: str, device: str, unusable: dict[str, str]) -> Iterator[Runtime]:
@@ -72,7 +86,7 @@ def bench(
     device: str,
     batch_sizes: Sequence[int],
     seconds: float,
-) -> Bench:
+) -> Benchmark:
     """Times the network alone on each runtime and batch size, then the whole way from file to answer."""
     pixels = Probes.of(bundle).pixels
     rows = []
@@ -89,7 +103,7 @@ def bench(
     log.info("Timing the whole way.")
     engine = open_runtime(bundle, runtime, device)
     whole = time_file_to_answer(bundle, engine, data, frontend, seconds)
-    return Bench(hardware(engine.device), cores(), rows, whole, unusable)
+    return Benchmark(hardware(engine.device), cores(), tuple(rows), whole, unusable)
 
 
 def _network_row(engine: Runtime, batch: Pixels, seconds: float) -> NetworkRow:

@@ -84,11 +84,10 @@ class Quantizer(nn.Module):
         self.high.fill_(high)
         self.keep_valid()
 
-    @torch.no_grad()
     def keep_valid(self) -> None:
-        """Keeps zero on the grid and the scale positive."""
-        self.low.clamp_(max=-SMALLEST_THRESHOLD if self.signed else 0)
-        self.high.clamp_(min=SMALLEST_THRESHOLD)
+        """Keeps zero on the grid and the scale positive. Through `data`, so that it may come between two passes."""
+        self.low.data.clamp_(max=-SMALLEST_THRESHOLD if self.signed else 0)
+        self.high.data.clamp_(min=SMALLEST_THRESHOLD)
 
     def grid(self, target: Target) -> Grid:
         return activation_grid(*self.thresholds, self.bits, target)

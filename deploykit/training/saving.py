@@ -43,6 +43,7 @@ def header_of(plan: Plan, model: PreparedModel, setup: TrainingSetup, table: Cal
         processes=setup.world.size,
         steps_per_epoch=setup.loader.sampler.steps_per_epoch,
         table=table,
+        module=None if plan.given.model is None else model.origin.name,
     )
 
 

@@ -7,13 +7,10 @@ import torch
 from torch import Tensor, nn
 
 from deploykit.config.training import TrainingSettings
-from deploykit.core.inputs import InputSpec
-from deploykit.core.preprocessing import Preprocessing
 from deploykit.errors import UsageError
 from deploykit.graphs.network import Network
 from deploykit.models.loading import load_model
 from deploykit.models.settings import resolve_input
-from deploykit.objectives.base import Objective, Tensors
 from deploykit.preparing.data import FittingData
 from deploykit.preparing.model import PreparedModel, objective_for
 from deploykit.preparing.plan import Plan, TeacherPlan
@@ -25,32 +22,9 @@ from deploykit.training.evaluation import HeldOutEvaluation
 from deploykit.training.features import Features
 from deploykit.training.loaders import Loader, TorchLoader
 from deploykit.training.loop import TrainingSetup
+from deploykit.training.normalised import FromNormalised
 from deploykit.training.samplers import Sampler
 from deploykit.training.world import World
-
-
-class FromNormalised(nn.Module):
-    """Lets a network that takes a graph's input take a loader's normalised batches. It returns named outputs."""
-
-    mean: Tensor
-    std: Tensor
-
-    def __init__(self, network: nn.Module, objective: Objective, spec: InputSpec, preprocessing: Preprocessing) -> None:
-        super().__init__()
-        self.network = network
-        self.objective = objective
-        self.wants_pixels = spec.layout == "uint8_nhwc"
-        self.is_bgr = preprocessing.channel_order == "bgr"
-        self.register_buffer("mean", 255 * torch.tensor(preprocessing.mean), persistent=False)
-        self.register_buffer("std", 255 * torch.tensor(preprocessing.std), persistent=False)
-
-    def forward(self, images: Tensor) -> Tensors:
-        if self.wants_pixels:
-            images = images.movedim(1, -1) * self.std + self.mean
-            if self.is_bgr:
-                images = images.flip(-1)
-        outputs = self.objective.named(self.network(images))
-        return {name: output.float() for name, output in outputs.items()}  # losses are not computed in half precision
 
 
 def make_loader(settings: TrainingSettings, seed: int, data: FittingData, reader: Reader, world: World) -> Loader:

@@ -3,15 +3,18 @@
 import logging
 import shlex
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
 from pathlib import Path
 
 from torch import nn
 
 from deploykit.config.schema import Recipe
+from deploykit.core.curves import Curves
 from deploykit.errors import UsageError
 from deploykit.graphs.capture import capture
 from deploykit.models.loading import is_factory
 from deploykit.preparing.data import fitting_data
+from deploykit.preparing.given import NOTHING, Given
 from deploykit.preparing.model import PreparedModel, prepare_model
 from deploykit.preparing.plan import Plan, plan_training
 from deploykit.preparing.seeding import seeded
@@ -25,24 +28,42 @@ from deploykit.training.world import World, joined
 log = logging.getLogger(__name__)
 
 
-def run_training(recipe: Recipe, resume: bool, usual_folder: Path = Path("runs")) -> Path | None:
-    """Returns the best checkpoint, in the process that wrote it. `train.out` overrides `usual_folder`."""
+@dataclass(frozen=True)
+class TrainingResult:
+    """What `train` came to."""
+
+    checkpoint: Path
+    """The best checkpoint, which `export` takes."""
+    best_step: int
+    """The step at which it was saved. 0 means that no step beat the start."""
+    steps: int
+    curves: Curves
+    """The losses and the held-out metric by name, each as pairs of a step and a value."""
+
+    def to_dict(self) -> dict[str, object]:
+        curves = {name: [list(point) for point in points] for name, points in self.curves.items()}
+        return {"checkpoint": str(self.checkpoint), "best_step": self.best_step, "steps": self.steps, "curves": curves}
+
+
+def run_training(
+    recipe: Recipe, resume: bool, usual_folder: Path = Path("runs"), given: Given = NOTHING
+) -> TrainingResult:
+    """`train.out` overrides `usual_folder`."""
     with joined(recipe.device) as world, seeded(recipe.seed):
         if not world.leads:
             logging.getLogger("deploykit").setLevel(logging.ERROR)
-        plan = plan_training(recipe, usual_folder)
+        plan = plan_training(recipe, usual_folder, given)
         folder = plan.training.out
         assert folder is not None
         with claimed(folder) if world.leads else nullcontext():
-            _train(plan, folder, resume, world)
-    return folder / "best.pt" if world.leads else None
+            return _train(plan, folder, resume, world)
 
 
-def _train(plan: Plan, folder: Path, resume: bool, world: World) -> None:
+def _train(plan: Plan, folder: Path, resume: bool, world: World) -> TrainingResult:
     last = last_of(folder, resume)
     model = prepare_model(plan)
     val = model.open_labelled(plan.data.val) if plan.data.val else None
-    data = fitting_data(plan.data, model.task, model.takes_clips, val)
+    data = fitting_data(plan.data, model, val)
     if data is None:
         raise UsageError("There is nothing to train on; set `data` in the recipe, or pass --data.")
     loader = make_loader(plan.training, plan.seed, data, model.reader, world)
@@ -68,9 +89,13 @@ def _train(plan: Plan, folder: Path, resume: bool, world: World) -> None:
     with arithmetic:
         trainer.run()
     _announce_result(plan, model, trainer.best_step, folder / "best.pt")
+    return TrainingResult(folder / "best.pt", trainer.best_step, trainer.total, setup.curves)
 
 
 def _announce_result(plan: Plan, model: PreparedModel, best_step: int, best: Path) -> None:
+    if best_step and plan.given.model is not None:
+        log.info("The best step was %d. Export it with `export(model, checkpoint=%r)`.", best_step, str(best))
+        return
     if best_step:
         own_model = [plan.model.model] if is_factory(plan.model.model) else []
         command = shlex.join(["deploykit", "export", *own_model, "--checkpoint", str(best)])

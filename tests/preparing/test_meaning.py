@@ -8,6 +8,7 @@ from torch import nn
 from deploykit import UsageError
 from deploykit.config.recipes import build_recipe
 from deploykit.objectives.base import as_arrays
+from deploykit.preparing.given import Given
 from deploykit.preparing.model import prepare_model
 from deploykit.preparing.plan import plan_export
 from tests.support import leaves
@@ -29,7 +30,7 @@ class Net(nn.Module):
 
 
 def prepared(module, **flags):
-    return prepare_model(plan_export(build_recipe(flags=SMALL | flags), has_module=True), module)
+    return prepare_model(plan_export(build_recipe(flags=SMALL | flags), Given(module)))
 
 
 def both_classes(_, logits):

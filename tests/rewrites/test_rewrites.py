@@ -11,6 +11,7 @@ from torch import nn
 from deploykit import ModelError
 from deploykit.accelerating.candidates import Candidate, rewritten, smaller
 from deploykit.config.recipes import build_recipe
+from deploykit.preparing.given import Given
 from deploykit.preparing.model import prepare_model
 from deploykit.preparing.plan import plan_export
 from deploykit.rewrites import heads
@@ -21,7 +22,7 @@ INPUT = {"input_size": (64, 64), "resize": 64, "interpolation": "bilinear", "mea
 
 
 def prepared(module):
-    return prepare_model(plan_export(build_recipe(flags=INPUT), has_module=True), module.eval())
+    return prepare_model(plan_export(build_recipe(flags=INPUT), Given(module.eval())))
 
 
 def pixels_for(model):

@@ -11,6 +11,7 @@ from deploykit.config.recipes import build_recipe
 from deploykit.config.schema import Recipe
 from deploykit.config.training import TrainingSettings
 from deploykit.exporting.inputs import open_inputs
+from deploykit.preparing.given import Given
 from deploykit.preparing.model import prepare_model
 from deploykit.preparing.plan import plan_export, width_rules
 from deploykit.training.features import Features
@@ -31,8 +32,8 @@ def student(calibrated_start):
 
 def pact(student, data=None, **train):
     flags = {"quant": "pact", "data": data, "device": "cpu", "calibration": {"held_out": 8}, "train": train}
-    plan = plan_export(build_recipe(flags=flags))
-    model = prepare_model(plan, tiny_model())
+    plan = plan_export(build_recipe(flags=flags), Given(tiny_model()))
+    model = prepare_model(plan)
     run = PactRun(plan, model, open_inputs(plan, model).fitting, torch.device("cpu"))
     return run.train(student, table=None).beat_its_start
 

@@ -14,14 +14,14 @@ from deploykit import DeploykitError, UsageError
 from deploykit.config.recipes import build_recipe
 from deploykit.config.training import TrainingSettings
 from deploykit.core.classes import Classes
-from deploykit.core.outputs import Meaning
 from deploykit.datasets.dataset import open_dataset
 from deploykit.models.timm_models import imagenet_classes
 from deploykit.preparing.data import fitting_data
+from deploykit.preparing.given import Given
+from deploykit.preparing.model import prepare_model
 from deploykit.preparing.plan import plan_training
-from deploykit.tasks.registry import make_task
 from deploykit.training.samplers import Sampler
-from tests.support import leaves
+from tests.support import TinyResNet, leaves
 from tests.training.conftest import COLOURS
 
 LABELS = np.repeat([0, 1, 2, 3], [80, 40, 36, 4])
@@ -75,10 +75,9 @@ def test_mixed_datasets_each_get_their_part_of_every_batch():
 
 
 def split(colours, **train):
-    plan = plan_training(build_recipe(flags={"data": colours, "train": train}), Path("runs"))
-    return fitting_data(
-        plan.data, make_task(Classes(labels=COLOURS), Meaning("classification", len(COLOURS))), clips=False
-    )
+    recipe = build_recipe(flags={"data": colours, "labels": COLOURS, "train": train})
+    plan = plan_training(recipe, Path("runs"), Given(TinyResNet(len(COLOURS))))
+    return fitting_data(plan.data, prepare_model(plan))
 
 
 def test_folds_are_stratified_disjoint_and_cover_the_data(colours):

@@ -1,0 +1,71 @@
+"""`deploykit.bench`."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import replace
+
+from deploykit.api.data import open_for_bundle
+from deploykit.bundle.reader import Bundle
+from deploykit.datasets.python_data import Data
+from deploykit.errors import UsageError, naming_keywords
+from deploykit.host.machine import Device
+from deploykit.profiling.bench import Benchmark
+from deploykit.profiling.bench import bench as measure
+from deploykit.profiling.tune import tune as search
+from deploykit.runtimes.registry import devices
+
+_MOST_INPUTS = 1000
+
+
+@naming_keywords
+def bench(
+    bundle: str | os.PathLike[str],
+    data: Data | None = None,
+    *,
+    tune: bool = False,
+    runtime: str = "auto",
+    frontend: str = "auto",
+    device: str = "auto",
+    batch_size: int | Sequence[int] | None = None,
+    seconds: float = 1,
+) -> Benchmark:
+    """Measures a bundle's speed, latency, cold start and memory on this machine.
+
+    Args:
+        bundle: The folder that `export` wrote.
+        data: Your own photos or videos. By default, the bundle's synthetic photos.
+        tune: First find and store the best settings, which `auto` then uses.
+        runtime: Measure only this runtime. By default, each that is usable.
+        frontend, device: As for `Predictor`.
+        batch_size: One size or several. By default 1 and 8, and on a GPU also the largest.
+        seconds: How long each measurement lasts.
+
+    Raises:
+        BundleError: The bundle is missing, damaged or of a newer format.
+        UsageError: An argument is wrong.
+        UnavailableError: The runtime, front end or device cannot be used here.
+
+    Example:
+        >>> bench("bundle", "photos/").whole.per_second
+    """
+    if not 0.01 <= seconds <= 3600:
+        raise UsageError(f"--seconds must be from 0.01 to 3600, not {seconds}.")
+    opened = Bundle.open(bundle)
+    dataset = None if data is None else open_for_bundle(data, opened.manifest, labelled=False, most=_MOST_INPUTS)
+    sizes = _batch_sizes(batch_size, opened.manifest.input.max_batch, device)
+    tuned = search(opened, runtime, device, seconds) if tune else None
+    return replace(measure(opened, dataset, runtime, frontend, device, sizes, seconds), tuned=tuned)
+
+
+def _batch_sizes(given: int | Sequence[int] | None, largest: int, device: str) -> Sequence[int]:
+    sizes = [given] if isinstance(given, int) else given
+    if not sizes:
+        usual = {1, min(8, largest)}
+        if devices(Device.parse(device))[0].kind == "cuda":
+            usual.add(largest)
+        return sorted(usual)
+    if min(sizes) < 1:
+        raise UsageError(f"--batch-size must be at least 1, not {min(sizes)}.")
+    if max(sizes) > largest:
+        raise UsageError(f"This bundle takes batches of up to {largest}; export it with a larger --max-batch.")
+    return sizes

@@ -1,0 +1,194 @@
+"""`deploykit.evaluate`."""
+
+import logging
+import os
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from deploykit.api.data import open_for_bundle
+from deploykit.api.opening import open_cascade
+from deploykit.bundle.reader import Bundle
+from deploykit.bundle.writer import write_manifest
+from deploykit.checks.evaluation import class_names, decide_all, warn_of_doubtful_labels
+from deploykit.datasets.python_data import Data
+from deploykit.errors import UsageError, naming_keywords, writing
+from deploykit.tasks import evaluation
+from deploykit.tasks.base import Decisions, Label, Task
+from deploykit.tasks.registry import with_threshold
+from deploykit.tasks.thresholds import ThresholdTask
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class ClassEvaluation:
+    """The metrics of the inputs of one class."""
+
+    index: int
+    label: str
+    count: int
+    failed: int
+    metrics: Mapping[str, float]
+
+
+@dataclass(frozen=True)
+class Confusion:
+    """How many inputs of one class were taken for another."""
+
+    index: int
+    label: str
+    predicted_index: int
+    predicted_label: str
+    count: int
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """What `evaluate` measured. A part that was not asked for, or that the task does not have, is None."""
+
+    task: str
+    count: int
+    failed: int
+    """How many of the inputs gave no answer. They count as wrong."""
+    metrics: Mapping[str, float]
+    """The task's metrics, such as `top1` or `auc`, from 0 to 1."""
+    threshold: float | None = None
+    thresholds: tuple[Mapping[str, float], ...] | None = None
+    """The `precision`, `recall` and `f1` at each of several values of `threshold`."""
+    classes: tuple[ClassEvaluation, ...] | None = None
+    """The worst class comes first."""
+    confusions: tuple[Confusion, ...] | None = None
+    variants: Mapping[str, int] | None = None
+    """For a cascade, how many inputs each variant answered."""
+
+    def to_dict(self) -> dict[str, Any]:
+        """What `eval --json` prints. Each metric also stands beside the `metrics` that holds it."""
+        report = {name: value for name, value in asdict(self).items() if value is not None} | dict(self.metrics)
+        for name in ("thresholds", "confusions"):
+            if name in report:
+                report[name] = list(report[name])
+        if "classes" in report:
+            report["classes"] = [each | each["metrics"] for each in report["classes"]]
+        return report
+
+
+@naming_keywords
+def evaluate(
+    bundle: str | os.PathLike[str],
+    data: Data,
+    *,
+    runtime: str = "auto",
+    frontend: str = "auto",
+    device: str = "auto",
+    precision: str = "auto",
+    by_class: bool = False,
+    confusions: int = 0,
+    threshold: float | None = None,
+    keyframes: bool = False,
+    min_recall: float | None = None,
+    min_precision: float | None = None,
+    save: bool = False,
+) -> Evaluation:
+    """Measures a bundle's compiled engine on labelled data, with the metrics of its task.
+
+    Args:
+        bundle: The folder that `export` wrote.
+        data: Labelled inputs: a path, a Dataset, a DataLoader, a list of pairs, or `(images, labels)`.
+        runtime, frontend, device, precision, keyframes: As for `Predictor`.
+        by_class: Also measure each class.
+        confusions: Also list this many of the commonest confusions.
+        threshold: For a binary or multilabel model, the threshold to measure at, in place of the bundle's.
+        min_recall: Pick the most precise threshold that has this recall.
+        min_precision: Pick the threshold of most recall that has this precision.
+        save: Store the picked or given threshold in the bundle.
+
+    Raises:
+        UsageError: An argument is wrong, or the data has no labels that fit the model.
+        BundleError: The bundle is missing, damaged or of a newer format.
+
+    Example:
+        >>> evaluate("bundle", "val/").metrics["top1"]
+    """
+    picks = min_recall is not None or min_precision is not None
+    if picks and threshold is not None:
+        raise UsageError("Give either --threshold, or --min-recall and --min-precision to pick one.")
+    if save and not picks and threshold is None:
+        raise UsageError("--save stores a threshold; give --threshold, --min-recall or --min-precision.")
+    for flag, wanted in (("--min-recall", min_recall), ("--min-precision", min_precision)):
+        if wanted is not None and not 0 <= wanted <= 1:
+            raise UsageError(f"{flag} must be from 0 to 1, not {wanted}.")
+    if confusions < 0:
+        raise UsageError(f"--confusions must be at least 0, not {confusions}.")
+    opened = Bundle.open(bundle).with_threshold(threshold)
+    task = opened.manifest.make_task()
+    if picks:
+        with_threshold(task)
+    if confusions and task.label_kind != "class":
+        raise UsageError(f"--confusions needs one class for each input, and the task is {task.name}; use --by-class.")
+    dataset = open_for_bundle(data, opened.manifest)
+    labels = dataset.labels
+    if labels is None:
+        advice = "pair each input with its label"
+        if isinstance(data, str | os.PathLike):
+            advice = "sort the files into class folders, or list them as `path label`"
+        raise UsageError(f"{dataset.path} has no labels; {advice}.")
+
+    cascade = open_cascade(opened.folder, runtime, frontend, device, precision, keyframes=keyframes)
+    decisions, _, answered_by = decide_all(cascade, dataset)
+    warn_of_doubtful_labels("The model", task, decisions, labels)
+    if picks:
+        picked = with_threshold(task).pick_threshold(decisions, labels, min_recall, min_precision)
+        opened = opened.with_threshold(picked.threshold)
+        task = opened.manifest.make_task()
+    if save:
+        _store_threshold(opened)
+
+    names = class_names(task, dataset)
+    whole = evaluation.evaluate(task, decisions, labels)
+    variants = {variant.name: answered_by[variant.name] for variant in cascade.manifest.variants}
+    return Evaluation(
+        task.name,
+        whole.inputs,
+        whole.failed,
+        whole.metrics,
+        threshold=task.threshold if isinstance(task, ThresholdTask) else None,
+        thresholds=_threshold_table(task, decisions, labels),
+        classes=_each_class(task, decisions, labels, names) if by_class else None,
+        confusions=_commonest_confusions(task, decisions, labels, names, confusions) if confusions else None,
+        variants=variants if len(cascade.variants) > 1 else None,
+    )
+
+
+def _store_threshold(bundle: Bundle) -> None:
+    with writing(bundle.folder):
+        write_manifest(bundle.folder, bundle.manifest)
+    log.info(
+        "Stored the threshold. The bundle's stored accuracy and its report still hold for the old one; to gate "
+        "the engine at the new one, run `deploykit verify` on other labelled data."
+    )
+
+
+def _threshold_table(task: Task, decisions: Decisions, labels: Sequence[Label]) -> tuple[dict[str, float], ...] | None:
+    if not isinstance(task, ThresholdTask):
+        return None
+    return tuple(point._asdict() for point in task.threshold_table(decisions, labels))
+
+
+def _each_class(
+    task: Task, decisions: Decisions, labels: Sequence[Label], names: Sequence[str]
+) -> tuple[ClassEvaluation, ...]:
+    each_class = evaluation.evaluate_each_class(task, decisions, labels)
+    return tuple(ClassEvaluation(index, names[index], *own) for index, own in each_class.items())
+
+
+def _commonest_confusions(
+    task: Task, decisions: Decisions, labels: Sequence[Label], names: Sequence[str], most: int
+) -> tuple[Confusion, ...]:
+    pairs = zip(labels, map(task.class_of, decisions), strict=True)
+    counts = Counter((true, predicted) for true, predicted in pairs if predicted is not None and predicted != true)
+    return tuple(
+        Confusion(true, names[true], predicted, names[predicted], count)
+        for (true, predicted), count in counts.most_common(most)
+    )

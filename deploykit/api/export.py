@@ -1,0 +1,115 @@
+"""`deploykit.export`."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, Literal
+
+from torch import nn
+
+from deploykit.api.arguments import Settings, StrPath, keywords_of, recipe_and_objects
+from deploykit.api.qat_export import qat_module_in, recipe_and_objects_of_qat
+from deploykit.checks.own_metric import MetricFunction
+from deploykit.core.outputs import TaskName
+from deploykit.core.precision import Quant, Target
+from deploykit.core.preprocessing import Alpha, Interpolation
+from deploykit.datasets.python_data import Data
+from deploykit.errors import naming_keywords
+from deploykit.exporting.steps import run_export
+from deploykit.models.source import Transform
+
+
+@naming_keywords
+def export(
+    model: str | nn.Module | None = None,
+    *,
+    checkpoint: StrPath | Sequence[StrPath] | None = None,
+    checkpoint_key: str | None = None,
+    ema: bool | None = None,
+    ignore: str | Sequence[str] | None = None,
+    rename: Mapping[str, str] | Sequence[str] | None = None,
+    drop_mismatched: bool | None = None,
+    allow_pickle: bool | None = None,
+    allow_random_weights: bool | None = None,
+    num_classes: int | None = None,
+    labels: StrPath | Sequence[str] | None = None,
+    task: Literal["auto"] | TaskName | None = None,
+    head: str | int | None = None,
+    threshold: float | None = None,
+    quant: Quant | None = None,
+    bits: int | None = None,
+    target: Target | None = None,
+    calib: StrPath | None = None,
+    data: Data | None = None,
+    val: Data | None = None,
+    accelerate: bool | None = None,
+    search_minutes: float | None = None,
+    keep: float | None = None,
+    strict: bool | None = None,
+    baseline: StrPath | None = None,
+    metric: MetricFunction | None = None,
+    transform: str | Transform | None = None,
+    input_size: int | tuple[int, int] | None = None,
+    resize: int | tuple[int, int] | None = None,
+    resize_to: int | tuple[int, int] | None = None,
+    letterbox: bool | None = None,
+    pad_colour: tuple[int, int, int] | None = None,
+    interpolation: Interpolation | None = None,
+    mean: float | Sequence[float] | None = None,
+    std: float | Sequence[float] | None = None,
+    alpha: Alpha | None = None,
+    max_batch: int | None = None,
+    device: str | None = None,
+    recipe: StrPath | None = None,
+    set: Settings = (),
+    out: StrPath | None = None,
+    **fields: Any,
+) -> Path:
+    """Writes a checked bundle and returns its path. `verify(path).accuracy` is what the export measured.
+
+    Each keyword is the flag of `deploykit export` that has its name. None leaves the recipe's value or the default.
+
+    Args:
+        model: A name, as on the command line, or a module, which is copied and left as it is. A module that
+            `prepare_qat` made is exported as it was trained.
+        checkpoint: Files or URLs of weights, which apply in order.
+        checkpoint_key, ema, ignore, rename, drop_mismatched: Choose and filter the tensors of a checkpoint.
+        allow_pickle: Run the code in a checkpoint. Only for files that you trust.
+        allow_random_weights: Export even if some weights were never loaded.
+        num_classes: The size of the classifier. 0 removes it.
+        labels: The class names, or a file of them.
+        task, head, threshold: What the outputs mean, which of several to use, and from which score a class is present.
+        quant: `none` (the default), `fp16`, `ptq` to calibrate, or `pact` to train as well.
+        bits: The width of weights and activations, from 2 to 8.
+        target: Whose number grid is fitted.
+        calib: A calibration table to reuse, or a bundle that holds one.
+        data: Inputs to calibrate and train on, which need no labels: a path, a Dataset, a DataLoader, a list or an
+            array, of images or of normalised tensors.
+        val: Labelled inputs for the accuracy gate, in any of those forms.
+        accelerate, search_minutes: Search on `data`, for at most so long, for a bundle that is faster than int8.
+        keep: The fraction of the float model's metrics to keep. Default: 0.99.
+        strict: Fail unless the accuracy gate's verdict is `passed`.
+        baseline: The bundle in production, whose metrics must also be kept.
+        metric: A function of the labels and the scores, like those of scikit-learn, for which higher is better. The
+            accuracy gate then also asks that the engine keeps it.
+        transform: Your evaluation transform, from a PIL image to a tensor, which the front ends are checked against.
+            A torchvision or albumentations pipeline also gives the size, resize, crop, padding, mean and deviation.
+        input_size, resize, resize_to, letterbox, pad_colour, interpolation, mean, std, alpha: The preprocessing.
+        max_batch: The largest batch of one engine call.
+        device: Where calibration and training run: `auto`, `cpu` or `cuda:N`.
+        recipe: The name or the file of a recipe, which the other arguments override.
+        set: Any fields of the recipe, as `{"train.steps": 100}`. They override the other arguments.
+        out: The bundle to write. Default: `./bundle`.
+        **fields: Any other top-level field of a recipe, such as `keep_float` or `seed`.
+
+    Raises:
+        UsageError: An argument is wrong, or does not fit the model.
+        ModelError: The model or its weights cannot be loaded or captured.
+        GateError: A stage check or the accuracy gate failed. A bundle that was there before is left in place.
+
+    Example:
+        >>> export("resnet18.a1_in1k", quant="ptq", data="photos/", val="val/", out="bundle")
+    """
+    keywords = keywords_of(locals())
+    if (trained := qat_module_in(model)) is not None:
+        return run_export(*recipe_and_objects_of_qat(trained, keywords))
+    return run_export(*recipe_and_objects(keywords))

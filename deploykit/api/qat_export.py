@@ -1,0 +1,55 @@
+"""Lets `export` take a module that `prepare_qat` made: as a PACT checkpoint that was never written to a file."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from torch import nn
+
+from deploykit.api.arguments import recipe_and_objects
+from deploykit.config.schema import Recipe
+from deploykit.config.sections import WeightSettings
+from deploykit.errors import UsageError
+from deploykit.models.loading import bare_module
+from deploykit.preparing.following import QUANTIZATION_FIELDS
+from deploykit.preparing.given import Given
+from deploykit.preparing.training_checkpoints import TrainingCheckpoint
+from deploykit.training.qat_module import QatModule
+
+_SETTLED = (*QUANTIZATION_FIELDS, *WeightSettings.model_fields, "model", "model_args", "head", "calib")
+_RESIZES = ("resize", "resize_to", "letterbox")
+
+
+def qat_module_in(model: object) -> QatModule | None:
+    """Returns the module if `prepare_qat` made it, also from inside DDP or torch.compile."""
+    if not isinstance(model, nn.Module):
+        return None
+    module = bare_module(model)
+    if isinstance(module, QatModule):
+        return module
+    for name, part in module.named_modules():
+        if isinstance(part, QatModule):
+            raise UsageError(f"Only the part {name!r} of this module came from prepare_qat; give that part alone.")
+    return None
+
+
+def recipe_and_objects_of_qat(module: QatModule, keywords: Mapping[str, Any]) -> tuple[Recipe, Given]:
+    """Lays the keywords of `export` over those of `prepare_qat`."""
+    header, before = module.origin.header, module.origin.given
+    asked, given = recipe_and_objects({**keywords, "model": None})
+    changes = {name: getattr(asked, name) for name in asked.model_fields_set}
+    for name in _SETTLED:
+        settled = getattr(header.recipe, name)
+        if changes.get(name, settled) != settled:
+            raise UsageError(f"The module was prepared with {name}={settled!r}; give any other to prepare_qat.")
+    if changes.keys() & _RESIZES:
+        changes = dict.fromkeys(_RESIZES) | changes
+    given = replace(
+        given,
+        model=before.model,
+        transform=given.transform if "transform" in changes else given.transform or before.transform,
+        data=given.data if "data" in changes else before.data,
+        val=given.val if "val" in changes else before.val,
+        trained=TrainingCheckpoint(header, module.trained_state(), progress=None),
+    )
+    return header.recipe.model_copy(update=changes), given

@@ -1,0 +1,34 @@
+"""Reads what a model takes from data that is already normalised, so that the user need not say it twice."""
+
+import logging
+from typing import Any
+
+from deploykit.config.sections import InputSettings
+from deploykit.core.tensors import normalisation_of
+from deploykit.models.loading import LoadedModel
+from deploykit.preparing.plan import Plan
+
+log = logging.getLogger(__name__)
+
+
+def with_input_of_tensors(plan: Plan, model: LoadedModel) -> InputSettings:
+    """The plan's input settings, with the tensors' size, and with their mean and deviation if nothing else has any."""
+    wanted, data = plan.input, plan.given.data or plan.given.val
+    if data is None or model.clip_axes or wanted.transform_ops:
+        return wanted
+    sample = data.normalised_sample(clips=False)
+    if not sample or any(
+        image.ndim != 3 or len(image) not in (1, 3) or len(image) != len(sample[0]) for image in sample
+    ):
+        return wanted  # opening the data says what is wrong with it
+
+    found: dict[str, Any] = {}
+    size = sample[0].shape[1:]
+    if not (wanted.input_size or wanted.resize_to) and size != model.settings.get("input_size"):
+        found["input_size"] = size
+    is_known = wanted.mean or wanted.std or "mean" in model.settings
+    if not is_known and (normalisation := normalisation_of(sample)):
+        found["mean"], found["std"] = normalisation
+    if found:
+        log.info("The tensors show %s.", ", ".join(f"{name} {value}" for name, value in found.items()))
+    return wanted.model_copy(update=found)

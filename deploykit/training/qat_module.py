@@ -1,0 +1,154 @@
+"""The module that `prepare_qat` returns: a simulation that behaves as any PyTorch module does."""
+
+import hashlib
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, NoReturn, Self
+
+import torch
+from torch import Tensor, nn
+
+from deploykit.errors import ModelError, UsageError
+from deploykit.preparing.given import Given
+from deploykit.preparing.model import PreparedModel
+from deploykit.preparing.training_checkpoints import RunHeader
+from deploykit.quant.layer import Norm
+from deploykit.quant.pact import Quantizer
+from deploykit.quant.simulation import Simulation
+from deploykit.training.normalised import FromNormalised
+
+STATE_FORMAT = 1
+"""Users store the `state_dict`, so a change to its keys or their meaning needs a new number and a migration."""
+
+
+@dataclass(frozen=True)
+class QatOrigin:
+    """What an export needs besides the trained state. The float model in it is the reference of the accuracy gate."""
+
+    header: RunHeader
+    given: Given
+
+    def __deepcopy__(self, _: object) -> Self:
+        return self  # it never changes, so a copy of the module, such as its moving average, shares it
+
+    def __reduce__(self) -> NoReturn:
+        raise UsageError(
+            "A module from prepare_qat cannot be pickled; save its state_dict(), and load that into a module that "
+            "prepare_qat made from the same float weights."
+        )
+
+
+class QatModule(nn.Module):
+    """A network with PACT quantizers, whose thresholds are among its parameters.
+
+    It takes the normalised batches that the float model took, and returns the exported output as a tensor. In
+    evaluation mode it computes what the engine will.
+    """
+
+    state_format: Tensor
+    settings_sha256: Tensor
+    float_weights_sha256: Tensor
+
+    def __init__(self, simulation: Simulation, model: PreparedModel, origin: QatOrigin, freeze_norms: bool) -> None:
+        super().__init__()
+        self.origin = origin
+        self.quantized = FromNormalised(simulation, model.objective, model.spec, model.preprocessing)
+        self._target = origin.header.recipe.target
+        self._time_first = model.network.time_first
+        self._input_shape = model.spec.normalised_shape
+        self._float_weights = _digest(model.origin.weights_sha256)
+        settings = (self._target, sorted(simulation.widths.items()), sorted(simulation.in_float), model.spec.shape)
+        self.register_buffer("state_format", torch.tensor(STATE_FORMAT))
+        self.register_buffer("settings_sha256", _digest(repr(_plain(settings))))
+        self.register_buffer("float_weights_sha256", self._float_weights.clone())
+        for module in simulation.modules():
+            if isinstance(module, Norm):
+                module.live = not freeze_norms
+
+        self.cpu().eval()
+        example = torch.zeros(2, *self._input_shape)
+        example = example.transpose(1, 2).contiguous() if self._time_first else example
+        with torch.no_grad():
+            returned = model.network.model(example)
+        self._output_shape = returned.shape[1:] if isinstance(returned, Tensor) and not model.objective.head else (-1,)
+        self._freeze_what_is_unused(example)
+
+    @property
+    def _simulation(self) -> Simulation:
+        simulation = self.quantized.network
+        assert isinstance(simulation, Simulation)
+        return simulation
+
+    def forward(self, images: Tensor) -> Tensor:
+        if self._time_first:
+            images = images.transpose(1, 2)
+        if images.shape[1:] != self._input_shape or not images.is_floating_point():
+            raise UsageError(
+                f"The module was prepared for normalised inputs of shape {self._input_shape}, and got {images.dtype} "
+                f"of shape {tuple(images.shape[1:])}; for another size, give prepare_qat that `input_size`."
+            )
+        for quantizer in self._simulation.quantizers:  # the user's optimizer knows nothing of their bounds
+            quantizer.keep_valid()
+        with self._simulation.simulating(self._target):
+            (output,) = self.quantized(images).values()
+        shaped: Tensor = output.reshape(len(images), *self._output_shape)
+        return shaped
+
+    def trained_state(self) -> dict[str, Tensor]:
+        """A copy of the simulation's state, on the CPU. Raises ModelError if it is not fit to be exported."""
+        if not torch.equal(self.float_weights_sha256.cpu(), self._float_weights):
+            raise ModelError(
+                "The loaded state_dict started from other float weights than this module did, so the accuracy gate "
+                "has nothing to compare it with; load those weights into the model before calling prepare_qat."
+            )
+        for quantizer in self._simulation.quantizers:
+            quantizer.keep_valid()
+        state = {key: tensor.detach().cpu().clone() for key, tensor in self._simulation.state_dict().items()}
+        for key, _ in self._simulation.named_parameters():
+            if not state[key].isfinite().all():
+                raise ModelError(f"Training left NaN or infinity in {key}; train again with a lower learning rate.")
+        return state
+
+    def _freeze_what_is_unused(self, example: Tensor) -> None:
+        """A quantizer that only the other target uses gets no gradient, and DDP would wait for one."""
+        with torch.enable_grad():
+            self.quantized.network.train()
+            for module in self.modules():
+                if isinstance(module, Norm):
+                    module.eval()  # its statistics must not learn from the example
+            self(example).sum().backward()
+        for module in self.modules():
+            if isinstance(module, Quantizer):
+                for threshold in module.parameters():
+                    threshold.requires_grad_(threshold.grad is not None)
+        self.zero_grad()
+        self.eval()
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """PyTorch's `to`, `cuda` and `half` all come through here."""
+        if fn(torch.zeros(1, device=self._simulation.device)).dtype != torch.float32:
+            raise UsageError("A module from prepare_qat stays in float32; for mixed precision, use torch.autocast.")
+        super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
+        self._simulation.move(self._simulation.device)
+        return self
+
+    def _load_from_state_dict(self, state_dict: Mapping[str, Tensor], prefix: str, *others: Any) -> None:
+        state_format = state_dict.get(f"{prefix}state_format")
+        if state_format is not None and int(state_format) > STATE_FORMAT:
+            raise ModelError(f"This state_dict has format {int(state_format)}, which is too new; upgrade deploykit.")
+        settings = state_dict.get(f"{prefix}settings_sha256")
+        if settings is not None and not torch.equal(settings.cpu(), self.settings_sha256.cpu()):
+            raise ModelError(
+                "This state_dict is of another network, input size, bit width or target; "
+                "call prepare_qat with the arguments that it was trained with."
+            )
+        super()._load_from_state_dict(state_dict, prefix, *others)  # type: ignore[no-untyped-call]
+
+
+def _plain(value: object) -> object:
+    """Leaves out the names of tuple classes, so that renaming one does not outdate stored states."""
+    return [_plain(part) for part in value] if isinstance(value, tuple | list) else value
+
+
+def _digest(text: str) -> Tensor:
+    return torch.tensor(list(hashlib.sha256(text.encode()).digest()), dtype=torch.uint8)
