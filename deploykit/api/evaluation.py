@@ -65,7 +65,8 @@ class Evaluation:
 
     def to_dict(self) -> dict[str, Any]:
         """What `eval --json` prints. Each metric also stands beside the `metrics` that holds it."""
-        report = {name: value for name, value in asdict(self).items() if value is not None} | dict(self.metrics)
+        report: dict[str, Any] = {name: value for name, value in asdict(self).items() if value is not None}
+        report |= self.metrics
         for name in ("thresholds", "confusions"):
             if name in report:
                 report[name] = list(report[name])

@@ -124,6 +124,10 @@ class QatModule(nn.Module):
         self.zero_grad()
         self.eval()
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Puts the origin first, so that pickling meets its advice before the operators that cannot be pickled."""
+        return {"origin": self.origin} | vars(self)
+
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """PyTorch's `to`, `cuda` and `half` all come through here."""
         if fn(torch.zeros(1, device=self._simulation.device)).dtype != torch.float32:
@@ -142,7 +146,7 @@ class QatModule(nn.Module):
                 "This state_dict is of another network, input size, bit width or target; "
                 "call prepare_qat with the arguments that it was trained with."
             )
-        super()._load_from_state_dict(state_dict, prefix, *others)  # type: ignore[no-untyped-call]
+        super()._load_from_state_dict(state_dict, prefix, *others)
 
 
 def _plain(value: object) -> object:
