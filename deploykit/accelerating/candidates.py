@@ -43,7 +43,7 @@ class Candidate:
         return ", ".join(parts)
 
 
-def smaller(model: PreparedModel, share: float, tight_crop: bool = True, reduced_decoding: bool = True) -> Candidate:
+def smaller(model: PreparedModel, share: float, tight_crop: bool = True, reduced_decoding: bool = False) -> Candidate:
     """The candidate whose input's sides are about this `share` of the model's own."""
     own, steps = model.spec, model.preprocessing
     step = patch_side(model.network.model) or max(1, min(own.height, own.width) // 14)

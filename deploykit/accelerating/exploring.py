@@ -112,14 +112,15 @@ class _Explorer:
                 too_small = side
 
     def try_front_ends(self) -> None:
-        """The sizes were tried with a tight crop and reduced decoding. Either may cost more than it gains."""
+        """Tries reduced decoding, and then the model's own crop, each on the best size. Either may gain or lose."""
         best = self.found.best
         side = self._side_of(best.trial.candidate) if best else max(_SIDES)
-        if side < 1:
-            tried = smaller(self.model, side)
-            plain = smaller(self.model, side, tight_crop=False, reduced_decoding=False)
-            if plain != tried:
-                self._try(plain)
+        if side == 1:
+            return
+        self._try(smaller(self.model, side, reduced_decoding=True))
+        own_crop = smaller(self.model, side, tight_crop=False)
+        if own_crop != smaller(self.model, side):
+            self._try(own_crop)
 
     def try_dropping_blocks(self) -> None:
         best = self.found.best
