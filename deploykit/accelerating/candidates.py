@@ -49,7 +49,7 @@ def smaller(model: PreparedModel, share: float, tight_crop: bool = True, reduced
     step = patch_side(model.network.model) or max(1, min(own.height, own.width) // 14)
     height, width = (step * max(1, round(share * side / step)) for side in (own.height, own.width))
     resize = (round(steps.resize[0] * height / own.height), round(steps.resize[1] * width / own.width))
-    if tight_crop and steps.keep_ratio and not steps.border:
+    if tight_crop and not steps.border:
         resize = (max(resize[0], round(height / _TIGHT_CROP)), max(resize[1], round(width / _TIGHT_CROP)))
     changes = {"resize": resize, "reduced_decoding": reduced_decoding, "antialias": True}
     if steps.interpolation == "nearest":

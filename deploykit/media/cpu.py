@@ -146,7 +146,7 @@ class CpuFrontEnd(FrontEnd):
         by_index = dict(zip(indices, frames, strict=True))
         return list(by_index.values()), tuple(by_index)
 
-    def _still_row(self, picture: Picture) -> Pixels:
+    def still_row(self, picture: Picture) -> Pixels:
         """For a model that takes clips, a photo becomes a clip in which nothing moves."""
         image = fit(picture, self.preprocessing, self.spec)
         return np.stack([image] * self.spec.frames) if self.spec.frames else image
@@ -169,7 +169,7 @@ def read_for_each(frontends: Sequence[CpuFrontEnd], source: Source) -> list[Read
     with blaming(source):
         picture = last.still(source, last.preprocessing)
         if picture is not None:
-            return [([each._still_row(picture)], None) for each in frontends]
+            return [([each.still_row(picture)], None) for each in frontends]
 
         def crops_for_each(frame: Picture) -> list[list[Pixels]]:
             return [each._crops(frame) for each in frontends]

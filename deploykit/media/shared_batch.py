@@ -11,9 +11,9 @@ from deploykit.errors import InputError
 from deploykit.host.cancellation import stop_if_cancelled
 from deploykit.media.cpu import CpuFrontEnd, read_for_each
 from deploykit.media.frontend import FrontEnd, Loaded
-from deploykit.media.resize import LARGE_PIXELS
+from deploykit.media.resize import LARGE_PIXELS, Picture
 from deploykit.media.snapshots import content_of
-from deploykit.media.source import Read, Source, may_be_video
+from deploykit.media.source import Read, Source, blaming, may_be_video
 
 
 class SharedBatch:
@@ -24,6 +24,8 @@ class SharedBatch:
         self._sources = [source if may_be_video(source) else content_of(source) for source in sources]
         self._ready: dict[int, Sequence[Read | InputError]] = {}
         """For the position of each input that is decoded once: what each front end made of it."""
+        self._photos: dict[int, Picture] = {}
+        """The small JPEGs that an earlier turn decoded in full."""
 
         on_cpu = [frontend for frontend in frontends if isinstance(frontend, CpuFrontEnd)]
         if len(on_cpu) == len(frontends):  # DALI decodes on the GPU, for each variant anew
@@ -36,10 +38,24 @@ class SharedBatch:
         frontend = self._frontends[turn]
         if not isinstance(frontend, CpuFrontEnd):
             return frontend.load([self._sources[position] for position in positions])
-        return Loaded.of(
-            self._ready[position][turn] if position in self._ready else frontend.read_or_error(self._sources[position])
-            for position in positions
-        )
+        return Loaded.of(self._read(frontend, turn, position) for position in positions)
+
+    def _read(self, frontend: CpuFrontEnd, turn: int, position: int) -> Read | InputError:
+        if position in self._ready:
+            return self._ready[position][turn]
+        source = self._sources[position]
+        if frontend.preprocessing.reduced_decoding or not _is_small_jpeg(source):
+            return frontend.read_or_error(source)
+        stop_if_cancelled()
+        try:
+            with blaming(source):
+                picture = self._photos.get(position) or frontend.still(source, None)
+                if picture is not None:
+                    self._photos[position] = picture
+                    return [frontend.still_row(picture)], None
+        except InputError as error:
+            return error
+        return frontend.read_or_error(source)  # Motion JPEG, which starts as a photo does
 
 
 def _read_once(frontends: Sequence[CpuFrontEnd], source: Source) -> Sequence[Read | InputError]:
@@ -51,9 +67,11 @@ def _read_once(frontends: Sequence[CpuFrontEnd], source: Source) -> Sequence[Rea
 
 
 def _is_quick_to_decode(source: Source) -> bool:
-    """A small JPEG gains more by a reduced decode of every input than it loses by a second decode of a few."""
-    if isinstance(source, np.ndarray | Image.Image):
-        return True
+    """Such an input is resized for a later variant only if it is handed on."""
+    return isinstance(source, np.ndarray | Image.Image) or _is_small_jpeg(source)
+
+
+def _is_small_jpeg(source: Source) -> bool:
     if isinstance(source, bytes):
         with suppress(ValueError):
             height, width, *_ = simplejpeg.decode_jpeg_header(source)
