@@ -165,6 +165,7 @@ def test_a_photo_is_read_once_and_a_large_one_or_a_video_is_decoded_once(acceler
     for ours, expected in zip(never_sure.answer([small, large, video]), alone, strict=True):
         np.testing.assert_allclose(ours.answer, expected.answer, atol=1e-6)
     assert (decoded.count(large), decoded.count(video)) == (1, 1)
+    assert decoded.count(small) == 1 + opened.variants[0].frontend.preprocessing.reduced_decoding
 
 
 def test_a_variant_that_the_gate_rejects_leaves_plain_int8(model, data, tmp_path, monkeypatch, caplog):

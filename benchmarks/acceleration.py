@@ -1,6 +1,6 @@
 """`export --accelerate` against NNCF with OpenVINO and OpenCV at its best batch, from file to answer, in one run.
 
-python benchmarks/accelerate.py [ROW...]
+python benchmarks/acceleration.py [ROW...]
 
 The search sees `fit.txt` or `flowers/train`. Speed and accuracy are measured on `check.txt` or `flowers/val`.
 """
