@@ -22,7 +22,8 @@ _FLAG = re.compile(
 
 def with_keywords(message: str) -> str:
     """Turns `--num-classes 5` into `num_classes=5`, `--quant ptq` into `quant="ptq"`, and so on."""
-    return _FLAG.sub(_as_keyword, message)
+    reworded = _FLAG.sub(_as_keyword, message)
+    return reworded.replace('"]` `set=["', '", "')  # a flag may be repeated, and a keyword may not
 
 
 def _as_keyword(match: re.Match[str]) -> str:

@@ -205,7 +205,7 @@ def test_too_little_data_or_none_is_said(model, photos, tmp_path, caplog, has_da
 
 
 def test_a_float_export_cannot_be_accelerated(model, tmp_path):
-    with pytest.raises(UsageError, match="--accelerate has no use with --quant fp16"):
+    with pytest.raises(UsageError, match='`accelerate=True` has no use with `quant="fp16"`'):
         deploykit.export(model, **FLAGS, quant="fp16", out=tmp_path / "b")
 
 

@@ -40,7 +40,7 @@ def test_float_and_int8_graphs_match_their_simulation(tmp_path, family):
 def test_a_one_channel_model_that_is_not_square(tmp_path):
     torch.manual_seed(0)
     model = timm.create_model("test_resnet", in_chans=1, num_classes=10)
-    with pytest.raises(deploykit.ModelError, match="for one channel, give --set mean="):
+    with pytest.raises(deploykit.ModelError, match=r'for one channel, give `set=\["mean=M", "std=S"\]`'):
         deploykit.export(model, out=tmp_path / "bundle")
     steps = {"input_size": (40, 96), "mean": 0.5, "std": 0.25}
     assert_checked(out := deploykit.export(model, quant="ptq", **steps, set=QUICK, out=tmp_path / "bundle"))

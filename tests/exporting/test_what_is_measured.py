@@ -253,6 +253,6 @@ def test_a_transform_that_fills_transparent_parts_otherwise_fails_the_export(tmp
 
     steps = [on_black, transforms.Resize(32), transforms.CenterCrop(32), transforms.ToTensor()]
     transform = transforms.Compose([*steps, transforms.Normalize(SMALL["mean"], SMALL["std"])])
-    with pytest.raises(GateError, match=r"on transparent files.*--alpha"):
+    with pytest.raises(GateError, match=r"on transparent files.*`alpha="):
         odd_rows(tmp_path, transform=transform, **SMALL)
     assert odd_rows(tmp_path, transform=transform, alpha="black", **SMALL)["transparent files"].verdict == "pass"

@@ -102,7 +102,7 @@ def test_a_model_that_torchscript_cannot_trace_gets_a_bundle_without_it(tmp_path
 
     bundle = deploykit.export(Net(pool=only_eagerly), out=tmp_path / "b", **SETTINGS)
     assert "The bundle has no torchscript.pt: the model cannot be traced at" in caplog.text
-    with pytest.raises(UnavailableError, match="holds no graph for torchscript; choose another --runtime"):
+    with pytest.raises(UnavailableError, match="holds no graph for torchscript; choose another `runtime`"):
         Predictor(bundle, runtime="torchscript")
 
 

@@ -230,7 +230,7 @@ def test_the_advice_on_padding_gives_its_colour():
 
 
 def test_a_function_that_pads_is_told_the_flag_that_passes(tmp_path):
-    with pytest.raises(GateError, match="the transform pads; give --letterbox"):
+    with pytest.raises(GateError, match="the transform pads; give `letterbox=True`"):
         deploykit.export(bare(), transform=padded, out=tmp_path / "b", device="cpu", **FLAGS)
     deploykit.export(bare(), transform=padded, letterbox=True, out=tmp_path / "b", device="cpu", **FLAGS)
 
