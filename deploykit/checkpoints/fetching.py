@@ -16,7 +16,6 @@ from urllib.parse import quote, unquote, urlsplit
 from filelock import FileLock
 
 from deploykit.checkpoints.archives import decompressed, is_archive, is_compressed, unpacked
-from deploykit.checkpoints.downloading import download
 from deploykit.errors import ModelError, UsageError
 from deploykit.host.locations import cache_dir
 from deploykit.host.textfiles import as_text
@@ -134,6 +133,8 @@ def _download(address: Address) -> Path:
             return path
         log.info("Downloading %s.", address)
         try:
+            from deploykit.checkpoints.downloading import download  # a host with no network may lack `requests`
+
             download(address.location, partial, str(address))
             _check_download(partial, address)
             partial.replace(path)
