@@ -19,11 +19,11 @@ from deploykit.models.source import Transform
 from deploykit.preparing.data import fitting_data, generated_data
 from deploykit.preparing.model import prepare_model
 from deploykit.preparing.plan import plan_export
+from deploykit.preparing.qat_module import QatModule, QatOrigin
 from deploykit.preparing.seeding import seeded
 from deploykit.preparing.simulation import calibrated_simulation, find_table
 from deploykit.preparing.torch_devices import torch_device
 from deploykit.preparing.training_checkpoints import RunHeader
-from deploykit.training.qat_module import QatModule, QatOrigin
 
 log = logging.getLogger(__name__)
 

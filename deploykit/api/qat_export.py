@@ -13,8 +13,8 @@ from deploykit.errors import UsageError
 from deploykit.models.loading import bare_module
 from deploykit.preparing.following import QUANTIZATION_FIELDS
 from deploykit.preparing.given import Given
+from deploykit.preparing.qat_module import QatModule
 from deploykit.preparing.training_checkpoints import TrainingCheckpoint
-from deploykit.training.qat_module import QatModule
 
 _SETTLED = (*QUANTIZATION_FIELDS, *WeightSettings.model_fields, "model", "model_args", "head", "calib")
 _RESIZES = ("resize", "resize_to", "letterbox")

@@ -53,7 +53,7 @@ class Shown(NamedTuple):
     embedding: tuple[float, ...] | None = None
 
 
-class Evaluation(NamedTuple):
+class Scorecard(NamedTuple):
     inputs: int
     failed: int
     """How many of the inputs gave no answer."""
@@ -130,7 +130,7 @@ class Task(ABC):
         """The task's metrics of one model."""
 
     @abstractmethod
-    def by_class(self, decisions: Decisions, labels: Sequence[Label]) -> dict[int, Evaluation]:
+    def by_class(self, decisions: Decisions, labels: Sequence[Label]) -> dict[int, Scorecard]:
         """An evaluation for each class that has inputs. Its first metric is the one that ranks the classes."""
 
     @abstractmethod

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from deploykit.core.outputs import Outputs
 from deploykit.results import Prediction
-from deploykit.tasks.base import Decisions, Evaluation, Metrics, Shown, Task, count_failed, positions_by_label
+from deploykit.tasks.base import Decisions, Metrics, Scorecard, Shown, Task, count_failed, positions_by_label
 from deploykit.tasks.comparisons import Comparison, Likeness, RightAnswers, WholeSetMetric
 from deploykit.tasks.curves import ScoreRanking, point_at
 from deploykit.tasks.scores import NEAR_CHANCE, Scores
@@ -58,12 +58,12 @@ class Binary(ThresholdTask):
         at_threshold = {"precision": point.precision, "recall": point.recall, "f1": point.f1}
         return at_threshold if np.isnan(auc) else {"auc": auc} | at_threshold
 
-    def by_class(self, decisions: Decisions, labels: Sequence[int]) -> dict[int, Evaluation]:
+    def by_class(self, decisions: Decisions, labels: Sequence[int]) -> dict[int, Scorecard]:
         evaluations = {}
         for label, positions in positions_by_label(labels).items():
             own = [decisions[position] for position in positions]
             recall = sum(self.class_of(decision) == label for decision in own) / len(own)
-            evaluations[label] = Evaluation(len(own), count_failed(own), {"recall": recall})
+            evaluations[label] = Scorecard(len(own), count_failed(own), {"recall": recall})
         return evaluations
 
     def compare_on_labels(

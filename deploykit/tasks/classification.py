@@ -7,7 +7,7 @@ from typing import TypeAlias
 import numpy as np
 
 from deploykit.core.outputs import LOGITS, Outputs
-from deploykit.tasks.base import Decisions, Evaluation, Metrics, Shown, Task, count_failed, positions_by_label
+from deploykit.tasks.base import Decisions, Metrics, Scorecard, Shown, Task, count_failed, positions_by_label
 from deploykit.tasks.comparisons import Comparison, Likeness, RightAnswers
 from deploykit.tasks.scores import NEAR_CHANCE, Scores, ScoringTask, best_classes, softmax
 
@@ -37,11 +37,11 @@ class Classification(ScoringTask):
         balanced = np.average(_right(decisions, labels), weights=_class_weights(labels))
         return top_metrics(decisions, labels) | {"balanced": float(balanced)}
 
-    def by_class(self, decisions: Decisions, labels: Sequence[int]) -> dict[int, Evaluation]:
+    def by_class(self, decisions: Decisions, labels: Sequence[int]) -> dict[int, Scorecard]:
         evaluations = {}
         for label, positions in positions_by_label(labels).items():
             own = [decisions[position] for position in positions]
-            evaluations[label] = Evaluation(len(own), count_failed(own), top_metrics(own, [label] * len(own)))
+            evaluations[label] = Scorecard(len(own), count_failed(own), top_metrics(own, [label] * len(own)))
         return evaluations
 
     def compare_on_labels(

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from deploykit.core.outputs import EMBEDDING, Outputs, OutputSpec
-from deploykit.tasks.base import Decisions, Evaluation, Metrics, Shown, Task, count_failed, positions_by_label
+from deploykit.tasks.base import Decisions, Metrics, Scorecard, Shown, Task, count_failed, positions_by_label
 from deploykit.tasks.comparisons import Comparison, Likeness, RightAnswers
 from deploykit.tasks.scores import NEAR_CHANCE
 
@@ -57,13 +57,13 @@ class Embedding(Task):
         found = self._finds_own_kind(decisions, labels)
         return {"recall_at_1": sum(found.values()) / len(found)} if found else {}
 
-    def by_class(self, decisions: Decisions, labels: Sequence[int]) -> dict[int, Evaluation]:
+    def by_class(self, decisions: Decisions, labels: Sequence[int]) -> dict[int, Scorecard]:
         found, evaluations = self._finds_own_kind(decisions, labels), {}
         for label, positions in positions_by_label(labels).items():
             if len(positions) > 1:
                 recall = sum(found[position] for position in positions) / len(positions)
                 failed = count_failed([decisions[position] for position in positions])
-                evaluations[label] = Evaluation(len(positions), failed, {"recall_at_1": recall})
+                evaluations[label] = Scorecard(len(positions), failed, {"recall_at_1": recall})
         return evaluations
 
     def compare_on_labels(

@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 
 from deploykit.core.outputs import Outputs, finite_rows, rows_of
-from deploykit.tasks.base import Decision, Decisions, Evaluation, Label, Task, count_failed
+from deploykit.tasks.base import Decision, Decisions, Label, Scorecard, Task, count_failed
 
 
-def evaluate(task: Task, decisions: Decisions, labels: Sequence[Label]) -> Evaluation:
-    return Evaluation(len(decisions), count_failed(decisions), task.metrics(decisions, labels))
+def evaluate(task: Task, decisions: Decisions, labels: Sequence[Label]) -> Scorecard:
+    return Scorecard(len(decisions), count_failed(decisions), task.metrics(decisions, labels))
 
 
-def evaluate_each_class(task: Task, decisions: Decisions, labels: Sequence[Label]) -> dict[int, Evaluation]:
+def evaluate_each_class(task: Task, decisions: Decisions, labels: Sequence[Label]) -> dict[int, Scorecard]:
     """An evaluation for each class that has inputs, the worst first."""
     evaluations = task.by_class(decisions, labels)
     worst_first = sorted(evaluations, key=lambda label: (next(iter(evaluations[label].metrics.values())), label))

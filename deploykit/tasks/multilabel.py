@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from deploykit.core.outputs import Outputs
-from deploykit.tasks.base import Decisions, Evaluation, Metrics, Shown, Task, count_failed
+from deploykit.tasks.base import Decisions, Metrics, Scorecard, Shown, Task, count_failed
 from deploykit.tasks.classification import rankings, top_metrics
 from deploykit.tasks.comparisons import Comparison, Likeness, WholeSetMetric
 from deploykit.tasks.curves import ScoreRanking, point_at
@@ -55,14 +55,14 @@ class MultiLabel(ThresholdTask):
             metrics |= top_metrics(best, [int(tags.argmax()) for tags in labels])
         return metrics
 
-    def by_class(self, decisions: Decisions, labels: Sequence[Tags]) -> dict[int, Evaluation]:
+    def by_class(self, decisions: Decisions, labels: Sequence[Tags]) -> dict[int, Scorecard]:
         scores, truth = self._matrix(decisions), np.array(labels, bool)
         evaluations = {}
         for tag, ranking in self._rankings(decisions, labels).items():
             point = point_at(self.threshold, scores[:, tag], truth[:, tag])
             own = [decisions[position] for position in np.flatnonzero(truth[:, tag]).tolist()]
             metrics = {"ap": ranking.average_precision(), "precision": point.precision, "recall": point.recall}
-            evaluations[tag] = Evaluation(len(own), count_failed(own), metrics)
+            evaluations[tag] = Scorecard(len(own), count_failed(own), metrics)
         return evaluations
 
     def compare_on_labels(

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from deploykit.config.training import TrainingSettings
 from deploykit.errors import UsageError
 from deploykit.graphs.network import Network
+from deploykit.graphs.normalised import FromNormalised
 from deploykit.models.loading import load_model
 from deploykit.models.settings import resolve_input
 from deploykit.preparing.data import FittingData
@@ -22,7 +23,6 @@ from deploykit.training.evaluation import HeldOutEvaluation
 from deploykit.training.features import Features
 from deploykit.training.loaders import Loader, TorchLoader
 from deploykit.training.loop import TrainingSetup
-from deploykit.training.normalised import FromNormalised
 from deploykit.training.samplers import Sampler
 from deploykit.training.world import World
 

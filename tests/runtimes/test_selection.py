@@ -48,7 +48,7 @@ def test_auto_says_what_it_passed_over(fp16_bundle, caplog):
 
 @pytest.mark.parametrize(
     ("runtime", "precision", "message"),
-    [("onnxruntime", "int8", "in float32, not in int8"), ("torch-tensorrt", "auto", "export it with --target gpu")],
+    [("onnxruntime", "int8", "in float32, not in int8"), ("torch-tensorrt", "auto", 'export it with `target="gpu"`')],
 )
 def test_a_precision_or_graph_that_is_lacking_is_refused(int8_bundle, runtime, precision, message):
     with pytest.raises(UnavailableError, match=message):

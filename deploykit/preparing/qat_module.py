@@ -9,13 +9,13 @@ import torch
 from torch import Tensor, nn
 
 from deploykit.errors import ModelError, UsageError
+from deploykit.graphs.normalised import FromNormalised
 from deploykit.preparing.given import Given
 from deploykit.preparing.model import PreparedModel
 from deploykit.preparing.training_checkpoints import RunHeader
 from deploykit.quant.layer import Norm
 from deploykit.quant.pact import Quantizer
 from deploykit.quant.simulation import Simulation
-from deploykit.training.normalised import FromNormalised
 
 STATE_FORMAT = 1
 """Users store the `state_dict`, so a change to its keys or their meaning needs a new number and a migration."""
