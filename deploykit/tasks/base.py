@@ -59,10 +59,6 @@ class Scorecard(NamedTuple):
     """How many of the inputs gave no answer."""
     metrics: Metrics
 
-    def to_dict(self) -> dict[str, Any]:
-        """What `eval --json` prints. Each metric also stands at the top level."""
-        return {"count": self.inputs, "failed": self.failed, **self.metrics, "metrics": self.metrics}
-
 
 class Task(ABC):
     """Decodes outputs, compares two models, and measures one against labels."""
