@@ -43,7 +43,7 @@ class _Arguments:
 
 
 class Predictor:
-    """Classifies photos and videos with a bundle.
+    """Runs a bundle on photos and videos.
 
     It is safe to share between threads. In another process, after pickling or `fork`, it opens its bundle anew.
 
@@ -55,12 +55,12 @@ class Predictor:
         device: `cpu`, `cuda`, `cuda:N` or `auto`.
         precision: `int8`, `float16`, `float32`, or `auto` for the fastest that the bundle holds.
         limits: the largest inputs that are decoded.
-        threshold: for a binary or multilabel model, the score from which a class is present, in place of the bundle's.
+        threshold: the least score of a yes, a tag or a box, in place of the bundle's.
         keyframes: for a video, take the keyframe nearest to each sampled frame, which is far quicker to decode.
 
     Attributes:
         model: the name of the network.
-        task: `classification`, `binary`, `multilabel` or `embedding`.
+        task: `classification`, `binary`, `multilabel`, `embedding`, `detection` or `segmentation`.
         labels: the name of each class. A model that gives embeddings has none.
         runtime, frontend, device, precision: what was chosen.
         clip_frames: for a model that takes clips, their length; otherwise None.
@@ -111,12 +111,12 @@ class Predictor:
         return workers
 
     def predict(self, input: Input, topk: int = 5, *, bgr: bool = False) -> Result:
-        """Classifies one photo or video.
+        """Returns the result for one photo or video.
 
         Args:
             input: A path, encoded bytes, an open file, a PIL image, a uint8 array or tensor, or a float tensor that
                 is already normalised and at the input size.
-            topk: How many classes to return.
+            topk: How many classes to return. A detector returns every box that reaches its threshold.
             bgr: Says that uint8 arrays and tensors are in OpenCV's order of channels.
 
         Raises:
@@ -198,9 +198,9 @@ class Predictor:
         variant = cascade.variants[-1]
         reader = CpuFrontEnd.like(variant.frontend)  # DALI would take the whole file again for each window
         with closing(reader.windows(source, seconds)) as windows:
-            for span, rows, frames in windows:
+            for span, (rows, frames, sizes) in windows:
                 answers = answers_or_none(cascade.task, variant.engine.run(np.stack(rows)))
-                outcome = variant.merged(cascade.task, source, answers, frames)
+                outcome = variant.merged(cascade.task, source, answers, frames, sizes)
                 if isinstance(outcome, InputError):
                     raise outcome
                 result = cascade.result(name_of(source), outcome, topk)

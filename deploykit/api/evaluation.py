@@ -12,6 +12,7 @@ from deploykit.api.opening import open_cascade
 from deploykit.bundle.reader import Bundle
 from deploykit.bundle.writer import write_manifest
 from deploykit.checks.evaluation import class_names, decide_all, warn_of_doubtful_labels
+from deploykit.datasets.dataset import how_to_label
 from deploykit.datasets.python_data import Data
 from deploykit.errors import UsageError, naming_keywords, writing
 from deploykit.tasks import evaluation
@@ -100,7 +101,7 @@ def evaluate(
         runtime, frontend, device, precision, keyframes: As for `Predictor`.
         by_class: Also measure each class.
         confusions: Also list this many of the commonest confusions.
-        threshold: For a binary or multilabel model, the threshold to measure at, in place of the bundle's.
+        threshold: For a model that has a threshold, the one to measure at, in place of the bundle's.
         min_recall: Pick the most precise threshold that has this recall.
         min_precision: Pick the threshold of most recall that has this precision.
         save: Store the picked or given threshold in the bundle.
@@ -133,7 +134,7 @@ def evaluate(
     if labels is None:
         advice = "pair each input with its label"
         if isinstance(data, str | os.PathLike):
-            advice = "sort the files into class folders, or list them as `path label`"
+            advice = how_to_label(task.label_kind)
         raise UsageError(f"{dataset.path} has no labels; {advice}.")
 
     cascade = open_cascade(opened.folder, runtime, frontend, device, precision, keyframes=keyframes)

@@ -1,16 +1,17 @@
 """The schema of `manifest.json`. A change to a released format needs a new version, and a step in `migration.py`."""
 
 from datetime import datetime
+from math import prod
 from typing import Final, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, PositiveInt, model_validator
 
 from deploykit.bundle.graphs import FULL, FileName, Graph, GraphKind
 from deploykit.bundle.measurements import Acceleration, Accuracy, Check, GateLimits, GateOutcome, Speed, Verdict
 from deploykit.bundle.origin import Origin
 from deploykit.core.classes import Classes
 from deploykit.core.inputs import InputSpec
-from deploykit.core.outputs import Activation, Meaning, OutputSpec, Score, TaskName
+from deploykit.core.outputs import Activation, Background, Meaning, OutputSpec, Score, TaskName
 from deploykit.core.precision import Quant, Target
 from deploykit.core.preprocessing import Preprocessing
 from deploykit.core.sampling import Sampling
@@ -76,6 +77,11 @@ class Manifest(Spec):
     threshold: float | None = Field(None, ge=0, le=1)
     """From which score on a class counts as present. None stands for 0.5."""
     outputs: tuple[OutputSpec, ...] = Field(min_length=1)
+    places: tuple[PositiveInt, ...] = ()
+    """The number of a detector's candidate boxes, or the rows and columns of a segmenter's logits."""
+    background: Background = "none"
+    nms: float | None = Field(None, ge=0, le=1)
+    """The IoU of a detector's non-maximum suppression. None if it needs none."""
 
     reference: str
     """The name of the graph that is the user's float model, untouched. Everything else is judged against it."""
@@ -111,8 +117,11 @@ class Manifest(Spec):
         return self
 
     def make_task(self) -> Task:
-        width = self.outputs[0].shape[0]
-        return make_task(self.classes, Meaning(self.task, width, self.score, self.inside, self.threshold))
+        width = prod(self.outputs[0].shape) // prod(self.places)
+        meaning = Meaning(
+            self.task, width, self.score, self.inside, self.threshold, self.places, self.background, self.nms
+        )
+        return make_task(self.classes, meaning)
 
     @property
     def last_variant(self) -> str:

@@ -19,6 +19,9 @@ _LIKENESSES = {
     "agreement on positives": "agrees on {:.1%} of float's positives",
     "agreement on negatives": "agrees on {:.1%} of float's negatives",
     "tag overlap": "shares {:.1%} of its tags with float",
+    "matched boxes": "shares {:.1%} of its boxes with float",
+    "equal pixels": "gives float's class on {:.1%} of the pixels",
+    "foreground overlap": "overlaps float's smaller regions by {:.1%}",
     "cosine": "has a mean cosine of {:.2%} with float",
 }
 

@@ -24,7 +24,9 @@ log = logging.getLogger(__name__)
 
 
 def evaluate(
-    data: Annotated[Path, typer.Argument(help="Class folders, a list of paths and labels, COCO JSON, .npz or HDF5.")],
+    data: Annotated[
+        Path, typer.Argument(help="Class folders, a list, COCO JSON, VOC, images with masks, .npz or HDF5.")
+    ],
     bundle: BundleOption = None,
     runtime: RuntimeOption = "auto",
     frontend: FrontEndOption = "auto",

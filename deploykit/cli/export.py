@@ -16,6 +16,7 @@ def export(
         Argument(
             help="A timm name, hf-hub:OWNER/NAME, local-dir:FOLDER, cifar_resnet20, torchvision:NAME, hf:OWNER/NAME, "
             "file.py:factory or package.module:factory; for video, also tsm: or tsn: before one of these. "
+            "ssd: or fcn: before a timm name makes a detector or a segmenter. "
             "Default: resnet50.a1_in1k.",
             show_default=False,
         ),
@@ -34,7 +35,10 @@ def export(
     allow_random_weights: Annotated[
         bool, Option("--allow-random-weights", help="Export even if some weights were never loaded.")
     ] = False,
-    task: Annotated[str | None, Option(help="auto (default), classification, binary, multilabel or embedding.")] = None,
+    task: Annotated[
+        str | None,
+        Option(help="auto (default), classification, binary, multilabel, embedding, detection or segmentation."),
+    ] = None,
     head: Annotated[str | None, Option(metavar="NAME_OR_INDEX", help="Which output, if the model has several.")] = None,
     threshold: ThresholdOption = None,
     quant: Annotated[str | None, Option(help="none (default), fp16, ptq (calibrate) or pact (also train).")] = None,

@@ -118,6 +118,10 @@ def _bundle_rows(manifest: "Manifest") -> Iterator[tuple[str, str]]:
         yield "classes", f"{len(labels)}, scored by {score}: {some(labels)}"
     else:
         yield "vector", f"{manifest.outputs[0].shape[0]} values"
+    if manifest.places:
+        yield "outputs", ", ".join(f"{output.name} {output.shape}" for output in manifest.outputs)
+    if manifest.nms is not None:
+        yield "nms", f"at an IoU of {manifest.nms:g}"
     if manifest.threshold is not None:
         yield "threshold", f"{manifest.threshold:.6g}"
     method: str = quantization.method
@@ -156,4 +160,4 @@ def _describe_resize(steps: "Preprocessing") -> str:
     interpolation: str = steps.interpolation
     if not steps.antialias:
         interpolation += " without antialiasing"
-    return f"{how} {steps.resize[0]}x{steps.resize[1]}, {interpolation}, centre crop"
+    return f"{how} {steps.resize[0]}x{steps.resize[1]}, {interpolation}, then a centre crop of what is left over"

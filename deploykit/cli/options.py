@@ -29,7 +29,7 @@ AllowPickleOption = Annotated[
 ]
 ThresholdOption = Annotated[
     float | None,
-    typer.Option(min=0, max=1, help="The score from which a class is present. Default: the bundle's, or 0.5."),
+    typer.Option(min=0, max=1, help="The least score of a class or a box. Default: the bundle's, or 0.5."),
 ]
 KeyframesOption = Annotated[
     bool, typer.Option("--keyframes", help="Take a video's nearest keyframes in place of exact frames. Far quicker.")

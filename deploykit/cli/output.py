@@ -51,16 +51,23 @@ class ResultWriter:
     """Prints each result as it comes. With `timeline`, CSV also has the start and end of each window.
 
     `vector_size` is the length of the embeddings, if the model gives those. CSV then has a column for each value.
-    With `variants`, it also says which variant answered.
+    With `variants`, it also says which variant answered. With `boxes`, it has their corners and their frames.
     """
 
     def __init__(
-        self, format: OutputFormat, timeline: bool = False, vector_size: int = 0, variants: bool = False
+        self,
+        format: OutputFormat,
+        timeline: bool = False,
+        vector_size: int = 0,
+        variants: bool = False,
+        boxes: bool = False,
     ) -> None:
         self._format = format
         self._timeline = timeline
         self._variants = variants
         self._columns = [f"v{index}" for index in range(vector_size)] or ["rank", "index", "label", "score"]
+        if boxes:
+            self._columns += ["x0", "y0", "x1", "y1", "frame"]
         self._out = PromptWriter(sys.stdout)
         self._csv = csv.writer(self._out, lineterminator="\n")
         if format is OutputFormat.csv:
@@ -87,11 +94,13 @@ class ResultWriter:
         extras = (outcome.start, outcome.end, outcome.variant)
         if outcome.embedding is not None:
             self._write_row([name, *(f"{value:.8g}" for value in outcome.embedding), ""], *extras)
-        elif not outcome.predictions:  # no tag reaches the threshold
+        elif not outcome.predictions:  # nothing reaches the threshold
             self._write_row([name, *blanks, ""], *extras)
         for rank, entry in enumerate(outcome.predictions, 1):
-            cells = [name, rank, entry.index, _cell(entry.label), f"{entry.score:.6g}", ""]
-            self._write_row(cells, *extras)
+            cells = [name, rank, entry.index, _cell(entry.label), f"{entry.score:.6g}"]
+            if entry.box:
+                cells += [*entry.box, entry.frame]
+            self._write_row([*cells, ""], *extras)
 
     def _write_row(self, cells: Sequence[object], start: object, end: object, variant: object) -> None:
         if self._timeline:
@@ -117,9 +126,14 @@ def _lines_for_reading(outcome: Result | InputError) -> Iterator[str]:
         first = " ".join(f"{value:.4f}" for value in outcome.embedding[:6])
         yield f"  {len(outcome.embedding)} values: {first} ... (--format jsonl gives them all)"
     elif not outcome.predictions:
-        yield "  no tag reaches the threshold"
+        yield "  nothing reaches the threshold"
     for entry in outcome.predictions:
-        yield f"  {entry.score:7.4f}  {printable(entry.label)} [{entry.index}]"
+        line = f"  {entry.score:7.4f}  {printable(entry.label)} [{entry.index}]"
+        if entry.box:
+            line += "  from {:.0f}, {:.0f} to {:.0f}, {:.0f}".format(*entry.box)
+        if entry.frame is not None:
+            line += f" in frame {entry.frame}"
+        yield line
 
 
 def _cell(text: str) -> str:

@@ -31,10 +31,12 @@ from deploykit.inference.streaming import AtRest
 from deploykit.results import Result
 
 if TYPE_CHECKING:
+    from deploykit.cli.pictures import PictureWriter
     from deploykit.predictor import Predictor
 
 log = logging.getLogger(__name__)
 
+_USUAL_TOPK = 5
 _NO_MOTION = (
     "This is an image model: for a video it averages object classes over frames and sees no motion. "
     "For actions, export with --recipe kinetics400-tsm-resnet50."
@@ -60,7 +62,9 @@ class PredictCommand(Command):
 def predict(
     inputs: Annotated[list[str] | None, typer.Argument(metavar="INPUT...", help="Photos, videos and folders.")] = None,
     bundle: BundleOption = None,
-    topk: Annotated[int, typer.Option(min=1, help="How many classes to give for each input.")] = 5,
+    topk: Annotated[
+        int | None, typer.Option(min=1, help="How many classes to give for each input. Default: 5.")
+    ] = None,
     runtime: RuntimeOption = "auto",
     frontend: FrontEndOption = "auto",
     device: DeviceOption = "auto",
@@ -71,6 +75,10 @@ def predict(
     window: Annotated[
         float | None, typer.Option(metavar="SECONDS", help="Give a result for each such stretch of a video.")
     ] = None,
+    draw: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Write each input with its boxes or mask there.")
+    ] = None,
+    masks: Annotated[Path | None, typer.Option(metavar="DIR", help="Write a segmenter's masks there, as PNG.")] = None,
     from_list: Annotated[
         Path | None, typer.Option(metavar="FILE", help="A list of inputs, relative to the list.")
     ] = None,
@@ -82,7 +90,7 @@ def predict(
         str | None, typer.Option(metavar="[ADDRESS]", help="Run on Ray: a cluster, or a new local instance.")
     ] = None,
 ) -> None:
-    """Give the best classes for photos and videos.
+    """Give the best classes, the boxes or the masks for photos and videos.
 
     With no bundle at all, builds the default model once into the cache.
 
@@ -96,6 +104,8 @@ def predict(
         raise UsageError("--resume needs --output FILE.")
     if ray and output is None:
         raise UsageError("--ray needs --output FILE.")
+    if ray and (draw or masks):
+        raise UsageError("--draw and --masks write on this machine; leave out --ray.")
     if output and (window is not None or format not in (None, OutputFormat.jsonl)):
         raise UsageError("--output writes one JSON line for each input; with --window or --format, redirect stdout.")
     if output:
@@ -105,6 +115,15 @@ def predict(
     manifest = Bundle.open(path).with_threshold(threshold).with_keyframes(keyframes).manifest
     clips = manifest.input.frames is not None
     vector_size = manifest.outputs[0].shape[0] if manifest.task == "embedding" else 0
+    has_boxes = manifest.task == "detection"
+    if topk and has_boxes:
+        log.warning("--topk counts classes, and does not apply to boxes; --threshold chooses those.")
+    topk = topk or _USUAL_TOPK
+    pictures = None
+    if draw or masks:
+        from deploykit.cli.pictures import PictureWriter
+
+        pictures = PictureWriter(manifest, draw, masks, inputs or [])
     empty_folders: list[str] = []
     files = _files(inputs or [], clips, empty_folders)
     if from_list:
@@ -123,11 +142,13 @@ def predict(
     if output and wants_array and vector_size:
         failed = _to_array(path, [str(file) for file in files], options, output, resume, ray, vector_size)
     elif output:
-        failed = _to_file(path, [str(file) for file in files], options, topk, output, resume, ray)
+        failed = _to_file(path, [str(file) for file in files], options, topk, output, resume, ray, pictures)
     else:
         has_variants = len(manifest.variants) > 1
-        make_writer = partial(ResultWriter, format or OutputFormat.table, window is not None, vector_size, has_variants)
-        failed = _to_stdout(path, files, options, topk, window, make_writer)
+        make_writer = partial(
+            ResultWriter, format or OutputFormat.table, window is not None, vector_size, has_variants, has_boxes
+        )
+        failed = _to_stdout(path, files, options, topk, window, make_writer, pictures)
     if empty_folders:
         raise DeploykitError(f"There are no photos or videos in {', '.join(empty_folders)}.")
     raise typer.Exit(1 if failed else 0)
@@ -161,6 +182,7 @@ def _to_stdout(
     topk: int,
     window: float | None,
     make_writer: Callable[[], ResultWriter],
+    pictures: "PictureWriter | None",
 ) -> bool:
     """Prints the results, and returns whether any input failed."""
     failed = False
@@ -168,7 +190,7 @@ def _to_stdout(
         open_predictor(path, **options) as predictor,
         closing(make_writer()) as writer,
     ):
-        for outcome in _outcomes(predictor, files, topk, window):
+        for outcome in _outcomes(predictor, files, topk, window, pictures):
             if isinstance(outcome, InputError):
                 failed = True
             writer.write(outcome)
@@ -176,7 +198,14 @@ def _to_stdout(
 
 
 def _to_file(
-    path: Path, names: list[str], options: dict[str, Any], topk: int, output: Path, resume: bool, ray: str | None
+    path: Path,
+    names: list[str],
+    options: dict[str, Any],
+    topk: int,
+    output: Path,
+    resume: bool,
+    ray: str | None,
+    pictures: "PictureWriter | None" = None,
 ) -> bool:
     """Writes the results to `output`, and returns whether any input failed, in this run or before it."""
     from deploykit.bulk.journal import JobRecord, open_journal
@@ -189,7 +218,7 @@ def _to_file(
     def predict_here(rest: list[str]) -> Generator[dict[str, object], None, None]:
         with open_predictor(path, **options) as predictor:
             journal.record_precision(predictor.precision)
-            for outcome in _outcomes(predictor, rest, topk, None):
+            for outcome in _outcomes(predictor, rest, topk, None, pictures):
                 yield outcome.to_dict()
 
     bundle = Bundle.open(path)
@@ -202,6 +231,9 @@ def _to_file(
         if journal.done:
             log.info("%d of %d inputs are done already.", journal.done, len(names))
         rest = names[journal.done :]
+        if pictures:
+            for name in names[: journal.done]:
+                pictures.stem_of(name)  # so that the rest get the names of an unbroken run
         if rest:
             if ray:
                 lines = predict_on_ray(bundle, rest, ray, options, topk, journal.record_precision)
@@ -230,11 +262,17 @@ def _to_array(
 
 
 def _outcomes(
-    predictor: "Predictor", files: Iterable[str | Path], topk: int, window: float | None
+    predictor: "Predictor",
+    files: Iterable[str | Path],
+    topk: int,
+    window: float | None,
+    pictures: "PictureWriter | None",
 ) -> Iterator[Result | InputError]:
     """Yields the outcomes, and says once if a video meets an image model or a photo meets a video model."""
-    noted = predictor.task == "embedding"  # the notes speak of classes
+    noted = predictor.task in ("embedding", "detection", "segmentation")  # the notes speak of classifiers
     for outcome in _predict_each(predictor, files, topk, window):
+        if pictures and isinstance(outcome, Result):
+            pictures.write(outcome)
         if isinstance(outcome, Result) and bool(outcome.frames) != bool(predictor.clip_frames) and not noted:
             noted = True
             log.info(_NO_MOTION if outcome.frames else _STILL)

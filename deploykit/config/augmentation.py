@@ -32,6 +32,19 @@ class Flip(Spec):
     axes: Literal["horizontal", "vertical", "both"] = "horizontal"
 
 
+class IouCrop(Spec):
+    """SSD's crop, which keeps some box at a least IoU that is drawn for each image."""
+
+    least_side: Annotated[Share, Field(gt=0)] = 0.3
+
+
+class ZoomOut(Spec):
+    """Places the image on a ground of the mean colour, whose sides are up to `most` times its own."""
+
+    most: Annotated[float, Field(ge=1, le=8)] = 4
+    p: Share = 0.5
+
+
 class ColorJitter(Spec):
     brightness: Share = 0.4
     contrast: Share = 0.4
@@ -66,6 +79,8 @@ class Step(NamedStep):
     efficientnet_crop: EfficientNetCrop | None = None
     pad_crop: PadCrop | None = None
     flip: Flip | None = None
+    iou_crop: IouCrop | None = None
+    zoom_out: ZoomOut | None = None
     color_jitter: ColorJitter | None = None
     lighting: Lighting | None = None
     cutout: Cutout | None = None

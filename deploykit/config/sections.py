@@ -8,7 +8,7 @@ from pydantic import AfterValidator, Field, NonNegativeInt, PositiveInt
 from deploykit.config.transform_ops import Operator, check_order
 from deploykit.config.types import Argument, Deviations, Means, Rules, Share, Size, Text, Texts
 from deploykit.core.inputs import ClipAxes, Layout
-from deploykit.core.outputs import Score, TaskName
+from deploykit.core.outputs import Background, BoxFormat, Score, TaskName
 from deploykit.core.preprocessing import Alpha, Interpolation, Level
 from deploykit.core.sampling import Sampling
 from deploykit.core.schema import Spec
@@ -51,7 +51,16 @@ class ModelSettings(WeightSettings):
     task: Literal["auto"] | TaskName = Field("auto", description="What the outputs mean.")
     head: Text | None = Field(None, description="The name or index of the output to use, where the model has several.")
     threshold: Share | None = Field(
-        None, description="For binary and multilabel models: from which score on a class is present. Default: 0.5."
+        None, description="For binary and multilabel models and detectors: the least score that counts. Default: 0.5."
+    )
+    box_format: BoxFormat | None = Field(
+        None, description="For a detector of your own: `xyxy`, `cxcywh` or `xywh`. Corners are recognised."
+    )
+    background: Background | None = Field(
+        None, description="For a detector of your own: whether the `first` or `last` score, or `none`, is no object."
+    )
+    nms: Share | None = Field(
+        None, description="The IoU of non-maximum suppression; 1 is off. Default: the detector's own, or 0.5."
     )
 
     @property
@@ -104,5 +113,7 @@ class InputSettings(Spec):
     )
     layout: Layout = Field("uint8_nhwc", description="What the graphs take. `float_nchw` is already normalised.")
     max_batch: PositiveInt = Field(
-        32, description="The largest batch of one engine call. Larger ones are split. 128 images with `target: gpu`."
+        32,
+        description="The largest batch of one engine call. Larger ones are split. "
+        "128 images with `target: gpu`, and 8 for boxes and masks.",
     )

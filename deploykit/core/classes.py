@@ -4,7 +4,10 @@ from typing import Literal, Self
 
 from deploykit.core.schema import Spec
 
-LabelKind = Literal["class", "tags", "identity"]
+LabelKind = Literal["class", "tags", "identity", "boxes", "mask"]
+
+BACKGROUND = "__background__"
+"""The label of class 0 in a detector that, like torchvision's, keeps that class for "no object"."""
 
 
 class Classes(Spec):

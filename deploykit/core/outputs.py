@@ -18,7 +18,16 @@ LOGITS = "logits"
 
 EMBEDDING = "embedding"
 
-TaskName = Literal["classification", "binary", "multilabel", "embedding"]
+BOXES = "boxes"
+"""A detector's second output: x0, y0, x1 and y1 of each candidate, as fractions of the input's width and height."""
+
+TaskName = Literal["classification", "binary", "multilabel", "embedding", "detection", "segmentation"]
+
+BoxFormat = Literal["xyxy", "cxcywh", "xywh"]
+"""How a module writes a box: two corners, the centre and the size, or the top left corner and the size."""
+
+Background = Literal["first", "last", "none"]
+"""Which of a detector's scores stands for "no object"."""
 
 Score = Literal["softmax", "sigmoid", "none"]
 """What turns a classifier's logits into the scores that users see."""
@@ -33,11 +42,28 @@ class Meaning:
 
     task: TaskName
     width: int
-    """How many values the network gives for each input."""
+    """How many values the network gives for each input or, if it has `places`, for each of those."""
     score: Score = "softmax"
     inside: Activation | None = None
     """The function that the network itself ends in, if its outputs are already probabilities."""
     threshold: float | None = None
+    places: tuple[int, ...] = ()
+    """The number of a detector's candidate boxes, or the rows and columns of a segmenter's logits."""
+    background: Background = "none"
+    nms: float | None = None
+    """The IoU above which the weaker of two boxes of one class is dropped. None if the detector needs no such step."""
+
+    @property
+    def locates(self) -> bool:
+        """Whether the outputs say where things are."""
+        return bool(self.places)
+
+    @property
+    def class_count(self) -> int:
+        """A background that comes first has a label of its own, so that classes keep the model's own numbers."""
+        if self.task == "binary" or (self.task == "segmentation" and self.width == 1):
+            return 2
+        return self.width - 1 if self.background == "last" else self.width
 
 
 class OutputSpec(Spec):

@@ -1,11 +1,14 @@
-"""Reads COCO's JSON: its images, and the categories that are annotated in each."""
+"""Reads COCO's JSON: its images, and the categories or the boxes that are annotated in each."""
 
 import json
 import logging
 from pathlib import Path
 from typing import Any
 
-from deploykit.core.classes import Classes
+from deploykit.core.annotations import TrueBoxes
+from deploykit.core.classes import BACKGROUND, Classes
+from deploykit.core.geometry import ImageSize
+from deploykit.datasets.boxes import WrittenBox, WrittenImage, true_boxes
 from deploykit.datasets.labels import WHOLE_NUMBER, ClassIndex
 from deploykit.datasets.tables import located
 from deploykit.errors import UsageError, quoted, some
@@ -75,12 +78,30 @@ class Coco:
         indices = self._class_indices(classes, set().union(*annotated))
         return [frozenset(indices[key] for key in keys if key in indices) for keys in annotated]
 
+    def boxes(self, classes: Classes) -> list[TrueBoxes] | None:
+        """Returns the objects in each image, or None for a file without annotations."""
+        annotated = self.annotated()
+        if annotated is None:
+            return None
+        indices = self._class_indices(classes, set().union(*annotated))
+        boxes: dict[int | str, list[WrittenBox]] = {key: [] for key in self._ids("images", "id")}
+        keys = zip(self._ids("annotations", "image_id"), self._ids("annotations", "category_id"), strict=True)
+        for position, (entry, (image, category)) in enumerate(zip(self._content["annotations"], keys, strict=True)):
+            if isinstance(category, int) and category in indices:
+                boxes[image].append(_box_of(entry, f"{self._path}, annotations[{position}]", indices[category]))
+        rows = enumerate(zip(self.files(), self._content["images"], boxes.values(), strict=True))
+        return true_boxes(
+            [WrittenImage(file, f"{self._path}, images[{at}]", _size_of(entry), own) for at, (file, entry, own) in rows]
+        )
+
     def _class_indices(self, classes: Classes, used: set[int]) -> dict[int, int]:
         """Maps category ids to class indices: by name, or else by sorted id if no name speaks against it."""
         categories = self.categories()
         count = len(classes.labels)
-        by_order = {key: position for position, key in enumerate(categories)}
-        if tuple(categories.values()) == classes.labels:
+        first = 1 if classes.labels[0] == BACKGROUND and len(categories) < count else 0
+        by_order = {key: position for position, key in enumerate(categories, first)}
+        count -= first
+        if tuple(categories.values()) == classes.labels[first:]:
             return by_order
         index = ClassIndex(classes)
         where = f"{self._path}, categories"
@@ -147,3 +168,18 @@ class Coco:
                 raise UsageError(f"{self._path}, {section}[{position}]: the id {key} is repeated; give each its own.")
             seen.add(key)
         return ids
+
+
+def _box_of(annotation: dict[str, Any], where: str, class_index: int) -> WrittenBox:
+    written = annotation.get("bbox")
+    try:
+        x, y, width, height = map(float, written if isinstance(written, list) else ())
+    except (TypeError, ValueError, OverflowError):
+        raise UsageError(f"{where}: `bbox` is {quoted(written)}; give four numbers: x, y, width and height.") from None
+    is_crowd = annotation.get("iscrowd") in (1, "1", "true", "True")
+    return WrittenBox(where, (x, y, x + width, y + height), class_index, is_crowd)
+
+
+def _size_of(image: dict[str, Any]) -> ImageSize | None:
+    height, width = (WHOLE_NUMBER.fullmatch(str(image.get(side) or "")) for side in ("height", "width"))
+    return (int(height[1]), int(width[1])) if height and width else None

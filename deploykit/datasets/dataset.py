@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from numbers import Integral
 from pathlib import Path
 from typing import Any
 
@@ -14,10 +15,12 @@ from deploykit.datasets.coco import Coco, is_coco
 from deploykit.datasets.folders import walk
 from deploykit.datasets.labels import ClassIndex, tag_matrix
 from deploykit.datasets.lists import read_list, read_list_names
+from deploykit.datasets.masks import mask_folders, mask_names, read_masks
 from deploykit.datasets.named import is_named, open_named
 from deploykit.datasets.one_hot import in_columns, mark_columns
 from deploykit.datasets.tables import read_table
 from deploykit.datasets.tag_lists import read_tag_list
+from deploykit.datasets.voc import voc_boxes, voc_names, voc_pairs
 from deploykit.errors import UsageError
 from deploykit.host.textfiles import as_text
 
@@ -37,6 +40,7 @@ class Dataset:
     """The label of every row of `store`, or None if the data has no labels.
 
     Classes and identities are a list of indices. Tags are a uint8 matrix of 0 and 1, of shape (inputs, classes).
+    Boxes and masks are a list of `TrueBoxes` or of `TrueMask`.
     """
     label_names: Sequence[str] = ()
     """The name of each identity. It is empty for the other kinds, whose names are the model's."""
@@ -57,6 +61,10 @@ class Dataset:
             return None
         return [self.all_labels[row] for row in self.rows]
 
+    @property
+    def has_one_class_each(self) -> bool:
+        return self.all_labels is not None and isinstance(self.all_labels[0], Integral)
+
     def subset(self, positions: Iterable[int]) -> "Dataset":
         return replace(self, rows=[self.rows[position] for position in positions])
 
@@ -68,14 +76,16 @@ def open_dataset(path: Path, classes: Classes | None, clips: bool = False, kind:
         path: A folder, a list file, a COCO file, an `.npz` or HDF5 file, or a name such as `cifar10:train`.
         classes: The model's classes. Labels become indices into them, and are not read without them.
         clips: Whether the model takes clips, in which case a folder of numbered frames is one input.
-        kind: Whether an input has one class, any number of tags, or an identity. Identities are numbered in the
+        kind: Whether an input has one class, tags, an identity, boxes or a mask. Identities are numbered in the
             sorted order of their names, whatever `classes` holds. With tags, a file that a list repeats is one input.
 
     Raises:
         UsageError: The data is missing, empty or malformed, or a label names no class of the model.
     """
     store: Any
-    if path.is_dir():
+    if kind in ("boxes", "mask"):
+        store, labels = _open_annotated(path, classes, kind)
+    elif path.is_dir():
         store, labels = _open_folder(path, classes, clips, kind)
     elif is_named(path):
         store, labels = _open_public_dataset(path, classes, kind)
@@ -90,6 +100,15 @@ def open_dataset(path: Path, classes: Classes | None, clips: bool = False, kind:
     if clips and _holds_only_photos(store):
         log.warning("The model takes clips, and %s holds only photos, so it sees no motion.", path)
     return labelled_dataset(path, store, len(store), labels, kind)
+
+
+def how_to_label(kind: LabelKind) -> str:
+    """Advice for data on disk that lacks labels of this kind."""
+    if kind == "boxes":
+        return "give a COCO JSON file, or VOC's XML files with their images"
+    if kind == "mask":
+        return "give a folder that holds the folders `images` and `masks`"
+    return "sort the files into class folders, or list them as `path label`"
 
 
 def labelled_dataset(path: Path, store: Any, count: int, labels: Any, kind: LabelKind) -> Dataset:
@@ -114,6 +133,33 @@ def tag_names(path: Path) -> tuple[str, ...] | None:
         return tuple(table.header[column] for column in mark_columns(table)) or None
     except (UsageError, OSError):
         return None
+
+
+def declared_names(path: Path) -> tuple[str, ...] | None:
+    """Like `tag_names`, for data with boxes or masks: COCO's categories, VOC's objects, or a `classes.txt`."""
+    try:
+        if path.is_file() and is_coco(path):
+            return tag_names(path)
+        if path.is_dir() and mask_folders(path) and mask_names(path):
+            return mask_names(path)
+        pairs = voc_pairs(path) if path.exists() else None
+        return voc_names(pairs) if pairs else None
+    except (UsageError, OSError):
+        return None
+
+
+def _open_annotated(path: Path, classes: Classes | None, kind: LabelKind) -> tuple[Any, Any]:
+    """Data of any other form has neither boxes nor masks, so it gives its images alone."""
+    if path.is_file() and is_coco(path):
+        coco = Coco(path)
+        return coco.files(), coco.boxes(classes) if classes and kind == "boxes" else None
+    if kind == "boxes" and path.exists() and (pairs := voc_pairs(path)):
+        return [image for image, _ in pairs], voc_boxes(pairs, classes) if classes else None
+    if folders := mask_folders(path):
+        if classes and kind == "mask":
+            return read_masks(*folders, classes)
+        path = folders[0]
+    return open_dataset(path, None).store, None
 
 
 def _holds_only_photos(store: Any) -> bool:

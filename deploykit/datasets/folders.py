@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from deploykit.core.filetypes import PHOTO_SUFFIXES, is_media, numbered_frames
-from deploykit.errors import DeploykitError, some
+from deploykit.errors import DeploykitError, UsageError, some
 
 log = logging.getLogger(__name__)
 
@@ -92,3 +92,15 @@ def class_folders(root: Path) -> list[str]:
 
 def _is_hidden(name: str) -> bool:
     return name.startswith(".") or name == "__MACOSX"
+
+
+def photos_by_stem(folder: Path) -> dict[str, Path]:
+    """Maps each photo's path within the folder, without its suffix, to the photo. Labels go by that name."""
+    photos: dict[str, Path] = {}
+    for file in sorted(folder.rglob("*")):
+        within = file.relative_to(folder)
+        if file.suffix.lower() in PHOTO_SUFFIXES and not any(map(_is_hidden, within.parts)):
+            other = photos.setdefault(within.with_suffix("").as_posix(), file)
+            if other != file:
+                raise UsageError(f"{other} and {file} have the same name, so a label could mean either; move one away.")
+    return photos

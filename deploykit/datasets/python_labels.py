@@ -8,6 +8,7 @@ import numpy as np
 
 from deploykit.core.classes import Classes, LabelKind
 from deploykit.datasets.arrays import array_classes, array_names, array_tags
+from deploykit.datasets.dataset import how_to_label
 from deploykit.datasets.labels import ClassIndex, tag_matrix
 from deploykit.errors import UsageError
 
@@ -17,6 +18,10 @@ def read_labels(labels: list[Any], name: Path, classes: Classes, kind: LabelKind
     missing = [row for row, label in enumerate(labels) if label is None]
     if len(missing) == len(labels):
         return None
+    if kind in ("boxes", "mask"):
+        raise UsageError(
+            f"Boxes and masks are not read from Python objects, so in place of {name}, {how_to_label(kind)}."
+        )
     if missing:
         raise UsageError(f"Input {missing[0]} of {name} has no label, and others have one; label all or none.")
     if kind == "tags" and all(map(_is_list_of_names, labels)):

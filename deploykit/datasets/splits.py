@@ -1,4 +1,4 @@
-"""Subsets and folds. They are stratified, except with tags, where an input has no one class to go by."""
+"""Subsets and folds. They are stratified, except where an input has no one class to go by."""
 
 import re
 import warnings
@@ -22,14 +22,18 @@ def _has_tags(data: Dataset) -> bool:
     return isinstance(data.all_labels, np.ndarray) and data.all_labels.ndim == 2
 
 
+def _strata(data: Dataset, purpose: str) -> list[int] | None:
+    labels = _labels(data, purpose)
+    return labels if data.has_one_class_each else None
+
+
 def stratified_subset(data: Dataset, size: int, seed: int) -> Dataset:
     """Draws `size` inputs, keeping each class's fraction of the data."""
     from sklearn.model_selection import train_test_split
 
     if size == len(data):
         return data
-    labels = _labels(data, "train.subset")
-    strata = None if _has_tags(data) else labels
+    strata = _strata(data, "train.subset")
     try:
         chosen, _ = train_test_split(np.arange(len(data)), train_size=size, stratify=strata, random_state=seed)
     except ValueError as error:
@@ -53,16 +57,16 @@ def fold_of(data: Dataset, folds: int, fold: int, groups: str | None) -> tuple[D
     """
     from sklearn.model_selection import GroupKFold, KFold, StratifiedGroupKFold, StratifiedKFold
 
-    labels = _labels(data, "train.folds")
+    strata = _strata(data, "train.folds")
     if groups is None:
         names = None
-        splitter = KFold(folds) if _has_tags(data) else StratifiedKFold(folds)
+        splitter = KFold(folds) if strata is None else StratifiedKFold(folds)
     else:
         names = _groups(data, groups)
-        splitter = GroupKFold(folds) if _has_tags(data) else StratifiedGroupKFold(folds)
+        splitter = GroupKFold(folds) if strata is None else StratifiedGroupKFold(folds)
     try:
         with warnings.catch_warnings(action="ignore"):  # a class with fewer members than folds is no fault
-            rest, own = list(splitter.split(labels, labels, names))[fold]
+            rest, own = list(splitter.split(np.arange(len(data)), strata, names))[fold]
     except ValueError as error:
         raise UsageError(f"Cannot cut {data.path} into {folds} folds: {first_line(error)}.") from error
     if not len(own) or not len(rest):
@@ -75,6 +79,8 @@ def of_class(data: Dataset, index: int) -> Dataset:
     labels = _labels(data, "train.only_class")
     if _has_tags(data):
         chosen = data.subset(position for position, tags in enumerate(labels) if tags[index])
+    elif not data.has_one_class_each:
+        raise UsageError("train.only_class goes by classes or tags, and not by boxes or masks; leave it out.")
     else:
         chosen = data.subset(position for position, label in enumerate(labels) if label == index)
     if not len(chosen):

@@ -30,6 +30,7 @@ from deploykit.runtimes.parity import FLOAT32_LIMIT, relative_error
 
 _PHOTO_SHAPES = ((2.3, 3.1), (2.9, 2.2))  # in sizes of the resize: one wide and one tall
 _GRAIN = 20
+_PROBES_OF_MANY_PLACES = 4
 _LARGEST_PHOTO_PIXELS = 5e7
 
 
@@ -84,6 +85,8 @@ def eager_outputs(model: PreparedModel, pixels: Pixels, batch_size: int = 1) -> 
 
 def _count(model: PreparedModel, usual: int) -> int:
     """A model with few classes needs more inputs for as steady a measure."""
+    if model.task.meaning.locates:
+        return _PROBES_OF_MANY_PLACES
     frames = 16 if model.task.meaning.width < 32 else usual
     return max(4, frames // (model.spec.frames or 1))
 

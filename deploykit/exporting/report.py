@@ -13,6 +13,7 @@ from deploykit.checks.evaluation import class_names
 from deploykit.datasets.dataset import Dataset
 from deploykit.exporting import charts
 from deploykit.exporting.draft import Draft
+from deploykit.exporting.report_pictures import picture_pairs
 from deploykit.exporting.search_chart import search_chart
 from deploykit.tasks.base import title_of
 
@@ -44,7 +45,7 @@ def render(draft: Draft, failure: str = "") -> bytes:
     template = environment.from_string(files("deploykit.exporting").joinpath("report.html.j2").read_text("utf-8"))
     manifest, quantized, module = draft.manifest, draft.quantized, draft.model.network.model
     parts = [(name, type(part).__name__, _parameters(part)) for name, part in module.named_children()]
-    changes = list(_changes(draft))
+    changes, data = list(_changes(draft)), draft.inputs.verdict
     page = template.render(
         manifest=manifest,
         failure=failure,
@@ -59,6 +60,7 @@ def render(draft: Draft, failure: str = "") -> bytes:
         sensitivity=quantized.profile.sensitivity if quantized else {},
         histograms=list(_histograms(draft)),
         curves=list(_curves(draft)),
+        pictures=[(_name_within(data, pair.position), pair) for pair in picture_pairs(draft) if data],
         changes=changes[:_MOST_CHANGES],
         metrics=_metric_rows(draft),
         classes=_class_rows(draft),

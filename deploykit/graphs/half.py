@@ -16,7 +16,7 @@ _FLOAT32_OPERATORS = ("Range",)
 
 
 def convert_to_half(model: ir.Model, large: Collection[str] = (), marker_domain: str | None = None) -> None:
-    """Rewrites a graph in float16. Its own input and output keep their types, so callers see no difference.
+    """Rewrites a graph in float16. Its own input and outputs keep their types, so callers see no difference.
 
     Args:
         model: Is changed in place.
@@ -40,14 +40,14 @@ def convert_to_half(model: ir.Model, large: Collection[str] = (), marker_domain:
         if own_type == _HALF:
             _narrow(node)
 
-    (result,) = graph.outputs
-    if result.dtype == _HALF:
-        widen = _cast(result, _FLOAT)
-        graph.append(widen)
-        output_name = result.name
-        result.name = f"{output_name}_half"
-        widen.outputs[0].name = output_name
-        graph.outputs[0] = widen.outputs[0]
+    for position, result in enumerate(list(graph.outputs)):
+        if result.dtype == _HALF:
+            widen = _cast(result, _FLOAT)
+            graph.append(widen)
+            output_name = result.name
+            result.name = f"{output_name}_half"
+            widen.outputs[0].name = output_name
+            graph.outputs[position] = widen.outputs[0]
     RemoveUnusedNodesPass()(model)
     NameFixPass()(model)
 

@@ -10,6 +10,7 @@ from typing import NamedTuple, Self
 
 from deploykit.bundle.manifest import Manifest, Variant
 from deploykit.bundle.reader import Bundle
+from deploykit.core.geometry import ImageSize
 from deploykit.core.limits import Limits
 from deploykit.core.outputs import Outputs, finite_rows
 from deploykit.errors import InputError
@@ -49,17 +50,24 @@ class OpenVariant:
             for position, answer in zip(block.owners, answers, strict=True):
                 rows.setdefault(position, []).append(answer)
         for position, own in rows.items():
-            outcomes[position] = self.merged(task, sources[position], own, loaded.frames.get(position))
+            frames, sizes = loaded.frames.get(position), loaded.sizes[position]
+            outcomes[position] = self.merged(task, sources[position], own, frames, sizes)
         return [outcomes[position] for position in range(len(sources))]
 
     def merged(
-        self, task: Task, source: Source, rows: Sequence[Answer | None], frames: tuple[int, ...] | None
+        self,
+        task: Task,
+        source: Source,
+        rows: Sequence[Answer | None],
+        frames: tuple[int, ...] | None,
+        sizes: Sequence[ImageSize],
     ) -> Answered | InputError:
         """One input's answer, from the answers for its frames, clips or crops."""
         for row in rows:
             if row is None:
                 return InputError(name_of(source), f"the network's output is not finite in {self.engine.precision}")
-        return Answered(task.merge(rows), frames, self.engine.graph.variant)
+        framings = self.frontend.framings(sizes) if task.meaning.locates else ()
+        return Answered(task.merge(rows, framings, frames), frames, self.engine.graph.variant)
 
     def is_unsure(self, task: Task, outcome: Answered | InputError) -> bool:
         """Whether the next variant should have a try. It gets errors too, since only this network may have failed."""
@@ -144,6 +152,7 @@ class Cascade:
                 each.frames,
                 embedding=own.embedding,
                 variant=each.variant if has_several else None,
+                mask=own.mask,
             )
             for name, own, each in zip(names, shown, answered, strict=True)
         ]

@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Generator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Self, TypeVar
+from typing import TYPE_CHECKING, NamedTuple, Self, TypeVar
 
 import numpy as np
 from PIL import Image
 
 from deploykit.core.filetypes import numbered_frames
+from deploykit.core.geometry import ImageSize
 from deploykit.core.inputs import Pixels
 from deploykit.core.preprocessing import Preprocessing
 from deploykit.errors import InputError
@@ -23,6 +24,13 @@ if TYPE_CHECKING:
     from deploykit.media.video import Choose
 
 T = TypeVar("T")
+
+
+class _Cropped(NamedTuple):
+    """What is kept of one frame of a video."""
+
+    crops: list[Pixels]
+    size: ImageSize
 
 
 class CpuFrontEnd(FrontEnd):
@@ -52,9 +60,7 @@ class CpuFrontEnd(FrontEnd):
         """Decodes, resizes and crops one input. Raises InputError if it cannot be read."""
         return read_for_each([self], source)[0]
 
-    def windows(
-        self, source: Source, seconds: float
-    ) -> Generator[tuple["Span | None", list[Pixels], tuple[int, ...] | None], None, None]:
+    def windows(self, source: Source, seconds: float) -> Generator[tuple["Span | None", Read], None, None]:
         """Yields the span of each stretch of a video, and what `read` would give for that stretch.
 
         Any other input has no time, so it is read whole and its span is None.
@@ -65,10 +71,9 @@ class CpuFrontEnd(FrontEnd):
 
                 video = Video(source, self.limits, self._crops, self.preprocessing, self.sampling.keyframes)
                 for span, sampled, chosen in video.windows(seconds, self._choose):
-                    frames, indices = self._each_once(sampled, chosen)
-                    yield span, self._rows(frames), indices
+                    yield span, self._of_frames(*self._each_once(sampled, chosen))
                 return
-        yield None, *self.read(source)
+        yield None, self.read(source)
 
     def _is_video_file(self, source: Source) -> bool:
         if frames_folder(source, self.spec):
@@ -146,21 +151,24 @@ class CpuFrontEnd(FrontEnd):
         by_index = dict(zip(indices, frames, strict=True))
         return list(by_index.values()), tuple(by_index)
 
-    def still_row(self, picture: Picture) -> Pixels:
+    def of_still(self, picture: Picture) -> Read:
         """For a model that takes clips, a photo becomes a clip in which nothing moves."""
         image = fit(picture, self.preprocessing, self.spec)
-        return np.stack([image] * self.spec.frames) if self.spec.frames else image
+        row = np.stack([image] * self.spec.frames) if self.spec.frames else image
+        return Read([row], None, [picture.size])
 
-    def _crops(self, picture: Picture) -> list[Pixels]:
+    def _crops(self, picture: Picture) -> _Cropped:
         # Copied, because a crop without a resize is a view that would keep its whole frame alive.
-        return [fit(picture, self.preprocessing, self.spec, place).copy() for place in self.sampling.places]
+        crops = [fit(picture, self.preprocessing, self.spec, place).copy() for place in self.sampling.places]
+        return _Cropped(crops, picture.size)
 
-    def _rows(self, frames: list[list[Pixels]]) -> list[Pixels]:
+    def _of_frames(self, frames: list[_Cropped], indices: tuple[int, ...]) -> Read:
         """Regroups each frame's crops into rows: for each crop in turn its clips, or its frames for an image model."""
         images: list[Pixels] = []
-        for same_crop_of_each_frame in zip(*frames, strict=True):
+        for same_crop_of_each_frame in zip(*(frame.crops for frame in frames), strict=True):
             images += same_crop_of_each_frame
-        return list(np.stack(images).reshape(-1, *self.spec.pixel_shape))
+        rows = list(np.stack(images).reshape(-1, *self.spec.pixel_shape))
+        return Read(rows, indices, [frame.size for frame in frames])
 
 
 def read_for_each(frontends: Sequence[CpuFrontEnd], source: Source) -> list[Read]:
@@ -169,10 +177,10 @@ def read_for_each(frontends: Sequence[CpuFrontEnd], source: Source) -> list[Read
     with blaming(source):
         picture = last.still(source, last.preprocessing)
         if picture is not None:
-            return [([each.still_row(picture)], None) for each in frontends]
+            return [each.of_still(picture) for each in frontends]
 
-        def crops_for_each(frame: Picture) -> list[list[Pixels]]:
+        def crops_for_each(frame: Picture) -> list[_Cropped]:
             return [each._crops(frame) for each in frontends]
 
         frames, indices = last._each_once(*last.frames(source, last._choose, crops_for_each, last.preprocessing))
-        return [(each._rows([crops[at] for crops in frames]), indices) for at, each in enumerate(frontends)]
+        return [each._of_frames([crops[at] for crops in frames], indices) for at, each in enumerate(frontends)]

@@ -149,6 +149,7 @@ class DaliFrontEnd(FrontEnd):
         """One bad sample fails DALI's whole batch, so a failed batch is halved until the sample stands alone."""
         try:
             work.loaded.blocks.append(Block(self._run(list(requests.values())), list(requests)))
+            work.loaded.sizes |= {position: [(each.height, each.width)] for position, each in requests.items()}
         except RuntimeError:
             entries, middle = list(requests.items()), len(requests) // 2
             if len(entries) == 1:
@@ -169,6 +170,7 @@ class DaliFrontEnd(FrontEnd):
             return
         work.loaded.blocks += [Block(pixels, [position] * len(pixels)) for pixels in crops]
         work.loaded.frames[position] = request.frames
+        work.loaded.sizes[position] = [(request.height, request.width)] * len(request.frames)
 
     def _run(self, requests: Sequence[DecodeRequest]) -> Pixels | DevicePixels:
         """Decodes a batch of photos, or one video."""
@@ -192,6 +194,7 @@ class DaliFrontEnd(FrontEnd):
         loaded.blocks += [Block(block.pixels, [positions[owner] for owner in block.owners]) for block in own.blocks]
         loaded.errors |= {positions[index]: error for index, error in own.errors.items()}
         loaded.frames |= {positions[index]: frames for index, frames in own.frames.items()}
+        loaded.sizes |= {positions[index]: sizes for index, sizes in own.sizes.items()}
         for position, reason in work.for_the_cpu.items():
             if position not in loaded.errors and reason not in self._reported:
                 self._reported.add(reason)
@@ -225,7 +228,7 @@ class DaliFrontEnd(FrontEnd):
             actual = on_host(self._run([request]))[0]
         except RuntimeError as error:
             return f"its pipeline fails ({first_line(error)})"
-        rows, _ = self._unlimited.read(data)
+        rows = self._unlimited.read(data).rows
         difference = np.abs(actual.astype(int) - rows[0]).mean()
         if difference > limit:
             return f"its pixels are off by {difference:.1f} of 255"

@@ -8,6 +8,7 @@ from typing import ClassVar, Self
 import numpy as np
 
 from deploykit.core.device_pixels import DevicePixels
+from deploykit.core.geometry import Framing, ImageSize
 from deploykit.core.inputs import InputSpec, Pixels
 from deploykit.core.limits import Limits
 from deploykit.core.preprocessing import Preprocessing
@@ -34,6 +35,8 @@ class Loaded:
     errors: dict[int, InputError] = field(default_factory=dict)
     frames: dict[int, tuple[int, ...]] = field(default_factory=dict)
     """For the position of each video, the indices of the frames that were taken from it."""
+    sizes: dict[int, Sequence[ImageSize]] = field(default_factory=dict)
+    """For the position of each input, the upright size of the photo or of each frame."""
 
     @classmethod
     def of(cls, outcomes: Iterable[Read | InputError]) -> Self:
@@ -45,7 +48,7 @@ class Loaded:
             if isinstance(outcome, InputError):
                 loaded.errors[position] = outcome
                 continue
-            images, frames = outcome
+            images, frames, loaded.sizes[position] = outcome
             rows += images
             owners += [position] * len(images)
             if frames is not None:
@@ -81,6 +84,10 @@ class FrontEnd(ABC):
         self.device = device
         self.batch_size = 1
         """The least number of inputs that this front end wants in each call of `load`."""
+
+    def framings(self, sizes: Iterable[ImageSize]) -> list[Framing]:
+        """Where sources of these sizes lie in the pixels that this front end makes of them."""
+        return [Framing(size, self.spec, self.preprocessing) for size in sizes]
 
     @abstractmethod
     def load(self, sources: Sequence[Source]) -> Loaded:

@@ -38,6 +38,14 @@ class Picture:
     def of(cls, rgb: Pixels) -> "Picture":
         return cls(rgb, *rgb.shape[:2])
 
+    @property
+    def size(self) -> tuple[int, int]:
+        return self.height, self.width
+
+    def as_shown(self) -> Image.Image:
+        """The whole picture, at the size that a viewer shows."""
+        return Image.fromarray(self.rgb).resize((self.width, self.height))
+
 
 def reduction(height: int, width: int, preprocessing: Preprocessing | None) -> float:
     """Returns the factor by which a decoder may shrink an image, and still leave the last step to the resize.

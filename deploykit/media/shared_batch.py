@@ -52,7 +52,7 @@ class SharedBatch:
                 picture = self._photos.get(position) or frontend.still(source, None)
                 if picture is not None:
                     self._photos[position] = picture
-                    return [frontend.still_row(picture)], None
+                    return frontend.of_still(picture)
         except InputError as error:
             return error
         return frontend.read_or_error(source)  # Motion JPEG, which starts as a photo does

@@ -3,15 +3,16 @@
 import io
 import logging
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import BinaryIO, TypeAlias
+from typing import BinaryIO, NamedTuple, TypeAlias
 
 import numpy as np
 from PIL import Image
 
 from deploykit.core.filetypes import HEADER_BYTES, MEDIA_SUFFIXES, PHOTO_SUFFIXES, image_format
+from deploykit.core.geometry import ImageSize
 from deploykit.core.inputs import InputSpec, Pixels
 from deploykit.core.limits import Limits, variable_of
 from deploykit.errors import InputError, first_line
@@ -20,8 +21,17 @@ log = logging.getLogger(__name__)
 
 Encoded: TypeAlias = str | os.PathLike[str] | bytes
 Source: TypeAlias = Encoded | Image.Image | Pixels
-Read: TypeAlias = tuple[list[Pixels], tuple[int, ...] | None]
-"""The rows that an input adds to a batch, and the indices of a video's chosen frames (None for a photo)."""
+
+
+class Read(NamedTuple):
+    """What a front end made of one input."""
+
+    rows: list[Pixels]
+    """What it adds to a batch."""
+    frames: tuple[int, ...] | None
+    """The indices of a video's chosen frames. None for a photo."""
+    sizes: Sequence[ImageSize]
+    """The upright size of the photo, or of each of those frames."""
 
 
 class NamedBytes(bytes):

@@ -8,7 +8,7 @@ from deploykit.checkpoints.filtering import tensors_of
 from deploykit.checkpoints.reading import Checkpoint
 from deploykit.config.sections import ModelSettings
 from deploykit.errors import DeploykitError, ModelError, UnavailableError, first_line
-from deploykit.models import cifar, factories, hf_models, temporal, timm_models, torchvision_models
+from deploykit.models import cifar, factories, hf_models, on_backbones, temporal, timm_models, torchvision_models
 from deploykit.models.blame import offending_line
 from deploykit.models.headless import without_head
 from deploykit.models.paths import refuse_a_path
@@ -18,6 +18,8 @@ log = logging.getLogger(__name__)
 
 
 Builder = Callable[[ModelRequest], SourceModel]
+
+_ON_BACKBONES: dict[str, Builder] = {"ssd": on_backbones.build_ssd, "fcn": on_backbones.build_fcn}
 
 
 def build_model(wanted: ModelSettings) -> tuple[SourceModel, list[Checkpoint] | None]:
@@ -46,7 +48,7 @@ def build_model(wanted: ModelSettings) -> tuple[SourceModel, list[Checkpoint] | 
     )
     if wanted.checkpoint or not wanted.pretrained or build is cifar.build:
         return _built(build, empty), None
-    if build is factories.build:
+    if build is factories.build or build in _ON_BACKBONES.values():
         return _built(build, replace(empty, pretrained=True)), None
     return _with_library_weights(build, empty, wanted)
 
@@ -91,6 +93,8 @@ def source_of(model: str) -> tuple[Builder, str]:
     scheme, colon, rest = model.partition(":")
     if not colon or scheme in timm_models.SCHEMES:
         return timm_models.build, model
+    if scheme in _ON_BACKBONES:
+        return _ON_BACKBONES[scheme], rest
     if scheme == "torchvision":
         return torchvision_models.build, rest
     if scheme != "hf":

@@ -1,4 +1,4 @@
-"""Hugging Face image and video classifiers: `hf:OWNER/NAME[@REVISION]`, or `hf:FOLDER` from `save_pretrained`."""
+"""Hugging Face vision models: `hf:OWNER/NAME[@REVISION]`, or `hf:FOLDER` from `save_pretrained`."""
 
 import logging
 from collections.abc import Callable, Iterator
@@ -18,22 +18,26 @@ from deploykit.models.timm_models import config_of, imagenet_classes, settings_o
 
 log = logging.getLogger(__name__)
 
+# The kinds of model, as transformers names their classes, each with its list of the configs that have one.
+_CLASSIFYING = {
+    "VideoClassification": "MODEL_FOR_VIDEO_CLASSIFICATION_MAPPING",
+    "ImageClassification": "MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING",
+}
+_LOCATING = {
+    "ObjectDetection": "MODEL_FOR_OBJECT_DETECTION_MAPPING",
+    "SemanticSegmentation": "MODEL_FOR_SEMANTIC_SEGMENTATION_MAPPING",
+}
+
 
 def build(request: ModelRequest) -> SourceModel:
-    """Builds a transformers classifier, with the preprocessing and the labels of its repository."""
+    """Builds a transformers model, with the preprocessing and the labels of its repository."""
     transformers = import_library("transformers", "pip install transformers")
     load = _loader(request.name)
     with _quiet(transformers):
         config = load(transformers.AutoConfig)
         _override_config(config, request)
-        for_video = type(config) in transformers.MODEL_FOR_VIDEO_CLASSIFICATION_MAPPING
-        if for_video:
-            auto = transformers.AutoModelForVideoClassification
-        elif type(config) in transformers.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING:
-            auto = transformers.AutoModelForImageClassification
-        else:
-            kind = (config.architectures or [config.model_type])[0]
-            raise ModelError(f"hf:{request.name} is a {kind}; only image and video classifiers are supported.")
+        kind = _kind_of(transformers, config, request.name)
+        auto, for_video = getattr(transformers, f"AutoModelFor{kind}"), kind == "VideoClassification"
         # A repository such as DINOv2's holds a backbone alone, which becomes a classifier only if one is asked for.
         is_backbone = bool(config.architectures) and config.architectures[0].endswith("Model")
         is_headless = is_backbone and request.pretrained if request.headless is None else request.headless
@@ -49,7 +53,7 @@ def build(request: ModelRequest) -> SourceModel:
             own = config_of(module.timm_model) | dict(getattr(config, "pretrained_cfg", None) or {})
             settings, transform = settings_of(own), transform_of(own)
         else:
-            settings, transform = read_processor(transformers, load, for_video)
+            settings, transform = read_processor(transformers, load, for_video, whole_image=kind in _LOCATING)
     built = SourceModel(
         module,
         weights=f"hf:{request.name}" if request.pretrained else None,
@@ -66,6 +70,19 @@ def build(request: ModelRequest) -> SourceModel:
     # A config gives the length of a clip, but not its stride.
     frames = getattr(config, "num_frames", None) or config.frames_per_clip
     return replace(built, clip_axes="tchw", sampling=Sampling(segments=frames))
+
+
+def _kind_of(transformers: Any, config: Any, name: str) -> str:
+    """One config may serve several kinds, as SegFormer's does. The class that it was saved from then decides."""
+    kinds = [
+        kind for kind, configs in (_CLASSIFYING | _LOCATING).items() if type(config) in getattr(transformers, configs)
+    ]
+    saved_from = (config.architectures or [config.model_type])[0]
+    if not kinds or saved_from.endswith("ForSegmentation"):  # that is DETR's panoptic form
+        raise ModelError(
+            f"hf:{name} is a {saved_from}; only classifiers, detectors and semantic segmenters are supported."
+        )
+    return next((kind for kind in kinds if saved_from.endswith(kind)), kinds[0])
 
 
 def _backbone_of(classifier: Any, random: frozenset[str]) -> tuple[Any, frozenset[str]]:

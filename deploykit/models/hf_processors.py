@@ -22,11 +22,12 @@ _PIXEL_LIMIT = 1.0  # of 255, on average
 
 
 def read_processor(
-    transformers: Any, load: Callable[..., Any], for_video: bool
+    transformers: Any, load: Callable[..., Any], for_video: bool, whole_image: bool = False
 ) -> tuple[dict[str, Any], Transform | None]:
     """Returns the settings of a model's processor, and the processor as a transform.
 
     Without a processor whose steps can be reproduced there are neither, and the user is asked for the settings.
+    A model that needs the `whole_image` gets it stretched to one size, since a graph has one shape.
     """
     loaders = [transformers.AutoImageProcessor]
     if for_video:
@@ -36,12 +37,30 @@ def read_processor(
             processor = load(auto)
         except (OSError, ValueError):
             continue
+        if whole_image:
+            processor = _stretching(processor, partial(load, auto))
         transform = partial(_processed, processor, auto is transformers.AutoVideoProcessor)
         settings = _checked_settings(processor, transform)
         if not settings:
             return {}, None
         return settings, transform
     return {}, None
+
+
+def _stretching(processor: Any, load_with: Callable[..., Any]) -> Any:
+    own = processor.to_dict()
+    size = {key: value for key, value in dict(own.get("size") or {}).items() if value}
+    if own.get("do_center_crop"):
+        size = dict(own["crop_size"])
+    elif "height" in size and not own.get("do_pad") and not own.get("keep_aspect_ratio"):
+        return processor
+    side = size.get("shortest_edge")
+    height, width = (size.get(name) or size.get(f"max_{name}") or side for name in ("height", "width"))
+    if not height or not width:
+        return processor
+    log.info("A graph has one shape, so images are stretched to it: %dx%d, or what --input-size says.", height, width)
+    switches = {key: False for key in ("do_center_crop", "do_pad", "keep_aspect_ratio") if own.get(key)}
+    return load_with(size={"height": height, "width": width}, **switches)
 
 
 def _processed(processor: Any, takes_videos: bool, image: Image.Image) -> Any:

@@ -22,9 +22,10 @@ from deploykit.core.sampling import Sampling
 from deploykit.errors import ModelError, first_line, some
 from deploykit.host.textfiles import as_text
 from deploykit.models import factories, temporal
+from deploykit.models.adapters import adapted
 from deploykit.models.building import build_model, source_of
 from deploykit.models.headless import has_no_head
-from deploykit.models.source import SourceModel, Transform
+from deploykit.models.source import KnownDetector, SourceModel, Transform
 
 log = logging.getLogger(__name__)
 
@@ -42,6 +43,7 @@ class LoadedModel:
     sampling: Sampling
     transform: Transform | None
     is_headless: bool
+    detector: KnownDetector | None = None
     own_labels: bool = False
     """Whether `classes` came with the loaded weights, and not only with the architecture."""
 
@@ -67,7 +69,8 @@ def load_model(wanted: ModelSettings, given: nn.Module | None = None) -> LoadedM
     else:
         name = type(bare_module(given)).__name__
         built = factories.described(_copy_of(bare_module(given)), None if wanted.checkpoint else "a module")
-    module = bare_module(built.module).cpu().float()
+    built = adapted(replace(built, module=bare_module(built.module)))
+    module = built.module.cpu().float()
 
     if wanted.checkpoint:
         checkpoints = (read_checkpoint(address, wanted.allow_pickle) for address in wanted.checkpoint)
@@ -101,6 +104,7 @@ def load_model(wanted: ModelSettings, given: nn.Module | None = None) -> LoadedM
         wanted.sampling.over(built.sampling),
         built.transform,
         is_headless=built.is_headless or has_no_head(module),
+        detector=built.detector,
     )
 
 

@@ -25,6 +25,7 @@ from deploykit.models.source import Transform
 log = logging.getLogger(__name__)
 
 _IMAGES_THAT_FILL_A_GPU = 128
+_LARGE_IMAGES_IN_A_BATCH = 8
 _PILLOWS_LETTERBOX = {
     "keep_ratio": True,
     "border": (0, 0, 0),
@@ -34,9 +35,14 @@ _PILLOWS_LETTERBOX = {
 
 
 def resolve_input(
-    wanted: InputSettings, model: LoadedModel, transform: Transform | None = None, for_gpu: bool = False
+    wanted: InputSettings, model: LoadedModel, transform: Transform | None = None
 ) -> tuple[InputSpec, Preprocessing]:
-    """Settles what the graph takes, and how an image is prepared for it.
+    """Both of the following steps, for a classifier."""
+    return settle_input(stated_input(wanted, model, transform), wanted, model)
+
+
+def stated_input(wanted: InputSettings, model: LoadedModel, transform: Transform | None) -> dict[str, Any]:
+    """Gathers all that is said about the input: fields of `Preprocessing`, and `input_size`.
 
     What can be read from the user's `transform` overrides the model's own settings, and the recipe overrides both.
 
@@ -53,14 +59,29 @@ def resolve_input(
         log.info("Predictions are not random, so they leave out %s.", " and ".join(random))
     settings = own | _overrides(wanted, own)
     _refuse_to_guess(settings, source="transform_ops" if wanted.transform_ops else model.origin.name)
-    height, width = settings.pop("input_size")
     if wanted.letterbox:
-        settings["resize"] = (height, width)
+        settings["resize"] = settings["input_size"]
         if not (read.get("border") and read["keep_ratio"]):  # a letterbox that was read keeps its colour and rounding
             settings |= _PILLOWS_LETTERBOX
     if wanted.pad_colour:
         settings["border"] = _border(wanted.pad_colour, settings)
-    settings = _with_default_resizing(settings, height, width)
+    return settings
+
+
+def input_for_a_trial(
+    stated: dict[str, Any], wanted: InputSettings, model: LoadedModel
+) -> tuple[InputSpec, Preprocessing]:
+    """Enough to run the model once and see what it is, which decides how an unknown resize is filled in."""
+    return settle_input({"resize": stated["input_size"], "interpolation": "bilinear"} | stated, wanted, model)
+
+
+def settle_input(
+    stated: dict[str, Any], wanted: InputSettings, model: LoadedModel, for_gpu: bool = False, locates: bool = False
+) -> tuple[InputSpec, Preprocessing]:
+    """Fills in what `stated_input` left open. A model that `locates` things should see the whole image."""
+    settings = dict(stated)
+    height, width = settings.pop("input_size")
+    settings = _with_default_resizing(settings, height, width, locates)
     if settings.get("border") and len(settings["border"]) != len(settings["mean"]):  # the recipe has made it grey
         settings["border"] = settings["border"][:1] * len(settings["mean"])
     preprocessing = _validated(settings, model.origin.name)
@@ -70,8 +91,11 @@ def resolve_input(
     channels: Any = len(preprocessing.mean)
     frames = model.sampling.frames if model.clip_axes else None
     max_batch = wanted.max_batch
-    if for_gpu and not frames and "max_batch" not in wanted.model_fields_set:
-        max_batch = _IMAGES_THAT_FILL_A_GPU
+    if "max_batch" not in wanted.model_fields_set:
+        if locates:
+            max_batch = _LARGE_IMAGES_IN_A_BATCH
+        elif for_gpu and not frames:
+            max_batch = _IMAGES_THAT_FILL_A_GPU
     spec = InputSpec(
         height=height, width=width, channels=channels, frames=frames, layout=wanted.layout, max_batch=max_batch
     )
@@ -106,12 +130,15 @@ def _refuse_to_guess(settings: dict[str, Any], source: str) -> None:
         )
 
 
-def _with_default_resizing(settings: dict[str, Any], height: int, width: int) -> dict[str, Any]:
+def _with_default_resizing(settings: dict[str, Any], height: int, width: int, locates: bool) -> dict[str, Any]:
     """Fills in `resize` and `interpolation` where they are unknown, and warns that it did."""
     unknown = [key for key in ("resize", "interpolation") if key not in settings]
     if not unknown:
         return settings
     settings = {"resize": (height, width), "interpolation": "bilinear"} | settings
+    if locates and "resize" in unknown:
+        log.warning("Images will be stretched to %dx%d; if training did otherwise, give --letterbox.", height, width)
+        return settings | {"keep_ratio": False}
     if settings.get("border") or not settings.get("keep_ratio", True):
         log.warning("Images will be resized with the bilinear filter; if training did otherwise, give --interpolation.")
         return settings

@@ -9,8 +9,9 @@ from torch import nn
 
 from deploykit.core.classes import Classes
 from deploykit.core.inputs import ClipAxes
-from deploykit.core.outputs import Score
+from deploykit.core.outputs import Background, BoxFormat, Score
 from deploykit.core.sampling import Sampling
+from deploykit.objectives.detection import DetectorLoss
 
 Transform = Callable[[Image.Image], Any]
 """From a photo to the normalised CHW tensor that the model takes."""
@@ -37,6 +38,17 @@ class ModelRequest:
 
 
 @dataclass(frozen=True)
+class KnownDetector:
+    """How a library's detector is read. Its boxes are fractions of the input."""
+
+    box_format: BoxFormat
+    score: Score
+    background: Background
+    nms: float | None = None
+    loss: DetectorLoss | None = None
+
+
+@dataclass(frozen=True)
 class SourceModel:
     """A module, with what its source knows about it."""
 
@@ -58,3 +70,4 @@ class SourceModel:
     sampling: Sampling = field(default_factory=Sampling)
     is_headless: bool = False
     """Whether its source knows that it gives features and not classes."""
+    detector: KnownDetector | None = None

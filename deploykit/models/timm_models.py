@@ -74,7 +74,7 @@ def build(request: ModelRequest) -> SourceModel:
     module = create()
     random = _left_random(module, create) if weights and request.arguments else frozenset()
     own = config_of(module, request.arguments.get("img_size"))
-    is_headless = module.num_classes == 0
+    is_headless = not getattr(module, "num_classes", 0)  # with `features_only` it has no such attribute
     classes = None if is_headless else classes_of(own, module.num_classes)
     return SourceModel(
         module, weights, settings_of(own), classes, random=random, transform=transform_of(own), is_headless=is_headless

@@ -1,6 +1,7 @@
-"""torchvision's classifiers: `torchvision:NAME`, or `torchvision:NAME.WEIGHTS` for other than the default weights."""
+"""torchvision's models: `torchvision:NAME`, or `torchvision:NAME.WEIGHTS` for other than the default weights."""
 
 import re
+from typing import Any
 
 import torchvision
 from torchvision.transforms.functional import pil_to_tensor
@@ -8,17 +9,22 @@ from torchvision.transforms.functional import pil_to_tensor
 from deploykit.core.classes import Classes
 from deploykit.core.sampling import Sampling
 from deploykit.errors import UsageError, did_you_mean
+from deploykit.models.adapters import two_stage_refusal
 from deploykit.models.source import ModelRequest, SourceModel
 from deploykit.models.timm_models import imagenet_classes
 
 
 def build(request: ModelRequest) -> SourceModel:
-    """Builds a torchvision classifier, with the preprocessing and the labels that its weights were published with."""
+    """Builds a torchvision model, with the preprocessing and the labels that its weights were published with."""
     name, _, tag = request.name.partition(".")
     for_video = torchvision.models.list_models(module=torchvision.models.video)
-    known = torchvision.models.list_models(module=torchvision.models) + for_video
+    detectors = torchvision.models.list_models(module=torchvision.models.detection)
+    segmenters = torchvision.models.list_models(module=torchvision.models.segmentation)
+    known = torchvision.models.list_models(module=torchvision.models) + for_video + detectors + segmenters
     if name not in known:
-        raise UsageError(f"torchvision has no classifier {name!r}{did_you_mean(name, known)}.")
+        raise UsageError(f"torchvision has no model {name!r}{did_you_mean(name, known)}.")
+    if "rcnn" in name:  # before its weights are downloaded
+        raise two_stage_refusal(name)
     choices = torchvision.models.get_model_weights(name).__members__
     if (tag or "DEFAULT") not in choices:
         raise UsageError(f"torchvision's {name} has no weights {tag!r}; it has {', '.join(choices)}.")
@@ -29,9 +35,17 @@ def build(request: ModelRequest) -> SourceModel:
             f"{name} renormalises its input if it was built from torchvision's weights, and a checkpoint does not "
             "say so; give --set model_args.transform_input=true or false, as in training."
         )
-    module = torchvision.models.get_model(name, weights=weights if request.pretrained else None, **request.keywords)
+    keywords = request.keywords
+    if name in detectors or name in segmenters:  # or it downloads a backbone whose weights are then replaced
+        keywords.setdefault("weights_backbone", None)
+    module = torchvision.models.get_model(name, weights=weights if request.pretrained else None, **keywords)
+    source = weights.url if request.pretrained else None
+    if name in detectors:  # it holds its preprocessing itself, and `adapters.py` reads it there
+        return SourceModel(module, source, classes=Classes(labels=categories))
 
     transform = weights.transforms()
+    if name in segmenters:
+        return SourceModel(module, source, _settings_of_segmenter(transform), Classes(labels=categories))
     settings = {
         "input_size": (transform.crop_size[0], transform.crop_size[-1]),
         "resize": (transform.resize_size[0], transform.resize_size[-1]),
@@ -40,7 +54,6 @@ def build(request: ModelRequest) -> SourceModel:
         "mean": transform.mean,
         "std": transform.std,
     }
-    source = weights.url if request.pretrained else None
     if name in for_video:  # its transform for clips never antialiases
         sampling = _published_sampling(weights.meta["_docs"])
         return SourceModel(
@@ -55,6 +68,13 @@ def build(request: ModelRequest) -> SourceModel:
     return SourceModel(
         module, source, settings, Classes(labels=categories, aliases=imagenet_classes().aliases), transform=transform
     )
+
+
+def _settings_of_segmenter(transform: Any) -> dict[str, Any]:
+    """Its transform resizes the shorter side. A static graph needs one shape, so the image is stretched to a square."""
+    size = (transform.resize_size[0], transform.resize_size[-1])
+    resizing = {"input_size": size, "resize": size, "keep_ratio": False, "interpolation": transform.interpolation.value}
+    return resizing | {"mean": transform.mean, "std": transform.std}
 
 
 def kinetics_classes() -> Classes:

@@ -32,6 +32,9 @@ class Objective(ABC):
     def distance(self, student: Tensors, teacher: Tensors, temperature: float = 1) -> Tensor:
         """For each input, how far the student's answer is from the teacher's. Zero where they are equal."""
 
+    def check_supervised(self) -> None:  # noqa: B027
+        """Raises UsageError if this model has no `supervised_loss`."""
+
     @abstractmethod
     def supervised_loss(
         self, outputs: Tensors, labels: Tensor, smoothing: float = 0, class_weights: Tensor | None = None

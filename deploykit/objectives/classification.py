@@ -12,7 +12,7 @@ _CLOSEST_TO_ONE = 1 - 2**-24
 
 
 class ClassificationObjective(Objective):
-    output_names = (LOGITS,)
+    output_names: tuple[str, ...] = (LOGITS,)
 
     def logits(self, outputs: Tensors) -> Tensor:
         """Undoes a softmax or sigmoid that the network ends in."""

@@ -24,8 +24,8 @@ def head_name(path: HeadPath) -> str:
     return ".".join(map(str, path)) or "0"
 
 
-def head_at(returned: object, path: HeadPath) -> Tensor:
-    """The tensor at `path`, as one row of values for each input. Raises ModelError if it is not that."""
+def tensor_at(returned: object, path: HeadPath) -> Tensor:
+    """Raises ModelError if there is no tensor at `path`."""
     for key in path:
         parts = _parts_of(returned)
         if key not in parts:  # a model may return more in training, as Inception does
@@ -35,12 +35,19 @@ def head_at(returned: object, path: HeadPath) -> Tensor:
         returned = next((tensor for _, tensor in heads_of(returned)), returned)
     if not isinstance(returned, Tensor):
         raise ModelError(f"The model returns a {type(returned).__name__}; only a tensor of values can be used.")
+    return returned
+
+
+def head_at(returned: object, path: HeadPath) -> Tensor:
+    """The tensor at `path`, as one row of values for each input. Raises ModelError if it is not that."""
+    returned = tensor_at(returned, path)
     if path[-1:] == ("last_hidden_state",) and returned.ndim == 3:  # a transformer's first token stands for the image
         returned = returned[:, 0]
     if not is_rows(returned):
         raise ModelError(
-            f"The model returns {returned.dtype} of shape {tuple(returned.shape)}; only classifiers and embeddings "
-            "are supported, with floats of shape (batch, values)."
+            f"The model returns {returned.dtype} of shape {tuple(returned.shape)}; a classifier or an embedding "
+            "must return floats of shape (batch, values), a segmenter (batch, classes, height, width), and a "
+            "detector `boxes` and `scores`."
         )
     if returned.ndim < 2:
         return returned.reshape(-1, 1)

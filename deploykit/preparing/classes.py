@@ -2,18 +2,19 @@
 
 import logging
 from collections.abc import Callable
+from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 
 import numpy as np
 
 from deploykit.config.sections import ModelSettings
-from deploykit.core.classes import Classes
+from deploykit.core.classes import BACKGROUND, Classes
 from deploykit.core.outputs import Meaning
-from deploykit.datasets.dataset import tag_names
+from deploykit.datasets.dataset import declared_names, tag_names
 from deploykit.datasets.folders import class_folders, walk
 from deploykit.datasets.label_files import read_label_file
-from deploykit.errors import UsageError
+from deploykit.errors import UsageError, some
 from deploykit.host.textfiles import as_text
 from deploykit.models.loading import LoadedModel
 from deploykit.models.settings import resolve_classes
@@ -36,6 +37,8 @@ def name_classes(
                 "A model that gives embeddings has no classes; leave out --labels, or give another --task."
             )
         return Classes(labels=())
+    if meaning.locates:
+        return _classes_of_places(wanted, model, meaning, data)
     if meaning.task == "binary" and meaning.width == 1:
         return _classes_of_one_logit(wanted, model, data, best)
 
@@ -52,6 +55,37 @@ def name_classes(
         return answer[0] if answer else None
 
     return resolve_classes(wanted, model, meaning.width, best_index, data.path, data.val_path)
+
+
+def _classes_of_places(wanted: ModelSettings, model: LoadedModel, meaning: Meaning, data: DataPlan) -> Classes:
+    """Where class 0 is the background, names may be given with it or without it."""
+    count = meaning.class_count
+    has_background = meaning.background == "first" or count > meaning.width
+    counts = (count, count - 1) if has_background else (count,)
+
+    def completed(classes: Classes) -> Classes:
+        return classes if len(classes.labels) == count else Classes(labels=(BACKGROUND, *classes.labels))
+
+    if wanted.num_classes not in (None, *counts):
+        raise UsageError(f"--num-classes is {wanted.num_classes}, but {model.origin.name} has {count} classes.")
+    if isinstance(wanted.labels, Path):
+        for without_background in counts[1:]:
+            with suppress(UsageError):
+                return completed(read_label_file(wanted.labels, without_background))
+        return read_label_file(wanted.labels, count)
+    if wanted.labels:
+        if len(wanted.labels) not in counts:
+            raise UsageError(f"The recipe lists {len(wanted.labels)} labels, but the model has {count} classes.")
+        return completed(Classes(labels=wanted.labels))
+    if model.classes and (_has_names_for(model, count) or (model.own_labels and len(model.classes.labels) == count)):
+        return model.classes
+    for path in filter(None, (data.path, data.val_path)):
+        names = declared_names(path)
+        if names and len(names) in counts:
+            log.warning("The model has no class names, so they are those of %s: %s.", path, some(names))
+            return completed(Classes(labels=names))
+    log.warning("The model has no class names, so labels are indices; give names with --labels FILE.")
+    return completed(Classes(labels=Classes.numbered(count).labels[count - min(counts) :]))
 
 
 def _has_names_for(model: LoadedModel, count: int) -> bool:

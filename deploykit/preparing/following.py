@@ -5,7 +5,10 @@ from deploykit.errors import UsageError
 from deploykit.models.loading import is_factory
 from deploykit.preparing.training_checkpoints import TrainingCheckpoint, read_training_checkpoint
 
-_NETWORK = ("model", "model_args", "num_classes", "layout", "clip_axes", "score", "task", "head")
+_NETWORK = (
+    *("model", "model_args", "num_classes", "layout", "clip_axes"),
+    *("score", "task", "head", "box_format", "background", "nms"),
+)
 QUANTIZATION_FIELDS = (
     "quant",
     "target",

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from deploykit.config.sections import ModelSettings
 from deploykit.core.outputs import Activation, Meaning, Score, TaskName
-from deploykit.errors import ModelError, UsageError, some
+from deploykit.errors import UsageError, some
 from deploykit.models.loading import LoadedModel
 from deploykit.objectives.heads import HeadPath, head_at, head_name, heads_of, is_rows
 from deploykit.objectives.last_step import LastStep, last_step_of
@@ -71,8 +71,6 @@ def _choose_head(returned: object, wanted: ModelSettings, model: LoadedModel) ->
     heads = [_Head(path, tensor) for path, tensor in heads_of(returned)]
     if wanted.head is not None:
         return _named_head(heads, wanted.head).path
-    if any("box" in head.name for head in heads):
-        raise ModelError(f"The model returns {some([head.name for head in heads])}; detectors are not supported.")
     if len(heads) < 2:
         return heads[0].path if heads else ()
 

@@ -18,19 +18,19 @@ from deploykit.core.sampling import Sampling
 from deploykit.datasets.dataset import Dataset
 from deploykit.datasets.generated import dead_leaves
 from deploykit.datasets.python_data import DataSource, open_source
-from deploykit.errors import DeploykitError, ModelError, first_line
+from deploykit.errors import DeploykitError, ModelError, UsageError, first_line
 from deploykit.graphs.capture import example_input, tracing_failure
 from deploykit.graphs.network import Network, graph_input
 from deploykit.media.cpu import CpuFrontEnd
 from deploykit.models.blame import offending_line
 from deploykit.models.loading import LoadedModel, load_model
-from deploykit.models.settings import resolve_input
+from deploykit.models.settings import input_for_a_trial, settle_input, stated_input
 from deploykit.models.source import Transform
 from deploykit.models.transforms import own_transform, reference_transform
 from deploykit.objectives.base import Objective, as_arrays
-from deploykit.objectives.heads import head_at
 from deploykit.objectives.registry import make_objective
 from deploykit.preparing.classes import name_classes
+from deploykit.preparing.locating import locating_objective
 from deploykit.preparing.meaning import read_meaning
 from deploykit.preparing.plan import Plan
 from deploykit.preparing.reader import Reader
@@ -42,6 +42,7 @@ from deploykit.tasks.registry import make_task
 log = logging.getLogger(__name__)
 
 _FRAMES_IN_A_BATCH = 8
+_LARGE_IMAGES_IN_A_BATCH = 2
 _TRIAL_INPUTS = 2
 
 
@@ -76,6 +77,8 @@ class PreparedModel:
     @property
     def batch_size(self) -> int:
         """How many inputs to give a pass that keeps its activations."""
+        if self.task.meaning.locates:  # their inputs are large, and each holds many answers
+            return _LARGE_IMAGES_IN_A_BATCH
         return max(1, _FRAMES_IN_A_BATCH // (self.spec.frames or 1))
 
     @property
@@ -103,15 +106,17 @@ def prepare_model(plan: Plan) -> PreparedModel:
         loaded = loaded.with_settings(settings, header.classes)
     transform = own_transform(plan.input, plan.given.transform)
     wanted = plan.input if transform or plan.trained else with_input_of_tensors(plan, loaded)
-    spec, preprocessing = resolve_input(wanted, loaded, transform, for_gpu=plan.quantization.target == "gpu")
-    reader = Reader(CpuFrontEnd(spec, preprocessing, loaded.sampling))
-
-    objective = objective_for(plan.model, loaded, spec, preprocessing)
+    stated = stated_input(wanted, loaded, transform)
+    objective = objective_for(plan.model, loaded, *input_for_a_trial(stated, wanted, loaded))
     meaning = objective.meaning
+    spec, preprocessing = settle_input(stated, wanted, loaded, plan.quantization.target == "gpu", meaning.locates)
+    if meaning.locates:
+        _check_for_locating(plan, spec, preprocessing)
+    reader = Reader(CpuFrontEnd(spec, preprocessing, loaded.sampling))
     network = Network(loaded.module, objective, spec, preprocessing, loaded.clip_axes).eval()
     network.needs_pairs = _fails_on_one_input(network, spec)
 
-    unnamed = make_task(Classes.numbered(2 if meaning.task == "binary" else meaning.width), meaning)
+    unnamed = make_task(Classes.numbered(meaning.class_count), meaning)
     best = _no_class if loaded.origin.random_weights else partial(_best_class, network, unnamed, reader)
     classes = name_classes(plan.model, loaded, meaning, plan.data, best)
     return PreparedModel(
@@ -125,6 +130,18 @@ def prepare_model(plan: Plan) -> PreparedModel:
         transform=reference_transform(wanted, loaded, spec, preprocessing, transform),
         has_own_transform=transform is not None or plan.input.transform is not None,
     )
+
+
+def _check_for_locating(plan: Plan, spec: InputSpec, preprocessing: Preprocessing) -> None:
+    if plan.search_minutes:
+        raise UsageError(
+            "--accelerate has no rewrites for boxes or masks; leave it out, and try a smaller --input-size."
+        )
+    keeps_all = preprocessing.border or not preprocessing.keep_ratio
+    if not keeps_all or preprocessing.resize != (spec.height, spec.width):
+        log.warning(
+            "The centre crop hides the edges of an image from the model; --resize-to or --letterbox keeps them."
+        )
 
 
 def objective_for(
@@ -143,11 +160,14 @@ def objective_for(
         size = f"{len(batch)} {'clips' if spec.frames else 'images'} of {'x'.join(map(str, spec.normalised_shape))}"
         grey = "; for one channel, give --set mean=M --set std=S" if "to have 1 channels" in str(error) else ""
         raise ModelError(f"The model fails on {size}{offending_line(error)}: {first_line(error)}{grey}.") from error
-    head, meaning = read_meaning(returned, wanted, model)
-    rows = len(head_at(returned, head))
+    objective = locating_objective(returned, wanted, model, spec)
+    if objective is None:
+        head, meaning = read_meaning(returned, wanted, model)
+        objective = make_objective(meaning, head)
+    rows = len(next(iter(objective.named(objective.outputs_of(returned)).values())))
     if rows != len(batch):
         raise tracing_failure(f"it gives {rows} answers for {len(batch)} inputs; look for a fixed batch size")
-    return make_objective(meaning, head)
+    return objective
 
 
 def _call_with_record(module: nn.Module, batch: Tensor) -> object:

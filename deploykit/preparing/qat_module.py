@@ -41,8 +41,8 @@ class QatOrigin:
 class QatModule(nn.Module):
     """A network with PACT quantizers, whose thresholds are among its parameters.
 
-    It takes the normalised batches that the float model took, and returns the exported output as a tensor. In
-    evaluation mode it computes what the engine will.
+    It takes the normalised batches that the float model took, and returns the exported output as a tensor, or a
+    detector's `logits` and `boxes` as a dict. In evaluation mode it computes what the engine will.
     """
 
     state_format: Tensor
@@ -70,7 +70,7 @@ class QatModule(nn.Module):
         example = example.transpose(1, 2).contiguous() if self._time_first else example
         with torch.no_grad():
             returned = model.network.model(example)
-        self._output_shape = returned.shape[1:] if isinstance(returned, Tensor) and not model.objective.head else (-1,)
+        self._output_shape = returned.shape[1:] if isinstance(returned, Tensor) and not model.objective.head else None
         self._freeze_what_is_unused(example)
 
     @property
@@ -79,7 +79,7 @@ class QatModule(nn.Module):
         assert isinstance(simulation, Simulation)
         return simulation
 
-    def forward(self, images: Tensor) -> Tensor:
+    def forward(self, images: Tensor) -> Any:
         if self._time_first:
             images = images.transpose(1, 2)
         if images.shape[1:] != self._input_shape or not images.is_floating_point():
@@ -90,9 +90,11 @@ class QatModule(nn.Module):
         for quantizer in self._simulation.quantizers:  # the user's optimizer knows nothing of their bounds
             quantizer.keep_valid()
         with self._simulation.simulating(self._target):
-            (output,) = self.quantized(images).values()
-        shaped: Tensor = output.reshape(len(images), *self._output_shape)
-        return shaped
+            outputs = self.quantized(images)
+        if len(outputs) > 1:
+            return outputs
+        (output,) = outputs.values()
+        return output if self._output_shape is None else output.reshape(len(images), *self._output_shape)
 
     def trained_state(self) -> dict[str, Tensor]:
         """A copy of the simulation's state, on the CPU. Raises ModelError if it is not fit to be exported."""
@@ -116,7 +118,9 @@ class QatModule(nn.Module):
             for module in self.modules():
                 if isinstance(module, Norm):
                     module.eval()  # its statistics must not learn from the example
-            self(example).sum().backward()
+            returned = self(example)
+            outputs = returned.values() if isinstance(returned, dict) else [returned]
+            torch.autograd.backward([output.sum() for output in outputs])
         for module in self.modules():
             if isinstance(module, Quantizer):
                 for threshold in module.parameters():

@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 import numpy as np
-from PIL import Image
 from torch import Tensor
 
+from deploykit.core.geometry import Framing
 from deploykit.core.inputs import Pixels
 from deploykit.datasets.dataset import Dataset
 from deploykit.errors import DeploykitError, InputError
@@ -31,6 +31,8 @@ class WholeInputs(NamedTuple):
     """Where each input stands in its dataset. Those that cannot be read are left out."""
     rows_per_input: list[int]
     pixels: Pixels
+    framings: list[Framing]
+    """Where the source lies in each row, for a model that takes images and one crop of each."""
 
 
 class Reader:
@@ -69,13 +71,18 @@ class Reader:
         """Each input with all the rows that a prediction would average."""
         for start in range(0, len(data), inputs_per_batch):
             positions = range(start, min(start + inputs_per_batch, len(data)))
-            readable = {position: rows for position in positions if (rows := self.read(data[position]))}
+            outcomes = {at: self._leaving_out(partial(self.frontend.read, data[at])) for at in positions}
+            readable = {position: read for position, read in outcomes.items() if read}
             if readable:
-                pixels = np.stack([row for rows in readable.values() for row in rows])
-                yield WholeInputs(list(readable), [len(rows) for rows in readable.values()], pixels)
+                yield WholeInputs(
+                    list(readable),
+                    [len(read.rows) for read in readable.values()],
+                    np.stack([row for read in readable.values() for row in read.rows]),
+                    self.frontend.framings(size for read in readable.values() for size in read.sizes),
+                )
 
     def _read(self, frontend: CpuFrontEnd, source: Path | Pixels) -> list[Pixels]:
-        return self._leaving_out(lambda: frontend.read(source)[0]) or []
+        return self._leaving_out(lambda: frontend.read(source).rows) or []
 
     def _leaving_out(self, read: Callable[[], T]) -> T | None:
         try:
@@ -105,5 +112,5 @@ class Reader:
             return np.stack(frames) if length else frames[0]
 
     def _whole(self, picture: Picture) -> Pixels:
-        image = Image.fromarray(picture.rgb).resize((picture.width, picture.height))
+        image = picture.as_shown()
         return np.asarray(image.convert("L"))[..., None] if self.frontend.spec.channels == 1 else np.asarray(image)

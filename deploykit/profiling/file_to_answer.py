@@ -104,7 +104,7 @@ def _throughput(predictor: Predictor, sources: Sequence[Source], seconds: float)
 
 def _time_steps(reader: CpuFrontEnd, engine: Runtime, source: Source) -> tuple[float, float, float]:
     """Returns the seconds that one input spends in decoding, in resizing and in the network."""
-    rows, _ = reader.read(source)  # which also warms the file
+    rows = reader.read(source).rows  # which also warms the file
     resizing: list[float] = []
 
     def resize(picture: Picture, places: Sequence[float] = reader.sampling.places) -> None:

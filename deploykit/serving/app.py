@@ -1,5 +1,6 @@
 """The FastAPI application: `POST /predict`, health checks, metrics and the front page."""
 
+import base64
 from collections.abc import AsyncIterator
 from contextlib import ExitStack, asynccontextmanager
 from importlib.resources import files
@@ -8,17 +9,33 @@ from typing import Annotated, Any
 from fastapi import FastAPI, Query, Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import HTMLResponse, JSONResponse
+from numpy.typing import NDArray
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from pydantic import BaseModel
+from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
 
 from deploykit.errors import InputError
-from deploykit.results import Result
+from deploykit.media.drawing import mask_as_png
+from deploykit.results import Prediction
 from deploykit.serving.middleware import FrontMiddleware, error_response
 from deploykit.serving.protocol import protocol_routes
 from deploykit.serving.service import Service
 from deploykit.serving.settings import RefusedError
 from deploykit.serving.uploads import BODY_NAME, Upload, boundary_of, chunks, read_parts, while_connected
 from deploykit.version import __version__
+
+
+class ResultBody(BaseModel):
+    """What `Result.to_dict` gives, for the API's description. A key that does not apply is left out."""
+
+    input: str
+    predictions: list[Prediction] = []
+    embedding: list[float] = []
+    frames: list[int] = []
+    variant: str = ""
+    masks: list[str] = []
+
 
 _FILE = {"type": "string", "format": "binary"}
 _PREDICT_BODY = {
@@ -31,7 +48,10 @@ _PREDICT_BODY = {
     },
 }
 _PREDICT_RESPONSES: dict[int | str, dict[str, Any]] = {
-    200: {"model": Result | list[Result], "description": "In a list, a bad file has `input` and `error` in its place."},
+    200: {
+        "model": ResultBody | list[ResultBody],
+        "description": "In a list, a bad file has `input` and `error` in its place.",
+    },
     413: {"description": "The request is too large."},
     422: {"description": "The body cannot be read, or `topk` is wrong; `error` says why."},
     503: {"description": "The queue is full; see Retry-After."},
@@ -64,8 +84,11 @@ def make_app(service: Service) -> FastAPI:
         return error_response(error.status, str(error))
 
     @app.post("/predict", openapi_extra={"requestBody": _PREDICT_BODY}, responses=_PREDICT_RESPONSES)
-    async def predict(request: Request, topk: Annotated[int, Query(ge=1)] = 5) -> Response:
-        """The best classes for a photo or video that is the body, or a list of them for multipart files."""
+    async def predict(request: Request, topk: Annotated[int, Query(ge=1)] = 5, mask: bool = False) -> Response:
+        """The result for a photo or video that is the body, or a list of them for multipart files.
+
+        With `mask`, a segmenter adds `masks`: a PNG in base64 for the photo, or for each sampled frame.
+        """
         boundary = boundary_of(request)
         with ExitStack() as cleanup:
             uploads = await _receive_uploads(request, boundary, service, cleanup)
@@ -76,7 +99,10 @@ def make_app(service: Service) -> FastAPI:
             if isinstance(outcome, InputError):
                 results.append(outcome.to_dict())
             else:
-                results.append(service.cascade.result(upload.name, outcome, topk).to_dict())
+                result = service.cascade.result(upload.name, outcome, topk)
+                results.append(result.to_dict())
+                if mask and result.mask is not None:
+                    results[-1]["masks"] = await run_in_threadpool(_encoded_masks, result.mask)
         if boundary:
             return JSONResponse(results)
         if "error" in results[0]:
@@ -105,6 +131,10 @@ def make_app(service: Service) -> FastAPI:
         return HTMLResponse(page)
 
     return app
+
+
+def _encoded_masks(masks: NDArray[Any]) -> list[str]:
+    return [base64.b64encode(mask_as_png(mask)).decode() for mask in masks.reshape(-1, *masks.shape[-2:])]
 
 
 async def _receive_uploads(

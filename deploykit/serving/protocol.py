@@ -5,13 +5,16 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
 from fastapi import APIRouter, Request, Response
+from numpy.typing import NDArray
 from starlette.concurrency import run_in_threadpool
 
+from deploykit.core.geometry import Framing
 from deploykit.core.inputs import INPUT_NAME
 from deploykit.core.outputs import Outputs, finite_rows
 from deploykit.core.tensor_names import ENCODED_NAME, network_name
-from deploykit.errors import InputError
+from deploykit.errors import InputError, UsageError
 from deploykit.serving import tensors
 from deploykit.serving.service import Service
 from deploykit.serving.settings import RefusedError, ServerSettings
@@ -41,6 +44,7 @@ def protocol_routes(service: Service) -> APIRouter:
     router = APIRouter(prefix="/v2", tags=["Open Inference Protocol"])
     models = _models(service)
     labels = service.cascade.manifest.classes.labels
+    gives_scores = service.cascade.task.onnx_operator is not None
 
     def find_model(name: str, request: Request) -> _Model:
         if name not in models or request.path_params.get("version", "1") != "1":
@@ -72,8 +76,8 @@ def protocol_routes(service: Service) -> APIRouter:
             if tensor.name != model.input["name"] or wants_unknown_output:
                 gives = " and ".join(model.output_shapes)
                 raise RefusedError(400, f"{name} takes {model.input['name']} and gives {gives}.")
-            if not labels and any(output.parameters.classification for output in message.outputs):
-                raise RefusedError(400, f"{name} gives embeddings, which have no classes; leave out `classification`.")
+            if not gives_scores and any(output.parameters.classification for output in message.outputs):
+                raise RefusedError(400, f"{name} gives no score for each class; leave out `classification`.")
             with service.places.take(tensor.shape[0] - 1, held=1):
                 inferred = await while_connected(request, model.run(service, tensor, binary))
         content, headers = tensors.respond(message, name, inferred.outputs, labels, inferred.parameters)
@@ -127,7 +131,10 @@ async def _run_on_files(service: Service, tensor: tensors.Input, binary: bytes) 
     parameters = {}
     if len(service.cascade.manifest.variants) > 1:
         parameters["variants"] = ",".join(each.variant for each in answered)  # the protocol allows no list here
-    return _Inferred({task.served.name: task.as_array([each.answer for each in answered])}, parameters)
+    try:
+        return _Inferred({task.served.name: task.as_array([each.answer for each in answered])}, parameters)
+    except UsageError as error:
+        raise RefusedError(400, str(error)) from error
 
 
 async def _run_on_pixels(service: Service, tensor: tensors.Input, binary: bytes) -> _Inferred:
@@ -139,4 +146,8 @@ async def _run_on_pixels(service: Service, tensor: tensors.Input, binary: bytes)
     if not finite_rows(outputs).all():
         raise RefusedError(400, "The network's output is not finite for this input.")
     task = service.cascade.task
-    return _Inferred(outputs | {task.served.name: task.as_array(task.answers(outputs))}, {})
+
+    def as_array() -> NDArray[np.float32]:
+        return task.as_array([task.merge([row], [Framing.of_input(spec)]) for row in task.answers(outputs)])
+
+    return _Inferred(outputs | {task.served.name: await run_in_threadpool(as_array)}, {})

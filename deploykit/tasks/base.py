@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from deploykit.core.classes import Classes, LabelKind
+from deploykit.core.geometry import Framing
 from deploykit.core.outputs import Meaning, Outputs, OutputSpec, TaskName
 from deploykit.results import Prediction
 from deploykit.tasks.comparisons import Comparison, Likeness
@@ -37,7 +38,11 @@ _METRIC_TITLES = {
     "f1": "F1",
     "map": "mAP",
     "ap": "AP",
+    "ap50": "AP50",
     "recall_at_1": "recall@1",
+    "miou": "mIoU",
+    "iou": "IoU",
+    "pixel_accuracy": "pixel accuracy",
 }
 
 
@@ -51,6 +56,15 @@ class Shown(NamedTuple):
 
     predictions: tuple[Prediction, ...] = ()
     embedding: tuple[float, ...] | None = None
+    mask: NDArray[Any] | None = None
+
+
+class Served(NamedTuple):
+    """The tensor in which the Open Inference Protocol returns answers."""
+
+    name: str
+    shape: tuple[int, ...]
+    """Without the batch axis. A size that differs between answers is -1."""
 
 
 class Scorecard(NamedTuple):
@@ -83,15 +97,27 @@ class Task(ABC):
     def answers(self, outputs: Outputs) -> Sequence[Answer]:
         """An answer for each row of a batch of finite outputs."""
 
-    def merge(self, answers: Sequence[Answer]) -> Answer:
-        """One answer for an input that fills several rows, as the frames of a video do."""
+    def merge(
+        self, answers: Sequence[Answer], framings: Sequence[Framing] = (), frames: Sequence[int] | None = None
+    ) -> Answer:
+        """The answer for a whole input, from those for its rows. A video fills several.
+
+        Args:
+            answers: What `answers` gave for each row.
+            framings: For a task that locates, where the source lies in each row. Without them, boxes and masks stay
+                on the network's own scale, which is enough to compare two models.
+            frames: For a video, the index of each row's frame.
+        """
         if len(answers) == 1:
             return answers[0]
         return np.mean(answers, axis=0)
 
-    @abstractmethod
     def confidence(self, answer: Answer) -> float:
-        """How sure the answer is. A cascade hands the inputs that are below its threshold to the next variant."""
+        """How sure the answer is. A cascade hands the inputs that are below its threshold to the next variant.
+
+        It is 0 for a task that cannot tell, so that the last variant always answers.
+        """
+        return 0
 
     @abstractmethod
     def show(self, answers: Sequence[Answer], topk: int) -> list[Shown]:
@@ -99,17 +125,17 @@ class Task(ABC):
 
     @property
     @abstractmethod
-    def served(self) -> OutputSpec:
-        """The tensor in which the Open Inference Protocol returns answers."""
+    def served(self) -> Served:
+        """The name and the shape of `as_array`."""
 
     def as_array(self, answers: Sequence[Answer]) -> NDArray[np.float32]:
-        """A batch of answers as that tensor."""
+        """A batch of answers as one tensor."""
         return np.array(answers, np.float32)
 
     @property
-    @abstractmethod
     def onnx_operator(self) -> str | None:
-        """The ONNX operator that turns the graph's output into scores, for Triton. None if it gives no scores."""
+        """The ONNX operator that turns the graph's output into one score for each class, if there is such a one."""
+        return None
 
     # Comparing and measuring
 
@@ -174,6 +200,10 @@ class Task(ABC):
     @abstractmethod
     def describe(self, decision: Decision, reference: Decision) -> str:
         """A decision in a few words, to stand beside the reference's for the same input."""
+
+    def picture_of(self, decision: Decision) -> Shown | None:
+        """The boxes or the mask of a decision, to draw on its input. None if the task gives neither."""
+        return None
 
     def describe_label(self, label: Label, names: Sequence[str]) -> str:
         """A label in a few words. `names` are those of the classes."""

@@ -10,11 +10,11 @@ from deploykit.results import Prediction
 from deploykit.tasks.base import Decisions, Metrics, Scorecard, Shown, Task, count_failed, positions_by_label
 from deploykit.tasks.comparisons import Comparison, Likeness, RightAnswers, WholeSetMetric
 from deploykit.tasks.curves import ScoreRanking, point_at
-from deploykit.tasks.scores import NEAR_CHANCE, Scores
+from deploykit.tasks.scores import NEAR_CHANCE, Scores, ScoringTask
 from deploykit.tasks.thresholds import FAILED_SCORE, ThresholdTask
 
 
-class Binary(ThresholdTask):
+class Binary(ScoringTask, ThresholdTask):
     """An answer holds the scores of both classes. A decision is the positive's score."""
 
     name = "binary"

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from deploykit.core.outputs import EMBEDDING, Outputs, OutputSpec
-from deploykit.tasks.base import Decisions, Metrics, Scorecard, Shown, Task, count_failed, positions_by_label
+from deploykit.tasks.base import Decisions, Metrics, Scorecard, Served, Shown, Task, count_failed, positions_by_label
 from deploykit.tasks.comparisons import Comparison, Likeness, RightAnswers
 from deploykit.tasks.scores import NEAR_CHANCE
 
@@ -27,22 +27,14 @@ class Embedding(Task):
 
     @property
     def outputs(self) -> tuple[OutputSpec, ...]:
-        return (self.served,)
+        return (OutputSpec(name=EMBEDDING, shape=(self.meaning.width,)),)
 
     @property
-    def served(self) -> OutputSpec:
-        return OutputSpec(name=EMBEDDING, shape=(self.meaning.width,))
-
-    @property
-    def onnx_operator(self) -> None:
-        return None
+    def served(self) -> Served:
+        return Served(EMBEDDING, (self.meaning.width,))
 
     def answers(self, outputs: Outputs) -> list[Vector]:
         return list(outputs[EMBEDDING])
-
-    def confidence(self, answer: Vector) -> float:
-        """A vector does not say how sure it is, so the last variant always answers."""
-        return 0
 
     def show(self, answers: Sequence[Vector], topk: int) -> list[Shown]:
         return [Shown(embedding=tuple(answer.tolist())) for answer in answers]

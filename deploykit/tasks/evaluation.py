@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from deploykit.core.geometry import Framing
 from deploykit.core.outputs import Outputs, finite_rows, rows_of
 from deploykit.tasks.base import Decision, Decisions, Label, Scorecard, Task, count_failed
 
@@ -17,13 +18,16 @@ def evaluate_each_class(task: Task, decisions: Decisions, labels: Sequence[Label
     return {label: evaluations[label] for label in worst_first}
 
 
-def decide_each(task: Task, outputs: Outputs, rows_per_input: Sequence[int] | None = None) -> list[Decision | None]:
+def decide_each(
+    task: Task, outputs: Outputs, rows_per_input: Sequence[int] | None = None, framings: Sequence[Framing] = ()
+) -> list[Decision | None]:
     """The decision for each input of a batch, or None where its outputs are not finite.
 
     Args:
         task: what the outputs mean.
         outputs: the outputs of the whole batch.
         rows_per_input: how many rows each input fills, in order. By default, one each.
+        framings: where the source lies in each row. Boxes and masks need them to be compared with labels.
     """
     is_finite = finite_rows(outputs)
     decisions: list[Decision | None] = []
@@ -31,7 +35,8 @@ def decide_each(task: Task, outputs: Outputs, rows_per_input: Sequence[int] | No
     for count in rows_per_input or [1] * len(is_finite):
         stop = start + count
         if is_finite[start:stop].all():
-            decisions += task.decide([task.merge(task.answers(rows_of(outputs, start, stop)))])
+            answers = task.answers(rows_of(outputs, start, stop))
+            decisions += task.decide([task.merge(answers, framings[start:stop])])
         else:
             decisions.append(None)
         start = stop

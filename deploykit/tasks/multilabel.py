@@ -11,14 +11,14 @@ from deploykit.tasks.base import Decisions, Metrics, Scorecard, Shown, Task, cou
 from deploykit.tasks.classification import rankings, top_metrics
 from deploykit.tasks.comparisons import Comparison, Likeness, WholeSetMetric
 from deploykit.tasks.curves import ScoreRanking, point_at
-from deploykit.tasks.scores import NEAR_CHANCE, Scores
+from deploykit.tasks.scores import NEAR_CHANCE, Scores, ScoringTask
 from deploykit.tasks.thresholds import FAILED_SCORE, ThresholdTask
 
 Tags: TypeAlias = NDArray[np.uint8]
 """An input's label: 1 for each tag that it has, and 0 for the others."""
 
 
-class MultiLabel(ThresholdTask):
+class MultiLabel(ScoringTask, ThresholdTask):
     """An answer and a decision both hold every tag's score."""
 
     name = "multilabel"

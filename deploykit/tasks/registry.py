@@ -6,11 +6,13 @@ from deploykit.errors import UsageError
 from deploykit.tasks.base import Task
 from deploykit.tasks.binary import Binary
 from deploykit.tasks.classification import Classification
+from deploykit.tasks.detection import Detection
 from deploykit.tasks.embedding import Embedding
 from deploykit.tasks.multilabel import MultiLabel
+from deploykit.tasks.segmentation import Segmentation
 from deploykit.tasks.thresholds import ThresholdTask
 
-_TASKS: tuple[type[Task], ...] = (Classification, Binary, MultiLabel, Embedding)
+_TASKS: tuple[type[Task], ...] = (Classification, Binary, MultiLabel, Embedding, Detection, Segmentation)
 _BY_NAME = {task.name: task for task in _TASKS}
 
 
@@ -26,11 +28,12 @@ def with_threshold(task: Task) -> ThresholdTask:
     """Raises UsageError unless the task has a threshold."""
     if not isinstance(task, ThresholdTask):
         advice = "leave it out"
-        if len(task.classes.labels) == 2:
+        is_classifier = isinstance(task, Classification)
+        if is_classifier and len(task.classes.labels) == 2:
             advice = "export it with --task binary"
-        elif task.classes.labels:
+        elif is_classifier:
             advice += ", or export with --task multilabel if an input can have several classes"
         raise UsageError(
-            f"A threshold is for binary and multilabel models, and this one's task is {task.name}; {advice}."
+            f"A threshold is for binary, multilabel and detection models, and this one's task is {task.name}; {advice}."
         )
     return task

@@ -10,11 +10,10 @@ from numpy.typing import NDArray
 from deploykit.core.outputs import LOGITS, Outputs, OutputSpec
 from deploykit.core.tensor_names import SCORES_NAME
 from deploykit.results import Prediction
-from deploykit.tasks.base import Task
+from deploykit.tasks.base import Served, Task
 
 Scores: TypeAlias = NDArray[np.floating[Any]]
 
-USUAL_THRESHOLD = 0.5
 NEAR_CHANCE = 0.2  # of the way from guessing to being always right
 
 _MOST_PICKED_IN_TURN = 32  # for more classes than this, sorting them all is quicker
@@ -29,16 +28,12 @@ class ScoringTask(Task, ABC):
         return (OutputSpec(name=LOGITS, shape=(self.meaning.width,)),)
 
     @property
-    def served(self) -> OutputSpec:
-        return OutputSpec(name=SCORES_NAME, shape=(len(self.classes.labels),))
+    def served(self) -> Served:
+        return Served(SCORES_NAME, (len(self.classes.labels),))
 
     @property
     def onnx_operator(self) -> str:
         return {"softmax": "Softmax", "sigmoid": "Sigmoid", "none": "Identity"}[self.meaning.score]
-
-    @property
-    def threshold(self) -> float:
-        return USUAL_THRESHOLD if self.meaning.threshold is None else self.meaning.threshold
 
     def answers(self, outputs: Outputs) -> list[Scores]:
         return list(self.scores(outputs))

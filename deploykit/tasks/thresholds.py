@@ -1,4 +1,4 @@
-"""What binary and multi-label models share: scores that a threshold turns into yes or no."""
+"""What binary models, multi-label models and detectors share: scores that a threshold turns into yes or no."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -7,9 +7,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from deploykit.errors import UsageError
-from deploykit.tasks.base import Decisions, Label
+from deploykit.tasks.base import Decisions, Label, Task
 from deploykit.tasks.curves import OperatingPoint, ScoreRanking, point_at
-from deploykit.tasks.scores import Scores, ScoringTask
+from deploykit.tasks.scores import Scores
+
+USUAL_THRESHOLD = 0.5
 
 FAILED_SCORE = -1.0
 """Below every real score."""
@@ -17,7 +19,11 @@ FAILED_SCORE = -1.0
 _SHOWN_THRESHOLDS = (0.05, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95)
 
 
-class ThresholdTask(ScoringTask, ABC):
+class ThresholdTask(Task, ABC):
+    @property
+    def threshold(self) -> float:
+        return USUAL_THRESHOLD if self.meaning.threshold is None else self.meaning.threshold
+
     @abstractmethod
     def scores_and_truth(self, decisions: Decisions, labels: Sequence[Label]) -> tuple[Scores, NDArray[np.bool_]]:
         """Every yes-or-no question that the data asks, in one flat array: its score, and its true answer."""
@@ -40,7 +46,7 @@ class ThresholdTask(ScoringTask, ABC):
         points = ScoreRanking(scores, truth).operating_points()
         with_recall = [point for point in points if point.recall >= (least_recall or 0)]
         if not with_recall:
-            raise UsageError(f"No threshold gives a recall of {least_recall:.1%}, since some positives cannot be read.")
+            raise UsageError(f"No threshold gives a recall of {least_recall:.1%}, since some positives get no score.")
         most_precise = max(with_recall, key=lambda point: (point.precision, point.recall))
         if least_precision is None:
             return most_precise

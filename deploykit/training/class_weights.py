@@ -5,6 +5,7 @@ import torch
 from torch import Tensor
 
 from deploykit.config.training import TrainingSettings
+from deploykit.core.annotations import VOID
 from deploykit.datasets.dataset import Dataset
 from deploykit.errors import UsageError
 from deploykit.tasks.base import Task
@@ -26,6 +27,9 @@ def class_weights(settings: TrainingSettings, task: Task, data: Dataset) -> Tens
             )
         return torch.tensor(wanted, dtype=torch.float32)
 
+    if task.label_kind == "mask":
+        pixels = sum(np.bincount(mask.read().ravel() - VOID, minlength=count + 1)[1:] for mask in data.labels or ())
+        return torch.tensor(np.sum(pixels) / (count * np.maximum(pixels, 1)), dtype=torch.float32)
     labels = np.array(data.labels)
     if task.label_kind == "tags":
         present = labels.sum(axis=0, dtype=np.float64)

@@ -22,8 +22,9 @@ from deploykit.media.dali_requests import DecodeRequest, request_for_photo
 from deploykit.media.image import read_photo
 from deploykit.media.source import blaming
 from deploykit.training.augment import COLOUR_AXES, COLOUR_SPREADS, mean_colour
-from deploykit.training.loaders import Loader, TrainingBatch, label_tensor
+from deploykit.training.loaders import Loader, TrainingBatch
 from deploykit.training.samplers import Indices
+from deploykit.training.targets import label_tensor
 
 _LACKING = ("efficientnet_crop", "policy")
 _COLOUR_STEPS = ("color_jitter", "lighting", "auto_augment", "rand_augment")
@@ -60,42 +61,29 @@ class DaliLoader(Loader):
             with explaining(f"DALI failed on step {step} of epoch {number}; the torch loader names a bad file"):
                 (output,) = pipeline.run(encoded=[np.frombuffer(data, np.uint8) for data in encoded])
             if step >= start:  # the steps before only bring its random operators to where they were
-                images = from_dlpack(output.as_tensor()).permute(0, 3, 1, 2).to(self.dtype, copy=True)
-                yield TrainingBatch(images, labels.to(self.device))
+                yield TrainingBatch(self._as_batch(output), labels.to(self.device))
 
     def _encoded(self, indices: Indices, seed: int) -> tuple[list[bytes], torch.Tensor]:
         """DALI decodes the photos that it will crop. The rest is decoded here, and passed on uncompressed."""
         if self._crops:
             sources, labels = zip(*map(self.entry, indices.tolist()), strict=True)
-            requests = [_as_request(source, self.reader.frontend.limits) for source in sources]
+            requests = [as_request(source, self.reader.frontend.limits) for source in sources]
             photos = [request.data for request in requests if request]
             if len(photos) == len(sources):
                 return photos, label_tensor(labels)
         images, kept_labels = self.samples(indices, seed)
-        return [_as_bitmap(image) for image in images], kept_labels
+        return [as_bitmap(image) for image in images], kept_labels
 
     def _pipeline(self, seed: int) -> Any:
         from nvidia.dali import fn, pipeline_def, types
 
         frontend = self.reader.frontend
         on_gpu = self.device.type == "cuda"
-        preprocessing = frontend.preprocessing
 
         def graph() -> Any:
             encoded = fn.external_source(name="encoded", dtype=types.UINT8, ndim=1)
             colours = types.RGB if frontend.spec.channels == 3 else types.GRAY
-            images = fn.decoders.image(encoded, device="mixed" if on_gpu else "cpu", output_type=colours)
-            for step in self.steps:
-                images = self._apply(step.arguments, images)
-            if preprocessing.channel_order == "bgr" and frontend.spec.channels == 3:
-                images = fn.color_space_conversion(images, image_type=types.RGB, output_type=types.BGR)
-            return fn.crop_mirror_normalize(
-                images,
-                mean=[255 * value for value in preprocessing.mean],
-                std=[255 * value for value in preprocessing.std],
-                output_layout="HWC",
-                dtype=types.FLOAT16 if self.dtype == torch.float16 else types.FLOAT,
-            )
+            return self._outputs(fn.decoders.image(encoded, device="mixed" if on_gpu else "cpu", output_type=colours))
 
         return pipeline_def(graph, enable_conditionals=True)(
             batch_size=self.sampler.settings.batch_size,
@@ -104,6 +92,37 @@ class DaliLoader(Loader):
             seed=seed,
             prefetch_queue_depth=1,
         )
+
+    def _outputs(self, images: Any) -> Any:
+        """Adds all that follows the decoder to the pipeline's graph."""
+        for step in self.steps:
+            images = self._apply(step.arguments, images)
+        return self._normalised(images)
+
+    def _normalised(self, images: Any) -> Any:
+        from nvidia.dali import fn, types
+
+        frontend = self.reader.frontend
+        preprocessing = frontend.preprocessing
+        if preprocessing.channel_order == "bgr" and frontend.spec.channels == 3:
+            images = fn.color_space_conversion(images, image_type=types.RGB, output_type=types.BGR)
+        return fn.crop_mirror_normalize(
+            images,
+            mean=[255 * value for value in preprocessing.mean],
+            std=[255 * value for value in preprocessing.std],
+            output_layout="HWC",
+            dtype=types.FLOAT16 if self.dtype == torch.float16 else types.FLOAT,
+        )
+
+    def _as_batch(self, output: Any) -> torch.Tensor:
+        images: torch.Tensor = from_dlpack(output.as_tensor())
+        return images.permute(0, 3, 1, 2).to(self.dtype, copy=True)
+
+    def _flip_axes(self, step: steps.Flip) -> dict[str, Any]:
+        from nvidia.dali import fn
+
+        coin = fn.random.coin_flip(probability=step.p)
+        return {axis: coin if step.axes in (axis, "both") else 0 for axis in ("horizontal", "vertical")}
 
     def _apply(self, step: object, images: Any) -> Any:
         """Adds one step of the augmentation to the pipeline's graph."""
@@ -132,10 +151,7 @@ class DaliLoader(Loader):
             start = fn.random.uniform(values=list(range(-step.padding, step.padding + 1)), shape=2, dtype=types.INT32)
             return fn.slice(images, start=start, shape=size, axis_names="HW", out_of_bounds_policy="pad")
         if isinstance(step, steps.Flip):
-            coin = fn.random.coin_flip(probability=step.p)
-            across = 0 if step.axes == "vertical" else coin
-            down = 0 if step.axes == "horizontal" else coin
-            return fn.flip(images, horizontal=across, vertical=down)
+            return fn.flip(images, **self._flip_axes(step))
         if isinstance(step, steps.ColorJitter):
             names = ("brightness", "contrast", "saturation")
             factors = {name: uniform(1 - getattr(step, name), 1 + getattr(step, name)) for name in names}
@@ -153,7 +169,7 @@ class DaliLoader(Loader):
         return rand_augment.rand_augment(images, step.operations, step.magnitude, shape=size, fill_value=grey)
 
 
-def _as_request(source: Path | Pixels, limits: Limits) -> DecodeRequest | None:
+def as_request(source: Path | Pixels, limits: Limits) -> DecodeRequest | None:
     """Returns the request for DALI to decode a photo, or None if the input must be decoded here."""
     if not isinstance(source, Path):
         return None
@@ -168,7 +184,7 @@ def _as_request(source: Path | Pixels, limits: Limits) -> DecodeRequest | None:
     return request if isinstance(request, DecodeRequest) else None
 
 
-def _as_bitmap(image: Pixels) -> bytes:
+def as_bitmap(image: Pixels) -> bytes:
     buffer = io.BytesIO()
     Image.fromarray(image[..., 0] if image.shape[2] == 1 else image).save(buffer, "PPM")
     return buffer.getvalue()

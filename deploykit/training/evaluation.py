@@ -13,7 +13,7 @@ from deploykit.preparing.model import PreparedModel
 from deploykit.preparing.reader import WholeInputs
 from deploykit.tasks.base import Decision, title_of
 from deploykit.tasks.evaluation import decide_each, evaluate
-from deploykit.training.loaders import label_tensor
+from deploykit.training.targets import label_tensor
 from deploykit.training.world import World
 
 
@@ -60,7 +60,7 @@ class HeldOutEvaluation:
             outputs = self.student(images)
             losses = self._loss_of_each_row(batch, images, outputs, labels)
             loss_sum += sum(float(rows.mean()) for rows in losses.split(batch.rows_per_input))
-            decided = decide_each(task, as_arrays(outputs), batch.rows_per_input)
+            decided = decide_each(task, as_arrays(outputs), batch.rows_per_input, batch.framings)
             decisions.update(zip((own_positions[at] for at in batch.positions), decided, strict=True))
 
         (loss_sum,) = world.sum([loss_sum])
@@ -78,7 +78,7 @@ class HeldOutEvaluation:
         if self.teacher is not None:
             return objective.distance(outputs, self.teacher(images), self.temperature)
         assert labels is not None
-        of_inputs = label_tensor([labels[at] for at in batch.positions])
+        of_inputs = label_tensor([labels[at] for at in batch.positions], batch.framings)
         of_rows = of_inputs.repeat_interleave(torch.tensor(batch.rows_per_input), dim=0)
         return objective.supervised_loss(outputs, of_rows.to(images.device))
 

@@ -33,7 +33,7 @@ class PactRun:
     def __init__(self, plan: Plan, model: PreparedModel, data: FittingData, device: torch.device) -> None:
         self._plan, self._model, self._data = plan, model, data
         self._world = World(device)
-        self._loader = make_loader(plan.training, plan.seed, data, model.reader, self._world)
+        self._loader = make_loader(plan.training, plan.seed, data, model, self._world)
 
     def train(self, simulation: Simulation, table: CalibrationTable) -> PactResult:
         """Leaves a calibrated simulation in its best state, which may be the one that it started in."""

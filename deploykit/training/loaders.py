@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import DataLoader
@@ -21,13 +20,14 @@ from deploykit.preparing.reader import Reader
 from deploykit.preparing.seeding import seed_of, seeded
 from deploykit.training.augment import build_transform
 from deploykit.training.samplers import Indices, Sampler
+from deploykit.training.targets import label_tensor
 
 
 class TrainingBatch(NamedTuple):
     images: Tensor
     """Normalised NCHW or NCTHW, channels last in memory."""
     labels: Tensor
-    """Each input's class index or row of tags. All are -1 if any input has no label."""
+    """Each input's class index, row of tags, boxes or mask, as `label_tensor` makes them."""
 
 
 @dataclass
@@ -41,23 +41,29 @@ class Loader(ABC):
     device: torch.device
     dtype: torch.dtype = torch.float32
 
+    def check(self) -> None:  # noqa: B027
+        """Raises an error if this loader cannot do what the run needs."""
+
     @abstractmethod
     def epoch(self, number: int, start: int = 0) -> Generator[TrainingBatch, None, None]:
         """Yields the batches of an epoch from its step `start` on, exactly as an unbroken pass would give them."""
 
     def samples(self, indices: Indices, step_seed: int) -> tuple[list[Pixels], Tensor]:
         """Returns these inputs, decoded but not augmented, and their labels. Unreadable ones are left out."""
-        images, labels = [], []
-        whole = bool(self.steps) and self.steps[0].resizes
+        images, labels = zip(*self.read(indices, step_seed, bool(self.steps) and self.steps[0].resizes), strict=True)
+        return list(images), label_tensor(labels)
+
+    def read(self, indices: Indices, step_seed: int, whole: bool) -> list[tuple[Pixels, Any]]:
+        """Each readable input with its label: at the network's input size, or `whole`."""
+        readable = []
         for index in indices.tolist():
             source, label = self.entry(index)
             image = self.reader.draw(source, step_seed + index, whole)
             if image is not None:
-                images.append(image)
-                labels.append(label)
-        if not images:
+                readable.append((image, label))
+        if not readable:
             raise DeploykitError(f"No input of a whole batch from {self.datasets[0].path} can be read.")
-        return images, label_tensor(labels)
+        return readable
 
     def entry(self, index: int) -> tuple[Path | Pixels, Any]:
         """Returns the input at one of the sampler's indices, and its label or None."""
@@ -95,16 +101,14 @@ class TorchLoader(Loader):
         images, labels = self.samples(indices, seed)
         transform = build_transform(self.steps, frontend.spec, frontend.preprocessing)
         with seeded(seed):
-            augmented = torch.stack([transform(torch.tensor(image.copy()).movedim(-1, -3)) for image in images])
-        normalised = torch.from_numpy(frontend.preprocessing.normalise(augmented.movedim(-3, -1).numpy()))
-        channels_last = normalised.movedim(1, -1).contiguous().movedim(-1, 1)
-        return TrainingBatch(channels_last, labels)
+            augmented = [transform(torch.tensor(image.copy()).movedim(-1, -3)) for image in images]
+        return TrainingBatch(self.normalised(augmented), labels)
 
-
-def label_tensor(labels: Sequence[Any]) -> Tensor:
-    if any(label is None for label in labels):
-        return torch.full((len(labels),), -1)
-    return torch.from_numpy(np.array(labels, np.int64))
+    def normalised(self, images: list[Tensor]) -> Tensor:
+        """Makes a batch, with the channels last in memory, of uint8 images or clips."""
+        pixels = torch.stack(images).movedim(-3, -1).numpy()
+        batch = torch.from_numpy(self.reader.frontend.preprocessing.normalise(pixels))
+        return batch.movedim(1, -1).contiguous().movedim(-1, 1)
 
 
 def _leave_signals_to_the_trainer(_: int) -> None:

@@ -2,11 +2,12 @@
 
 import copy
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from deploykit.config.training import TrainingSettings
+from deploykit.core.classes import LabelKind
+from deploykit.datasets.dataset import how_to_label
 from deploykit.errors import UsageError
 from deploykit.graphs.network import Network
 from deploykit.graphs.normalised import FromNormalised
@@ -15,38 +16,52 @@ from deploykit.models.settings import resolve_input
 from deploykit.preparing.data import FittingData
 from deploykit.preparing.model import PreparedModel, objective_for
 from deploykit.preparing.plan import Plan, TeacherPlan
-from deploykit.preparing.reader import Reader
 from deploykit.quant.simulation import Simulation
 from deploykit.training.class_weights import class_weights
+from deploykit.training.dali_box_loader import DaliBoxLoader
 from deploykit.training.dali_loader import DaliLoader
 from deploykit.training.evaluation import HeldOutEvaluation
 from deploykit.training.features import Features
 from deploykit.training.loaders import Loader, TorchLoader
+from deploykit.training.located_loader import LocatedLoader
 from deploykit.training.loop import TrainingSetup
 from deploykit.training.samplers import Sampler
 from deploykit.training.world import World
 
+_KINDS_OF_STEP = {"iou_crop": ("boxes",), "zoom_out": ("boxes", "mask")}
 
-def make_loader(settings: TrainingSettings, seed: int, data: FittingData, reader: Reader, world: World) -> Loader:
-    datasets = [data.fit, *data.mixed]
+
+def make_loader(settings: TrainingSettings, seed: int, data: FittingData, model: PreparedModel, world: World) -> Loader:
+    """Raises UsageError if the data, the sampler or the augmentation does not suit the model."""
+    datasets, kind = [data.fit, *data.mixed], model.task.label_kind
     if (settings.distill or 0) < 1:
+        model.objective.check_supervised()
         for part in datasets:
             if part.all_labels is None:
-                raise UsageError(
-                    f"{part.path} has no labels; give class folders or a list, or learn from a teacher alone."
-                )
+                raise UsageError(f"{part.path} has no labels; {how_to_label(kind)}, or learn from a teacher alone.")
     labels = data.fit.labels
-    if labels and np.ndim(labels[0]):
+    if labels and not data.fit.has_one_class_each:
         if settings.sampler != "random":
-            raise UsageError(f"The {settings.sampler} sampler needs one class for each input; with tags, use random.")
+            raise UsageError(f"The {settings.sampler} sampler needs one class for each input; with {kind}, use random.")
         labels = None
     sampler = Sampler([len(part) for part in datasets], labels, settings, seed, world.rank, world.size)
     dtype = torch.float16 if settings.amp == "float16" else torch.float32
-    if settings.loader == "torch":
-        return TorchLoader(datasets, sampler, settings.augment or (), reader, world.device, dtype)
-    loader = DaliLoader(datasets, sampler, settings.augment or (), reader, world.device, dtype)
+    loader = _loader_class(settings, kind)(datasets, sampler, settings.augment or (), model.reader, world.device, dtype)
     loader.check()
     return loader
+
+
+def _loader_class(settings: TrainingSettings, kind: LabelKind) -> type[Loader]:
+    for step in settings.augment or ():
+        if kind not in _KINDS_OF_STEP.get(step.name, (kind,)):
+            raise UsageError(f"The step {step.name} is for {' or '.join(_KINDS_OF_STEP[step.name])}; leave it out.")
+    if kind == "boxes":
+        return DaliBoxLoader if settings.loader == "dali" else LocatedLoader
+    if kind == "mask":
+        if settings.loader == "dali":
+            raise UsageError("The DALI loader lacks masks; use train.loader: torch.")
+        return LocatedLoader
+    return DaliLoader if settings.loader == "dali" else TorchLoader
 
 
 def make_setup(
@@ -73,6 +88,8 @@ def make_setup(
         raise UsageError(
             "The triplet loss pairs the inputs of one dataset, unblended; leave out train.mix and train.mixup."
         )
+    if model.task.label_kind == "boxes" and (settings.label_smoothing or settings.class_weights):
+        raise UsageError("A detector has its own loss; leave out train.label_smoothing and train.class_weights.")
     weights = class_weights(settings, model.task, data.fit)
 
     features = None
@@ -117,6 +134,7 @@ def _named_teacher(plan: TeacherPlan, student: PreparedModel) -> nn.Module:
 def _check_same_outputs(student: nn.Module, teacher: nn.Module, batch: Tensor) -> None:
     teachers = teacher(batch)
     for name, output in student.eval()(batch).items():
-        ours, theirs = output.shape[1], teachers[name].shape[1]
+        ours, theirs = ("x".join(map(str, each.shape[1:])) for each in (output, teachers[name]))
         if ours != theirs:
-            raise UsageError(f"The teacher has {theirs} classes and the student {ours}; they must have the same.")
+            what = "classes" if output.ndim == 2 else name
+            raise UsageError(f"The teacher has {theirs} {what} and the student {ours}; they must have the same.")

@@ -66,7 +66,7 @@ def _train(plan: Plan, folder: Path, resume: bool, world: World) -> TrainingResu
     data = fitting_data(plan.data, model, val)
     if data is None:
         raise UsageError("There is nothing to train on; set `data` in the recipe, or pass --data.")
-    loader = make_loader(plan.training, plan.seed, data, model.reader, world)
+    loader = make_loader(plan.training, plan.seed, data, model, world)
 
     network: nn.Module = model.network
     weights, table = model.network.model, None

@@ -56,6 +56,9 @@ def _models(bundle: Bundle, name: str, on_gpu: bool) -> dict[str, _Files]:
         )
     models = {network: _network_model(bundle, network, on_gpu)}
 
+    if manifest.places:
+        log.warning("Triton gives the network's raw outputs; `deploykit serve` turns them into boxes or masks.")
+
     step = lacking_step(manifest.preprocessing)
     if manifest.input.frames or step:
         cause = "takes clips" if manifest.input.frames else f"needs the {step}, which DALI lacks"
@@ -120,7 +123,8 @@ def _ensemble_model(manifest: Manifest, name: str, preprocess: str, network: str
 def _labels_file(manifest: Manifest) -> bytes:
     """Puts each label on one line. A line break inside a label would shift all the later ones."""
     lines = [" ".join(label.splitlines()) for label in manifest.classes.labels]
-    lines = lines[-manifest.outputs[0].shape[0] :]  # a binary model's single output is that of the positive class
+    if not manifest.places:  # a binary model's single output is that of the positive class
+        lines = lines[-manifest.outputs[0].shape[0] :]
     return "".join(f"{line}\n" for line in lines).encode()
 
 
@@ -130,8 +134,9 @@ def _pixels_tensor(manifest: Manifest) -> dict[str, Any]:
 
 
 def _output_tensors(manifest: Manifest) -> list[dict[str, Any]]:
-    named = {"label_filename": _LABELS} if manifest.classes.labels else {}
-    return [_tensor(name, "FP32", manifest.outputs[0].shape) | named for name in _output_names(manifest)]
+    named = {"label_filename": _LABELS} if manifest.make_task().onnx_operator else {}
+    shapes = {SCORES_NAME: manifest.outputs[0].shape} | {output.name: output.shape for output in manifest.outputs}
+    return [_tensor(name, "FP32", shapes[name]) | named for name in _output_names(manifest)]
 
 
 def _output_names(manifest: Manifest) -> list[str]:

@@ -1,0 +1,85 @@
+"""Checks the boxes of an annotation file against their images, and turns them into labels."""
+
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from deploykit.core.annotations import TrueBoxes
+from deploykit.core.geometry import ImageSize, areas
+from deploykit.datasets.image_sizes import upright_size_of
+from deploykit.errors import UsageError, some
+
+log = logging.getLogger(__name__)
+
+_SLACK_PIXELS = 1  # tools differ in whether they count from 0 or from 1
+
+
+class WrittenBox(NamedTuple):
+    where: str
+    """The file and the place in it, for messages."""
+    corners: tuple[float, float, float, float]
+    class_index: int
+    is_crowd: bool = False
+    is_difficult: bool = False
+
+
+class WrittenImage(NamedTuple):
+    file: Path
+    where: str
+    size: ImageSize | None
+    """What the annotation says that the image's size is."""
+    boxes: Sequence[WrittenBox]
+
+
+def true_boxes(images: Sequence[WrittenImage]) -> list[TrueBoxes]:
+    """Clips a box that reaches beyond its image and drops one without area, with a warning that names them.
+
+    Raises:
+        UsageError: A box lies wholly outside its image or ends before it starts, or an image is of another size.
+    """
+    labels, clipped, empty = [], [], []
+    for image in images:
+        size = _size_of(image)
+        corners = np.array([box.corners for box in image.boxes], np.float64).reshape(-1, 4)
+        inside = corners if size is None else corners.clip(0, size[::-1] * 2)
+        for box, own, area, area_inside in zip(image.boxes, inside, areas(corners), areas(inside), strict=True):
+            x0, y0, x1, y1 = box.corners
+            if not (np.isfinite(box.corners).all() and x0 <= x1 and y0 <= y1):
+                raise UsageError(f"{box.where}: this box of {image.file.name} has a negative size; correct it.")
+            if not area:
+                empty.append(f"{box.where} ({image.file.name})")
+            elif size and not area_inside:
+                raise UsageError(
+                    f"{box.where}: the box from {x0:g}, {y0:g} to {x1:g}, {y1:g} lies outside {image.file.name}, "
+                    f"which is {size[1]} wide and {size[0]} high; correct it or remove it."
+                )
+            elif np.abs(own - box.corners).max() > _SLACK_PIXELS:
+                clipped.append(f"{box.where} ({image.file.name})")
+        kept = [box for box, area in zip(image.boxes, areas(inside), strict=True) if area]
+        labels.append(
+            TrueBoxes(
+                corners=inside[areas(inside) > 0],
+                classes=np.array([box.class_index for box in kept], np.int64),
+                is_crowd=np.array([box.is_crowd for box in kept], np.bool_),
+                is_ignored=np.array([box.is_crowd or box.is_difficult for box in kept], np.bool_),
+            )
+        )
+    if clipped:
+        log.warning("%d boxes reach outside their images, and were clipped: %s.", len(clipped), some(clipped, 3))
+    if empty:
+        log.warning("%d boxes have no area, and were left out: %s.", len(empty), some(empty, 3))
+    return labels
+
+
+def _size_of(image: WrittenImage) -> ImageSize | None:
+    real = upright_size_of(image.file)
+    if real and image.size and real != image.size:
+        cause = "annotate the image as a viewer shows it" if real == image.size[::-1] else "scale the boxes with it"
+        raise UsageError(
+            f"{image.where} is for an image {image.size[1]} wide and {image.size[0]} high, but {image.file} is "
+            f"{real[1]} wide and {real[0]} high when upright; {cause}, and correct the size."
+        )
+    return real or image.size

@@ -1,0 +1,205 @@
+"""A box and a class for each object. The network scores a fixed number of candidate boxes, and the best are kept."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from deploykit.core.annotations import TrueBoxes
+from deploykit.core.geometry import Framing, areas, ious
+from deploykit.core.outputs import BOXES, LOGITS, Outputs, OutputSpec
+from deploykit.errors import some
+from deploykit.results import Prediction
+from deploykit.tasks.average_precision import MatchedImages
+from deploykit.tasks.base import Decisions, Metrics, Scorecard, Served, Shown, Task, count_failed
+from deploykit.tasks.boxes import NOTHING_FOUND, Found, matched, suppressed
+from deploykit.tasks.comparisons import Comparison, Likeness, WholeSetMetric
+from deploykit.tasks.scores import Scores, sigmoid, softmax
+from deploykit.tasks.thresholds import FAILED_SCORE, ThresholdTask
+
+Frames: TypeAlias = tuple[Found, ...]
+"""What was found in each sampled frame. A photo has one."""
+
+_LEAST_SCORE = 0.01  # AP hardly gains from weaker boxes
+_MOST_CANDIDATES = 5000
+_MOST_BOXES = 300
+_SAME_OBJECT_IOU = 0.5
+_CLOSE_CALL = 0.8  # a box that misses the threshold, but has this fraction of it, still confirms the other model's
+_NEAR_CHANCE_AP50 = 0.05
+_SERVED_COLUMNS = 7
+
+
+class Detection(ThresholdTask):
+    """An answer holds candidates. Duplicates go only when it is shown or decided, since few reach the threshold."""
+
+    name = "detection"
+    main_metric = "ap"
+    label_kind = "boxes"
+
+    @property
+    def outputs(self) -> tuple[OutputSpec, ...]:
+        (candidates,) = self.meaning.places
+        return (
+            OutputSpec(name=LOGITS, shape=(candidates, self.meaning.width)),
+            OutputSpec(name=BOXES, shape=(candidates, 4)),
+        )
+
+    @property
+    def served(self) -> Served:
+        return Served("detections", (-1, _SERVED_COLUMNS))
+
+    def answers(self, outputs: Outputs) -> list[Found]:
+        return [self._candidates(*row) for row in zip(outputs[LOGITS], outputs[BOXES], strict=True)]
+
+    def _candidates(self, logits: Scores, boxes: Scores) -> Found:
+        scores = self._class_scores(logits)
+        is_candidate = scores >= min(_LEAST_SCORE, self.threshold)
+        if self.meaning.background == "first":
+            is_candidate[:, 0] = False
+        if self.meaning.nms is None and "softmax" in (self.meaning.score, self.meaning.inside):
+            is_candidate &= scores == (scores * is_candidate).max(axis=1, keepdims=True)  # as in DETR: one class a box
+        rows, classes = np.nonzero(is_candidate)
+        best = np.argsort(-scores[rows, classes], kind="stable")[:_MOST_CANDIDATES]
+        rows, classes = rows[best], classes[best]
+        return Found(boxes[rows].astype(np.float64), classes, scores[rows, classes].astype(np.float64))
+
+    def _class_scores(self, logits: Scores) -> Scores:
+        scores = logits
+        if self.meaning.score == "softmax":
+            scores = softmax(logits)
+        elif self.meaning.score == "sigmoid":
+            scores = sigmoid(logits)
+        return scores[:, : len(self.classes.labels)]  # without a background that comes last
+
+    def merge(
+        self, answers: Sequence[Found], framings: Sequence[Framing] = (), frames: Sequence[int] | None = None
+    ) -> Frames:
+        merged = []
+        for row, found in enumerate(answers):
+            corners = framings[row].boxes_in_source(found.corners) if framings else found.corners.clip(0, 1)
+            found = found._replace(corners=corners, frame=frames[row] if frames else None)
+            has_area = (corners[:, 2] > corners[:, 0]) & (areas(corners) > 0)  # one in the padding has none left
+            merged.append(found.picked(has_area))
+        return tuple(merged)
+
+    def show(self, answers: Sequence[Frames], topk: int) -> list[Shown]:
+        """Every box that reaches the threshold, frame by frame. `topk` counts classes, so it does not apply."""
+        return [self.picture_of(self._kept(frames, self.threshold)) for frames in answers]
+
+    def picture_of(self, decision: Frames) -> Shown:
+        predictions = []
+        for found in decision:
+            corners, classes, scores, frame = found.from_score(self.threshold)
+            for box, index, score in zip(corners.round(2).tolist(), classes.tolist(), scores.tolist(), strict=True):
+                predictions.append(Prediction(index, self.classes.labels[index], score, tuple(box), frame))
+        return Shown(tuple(predictions))
+
+    def as_array(self, answers: Sequence[Frames]) -> NDArray[np.float32]:
+        """A row for each box: x0, y0, x1, y1, score, class and frame. Rows of -1 fill up the shorter answers."""
+        shown = [each.predictions for each in self.show(answers, topk=0)]
+        array = np.full((len(shown), max(1, *map(len, shown)), _SERVED_COLUMNS), -1, np.float32)
+        for rows, predictions in zip(array, shown, strict=True):
+            for row, each in zip(rows, predictions, strict=False):
+                row[:] = (*(each.box or ()), each.score, each.index, each.frame or 0)
+        return array
+
+    def decide(self, answers: Sequence[Frames]) -> list[Frames]:
+        return [self._kept(frames, min(_LEAST_SCORE, self.threshold)) for frames in answers]
+
+    def _kept(self, frames: Frames, least_score: float) -> Frames:
+        return tuple(suppressed(found.from_score(least_score), self.meaning.nms, _MOST_BOXES) for found in frames)
+
+    def agree(self, first: Frames, second: Frames) -> bool:
+        return self._likeness(first, second) == 1
+
+    def _likeness(self, first: Frames, second: Frames) -> float:
+        """Of the boxes that either model shows, the fraction that the other has too."""
+        confirmed = []
+        for one, other in [*zip(first, second, strict=True), *zip(second, first, strict=True)]:
+            witnesses = other.from_score(_CLOSE_CALL * self.threshold)
+            truth = TrueBoxes.of(witnesses.corners, witnesses.classes)
+            confirmed += matched(one.from_score(self.threshold), truth, np.array([_SAME_OBJECT_IOU])).is_hit[0].tolist()
+        return float(np.mean(confirmed)) if confirmed else 1.0
+
+    def metrics(self, decisions: Decisions, labels: Sequence[TrueBoxes]) -> Metrics:
+        by_class = list(_matched_images(decisions, labels).by_class().values())
+        return _metrics_of(np.mean(by_class, axis=0)) if by_class else {}
+
+    def by_class(self, decisions: Decisions, labels: Sequence[TrueBoxes]) -> dict[int, Scorecard]:
+        images, scorecards = _matched_images(decisions, labels), {}
+        for index, precisions in images.by_class().items():
+            own = [decisions[position] for position in images.images_with(index)]
+            scorecards[index] = Scorecard(len(own), count_failed(own), _metrics_of(precisions))
+        return scorecards
+
+    def scores_and_truth(self, decisions: Decisions, labels: Sequence[TrueBoxes]) -> tuple[Scores, NDArray[np.bool_]]:
+        """A detection is right at an IoU of 0.5. An object that none found is a positive without a score."""
+        images = _matched_images(decisions, labels)
+        scores, is_hit = images.at_half_overlap()
+        missed = images.object_count - int(is_hit.sum())
+        return np.append(scores, [FAILED_SCORE] * missed), np.append(is_hit, np.ones(missed, np.bool_))
+
+    def compare_on_labels(
+        self, ours: Decisions, theirs: Decisions, labels: Sequence[TrueBoxes], their_task: Task
+    ) -> list[Comparison]:
+        our_images, their_images = _matched_images(ours, labels), _matched_images(theirs, labels)
+        if not their_images.mean() > 0:
+            return []
+
+        def of_both(times_drawn: NDArray[np.int64]) -> tuple[float, float]:
+            return our_images.mean(times_drawn), their_images.mean(times_drawn)
+
+        return [WholeSetMetric("AP", of_both, len(labels), rarest=our_images.object_count)]
+
+    def compare_without_labels(self, ours: Decisions, theirs: Decisions) -> list[Likeness]:
+        """Inputs in which neither model shows a box prove nothing, so they are left out."""
+        values = []
+        for own, other in zip(ours, theirs, strict=True):
+            if other is not None and own is None:
+                values.append(0.0)
+            elif other is not None and self.picture_of(own + other).predictions:
+                values.append(self._likeness(own, other))
+        return [Likeness("matched boxes", values or [1.0])]  # a single value leaves the gate undecided
+
+    def is_near_chance(self, metrics: Metrics, labels: Sequence[TrueBoxes]) -> bool:
+        return metrics.get("ap50", 1) < _NEAR_CHANCE_AP50
+
+    def doubt_about_labels(self, decisions: Decisions, labels: Sequence[TrueBoxes]) -> str | None:
+        doubt = super().doubt_about_labels(decisions, labels)
+        return doubt and f"{doubt} For a module of your own, also check `box_format` and `background`."
+
+    def expected_loss(self, outputs: Outputs, reference: Outputs) -> float:
+        """Takes each of the reference's boxes to be right as often as its score says.
+
+        A shift adds to the model's own error as noise does, by its square. At an IoU of 0.5 the box is lost.
+        """
+        lost = total = 0.0
+        both = (self._kept(self.merge(self.answers(each)), _LEAST_SCORE) for each in (outputs, reference))
+        for ours, theirs in zip(*both, strict=True):
+            theirs, ours = theirs.from_score(self.threshold), ours.from_score(self.threshold / 2)
+            overlaps = ious(theirs.corners, ours.corners) * (theirs.classes[:, None] == ours.classes)
+            shifts = (1 - overlaps.max(axis=1, initial=0)) / (1 - _SAME_OBJECT_IOU)
+            lost += float(theirs.scores @ np.minimum(shifts, 1) ** 2)
+            total += float(theirs.scores.sum())
+        return lost / total if total else 0.0
+
+    def describe(self, decision: Frames, reference: Frames) -> str:
+        return _counted([each.label for each in self.picture_of(decision).predictions])
+
+    def describe_label(self, label: TrueBoxes, names: Sequence[str]) -> str:
+        return _counted([names[index] for index in label.classes[~label.is_ignored]])
+
+
+def _matched_images(decisions: Decisions, labels: Sequence[TrueBoxes]) -> MatchedImages:
+    return MatchedImages([frames[0] if frames else NOTHING_FOUND for frames in decisions], labels)
+
+
+def _metrics_of(precisions: NDArray[np.float64]) -> Metrics:
+    """Takes the AP at each least IoU, from 0.5 up."""
+    return {"ap": float(precisions.mean()), "ap50": float(precisions[0])}
+
+
+def _counted(names: Sequence[str]) -> str:
+    return some(f"{count} {name}" for name, count in sorted(Counter(names).items())) or "nothing"
