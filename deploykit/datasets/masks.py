@@ -43,7 +43,7 @@ class MaskFile(TrueMask):
 
     def read(self) -> ClassMap:
         values = _values_in(self.path)
-        classes = self.class_of_value[values]
+        classes: ClassMap = self.class_of_value[values]
         if classes.min() == _NO_CLASS:
             count = int(self.class_of_value.max()) + 1
             raise UsageError(

@@ -1,5 +1,7 @@
 """The losses of a segmenter, which is a classifier of each pixel."""
 
+import math
+
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -44,4 +46,4 @@ class SegmentationObjective(ClassificationObjective):
         best, second = self._class_logits(outputs).topk(2, dim=1).values.unbind(dim=1)
         lead = best - second
         closeness = 2 * (lead.detach().sigmoid() * (-lead.detach()).sigmoid()).sqrt()
-        return (lead * closeness * random_signs(lead)).sum() / outputs[LOGITS][0, 0].numel() ** 0.5
+        return (lead * closeness * random_signs(lead)).sum() / math.sqrt(lead[0].numel())

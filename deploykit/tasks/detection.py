@@ -157,9 +157,11 @@ class Detection(ThresholdTask):
         """Inputs in which neither model shows a box prove nothing, so they are left out."""
         values = []
         for own, other in zip(ours, theirs, strict=True):
-            if other is not None and own is None:
+            if other is None:
+                continue
+            if own is None:
                 values.append(0.0)
-            elif other is not None and self.picture_of(own + other).predictions:
+            elif self.picture_of(own + other).predictions:
                 values.append(self._likeness(own, other))
         return [Likeness("matched boxes", values or [1.0])]  # a single value leaves the gate undecided
 

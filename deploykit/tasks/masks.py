@@ -33,8 +33,9 @@ def class_map(logits: Scores, framing: Framing) -> ClassMap:
     result = np.empty(framing.source, np.int16)
     step = max(1, _VALUES_AT_ONCE // (len(logits) * max(len(column_centres), cells.shape[1])))
     for start in range(0, len(result), step):
-        first, second, weight = (part[start : start + step] for part in rows)
-        result[start : start + step] = _across(_mixed(cells[first], cells[second], weight[:, None, None]), columns)
+        band = slice(start, start + step)
+        lines = _mixed(cells[rows.first[band]], cells[rows.second[band]], rows.weight[band, None, None])
+        result[band] = _across(lines, columns)
     result[(row_centres < 0) | (row_centres > 1)] = VOID
     result[:, (column_centres < 0) | (column_centres > 1)] = VOID
     return result

@@ -86,7 +86,7 @@ class Segmentation(Task):
     def by_class(self, decisions: Decisions, labels: Sequence[TrueMask]) -> dict[int, Scorecard]:
         counts, scorecards = self._counts(decisions, labels), {}
         for index, iou in _ious(counts).items():
-            own = [decisions[position] for position in np.flatnonzero(counts.labelled[:, index])]
+            own = [decisions[position] for position in np.flatnonzero(counts.labelled[:, index]).tolist()]
             scorecards[index] = Scorecard(len(own), count_failed(own), {"iou": iou})
         return scorecards
 
