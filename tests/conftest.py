@@ -13,6 +13,7 @@ from PIL import Image
 
 import deploykit
 from deploykit.cli import main
+from tests import shapes
 from tests.support import QUICK, leaves, tiny_model, unavailable
 
 os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"  # or importing it asks PyPI for a newer version
@@ -79,6 +80,25 @@ def resnet18_pact(tmp_path_factory, shared):
         set={"calibration.images": 64, "calibration.held_out": 16, "train.steps": 4},
         out=tmp_path_factory.mktemp("resnet18") / "bundle",
     )
+
+
+@pytest.fixture(scope="session")
+def scenes(tmp_path_factory):
+    return shapes.write_scenes(tmp_path_factory.mktemp("scenes"), 20)
+
+
+@pytest.fixture(scope="session")
+def detector_bundle(tmp_path_factory, scenes):
+    settings = {"labels": shapes.NAMES, "quant": "pact", "val": scenes / "coco.json", "keep": 0.9, "set": QUICK}
+    out = tmp_path_factory.mktemp("detector") / "bundle"
+    return deploykit.export(shapes.ColourDetector(), **shapes.INPUT, **settings, data=scenes, out=out)
+
+
+@pytest.fixture(scope="session")
+def segmenter_bundle(tmp_path_factory, scenes):
+    settings = {"labels": shapes.MASK_NAMES, "quant": "pact", "val": scenes, "set": QUICK}
+    out = tmp_path_factory.mktemp("segmenter") / "bundle"
+    return deploykit.export(shapes.colour_segmenter(), **shapes.INPUT, **settings, data=scenes, out=out)
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ from deploykit.bundle.manifest import Manifest
 from deploykit.core.inputs import Pixels
 from deploykit.core.preprocessing import Preprocessing
 from deploykit.datasets.dataset import Dataset
-from deploykit.datasets.python_data import Data, DataSource, PythonData, open_source
+from deploykit.datasets.python_data import Data, PythonData, open_source
 from deploykit.media.image import from_pil
 from deploykit.media.source import blaming
 
@@ -23,11 +23,7 @@ def python_data(data: Data | None, keyword: str, most: int | None = None) -> Pyt
 
 def open_for_bundle(data: Data, manifest: Manifest, labelled: bool = True, most: int | None = None) -> Dataset:
     """Opens data with the kind of labels that a bundle's task takes."""
-    source: DataSource
-    if isinstance(data, str | os.PathLike):
-        source = Path(data)
-    else:
-        source = PythonData(data, "data", _decoded, most)
+    source = Path(data) if isinstance(data, str | os.PathLike) else PythonData(data, "data", _decoded, most)
     classes = manifest.classes if labelled else None
     return open_source(source, manifest.input, manifest.preprocessing, classes, manifest.make_task().label_kind)
 

@@ -7,7 +7,6 @@ from torch import Tensor
 from torch.nn import functional
 
 from deploykit.core.annotations import VOID
-from deploykit.core.outputs import LOGITS
 from deploykit.objectives.base import GraphOutputs, Tensors, random_signs
 from deploykit.objectives.classification import ClassificationObjective
 from deploykit.objectives.heads import tensor_at

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -64,7 +65,7 @@ class LocatedLoader(TorchLoader):
         transform: Callable[[Any], Any]
         match step:
             case steps.ResizedCrop():
-                transform = v2.RandomResizedCrop((frontend.spec.height, frontend.spec.width), step.scale, step.ratio)
+                return partial(_random_crop, step)
             case steps.PadCrop():
                 return lambda sample: v2.RandomCrop(sample["image"].shape[1:], step.padding, fill=fill)(sample)
             case steps.Flip():
@@ -78,6 +79,12 @@ class LocatedLoader(TorchLoader):
                 assert isinstance(step, steps.ZoomOut)
                 transform = v2.RandomZoomOut(fill, (1, step.most), step.p)
         return transform
+
+
+def _random_crop(step: steps.ResizedCrop, sample: dict[str, Any]) -> dict[str, Any]:
+    """It leaves the resize to the front end, because torchvision's would shift a mask by half a pixel."""
+    window = v2.RandomResizedCrop.get_params(sample["image"], step.scale, step.ratio)
+    return {name: v2.functional.crop(part, *window) for name, part in sample.items()}
 
 
 def _moved(

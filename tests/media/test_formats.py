@@ -38,7 +38,7 @@ WRITERS = {
 
 
 def read(source, spec=SPEC, **settings):
-    return CpuFrontEnd(spec, PREPROCESSING.model_copy(update=settings), Sampling()).read(source)
+    return CpuFrontEnd(spec, PREPROCESSING.model_copy(update=settings), Sampling()).read(source)[:2]
 
 
 def pixels(source, **settings):

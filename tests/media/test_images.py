@@ -45,7 +45,7 @@ def test_pixels_match_timms_own_transform(config):
     frontend = CpuFrontEnd(InputSpec(height=height, width=width), preprocessing, Sampling())
     transform = timm.data.create_transform(**config, normalize=False)
     for image in (photo(), photo().transpose(Image.Transpose.ROTATE_90)):
-        (ours,), _ = frontend.read(encoded(image, "PNG"))
+        (ours,) = frontend.read(encoded(image, "PNG")).rows
         # Where the ratio changes, Pillow's rounding can differ by one in places.
         assert difference(ours, transform(image).permute(1, 2, 0)).mean() < (0.02 if preprocessing.keep_ratio else 0.2)
 
@@ -131,7 +131,7 @@ def test_a_huge_image_is_refused_from_its_header():
 def test_two_hundred_megapixels_are_read_and_pillows_own_limit_is_left_as_it_was(format):
     data, before = encoded(Image.new("L", (16320, 12240), 77), format, compression="packbits"), Image.MAX_IMAGE_PIXELS
     with warnings.catch_warnings(action="error"):
-        (pixels,), _ = CpuFrontEnd(SPEC, PREPROCESSING, Sampling()).read(data)
+        (pixels,) = CpuFrontEnd(SPEC, PREPROCESSING, Sampling()).read(data).rows
     assert (pixels == 77).all()
     assert before == Image.MAX_IMAGE_PIXELS
 

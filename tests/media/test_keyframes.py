@@ -29,7 +29,7 @@ def test_the_nearest_keyframes_are_taken_once_each_and_named(tmp_path, monkeypat
     if indexed:
         monkeypatch.setattr(timeline, "_INDEXED_FROM_FRAMES", 1)
     path = write_video(tmp_path / f"clip.{suffix}", 100, options=options)
-    rows, indices = CpuFrontEnd(SPEC, PREPROCESSING, Sampling(keyframes=True)).read(path)
+    rows, indices, _ = CpuFrontEnd(SPEC, PREPROCESSING, Sampling(keyframes=True)).read(path)
     assert list(indices) == keyframes_of(path) == [0, 30, 60, 90]
     frames = all_frames(path)
     expected = [fit(Picture.of(frames[index]), PREPROCESSING, SPEC) for index in indices]
@@ -39,7 +39,7 @@ def test_the_nearest_keyframes_are_taken_once_each_and_named(tmp_path, monkeypat
 def test_a_clip_repeats_keyframes_to_keep_its_length(tmp_path):
     path = write_video(tmp_path / "clip.mp4", 100, options=EVERY_30)
     spec = InputSpec(height=32, width=32, frames=8)
-    (clip,), indices = CpuFrontEnd(spec, PREPROCESSING, Sampling(keyframes=True)).read(path)
+    (clip,), indices, _ = CpuFrontEnd(spec, PREPROCESSING, Sampling(keyframes=True)).read(path)
     assert indices == (0, 30, 30, 30, 60, 60, 90, 90)  # for 6, 18, 31, 43, 56, 68, 81 and 93
     assert len(clip) == 8
 

@@ -72,7 +72,7 @@ def test_a_large_frame_is_reduced_as_it_is_converted_and_little_changes(tmp_path
 def test_three_crops_of_two_clips_come_in_order():
     frames = np.random.default_rng(0).integers(0, 256, (8, 32, 64, 3), np.uint8)
     steps, sampling = PREPROCESSING.model_copy(update={"resize": (32, 32)}), Sampling(segments=2, clips=2, crops=3)
-    rows, indices = CpuFrontEnd(SPEC.model_copy(update={"frames": 2}), steps, sampling).read(frames)
+    rows, indices, _ = CpuFrontEnd(SPEC.model_copy(update={"frames": 2}), steps, sampling).read(frames)
     assert indices == (1, 5, 3, 7)
     assert np.array_equal(
         rows, [frames[clip, :, left : left + 32] for left in (0, 16, 32) for clip in ([1, 5], [3, 7])]

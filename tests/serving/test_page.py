@@ -6,6 +6,7 @@ import pytest
 
 import deploykit
 from tests.server import serving
+from tests.shapes import scene
 from tests.support import need, tiny_model, unavailable
 
 DROP = """bytes => {
@@ -42,3 +43,18 @@ def test_a_dropped_file_shows_its_classes_as_bars_and_labels_stay_text(page, pho
 
         page.set_input_files("#files", {"name": "a.txt", "mimeType": "text/plain", "buffer": b"words"})
         page.get_by_text("is not a photo or video").wait_for()
+
+
+def test_a_box_lies_on_its_object_and_a_mask_on_its_photo(page, detector_bundle, segmenter_bundle, scenes):
+    with serving(detector_bundle) as server:
+        page.goto(f"http://127.0.0.1:{server.port}")
+        page.set_input_files("#files", scenes / "images/0.jpg")
+        box, photo = page.locator(".box", has_text="red").bounding_box(), page.locator(".scene img").bounding_box()
+        x0, y0, x1, y1 = scene(0)[1][0]
+        shown = [box["x"] - photo["x"], box["y"] - photo["y"], box["width"], box["height"]]
+        assert shown == pytest.approx([x0, y0, x1 - x0, y1 - y0], abs=5)
+    with serving(segmenter_bundle) as server:
+        page.goto(f"http://127.0.0.1:{server.port}")
+        page.set_input_files("#files", scenes / "images/0.jpg")
+        page.wait_for_function("[...document.images].filter((image) => image.naturalWidth === 200).length === 2")
+        assert page.locator(".mask").bounding_box() == page.locator(".scene img").first.bounding_box()

@@ -1,6 +1,7 @@
 """What both loaders must do with one recipe."""
 
 from pathlib import Path
+from types import SimpleNamespace
 from typing import get_args
 
 import numpy as np
@@ -18,7 +19,7 @@ from deploykit.preparing.plan import plan_training
 from deploykit.preparing.reader import Reader
 from deploykit.training.setup import make_loader
 from deploykit.training.world import World
-from tests.support import PREPROCESSING, SPEC, leaves, need
+from tests.support import OBJECTIVE, PREPROCESSING, SPEC, leaves, need
 
 IMAGES = leaves(10).clip(40, 215)
 STEPS = PREPROCESSING.model_copy(update={"resize": (32, 32)})
@@ -36,8 +37,9 @@ def loader(kind, store=IMAGES, rank=0, world=1, flags=None, **train):
     plan = plan_training(build_recipe(flags={"train": {"loader": kind, **train}, **(flags or {})}), Path("runs"))
     data = Dataset(Path("images"), store, range(len(store)), range(len(store)))
     reader = Reader(CpuFrontEnd(SPEC, STEPS, plan.model.sampling))
+    model = SimpleNamespace(reader=reader, objective=OBJECTIVE, task=SimpleNamespace(label_kind="class"))
     return make_loader(
-        plan.training, plan.seed, FittingData(data, data), reader, World(torch.device("cpu"), rank, world)
+        plan.training, plan.seed, FittingData(data, data), model, World(torch.device("cpu"), rank, world)
     )
 
 
