@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from deploykit.api.benchmark import bench
     from deploykit.api.evaluation import Evaluation, evaluate
     from deploykit.api.export import export
+    from deploykit.api.packing import PackedBundle, pack
     from deploykit.api.qat import prepare_qat
     from deploykit.api.training import train
     from deploykit.api.verification import verify
@@ -40,6 +41,7 @@ __all__ = [
     "InputError",
     "Limits",
     "ModelError",
+    "PackedBundle",
     "Prediction",
     "Predictor",
     "Result",
@@ -51,6 +53,7 @@ __all__ = [
     "bench",
     "evaluate",
     "export",
+    "pack",
     "prepare_qat",
     "train",
     "verify",
@@ -60,12 +63,14 @@ __all__ = [
 _LAZY = {
     "Benchmark": "profiling.bench",
     "Evaluation": "api.evaluation",
+    "PackedBundle": "api.packing",
     "Predictor": "predictor",
     "TrainingResult": "training.train",
     "Verification": "checks.verification",
     "bench": "api.benchmark",
     "evaluate": "api.evaluation",
     "export": "api.export",
+    "pack": "api.packing",
     "prepare_qat": "api.qat",
     "train": "api.training",
     "verify": "api.verification",

@@ -3,12 +3,12 @@
 import math
 import os
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
 from numbers import Integral, Real
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,9 +23,12 @@ from deploykit.inference.cascade import Cascade, answers_or_none
 from deploykit.inference.streaming import AtRest, is_at_rest
 from deploykit.inference.workers import CLOSED, Workers
 from deploykit.media.cpu import CpuFrontEnd
-from deploykit.media.python_objects import Input, as_source, is_open_file
-from deploykit.media.source import Source, name_of
+from deploykit.media.python_objects import Input, as_source, is_open_file, is_stream
+from deploykit.media.source import Read, Source, name_of
 from deploykit.results import Result
+
+if TYPE_CHECKING:
+    from deploykit.media.stretches import Span
 
 _ONE_INPUT = "predict_many takes several inputs; for one, call predict or put it in a list."
 
@@ -148,13 +151,19 @@ class Predictor:
         )
 
     def predict_timeline(self, input: Input, window: float, topk: int = 5) -> Iterator[Result]:
-        """Streams a result for each `window` seconds of a video. Raises InputError where it turns out bad."""
+        """Streams a result for each `window` seconds of a video. Raises InputError where it turns out bad.
+
+        An open file that cannot seek, such as a pipe, is read as it arrives and may be endless.
+        """
         if not isinstance(window, Real) or not 0 < float(window) < math.inf:
             raise UsageError(f"The window must be a number of seconds above 0, not {window!r}.")
+        reader = CpuFrontEnd.like(self._opened().cascade.frontend)  # DALI would take the whole file for each window
+        if is_stream(input):
+            return self._timeline(name_of(input), reader.live_windows(input, float(window)), _checked(topk))
         source = self._source(input, bgr=False)
         if isinstance(source, InputError):
             raise source
-        return self._timeline(source, float(window), _checked(topk))
+        return self._timeline(name_of(source), reader.windows(source, float(window)), _checked(topk))
 
     def outputs(self, batch: NDArray[Any]) -> Outputs:
         """The network's raw outputs by name, for uint8 images (NHWC) or clips (NTHWC) that are at its input size."""
@@ -193,17 +202,18 @@ class Predictor:
             raise UsageError(CLOSED)
         return self._workers or self._open()
 
-    def _timeline(self, source: Source, seconds: float, topk: int) -> Iterator[Result]:
+    def _timeline(
+        self, name: str, windows: Generator[tuple["Span | None", Read], None, None], topk: int
+    ) -> Iterator[Result]:
         cascade = self._opened().cascade
         variant = cascade.variants[-1]
-        reader = CpuFrontEnd.like(variant.frontend)  # DALI would take the whole file again for each window
-        with closing(reader.windows(source, seconds)) as windows:
+        with closing(windows):
             for span, (rows, frames, sizes) in windows:
                 answers = answers_or_none(cascade.task, variant.engine.run(np.stack(rows)))
-                outcome = variant.merged(cascade.task, source, answers, frames, sizes)
+                outcome = variant.merged(cascade.task, name, answers, frames, sizes)
                 if isinstance(outcome, InputError):
                     raise outcome
-                result = cascade.result(name_of(source), outcome, topk)
+                result = cascade.result(name, outcome, topk)
                 if span:
                     result = replace(result, start=span.start, end=span.end)
                 yield result

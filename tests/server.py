@@ -21,6 +21,10 @@ class Server:
     def __init__(self, process, port, temporary):
         self.process, self.port, self.temporary = process, port, temporary
 
+    def logged(self, request_id):
+        """Reads the request log up to the line of one request."""
+        return next(line for line in self.process.stdout if request_id in line)
+
     def connect(self):
         return http.client.HTTPConnection("127.0.0.1", self.port, timeout=60)
 

@@ -137,7 +137,7 @@ def evaluate(
             advice = how_to_label(task.label_kind)
         raise UsageError(f"{dataset.path} has no labels; {advice}.")
 
-    cascade = open_cascade(opened.folder, runtime, frontend, device, precision, keyframes=keyframes)
+    cascade = open_cascade(opened.with_keyframes(keyframes), runtime, frontend, device, precision)
     decisions, _, answered_by = decide_all(cascade, dataset)
     warn_of_doubtful_labels("The model", task, decisions, labels)
     if picks:

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from deploykit.bundle.reader import Bundle
     from deploykit.inference.cascade import Cascade
     from deploykit.predictor import Predictor
 
@@ -39,24 +40,12 @@ def _announce(model: str, precision: str, runtime: str, device: str, frontend: s
     log.info("%s in %s on %s (%s), %s front end, from %s", model, precision, runtime, device, frontend, bundle)
 
 
-def open_cascade(
-    path: Path,
-    runtime: str,
-    frontend: str,
-    device: str,
-    precision: str,
-    threshold: float | None = None,
-    keyframes: bool = False,
-) -> "Cascade":
+def open_cascade(bundle: "Bundle", runtime: str, frontend: str, device: str, precision: str) -> "Cascade":
     """Opens the cascade alone, for the commands that run it on threads of their own."""
-    from deploykit.bundle.reader import Bundle
     from deploykit.core.limits import Limits
     from deploykit.inference.cascade import Cascade
 
-    bundle = Bundle.open(path).with_threshold(threshold).with_keyframes(keyframes)
     cascade = Cascade.open(bundle, runtime, frontend, device, precision, Limits())
-    engine = cascade.engine
-    _announce(
-        cascade.manifest.model.name, engine.precision, engine.name, str(engine.device), cascade.frontend.name, path
-    )
+    engine, model = cascade.engine, bundle.manifest.model.name
+    _announce(model, engine.precision, engine.name, str(engine.device), cascade.frontend.name, bundle.folder)
     return cascade

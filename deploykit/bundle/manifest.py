@@ -61,6 +61,12 @@ class Quantization(Spec):
     """The layers that the recipe or the repair left in float."""
 
 
+class Packing(Spec):
+    target: Target
+    source_version: str
+    """The version of the whole bundle that it was packed from."""
+
+
 class Manifest(Spec):
     format: Literal["deploykit-bundle"] = FORMAT
     format_version: int = FORMAT_VERSION
@@ -83,8 +89,8 @@ class Manifest(Spec):
     nms: float | None = Field(None, ge=0, le=1)
     """The IoU of a detector's non-maximum suppression. None if it needs none."""
 
-    reference: str
-    """The name of the graph that is the user's float model, untouched. Everything else is judged against it."""
+    reference: str | None
+    """The name of the graph that is the user's float model, untouched. None if `pack` has left it out."""
     input: InputSpec
     preprocessing: Preprocessing
     """This and `input` are the reference's."""
@@ -94,6 +100,7 @@ class Manifest(Spec):
     quantization: Quantization
     graphs: dict[str, Graph]
     files: dict[FileName, FileRecord]
+    packed: Packing | None = None
 
     gate: GateLimits = GateLimits()
     checks: tuple[Check, ...] = ()
@@ -105,7 +112,7 @@ class Manifest(Spec):
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        if self.reference not in self.graphs:
+        if self.reference not in self.graphs and (self.reference or not self.packed):
             raise ValueError(f"its reference, {self.reference!r}, is not one of its graphs")
         if not self.classes.labels and self.task != "embedding":
             raise ValueError("it has no labels")

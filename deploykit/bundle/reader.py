@@ -1,5 +1,6 @@
 """Opens a bundle, and refuses one that is damaged or too new."""
 
+import hashlib
 import json
 import os
 from dataclasses import dataclass, replace
@@ -12,7 +13,9 @@ from pydantic import ValidationError
 from deploykit.bundle.graphs import GraphFile, GraphKind, StoredFile, damaged, sha256_of
 from deploykit.bundle.manifest import FORMAT, FORMAT_VERSION, MANIFEST_FILE, FileRecord, Manifest
 from deploykit.bundle.migration import RawManifest, migrated
-from deploykit.errors import BundleError, UsageError, first_line
+from deploykit.errors import BundleError, UnavailableError, UsageError, first_line
+
+_VERSION_DIGITS = 12
 
 
 @dataclass(frozen=True)
@@ -21,13 +24,16 @@ class Bundle:
 
     folder: Path
     manifest: Manifest
+    version: str = ""
+    """The start of the SHA-256 of its manifest, which holds the hash of every other file. Empty during an export."""
 
     @classmethod
     def open(cls, path: str | os.PathLike[str]) -> Self:
         if not isinstance(path, str | os.PathLike):
             raise UsageError(f"The bundle must be the path of a folder, not a {type(path).__name__}.")
         folder = Path(path)
-        manifest = _read_manifest(folder)
+        content = _manifest_bytes(folder)
+        manifest = _validated(_parsed(content, folder), folder)
         for graph in manifest.graphs.values():
             if graph.file not in manifest.files:
                 raise damaged(folder, f"{MANIFEST_FILE} does not list {graph.file}")
@@ -37,7 +43,7 @@ class Bundle:
             size = (folder / name).stat().st_size
             if size != record.size:
                 raise damaged(folder, f"{name} has {size} bytes where {record.size} were written")
-        return cls(folder, manifest)
+        return cls(folder, manifest, hashlib.sha256(content).hexdigest()[:_VERSION_DIGITS])
 
     def with_threshold(self, threshold: float | None) -> Self:
         """The same bundle with another threshold, in memory only. None leaves the stored one.
@@ -97,7 +103,9 @@ class Bundle:
 
     @property
     def reference(self) -> GraphFile:
-        """The user's float model, untouched."""
+        """The user's float model, untouched. Raises UnavailableError if `pack` has left it out."""
+        if self.manifest.reference is None:
+            raise UnavailableError(f"{self.folder} was packed without its float graph; use the whole bundle.")
         return self.graph(self.manifest.reference)
 
 
@@ -107,12 +115,20 @@ def record_of(path: Path) -> FileRecord:
 
 def read_raw_manifest(folder: Path) -> RawManifest:
     """The manifest of a bundle of any format version, as plain data."""
+    return _parsed(_manifest_bytes(folder), folder)
+
+
+def _manifest_bytes(folder: Path) -> bytes:
     if not folder.exists():
         raise BundleError(f"There is no bundle at {folder}; make one with `deploykit export -o {folder}`.")
     if not (folder / MANIFEST_FILE).is_file():
         raise BundleError(f"{folder} is not a bundle: a bundle is a folder that holds {MANIFEST_FILE}.")
+    return (folder / MANIFEST_FILE).read_bytes()
+
+
+def _parsed(content: bytes, folder: Path) -> RawManifest:
     try:
-        raw = json.loads((folder / MANIFEST_FILE).read_bytes())
+        raw = json.loads(content)
     except (ValueError, RecursionError) as error:
         raise damaged(folder, f"{MANIFEST_FILE} is not JSON ({first_line(error)})") from error
     if not isinstance(raw, dict) or raw.get("format") != FORMAT:
@@ -120,8 +136,7 @@ def read_raw_manifest(folder: Path) -> RawManifest:
     return raw
 
 
-def _read_manifest(folder: Path) -> Manifest:
-    raw = read_raw_manifest(folder)
+def _validated(raw: RawManifest, folder: Path) -> Manifest:
     version = raw.get("format_version")
     if not isinstance(version, int):
         raise damaged(folder, f"{MANIFEST_FILE} has no format version")

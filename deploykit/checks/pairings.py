@@ -7,6 +7,7 @@ from typing import NamedTuple
 from deploykit.bundle.graphs import (
     ONNX_FLOAT16,
     ONNX_FLOAT32,
+    ONNX_INT8_FOR_CPU,
     ONNX_INT8_FOR_GPU,
     TORCHSCRIPT_INT8_FOR_GPU,
     GraphFile,
@@ -61,8 +62,8 @@ def all_pairings(bundle: Bundle, device: Device, with_torch: bool) -> list[Pairi
 def gated_graph(bundle: Bundle) -> GraphFile:
     """The graph that was quantized for the export's target. In a float32 bundle, the float graph."""
     int8 = GraphKind("onnx", "int8", bundle.manifest.quantization.target)
-    graphs = (bundle.find_graph(kind) for kind in (int8, ONNX_FLOAT16, ONNX_FLOAT32))
-    return next(filter(None, graphs), bundle.reference)
+    kinds = (int8, ONNX_FLOAT16, ONNX_FLOAT32, ONNX_INT8_FOR_CPU, ONNX_INT8_FOR_GPU)  # a packed bundle has only one
+    return next(filter(None, map(bundle.find_graph, kinds)), None) or bundle.reference
 
 
 def target_gpu_pairing(bundle: Bundle, device: Device) -> Pairing | None:

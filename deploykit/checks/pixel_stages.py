@@ -40,7 +40,7 @@ class PixelJudge:
         rounded = np.rint(theirs).clip(0, 255).astype(np.uint8)
         try:
             return agreement(self._bundle.manifest.make_task(), self._run(ours), self._run(rounded))
-        except Exception:  # a graph that does not run has a row of its own
+        except Exception:  # a graph that does not run has a row of its own, and a packed bundle may lack it
             return None
 
     @cached_property

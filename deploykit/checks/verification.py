@@ -1,5 +1,6 @@
 """`deploykit verify` by itself: what can be checked without torch or the model's code, and what the export stored."""
 
+import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -25,7 +26,7 @@ from deploykit.checks.pixel_stages import (
 from deploykit.core.inputs import Pixels
 from deploykit.core.limits import Limits
 from deploykit.datasets.dataset import Dataset
-from deploykit.errors import DeploykitError, UnavailableError
+from deploykit.errors import DeploykitError, UnavailableError, UsageError
 from deploykit.host.machine import CPU, Device
 from deploykit.media.frontend import FrontEnd
 from deploykit.media.registry import open_frontend
@@ -33,6 +34,8 @@ from deploykit.media.source import Source
 from deploykit.runtimes.onnxruntime import OnnxRuntime
 from deploykit.runtimes.parity import Stage, failure, in_order
 from deploykit.runtimes.registry import load
+
+log = logging.getLogger(__name__)
 
 _FILES = 16
 
@@ -50,6 +53,8 @@ class Verification:
     outcome: GateOutcome
     """The verdict on `accuracy`: passed, undecided, failed or not measured."""
     strict: bool = False
+    lacks_float_graph: bool = False
+    """Whether `pack` has left the float graph out, so that accuracy can no longer be compared with it."""
 
     @property
     def accuracy(self) -> Accuracy | None:
@@ -93,6 +98,11 @@ class Verification:
 
 def verify(bundle: Bundle, data: Dataset | None, device: str, baseline: Path | None = None) -> Verification:
     manifest, place = bundle.manifest, Device.parse(device)
+    if data and manifest.reference is None:
+        raise UsageError(
+            f"{bundle.folder} was packed without its float graph, so nothing can be compared with float on this data; "
+            "verify the whole bundle on it, or measure this one with `deploykit eval`."
+        )
     bundle.check_hashes()
     in_production = open_baseline(baseline, manifest.make_task(), data, device) if baseline else None
     pairings = all_pairings(bundle, place, with_torch=False)
@@ -114,7 +124,9 @@ def verify(bundle: Bundle, data: Dataset | None, device: str, baseline: Path | N
     stored_stages = {check.stage for check in stored}
     checks = [check for check in checks if check.stage not in stored_stages]
     outcome = manifest.outcome_of(accuracy or manifest.accuracy)
-    return Verification(tuple(checks), tuple(stored), accuracy, manifest.accuracy, outcome)
+    return Verification(
+        tuple(checks), tuple(stored), accuracy, manifest.accuracy, outcome, lacks_float_graph=not manifest.reference
+    )
 
 
 def _check_on_files(bundle: Bundle, data: Dataset, pairings: Sequence[Pairing], device: Device) -> Iterator[Check]:
@@ -132,6 +144,9 @@ def _check_on_files(bundle: Bundle, data: Dataset, pairings: Sequence[Pairing], 
     pixels = pixels[:count]
     of_full = [pairing for pairing in pairings if pairing.graph.variant == FULL]
     stand_ins = [pairing for pairing in of_full if _stands_in_for_torch(pairing)]
+    if not all(pairing.is_installed for pairing in stand_ins):
+        log.info("The engines are not compared with each other on your files, because that needs ONNX Runtime.")
+        return
     outputs = {graph.kind.grid: load(runtime, graph, CPU).run(pixels) for graph, runtime, _ in stand_ins}
     expected = Probes(pixels, outputs[None], {grid: each for grid, each in outputs.items() if grid})
     tested = [pairing for pairing in of_full if pairing not in stand_ins]

@@ -90,16 +90,19 @@ def _inspect_bundle(path: Path, as_json: bool) -> None:
     opened = Bundle.open(path)
     opened.check_hashes()
     if as_json:
-        print(opened.manifest.model_dump_json())
+        print(json.dumps(opened.manifest.model_dump(mode="json") | {"version": opened.version}))
         return
-    print_table(_bundle_rows(opened.manifest))
+    print_table(_bundle_rows(opened.manifest, opened.version))
 
 
-def _bundle_rows(manifest: "Manifest") -> Iterator[tuple[str, str]]:
+def _bundle_rows(manifest: "Manifest", version: str) -> Iterator[tuple[str, str]]:
     spec = manifest.input
     steps = manifest.preprocessing
     quantization = manifest.quantization
     yield "model", manifest.model.name
+    yield "version", version
+    if manifest.packed:
+        yield "packed", f"for the {manifest.packed.target.upper()}, from version {manifest.packed.source_version}"
     yield "format", f"{manifest.format_version}, written by deploykit {manifest.deploykit_version}"
     if manifest.created:
         yield "created", f"{manifest.created:%Y-%m-%d %H:%M} UTC"

@@ -9,7 +9,6 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperCommand
 
-from deploykit.errors import UsageError
 from deploykit.version import __version__
 
 log = logging.getLogger(__name__)
@@ -50,11 +49,8 @@ class Command(TyperCommand):
         _, _, given = self.make_parser(ctx).parse_args(list(args))
         for option, count in Counter(given).items():
             may_repeat = option.multiple or getattr(option, "is_flag", False)
-            if count == 1 or may_repeat:
-                continue
-            if self.name == "serve" and option.name == "bundle":
-                raise UsageError("serve takes one bundle; start a server for each, on its own --port.")
-            log.warning("%s was given %d times, and only the last one counts.", option.opts[0], count)
+            if count > 1 and not may_repeat:
+                log.warning("%s was given %d times, and only the last one counts.", option.opts[0], count)
         return super().parse_args(ctx, args)
 
 

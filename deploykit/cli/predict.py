@@ -26,6 +26,7 @@ from deploykit.cli.options import (
     named_bundle,
 )
 from deploykit.cli.output import OutputFormat, ResultWriter
+from deploykit.cli.stdin import STDIN, listed_paths, piped, whole_input
 from deploykit.errors import DeploykitError, InputError, UsageError
 from deploykit.inference.streaming import AtRest
 from deploykit.results import Result
@@ -60,7 +61,9 @@ class PredictCommand(Command):
 
 
 def predict(
-    inputs: Annotated[list[str] | None, typer.Argument(metavar="INPUT...", help="Photos, videos and folders.")] = None,
+    inputs: Annotated[
+        list[str] | None, typer.Argument(metavar="INPUT...", help="Photos, videos and folders, or - for stdin.")
+    ] = None,
     bundle: BundleOption = None,
     topk: Annotated[
         int | None, typer.Option(min=1, help="How many classes to give for each input. Default: 5.")
@@ -80,7 +83,7 @@ def predict(
     ] = None,
     masks: Annotated[Path | None, typer.Option(metavar="DIR", help="Write a segmenter's masks there, as PNG.")] = None,
     from_list: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="A list of inputs, relative to the list.")
+        Path | None, typer.Option(metavar="FILE", help="A list of inputs, relative to the list; or - for stdin.")
     ] = None,
     output: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Write JSON lines there, or embeddings to a .npy.")
@@ -110,6 +113,11 @@ def predict(
         raise UsageError("--output writes one JSON line for each input; with --window or --format, redirect stdout.")
     if output:
         _check_output(output)
+    is_piped_list = str(from_list) == STDIN
+    if (inputs or []).count(STDIN) + is_piped_list > 1:
+        raise UsageError("stdin can be read only once; give `-` once, as an input or to --from-list.")
+    if STDIN in (inputs or []) and (output or draw):
+        raise UsageError("--output and --draw read each input by its name, so they take no `-`; save it to a file.")
 
     path = _chosen_bundle(bundle)
     manifest = Bundle.open(path).with_threshold(threshold).with_keyframes(keyframes).manifest
@@ -126,7 +134,9 @@ def predict(
         pictures = PictureWriter(manifest, draw, masks, inputs or [])
     empty_folders: list[str] = []
     files = _files(inputs or [], clips, empty_folders)
-    if from_list:
+    if is_piped_list:
+        files = chain(files, listed_paths())
+    elif from_list:
         files = chain(files, _listed(from_list, clips))
     options = {
         "runtime": runtime,
@@ -148,7 +158,9 @@ def predict(
         make_writer = partial(
             ResultWriter, format or OutputFormat.table, window is not None, vector_size, has_variants, has_boxes
         )
-        failed = _to_stdout(path, files, options, topk, window, make_writer, pictures)
+        failed = _to_stdout(
+            path, files if is_piped_list else AtRest(files), options, topk, window, make_writer, pictures
+        )
     if empty_folders:
         raise DeploykitError(f"There are no photos or videos in {', '.join(empty_folders)}.")
     raise typer.Exit(1 if failed else 0)
@@ -218,7 +230,7 @@ def _to_file(
     def predict_here(rest: list[str]) -> Generator[dict[str, object], None, None]:
         with open_predictor(path, **options) as predictor:
             journal.record_precision(predictor.precision)
-            for outcome in _outcomes(predictor, rest, topk, None, pictures):
+            for outcome in _outcomes(predictor, AtRest(rest), topk, None, pictures):
                 yield outcome.to_dict()
 
     bundle = Bundle.open(path)
@@ -292,11 +304,12 @@ def _predict_each(
     predictor: "Predictor", files: Iterable[str | Path], topk: int, window: float | None
 ) -> Iterator[Result | InputError]:
     if window is None:
-        yield from predictor.predict_many(AtRest(files), topk)
+        sources = (whole_input() if file == STDIN else file for file in files)
+        yield from predictor.predict_many(AtRest(sources) if isinstance(files, AtRest) else sources, topk)
         return
     for file in files:
         try:
-            yield from predictor.predict_timeline(file, window, topk)
+            yield from predictor.predict_timeline(piped() if file == STDIN else file, window, topk)
         except InputError as error:
             yield error
 
@@ -306,7 +319,7 @@ def _files(inputs: list[str], clips: bool, empty_folders: list[str]) -> Iterator
     from deploykit.datasets.folders import walk
 
     for name in inputs:
-        if not name or not Path(name).is_dir():
+        if name in ("", STDIN) or not Path(name).is_dir():
             yield name
             continue
         files = walk(Path(name), clips)

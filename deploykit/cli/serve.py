@@ -1,13 +1,13 @@
 """`deploykit serve`."""
 
 import os
+from pathlib import Path
 from typing import Annotated
 
 from typer import Option
 
 from deploykit.api.opening import open_cascade
 from deploykit.cli.options import (
-    BundleOption,
     DeviceOption,
     FrontEndOption,
     KeyframesOption,
@@ -16,19 +16,31 @@ from deploykit.cli.options import (
     ThresholdOption,
     bundle_path,
 )
-from deploykit.core.tensor_names import network_name
+from deploykit.core.tensor_names import MODEL_NAME, network_name
 from deploykit.errors import UsageError
-from deploykit.serving.settings import ServerSettings
+from deploykit.serving.settings import LogFormat, ServerSettings
+
+_USUAL_NAME = "model"
 
 
 def serve(
-    bundle: BundleOption = None,
+    bundle: Annotated[
+        list[str] | None,
+        Option(
+            "--bundle",
+            "-b",
+            metavar="[NAME=]BUNDLE",
+            help="A bundle to serve; repeat it for several. Default: $DEPLOYKIT_BUNDLE, else ./bundle.",
+        ),
+    ] = None,
+    watch: Annotated[bool, Option("--watch", help="Load a bundle anew when its files change.")] = False,
+    log_format: Annotated[LogFormat, Option(help="The line on stdout for each request.")] = ServerSettings.log_format,
     host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, Option(min=0, max=65535, help="0 takes any free one.")] = 8000,
     token: Annotated[
         str | None, Option(help="A bearer token that clients must send. Better: $DEPLOYKIT_TOKEN.")
     ] = None,
-    name: Annotated[str, Option(help="The model's name in the inference protocol.")] = ServerSettings.name,
+    name: Annotated[str | None, Option(help="The name of a single model. Default: model.")] = None,
     max_upload_mb: Annotated[
         float, Option(min=0.001, max=1e9, help="The largest request.")
     ] = ServerSettings.max_upload_bytes / 1e6,
@@ -51,16 +63,24 @@ def serve(
 ) -> None:
     """Answer over HTTP.
 
-    It has POST /predict, the Open Inference Protocol, and a page to drop files on.
+    It has POST /predict, the Open Inference Protocol, and a page to drop files on. SIGHUP loads the bundles anew.
 
     Example: deploykit serve --port 8000
     """
+    from deploykit.bundle.reader import Bundle
+    from deploykit.inference.cascade import Cascade
     from deploykit.serving.server import bound_socket, run
     from deploykit.serving.service import Service
 
-    network_name(name)  # refuses a bad name before the model loads
+    def open_bundle(path: Path) -> Cascade:
+        # Resolved once, so that all files come from one version even if a link is moved during the load.
+        opened = Bundle.open(path.resolve()).with_threshold(threshold).with_keyframes(keyframes)
+        return open_cascade(opened, runtime, frontend, device, precision)
+
+    bundles = _bundles_by_name(bundle or [], name)
     settings = ServerSettings(
-        name=name,
+        watch=watch,
+        log_format=log_format,
         token=_chosen_token(token),
         max_upload_bytes=round(max_upload_mb * 1e6),
         max_queue=max_queue,
@@ -69,8 +89,36 @@ def serve(
         drain_seconds=drain_seconds,
     )
     with bound_socket(host, port) as listener:
-        cascade = open_cascade(bundle_path(bundle), runtime, frontend, device, precision, threshold, keyframes)
-        run(Service(cascade, settings), listener)
+        run(Service(bundles, open_bundle, settings), listener)
+
+
+def _bundles_by_name(options: list[str], only_name: str | None) -> dict[str, Path]:
+    """A single bundle without a name is `model`, and one of several is called after its folder."""
+    given = [_name_and_path(option) for option in options] or [(None, bundle_path(None))]
+    if only_name is not None and (len(given) > 1 or given[0][0]):
+        raise UsageError("--name is for one bundle that has no name; write -b NAME=BUNDLE for each instead.")
+    if len(given) == 1 and given[0][0] is None:
+        given = [(_USUAL_NAME if only_name is None else only_name, given[0][1])]
+
+    bundles: dict[str, Path] = {}
+    for name, path in given:
+        if name is None:
+            name = path.absolute().name
+            if not MODEL_NAME.fullmatch(name):
+                raise UsageError(f"The folder {path} gives no name for a route; write -b NAME={path}.")
+        taken = {own for other in bundles for own in (other, network_name(other))}
+        if taken & {name, network_name(name)}:
+            raise UsageError(f"The name {name} clashes with another model's; give each its own as -b NAME=BUNDLE.")
+        bundles[name] = path
+    return bundles
+
+
+def _name_and_path(option: str) -> tuple[str | None, Path]:
+    """A folder such as `lr=0.1` stays a path."""
+    name, _, path = option.partition("=")
+    if path and MODEL_NAME.fullmatch(name) and not Path(option).exists():
+        return name, Path(path).expanduser()  # not every shell expands a tilde after the sign
+    return None, Path(option)
 
 
 def _chosen_token(option: str | None) -> str | None:

@@ -40,5 +40,7 @@ def verify(
             if result.outcome == "undecided":
                 line += f": {accuracy.doubt}"
             print(line)
+        if result.lacks_float_graph:
+            print("This bundle is packed, so the float graph's stages and the accuracy gate cannot run again.")
     if result.failure:
         raise GateError(result.failure)

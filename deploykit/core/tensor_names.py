@@ -6,11 +6,12 @@ from deploykit.errors import UsageError
 
 ENCODED_NAME = "encoded"
 SCORES_NAME = "scores"
+MODEL_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]*")
 
 
 def network_name(name: str) -> str:
     """Returns the name of the model that takes ready pixels. The model called `name` takes files."""
-    if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.-]*", name):
+    if not MODEL_NAME.fullmatch(name):
         raise UsageError(
             f"--name {name!r} must be letters, digits, '_', '.' and '-', and start with a letter or digit."
         )

@@ -18,6 +18,7 @@ from deploykit.bundle.probes import Probes, probes_file
 from deploykit.errors import UnavailableError, some
 from deploykit.exporting.draft import Draft
 from deploykit.exporting.inputs import ExportInputs
+from deploykit.exporting.metadata import metadata_of
 from deploykit.exporting.probing import range_samples, real_probes, synthetic_probes, with_simulation
 from deploykit.exporting.quantizing import Quantized
 from deploykit.graphs.capture import to_onnx
@@ -104,7 +105,7 @@ def write_lowered(
     graphs = {}
     for lowered, kind in ((for_cpu, kinds.ONNX_INT8_FOR_CPU), (for_gpu, kinds.ONNX_INT8_FOR_GPU)):
         name = f"{kind.grid}" if variant == FULL else f"{kind.grid}.{variant}"
-        graphs[name] = _save(lowered, folder / f"{name}.onnx", kind).model_copy(update={"variant": variant})
+        graphs[name] = _save(lowered, folder / f"{name}.onnx", kind, model).model_copy(update={"variant": variant})
     return graphs, large
 
 
@@ -112,7 +113,7 @@ def _float_graphs(
     folder: Path, plan: QuantizationPlan, model: PreparedModel, program: ExportedProgram, probes: Sequence[Probes]
 ) -> dict[str, Graph]:
     onnx_model = to_onnx(program, model.objective.output_names)
-    graphs = {"float": _save(onnx_model, folder / "float.onnx", kinds.ONNX_FLOAT32)}
+    graphs = {"float": _save(onnx_model, folder / "float.onnx", kinds.ONNX_FLOAT32, model)}
     try:
         write_torchscript(model.network, model.spec, folder / "torchscript.pt")
         graphs["torchscript"] = Graph.of("torchscript.pt", kinds.TORCHSCRIPT_FLOAT32)
@@ -126,7 +127,7 @@ def _float_graphs(
         convert_to_half(onnx_model, large)
         check_for_tensorrt(onnx_model)
         name = "half" if plan.is_int8 else "gpu"
-        graphs[name] = _save(onnx_model, folder / f"{name}.onnx", kinds.ONNX_FLOAT16)
+        graphs[name] = _save(onnx_model, folder / f"{name}.onnx", kinds.ONNX_FLOAT16, model)
         graphs |= _torchscript_in_half(graphs, large)
 
     if plan.target == "gpu":
@@ -168,6 +169,7 @@ def _too_large_for_half(graph: ir.Model, model: PreparedModel, probes: Sequence[
     return large
 
 
-def _save(graph: ir.Model, path: Path, kind: GraphKind) -> Graph:
+def _save(graph: ir.Model, path: Path, kind: GraphKind, model: PreparedModel) -> Graph:
+    graph.metadata_props.update(metadata_of(model))
     ir.save(graph, path)
     return Graph.of(path.name, kind)

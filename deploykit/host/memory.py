@@ -1,6 +1,7 @@
 """This machine's memory, and this process's use of it."""
 
 import ctypes
+import gc
 import os
 import platform
 import re
@@ -47,3 +48,10 @@ def keep_freed_memory() -> None:
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, 2**30)
         ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 2**25)
+
+
+def return_freed_memory() -> None:
+    """Gives the system what glibc holds on to after a model has been closed."""
+    gc.collect()
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)

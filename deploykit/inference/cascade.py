@@ -83,6 +83,8 @@ class Cascade:
     manifest: Manifest
     task: Task
     variants: tuple[OpenVariant, ...]
+    version: str
+    """The version of its bundle."""
 
     @classmethod
     def open(cls, bundle: Bundle, runtime: str, frontend: str, device: str, precision: str, limits: Limits) -> Self:
@@ -97,12 +99,13 @@ class Cascade:
             if engine := _open_like(bundle, variant, last):
                 variants.append(_open_variant(bundle, engine, frontend, limits, variant.least_confidence))
         variants.append(_open_variant(bundle, last, frontend, limits))
-        return cls(bundle.manifest, bundle.manifest.make_task(), tuple(variants))
+        return cls(bundle.manifest, bundle.manifest.make_task(), tuple(variants), bundle.version)
 
     @classmethod
     def of_one(cls, bundle: Bundle, engine: Runtime, frontend: str, limits: Limits) -> Self:
         """A cascade in which this engine answers everything, whatever variants the bundle has."""
-        return cls(bundle.manifest, bundle.manifest.make_task(), (_open_variant(bundle, engine, frontend, limits),))
+        variant = _open_variant(bundle, engine, frontend, limits)
+        return cls(bundle.manifest, bundle.manifest.make_task(), (variant,), bundle.version)
 
     @property
     def engine(self) -> Runtime:

@@ -1,7 +1,7 @@
 """Opens a video's container, and reads its packets and frames."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -27,6 +27,7 @@ _PYAV_MAJOR = int(av.__version__.partition(".")[0])
 _LENIENT_TAGS: dict[str, Any] = {"metadata_errors": "replace"} if _PYAV_MAJOR < 19 else {}
 _ALIGNMENT_ROOM = 2**20  # decoders count their padding against FFmpeg's own limit
 _MOST_THREADS = 16
+_STREAM_PROBE_MICROSECONDS = "500000"  # by default FFmpeg watches a stream for five seconds before its first frame
 
 
 @dataclass
@@ -70,25 +71,36 @@ def open_video(source: Encoded, limits: Limits, bad_packets: set[int | None] | N
     Raises:
         MediaError: The file holds no video that can be decoded, or is over a limit.
     """
-    if bad_packets is None:
-        bad_packets = set()
+    with open_encoded(source) as file:
+        header = file.read(HEADER_BYTES)
+        file.seek(0)
+        with _opened(file, header, limits, _OPTIONS, set() if bad_packets is None else bad_packets) as video:
+            check_limit(limits, "video_seconds", (video.container.duration or 0) / av.time_base)
+            yield video
+
+
+def open_stream(pipe: Any, header: bytes, limits: Limits) -> AbstractContextManager[Opened]:
+    """Like `open_video`, for an object that can only `read`, and whose first bytes are `header`. It may be endless."""
+    return _opened(pipe, header, limits, _OPTIONS | {"analyzeduration": _STREAM_PROBE_MICROSECONDS}, set())
+
+
+@contextmanager
+def _opened(
+    file: Any, header: bytes, limits: Limits, options: dict[str, str], bad_packets: set[int | None]
+) -> Iterator[Opened]:
     # This limit also holds while FFmpeg probes the file, and when the size changes in mid-stream.
     guard = {"max_pixels": str(int(min(limits.frame_pixels + _ALIGNMENT_ROOM, 2**31 - 1)))}
-    with open_encoded(source) as file:
-        # FFmpeg's own probe would take Motion JPEG for a photo.
-        demuxer = "mjpeg" if video_format(file.read(HEADER_BYTES)) == "mjpeg" else None
-        file.seek(0)
-        try:
-            container = av.open(file, "r", demuxer, options=guard, container_options=dict(_OPTIONS), **_LENIENT_TAGS)
-        except av.FFmpegError as error:
-            raise MediaError("is not a photo or video in a known format, or its header is damaged") from error
-        with container:
-            stream = _main_stream(container)
-            check_limit(limits, "frame_pixels", stream.codec_context.height * stream.codec_context.width)
-            check_limit(limits, "video_seconds", (container.duration or 0) / av.time_base)
-            stream.codec_context.options = guard
-            stream.codec_context.thread_count = min(cores(), _MOST_THREADS)
-            yield Opened(container, stream, bad_packets)
+    demuxer = "mjpeg" if video_format(header) == "mjpeg" else None  # FFmpeg's own probe would take it for a photo
+    try:
+        container = av.open(file, "r", demuxer, options=guard, container_options=dict(options), **_LENIENT_TAGS)
+    except av.FFmpegError as error:
+        raise MediaError("is not a photo or video in a known format, or its header is damaged") from error
+    with container:
+        stream = _main_stream(container)
+        check_limit(limits, "frame_pixels", stream.codec_context.height * stream.codec_context.width)
+        stream.codec_context.options = guard
+        stream.codec_context.thread_count = min(cores(), _MOST_THREADS)
+        yield Opened(container, stream, bad_packets)
 
 
 def _main_stream(container: InputContainer) -> av.VideoStream:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Generator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple, Self, TypeVar
+from typing import TYPE_CHECKING, BinaryIO, NamedTuple, Self, TypeVar
 
 import numpy as np
 from PIL import Image
@@ -74,6 +74,15 @@ class CpuFrontEnd(FrontEnd):
                     yield span, self._of_frames(*self._each_once(sampled, chosen))
                 return
         yield None, self.read(source)
+
+    def live_windows(self, stream: BinaryIO, seconds: float) -> Generator[tuple["Span | None", Read], None, None]:
+        """Like `windows`, for a video that cannot seek."""
+        from deploykit.media.live import live_windows
+
+        with blaming(stream):
+            windows = live_windows(stream, seconds, self._choose, self._crops, self.preprocessing, self.limits)
+            for span, sampled, chosen in windows:
+                yield span, self._of_frames(*self._each_once(sampled, chosen))
 
     def _is_video_file(self, source: Source) -> bool:
         if frames_folder(source, self.spec):

@@ -1,7 +1,8 @@
 """Turns what only Python callers give, tensors, open files and BGR arrays, into what the front ends read."""
 
+import io
 import os
-from typing import TYPE_CHECKING, Any, BinaryIO, TypeAlias, Union
+from typing import TYPE_CHECKING, Any, BinaryIO, TypeAlias, TypeGuard, Union
 
 import numpy as np
 
@@ -9,7 +10,7 @@ from deploykit.core import tensors
 from deploykit.core.inputs import InputSpec, Pixels
 from deploykit.core.preprocessing import Preprocessing
 from deploykit.errors import InputError
-from deploykit.media.source import MediaError, NamedBytes, Source, blaming
+from deploykit.media.source import MediaError, NamedBytes, Source, blaming, name_of
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -21,6 +22,11 @@ _BGRA_AS_RGBA = [2, 1, 0, 3]
 
 def is_open_file(value: object) -> bool:
     return hasattr(value, "read") and not isinstance(value, os.PathLike)
+
+
+def is_stream(value: Any) -> TypeGuard[BinaryIO]:
+    """Whether it is a binary file that cannot seek, such as a pipe."""
+    return isinstance(value, io.BufferedIOBase | io.RawIOBase) and not value.closed and not value.seekable()
 
 
 def as_source(given: Any, spec: InputSpec, preprocessing: Preprocessing, bgr: bool) -> Source | InputError:
@@ -66,8 +72,7 @@ def _pixels_of(array: Any, spec: InputSpec, preprocessing: Preprocessing, bgr: b
 
 def _content_of(file: Any) -> NamedBytes:
     """Reads from the file's position to its end, and leaves it open."""
-    name = getattr(file, "name", None)
-    name = os.fsdecode(name) if isinstance(name, str | bytes | os.PathLike) else f"<{type(file).__name__}>"
+    name = name_of(file)
     with blaming(name):
         if not isinstance(file.read(0), bytes):
             raise MediaError('is open as text; open it with "rb"')

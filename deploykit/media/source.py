@@ -3,6 +3,7 @@
 import io
 import logging
 import os
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -21,6 +22,12 @@ log = logging.getLogger(__name__)
 
 Encoded: TypeAlias = str | os.PathLike[str] | bytes
 Source: TypeAlias = Encoded | Image.Image | Pixels
+
+_URL = re.compile(r"(?:https?|rtsps?|rtmps?|rtp|srt|udp|tcp|ftp|s3|gs):/", re.IGNORECASE)  # a Path keeps one slash
+_IS_A_URL = (
+    "is a URL, and deploykit fetches no input; pipe a photo in with `curl -s URL | deploykit predict -`, or a stream "
+    "with `ffmpeg -i URL -an -c:v copy -f mpegts - | deploykit predict - --window 1`"
+)
 
 
 class Read(NamedTuple):
@@ -80,13 +87,12 @@ def name_of(source: object) -> str:
     """Returns what results and messages call an input: its path, or a placeholder such as `<array>`."""
     if isinstance(source, str | os.PathLike):
         return os.fsdecode(source)
-    if isinstance(source, NamedBytes):
-        return source.name
     if isinstance(source, np.ndarray):
         return "<array>"
     if isinstance(source, Image.Image):
         return "<image>"
-    return f"<{type(source).__name__}>"
+    name = getattr(source, "name", None)  # of an open file
+    return os.fsdecode(name) if isinstance(name, str | bytes | os.PathLike) else f"<{type(source).__name__}>"
 
 
 @contextmanager
@@ -99,6 +105,8 @@ def blaming(source: object) -> Iterator[None]:
     except MemoryError as error:
         raise InputError(name_of(source), "does not fit in memory") from error
     except Exception as error:
+        if isinstance(error, FileNotFoundError) and _URL.match(name_of(source)):
+            raise InputError(name_of(source), _IS_A_URL) from error
         reason = getattr(error, "strerror", None) or first_line(error)
         raise InputError(name_of(source), f"cannot be read: {reason}") from error
 

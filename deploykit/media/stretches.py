@@ -1,7 +1,10 @@
 """Finds the time of each frame of a video, and cuts the frames into stretches of so many seconds."""
 
+import math
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
+
+import av
 
 from deploykit.media.container import Opened
 from deploykit.media.source import MediaError
@@ -15,6 +18,24 @@ class Span(NamedTuple):
 
     start: float
     end: float
+
+
+class Clock:
+    """Counts the seconds from a video's first frame. They only ever rise."""
+
+    def __init__(self, frame_seconds: float) -> None:
+        self._frame_seconds = frame_seconds
+        self._origin: float | None = None
+        self._elapsed = 0.0
+
+    def elapsed_at(self, time: float) -> float:
+        """Takes the time of each frame in turn."""
+        if self._origin is None:
+            self._origin = time
+        elif time - self._origin <= self._elapsed:  # the time jumped back, as where two recordings are joined
+            self._origin = time - self._elapsed - self._frame_seconds
+        self._elapsed = time - self._origin
+        return self._elapsed
 
 
 def frame_rate(video: Opened) -> float:
@@ -33,15 +54,16 @@ def listed_times(video: Opened, timeline: Timeline) -> Iterator[float]:
 
 def decoded_times(video: Opened) -> Iterator[float]:
     """Yields the time of each frame in seconds, by decoding the whole video."""
-    rate = frame_rate(video)
-    is_avi = video.container.format.name == "avi"
     for index, frame in enumerate(video.frames()):
-        # An AVI has no presentation times, and those that FFmpeg makes up for it are out of order.
-        ticks = frame.dts if is_avi else frame.pts
-        if ticks is None:
-            yield index / rate
-        else:
-            yield _as_seconds(video, ticks)
+        yield frame_time(video, frame, index)
+
+
+def frame_time(video: Opened, frame: av.VideoFrame, index: int) -> float:
+    # An AVI has no presentation times, and those that FFmpeg makes up for it are out of order.
+    ticks = frame.dts if video.container.format.name == "avi" else frame.pts
+    if ticks is None:
+        return index / frame_rate(video)
+    return _as_seconds(video, ticks)
 
 
 def _as_seconds(video: Opened, ticks: int) -> float:
@@ -59,28 +81,26 @@ def stretches(times: Iterable[float], seconds: float, frame_seconds: float) -> I
     Raises:
         MediaError: There are no frames.
     """
-    origin = 0.0
+    clock = Clock(frame_seconds)
     elapsed = 0.0
     stretch = 0
     first_index = 0
     frame_count = 0
     for index, time in enumerate(times):
-        if index == 0:
-            origin = time
-        elif time - origin <= elapsed:  # the clock jumped back, as where two recordings are joined
-            origin = time - elapsed - frame_seconds
-        elapsed = time - origin
-        stretch_of_frame = int(elapsed / seconds + 1e-6)
-        if stretch_of_frame > stretch:
-            yield _rounded_span(stretch * seconds, (stretch + 1) * seconds), first_index, index - first_index
-            stretch = stretch_of_frame
+        elapsed = clock.elapsed_at(time)
+        if stretch_at(elapsed, seconds) > stretch:
+            yield span_of(stretch, seconds), first_index, index - first_index
+            stretch = stretch_at(elapsed, seconds)
             first_index = index
         frame_count += 1
     if frame_count == 0:
         raise MediaError(NO_FRAME)
-    end = min((stretch + 1) * seconds, elapsed + frame_seconds)
-    yield _rounded_span(stretch * seconds, end), first_index, frame_count - first_index
+    yield span_of(stretch, seconds, elapsed + frame_seconds), first_index, frame_count - first_index
 
 
-def _rounded_span(start: float, end: float) -> Span:
-    return Span(round(start, 6), round(end, 6))
+def stretch_at(elapsed: float, seconds: float) -> int:
+    return int(elapsed / seconds + 1e-6)
+
+
+def span_of(stretch: int, seconds: float, end_of_video: float = math.inf) -> Span:
+    return Span(round(stretch * seconds, 6), round(min((stretch + 1) * seconds, end_of_video), 6))

@@ -76,6 +76,8 @@ class Plan:
     quantization: QuantizationPlan
     training: TrainingSettings
     """No default is left open in it."""
+    has_own_length: bool
+    """Whether the user set the steps or the epochs."""
     teacher: TeacherPlan | None
     """None where the model's own float weights teach, or nothing does."""
     gate: GateSettings
@@ -172,6 +174,7 @@ def _plan(
         seed=recipe.seed,
         device=recipe.device,
         out=recipe.out,
+        has_own_length=bool(recipe.train.steps or recipe.train.epochs),
         record=recipe.model_copy(update={"train": training}),
         given=given,
     )

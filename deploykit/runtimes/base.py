@@ -95,6 +95,11 @@ class Runtime(ABC):
             calls = [self._infer(batch[start : start + largest]) for start in range(0, len(batch), largest)]
         return concatenated([self._named(arrays) for arrays in calls])
 
+    def warm_up(self) -> None:
+        """Runs a whole batch. An engine may compile for that size, and needs its bundle's files for it."""
+        spec = self.graph.input
+        self.run(np.zeros((self.batch_size, *spec.shape), spec.dtype))
+
     def _checked(self, batch: InputBatch) -> InputBatch:
         spec = self.graph.input
         if spec.layout == "float_nchw" and batch.dtype == np.uint8 and batch.shape[1:] == spec.pixel_shape:

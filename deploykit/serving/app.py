@@ -1,5 +1,6 @@
 """The FastAPI application: `POST /predict`, health checks, metrics and the front page."""
 
+import asyncio
 import base64
 from collections.abc import AsyncIterator
 from contextlib import ExitStack, asynccontextmanager
@@ -20,6 +21,8 @@ from deploykit.media.drawing import mask_as_png
 from deploykit.results import Prediction
 from deploykit.serving.middleware import FrontMiddleware, error_response
 from deploykit.serving.protocol import protocol_routes
+from deploykit.serving.request_log import record_of
+from deploykit.serving.rollout import Slot
 from deploykit.serving.service import Service
 from deploykit.serving.settings import RefusedError
 from deploykit.serving.uploads import BODY_NAME, Upload, boundary_of, chunks, read_parts, while_connected
@@ -63,7 +66,11 @@ def make_app(service: Service) -> FastAPI:
 
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
+        watched = service.slots.values() if service.settings.watch else ()
+        watchers = [asyncio.create_task(slot.watch(service.settings.watch_seconds)) for slot in watched]
         yield
+        for watcher in watchers:
+            watcher.cancel()
         service.close()
 
     app = FastAPI(title="deploykit", version=__version__, lifespan=lifespan, redoc_url=None)
@@ -74,40 +81,35 @@ def make_app(service: Service) -> FastAPI:
     @app.exception_handler(RefusedError)
     @app.exception_handler(HTTPException)
     @app.exception_handler(RequestValidationError)
-    async def refuse(_: Request, error: Exception) -> Response:
+    async def refuse(request: Request, error: Exception) -> Response:
         if isinstance(error, RequestValidationError):
             problem = error.errors()[0]
-            return error_response(422, f"{problem['loc'][-1]}: {problem['msg']}.")
+            return error_response(request.scope, 422, f"{problem['loc'][-1]}: {problem['msg']}.")
         if isinstance(error, HTTPException):
-            return error_response(error.status_code, f"{error.detail}.")
+            return error_response(request.scope, error.status_code, f"{error.detail}.")
         assert isinstance(error, RefusedError)
-        return error_response(error.status, str(error))
+        return error_response(request.scope, error.status, str(error))
 
     @app.post("/predict", openapi_extra={"requestBody": _PREDICT_BODY}, responses=_PREDICT_RESPONSES)
     async def predict(request: Request, topk: Annotated[int, Query(ge=1)] = 5, mask: bool = False) -> Response:
         """The result for a photo or video that is the body, or a list of them for multipart files.
 
-        With `mask`, a segmenter adds `masks`: a PNG in base64 for the photo, or for each sampled frame.
+        With `mask`, a segmenter adds `masks`: a PNG in base64 for the photo, or for each sampled frame. The headers
+        `X-Model-Name` and `X-Model-Version` say what answered.
         """
-        boundary = boundary_of(request)
-        with ExitStack() as cleanup:
-            uploads = await _receive_uploads(request, boundary, service, cleanup)
-            outcomes = await while_connected(request, service.answer(uploads))
+        return await _predict(request, service, service.slot(), topk, mask)
 
-        results = []
-        for upload, outcome in zip(uploads, outcomes, strict=True):
-            if isinstance(outcome, InputError):
-                results.append(outcome.to_dict())
-            else:
-                result = service.cascade.result(upload.name, outcome, topk)
-                results.append(result.to_dict())
-                if mask and result.mask is not None:
-                    results[-1]["masks"] = await run_in_threadpool(_encoded_masks, result.mask)
-        if boundary:
-            return JSONResponse(results)
-        if "error" in results[0]:
-            return JSONResponse(results[0], 422)
-        return JSONResponse(results[0])
+    @app.post("/models/{name}/predict", openapi_extra={"requestBody": _PREDICT_BODY}, responses=_PREDICT_RESPONSES)
+    async def predict_by_name(
+        name: str, request: Request, topk: Annotated[int, Query(ge=1)] = 5, mask: bool = False
+    ) -> Response:
+        """Like `/predict`, which is the first model's."""
+        return await _predict(request, service, service.slot(name), topk, mask)
+
+    @app.get("/models")
+    async def models() -> Response:
+        """What each name serves now. `load_error` says why its last load failed, and is null if it did not."""
+        return JSONResponse([slot.current.describe() | {"load_error": slot.failure} for slot in service.slots.values()])
 
     @app.get("/health/live")
     @app.get("/v2/health/live", tags=["Open Inference Protocol"])
@@ -124,13 +126,36 @@ def make_app(service: Service) -> FastAPI:
 
     @app.get("/metrics")
     async def metrics() -> Response:
-        return Response(generate_latest(service.metrics), media_type=CONTENT_TYPE_LATEST)
+        return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
     @app.get("/", include_in_schema=False)
     async def front_page() -> Response:
         return HTMLResponse(page)
 
     return app
+
+
+async def _predict(request: Request, service: Service, slot: Slot, topk: int, with_masks: bool) -> Response:
+    boundary, record = boundary_of(request), record_of(request.scope)
+    with ExitStack() as cleanup:
+        uploads = await _receive_uploads(request, boundary, service, cleanup)
+        record.inputs = [upload.name for upload in uploads]
+        with slot.hold(record) as model:
+            outcomes = await while_connected(request, model.answer(uploads))
+
+    results = []
+    for upload, outcome in zip(uploads, outcomes, strict=True):
+        if isinstance(outcome, InputError):
+            record.error = record.error or str(outcome)
+            results.append(outcome.to_dict())
+        else:
+            result = model.cascade.result(upload.name, outcome, topk)
+            results.append(result.to_dict())
+            if with_masks and result.mask is not None:
+                results[-1]["masks"] = await run_in_threadpool(_encoded_masks, result.mask)
+    if boundary:
+        return JSONResponse(results)
+    return JSONResponse(results[0], 422 if record.error else 200)
 
 
 def _encoded_masks(masks: NDArray[Any]) -> list[str]:

@@ -1,4 +1,4 @@
-"""What every request passes through: the token check, the metrics, and the JSON form of errors."""
+"""What every request passes through: the token check, the metrics, the log, and the JSON form of errors."""
 
 import asyncio
 import hmac
@@ -9,6 +9,7 @@ from starlette.responses import JSONResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from deploykit.errors import shortened
+from deploykit.serving.request_log import record_of
 from deploykit.serving.service import Service
 
 log = logging.getLogger(__name__)
@@ -18,12 +19,13 @@ _WITHOUT_TOKEN = ("/", "/docs", "/openapi.json", "/health/live", "/health/ready"
 _HEADERS_BY_STATUS = {503: {"Retry-After": "1"}, 401: {"WWW-Authenticate": "Bearer"}}
 
 
-def error_response(status: int, message: str) -> Response:
+def error_response(scope: Scope, status: int, message: str) -> Response:
+    record_of(scope).error = message
     return JSONResponse({"error": shortened(message, 500)}, status, _HEADERS_BY_STATUS.get(status))
 
 
 class FrontMiddleware:
-    """Checks the token, counts the request, and turns an unexpected exception into a JSON error."""
+    """Checks the token, counts and logs the request, and turns an unexpected exception into a JSON error."""
 
     def __init__(self, app: ASGIApp, service: Service) -> None:
         self._app = app
@@ -35,16 +37,19 @@ class FrontMiddleware:
             return
         start = time.perf_counter()
         status = 0  # until a response has begun
+        record, as_received = record_of(scope), scope
         if scope["method"] == "HEAD":  # answered as a GET, whose body uvicorn then leaves out
             scope = {**scope, "method": "GET"}
 
         async def send_and_note_status(message: Message) -> None:
             nonlocal status
-            status = message.get("status", status)
+            if message["type"] == "http.response.start":
+                status = message["status"]
+                message["headers"] = [*message["headers"], *record.headers()]
             await send(message)
 
         async def refuse(code: int, message: str) -> None:
-            await error_response(code, message)(scope, receive, send_and_note_status)
+            await error_response(scope, code, message)(scope, receive, send_and_note_status)
 
         try:
             if scope["path"] in _WITHOUT_TOKEN or self._has_token(scope):
@@ -55,12 +60,14 @@ class FrontMiddleware:
             if not status:
                 await refuse(503, "The server is stopping; try again.")
         except Exception as error:
-            log.exception("A request failed: %s: %s", type(error).__name__, error)
+            log.exception("The request %s failed: %s: %s", record.id, type(error).__name__, error)
             if not status:
                 await refuse(500, "The server failed on this request; its log has the cause.")
         route = getattr(scope.get("route"), "path", "other")  # never the client's own text, which has no bound
-        self._service.requests.labels(route, status).inc()
-        self._service.seconds.labels(route).observe(time.perf_counter() - start)
+        seconds = time.perf_counter() - start
+        self._service.metrics.requests.labels(route, status).inc()
+        self._service.metrics.seconds.labels(route).observe(seconds)
+        self._service.log.write(as_received, status, seconds)
 
     def _has_token(self, scope: Scope) -> bool:
         token = self._service.settings.token

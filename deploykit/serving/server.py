@@ -1,5 +1,6 @@
-"""Listens, and drains when it is told to stop."""
+"""Listens, reloads on SIGHUP, and drains when it is told to stop."""
 
+import asyncio
 import ipaddress
 import logging
 import os
@@ -45,9 +46,19 @@ def run(service: Service, listener: socket.socket) -> None:
     address, port = listener.getsockname()[:2]
     warn_if_open(address, service.settings.token)
 
+    reloads: set[asyncio.Task[str | None]] = set()  # the event loop holds a task only weakly
+
+    def reload_all() -> None:
+        for slot in service.slots.values():
+            task = asyncio.create_task(slot.reload())
+            reloads.add(task)
+            task.add_done_callback(reloads.discard)
+
     class Server(uvicorn.Server):
         async def startup(self, sockets: list[socket.socket] | None = None) -> None:
             await super().startup(sockets)
+            if os.name == "posix":
+                asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, reload_all)
             host = f"[{address}]" if ":" in address else address
             log.info("Serving on http://%s:%d", host, port)
 

@@ -1,112 +1,55 @@
-"""The cascade behind its queues: one for photos, one for videos and one for ready pixels."""
+"""What all routes share: the models, the places in the queue, the metrics and the log."""
 
-import asyncio
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Mapping
+from functools import partial
+from pathlib import Path
 
-import numpy as np
-from numpy.typing import NDArray
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
-
-from deploykit.core.outputs import Outputs, concatenated, rows_of
-from deploykit.errors import InputError
-from deploykit.host.cancellation import Cancellation, Cancelled
-from deploykit.inference.cascade import Answered, Cascade
-from deploykit.media.source import Source, name_of
-from deploykit.serving.queues import Batcher, Places
-from deploykit.serving.settings import ServerSettings
-from deploykit.serving.uploads import Upload
+from deploykit.inference.cascade import Cascade
+from deploykit.serving.metrics import ServerMetrics
+from deploykit.serving.queues import Places
+from deploykit.serving.request_log import RequestLog
+from deploykit.serving.rollout import Slot
+from deploykit.serving.served_model import ServedModel
+from deploykit.serving.settings import RefusedError, ServerSettings
 
 
 class Service:
-    """Holds what all routes share: the cascade, its queues and the metrics."""
+    """Making one loads every model, and raises if any of them fails.
 
-    def __init__(self, cascade: Cascade, settings: ServerSettings) -> None:
-        self.cascade = cascade
+    Args:
+        bundles: The path of each model's bundle, by its name. The first one answers `/predict`.
+        open_cascade: Opens and self-checks the bundle at a path.
+        settings: The limits, which hold for all models together.
+    """
+
+    def __init__(
+        self, bundles: Mapping[str, Path], open_cascade: Callable[[Path], Cascade], settings: ServerSettings
+    ) -> None:
         self.settings = settings
-        self.places = Places(settings.max_queue, "inputs")
-        self._video_places = Places(settings.max_videos, "videos")
         self.draining = False
-        self._closing = Cancellation()
+        self.places = Places(settings.max_queue, "inputs")
+        self.metrics = ServerMetrics()
+        self.metrics.queued.set_function(lambda: self.places.taken)
+        self._open_cascade = open_cascade
+        self._video_places = Places(settings.max_videos, "videos")
+        self.slots = {name: Slot(path, partial(self._load, name), self.metrics) for name, path in bundles.items()}
+        self.log = RequestLog(settings.log_format, self.metrics.dropped_lines.inc)
 
-        self.metrics = registry = CollectorRegistry()
-        ProcessCollector(registry=registry)
-        self.requests = Counter("deploykit_requests", "Answered requests.", ["route", "status"], registry=registry)
-        self.seconds = Histogram("deploykit_request_seconds", "From headers to answer.", ["route"], registry=registry)
-        self._inputs = Counter("deploykit_inputs", "Photos and videos.", ["outcome"], registry=registry)
-        self._batches = Histogram(
-            "deploykit_batch_size", "Inputs run together.", buckets=(1, 2, 4, 8, 16, 32, 64), registry=registry
-        )
-        queued = Gauge("deploykit_queued_inputs", "Uploading, waiting or running.", registry=registry)
-        queued.set_function(lambda: self.places.taken)
-
-        engine = cascade.engine
-        wait = settings.max_wait_seconds
-        self._photos = Batcher(self._answer, cascade.batch_size, cascade.workers, wait)
-        self._videos = Batcher(self._answer_video, 1, max(1, engine.lanes // 4), 0)  # each decodes on several threads
-        self._pixels = Batcher(self._run, engine.batch_size, engine.lanes, wait)
-
-    async def answer(self, uploads: Sequence[Upload]) -> list[Answered | InputError]:
-        """Returns an answer or an error for each upload. The caller must hold a place for each.
-
-        An error has the upload's name, never that of its temporary file.
-        """
-        slow = [upload.is_slow for upload in uploads]
-        cancellation = Cancellation(self._closing)
-        with self._video_places.take(sum(slow)):
-            futures = []
-            for upload, is_slow in zip(uploads, slow, strict=True):
-                if is_slow:
-                    futures.append(self._videos.submit((upload.source, cancellation)))
-                else:
-                    futures.append(self._photos.submit(upload.source))
-            try:
-                outcomes = await _wait_for_all(futures)
-            finally:
-                cancellation.cancel()
-        for position, (upload, outcome) in enumerate(zip(uploads, outcomes, strict=True)):
-            if isinstance(outcome, InputError):
-                outcomes[position] = InputError(upload.name, outcome.reason)
-                self._inputs.labels("refused").inc()
-            else:
-                self._inputs.labels("answered").inc()
-        return outcomes
-
-    async def outputs(self, batch: NDArray[Any]) -> Outputs:
-        """Runs the network on preprocessed pixels. Rows of different requests may share a batch."""
-        futures = [self._pixels.submit(row) for row in batch]
-        return concatenated(await _wait_for_all(futures))
+    def slot(self, name: str | None = None) -> Slot:
+        """The first by default. A client's `name` is only ever looked up, and never taken for a path."""
+        if name is None:
+            return next(iter(self.slots.values()))
+        if name not in self.slots:
+            raise RefusedError(404, f"There is no such model; this server has {', '.join(self.slots)}.")
+        return self.slots[name]
 
     def close(self) -> None:
-        self._closing.cancel()
-        for queue in (self._photos, self._videos, self._pixels):
-            queue.close()
+        for slot in self.slots.values():
+            slot.close()
+        self.log.close()
 
-    def _answer(self, sources: Sequence[Source]) -> list[Answered | InputError]:
-        self._batches.observe(len(sources))
-        return self.cascade.answer(sources)
-
-    def _answer_video(self, batch: Sequence[tuple[Source, Cancellation]]) -> list[Answered | InputError]:
-        ((source, cancellation),) = batch
-        try:
-            return cancellation.run(self._answer, [source])
-        except Cancelled:
-            return [InputError(name_of(source), "was cancelled")]
-
-    def _run(self, rows: Sequence[NDArray[Any]]) -> list[Outputs]:
-        self._batches.observe(len(rows))
-        outputs = self.cascade.engine.run(np.stack(rows))
-        return [rows_of(outputs, row, row + 1) for row in range(len(rows))]
-
-
-async def _wait_for_all(futures: Sequence[asyncio.Future[Any]]) -> list[Any]:
-    """Returns the futures' results.
-
-    It raises only when all have ended, so that none is still reading a file that is then removed.
-    """
-    try:
-        await asyncio.wait(futures)
-    finally:
-        for future in futures:
-            future.cancel()
-    return [future.result() for future in futures]
+    def _load(self, name: str, path: Path) -> ServedModel:
+        cascade = self._open_cascade(path)
+        for variant in cascade.variants:
+            variant.engine.warm_up()
+        return ServedModel(name, cascade, self.settings.max_wait_seconds, self._video_places, self.metrics)

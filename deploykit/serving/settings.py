@@ -1,12 +1,18 @@
 """The settings of `deploykit serve`, and the error that refuses a request."""
 
 from dataclasses import dataclass, field
+from typing import Literal
+
+LogFormat = Literal["text", "json", "none"]
 
 
 @dataclass(frozen=True)
 class ServerSettings:
-    name: str = "model"
-    """The model's name in the inference protocol."""
+    watch: bool = False
+    """Whether a bundle is loaded anew when its files change."""
+    watch_seconds: float = 1
+    """The time between two looks at the files. They must be the same in both before they are loaded."""
+    log_format: LogFormat = "text"
     token: str | None = field(default=None, repr=False)
     max_upload_bytes: int = 10**9
     max_queue: int = 128

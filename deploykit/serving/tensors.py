@@ -176,8 +176,7 @@ def respond(
     message: dict[str, Any] = {"model_name": model, "model_version": "1"}
     if request.id is not None:
         message["id"] = request.id
-    if parameters:
-        message["parameters"] = dict(parameters)
+    message["parameters"] = dict(parameters)
     message["outputs"] = entries
     header = json.dumps(message).encode()
     if not blobs:

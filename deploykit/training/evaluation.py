@@ -1,6 +1,6 @@
 """Scores a network on held-out inputs. Each input counts exactly once, however many processes share the work."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -44,6 +44,8 @@ class HeldOutEvaluation:
     world: World
     inputs_per_batch: int
     temperature: float = 1
+    _of_teacher: dict[int, Tensors] = field(default_factory=dict, init=False)
+    """The teacher's outputs for each batch, by the position of its first input. They are the same every time."""
 
     @torch.no_grad()
     def run(self) -> HeldOutScores:
@@ -76,11 +78,18 @@ class HeldOutEvaluation:
     ) -> Tensor:
         objective = self.model.objective
         if self.teacher is not None:
-            return objective.distance(outputs, self.teacher(images), self.temperature)
+            return objective.distance(outputs, self._teachers_outputs(batch, images), self.temperature)
         assert labels is not None
         of_inputs = label_tensor([labels[at] for at in batch.positions], batch.framings)
         of_rows = of_inputs.repeat_interleave(torch.tensor(batch.rows_per_input), dim=0)
         return objective.supervised_loss(outputs, of_rows.to(images.device))
+
+    def _teachers_outputs(self, batch: WholeInputs, images: Tensor) -> Tensors:
+        assert self.teacher is not None
+        outputs: Tensors = self._of_teacher.get(batch.positions[0]) or self.teacher(images)
+        if not self.model.task.meaning.locates:  # boxes and masks would take too much memory
+            self._of_teacher[batch.positions[0]] = outputs
+        return outputs
 
     def _metric(self, decisions: dict[int, Decision | None]) -> float | None:
         labels, task = self.data.labels, self.model.task

@@ -20,6 +20,8 @@ from deploykit.training.world import World
 
 log = logging.getLogger(__name__)
 
+_TRIAL_SHARE = 0.25
+
 
 @dataclass(frozen=True)
 class PactResult:
@@ -48,13 +50,15 @@ class PactRun:
                 stack.enter_context(claimed(folder))
                 last_of(folder, resume=False)
                 setup = saving_to(folder, setup, simulation, header_of(plan, self._model, setup, table))
-            trainer = Trainer(setup)
+            trainer = Trainer(setup, trial_share=None if plan.has_own_length else _TRIAL_SHARE)
             with simulation.simulating(plan.quantization.target):
                 trainer.run()
         assert trainer.best_state is not None
         setup.student.eval().load_state_dict(trainer.best_state)
         if trainer.best_step:
             log.info("PACT is kept, at step %d.", trainer.best_step)
+        elif trainer.gave_up:
+            log.info("PACT has not beaten the calibrated start after %d steps, so that is kept.", trainer.step)
         else:
             log.info("The calibrated start is kept.")
         return PactResult(trainer.best_step > 0, setup.curves)

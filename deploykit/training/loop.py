@@ -67,12 +67,16 @@ class Trainer:
     Args:
         setup: The networks, the data and the settings.
         progress: To resume a run, what was saved with `last`. The student must already have that checkpoint's weights.
+        trial_share: After this share of the steps, the run ends unless it has beaten its start.
     """
 
-    def __init__(self, setup: TrainingSetup, progress: dict[str, Any] | None = None) -> None:
+    def __init__(
+        self, setup: TrainingSetup, progress: dict[str, Any] | None = None, trial_share: float | None = None
+    ) -> None:
         self.setup = setup
         settings = setup.settings
         self.total = settings.steps or (settings.epochs or 1) * setup.loader.sampler.steps_per_epoch
+        self._trial_step = None if trial_share is None else math.ceil(trial_share * self.total)
         self.optimizers = make_optimizers(setup.student, settings)
         self.scaler = torch.amp.GradScaler(setup.world.device.type, enabled=settings.amp == "float16")
         self.step = 0
@@ -102,8 +106,12 @@ class Trainer:
         with closing(self._monitor), _catching_signals(setup.save is not None) as caught, torch.enable_grad():
             if self.best_rank is None:
                 self._checkpoint()  # the start competes too
-            while self.step < self.total:
+            while self.step < self.total and not self.gave_up:
                 self._finish_epoch(caught)
+
+    @property
+    def gave_up(self) -> bool:
+        return self.step == self._trial_step and not self.best_step
 
     def _finish_epoch(self, caught: list[int]) -> None:
         """Trains from the current step to the end of its epoch, or of the run if that comes first."""
@@ -112,12 +120,15 @@ class Trainer:
         with closing(self.setup.loader.epoch(epoch, start)) as batches:
             for batch in islice(batches, self.total - self.step):
                 signal_number = self._step(batch, caught)
-                if self.step == self.total or self.step % (per_epoch * self.setup.settings.eval_every) == 0:
+                is_due = self.step % (per_epoch * self.setup.settings.eval_every) == 0
+                if is_due or self.step in (self._trial_step, self.total):
                     self._checkpoint()
                 if signal_number and self.step < self.total:
                     self._save("last")
                     message = f"Stopped after step {self.step} of {self.total}, and saved; go on with --resume."
                     raise InterruptedTrainingError(message, signal_number)
+                if self.gave_up:
+                    return
 
     def _step(self, batch: TrainingBatch, caught: list[int]) -> int:
         """Trains on one batch. Returns the number of a signal that any process has caught, or 0."""

@@ -166,7 +166,8 @@ def test_a_video_that_takes_for_ever_holds_up_no_photo(int8_bundle, photos, tmp_
         return asyncio.ensure_future(service.answer([upload]))
 
     async def run():
-        service = Service(replace(cascade, variants=(replace(cascade.variants[0], frontend=Slow()),)), ServerSettings())
+        slow = replace(cascade, variants=(replace(cascade.variants[0], frontend=Slow()),))
+        service = Service({"model": int8_bundle}, lambda _: slow, ServerSettings()).slot().current
         videos = [score(service, video) for _ in range(8)]
         assert (await score(service, still))[0].frames is None
         with pytest.raises(RefusedError, match="queue of videos is full"):
@@ -191,7 +192,10 @@ def test_sigterm_drains_and_torch_was_never_needed(int8_bundle, expected):
         eventually(stopped_listening)
         connection.send(LARGE[1_200_000:])
         assert server.answer(connection).json == expected(LARGE)
-        assert (server.process.wait(60), server.process.stdout.read()) == (0, "False\n")
+        assert server.process.wait(60) == 0
+        logged, needed_torch = server.process.stdout.read().splitlines()
+        assert "status=200" in logged
+        assert needed_torch == "False"
         assert not list(server.temporary.iterdir())
 
 

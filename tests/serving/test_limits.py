@@ -123,9 +123,3 @@ def test_work_that_nobody_waits_for_is_cancelled_and_a_fault_is_logged_with_its_
         log = server.process.stderr.read()
     assert "ZeroDivisionError" in log
     assert log.count("Traceback") == 1
-
-
-def test_two_bundles_are_refused(cli, int8_bundle, float_bundle):
-    run = cli("serve", "-b", int8_bundle, f"--bundle={float_bundle}")
-    assert run.status == 2
-    assert "serve takes one bundle" in run.err

@@ -5,6 +5,7 @@ import shutil
 import pytest
 
 import deploykit
+from deploykit.bundle.reader import Bundle
 from tests.server import serving
 from tests.shapes import scene
 from tests.support import need, tiny_model, unavailable
@@ -58,3 +59,11 @@ def test_a_box_lies_on_its_object_and_a_mask_on_its_photo(page, detector_bundle,
         page.set_input_files("#files", scenes / "images/0.jpg")
         page.wait_for_function("[...document.images].filter((image) => image.naturalWidth === 200).length === 2")
         assert page.locator(".mask").bounding_box() == page.locator(".scene img").first.bounding_box()
+
+
+def test_the_page_offers_each_model_and_says_which_version_answered(page, float_bundle, int8_bundle, photos):
+    with serving(f"first={float_bundle}", "-b", f"second={int8_bundle}") as server:
+        page.goto(f"http://127.0.0.1:{server.port}")
+        page.select_option("#model", "second")
+        page.set_input_files("#files", photos / "00.jpg")
+        page.get_by_text(f"Answered by second, version {Bundle.open(int8_bundle).version}").wait_for()

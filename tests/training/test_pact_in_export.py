@@ -104,3 +104,21 @@ def test_the_feature_loss_is_the_relative_error_and_reaches_only_the_layers_befo
     assert [layer.weight.grad is not None for layer in student.layers] == [True] + [False] * 6
     with pytest.raises(deploykit.UsageError, match="matches no activation; the last ones are"):
         Features(student, teacher, "nothing")
+
+
+def test_a_run_of_the_usual_length_ends_early_unless_it_beats_its_start(student, calibrated_start, photos, caplog):
+    caplog.set_level("INFO")
+    assert not pact(student, photos, lr=0.3)
+    assert "has not beaten the calibrated start after 8 steps" in caplog.text
+    assert "step 32/32" not in caplog.text
+    torch.testing.assert_close(student.state_dict(), calibrated_start.state_dict(), atol=0, rtol=0)
+
+    student.quantizers[2].set_thresholds(0, student.quantizers[2].high.item() / 5)
+    assert pact(student, photos, threshold_lr=0.15)
+    assert "step 32/32" in caplog.text
+
+
+def test_a_length_that_the_user_set_is_trained_in_full(student, photos, caplog):
+    caplog.set_level("INFO")
+    assert not pact(student, photos, steps=8, lr=0.3)
+    assert "step 8/8" in caplog.text

@@ -1,0 +1,72 @@
+"""`deploykit.pack`."""
+
+import logging
+import os
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import get_args
+
+from deploykit.bundle.packing import write_packed
+from deploykit.bundle.reader import Bundle
+from deploykit.core.precision import Precision, Target
+from deploykit.errors import UsageError, naming_keywords, quoted
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class PackedBundle:
+    """What `pack` wrote."""
+
+    path: Path
+    target: Target
+    precision: Precision
+    """The only one that it runs in."""
+    version: str
+    """What the server calls it in its answers, metrics and log."""
+    size_bytes: int
+
+    def to_dict(self) -> dict[str, object]:
+        """What `pack --json` prints."""
+        return asdict(self) | {"path": str(self.path)}
+
+
+@naming_keywords
+def pack(bundle: str | os.PathLike[str], out: str | os.PathLike[str], *, target: Target | None = None) -> PackedBundle:
+    """Writes a copy of a bundle that holds only what one target runs. It gives the same answers there.
+
+    Args:
+        bundle: The folder that `export` wrote. It is left as it is.
+        out: The bundle to write. One that is there already is replaced in one step.
+        target: `cpu` or `gpu`. Default: the target of the export.
+
+    Raises:
+        BundleError: The bundle is missing, damaged or of a newer format.
+        UsageError: An argument is wrong.
+
+    Example:
+        >>> pack("bundle", "packed").size_bytes
+    """
+    if target not in (None, *get_args(Target)):
+        raise UsageError(f"--target must be cpu or gpu, not {quoted(target)}.")
+    whole = Bundle.open(bundle)
+    target = target or (whole.manifest.packed or whole.manifest.quantization).target
+    write_packed(whole, Path(out), target)
+
+    packed = Bundle.open(out)
+    precision = next(iter(packed.manifest.graphs.values())).precision
+    size = _size_of(packed)
+    log.info(
+        "Wrote %s, version %s: %s for the %s, in %.1f MB of %.1f.",
+        *(out, packed.version, precision, target.upper(), size / 1e6, _size_of(whole) / 1e6),
+    )
+    if packed.manifest.reference is None:
+        log.info("It has no float graph, so `verify` checks its engines but cannot compare their accuracy with float.")
+    accuracy = packed.manifest.accuracy
+    if accuracy and accuracy.graph and accuracy.graph not in packed.manifest.graphs:
+        log.warning("The export measured the accuracy of another graph; measure this one with `deploykit eval`.")
+    return PackedBundle(Path(out), target, precision, packed.version, size)
+
+
+def _size_of(bundle: Bundle) -> int:
+    return sum(record.size for record in bundle.manifest.files.values())

@@ -1,0 +1,26 @@
+"""`deploykit pack`."""
+
+import json
+from pathlib import Path
+from typing import Annotated, Literal
+
+from typer import Option
+
+from deploykit.cli.options import BundleOption, JsonOption, bundle_path
+
+
+def pack(
+    out: Annotated[Path, Option("--out", "-o", metavar="DIR", help="The bundle to write.")],
+    bundle: BundleOption = None,
+    target: Annotated[Literal["cpu", "gpu"] | None, Option(help="Default: the target of the export.")] = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Copy a bundle with only what one target runs.
+
+    Example: deploykit pack -b bundle -o packed
+    """
+    from deploykit.api import packing
+
+    packed = packing.pack(bundle_path(bundle), out, target=target)
+    if as_json:
+        print(json.dumps(packed.to_dict()))

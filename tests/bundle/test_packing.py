@@ -1,0 +1,108 @@
+"""`pack`, and an ONNX graph by itself."""
+
+import json
+import shutil
+from pathlib import Path
+
+import onnx
+import pytest
+
+import deploykit
+from deploykit import BundleError, GateError, Predictor, UnavailableError, UsageError
+from deploykit.bundle.reader import Bundle
+from tests.support import LABELS, photo, run_python
+
+ROOT = Path(__file__).parents[2]
+
+
+def files_in(folder):
+    return {path.name for path in folder.iterdir()} - {"manifest.json"}
+
+
+@pytest.fixture
+def packed(int8_bundle, tmp_path):
+    return deploykit.pack(int8_bundle, tmp_path / "packed").path
+
+
+def test_a_packed_bundle_has_one_graph_and_the_same_answers(int8_bundle, packed, photos):
+    assert files_in(packed) == {"cpu.onnx", "probes.npz"}
+    files = sorted(photos.iterdir())
+    with Predictor(int8_bundle, device="cpu") as whole, Predictor(packed, device="cpu") as small:
+        assert [small.predict(file) for file in files] == [whole.predict(file) for file in files]
+    assert Bundle.open(packed).manifest.packed.source_version == Bundle.open(int8_bundle).version
+
+
+def test_it_verifies_and_says_what_it_cannot_compare(cli, packed, photos):
+    run = cli("verify", "-b", packed)
+    assert run.status == 0, run.err
+    assert "the accuracy gate cannot run again" in run.out
+    assert "packed without its float graph" in cli("verify", photos, "-b", packed).err
+    assert "for the CPU, from version" in cli("inspect", packed).out
+    assert cli("bench", "-b", packed, "--seconds", 0.05).status == 0
+    with pytest.raises(UnavailableError, match="not in float32"):
+        Predictor(packed, precision="float32")
+
+
+def test_it_still_checks_itself(packed, monkeypatch, tmp_path):
+    monkeypatch.setenv("DEPLOYKIT_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr("deploykit.runtimes.base.Runtime._named", lambda _, arrays: {"logits": -arrays[0]})
+    with pytest.raises(GateError, match="gives wrong answers"):
+        Predictor(packed, runtime="openvino")
+
+
+@pytest.mark.parametrize(
+    ("bundle", "target", "graph", "precision"),
+    [
+        ("int8_bundle", "gpu", "gpu.onnx", "int8"),
+        ("fp16_bundle", None, "gpu.onnx", "float16"),
+        ("fp16_bundle", "cpu", "float.onnx", "float32"),
+        ("float_bundle", "gpu", "float.onnx", "float32"),
+    ],
+)
+def test_each_target_gets_its_fastest_graph(request, cli, tmp_path, bundle, target, graph, precision):
+    flags = ["--target", target] if target else []
+    printed = json.loads(cli("pack", "-b", request.getfixturevalue(bundle), "-o", "packed", "--json", *flags).out)
+    assert printed["precision"] == precision
+    assert files_in(tmp_path / "packed") == {graph, "probes.npz"}
+    assert deploykit.verify(tmp_path / "packed", device="cpu")
+
+
+def test_a_bundle_of_the_first_format_packs(tmp_path):
+    old, picture = ROOT / "tests/formats/1/bundle", ROOT / "tests/formats/1/photo.png"
+    packed = deploykit.pack(old, tmp_path / "packed").path
+    assert Predictor(packed, device="cpu").predict(picture) == Predictor(old, device="cpu").predict(picture)
+
+
+def test_what_would_lose_something_is_refused(own_bundle, packed, tmp_path):
+    with pytest.raises(UsageError, match="would change"):
+        deploykit.pack(own_bundle, own_bundle)
+    with pytest.raises(UsageError, match="packed for another target"):
+        deploykit.pack(packed, tmp_path / "again", target="gpu")
+    (own_bundle / "float.onnx").write_bytes((own_bundle / "float.onnx").read_bytes()[::-1])
+    with pytest.raises(BundleError, match="does not match its hash"):
+        deploykit.pack(own_bundle, packed)
+    assert deploykit.verify(packed, device="cpu")
+
+
+def test_every_graph_holds_its_labels_and_its_preprocessing(int8_bundle):
+    manifest = json.loads((int8_bundle / "manifest.json").read_text())
+    for name in ("float.onnx", "cpu.onnx", "gpu.onnx"):
+        metadata = {entry.key: json.loads(entry.value) for entry in onnx.load(int8_bundle / name).metadata_props}
+        assert metadata["deploykit.labels"] == LABELS
+        assert metadata["deploykit.preprocessing"] == manifest["preprocessing"]
+
+
+def test_the_standalone_example_gives_predicts_answers(resnet18_pact, detector_bundle, tmp_path):
+    graph = shutil.copy(resnet18_pact / "cpu.onnx", tmp_path)
+    photo("flower.jpg").save(tmp_path / "wide.png")
+    photo().rotate(90, expand=True).save(tmp_path / "tall.png")
+    predictor = Predictor(resnet18_pact, runtime="onnxruntime", device="cpu")
+    for file in (tmp_path / "wide.png", tmp_path / "tall.png"):
+        run = run_python("-X", "importtime", ROOT / "examples/standalone.py", graph, file)
+        scores = {label: float(score) for score, label in (line.split(" ", 1) for line in run.stdout.splitlines())}
+        assert "deploykit" not in run.stderr
+        best = predictor.predict(file, topk=3).predictions
+        assert next(iter(scores)) == best[0].label
+        assert [scores[each.label] for each in best] == pytest.approx([each.score for each in best], abs=0.02)
+    refused = run_python(ROOT / "examples/standalone.py", detector_bundle / "cpu.onnx", tmp_path / "wide.png")
+    assert "needs task to be classification" in refused.stderr
