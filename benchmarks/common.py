@@ -6,6 +6,7 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from typing import IO
 
 from deploykit.host import machine
 from deploykit.host.cpu import cores
@@ -49,12 +50,14 @@ runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)
 """
 
 
-def cost(module: str, *arguments: object) -> tuple[float, float]:
+def cost(module: str, *arguments: object, stdin: IO[bytes] | None = None) -> tuple[float, float]:
     """Seconds from start to exit, and peak megabytes, of `python -m MODULE`. Linux only."""
     command = [sys.executable, "-c", _REPORTING_PEAK, module, *map(str, arguments)]
     environment = os.environ | {"PYTHONPATH": str(Path(__file__).parent)}
     start = time.perf_counter()
-    run = subprocess.run(command, env=environment, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True)
+    run = subprocess.run(
+        command, env=environment, stdin=stdin, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True
+    )
     if run.returncode:
         sys.exit(run.stderr)
     return time.perf_counter() - start, int(run.stderr.rpartition("VmHWM:")[2].split()[0]) / 1024

@@ -1,6 +1,8 @@
 """`deploykit serve` with ResNet-50 on loopback: its rate with 32 clients, then 10,000 requests at twice that rate.
 
-python benchmarks/serving.py
+python benchmarks/serving.py [rate]
+
+With `rate`, it stops after the first part.
 
 The load generator shares the cores. Its own CPU time is left out: a rate is divided by 1 - that time / (cores x wall).
 """
@@ -28,11 +30,11 @@ CLIENTS, TURNS, FLOOD = 32, 3, 10_000
 
 @contextmanager
 def running(*arguments: object) -> Iterator[tuple[str, psutil.Process]]:
-    """The port is the last argument."""
+    """The port is the last argument. The request log is written, and thrown away."""
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
         port = free.getsockname()[1]
-    with subprocess.Popen([sys.executable, *map(str, (*arguments, port))]) as process:
+    with subprocess.Popen([sys.executable, *map(str, (*arguments, port))], stdout=subprocess.DEVNULL) as process:
         try:
             while process.poll() is None:
                 with socket.socket() as probe:
@@ -112,4 +114,5 @@ if __name__ == "__main__":
             f"serve has {served / direct:.0%} of predict's rate, and {served / plain:.1f} times the plain server's",
             flush=True,
         )
-        asyncio.run(flood(ours, server, bodies, expected, 2 * served))
+        if sys.argv[1:] != ["rate"]:
+            asyncio.run(flood(ours, server, bodies, expected, 2 * served))

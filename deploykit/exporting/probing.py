@@ -30,6 +30,7 @@ from deploykit.runtimes.parity import FLOAT32_LIMIT, relative_error
 
 _PHOTO_SHAPES = ((2.3, 3.1), (2.9, 2.2))  # in sizes of the resize: one wide and one tall
 _GRAIN = 20
+_RANGE_BATCH = 4  # an int8 graph dequantizes its weights once in each call
 _PROBES_OF_MANY_PLACES = 4
 _LARGEST_PHOTO_PIXELS = 5e7
 
@@ -56,10 +57,11 @@ def real_probes(model: PreparedModel, data: Dataset) -> Probes:
 
 
 def range_samples(model: PreparedModel, sets: Sequence[Probes]) -> list[NDArray[Any]]:
-    """Batches of one as the graphs take them, to measure activations on: the probes, and all black and all white."""
+    """Small batches as the graphs take them, to measure activations on: the probes, and all black and all white."""
     flat = [np.full(model.spec.pixel_shape, level, np.uint8) for level in (0, 255)]
-    rows = [*flat, *(row for probes in sets for row in probes.pixels)]
-    return [model.graph_input(row[None]).numpy() for row in rows]
+    rows = np.stack([*flat, *(row for probes in sets for row in probes.pixels)])
+    step = min(model.batch_size, _RANGE_BATCH)
+    return [model.graph_input(rows[start : start + step]).numpy() for start in range(0, len(rows), step)]
 
 
 @torch.no_grad()

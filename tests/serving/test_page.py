@@ -57,7 +57,10 @@ def test_a_box_lies_on_its_object_and_a_mask_on_its_photo(page, detector_bundle,
     with serving(segmenter_bundle) as server:
         page.goto(f"http://127.0.0.1:{server.port}")
         page.set_input_files("#files", scenes / "images/0.jpg")
-        page.wait_for_function("[...document.images].filter((image) => image.naturalWidth === 200).length === 2")
+        page.wait_for_selector(".mask")
+        assert page.evaluate(
+            "Promise.all([...document.images].map((each) => each.decode().then(() => each.width)))"
+        ) == [200, 200]
         assert page.locator(".mask").bounding_box() == page.locator(".scene img").first.bounding_box()
 
 
