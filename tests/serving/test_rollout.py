@@ -108,10 +108,12 @@ def test_old_versions_are_closed(float_bundle):
     need("psutil", "dev")
     with serving(float_bundle) as server:
         process = __import__("psutil").Process(server.process.pid)
-        threads = process.num_threads()
-        for _ in range(10):
+        threads = []
+        for _ in range(25):
             assert server.request(LOAD, b"").status == 200
-        eventually(lambda: process.num_threads() < threads + 10)  # each version has at least six
+            threads.append(process.num_threads())
+        # OpenVINO's pools grow over the first loads. After that, each version left open would add at least four.
+        eventually(lambda: process.num_threads() < threads[9] + 30)
 
 
 def test_a_bundle_that_fails_its_self_check_is_not_swapped_in(float_bundle, other_bundle, own_bundle, answering):
