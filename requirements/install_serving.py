@@ -53,7 +53,7 @@ def main(folder: Path) -> None:
         if path.is_dir():
             shutil.rmtree(path)
         else:
-            path.unlink()
+            path.unlink(missing_ok=True)  # it may have gone with its folder
     python = folder / ("Scripts" if sys.platform == "win32" else "bin") / "python"
     subprocess.run([python, "-I", "-c", IMPORTS], check=True)
     size = sum(path.stat().st_size for path in packages.rglob("*") if path.is_file())
