@@ -16,16 +16,17 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[1]
 # uvicorn[standard] also brings another event loop, a file watcher, WebSockets and YAML.
 REPLACED = {"onnxruntime": [], "uvicorn[standard]": ["uvicorn", "httptools"]}
+OTHER_FORMATS = ("gguf", "jax", "paddle", "pytorch", "tensorflow*")
 UNUSED = (
     "openvino/libs/*intel_[gn]pu*",
     "openvino/libs/cache.json",  # the GPU plugin's
-    *(f"openvino/libs/*_{format}_frontend*" for format in ("gguf", "jax", "paddle", "pytorch", "tensorflow*")),
+    *(f"openvino/libs/*_{format}_frontend*" for format in OTHER_FORMATS),
+    *(f"openvino/frontend/{format}" for format in OTHER_FORMATS),
     "openvino/include",
-    "numpy/**/tests",
-    "numpy/**/*.pyi",
-    "av/**/*.p[xy][di]",
+    *(f"numpy/{part}" for part in ("**/tests", "_core/_simd*", "_core/include", "distutils", "f2py")),
+    "**/*.pyi",
 )
-# Bytecode is written only for what these import. The rest would take 20 MB.
+# Bytecode is written only for what these import. The rest would take about 30 MB.
 IMPORTS = """
 import deploykit.cli, deploykit.host.libraries, deploykit.media.video, deploykit.predictor, deploykit.serving.server
 deploykit.cli.make_app()
