@@ -1,16 +1,22 @@
 """`make demo`: exports the default model in int8, then classifies a photo and a video, or the file given."""
 
+import os
 import shlex
 import subprocess
 import sys
-from importlib.resources import files
 from pathlib import Path
 
 import av
 from PIL import Image
 
 WORK = Path("build/demo")
-WIDTH, HEIGHT = 480, 400
+PHOTOS = Path(os.path.relpath(Path(__file__).with_name("photos")))
+WIDTH, HEIGHT = 400, 300
+WHY_TRUST = """
+The table above is why the next answers can be trusted. It shows that each photo gets the pixels that the model was trained on,
+and that each engine on this machine gives the outputs of the PyTorch model, or of its simulation in int8. It does not show
+accuracy, since the demo has no labelled data. With --val, export also measures that, and refuses a bundle that loses over 1%.
+"""
 
 
 def deploykit(*arguments: object) -> None:
@@ -38,11 +44,11 @@ def main() -> None:
     if missing := [path for path in inputs if not path.exists()]:
         sys.exit(f"There is no file {missing[0]}.")
     if not inputs:
-        photos = Path(str(files("sklearn"))) / "datasets" / "images"
-        film(photos / "china.jpg", WORK / "pan.mp4")
-        inputs = [photos / "flower.jpg", WORK / "pan.mp4"]
+        film(PHOTOS / "cat.jpg", WORK / "cat.mp4")
+        inputs = [PHOTOS / "espresso.jpg", WORK / "cat.mp4"]
     deploykit("export", "--recipe", "resnet50-int8", "-o", WORK / "bundle")
-    deploykit("predict", *inputs, "-b", WORK / "bundle", "--topk", 5)
+    print(WHY_TRUST, end="")
+    deploykit("predict", *inputs, "-b", WORK / "bundle", "--topk", 3)
 
 
 if __name__ == "__main__":
