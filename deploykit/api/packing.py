@@ -57,7 +57,7 @@ def pack(bundle: str | os.PathLike[str], out: str | os.PathLike[str], *, target:
     precision = next(iter(packed.manifest.graphs.values())).precision
     size = _size_of(packed)
     log.info(
-        "Wrote %s, version %s: %s for the %s, in %.1f MB of %.1f.",
+        "Wrote %s, version %s: %s for the %s, in %.1f MB. The whole bundle has %.1f MB.",
         *(out, packed.version, precision, target.upper(), size / 1e6, _size_of(whole) / 1e6),
     )
     if packed.manifest.reference is None:

@@ -130,7 +130,11 @@ def _parsed(content: bytes, folder: Path) -> RawManifest:
     try:
         raw = json.loads(content)
     except (ValueError, RecursionError) as error:
-        raise damaged(folder, f"{MANIFEST_FILE} is not JSON ({first_line(error)})") from error
+        # Without its manifest, nothing tells the bundle's files from the user's, so no command will replace it.
+        cause = f"{MANIFEST_FILE} is not JSON ({first_line(error)})"
+        raise BundleError(
+            f"The bundle {folder} is damaged: {cause}; remove it, and copy or export it again."
+        ) from error
     if not isinstance(raw, dict) or raw.get("format") != FORMAT:
         raise BundleError(f"{folder} is not a bundle: its {MANIFEST_FILE} was not written by deploykit.")
     return raw

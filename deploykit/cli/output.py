@@ -118,7 +118,7 @@ def _lines_for_reading(outcome: Result | InputError) -> Iterator[str]:
     if outcome.start is not None:
         heading += f", {outcome.start:g} s to {outcome.end:g} s"
     if outcome.frames:
-        heading += f" ({len(outcome.frames)} frames)"
+        heading += " (1 frame)" if len(outcome.frames) == 1 else f" ({len(outcome.frames)} frames)"
     if outcome.variant:
         heading += f", by the {printable(outcome.variant)} variant"
     yield heading

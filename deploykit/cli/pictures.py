@@ -44,10 +44,11 @@ class PictureWriter:
         if name not in self._stems:
             if Path(name).resolve().parent in self._folders:
                 raise UsageError(f"{name} lies where the pictures go, and could be overwritten; choose another folder.")
-            stem, number = Path(name).stem, 1
+            own = Path(name).stem.strip("<>")  # as in <stdin>
+            stem, number = own, 1
             while stem.casefold() in self._taken:
                 number += 1
-                stem = f"{Path(name).stem}-{number}"
+                stem = f"{own}-{number}"
             if number > 1:
                 log.warning("An earlier input has the name of %s, so its pictures are called %s.", name, stem)
             self._taken.add(stem.casefold())

@@ -15,6 +15,8 @@ from deploykit.errors import UsageError, some
 log = logging.getLogger(__name__)
 
 _SLACK_PIXELS = 1  # tools differ in whether they count from 0 or from 1
+_LARGEST_FRACTION = 2  # a centre and a size, read as a corner and a size, add up to less
+_MOST_CLIPPED_BY_ACCIDENT = 0.2
 
 
 class WrittenBox(NamedTuple):
@@ -40,6 +42,9 @@ def true_boxes(images: Sequence[WrittenImage]) -> list[TrueBoxes]:
     Raises:
         UsageError: A box lies wholly outside its image or ends before it starts, or an image is of another size.
     """
+    written = [box for image in images for box in image.boxes]
+    if written and all(max(box.corners) <= _LARGEST_FRACTION for box in written):
+        raise UsageError(f"{written[0].where}: this box and all others are fractions of their images; give pixels.")
     labels, clipped, empty = [], [], []
     for image in images:
         size = _size_of(image)
@@ -69,6 +74,8 @@ def true_boxes(images: Sequence[WrittenImage]) -> list[TrueBoxes]:
         )
     if clipped:
         log.warning("%d boxes reach outside their images, and were clipped: %s.", len(clipped), some(clipped, 3))
+    if len(clipped) > _MOST_CLIPPED_BY_ACCIDENT * len(written):
+        log.warning("Check how the boxes are written: COCO has x, y, width and height, and VOC two corners.")
     if empty:
         log.warning("%d boxes have no area, and were left out: %s.", len(empty), some(empty, 3))
     return labels

@@ -12,7 +12,7 @@ from deploykit.core.outputs import BOXES, LOGITS, BoxFormat, Meaning
 from deploykit.errors import UsageError
 from deploykit.objectives.base import GraphOutputs, Tensors, random_signs
 from deploykit.objectives.classification import ClassificationObjective
-from deploykit.objectives.heads import HeadPath, tensor_at
+from deploykit.objectives.heads import HeadPath, head_name, tensor_at
 
 DetectorLoss: TypeAlias = Callable[[Tensor, Tensor, list[dict[str, Tensor]]], Tensor]
 """Takes a batch's logits and boxes, and each image's `boxes` and `labels`. All boxes are fractions of the input."""
@@ -42,6 +42,14 @@ class BoxReading:
             return torch.cat([place, place + size], dim=-1)
         return torch.cat([place - size / 2, place + size / 2], dim=-1)
 
+    def in_own_form(self, fractions: Tensor) -> Tensor:
+        """The reverse of `fractions`."""
+        corners = fractions * fractions.new_tensor(self.whole * 2)
+        start, end = corners[..., :2], corners[..., 2:]
+        if self.format == "xyxy":
+            return corners
+        return torch.cat([start if self.format == "xywh" else (start + end) / 2, end - start], dim=-1)
+
 
 class DetectionObjective(ClassificationObjective):
     """Each candidate box has a classifier's logits. `head` leads to those."""
@@ -56,6 +64,13 @@ class DetectionObjective(ClassificationObjective):
     def outputs_of(self, returned: object) -> GraphOutputs:
         logits = tensor_at(returned, self.head)
         return logits if logits.ndim == 3 else logits.unsqueeze(2), self._boxes.fractions(returned)
+
+    def as_returned(self, outputs: Tensors) -> object:
+        """The scores and the boxes in the module's own form: as a tuple in its order, or a dict under its names."""
+        parts = {self.head: outputs[LOGITS], self._boxes.path: self._boxes.in_own_form(outputs[BOXES])}
+        if parts.keys() == {(0,), (1,)}:
+            return parts[0,], parts[1,]
+        return {head_name(path): tensor for path, tensor in parts.items()}
 
     def distance(self, student: Tensors, teacher: Tensors, temperature: float = 1) -> Tensor:
         """The divergence of each candidate's scores and the shift of its box, for each object that the teacher sees."""

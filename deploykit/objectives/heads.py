@@ -47,7 +47,7 @@ def head_at(returned: object, path: HeadPath) -> Tensor:
         raise ModelError(
             f"The model returns {returned.dtype} of shape {tuple(returned.shape)}; a classifier or an embedding "
             "must return floats of shape (batch, values), a segmenter (batch, classes, height, width), and a "
-            "detector `boxes` and `scores`."
+            "detector `boxes` of (batch, candidates, 4) beside `scores` of (batch, candidates, classes)."
         )
     if returned.ndim < 2:
         return returned.reshape(-1, 1)

@@ -94,15 +94,16 @@ def _detection(
         reading = BoxReading(box_path, known.box_format)
         score, background, nms = known.score, known.background, known.nms
     else:
-        is_in_pixels = float(boxes.abs().median()) > _LARGEST_FRACTION
+        is_in_pixels = float(boxes.abs().amax(dim=2).median()) > _LARGEST_FRACTION
         whole = (spec.width, spec.height) if is_in_pixels else (1, 1)
         reading = BoxReading(box_path, wanted.box_format or _box_format(boxes), whole)
         inside = _activation_inside(scores, axis=2)
         background = wanted.background or _background(width, inside, wanted)
         score, nms = _score(inside, background, wanted), _USUAL_NMS
         log.info(
-            "The task is detection, with %d boxes as %s in %s, scores by %s, and `background: %s`.",
-            *(candidates, reading.format, "pixels" if is_in_pixels else "fractions", inside or score, background),
+            "The task is detection, with %d boxes as %s in %s. The scores are %s, with `background: %s`.",
+            *(candidates, reading.format, "pixels" if is_in_pixels else "fractions"),
+            *("probabilities already" if inside else f"logits for a {score}", background),
         )
     if wanted.nms is not None:
         nms = None if wanted.nms == 1 else wanted.nms
@@ -116,7 +117,7 @@ def _box_format(boxes: Tensor) -> BoxFormat:
     if are_corners.float().mean() < _LEAST_SHARE_OF_CORNERS:
         raise UsageError(
             "The model's boxes are not two corners; give --set box_format=cxcywh for a centre and a size, or "
-            "box_format=xywh for the top left corner and a size."
+            "--set box_format=xywh for the top left corner and a size."
         )
     return "xyxy"
 
@@ -135,7 +136,7 @@ def _background(width: int, inside: Activation | None, wanted: ModelSettings) ->
         return "none"
     raise UsageError(
         f"The model gives {width} scores for each box, and does not say whether one stands for no object; give "
-        "--set background=first or background=last, or background=none if a sigmoid scores each class."
+        "--set background=first or --set background=last, or --set background=none if a sigmoid scores each class."
     )
 
 

@@ -10,6 +10,8 @@ from torch import Tensor, nn
 
 from deploykit.errors import ModelError, UsageError
 from deploykit.graphs.normalised import FromNormalised
+from deploykit.objectives.detection import DetectionObjective
+from deploykit.objectives.heads import heads_of
 from deploykit.preparing.given import Given
 from deploykit.preparing.model import PreparedModel
 from deploykit.preparing.training_checkpoints import RunHeader
@@ -42,7 +44,7 @@ class QatModule(nn.Module):
     """A network with PACT quantizers, whose thresholds are among its parameters.
 
     It takes the normalised batches that the float model took, and returns the exported output as a tensor, or a
-    detector's `logits` and `boxes` as a dict. In evaluation mode it computes what the engine will.
+    detector's scores and boxes in its own form. In evaluation mode it computes what the engine will.
     """
 
     state_format: Tensor
@@ -91,8 +93,8 @@ class QatModule(nn.Module):
             quantizer.keep_valid()
         with self._simulation.simulating(self._target):
             outputs = self.quantized(images)
-        if len(outputs) > 1:
-            return outputs
+        if isinstance(objective := self._simulation.objective, DetectionObjective):
+            return objective.as_returned(outputs)
         (output,) = outputs.values()
         return output if self._output_shape is None else output.reshape(len(images), *self._output_shape)
 
@@ -118,9 +120,7 @@ class QatModule(nn.Module):
             for module in self.modules():
                 if isinstance(module, Norm):
                     module.eval()  # its statistics must not learn from the example
-            returned = self(example)
-            outputs = returned.values() if isinstance(returned, dict) else [returned]
-            torch.autograd.backward([output.sum() for output in outputs])
+            torch.autograd.backward([output.sum() for _, output in heads_of(self(example))])
         for module in self.modules():
             if isinstance(module, Quantizer):
                 for threshold in module.parameters():

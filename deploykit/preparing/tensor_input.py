@@ -29,6 +29,10 @@ def with_input_of_tensors(plan: Plan, model: LoadedModel) -> InputSettings:
     is_known = wanted.mean or wanted.std or "mean" in model.settings
     if not is_known and (normalisation := normalisation_of(sample)):
         found["mean"], found["std"] = normalisation
+    elif not is_known:
+        log.warning(
+            "The first tensors do not lie on 256 levels from black to white, so they do not show the mean and std."
+        )
     if found:
         log.info("The tensors show %s.", ", ".join(f"{name} {value}" for name, value in found.items()))
     return wanted.model_copy(update=found)

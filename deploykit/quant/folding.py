@@ -82,7 +82,7 @@ def fold(program: ExportedProgram) -> fx.GraphModule:
 
 
 def _simplify(graph: fx.Graph) -> None:
-    """Removes the nodes that compute nothing, and turns views into reshapes."""
+    """Removes the nodes that compute nothing, turns views into reshapes, and gives slice assignments a gradient."""
     for node in list(graph.nodes):
         if op_of(node) is aten._assert_tensor_metadata:
             graph.erase_node(node)
@@ -91,6 +91,12 @@ def _simplify(graph: fx.Graph) -> None:
             graph.erase_node(node)
         elif node.target in (aten.view.default, aten._unsafe_view.default):
             node.target = aten.reshape.default  # a view would fail on channels-last tensors
+        elif node.target is aten.copy.default:  # what `y[..., :2] = x` becomes; it has no derivative
+            place, values = node.args[:2]
+            with graph.inserting_before(node):
+                expanded = graph.call_function(aten.expand_as.default, (values, place))
+            expanded.meta = dict(node.meta)
+            node.target, node.args, node.kwargs = aten.type_as.default, (expanded, place), {}
 
 
 def _constant(module: fx.GraphModule, node: fx.Node) -> Any:

@@ -36,8 +36,8 @@ def _noise_in_margin(simulation: Simulation, batch: Tensor, target: Target) -> d
     with ExitStack() as hooks, torch.enable_grad():
         for site in simulation.sites:
             hooks.enter_context(site.register_forward_pre_hook(partial(keep, site.quantizer)))
-        margin = simulation.objective.margin(simulation.named_outputs(batch.clone()))
-        gradients = torch.autograd.grad(margin, list(tensors.values()), materialize_grads=True)
+        outputs = simulation.named_outputs(batch.clone())
+        gradients = simulation.margin_gradients(outputs, list(tensors.values()))
     noise = {}
     for (quantizer, x), gradient in zip(tensors.items(), gradients, strict=True):
         # Zero lies on the grid, so a ReLU's zeros have no error.

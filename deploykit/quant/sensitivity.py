@@ -79,8 +79,8 @@ def _gradients(simulation: Simulation, batch: Tensor) -> list[tuple[Layer | Site
     with ExitStack() as hooks, torch.enable_grad():
         for module in modules:
             hooks.enter_context(module.register_forward_hook(partial(keep, module)))
-        total = simulation.objective.margin(simulation.named_outputs(batch))
-        gradients = torch.autograd.grad(total, [output for _, _, output in calls], materialize_grads=True)
+        outputs = simulation.named_outputs(batch)
+        gradients = simulation.margin_gradients(outputs, [output for _, _, output in calls])
     return [(module, x, gradient) for (module, x, _), gradient in zip(calls, gradients, strict=True)]
 
 

@@ -1,6 +1,6 @@
 """The captured network with fake quantizers: what calibration measures, PACT trains and lowering reads."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 
 import torch
@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.export import ExportedProgram
 
 from deploykit.core.precision import Target
-from deploykit.errors import ModelError
+from deploykit.errors import ModelError, first_line
 from deploykit.objectives.base import GraphOutputs, Objective, Tensors
 from deploykit.quant.folding import fold
 from deploykit.quant.layer import Layer
@@ -53,6 +53,18 @@ class Simulation(nn.Module):
 
     def named_outputs(self, x: Tensor) -> Tensors:
         return self.objective.named(self(x))
+
+    def margin_gradients(self, outputs: Tensors, tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:
+        """The gradient of the objective's margin at each tensor. Raises ModelError if an operator has none."""
+        try:
+            return torch.autograd.grad(self.objective.margin(outputs), tensors, materialize_grads=True)
+        except RuntimeError as error:
+            if "derivative for" not in str(error):
+                raise
+            raise ModelError(
+                f"Quantizing needs the model's gradients, and the {first_line(error)}; write that step with other "
+                "operators, or use --quant none."
+            ) from error
 
     @property
     def has_few_bits(self) -> bool:

@@ -87,7 +87,10 @@ class Slot:
         self._metrics.serving.remove(old.name, old.version)
         self._metrics.serving.labels(new.name, new.version).set(1)
         self._metrics.loads.labels(new.name, "loaded").inc()
-        log.info("%s is now version %s, and was %s.", new.name, new.version, old.version)
+        if new.version == old.version:
+            log.info("%s was loaded anew, and is still version %s.", new.name, new.version)
+        else:
+            log.info("%s is now version %s, and was %s.", new.name, new.version, old.version)
         before, now = old.cascade.manifest, new.cascade.manifest
         if (before.task, before.classes.labels) != (now.task, now.classes.labels):
             log.warning("The new version of %s has another task or other classes, which clients may rely on.", new.name)

@@ -135,3 +135,17 @@ def test_a_wrong_mask_is_named(root, values, message):
     Image.fromarray(values).save(root / "masks/1.png")
     with pytest.raises(UsageError, match=message):
         masks_in(root)
+
+
+def test_boxes_in_another_form_than_cocos_are_pointed_out(root, caplog):
+    def rewritten(form):
+        content = json.loads((root / "coco.json").read_text())
+        for each in content["annotations"]:
+            each["bbox"] = form(*each["bbox"])
+        (root / "other.json").write_text(json.dumps(content))
+        return root / "other.json"
+
+    boxes_in(rewritten(lambda x, y, width, height: [x, y, x + width, y + height]))
+    assert "COCO has x, y, width and height" in caplog.text
+    with pytest.raises(UsageError, match="are fractions of their images"):
+        boxes_in(rewritten(lambda *box: [value / 200 for value in box]))

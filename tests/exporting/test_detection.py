@@ -89,16 +89,17 @@ def test_the_gate_fails_when_quantization_moves_the_boxes(scenes, tmp_path, val,
     class Drowned(ColourDetector):
         def __init__(self):
             super().__init__()
-            self.colours = nn.Sequential(nn.Conv2d(3, 3, 1), nn.Tanhshrink(), self.colours)
-            first = self.colours[0]
-            first.weight.data, first.bias.data = torch.eye(3)[..., None, None], torch.tensor([1001.0, 1001, 1001])
+            harmless, offset = nn.Conv2d(3, 3, 1, bias=False), nn.Conv2d(3, 3, 1)
+            harmless.weight.data, offset.weight.data = torch.eye(3)[..., None, None], torch.eye(3)[..., None, None]
+            offset.bias.data.fill_(1001)
+            self.colours = nn.Sequential(harmless, offset, nn.Tanhshrink(), self.colours)
 
     settings = {"labels": NAMES, "quant": "ptq", "val": scenes / val, "out": tmp_path / "bundle"}
     settings["data"] = write_scenes(tmp_path / "others", 20, first=100)
     with pytest.raises(GateError, match=measure):
         deploykit.export(Drowned(), **INPUT, **settings, set=[*QUICK, "gate.repair=false"])
     mended = Bundle.open(deploykit.export(Drowned(), **INPUT, **settings, keep=0.9, set=QUICK)).manifest
-    assert mended.quantization.float_layers
+    assert "colours.3" in mended.quantization.float_layers
 
 
 def test_csv_has_the_corners_and_draw_paints_them(cli, detector_bundle, scenes, tmp_path):
@@ -153,3 +154,25 @@ def test_what_would_be_a_guess_or_cannot_be_static_is_refused(tmp_path):
         deploykit.export(AfterSuppression(), **INPUT, out=tmp_path / "b")
     with pytest.raises(ModelError, match="fasterrcnn_resnet50_fpn is a two-stage detector"):
         deploykit.export("torchvision:fasterrcnn_resnet50_fpn", out=tmp_path / "b")
+
+
+class AssignsSlices(ColourDetector):
+    """Decodes its boxes as YOLO heads do, into centres and sizes in pixels."""
+
+    def forward(self, images):
+        found = super().forward(images)
+        corners, boxes = found["boxes"], found["boxes"].clone()
+        boxes[..., :2] = (corners[..., :2] + corners[..., 2:]) / 2
+        boxes[..., 2:] = corners[..., 2:] - corners[..., :2]
+        return {"conf": found["scores"], "bboxes": boxes}
+
+
+def test_prepare_qat_keeps_a_detectors_own_outputs_and_slice_assignments_quantize(scenes, tmp_path):
+    settings = {key: INPUT[key] for key in ("input_size", "mean", "std", "device")} | {"data": scenes, "labels": NAMES}
+    pixels, boxes, _ = scene(0)
+    batch = torch.tensor(np.array(Image.fromarray(pixels).resize((64, 48)))).permute(2, 0, 1)[None] / 127.5 - 1
+    for model in (AsCentres(), AssignsSlices()):
+        prepared = deploykit.prepare_qat(model, **settings, box_format="cxcywh")
+        torch.testing.assert_close(prepared.eval()(batch), model(batch), rtol=0.03, atol=0.02)
+    bundle = deploykit.export(prepared, out=tmp_path / "bundle")
+    assert_boxes(Predictor(bundle, device="cpu").predict(pixels).predictions, boxes, 200)

@@ -6,8 +6,10 @@ import timm
 import torch
 from torch import nn
 
+from deploykit import ModelError
 from deploykit.quant.calibration import calibrate, fit_weight_thresholds
 from deploykit.quant.equalization import equalize, measure_factors
+from deploykit.quant.headroom import add_headroom
 from deploykit.quant.sensitivity import profile
 from tests.support import calibrated, leaves, logit_error, simulate, tiny_model
 
@@ -62,3 +64,13 @@ def test_the_estimate_matches_quantizing_each_layer_alone():
             measured[name] = float((moved[:, 0] - moved[:, 1]).square().mean().sqrt())
     assert max(estimated, key=estimated.get) == max(measured, key=measured.get)
     np.testing.assert_allclose(list(estimated.values()), list(measured.values()), rtol=0.4)
+
+
+def test_an_operator_without_a_gradient_is_named():
+    class Odd(nn.Sequential):
+        def forward(self, x):
+            logits = super().forward(x).mean((2, 3))
+            return torch.igamma(logits.abs() + 1, torch.ones_like(logits))
+
+    with pytest.raises(ModelError, match=r"Quantizing needs the model's gradients.*igamma"):
+        add_headroom(calibrated(Odd(nn.Conv2d(3, 10, 1))), torch.tensor(leaves(2)), "cpu", 1.5)
