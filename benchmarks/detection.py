@@ -5,6 +5,7 @@ python benchmarks/detection.py
 
 import contextlib
 import io
+import logging
 import statistics
 import time
 from pathlib import Path
@@ -54,7 +55,7 @@ def main() -> None:
     print(hardware())
     labels, bundle = data_folder() / "coco/instances.json", WORK / "detr"
     if not bundle.exists():  # calibrated on other photos than those that it is measured on
-        settings = {"calibration.images": 32, "calibration.held_out": 2, "gate.repair": False, "gate.kept": 0.9}
+        settings = {"calibration.images": 32, "calibration.held_out": 2, "gate.repair_inputs": 32, "gate.kept": 0.97}
         fit = data_folder() / "imagenet-sample/fit.txt"
         deploykit.export(f"hf:{NAME}", input_size=SIDE, quant="ptq", data=fit, val=labels, set=settings, out=bundle)
     accuracy = deploykit.verify(bundle).accuracy
@@ -81,4 +82,6 @@ def main() -> None:
 
 
 if __name__ == "__main__":
+    logging.basicConfig(format="%(message)s")
+    logging.getLogger("deploykit").setLevel(logging.INFO)
     main()

@@ -12,9 +12,10 @@ class Prediction:
     """One class with its score or, from a detector, one object."""
 
     index: int
+    """The class's position among the bundle's labels."""
     label: str
     score: float
-    """From a segmenter, the fraction of the pixels that have this class."""
+    """A probability. From a segmenter, the fraction of the pixels that have this class."""
     box: tuple[float, float, float, float] | None = None
     """From a detector: x0, y0, x1 and y1, in pixels of the upright source."""
     frame: int | None = None
@@ -34,6 +35,7 @@ class Result:
     """The predictions for one input, best first. `frames` holds the indices used for a video."""
 
     input: str
+    """The file's path or name, or a placeholder such as `<array>`."""
     predictions: tuple[Prediction, ...]
     frames: tuple[int, ...] | None = None
     start: float | None = None

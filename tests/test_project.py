@@ -14,6 +14,7 @@ import deploykit
 from deploykit.cli import make_app
 from deploykit.host.libraries import install_command
 from deploykit.host.memory import peak_memory_bytes
+from docs import api_reference
 from tests.server import serving
 from tests.support import photo, run_python, write_video
 
@@ -107,6 +108,12 @@ def test_the_public_api_is_what_was_promised():
     results = {"Result", "Prediction", "Evaluation", "Verification", "Benchmark", "TrainingResult", "PackedBundle"}
     assert set(deploykit.__all__) == errors | functions | results | {"Predictor", "Limits", "__version__"}
     assert all(getattr(deploykit, name) for name in deploykit.__all__)
+
+
+def test_the_api_reference_is_current_and_names_all_that_is_public():
+    page = api_reference.page()
+    assert page == (ROOT / "docs/api.md").read_text(), "run `python docs/api_reference.py`"
+    assert set(re.findall(r"^### (.*)$", page, re.MULTILINE)) == set(deploykit.__all__) - {"__version__"}
 
 
 def package_names(requirements):
