@@ -59,6 +59,8 @@ def _refuse_settings_of_detectors(wanted: ModelSettings) -> None:
 
 
 def _has_boxes(outputs: dict[HeadPath, Tensor]) -> bool:
+    if ("logits",) in outputs and is_rows(outputs["logits",]):  # a classifier that also gives one box
+        return False
     is_named_so = any("box" in head_name(path) for path in outputs)
     return is_named_so or _boxes_and_scores(outputs) is not None
 

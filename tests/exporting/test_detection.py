@@ -176,3 +176,12 @@ def test_prepare_qat_keeps_a_detectors_own_outputs_and_slice_assignments_quantiz
         torch.testing.assert_close(prepared.eval()(batch), model(batch), rtol=0.03, atol=0.02)
     bundle = deploykit.export(prepared, out=tmp_path / "bundle")
     assert_boxes(Predictor(bundle, device="cpu").predict(pixels).predictions, boxes, 200)
+
+
+def test_a_classifier_that_also_gives_one_box_stays_a_classifier(tmp_path):
+    class Localiser(ColourDetector):
+        def forward(self, images):
+            found = super().forward(images)
+            return {"logits": found["scores"][:, 0], "box": found["boxes"][:, 0]}
+
+    assert Bundle.open(deploykit.export(Localiser(), **INPUT, out=tmp_path / "b")).manifest.task == "classification"
