@@ -6,10 +6,9 @@ bits: 3
 calibration: {images: 512, held_out: 250}
 gate: {kept: 0.98, repair: false, simulate: true}
 train:
-  epochs: 22
+  epochs: 10
   batch_size: 64
-  optimizer: muon
-  lr: 1.2e-3
+  lr: 1e-3
   warmup: 0.03
   live_norm: true
   temperature: 4
@@ -18,4 +17,4 @@ train:
   threshold_lr: 1e-3
   threshold_decay: 0.45
   augment: [pad_crop, flip]
-  eval_every: 22  # the decay to zero settles the weights, so only the end competes with the start
+  eval_every: 10  # the decay to zero settles the weights, so only the end competes with the start

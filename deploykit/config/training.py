@@ -36,9 +36,7 @@ class TrainingSettings(Spec):
         None, description="Optimizer steps, in place of epochs. Default for `export`: 32."
     )
     batch_size: PositiveInt = Field(8, description="Images in each step, for each process.")
-    optimizer: Literal["adamw", "sgd", "muon"] = Field(
-        "adamw", description="For the weights. With `muon`, biases and norms use AdamW. Thresholds always use Adam."
-    )
+    optimizer: Literal["adamw", "sgd"] = Field("adamw", description="For the weights. Thresholds always use Adam.")
     lr: NonNegative | None = Field(
         None, description="Peak learning rate. Default: 1e-3 in float, 2e-6 for PACT, 1e-4 below 8 bits."
     )

@@ -1,14 +1,12 @@
 """The optimizers and their schedule."""
 
 import math
-from functools import partial
 
 import torch
 from torch import Tensor, nn
 
 from deploykit.config.training import TrainingSettings
 from deploykit.quant.pact import Quantizer
-from deploykit.training.muon import Muon
 
 
 def learning_rate_share(step: int, total: int, settings: TrainingSettings) -> float:
@@ -26,7 +24,7 @@ def learning_rate_share(step: int, total: int, settings: TrainingSettings) -> fl
 
 
 def make_optimizers(student: nn.Module, settings: TrainingSettings) -> list[torch.optim.Optimizer]:
-    """Makes the optimizers of the weights and of the thresholds, each only where there are any to learn.
+    """Makes one optimizer for the weights and one for the thresholds, each only where there are any to learn.
 
     Each parameter group has a `peak_lr`, which the loop multiplies by `learning_rate_share`.
     """
@@ -36,7 +34,7 @@ def make_optimizers(student: nn.Module, settings: TrainingSettings) -> list[torc
     ]
     optimizers = []
     if weights:
-        optimizers += _weight_optimizers(weights, settings)
+        optimizers.append(_weight_optimizer(weights, settings))
     if thresholds:
         optimizers.append(_threshold_optimizer(thresholds, settings))
     return optimizers
@@ -53,23 +51,16 @@ def _levels_by_threshold(student: nn.Module) -> dict[Tensor, int]:
     return levels
 
 
-def _weight_optimizers(weights: list[Tensor], settings: TrainingSettings) -> list[torch.optim.Optimizer]:
-    matrices = {
-        "params": [tensor for tensor in weights if tensor.ndim > 1],
-        "weight_decay": settings.weight_decay,
-        "peak_lr": settings.lr,
-    }
-    biases_and_norms = {
-        "params": [tensor for tensor in weights if tensor.ndim <= 1],
-        "weight_decay": 0.0,
-        "peak_lr": settings.lr,
-    }
+def _weight_optimizer(weights: list[Tensor], settings: TrainingSettings) -> torch.optim.Optimizer:
+    matrices = [tensor for tensor in weights if tensor.ndim > 1]
+    biases_and_norms = [tensor for tensor in weights if tensor.ndim <= 1]
+    groups = [
+        {"params": matrices, "weight_decay": settings.weight_decay, "peak_lr": settings.lr},
+        {"params": biases_and_norms, "weight_decay": 0.0, "peak_lr": settings.lr},
+    ]
     if settings.optimizer == "sgd":
-        return [torch.optim.SGD([matrices, biases_and_norms], momentum=settings.momentum)]
-    adamw = partial(torch.optim.AdamW, betas=(settings.momentum, 0.999), foreach=True)
-    if settings.optimizer == "muon":
-        return [Muon([matrices], settings.momentum), adamw([biases_and_norms])]
-    return [adamw([matrices, biases_and_norms])]
+        return torch.optim.SGD(groups, momentum=settings.momentum)
+    return torch.optim.AdamW(groups, betas=(settings.momentum, 0.999), foreach=True)
 
 
 def _threshold_optimizer(thresholds: dict[Tensor, int], settings: TrainingSettings) -> torch.optim.Optimizer:
