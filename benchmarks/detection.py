@@ -1,12 +1,13 @@
 """DETR at 640x640 on the COCO sample: AP and speed of the bundle, against transformers and pycocotools.
 
-python benchmarks/detection.py
+python benchmarks/detection.py [accuracy] [speed]
 """
 
 import contextlib
 import io
 import logging
 import statistics
+import sys
 import time
 from pathlib import Path
 
@@ -51,32 +52,35 @@ def ap_by_pycocotools(coco: COCO, found: dict[int, list[tuple[list[float], int, 
     return evaluation.stats[0]
 
 
-def main() -> None:
-    print(hardware())
-    labels, bundle = data_folder() / "coco/instances.json", WORK / "detr"
-    if not bundle.exists():  # calibrated on other photos than those that it is measured on
+def exported(labels: Path) -> Path:
+    """It is calibrated and repaired on other photos than those that it is measured on."""
+    bundle, fit = WORK / "detr", data_folder() / "imagenet-sample/fit.txt"
+    if not bundle.exists():
         settings = {"calibration.images": 32, "calibration.held_out": 2, "gate.repair_inputs": 32, "gate.kept": 0.97}
-        fit = data_folder() / "imagenet-sample/fit.txt"
         deploykit.export(f"hf:{NAME}", input_size=SIDE, quant="ptq", data=fit, val=labels, set=settings, out=bundle)
+    return bundle
+
+
+def compare_accuracy(bundle: Path, eager: Eager, coco: COCO, files: dict[int, Path]) -> None:
     accuracy = deploykit.verify(bundle).accuracy
     print(accuracy, flush=True)
-
-    coco, eager = COCO(labels), Eager()
-    files = {key: labels.parent / "images" / image["file_name"] for key, image in coco.imgs.items()}
-    predictor = deploykit.Predictor(bundle, device="cpu", threshold=0.01)
-    results = zip(files, predictor.predict_many(list(files.values())), strict=True)
-    ours = {key: [(each.box, each.index, each.score) for each in result.predictions] for key, result in results}
+    with deploykit.Predictor(bundle, device="cpu", threshold=0.01) as predictor:
+        results = zip(files, predictor.predict_many(list(files.values())), strict=True)
+        ours = {key: [(each.box, each.index, each.score) for each in result.predictions] for key, result in results}
     print(f"int8 AP: {accuracy.metrics['ap']:.4%} by deploykit, {ap_by_pycocotools(coco, ours):.4%} by pycocotools")
     theirs = ap_by_pycocotools(coco, {key: eager.boxes(file) for key, file in files.items()})
     print(f"float AP: {accuracy.float_metrics['ap']:.2%} in the bundle, {theirs:.2%} in transformers", flush=True)
 
-    rates, some = [], list(files.values())[:FILES_A_TURN]
-    for _ in range(TURNS):
-        start = time.perf_counter()
-        list(predictor.predict_many(some))
-        between = time.perf_counter()
-        list(map(eager.boxes, some))
-        rates.append((len(some) / (between - start), len(some) / (time.perf_counter() - between)))
+
+def compare_speed(bundle: Path, eager: Eager, files: list[Path]) -> None:
+    rates = []
+    with deploykit.Predictor(bundle, device="cpu") as predictor:
+        for _ in range(TURNS):
+            start = time.perf_counter()
+            list(predictor.predict_many(files))
+            between = time.perf_counter()
+            list(map(eager.boxes, files))
+            rates.append((len(files) / (between - start), len(files) / (time.perf_counter() - between)))
     print("images/s: deploykit {:.2f}, transformers {:.2f}".format(*map(statistics.median, zip(*rates, strict=True))))
     print(f"ratio: {statistics.median(own / other for own, other in rates):.2f}")
 
@@ -84,4 +88,12 @@ def main() -> None:
 if __name__ == "__main__":
     logging.basicConfig(format="%(message)s")
     logging.getLogger("deploykit").setLevel(logging.INFO)
-    main()
+    print(hardware())
+    labels = data_folder() / "coco/instances.json"
+    bundle, coco, eager = exported(labels), COCO(labels), Eager()
+    files = {key: labels.parent / "images" / image["file_name"] for key, image in coco.imgs.items()}
+    wanted = sys.argv[1:] or ["accuracy", "speed"]
+    if "accuracy" in wanted:
+        compare_accuracy(bundle, eager, coco, files)
+    if "speed" in wanted:
+        compare_speed(bundle, eager, list(files.values())[:FILES_A_TURN])
