@@ -100,7 +100,7 @@ def choose_float_layers(
         log.info("  %d layers in float: expected loss %.2f%%, divergence %.3g", len(float_layers), 100 * loss, distance)
         return _Shortfall(loss, distance)
 
-    allowed = _allowed(gate, shortfall_with(frozenset()), generated)
+    allowed = _allowed(gate, shortfall_with(frozenset()), generated, model.objective.has_steady_distance)
 
     def passes(layers: Sequence[str]) -> bool:
         found = shortfall_with(frozenset(layers))
@@ -149,7 +149,7 @@ def _shortfall(model: PreparedModel, outputs: Tensors, reference: Tensors, gate:
     return _Shortfall(loss, float(model.objective.distance(outputs, reference).mean()))
 
 
-def _allowed(gate: Estimate, unrepaired: _Shortfall, generated: bool) -> _Shortfall:
+def _allowed(gate: Estimate, unrepaired: _Shortfall, generated: bool, has_steady_distance: bool) -> _Shortfall:
     is_proved = gate.verdict == "fail"
     loss = 1 - gate.wanted
     if is_proved:
@@ -158,4 +158,6 @@ def _allowed(gate: Estimate, unrepaired: _Shortfall, generated: bool) -> _Shortf
     distance = unrepaired.distance * loss / (1 - gate.value)
     if generated:  # generated images are of no class, so nearly all of them are close calls
         return _Shortfall(math.inf, distance)
+    if not has_steady_distance:  # then the loss itself must shrink in that proportion
+        return _Shortfall(min(loss, unrepaired.expected_loss * loss / (1 - gate.value)), math.inf)
     return _Shortfall(loss, distance if is_proved else math.inf)

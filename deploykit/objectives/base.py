@@ -19,6 +19,8 @@ GraphOutputs: TypeAlias = Tensor | tuple[Tensor, ...]
 
 class Objective(ABC):
     output_names: tuple[str, ...]
+    has_steady_distance = True
+    """Whether `distance` on a few inputs tells more of the accuracy than the results on them do."""
 
     def __init__(self, meaning: Meaning, head: HeadPath = ()) -> None:
         self.meaning = meaning

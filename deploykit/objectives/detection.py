@@ -55,6 +55,7 @@ class DetectionObjective(ClassificationObjective):
     """Each candidate box has a classifier's logits. `head` leads to those."""
 
     output_names = (LOGITS, BOXES)
+    has_steady_distance = False  # it leaps when an object passes from one candidate to another, which changes no result
 
     def __init__(self, meaning: Meaning, head: HeadPath, boxes: BoxReading, loss: DetectorLoss | None = None) -> None:
         super().__init__(meaning, head)
