@@ -52,7 +52,8 @@ def main(checkpoint: str, train_file: str, test_file: str, epochs: int = 3) -> N
     loader, test = DataLoader(load(train_file), 64, shuffle=True), load(test_file)
 
     # An nn.Module of your own goes here too. This checkpoint is older than PyTorch 1.6, so it needs allow_pickle.
-    model = deploykit.prepare_qat("cifar_resnet20", checkpoint=checkpoint, allow_pickle=True, data=loader, bits=4)
+    weights = {"checkpoint": checkpoint, "allow_pickle": True}
+    model = deploykit.prepare_qat("cifar_resnet20", **weights, data=loader, bits=4, freeze_norms=True)
     print(f"calibrated: {top1(model, test):.2%}")
     fit(model, loader, epochs)
     print(f"trained: {top1(model, test):.2%}")

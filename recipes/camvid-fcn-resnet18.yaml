@@ -7,9 +7,9 @@ labels: [sky, building, pole, road, pavement, tree, sign, fence, car, pedestrian
 input_size: [288, 384]
 calibration: {held_out: 12}
 train:
-  epochs: 14
+  epochs: 24
   batch_size: 4
   lr: 1e-3
   weight_decay: 0.02
   augment: [{random_resized_crop: {scale: [0.4, 1], ratio: [1.2, 1.5]}}, flip, {color_jitter: {saturation: 0.2}}]
-  eval_every: 7
+  eval_every: 8

@@ -54,7 +54,8 @@ def prepare_qat(
         bits: The width of weights and activations, from 2 to 8. The first and last layers stay at 8.
         target: Whose number grid is fitted: `cpu` (the default) or `gpu`.
         keep_float: Regular expressions of layers that are not quantized.
-        freeze_norms: Keep batch norm's statistics as they are, also in training mode. This suits small batches.
+        freeze_norms: Keep batch norm's statistics as they are, also in training mode. This suits small batches
+            and short runs.
         transform, input_size, mean, std: The preprocessing, where neither the model nor the tensors of `data` tell it.
         device: Where calibration runs. The result is on the device of the module that was given.
         recipe, set, **fields: As for `export`, which keeps them.
