@@ -19,7 +19,7 @@ def test_every_flag_is_a_recipe_field():
         (["--quant", "int4"], "--quant: quant cannot be 'int4'"),
         (["--set", "train.step=3"], "did you mean 'train.steps'"),
         (["resnet18.a1_in1"], "did you mean 'resnet18.a1_in1k'"),
-        (["torchvision:resnet19"], "no classifier 'resnet19'"),
+        (["torchvision:resnet19"], "no model 'resnet19'"),
         (["--calib", "table.json"], "use --quant ptq"),
         (["test_resnet", *RANDOM, "--quant", "ptq", "--data", "gone"], "no data at gone"),
         (["test_resnet", *RANDOM, "--resize", "8"], "raise --resize"),

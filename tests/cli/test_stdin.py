@@ -7,6 +7,7 @@ import subprocess
 import sys
 import tracemalloc
 from contextlib import contextmanager
+from functools import partial
 
 import pytest
 
@@ -23,7 +24,8 @@ class Pipe(io.BytesIO):
 def predicting(bundle, *words):
     command = [sys.executable, "-m", "deploykit", "predict", "-b", bundle, "--device", "cpu", "--format", "jsonl"]
     pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
-    with subprocess.Popen([*map(str, (*command, *words))], **pipes) as process:
+    allow_ctrl_c = partial(signal.signal, signal.SIGINT, signal.default_int_handler)  # a background job ignores it
+    with subprocess.Popen([*map(str, (*command, *words))], preexec_fn=allow_ctrl_c, **pipes) as process:
         try:
             yield process
         finally:

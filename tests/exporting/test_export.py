@@ -84,9 +84,9 @@ class Segments(TinyResNet):
         return self.stem(x)
 
 
-def test_what_is_not_a_classifier_is_refused(tmp_path):
-    with pytest.raises(ModelError, match=r"shape \(2, 16, 16, 16\); only classifiers"):
-        deploykit.export(Segments(), out=tmp_path / "bundle")
+def test_a_map_of_values_is_refused_as_a_classifiers_output(tmp_path):
+    with pytest.raises(ModelError, match=r"shape \(2, 16, 16, 16\); a classifier or an embedding must"):
+        deploykit.export(Segments(), task="classification", out=tmp_path / "bundle")
 
 
 def test_a_torchvision_checkpoint_gets_torchvisions_own_transform_and_labels(tmp_path):

@@ -134,7 +134,7 @@ def test_a_picked_threshold_is_stored_and_predict_can_override_it(cli, binary_bu
 
 
 def test_a_softmax_classifier_refuses_a_threshold(float_bundle):
-    with pytest.raises(UsageError, match="A threshold is for binary and multilabel models"):
+    with pytest.raises(UsageError, match="A threshold is for binary, multilabel"):
         Predictor(float_bundle, threshold=0.3)
 
 

@@ -93,12 +93,9 @@ def test_pretrained_weights_can_be_filtered_like_a_checkpoint():
 
 @pytest.mark.parametrize(
     ("shapes", "message"),
-    [
-        ({"logits": (3,), "pred_boxes": (4,)}, "returns logits, pred_boxes; detectors are not supported"),
-        ({"out": (3, 8, 8), "aux": (3, 8, 8)}, r"3, 8, 8\)"),
-    ],
+    [({"pred_boxes": (5, 4)}, "a detector must return boxes of shape"), ({"out": (3, 8)}, r"shape \(2, 3, 8\)")],
 )
-def test_a_detectors_or_a_segmenters_output_is_refused(shapes, message):
+def test_an_output_that_fits_no_task_is_refused(shapes, message):
     class Model(torch.nn.Module):
         def forward(self, x):
             return {name: x.flatten(1)[:, : math.prod(shape)].unflatten(1, shape) for name, shape in shapes.items()}

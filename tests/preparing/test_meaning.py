@@ -99,7 +99,7 @@ def test_a_model_without_a_head_gives_embeddings(name):
         (5, bare, {"task": "embedding", "labels": list("abcde")}, "leave out --labels", {"task": "embedding"}),
         (1, bare, {"task": "classification"}, "whose softmax is always 1", {"task": "binary"}),
         (5, bare, {"head": "logits"}, "leave out --head", {}),
-        (5, bare, {"threshold": 0.3}, "A threshold is for binary and multilabel models", {}),
+        (5, bare, {"threshold": 0.3}, "A threshold is for binary, multilabel", {}),
     ],
 )
 def test_what_does_not_fit_is_refused_with_advice_that_works(width, ending, flags, message, advised):

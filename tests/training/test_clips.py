@@ -54,7 +54,7 @@ def test_training_draws_any_frame_of_each_segment_and_the_same_for_the_same_seed
     assert draws[0].tolist() == draws[-1].tolist()
 
 
-@pytest.mark.parametrize("name", Step.model_fields)
+@pytest.mark.parametrize("name", [name for name in Step.model_fields if name not in ("iou_crop", "zoom_out")])
 def test_every_frame_of_a_clip_gets_the_change_that_an_image_would(name):
     arguments = (
         {"sub_policies": [[["Rotate", 1, 0.9], ["TranslateX", 1, 0.7], ["Cutout", 1, 1]]]} if name == "policy" else {}
