@@ -82,6 +82,7 @@ class ServedModel:
         self._closing.cancel()
         for queue in (self._photos, self._videos, self._pixels):
             queue.close()
+        del self._photos, self._videos, self._pixels  # they refer back to this, which would keep its engines loaded
 
     def _answer(self, sources: Sequence[Source]) -> list[Answered | InputError]:
         self._metrics.batches.observe(len(sources))

@@ -1,18 +1,25 @@
 """Several models, new versions of them, and what says which one answered."""
 
+import asyncio
 import hashlib
 import json
 import shutil
 import signal
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from urllib3 import encode_multipart_formdata
 
 import deploykit
+from deploykit.bundle.reader import Bundle
+from deploykit.inference.cascade import Cascade
+from deploykit.serving.request_log import RequestRecord
+from deploykit.serving.service import Service
+from deploykit.serving.settings import ServerSettings
 from tests.server import serving
-from tests.support import eventually, need, tiny_model
+from tests.support import eventually, leaves, need, tiny_model
 
 LOAD = "/v2/repository/models/model/load"
 QUICK_WATCH = """
@@ -104,16 +111,21 @@ def test_swaps_under_load_fail_no_request_and_each_answer_is_its_versions(
         assert server.request("/health/ready").status == 200
 
 
-def test_old_versions_are_closed(float_bundle):
-    need("psutil", "dev")
-    with serving(float_bundle) as server:
-        process = __import__("psutil").Process(server.process.pid)
-        threads = []
-        for _ in range(25):
-            assert server.request(LOAD, b"").status == 200
-            threads.append(process.num_threads())
-        # OpenVINO's pools grow over the first loads. After that, each version left open would add at least four.
-        eventually(lambda: process.num_threads() < threads[9] + 30)
+def test_an_old_version_is_freed_once_its_last_request_ends(float_bundle):
+    def open_cascade(path):
+        return Cascade.open(Bundle.open(path), "auto", "cpu", "cpu", "auto", deploykit.Limits())
+
+    async def run():
+        slot = Service({"model": float_bundle}, open_cascade, ServerSettings()).slot()
+        with slot.hold(RequestRecord("in flight")) as old:
+            assert await slot.reload() is None
+            assert (await old.outputs(leaves(1)))["logits"].shape == (1, 10)
+            engine = weakref.ref(old.cascade.engine)
+        del old
+        await asyncio.to_thread(eventually, lambda: engine() is None)
+        slot.close()
+
+    asyncio.run(run())
 
 
 def test_a_bundle_that_fails_its_self_check_is_not_swapped_in(float_bundle, other_bundle, own_bundle, answering):
