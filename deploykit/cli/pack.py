@@ -2,17 +2,18 @@
 
 import json
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated
 
 from typer import Option
 
 from deploykit.cli.options import BundleOption, JsonOption, bundle_path
+from deploykit.core.precision import Target
 
 
 def pack(
     out: Annotated[Path, Option("--out", "-o", metavar="DIR", help="The bundle to write.")],
     bundle: BundleOption = None,
-    target: Annotated[Literal["cpu", "gpu"] | None, Option(help="Default: the target of the export.")] = None,
+    target: Annotated[Target | None, Option(help="Default: the target of the export.")] = None,
     as_json: JsonOption = False,
 ) -> None:
     """Copy a bundle with only what one target runs.

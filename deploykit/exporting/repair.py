@@ -21,7 +21,7 @@ from deploykit.exporting.draft import Draft, RepairAttempt
 from deploykit.exporting.proving import check_stages, measure_accuracy
 from deploykit.exporting.writing import write_int8_graphs
 from deploykit.objectives.base import Tensors, as_arrays, concatenated_tensors
-from deploykit.preparing.model import PreparedModel
+from deploykit.preparing.model import FRAMES_IN_A_BATCH, PreparedModel
 from deploykit.quant.sensitivity import profile
 from deploykit.quant.simulation import Simulation
 from deploykit.tasks.evaluation import decide_each
@@ -30,7 +30,6 @@ log = logging.getLogger(__name__)
 
 _SAFETY = 0.5  # of the loss that the gate allows, since other files will judge
 _PROFILED_BATCHES = 4
-_FRAMES_IN_A_BATCH = 8  # a smaller batch is of larger images, and costs as much
 _MOST_PRUNED = 12
 _MOST_OF_FEW_BITS = 0.25  # with more of its layers in float, it is no longer the low-bit network that was asked for
 
@@ -127,7 +126,8 @@ def fewest(ranked: Sequence[str], passes: Callable[[Sequence[str]], bool]) -> li
 
 def _last_batches(model: PreparedModel, data: Dataset, most_frames: int) -> list[Tensor]:
     """From the end of the data, where calibration has not looked if there is enough."""
-    count = max(1, most_frames // max(_FRAMES_IN_A_BATCH, model.batch_size * (model.spec.frames or 1)))
+    # A batch of fewer frames is of larger images, and costs as much.
+    count = max(1, most_frames // max(FRAMES_IN_A_BATCH, model.batch_size * (model.spec.frames or 1)))
     backwards = data.subset(reversed(range(len(data))))
     return list(islice(model.reader.in_order(backwards, model.batch_size), count))
 

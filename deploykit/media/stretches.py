@@ -88,9 +88,10 @@ def stretches(times: Iterable[float], seconds: float, frame_seconds: float) -> I
     frame_count = 0
     for index, time in enumerate(times):
         elapsed = clock.elapsed_at(time)
-        if stretch_at(elapsed, seconds) > stretch:
+        stretch_of_frame = stretch_at(elapsed, seconds)
+        if stretch_of_frame > stretch:
             yield span_of(stretch, seconds), first_index, index - first_index
-            stretch = stretch_at(elapsed, seconds)
+            stretch = stretch_of_frame
             first_index = index
         frame_count += 1
     if frame_count == 0:

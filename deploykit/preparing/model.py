@@ -41,7 +41,7 @@ from deploykit.tasks.registry import make_task
 
 log = logging.getLogger(__name__)
 
-_FRAMES_IN_A_BATCH = 8
+FRAMES_IN_A_BATCH = 8
 _LARGE_IMAGES_IN_A_BATCH = 2
 _TRIAL_INPUTS = 2
 
@@ -79,7 +79,7 @@ class PreparedModel:
         """How many inputs to give a pass that keeps its activations."""
         if self.task.meaning.locates:  # their inputs are large, and each holds many answers
             return _LARGE_IMAGES_IN_A_BATCH
-        return max(1, _FRAMES_IN_A_BATCH // (self.spec.frames or 1))
+        return max(1, FRAMES_IN_A_BATCH // (self.spec.frames or 1))
 
     @property
     def subject(self) -> Subject:

@@ -46,10 +46,10 @@ class _Model:
 def protocol_routes(service: Service) -> APIRouter:
     """Builds the routes under /v2, other than the server's health checks."""
     router = APIRouter(prefix="/v2", tags=["Open Inference Protocol"])
+    slots = {own: slot for key, slot in service.slots.items() for own in (key, network_name(key))}
 
     @contextmanager
     def holding(name: str, request: Request) -> Iterator[tuple[ServedModel, _Model]]:
-        slots = {own: slot for key, slot in service.slots.items() for own in (key, network_name(key))}
         if name not in slots or request.path_params.get("version", "1") != "1":
             raise RefusedError(404, f"There is no such model; there is version 1 of {' and of '.join(slots)}.")
         with slots[name].hold(record_of(request.scope)) as served:
