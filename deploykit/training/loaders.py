@@ -1,9 +1,9 @@
 """Turns a sampler's indices into batches. Randomness comes from the seed, epoch, step and rank, and nothing else."""
 
-import os
 import signal
 from abc import ABC, abstractmethod
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -21,6 +21,8 @@ from deploykit.preparing.seeding import seed_of, seeded
 from deploykit.training.augment import build_transform
 from deploykit.training.samplers import Indices, Sampler
 from deploykit.training.targets import label_tensor
+
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
 class TrainingBatch(NamedTuple):
@@ -92,7 +94,9 @@ class TorchLoader(Loader):
             worker_init_fn=_leave_signals_to_the_trainer,
             generator=torch.Generator(),  # or it draws from the global one
         )
-        for images, labels in loader:  # closing this generator drops the iterator, which stops its workers
+        with _stop_signals_delayed():
+            batches = iter(loader)  # starts the workers
+        for images, labels in batches:  # closing this generator drops the iterator, which stops its workers
             yield TrainingBatch(images.to(self.device, self.dtype, non_blocking=True), labels.to(self.device))
 
     def __getitem__(self, work: tuple[int, Indices]) -> TrainingBatch:
@@ -112,7 +116,22 @@ class TorchLoader(Loader):
 
 
 def _leave_signals_to_the_trainer(_: int) -> None:
-    """Ctrl-C reaches a whole process group. A worker that died of it would fail the step before it is saved."""
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    if hasattr(os, "setpgrp"):
-        os.setpgrp()
+    """Ctrl-C and job schedulers signal the workers too. One that died of it would fail the step before it is saved.
+
+    A worker still ends when its loader closes, or when the trainer's process is gone.
+    """
+    for number in _STOP_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
+
+
+@contextmanager
+def _stop_signals_delayed() -> Iterator[None]:
+    """Holds SIGINT and SIGTERM back. Workers started meanwhile inherit that, so they are safe from their first moment."""
+    if not hasattr(signal, "pthread_sigmask"):  # Windows
+        yield
+        return
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)

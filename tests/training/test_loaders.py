@@ -1,5 +1,9 @@
 """What both loaders must do with one recipe."""
 
+import multiprocessing
+import os
+import signal
+import subprocess
 from pathlib import Path
 from types import SimpleNamespace
 from typing import get_args
@@ -150,3 +154,23 @@ def test_the_random_transform_ops_are_the_default_augmentation():
     operators = [{"RandCropImage": {"size": 32, "scale": [0.5, 1]}}, {"RandFlipImage": {"flip_code": 0}}]
     expected = [{"random_resized_crop": {"scale": (0.5, 1)}}, {"flip": {"axes": "vertical"}}]
     assert list(loader("torch", flags={"transform_ops": operators}).steps) == list(map(Step.model_validate, expected))
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_worker_outlives_a_stop_signal_from_its_first_moment(number, monkeypatch):
+    start_worker = torch.utils.data._utils.worker._worker_loop
+
+    def signalled_at_its_start(*arguments):
+        os.kill(os.getpid(), number)
+        start_worker(*arguments)
+
+    monkeypatch.setattr(torch.utils.data._utils.worker, "_worker_loop", signalled_at_its_start)
+    others = set(multiprocessing.active_children())
+    batches = loader("torch", batch_size=1, workers=2).epoch(0)
+    first_of_each_worker = [next(batches), next(batches)]
+    workers = set(multiprocessing.active_children()) - others
+    assert len(workers) == 2
+    for worker in workers:
+        subprocess.run(["kill", f"-{number}", str(worker.pid)], check=True)  # torch trusts a signal from the parent
+    assert len([*first_of_each_worker, *batches]) == len(IMAGES)
+    assert not any(worker.is_alive() for worker in workers)
