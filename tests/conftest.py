@@ -3,6 +3,7 @@ import os
 import shutil
 import signal
 import sys
+from functools import cache
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -10,9 +11,11 @@ import pytest
 import torch
 from hypothesis import settings
 from PIL import Image
+from torch.onnx._internal.exporter._registration import ONNXRegistry
 
 import deploykit
 from deploykit.cli import main
+from deploykit.profiling import timing
 from tests import shapes
 from tests.support import QUICK, leaves, tiny_model, unavailable
 
@@ -36,6 +39,16 @@ def _isolated(tmp_path_factory):
         patch.setenv("DEPLOYKIT_CACHE", str(tmp_path_factory.mktemp("cache")))
         patch.delenv("DEPLOYKIT_BUNDLE", raising=False)
         patch.chdir(tmp_path_factory.mktemp("cwd"))
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _quick_exports():
+    """Saves each of the several hundred tiny exports a third of its time, and changes none of their files."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(timing, "_SECONDS_A_TURN", 0.02)
+        # The ONNX exporter builds the same table of operators at every call.
+        patch.setattr(ONNXRegistry, "from_torchlib", staticmethod(cache(ONNXRegistry.from_torchlib)))
         yield
 
 

@@ -26,7 +26,8 @@ log = logging.getLogger(__name__)
 def check_stages(draft: Draft) -> Draft:
     log.info("Checking each stage.")
     bundle, device = draft.bundle, Device.parse(draft.plan.device)
-    datasets = [draft.inputs.verdict, draft.inputs.for_repair]
+    fitting = draft.inputs.fitting
+    datasets = [draft.inputs.verdict, fitting.fit if fitting and not fitting.generated else None]
     checks = in_order(
         [
             *check_front_ends(bundle, draft.probes, device),

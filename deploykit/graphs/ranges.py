@@ -42,13 +42,21 @@ def large_activations(model: ir.Model, samples: Iterable[NDArray[Any]]) -> set[s
 def _peak_session(model: ir.Model, names: list[str]) -> Any:
     """Returns a session whose outputs are the largest magnitude of each of these tensors."""
     proto = ir.to_proto(model)
+    wanted = set(names)
+    nodes = []
+    for node in proto.graph.node:  # each tensor is measured as soon as it exists, so that its memory can be reused
+        nodes.append(node)
+        for name in sorted(wanted.intersection(node.output)):
+            nodes.append(onnx.helper.make_node("Abs", [name], [f"{name}/magnitude"]))
+            nodes.append(onnx.helper.make_node("ReduceMax", [f"{name}/magnitude"], [f"{name}/peak"], keepdims=0))
+    del proto.graph.node[:]
+    proto.graph.node.extend(nodes)
     del proto.graph.output[:]
     for name in names:
-        proto.graph.node.append(onnx.helper.make_node("Abs", [name], [f"{name}/magnitude"]))
-        proto.graph.node.append(onnx.helper.make_node("ReduceMax", [f"{name}/magnitude"], [f"{name}/peak"], keepdims=0))
         proto.graph.output.append(onnx.helper.make_tensor_value_info(f"{name}/peak", onnx.TensorProto.FLOAT, []))
     onnxruntime = import_onnxruntime()
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 3
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.execution_order = onnxruntime.ExecutionOrder.PRIORITY_BASED  # which is the order of the list
     return onnxruntime.InferenceSession(proto.SerializeToString(), options, ["CPUExecutionProvider"])

@@ -43,8 +43,13 @@ class Histogram:
             self.reach *= 2
         step = _sampling_step(len(flat))
         # The start moves on with each batch, because a transformer's outliers lie at the same few places in every one.
-        self.counts += step * torch.histc(flat[self._batches % step :: step], _BINS, -self.reach, self.reach).cpu()
+        self.counts += step * self._count(flat[self._batches % step :: step]).cpu()
         self._batches += 1
+
+    def _count(self, values: Tensor) -> Tensor:
+        """Returns what `torch.histc` would, in less than half of its time."""
+        bins = (values.float() * (_BINS / (2 * self.reach))).add_(_BINS // 2).clamp_(0, _BINS - 1)
+        return torch.bincount(bins.int(), minlength=_BINS)
 
     def best_thresholds(self, quantizer: Quantizer, target: Target) -> tuple[float, float]:
         """Returns the low and the high threshold that quantize the counted values with the least squared error."""

@@ -126,7 +126,7 @@ def _leave_signals_to_the_trainer(_: int) -> None:
 
 @contextmanager
 def _stop_signals_delayed() -> Iterator[None]:
-    """Holds SIGINT and SIGTERM back. Workers started meanwhile inherit that, so they are safe from their first moment."""
+    """Holds SIGINT and SIGTERM back. Workers that start meanwhile inherit that, and so are safe at once."""
     if not hasattr(signal, "pthread_sigmask"):  # Windows
         yield
         return
