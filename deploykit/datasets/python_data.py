@@ -73,7 +73,10 @@ class PythonData:
         """The normalised images among the first inputs."""
         if self._rest is None:
             self._rest = self._items(clips)
-            self._first = list(islice(self._rest, _SAMPLE_SIZE))
+            for item in islice(self._rest, _SAMPLE_SIZE):
+                self._first.append(item)
+                if isinstance(item.input, Image.Image) and not can_be_indexed(self._data):
+                    break  # it is not decoded yet, and a generator may close or refill it when it goes on
         return [item.input for item in self._first if _is_normalised(item)]  # type: ignore[misc]
 
     def open(self, spec: InputSpec, preprocessing: Preprocessing, classes: Classes | None, kind: LabelKind) -> Dataset:

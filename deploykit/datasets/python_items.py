@@ -46,7 +46,7 @@ def is_images_and_labels(data: Any) -> bool:
 
 
 def items_of(elements: Iterable[Any], keyword: str, clips: bool, batched: bool) -> Iterator[Item]:
-    """Yields a copy of each input, so that the user's code may refill its buffers.
+    """Yields each input with its label. Arrays are copied, so that the user's code may refill them; PIL images are not.
 
     Args:
         elements: Inputs or batches of them: bare, paired with their labels, or in a mapping.

@@ -73,6 +73,24 @@ def test_images_in_any_form_score_as_their_files(float_bundle, tmp_path, pixels,
         assert deploykit.evaluate(float_bundle, data, by_class=True) == wanted
 
 
+def test_a_generator_may_close_or_refill_the_pil_image_that_it_yielded(float_bundle, tmp_path, pixels, labels):
+    def closing():
+        for image, label in zip(pixels, labels, strict=True):
+            Image.fromarray(image).save(tmp_path / "a.png")
+            with Image.open(tmp_path / "a.png") as picture:
+                yield picture, label
+
+    def refilling():
+        picture = Image.fromarray(pixels[0])
+        for image, label in zip(pixels, labels, strict=True):
+            picture.paste(Image.fromarray(image))
+            yield picture, label
+
+    wanted = deploykit.evaluate(float_bundle, (pixels, labels), by_class=True)
+    assert deploykit.evaluate(float_bundle, refilling(), by_class=True) == wanted
+    assert deploykit.evaluate(float_bundle, closing(), by_class=True) == wanted
+
+
 def test_a_loaders_sampler_chooses_the_inputs(float_bundle, normalised, labels):
     loader = DataLoader(
         TensorDataset(normalised, torch.from_numpy(labels)), 4, sampler=SubsetRandomSampler(range(30, 40))
