@@ -9,6 +9,7 @@ from torch import nn
 from deploykit.api.arguments import recipe_and_objects
 from deploykit.config.schema import Recipe
 from deploykit.config.sections import WeightSettings
+from deploykit.core.schema import Spec
 from deploykit.errors import UsageError
 from deploykit.models.loading import bare_module
 from deploykit.preparing.following import QUANTIZATION_FIELDS
@@ -37,7 +38,7 @@ def recipe_and_objects_of_qat(module: QatModule, keywords: Mapping[str, Any]) ->
     """Lays the keywords of `export` over those of `prepare_qat`."""
     header, before = module.origin.header, module.origin.given
     asked, given = recipe_and_objects({**keywords, "model": None})
-    changes = {name: getattr(asked, name) for name in asked.model_fields_set}
+    changes = _changes(header.recipe, asked)
     for name in _SETTLED:
         settled = getattr(header.recipe, name)
         if changes.get(name, settled) != settled:
@@ -53,3 +54,14 @@ def recipe_and_objects_of_qat(module: QatModule, keywords: Mapping[str, Any]) ->
         trained=TrainingCheckpoint(header, module.trained_state(), progress=None),
     )
     return header.recipe.model_copy(update=changes), given
+
+
+def _changes(before: Spec, asked: Spec) -> dict[str, Any]:
+    """Returns the fields that were given in `asked`. A section, such as `gate`, keeps its other fields of `before`."""
+    changes = {}
+    for name in asked.model_fields_set:
+        old, new = getattr(before, name), getattr(asked, name)
+        if isinstance(old, Spec):
+            new = old.model_copy(update=_changes(old, new))
+        changes[name] = new
+    return changes

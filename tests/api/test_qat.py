@@ -18,7 +18,7 @@ from tests.support import tiny_model
 
 @pytest.fixture(scope="module")
 def calibrated(normalised):
-    return deploykit.prepare_qat(tiny_model(), data=normalised, bits=4, freeze_norms=True)
+    return deploykit.prepare_qat(tiny_model(), data=normalised, bits=4, freeze_norms=True, set={"gate.kept": 0.98})
 
 
 @pytest.fixture
@@ -61,8 +61,9 @@ def test_a_module_that_training_ruined_fails_against_the_weights_that_it_started
 ):
     with torch.no_grad():
         next(tensor for name, tensor in model.named_parameters() if name.endswith("fc.weight")).neg_()
-    with pytest.raises(GateError, match="accuracy gate failed"):
+    with pytest.raises(GateError, match="accuracy gate failed") as raised:
         deploykit.export(model, val=(normalised, logits.argmax(1)), out=tmp_path / "bundle", set={"gate.repair": False})
+    assert "wanted 98.0%" in str(raised.value)  # the export's field of `gate` leaves that of prepare_qat in place
 
 
 def test_batch_norm_learns_in_training_mode_only(normalised):
