@@ -5,7 +5,10 @@ import re
 _SWITCHES = (
     "accelerate|allow-pickle|allow-random-weights|by-class|drop-mismatched|ema|letterbox|resume|save|strict|tune"
 )
-_WORDS = "none|fp16|ptq|pact|cpu|cuda|gpu|tensorrt|int8|classification|binary|multilabel|embedding|drop|white|black"
+_WORDS = (
+    "none|fp16|ptq|pact|cpu|cuda|gpu|tensorrt|int8|drop|white|black|"
+    "classification|binary|multilabel|embedding|detection|segmentation"
+)
 _NUMBER = r"(?:\d+(?:\.\d+)?|[HWRGB]|FILE|FOLDER|OLD=NEW)"
 _FLAG = re.compile(
     rf"""

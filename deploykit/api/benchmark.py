@@ -4,6 +4,8 @@ import os
 from collections.abc import Sequence
 from dataclasses import replace
 
+import numpy as np
+
 from deploykit.api.data import open_for_bundle
 from deploykit.bundle.reader import Bundle
 from deploykit.datasets.python_data import Data
@@ -58,7 +60,7 @@ def bench(
 
 
 def _batch_sizes(given: int | Sequence[int] | None, largest: int, device: str) -> Sequence[int]:
-    sizes = [given] if isinstance(given, int) else given
+    sizes = [] if given is None else np.ravel(given).tolist()
     if not sizes:
         usual = {1, min(8, largest)}
         if devices(Device.parse(device))[0].kind == "cuda":

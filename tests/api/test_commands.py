@@ -56,7 +56,7 @@ def test_a_verification_that_fails_is_false_and_says_why(fp16_bundle):
 
 
 def test_bench_takes_arrays_and_one_batch_size(float_bundle, pixels):
-    result = deploykit.bench(float_bundle, pixels, runtime="onnxruntime", batch_size=2, seconds=0.02)
+    result = deploykit.bench(float_bundle, pixels, runtime="onnxruntime", batch_size=np.int64(2), seconds=0.02)
     assert [row.batch_size for row in result.network] == [2]
     assert json.loads(json.dumps(result.to_dict())) == result.to_dict()
 
@@ -103,6 +103,7 @@ def test_the_same_error_names_a_flag_on_the_command_line(cli, float_bundle, npz)
         ("pass --allow-pickle yourself", "pass `allow_pickle=True` yourself"),
         ("accept it with --set gate.kept=SHARE.", 'accept it with `set=["gate.kept=SHARE"]`.'),
         ("exported with `--task multilabel`.", 'exported with `task="multilabel"`.'),
+        ("--task segmentation needs a map.", '`task="segmentation"` needs a map.'),
         ("run `deploykit export --quant ptq`", "run `deploykit export --quant ptq`"),
         ("models--timm/a--data.pt is missing", "models--timm/a--data.pt is missing"),
     ],
