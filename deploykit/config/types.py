@@ -1,6 +1,7 @@
 """The kinds of value that recipes hold."""
 
 import re
+from collections.abc import Sequence
 from pathlib import PurePath
 from typing import Annotated, Any
 
@@ -22,7 +23,7 @@ def fraction_as_number(value: object) -> object:
     return float(match[1]) / float(match[2])
 
 
-def _listed(value: object) -> object:
+def _listed(value: object) -> Sequence[object]:
     """Lets one value stand for a list of one, and None for an empty list."""
     if value is None:
         return []
@@ -41,7 +42,7 @@ def _rules(value: object) -> object:
     """Makes (old, new) pairs of `OLD=NEW` from the command line, or of a recipe's mapping or list of those."""
     if isinstance(value, dict):
         return list(value.items())
-    rules = value if isinstance(value, list | tuple) else [value]
+    rules = _listed(value)
     if any(isinstance(rule, str) and "=" not in rule for rule in rules):
         raise ValueError("each rule is OLD=NEW")
     return [rule.rsplit("=", 1) if isinstance(rule, str) else rule for rule in rules]

@@ -177,7 +177,7 @@ def _overrides(wanted: InputSettings, own: dict[str, Any]) -> dict[str, Any]:
         given |= {"resize": (wanted.resize, wanted.resize), "keep_ratio": True}
     elif wanted.resize:
         given |= {"resize": wanted.resize, "keep_ratio": False, "border": None}
-    elif wanted.input_size and "resize" in own and wanted.input_size != own["input_size"]:
+    elif wanted.input_size and "resize" in own and "input_size" in own:
         # The crop keeps the share of the image that the model was evaluated with.
         sides = zip(wanted.input_size, own["resize"], own["input_size"], strict=True)
         given["resize"] = tuple(new * resized // cropped for new, resized, cropped in sides)

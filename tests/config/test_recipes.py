@@ -123,6 +123,22 @@ transform_ops:
         assert np.abs((ours[0].transpose(1, 2, 0) - expected) * [0.2, 0.3, 0.4] / factor).max() < 1.5
 
 
+def test_transform_ops_without_a_crop_take_the_input_size_that_they_ask_for(write):
+    path = write("transform_ops:\n- ResizeImage: {resize_short: 40}\n- NormalizeImage:")
+    model = load_model(build_recipe(path), TinyResNet())
+    with pytest.raises(UsageError, match="give --input-size H W"):
+        resolve_input(build_recipe(path), model)
+    spec, steps = resolve_input(build_recipe(path, {"input_size": 32}), model)
+    assert (spec.height, spec.width) == (32, 32)
+    assert steps.resize == (40, 40)
+
+
+def test_null_clears_a_recipes_filters(write):
+    recipe = build_recipe(write("rename: [a=b]\nignore: [c]"), settings=["rename=null", "ignore=null"])
+    assert recipe.rename == ()
+    assert recipe.ignore == ()
+
+
 ALIASES = "a0: &a0 [x, x, x]\n" + "".join(f"a{n}: &a{n} [{f'*a{n - 1}, ' * 9}]\n" for n in range(1, 10))
 
 
