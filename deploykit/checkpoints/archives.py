@@ -33,15 +33,25 @@ def is_archive(path: Path) -> bool:
 
     The content decides: a `.pth.tar` is seldom a tar, and what `torch.save` writes is itself a zip, or was a tar.
     """
-    if _header(path).startswith(b"PK") and zipfile.is_zipfile(path):
-        with zipfile.ZipFile(path) as archive:
-            return not any(posixpath.basename(name) == "data.pkl" for name in archive.namelist())
+    if (names := names_in_zip(path)) is not None:
+        return "data.pkl" not in names
     try:
         with tarfile.open(path) as tar:
             first = tar.next()
     except (*_DAMAGE, OSError):
         return False
     return first is not None and first.name not in _OLD_TORCH_MEMBERS
+
+
+def names_in_zip(path: Path) -> set[str] | None:
+    """Returns the names of a zip's members without their folders, or None for a damaged zip or any other file."""
+    if not _starts_as_zip(path):
+        return None
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return {posixpath.basename(name) for name in archive.namelist()}
+    except zipfile.BadZipFile:
+        return None
 
 
 def is_compressed(path: Path) -> bool:
@@ -71,6 +81,11 @@ def _header(path: Path) -> bytes:
         return file.read(16)
 
 
+def _starts_as_zip(path: Path) -> bool:
+    """`zipfile` looks only at a file's end, so it would also open a tar whose last member is a checkpoint."""
+    return _header(path).startswith(b"PK")
+
+
 def _extracted(path: Path, part: str | None, name: str, open_part: Callable[[ExitStack], IO[bytes] | None]) -> Path:
     """Copies a part of a file into the cache, once."""
     key = hashlib.sha256(os.fsencode(f"{sha256_of(path)} {part}")).hexdigest()[:32]
@@ -93,9 +108,7 @@ def _extracted(path: Path, part: str | None, name: str, open_part: Callable[[Exi
 
 def _members(path: Path, stack: ExitStack) -> dict[str, Callable[[], IO[bytes] | None]]:
     """Maps each regular file's name to a function that opens it. Links are never followed."""
-    with path.open("rb") as file:
-        is_zip = file.read(2) == b"PK"  # is_zipfile also accepts a tar that ends in a zip, as a checkpoint is
-    if is_zip:
+    if _starts_as_zip(path):
         zipped = stack.enter_context(zipfile.ZipFile(path))
         files = [info for info in zipped.infolist() if not info.is_dir()]
         return {posixpath.normpath(info.filename): partial(zipped.open, info) for info in files}

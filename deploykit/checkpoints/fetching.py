@@ -6,6 +6,7 @@ for a file inside a tar or zip.
 
 import hashlib
 import logging
+import os
 import posixpath
 import re
 from dataclasses import dataclass
@@ -34,7 +35,8 @@ class Address:
     @classmethod
     def parse(cls, text: str) -> Self:
         location, mark, fragment = text.rpartition("#")
-        if not mark or "=" not in fragment or Path(text).exists():
+        is_a_files_name = os.path.exists(text)  # noqa: PTH110 - Path.exists raises on a URL that is too long
+        if not mark or "=" not in fragment or is_a_files_name:
             return cls(text, {})
         options = {}
         for option in fragment.split("&"):

@@ -1,8 +1,9 @@
 """Knows the files that hold a finished graph, which people take for a model or a checkpoint."""
 
 import re
-import zipfile
 from pathlib import Path
+
+from deploykit.checkpoints.archives import names_in_zip
 
 
 def kind_of_graph(path: Path) -> str | None:
@@ -12,11 +13,9 @@ def kind_of_graph(path: Path) -> str | None:
     # An ONNX file starts with the number of its format, and then its producer or its graph.
     if re.match(rb"\x08[\x01-\x20][\x12\x1a\x3a]", header):
         return "an ONNX graph"
-    if header.startswith(b"PK") and zipfile.is_zipfile(path):
-        with zipfile.ZipFile(path) as archive:
-            names = {name.rpartition("/")[2] for name in archive.namelist()}
-        if "archive_format" in names:
-            return "a program of torch.export"
-        if "constants.pkl" in names:
-            return "a TorchScript program"
+    names = names_in_zip(path) or set()
+    if "archive_format" in names:
+        return "a program of torch.export"
+    if "constants.pkl" in names:
+        return "a TorchScript program"
     return None

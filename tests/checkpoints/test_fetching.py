@@ -134,6 +134,10 @@ def test_credentials_stay_out_of_the_name(server):
     assert read_checkpoint(server.url.replace("//", "//me:secret@") + "?token=secret").name == server.url
 
 
+def test_a_signed_url_may_be_longer_than_any_path(server):
+    assert value_at(f"{server.url}?token={'x' * 5000}#md5={hashlib.md5(ONE).hexdigest()}") == 1
+
+
 def test_many_processes_download_once(server):
     server.script = ["slow"]
     script = "import sys; from deploykit.checkpoints.fetching import Address, fetch\n"

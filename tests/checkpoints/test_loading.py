@@ -232,6 +232,14 @@ def test_a_file_that_is_no_checkpoint_is_named(load, tmp_path, data, message):
         load(tmp_path / "a.pth")
 
 
+def test_a_checkpoint_whose_zip_directory_is_damaged_is_named(load, tmp_path):
+    torch.save(RIGHT, path := tmp_path / "a.pth")
+    before, _, after = path.read_bytes().rpartition(b"PK\x01\x02")  # the signature of the directory's last entry
+    path.write_bytes(before + b"????" + after)
+    with pytest.raises(ModelError, match=r"a\.pth is damaged"):
+        load(path)
+
+
 def test_inspect_shows_what_a_checkpoint_holds(cli):
     optimizer = {"state": {index: {"exp_avg": torch.ones(3)} for index in range(4)}}
     torch.save({"epoch": np.int64(7), "args": argparse.Namespace(), "ema": RIGHT, "optimizer": optimizer}, "a.ckpt")
