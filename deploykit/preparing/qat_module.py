@@ -8,6 +8,7 @@ from typing import Any, NoReturn, Self
 import torch
 from torch import Tensor, nn
 
+from deploykit.core.precision import Target
 from deploykit.errors import ModelError, UsageError
 from deploykit.graphs.normalised import FromNormalised
 from deploykit.objectives.detection import DetectionObjective
@@ -15,8 +16,8 @@ from deploykit.objectives.heads import heads_of
 from deploykit.preparing.given import Given
 from deploykit.preparing.model import PreparedModel
 from deploykit.preparing.training_checkpoints import RunHeader
-from deploykit.quant.layer import Norm
-from deploykit.quant.pact import Quantizer
+from deploykit.quant.layer import Layer, Norm
+from deploykit.quant.pact import Site
 from deploykit.quant.simulation import Simulation
 
 STATE_FORMAT = 1
@@ -55,11 +56,13 @@ class QatModule(nn.Module):
         super().__init__()
         self.origin = origin
         self.quantized = FromNormalised(simulation, model.objective, model.spec, model.preprocessing)
-        self._target = origin.header.recipe.target
+        self._quantizers = tuple(simulation.quantizers)  # finding them would walk all modules at every call
         self._time_first = model.network.time_first
         self._input_shape = model.spec.normalised_shape
         self._float_weights = _digest(model.origin.weights_sha256)
-        settings = (self._target, sorted(simulation.widths.items()), sorted(simulation.in_float), model.spec.shape)
+        target = origin.header.recipe.target
+        _keep_simulating(simulation, target)
+        settings = (target, sorted(simulation.widths.items()), sorted(simulation.in_float), model.spec.shape)
         self.register_buffer("state_format", torch.tensor(STATE_FORMAT))
         self.register_buffer("settings_sha256", _digest(repr(_plain(settings))))
         self.register_buffer("float_weights_sha256", self._float_weights.clone())
@@ -69,10 +72,13 @@ class QatModule(nn.Module):
 
         self.cpu().eval()
         example = torch.zeros(2, *self._input_shape)
-        example = example.transpose(1, 2).contiguous() if self._time_first else example
+        if self._time_first:
+            example = example.transpose(1, 2).contiguous()
         with torch.no_grad():
             returned = model.network.model(example)
-        self._output_shape = returned.shape[1:] if isinstance(returned, Tensor) and not model.objective.head else None
+        self._output_shape: torch.Size | None = None
+        if isinstance(returned, Tensor) and not model.objective.head:
+            self._output_shape = returned.shape[1:]
         self._freeze_what_is_unused(example)
 
     @property
@@ -89,10 +95,8 @@ class QatModule(nn.Module):
                 f"The module was prepared for normalised inputs of shape {self._input_shape}, and got {images.dtype} "
                 f"of shape {tuple(images.shape[1:])}; for another size, give prepare_qat that `input_size`."
             )
-        for quantizer in self._simulation.quantizers:  # the user's optimizer knows nothing of their bounds
-            quantizer.keep_valid()
-        with self._simulation.simulating(self._target):
-            outputs = self.quantized(images)
+        self._keep_thresholds_valid()
+        outputs = self.quantized(images)
         if isinstance(objective := self._simulation.objective, DetectionObjective):
             return objective.as_returned(outputs)
         (output,) = outputs.values()
@@ -105,13 +109,17 @@ class QatModule(nn.Module):
                 "The loaded state_dict started from other float weights than this module did, so the accuracy gate "
                 "has nothing to compare it with; load those weights into the model before calling prepare_qat."
             )
-        for quantizer in self._simulation.quantizers:
-            quantizer.keep_valid()
+        self._keep_thresholds_valid()
         state = {key: tensor.detach().cpu().clone() for key, tensor in self._simulation.state_dict().items()}
         for key, _ in self._simulation.named_parameters():
             if not state[key].isfinite().all():
                 raise ModelError(f"Training left NaN or infinity in {key}; train again with a lower learning rate.")
         return state
+
+    def _keep_thresholds_valid(self) -> None:
+        """The user's optimizer knows nothing of the thresholds' bounds."""
+        for quantizer in self._quantizers:
+            quantizer.keep_valid()
 
     def _freeze_what_is_unused(self, example: Tensor) -> None:
         """A quantizer that only the other target uses gets no gradient, and DDP would wait for one."""
@@ -121,10 +129,9 @@ class QatModule(nn.Module):
                 if isinstance(module, Norm):
                     module.eval()  # its statistics must not learn from the example
             torch.autograd.backward([output.sum() for _, output in heads_of(self(example))])
-        for module in self.modules():
-            if isinstance(module, Quantizer):
-                for threshold in module.parameters():
-                    threshold.requires_grad_(threshold.grad is not None)
+        for quantizer in self._quantizers:
+            for threshold in quantizer.parameters():
+                threshold.requires_grad_(threshold.grad is not None)
         self.zero_grad()
         self.eval()
 
@@ -151,6 +158,15 @@ class QatModule(nn.Module):
                 "call prepare_qat with the arguments that it was trained with."
             )
         super()._load_from_state_dict(state_dict, prefix, *others)
+
+
+def _keep_simulating(simulation: Simulation, target: Target) -> None:
+    """Leaves the simulation as it is inside `simulating`, since a `QatModule` never computes in float."""
+    modules: list[Layer | Site] = [*simulation.layers, *simulation.sites]
+    with simulation.simulating(target):
+        targets = [module.target for module in modules]
+    for module, own_target in zip(modules, targets, strict=True):
+        module.target = own_target
 
 
 def _plain(value: object) -> object:

@@ -66,6 +66,15 @@ def test_a_module_that_training_ruined_fails_against_the_weights_that_it_started
     assert "wanted 98.0%" in str(raised.value)  # the export's field of `gate` leaves that of prepare_qat in place
 
 
+def test_a_copy_keeps_its_own_thresholds_above_zero(model, normalised):
+    thresholds = [tensor for name, tensor in model.named_parameters() if name.endswith(".high")]
+    with torch.no_grad():
+        for threshold in thresholds:
+            threshold.fill_(-1)
+        model(normalised[:2])
+    assert min(thresholds) > 0
+
+
 def test_batch_norm_learns_in_training_mode_only(normalised):
     source = tiny_model().train()
     model = deploykit.prepare_qat(source, data=normalised)
