@@ -1,24 +1,17 @@
-"""Settles the input, the preprocessing and the labels: the model's own, overridden by the transform and the recipe."""
+"""Settles the input and the preprocessing: the model's own, overridden by the transform and the recipe."""
 
 import logging
-from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 from PIL import Image
 from pydantic import ValidationError
 
-from deploykit.config.sections import InputSettings, ModelSettings
+from deploykit.config.sections import InputSettings
 from deploykit.config.transform_ops import settings_of
-from deploykit.core.classes import Classes
 from deploykit.core.inputs import InputSpec
 from deploykit.core.preprocessing import Preprocessing
-from deploykit.datasets.folders import class_folders
-from deploykit.datasets.label_files import read_label_file
 from deploykit.errors import UsageError
-from deploykit.host.textfiles import as_text
 from deploykit.models.loading import LoadedModel
-from deploykit.models.numbered_classes import numbered_classes
 from deploykit.models.pipeline_settings import settings_of_pipeline
 from deploykit.models.source import Transform
 
@@ -37,7 +30,7 @@ _PILLOWS_LETTERBOX = {
 def resolve_input(
     wanted: InputSettings, model: LoadedModel, transform: Transform | None = None
 ) -> tuple[InputSpec, Preprocessing]:
-    """Both of the following steps, for a classifier."""
+    """Runs `stated_input` and then `settle_input`, for a model that is known to give no boxes or masks."""
     return settle_input(stated_input(wanted, model, transform), wanted, model)
 
 
@@ -71,7 +64,7 @@ def stated_input(wanted: InputSettings, model: LoadedModel, transform: Transform
 def input_for_a_trial(
     stated: dict[str, Any], wanted: InputSettings, model: LoadedModel
 ) -> tuple[InputSpec, Preprocessing]:
-    """Enough to run the model once and see what it is, which decides how an unknown resize is filled in."""
+    """Settles enough to run the model once. What it returns decides how an unknown resize is filled in."""
     return settle_input({"resize": stated["input_size"], "interpolation": "bilinear"} | stated, wanted, model)
 
 
@@ -182,41 +175,3 @@ def _overrides(wanted: InputSettings, own: dict[str, Any]) -> dict[str, Any]:
         sides = zip(wanted.input_size, own["resize"], own["input_size"], strict=True)
         given["resize"] = tuple(new * resized // cropped for new, resized, cropped in sides)
     return given
-
-
-def resolve_classes(
-    wanted: ModelSettings,
-    model: LoadedModel,
-    outputs: int,
-    answer: Callable[[Path], int | None],
-    data: Path | None = None,
-    val: Path | None = None,
-) -> Classes:
-    """Returns the class names: those that the user gave, else the model's own, else the folders of `val` or `data`.
-
-    `answer` gives the model's best output for a file.
-    """
-    if wanted.num_classes not in (None, outputs):
-        raise UsageError(f"--num-classes is {wanted.num_classes}, but {model.origin.name} has {outputs} outputs.")
-    if isinstance(wanted.labels, Path):
-        return read_label_file(wanted.labels, outputs)
-    if wanted.labels:
-        if len(wanted.labels) != outputs:
-            raise UsageError(f"The recipe lists {len(wanted.labels)} labels, but the model has {outputs} outputs.")
-        return Classes(labels=wanted.labels)
-    if model.classes and len(model.classes.labels) == outputs and (model.classes.named or model.own_labels):
-        if wanted.checkpoint and not model.own_labels:
-            log.info("Labels are those of %s; if the checkpoint has other classes, give --labels.", model.origin.name)
-        return model.classes
-    for root in (val, data):
-        if root and root.is_dir():
-            classes = numbered_classes(root, outputs, bool(model.clip_axes), answer)
-            if classes:
-                return classes
-    if data and data.is_dir():
-        folders = class_folders(data)
-        if len(folders) == outputs and not all(name.isdecimal() for name in folders):
-            log.warning("The model has no class names, so they are the folders of %s, in sorted order.", data)
-            return Classes(labels=tuple(map(as_text, folders)))
-    log.warning("The model has no class names, so labels are indices; give names with --labels FILE.")
-    return Classes.numbered(outputs)

@@ -17,12 +17,13 @@ from deploykit.datasets.label_files import read_label_file
 from deploykit.errors import UsageError, some
 from deploykit.host.textfiles import as_text
 from deploykit.models.loading import LoadedModel
-from deploykit.models.settings import resolve_classes
+from deploykit.preparing.numbered_classes import numbered_classes
 from deploykit.preparing.plan import DataPlan
 
 log = logging.getLogger(__name__)
 
 _FILES_OF_A_CLASS = 40
+_LABELS_ARE_INDICES = "The model has no class names, so labels are indices; give names with --labels FILE."
 
 BestClass = Callable[[Path], tuple[int, float] | None]
 """Gives the model's best class for a file and that class's score, or None if it has no answer."""
@@ -31,6 +32,11 @@ BestClass = Callable[[Path], tuple[int, float] | None]
 def name_classes(
     wanted: ModelSettings, model: LoadedModel, meaning: Meaning, data: DataPlan, best: BestClass
 ) -> Classes:
+    """Returns the names that the user gave, else the model's own, else those of the data, and else numbers.
+
+    Raises:
+        UsageError: The given labels or the given number of classes do not fit the model.
+    """
     if meaning.task == "embedding":
         if wanted.labels is not None:
             raise UsageError(
@@ -42,19 +48,54 @@ def name_classes(
     if meaning.task == "binary" and meaning.width == 1:
         return _classes_of_one_logit(wanted, model, data, best)
 
-    has_names = wanted.labels is not None or model.own_labels or _has_names_for(model, meaning.width)
+    has_names = wanted.labels is not None or model.own_labels or _own_classes(model, meaning.width)
     if meaning.task == "multilabel" and not has_names:
         for path in filter(None, (data.path, data.val_path)):
             names = tag_names(path)
             if names and len(names) == meaning.width:
                 log.warning("The model has no class names, so they are those of %s, in its order.", path)
                 return Classes(labels=names)
+    return _classes_of_outputs(wanted, model, meaning.width, data, best)
+
+
+def _classes_of_outputs(
+    wanted: ModelSettings, model: LoadedModel, outputs: int, data: DataPlan, best: BestClass
+) -> Classes:
+    """Names the classes of a model that has one output for each."""
+    if wanted.num_classes not in (None, outputs):
+        raise UsageError(f"--num-classes is {wanted.num_classes}, but {model.origin.name} has {outputs} outputs.")
+    if isinstance(wanted.labels, Path):
+        return read_label_file(wanted.labels, outputs)
+    if wanted.labels:
+        if len(wanted.labels) != outputs:
+            raise UsageError(f"The recipe lists {len(wanted.labels)} labels, but the model has {outputs} outputs.")
+        return Classes(labels=wanted.labels)
+    if own := _own_classes(model, outputs):
+        if wanted.checkpoint and not model.own_labels:
+            log.info("Labels are those of %s; if the checkpoint has other classes, give --labels.", model.origin.name)
+        return own
+    if of_folders := _classes_of_folders(data, outputs, bool(model.clip_axes), best):
+        return of_folders
+    log.warning(_LABELS_ARE_INDICES)
+    return Classes.numbered(outputs)
+
+
+def _classes_of_folders(data: DataPlan, outputs: int, clips: bool, best: BestClass) -> Classes | None:
+    """Takes the names of the class folders, if there is one for each output."""
 
     def best_index(file: Path) -> int | None:
         answer = best(file)
         return answer[0] if answer else None
 
-    return resolve_classes(wanted, model, meaning.width, best_index, data.path, data.val_path)
+    for root in filter(None, (data.val_path, data.path)):
+        if root.is_dir() and (numbered := numbered_classes(root, outputs, clips, best_index)):
+            return numbered
+    if data.path and data.path.is_dir():
+        folders = class_folders(data.path)
+        if len(folders) == outputs and not all(name.isdecimal() for name in folders):
+            log.warning("The model has no class names, so they are the folders of %s, in sorted order.", data.path)
+            return Classes(labels=tuple(map(as_text, folders)))
+    return None
 
 
 def _classes_of_places(wanted: ModelSettings, model: LoadedModel, meaning: Meaning, data: DataPlan) -> Classes:
@@ -77,23 +118,30 @@ def _classes_of_places(wanted: ModelSettings, model: LoadedModel, meaning: Meani
         if len(wanted.labels) not in counts:
             raise UsageError(f"The recipe lists {len(wanted.labels)} labels, but the model has {count} classes.")
         return completed(Classes(labels=wanted.labels))
-    if model.classes and (_has_names_for(model, count) or (model.own_labels and len(model.classes.labels) == count)):
-        return model.classes
+    if own := _own_classes(model, count):
+        return own
     for path in filter(None, (data.path, data.val_path)):
         names = declared_names(path)
         if names and len(names) in counts:
             log.warning("The model has no class names, so they are those of %s: %s.", path, some(names))
             return completed(Classes(labels=names))
-    log.warning("The model has no class names, so labels are indices; give names with --labels FILE.")
-    return completed(Classes(labels=Classes.numbered(count).labels[count - min(counts) :]))
+    log.warning(_LABELS_ARE_INDICES)
+    numbered = Classes.numbered(count)
+    if has_background:
+        return Classes(labels=(BACKGROUND, *numbered.labels[1:]))
+    return numbered
 
 
-def _has_names_for(model: LoadedModel, count: int) -> bool:
-    return model.classes is not None and model.classes.named and len(model.classes.labels) == count
+def _own_classes(model: LoadedModel, count: int) -> Classes | None:
+    """Returns the model's classes if there are `count` of them, and they have names or came with its weights."""
+    classes = model.classes
+    if classes and len(classes.labels) == count and (classes.named or model.own_labels):
+        return classes
+    return None
 
 
 def _classes_of_one_logit(wanted: ModelSettings, model: LoadedModel, data: DataPlan, best: BestClass) -> Classes:
-    """The negative and then the positive. A single name is the positive's."""
+    """Names the negative and then the positive. A single name is the positive's."""
     if wanted.num_classes not in (None, 1, 2):
         raise UsageError(
             f"--num-classes is {wanted.num_classes}, but {model.origin.name} has one output; leave it out."
@@ -145,7 +193,8 @@ def _folders_in_order(root: Path, folders: list[str], clips: bool, best: BestCla
     reason = "it sorts last"
     if not np.isnan(mean_scores).any():
         reason = "the model scores it higher"
-        folders = folders[::-1] if mean_scores[0] > mean_scores[1] else folders
+        if mean_scores[0] > mean_scores[1]:
+            folders = folders[::-1]
     negative, positive = map(as_text, folders)
     log.warning("The positive class is the folder %r of %s, since %s; --labels sets the order.", positive, root, reason)
     return Classes(labels=(negative, positive))
