@@ -28,7 +28,7 @@ def keywords_of(arguments: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def recipe_and_objects(keywords: Mapping[str, Any], trains: bool = False) -> tuple[Recipe, Given]:
-    """`trains` says that all of `data` is needed, whatever the recipe holds."""
+    """Splits keywords into a recipe and objects. `trains` says that all of `data` is needed, whatever the recipe."""
     flags = dict(keywords)
     base, settings, metric = flags.pop("recipe", None), flags.pop("set", ()), flags.pop("metric", None)
     if not isinstance(base, str | os.PathLike | None):
@@ -44,4 +44,8 @@ def recipe_and_objects(keywords: Mapping[str, Any], trains: bool = False) -> tup
     most = None
     if not (trains or recipe.accelerate or recipe.train.model_fields_set):
         most = max(_ENOUGH_TO_CALIBRATE, recipe.calibration.images + recipe.calibration.held_out)
-    return recipe, Given(module, transform, python_data(data, "data", most), python_data(val, "val"), metric)
+    if data is not None:
+        data = python_data(data, "data", most)
+    if val is not None:
+        val = python_data(val, "val")
+    return recipe, Given(module, transform, data, val, metric)

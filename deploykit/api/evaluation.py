@@ -126,7 +126,7 @@ def evaluate(
     opened = Bundle.open(bundle).with_threshold(threshold)
     task = opened.manifest.make_task()
     if picks:
-        with_threshold(task)
+        with_threshold(task)  # refuses a task that has no threshold, before the data is read
     if confusions and task.label_kind != "class":
         raise UsageError(f"--confusions needs one class for each input, and the task is {task.name}; use --by-class.")
     dataset = open_for_bundle(data, opened.manifest)

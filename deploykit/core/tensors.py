@@ -103,7 +103,7 @@ def wrong_normalisation(images: Sequence[Normalised], preprocessing: Preprocessi
 
 
 def doubtful_normalisation(images: Sequence[Normalised], preprocessing: Preprocessing) -> str | None:
-    """The same for what only suggests it."""
+    """Says what suggests, without proving it, that images were normalised otherwise, as a clause, or returns None."""
     channels = _by_channel(images)
     levels = _levels(channels[:, None], preprocessing)
     if (outside := _fraction_outside(levels)) > 0.01:

@@ -50,7 +50,8 @@ def true_boxes(images: Sequence[WrittenImage]) -> list[TrueBoxes]:
         size = _size_of(image)
         corners = np.array([box.corners for box in image.boxes], np.float64).reshape(-1, 4)
         inside = corners if size is None else corners.clip(0, size[::-1] * 2)
-        for box, own, area, area_inside in zip(image.boxes, inside, areas(corners), areas(inside), strict=True):
+        areas_inside = areas(inside)
+        for box, own, area, area_inside in zip(image.boxes, inside, areas(corners), areas_inside, strict=True):
             x0, y0, x1, y1 = box.corners
             if not (np.isfinite(box.corners).all() and x0 <= x1 and y0 <= y1):
                 raise UsageError(f"{box.where}: this box of {image.file.name} has a negative size; correct it.")
@@ -63,10 +64,10 @@ def true_boxes(images: Sequence[WrittenImage]) -> list[TrueBoxes]:
                 )
             elif np.abs(own - box.corners).max() > _SLACK_PIXELS:
                 clipped.append(f"{box.where} ({image.file.name})")
-        kept = [box for box, area in zip(image.boxes, areas(inside), strict=True) if area]
+        kept = [box for box, area in zip(image.boxes, areas_inside, strict=True) if area]
         labels.append(
             TrueBoxes(
-                corners=inside[areas(inside) > 0],
+                corners=inside[areas_inside > 0],
                 classes=np.array([box.class_index for box in kept], np.int64),
                 is_crowd=np.array([box.is_crowd for box in kept], np.bool_),
                 is_ignored=np.array([box.is_crowd or box.is_difficult for box in kept], np.bool_),

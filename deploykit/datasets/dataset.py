@@ -140,8 +140,8 @@ def declared_names(path: Path) -> tuple[str, ...] | None:
     try:
         if path.is_file() and is_coco(path):
             return tag_names(path)
-        if path.is_dir() and mask_folders(path) and mask_names(path):
-            return mask_names(path)
+        if path.is_dir() and mask_folders(path) and (names := mask_names(path)):
+            return names
         pairs = voc_pairs(path) if path.exists() else None
         return voc_names(pairs) if pairs else None
     except (UsageError, OSError):

@@ -4,7 +4,7 @@ import logging
 import os
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from deploykit.core.filetypes import PHOTO_SUFFIXES, is_media, numbered_frames
@@ -88,6 +88,11 @@ def _counts_inside(names: list[str]) -> bool:
 def class_folders(root: Path) -> list[str]:
     """Returns the subfolders' names sorted as text, which is how torchvision's ImageFolder numbers its classes."""
     return sorted(entry.name for entry in root.iterdir() if entry.is_dir() and not _is_hidden(entry.name))
+
+
+def first_folder(root: Path, names: Iterable[str]) -> Path | None:
+    """Returns the first of these subfolders that exists."""
+    return next((root / name for name in names if (root / name).is_dir()), None)
 
 
 def _is_hidden(name: str) -> bool:

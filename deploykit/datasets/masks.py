@@ -12,7 +12,7 @@ from PIL import Image, ImageOps
 
 from deploykit.core.annotations import VOID, ClassMap, TrueMask
 from deploykit.core.classes import Classes
-from deploykit.datasets.folders import photos_by_stem
+from deploykit.datasets.folders import first_folder, photos_by_stem
 from deploykit.datasets.image_sizes import upright_size_of
 from deploykit.datasets.labels import ClassIndex
 from deploykit.errors import UsageError, first_line, some
@@ -54,11 +54,9 @@ class MaskFile(TrueMask):
 
 
 def mask_folders(root: Path) -> tuple[Path, Path] | None:
-    """The folder of images and that of masks, or None if `root` does not hold both."""
-    images, masks = (
-        [root / name for name in names if (root / name).is_dir()] for names in (_IMAGE_FOLDERS, _MASK_FOLDERS)
-    )
-    return (images[0], masks[0]) if images and masks else None
+    """Returns the folder of images and that of masks, or None if `root` does not hold both."""
+    images, masks = first_folder(root, _IMAGE_FOLDERS), first_folder(root, _MASK_FOLDERS)
+    return (images, masks) if images and masks else None
 
 
 def read_masks(image_folder: Path, mask_folder: Path, classes: Classes) -> tuple[list[Path], list[MaskFile]]:
@@ -126,7 +124,8 @@ def _class_of_each_value(values: set[int], folder: Path, classes: Classes) -> Cl
 
 def _indices_by_name(names: Sequence[str], classes: Classes) -> list[int] | None:
     """The data may list the model's classes in another order."""
-    matches = [ClassIndex(classes).matches(name) for name in names]
+    index = ClassIndex(classes)
+    matches = [index.matches(name) for name in names]
     if len(names) != len(classes.labels) or any(len(found) != 1 for found in matches):
         return None
     return [found[0] for found in matches]

@@ -8,7 +8,7 @@ from xml.etree import ElementTree
 from deploykit.core.annotations import TrueBoxes
 from deploykit.core.classes import Classes
 from deploykit.datasets.boxes import WrittenBox, WrittenImage, true_boxes
-from deploykit.datasets.folders import photos_by_stem
+from deploykit.datasets.folders import first_folder, photos_by_stem
 from deploykit.datasets.labels import TRUTH_WORDS, ClassIndex
 from deploykit.errors import UsageError, quoted, some
 from deploykit.host.textfiles import read_text
@@ -33,7 +33,7 @@ def voc_pairs(path: Path) -> list[tuple[Path, Path]] | None:
         if root == path:
             return None
         names = [line.strip() for line in read_text(path, _LARGEST_MEGABYTES).splitlines() if line.strip()]
-    xml_folder = _first_folder(root, _XML_FOLDERS)
+    xml_folder = first_folder(root, _XML_FOLDERS) or root
     annotations = {
         file.relative_to(xml_folder).with_suffix("").as_posix(): file
         for file in sorted(xml_folder.rglob("*.[xX][mM][lL]"))
@@ -41,7 +41,7 @@ def voc_pairs(path: Path) -> list[tuple[Path, Path]] | None:
     }
     if not annotations:
         return None
-    image_folder = _first_folder(root, _IMAGE_FOLDERS)
+    image_folder = first_folder(root, _IMAGE_FOLDERS) or root
     images = photos_by_stem(image_folder)
     if names is None:
         names = list(annotations)
@@ -62,10 +62,6 @@ def voc_pairs(path: Path) -> list[tuple[Path, Path]] | None:
                 f"{annotations[name]} has no image of its name in {image_folder}; add it, or remove the file."
             )
     return [(images[name], annotations[name]) for name in names]
-
-
-def _first_folder(root: Path, names: Sequence[str]) -> Path:
-    return next((root / name for name in names if (root / name).is_dir()), root)
 
 
 def voc_boxes(pairs: Sequence[tuple[Path, Path]], classes: Classes) -> list[TrueBoxes]:

@@ -80,8 +80,8 @@ def _settings_of(transform: Any) -> dict[str, Any]:
 
 def _of_transformers(module: Any) -> KnownDetector:
     """DETR itself has a last class for "no object". Its successors score each class with a sigmoid."""
-    heads = (part for name, part in module.named_modules() if "class" in name and isinstance(part, nn.Linear))
-    if any(head.out_features == module.config.num_labels + 1 for head in list(heads)[-1:]):
+    heads = [part for name, part in module.named_modules() if "class" in name and isinstance(part, nn.Linear)]
+    if heads and heads[-1].out_features == module.config.num_labels + 1:
         return KnownDetector("cxcywh", "softmax", "last")
     return KnownDetector("cxcywh", "sigmoid", "none")
 

@@ -39,13 +39,9 @@ def build_model(wanted: ModelSettings) -> tuple[SourceModel, list[Checkpoint] | 
     build, name = source_of(wanted.model)
     if build is not factories.build:
         wanted = _with_class_count(wanted)
-    empty = ModelRequest(
-        name,
-        pretrained=False,
-        num_classes=wanted.num_classes,
-        arguments=wanted.model_args,
-        headless=wanted.wants_no_head if wanted.wants_no_head or wanted.num_classes else None,
-    )
+    empty = ModelRequest(name, pretrained=False, num_classes=wanted.num_classes, arguments=wanted.model_args)
+    if wanted.wants_no_head or wanted.num_classes:  # otherwise the source decides whether there is a head
+        empty = replace(empty, headless=wanted.wants_no_head)
     if wanted.checkpoint or not wanted.pretrained or build is cifar.build:
         return _built(build, empty), None
     if build is factories.build or build in _ON_BACKBONES.values():

@@ -38,9 +38,7 @@ def build(request: ModelRequest) -> SourceModel:
         _override_config(config, request)
         kind = _kind_of(transformers, config, request.name)
         auto, for_video = getattr(transformers, f"AutoModelFor{kind}"), kind == "VideoClassification"
-        # A repository such as DINOv2's holds a backbone alone, which becomes a classifier only if one is asked for.
-        is_backbone = bool(config.architectures) and config.architectures[0].endswith("Model")
-        is_headless = is_backbone and request.pretrained if request.headless is None else request.headless
+        is_headless = _is_headless(config, request)
         random = frozenset[str]()
         if request.pretrained:
             module, loading = load(auto, config=config, output_loading_info=True)
@@ -83,6 +81,14 @@ def _kind_of(transformers: Any, config: Any, name: str) -> str:
             f"hf:{name} is a {saved_from}; only classifiers, detectors and semantic segmenters are supported."
         )
     return next((kind for kind in kinds if saved_from.endswith(kind)), kinds[0])
+
+
+def _is_headless(config: Any, request: ModelRequest) -> bool:
+    """A repository such as DINOv2's holds a backbone alone, which becomes a classifier only if one is asked for."""
+    if request.headless is not None:
+        return request.headless
+    is_backbone = bool(config.architectures) and config.architectures[0].endswith("Model")
+    return is_backbone and request.pretrained
 
 
 def _backbone_of(classifier: Any, random: frozenset[str]) -> tuple[Any, frozenset[str]]:

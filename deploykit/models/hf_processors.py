@@ -7,16 +7,14 @@ from typing import Any
 
 import numpy as np
 from PIL import Image
-from pydantic import ValidationError
 
 from deploykit.core.inputs import InputSpec
 from deploykit.core.preprocessing import Preprocessing
 from deploykit.media.resize import Picture, fit
-from deploykit.models.source import Transform
+from deploykit.models.source import PILLOW_FILTERS, Transform
 
 log = logging.getLogger(__name__)
 
-_PILLOW_FILTERS = {0: "nearest", 1: "lanczos", 2: "bilinear", 3: "bicubic", 4: "box"}
 _WARP_FROM = 384  # ConvNeXt's processor, which ResNets share, stops cropping at this size
 _PIXEL_LIMIT = 1.0  # of 255, on average
 
@@ -81,7 +79,7 @@ def _checked_settings(processor: Any, transform: Transform) -> dict[str, Any]:
         ours = steps.normalise(fit(Picture.of(np.asarray(image)), steps, spec)[None])
         if np.abs(ours - theirs).mean() * 255 * np.mean(steps.std) < _PIXEL_LIMIT:
             return settings | {"input_size": (spec.height, spec.width)}
-    except (KeyError, TypeError, ValueError, ValidationError):
+    except (KeyError, TypeError, ValueError):
         pass
     log.warning("The steps of %s cannot be reproduced, so its settings are not used.", type(processor).__name__)
     return {}
@@ -101,7 +99,7 @@ def _settings(processor: Any) -> dict[str, Any]:
     return {
         "resize": resize,
         "keep_ratio": keep_ratio,
-        "interpolation": _PILLOW_FILTERS[int(own["resample"])],
+        "interpolation": PILLOW_FILTERS[int(own["resample"])],
         "offset_rounding": "floor",
         "channel_order": "bgr" if own.get("do_flip_channel_order") else "rgb",
         "mean": (np.broadcast_to(mean, 3) / unit).tolist(),

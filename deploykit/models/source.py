@@ -16,6 +16,9 @@ from deploykit.objectives.detection import DetectorLoss
 Transform = Callable[[Image.Image], Any]
 """From a photo to the normalised CHW tensor that the model takes."""
 
+PILLOW_FILTERS = {0: "nearest", 1: "lanczos", 2: "bilinear", 3: "bicubic", 4: "box"}
+"""Our name for each number by which a library's transform may name a filter of Pillow."""
+
 
 @dataclass(frozen=True)
 class ModelRequest:

@@ -6,13 +6,13 @@ import torch
 from torchvision.transforms import InterpolationMode
 
 from deploykit.models.pipeline_reading import Reading, UnreadableError
+from deploykit.models.source import PILLOW_FILTERS
 
 PRESETS = ("ImageClassification", "VideoClassification")
 """The classes behind a weights enum's `transforms()`."""
 TO_TENSOR = ("ToTensor", "MaybeToTensor", "PILToTensor", "MaybePILToTensor", "ToImage")
 TO_DTYPE = ("ConvertImageDtype", "ToDtype")
 _CHANGE_NOTHING = ("Identity", "ToPureTensor")
-_PILLOW_FILTERS = {0: "nearest", 1: "lanczos", 2: "bilinear", 3: "bicubic", 4: "box"}
 
 
 def read_step(step: Any, reading: Reading) -> None:
@@ -80,12 +80,12 @@ def _filter(step: Any, reading: Reading) -> str:
     mode = step.interpolation
     name = str(mode.value if isinstance(mode, InterpolationMode) else mode)
     if isinstance(mode, int):
-        name = _PILLOW_FILTERS.get(mode, name)
+        name = PILLOW_FILTERS.get(mode, name)
     if name == "nearest-exact":
         return "nearest"
     if name == "nearest" and reading.is_tensor:
         raise UnreadableError("on a tensor, the front ends have NEAREST_EXACT but not NEAREST")
-    if name not in _PILLOW_FILTERS.values():
+    if name not in PILLOW_FILTERS.values():
         raise UnreadableError(f"the front ends have no {name} filter")
     return name
 

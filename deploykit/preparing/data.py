@@ -63,14 +63,16 @@ def fitting_data(plan: DataPlan, model: PreparedModel, val: Dataset | None = Non
             held = max(held, min(_MOST_HELD_FOR_A_SEARCH, len(data) // 3))
         fit, held_out = data.subset(range(held, len(data))), data.subset(range(held))
     if settings.only_class:
-        index = ClassIndex(task.classes if task.classes.labels else Classes(labels=tuple(data.label_names))).of(
-            settings.only_class, "train.only_class"
-        )
+        names = task.classes
+        if not names.labels:  # a model that gives embeddings has no classes, and the data names its identities
+            names = Classes(labels=tuple(data.label_names))
+        index = ClassIndex(names).of(settings.only_class, "train.only_class")
         fit, held_out = of_class(fit, index), of_class(held_out, index)
     return FittingData(fit, held_out, tuple(open_data(part.data) for part in settings.mix))
 
 
 def generated_data(plan: DataPlan, spec: InputSpec, preprocessing: Preprocessing, sampling: Sampling) -> FittingData:
+    """Stands in for the user's data with images or clips that are drawn as they are read."""
     held = plan.calibration.held_out
     count = held + max(plan.calibration.generated_images, _GENERATED_FOR_TRAINING)
     height, width = preprocessing.resize  # so that the front end only crops them

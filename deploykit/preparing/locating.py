@@ -66,7 +66,7 @@ def _has_boxes(outputs: dict[HeadPath, Tensor]) -> bool:
 
 
 def _boxes_and_scores(outputs: dict[HeadPath, Tensor]) -> tuple[HeadPath, HeadPath] | None:
-    """By their names, or else by their shapes and their order."""
+    """Finds the boxes and the scores by their names, or else by their shapes and their order."""
     floats = {path: tensor for path, tensor in outputs.items() if tensor.is_floating_point()}
     of_four = [path for path, tensor in floats.items() if tensor.ndim == 3 and tensor.shape[2] == 4]
     for boxes in sorted(of_four, key=lambda path: (head_name(path) not in _BOX_NAMES, "box" not in head_name(path))):

@@ -62,7 +62,7 @@ class Reader:
             raise DeploykitError(f"None of the {len(data)} inputs taken from {data.path} can be read.")
 
     def in_order(self, data: Dataset, batch_size: int) -> Iterator[Tensor]:
-        """Those rows as a graph takes them."""
+        """Yields the images or clips of `rows` in batches, as a graph takes them."""
         rows = self.rows(data)
         while batch := list(islice(rows, batch_size)):
             yield graph_input(np.stack(batch), self.frontend.spec, self.frontend.preprocessing)

@@ -17,10 +17,11 @@ def with_input_of_tensors(plan: Plan, model: LoadedModel) -> InputSettings:
     if data is None or model.clip_axes or wanted.transform_ops:
         return wanted
     sample = data.normalised_sample(clips=False)
-    if not sample or any(
-        image.ndim != 3 or len(image) not in (1, 3) or len(image) != len(sample[0]) for image in sample
-    ):
+    if any(image.ndim != 3 for image in sample):
         return wanted  # opening the data says what is wrong with it
+    channel_counts = {len(image) for image in sample}
+    if channel_counts not in ({1}, {3}):  # there are no tensors, or they are wrong in another way
+        return wanted
 
     found: dict[str, Any] = {}
     size = sample[0].shape[1:]
