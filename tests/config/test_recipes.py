@@ -24,9 +24,8 @@ def write(tmp_path):
 @pytest.mark.parametrize("name", shipped_recipes())
 def test_every_shipped_recipe_is_valid_and_so_is_its_copy(cli, name):
     assert name in cli("recipes").out
-    assert (
-        f"--recipe {name}" in (first := shipped_recipes()[name].read_text().splitlines()[0]) or f"train {name}" in first
-    )
+    first_line = shipped_recipes()[name].read_text().splitlines()[0]
+    assert f"--recipe {name}" in first_line or f"train {name}" in first_line
     assert cli("recipes", "copy", name, "mine.yaml").status == cli("recipes", "validate", "mine.yaml").status == 0
     assert build_recipe("mine.yaml") == build_recipe(name)
     assert cli("recipes", "copy", name, "mine.yaml").status == 2

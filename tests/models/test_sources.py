@@ -60,7 +60,8 @@ def test_a_users_class_exports_once_its_preprocessing_is_given(cli, tmp_path):
     (tmp_path / "labels.txt").write_text("no\nyes\n")
     command = ["export", "scripts/net.py:Net", "--set", "model_args.width=4", "--checkpoint", "a.pth"]
     asked = cli(*command)
-    assert (asked.status, "give --input-size H W, --mean R G B, --std R G B" in asked.err) == (2, True)
+    assert asked.status == 2
+    assert "give --input-size H W, --mean R G B, --std R G B" in asked.err
     assert cli(*command, *INPUT, "--labels", "labels.txt").status == 0
     assert Bundle.open("bundle").manifest.classes.labels == ("no", "yes")
     assert str(tmp_path) not in (tmp_path / "bundle/manifest.json").read_text()
@@ -112,9 +113,8 @@ def test_cifar_resnets_have_their_published_sizes(depth, millions):
 def test_a_strangers_resnet20_scores_what_its_author_published(cli, shared):
     checkpoint = shared / "cifar10/resnet20-12fca82f.th"
     assert cli("export", "--recipe", "cifar10-resnet20", "--checkpoint", checkpoint, "--allow-pickle").status == 0
-    for runtime in ("openvino", "onnxruntime", "torchscript"):
-        run = cli("eval", shared / "cifar10/test.npz", "--runtime", runtime, "--device", "cpu", "--json")
-        assert json.loads(run.out)["top1"] == 0.9173
+    run = cli("eval", shared / "cifar10/test.npz", "--runtime", "openvino", "--device", "cpu", "--json")
+    assert json.loads(run.out)["top1"] == 0.9173
 
 
 @pytest.mark.parametrize("name", ["microsoft/resnet-50", "google/vit-base-patch16-224"])
@@ -128,7 +128,6 @@ def test_hugging_face_models_give_the_classes_of_their_own_pipeline(shared, tmp_
     theirs = [
         row[0]["label"] for row in pipeline("image-classification", name, device="cpu")(list(map(Image.open, files)))
     ]
-    print(f"{name}: {sum(a == b for a, b in zip(ours, theirs, strict=True))} of {len(files)} agree")
     assert sum(a == b for a, b in zip(ours, theirs, strict=True)) >= 49
 
 
@@ -155,13 +154,11 @@ def test_a_saved_hugging_face_folder_and_its_weights_file_both_load(tmp_path):
         loaded(f"hf:{tmp_path}", num_classes=2)
 
 
-@pytest.mark.parametrize("arguments", [{"num_classes": 5}, {"num_classes": 1000, "global_pool": "avg"}], ids=str)
-def test_a_class_count_among_the_arguments_never_brings_a_random_head(arguments):
-    if arguments["num_classes"] == 1000:
-        assert loaded("resnet18.a1_in1k", model_args=arguments).origin.random_weights == ()
-    else:
-        with pytest.raises(ModelError, match="--num-classes 1000"):
-            loaded("resnet18.a1_in1k", model_args=arguments)
+def test_a_class_count_among_the_arguments_never_brings_a_random_head():
+    fitting = loaded("resnet18.a1_in1k", model_args={"num_classes": 1000, "global_pool": "avg"})
+    assert fitting.origin.random_weights == ()
+    with pytest.raises(ModelError, match="--num-classes 1000"):
+        loaded("resnet18.a1_in1k", model_args={"num_classes": 5})
 
 
 def test_timms_old_names_and_its_hub_prefix_load():

@@ -82,9 +82,8 @@ def test_the_kinetics_recipes_read_the_authors_key_layout(tmp_path, kind, name):
     ours, frames = load_model(build_recipe(f"kinetics400-{kind}-resnet50", flags)), torch.randn(8, 3, 32, 32)
     assert ours.classes.labels[:2] == ("abseiling", "air drumming")
     with torch.no_grad():
-        torch.testing.assert_close(
-            ours.module(frames[None])[0], theirs(frames), rtol=1e-3, atol=1e-3 * theirs(frames).std()
-        )
+        expected = theirs(frames)
+        torch.testing.assert_close(ours.module(frames[None])[0], expected, rtol=1e-3, atol=1e-3 * expected.std())
 
 
 def test_a_tsm_checkpoint_is_not_taken_for_a_tsn(tmp_path):
