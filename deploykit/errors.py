@@ -23,7 +23,11 @@ _CANNOT_WRITE = (*_NO_ROOM, errno.EROFS)
 
 
 class DeploykitError(Exception):
-    """Base of every error that deploykit raises on purpose."""
+    """The base of every error that deploykit raises on purpose.
+
+    Attributes:
+        exit_code: The status with which the command line exits after this error.
+    """
 
     exit_code = 1
     names_keywords = False
@@ -59,7 +63,12 @@ class UnavailableError(DeploykitError):
 
 
 class InputError(DeploykitError):
-    """One photo or video cannot be read. `input` names it and `reason` says why."""
+    """One photo or video cannot be read, or the network's output for it is not finite.
+
+    Attributes:
+        input: The file's path or name, or a placeholder such as `<array>`.
+        reason: What is wrong with the input, as a clause.
+    """
 
     def __init__(self, input: str, reason: str) -> None:
         super().__init__(input, reason)
@@ -70,7 +79,7 @@ class InputError(DeploykitError):
         return f"{shortened(self.input, _LONGEST_MESSAGE)}: {self.reason}"
 
     def to_dict(self) -> dict[str, object]:
-        """The line that `predict --format jsonl` prints for this input."""
+        """Returns the line that `predict --format jsonl` prints for this input."""
         return {"input": self.input, "error": self.reason}
 
 

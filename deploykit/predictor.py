@@ -49,29 +49,31 @@ class Predictor:
     """Runs a bundle on photos and videos.
 
     It is safe to share between threads. In another process, after pickling or `fork`, it opens its bundle anew.
+    Use it in a `with` block, or call `close`, to free its threads and its engine.
 
     Args:
-        bundle: the folder that `export` wrote.
-        runtime: the library that runs the network, such as `openvino` or `tensorrt`. `auto` takes the fastest that
+        bundle: The folder that `export` or `pack` wrote.
+        runtime: The library that runs the network, such as `openvino` or `tensorrt`. `auto` takes the fastest that
             works on this machine.
-        frontend: what decodes and resizes: `cpu`, `dali` or `auto`.
-        device: `cpu`, `cuda`, `cuda:N` or `auto`.
+        frontend: What decodes and resizes: `cpu`, `dali` or `auto`.
+        device: Where the network runs: `cpu`, `cuda`, `cuda:N` or `auto`.
         precision: `int8`, `float16`, `float32`, or `auto` for the fastest that the bundle holds.
-        limits: the largest inputs that are decoded.
-        threshold: the least score of a yes, a tag or a box, in place of the bundle's.
-        keyframes: for a video, take the keyframe nearest to each sampled frame, which is far quicker to decode.
+        limits: The largest inputs that are decoded. Default: `Limits()`.
+        threshold: The least score of a yes, a tag or a box, in place of the bundle's.
+        keyframes: For a video, take the keyframe nearest to each sampled frame, which is far quicker to decode.
 
     Attributes:
-        model: the name of the network.
+        model: The name of the network.
         task: `classification`, `binary`, `multilabel`, `embedding`, `detection` or `segmentation`.
-        labels: the name of each class. A model that gives embeddings has none.
-        runtime, frontend, device, precision: what was chosen.
-        clip_frames: for a model that takes clips, their length; otherwise None.
+        labels: The name of each class. A model that gives embeddings has none.
+        runtime, frontend, device, precision: What was chosen for each of these arguments. None of them is `auto`.
+        clip_frames: The length of a clip, or None for a model that takes images.
 
     Raises:
-        BundleError: the bundle is missing, damaged or of a newer format.
-        UnavailableError: the runtime, front end or device cannot be used here.
-        GateError: the runtime gives wrong answers for this bundle on this machine.
+        UsageError: An argument is wrong, or does not fit the model.
+        BundleError: The bundle is missing, damaged or of a newer format.
+        UnavailableError: The runtime, front end or device cannot be used here.
+        GateError: The runtime gives wrong answers for this bundle on this machine.
 
     Example:
         >>> with Predictor("bundle") as predictor:
@@ -114,7 +116,7 @@ class Predictor:
         return workers
 
     def predict(self, input: Input, topk: int = 5, *, bgr: bool = False) -> Result:
-        """Returns the result for one photo or video.
+        """Runs the model on one photo or video.
 
         Args:
             input: A path, encoded bytes, an open file, a PIL image, a uint8 array or tensor, or a float tensor that
@@ -122,8 +124,16 @@ class Predictor:
             topk: How many classes to return. A detector returns every box that reaches its threshold.
             bgr: Says that uint8 arrays and tensors are in OpenCV's order of channels.
 
+        Returns:
+            The predictions, and the embedding or the mask from a model that gives one.
+
         Raises:
             InputError: The input cannot be read.
+            UsageError: `topk` is not a whole number above 0, or the predictor is closed.
+
+        Example:
+            >>> for entry in predictor.predict("photo.jpg", topk=3).predictions:
+            ...     print(entry.label, entry.score)
         """
         workers = self._opened()
         (outcome,) = workers.run([self._source(input, bgr)], partial(workers.cascade.results, topk=_checked(topk)))
@@ -134,10 +144,25 @@ class Predictor:
     def predict_many(
         self, inputs: Iterable[Input], topk: int = 5, *, bgr: bool = False
     ) -> Iterator[Result | InputError]:
-        """Streams one outcome for each input, in order and in bounded memory. A bad input yields its error.
+        """Runs the model on a stream of inputs, in batches and in bounded memory.
 
         Anything but a list or a tuple is drawn from on another thread, and each input is copied as it is drawn. So
         a generator may refill one array, be slow, or wait for an answer before it yields again.
+
+        Args:
+            inputs: Any number of inputs, each in a form that `predict` takes.
+            topk, bgr: As for `predict`.
+
+        Returns:
+            An iterator with one outcome for each input, in order. An input that cannot be read gives its
+            `InputError`, which is not raised.
+
+        Raises:
+            UsageError: `inputs` is a single input, `topk` is wrong, or the predictor is closed.
+
+        Example:
+            >>> for outcome in predictor.predict_many(Path("photos").glob("*.jpg")):
+            ...     print(outcome.to_dict())
         """
         if _is_one_input(inputs):
             raise UsageError(_ONE_INPUT)
@@ -151,9 +176,24 @@ class Predictor:
         )
 
     def predict_timeline(self, input: Input, window: float, topk: int = 5) -> Iterator[Result]:
-        """Streams a result for each `window` seconds of a video. Raises InputError where it turns out bad.
+        """Cuts a video into windows, and runs the model on each.
 
-        An open file that cannot seek, such as a pipe, is read as it arrives and may be endless.
+        Args:
+            input: A video in a form that `predict` takes. An open file that cannot seek, such as a pipe, is read as
+                it arrives and may be endless.
+            window: The length of a window, in seconds. The last one may be shorter.
+            topk: As for `predict`.
+
+        Returns:
+            An iterator with one result for each window, in order. Each has its `start` and `end`.
+
+        Raises:
+            InputError: The video cannot be read. The iterator raises it when it reaches the damage.
+            UsageError: `window` or `topk` is wrong, or the predictor is closed.
+
+        Example:
+            >>> for result in predictor.predict_timeline("video.mp4", window=10):
+            ...     print(result.start, result.end, result.predictions[0].label)
         """
         if not isinstance(window, Real) or not 0 < float(window) < math.inf:
             raise UsageError(f"The window must be a number of seconds above 0, not {window!r}.")
@@ -166,17 +206,37 @@ class Predictor:
         return self._timeline(name_of(source), reader.windows(source, float(window)), _checked(topk))
 
     def outputs(self, batch: NDArray[Any]) -> Outputs:
-        """The network's raw outputs by name, for uint8 images (NHWC) or clips (NTHWC) that are at its input size."""
+        """Runs the network alone, on pixels that are already resized and cropped.
+
+        Args:
+            batch: Any number of uint8 images (NHWC) or clips (NTHWC) at the network's input size.
+
+        Returns:
+            The raw float32 outputs by name, such as `logits` or `embedding`. The first axis of each is the batch.
+
+        Raises:
+            UsageError: The batch has another type or shape than the bundle takes, or the predictor is closed.
+        """
         return self._opened().cascade.engine.run(np.asarray(batch))
 
     def logits(self, batch: NDArray[Any]) -> NDArray[np.float32]:
-        """A classifier's one output, of shape (N, classes), for a batch that `outputs` takes."""
+        """Runs the network alone, and returns its output `logits`.
+
+        Args:
+            batch: As for `outputs`.
+
+        Returns:
+            A float32 array. For a classifier, its shape is (N, classes).
+
+        Raises:
+            UsageError: The model gives embeddings, the batch does not fit, or the predictor is closed.
+        """
         if self.task == "embedding":
             raise UsageError('This model gives embeddings and no logits; call outputs(batch)["embedding"].')
         return self.outputs(batch)[LOGITS]
 
     def close(self) -> None:
-        """Finishes the work in flight, then frees the threads and the engine."""
+        """Finishes the work in flight, then frees the threads and the engine. Closing again does nothing."""
         self._close(cancel=False)
 
     def __enter__(self) -> Self:

@@ -14,14 +14,16 @@ class Prediction:
     index: int
     """The class's position among the bundle's labels."""
     label: str
+    """The name of the class."""
     score: float
-    """A probability. From a segmenter, the fraction of the pixels that have this class."""
+    """The class's probability, unless the bundle has `score: none`. From a segmenter, its fraction of the pixels."""
     box: tuple[float, float, float, float] | None = None
-    """From a detector: x0, y0, x1 and y1, in pixels of the upright source."""
+    """From a detector, the corners x0, y0, x1 and y1, in pixels of the upright source. Otherwise it is None."""
     frame: int | None = None
-    """For a box in a video, the index of its frame."""
+    """For a box in a video, the index of its frame. Otherwise it is None."""
 
     def to_dict(self) -> dict[str, object]:
+        """Returns the entry of `predictions` in JSON output. It has `box` and `frame` only where they are set."""
         entry: dict[str, object] = {"index": self.index, "label": self.label, "score": self.score}
         if self.box is not None:
             entry["box"] = list(self.box)
@@ -32,19 +34,22 @@ class Prediction:
 
 @dataclass(frozen=True)
 class Result:
-    """The predictions for one input, best first. `frames` holds the indices used for a video."""
+    """What a model answered for one photo, one video, or one window of a timeline."""
 
     input: str
     """The file's path or name, or a placeholder such as `<array>`."""
     predictions: tuple[Prediction, ...]
+    """The classes or the objects that were found, with the highest score first."""
     frames: tuple[int, ...] | None = None
+    """For a video, the indices of the frames that the network saw. For a photo it is None."""
     start: float | None = None
+    """In a timeline, where the window starts, in seconds from the video's first frame. Otherwise it is None."""
     end: float | None = None
-    """In a timeline, the seconds from the video's first frame that this result is for."""
+    """In a timeline, where the window ends, in seconds from the video's first frame. Otherwise it is None."""
     embedding: tuple[float, ...] | None = None
-    """The vector, from a model that gives embeddings. It has no predictions."""
+    """The vector from a model that gives embeddings, whose `predictions` are empty. Otherwise it is None."""
     variant: str | None = None
-    """Which network answered, if the bundle has several: `fast` or `full`."""
+    """Which network answered, `fast` or `full`, if the bundle has several. Otherwise it is None."""
     mask: "NDArray[Any] | None" = field(default=None, compare=False, repr=False)
     """From a segmenter, the class of each pixel of the upright source: (height, width), or (frames, height, width).
 
@@ -52,7 +57,7 @@ class Result:
     """
 
     def to_dict(self) -> dict[str, object]:
-        """The line that `predict --format jsonl` prints for this input. It leaves the mask out."""
+        """Returns the line that `predict --format jsonl` prints for this input. It leaves the mask out."""
         line: dict[str, object] = {"input": self.input}
         if self.start is not None:
             line |= {"start": self.start, "end": self.end}

@@ -21,19 +21,38 @@ GROUPS = {
     "What the functions return": ("Evaluation", "Verification", "Benchmark", "TrainingResult", "PackedBundle"),
     "Errors": tuple(sorted(name for name in deploykit.__all__ if name.endswith("Error"))),
 }
+PARTS = {
+    "Evaluation": {"api/evaluation.py": ("ClassEvaluation", "Confusion")},
+    "Verification": {"bundle/measurements.py": ("Check", "Accuracy", "Estimate")},
+    "Benchmark": {
+        "profiling/bench.py": ("NetworkRow",),
+        "profiling/file_to_answer.py": ("FileToAnswer",),
+        "runtimes/tuning.py": ("Tuning",),
+    },
+}
+"""For each result, the classes of its fields by file. Users read them, but do not import them."""
+PACKAGE = Path(deploykit.__file__).parent
 Definition = ast.FunctionDef | ast.ClassDef
+
+
+def definitions_in(source: Path) -> dict[str, Definition]:
+    return {node.name: node for node in ast.parse(source.read_text()).body if isinstance(node, Definition)}
 
 
 def public_definitions() -> dict[str, Definition]:
     """Follows each import of the package's `__init__.py` to the statement that defines the name."""
-    package, found = Path(deploykit.__file__).parent, {}
-    for node in ast.walk(ast.parse((package / "__init__.py").read_text())):
+    found = {}
+    for node in ast.walk(ast.parse((PACKAGE / "__init__.py").read_text())):
         if isinstance(node, ast.ImportFrom) and (node.module or "").startswith("deploykit."):
-            source = package.parent / f"{node.module.replace('.', '/')}.py"
-            wanted = {alias.name for alias in node.names}
-            body = ast.parse(source.read_text()).body
-            found |= {each.name: each for each in body if isinstance(each, Definition) and each.name in wanted}
+            defined = definitions_in(PACKAGE.parent / f"{node.module.replace('.', '/')}.py")
+            found |= {alias.name: defined[alias.name] for alias in node.names if alias.name in defined}
     return found
+
+
+def required(docstring: str | None, name: str) -> str:
+    if not docstring:
+        raise ValueError(f"{name} is public, so it needs a docstring.")
+    return docstring
 
 
 def signature(name: str, function: ast.FunctionDef) -> str:
@@ -48,32 +67,38 @@ def signature(name: str, function: ast.FunctionDef) -> str:
 
 def paragraphs(definition: Definition) -> Iterator[str]:
     """Turns Google-style sections into lists, and an example into a block of code."""
-    for paragraph in (ast.get_docstring(definition) or "").split("\n\n"):
+    for paragraph in required(ast.get_docstring(definition), definition.name).split("\n\n"):
         title, _, rest = paragraph.partition(":\n")
         if title == "Example":
             yield f"```pycon\n{textwrap.dedent(rest)}\n```"
+        elif title == "Returns":
+            yield f"Returns: {' '.join(rest.split())}"
         elif title in ("Args", "Attributes", "Raises"):
             entries = (" ".join(entry.split()).split(": ", 1) for entry in re.split(r"\n(?=    \S)", rest))
             yield "Arguments:" if title == "Args" else f"{title}:"
             yield "\n".join(f"- `{names}`: {meaning}" for names, meaning in entries)
-        elif paragraph:
+        else:
             yield paragraph
 
 
 def field_lines(definition: ast.ClassDef) -> Iterator[str]:
-    """A dataclass's fields and properties, each with the docstring below it."""
+    """Yields a line for each field and property of a class, with its type and its docstring."""
     for node, following in pairwise([*definition.body, None]):
         if isinstance(node, ast.AnnAssign):
-            meaning = following.value.value if isinstance(following, ast.Expr) else ""
-            kind = ast.unparse(node.annotation).strip("'")
-            yield f"- `{ast.unparse(node.target)}: {kind}` {' '.join(meaning.split())}".strip()
+            name, kind = ast.unparse(node.target), node.annotation
+            docstring = following.value.value if isinstance(following, ast.Expr) else None
         elif isinstance(node, ast.FunctionDef) and node.decorator_list and not node.name.startswith("_"):
-            yield f"- `{node.name}: {ast.unparse(node.returns)}` {ast.get_docstring(node) or ''}".strip()
+            name, kind, docstring = node.name, node.returns, ast.get_docstring(node)
+        else:
+            continue
+        meaning = " ".join(required(docstring, f"{definition.name}.{name}").split())
+        annotation = ast.unparse(kind).strip("'")
+        yield f"- `{name}: {annotation}` {meaning}"
 
 
-def entry(definition: Definition) -> Iterator[str]:
+def entry(definition: Definition, level: int) -> Iterator[str]:
     name = definition.name
-    yield f"### {name}"
+    yield f"{'#' * level} {name}"
     if isinstance(definition, ast.FunctionDef):
         yield signature(name, definition)
         yield from paragraphs(definition)
@@ -85,7 +110,7 @@ def entry(definition: Definition) -> Iterator[str]:
     if "Args:" not in (ast.get_docstring(definition) or "") and (fields := list(field_lines(definition))):
         yield "\n".join(fields)
     for method in methods.values():
-        if not method.name.startswith("_") and not method.decorator_list and ast.get_docstring(method):
+        if not method.name.startswith("_") and not method.decorator_list:
             yield signature(f"{name}.{method.name}", method)
             yield from paragraphs(method)
 
@@ -95,7 +120,10 @@ def page() -> str:
     for title, names in GROUPS.items():
         parts.append(f"## {title}")
         for name in names:
-            parts += entry(definitions[name])
+            parts += entry(definitions[name], level=3)
+            for file, inner_names in PARTS.get(name, {}).items():
+                for inner_name in inner_names:
+                    parts += entry(definitions_in(PACKAGE / file)[inner_name], level=4)
     return "\n\n".join(parts) + "\n"
 
 

@@ -42,6 +42,9 @@ def bench(
         batch_size: One size or several. By default 1 and 8, and on a GPU also the largest.
         seconds: How long each measurement lasts.
 
+    Returns:
+        The speed of the network alone on each runtime, and that of the whole way from a file to its answer.
+
     Raises:
         BundleError: The bundle is missing, damaged or of a newer format.
         UsageError: An argument is wrong.

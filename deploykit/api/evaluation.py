@@ -28,10 +28,15 @@ class ClassEvaluation:
     """The metrics of the inputs of one class."""
 
     index: int
+    """The class's position among the bundle's labels."""
     label: str
+    """The name of the class."""
     count: int
+    """How many inputs are labelled with this class."""
     failed: int
+    """How many of those inputs gave no answer."""
     metrics: Mapping[str, float]
+    """The task's metrics for this class, from 0 to 1. The first one ranks the classes."""
 
 
 @dataclass(frozen=True)
@@ -39,10 +44,15 @@ class Confusion:
     """How many inputs of one class were taken for another."""
 
     index: int
+    """The index of the true class."""
     label: str
+    """The name of the true class."""
     predicted_index: int
+    """The index of the class that the model gave."""
     predicted_label: str
+    """The name of the class that the model gave."""
     count: int
+    """How many inputs were confused in this way."""
 
 
 @dataclass(frozen=True)
@@ -50,22 +60,26 @@ class Evaluation:
     """What `evaluate` measured. A part that was not asked for, or that the task does not have, is None."""
 
     task: str
+    """The bundle's task, such as `classification` or `detection`."""
     count: int
+    """How many inputs were measured, including those that failed."""
     failed: int
     """How many of the inputs gave no answer. They count as wrong."""
     metrics: Mapping[str, float]
     """The task's metrics, such as `top1` or `auc`, from 0 to 1."""
     threshold: float | None = None
+    """The least score that counted as a yes, a tag or a box: the bundle's, or the given or picked one."""
     thresholds: tuple[Mapping[str, float], ...] | None = None
     """The `precision`, `recall` and `f1` at each of several values of `threshold`."""
     classes: tuple[ClassEvaluation, ...] | None = None
-    """The worst class comes first."""
+    """With `by_class`, the metrics of each class that has inputs. The worst class comes first."""
     confusions: tuple[Confusion, ...] | None = None
+    """With `confusions`, the pairs of classes that were confused most often. The commonest comes first."""
     variants: Mapping[str, int] | None = None
     """For a cascade, how many inputs each variant answered."""
 
     def to_dict(self) -> dict[str, Any]:
-        """What `eval --json` prints. Each metric also stands beside the `metrics` that holds it."""
+        """Returns what `eval --json` prints. Each metric also stands beside the `metrics` that holds it."""
         report: dict[str, Any] = {name: value for name, value in asdict(self).items() if value is not None}
         report |= self.metrics
         for name in ("thresholds", "confusions"):
@@ -106,9 +120,14 @@ def evaluate(
         min_precision: Pick the threshold of most recall that has this precision.
         save: Store the picked or given threshold in the bundle.
 
+    Returns:
+        The task's metrics, with the tables that were asked for.
+
     Raises:
         UsageError: An argument is wrong, or the data has no labels that fit the model.
         BundleError: The bundle is missing, damaged or of a newer format.
+        UnavailableError: The runtime, front end or device cannot be used here.
+        GateError: The runtime gives wrong answers for this bundle on this machine.
 
     Example:
         >>> evaluate("bundle", "val/").metrics["top1"]

@@ -64,7 +64,7 @@ def export(
     out: StrPath | None = None,
     **fields: Any,
 ) -> Path:
-    """Writes a checked bundle and returns its path. `verify(path).accuracy` is what the export measured.
+    """Turns a PyTorch model into a bundle, quantizes it if asked, and checks the result against the model.
 
     Each keyword is the flag of `deploykit export` that has its name. None leaves the recipe's value or the default.
 
@@ -101,9 +101,13 @@ def export(
         out: The bundle to write. Default: `./bundle`.
         **fields: Any other top-level field of a recipe, such as `keep_float` or `seed`.
 
+    Returns:
+        The path of the bundle. `verify(path).accuracy` is what the export measured.
+
     Raises:
         UsageError: An argument is wrong, or does not fit the model.
         ModelError: The model or its weights cannot be loaded or captured.
+        UnavailableError: The device, or a library that the model needs, cannot be used here.
         GateError: A stage check or the accuracy gate failed. A bundle that was there before is left in place.
 
     Example:

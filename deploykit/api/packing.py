@@ -19,15 +19,18 @@ class PackedBundle:
     """What `pack` wrote."""
 
     path: Path
+    """The folder of the packed bundle."""
     target: Target
+    """The kind of machine that it is for: `cpu` or `gpu`."""
     precision: Precision
-    """The only one that it runs in."""
+    """The only precision that the packed bundle runs in."""
     version: str
-    """What the server calls it in its answers, metrics and log."""
+    """What the server calls the packed bundle in its answers, metrics and log."""
     size_bytes: int
+    """The total size of the files that its manifest lists."""
 
     def to_dict(self) -> dict[str, object]:
-        """What `pack --json` prints."""
+        """Returns what `pack --json` prints."""
         return asdict(self) | {"path": str(self.path)}
 
 
@@ -39,6 +42,9 @@ def pack(bundle: str | os.PathLike[str], out: str | os.PathLike[str], *, target:
         bundle: The folder that `export` wrote. It is left as it is.
         out: The bundle to write. One that is there already is replaced in one step.
         target: `cpu` or `gpu`. Default: the target of the export.
+
+    Returns:
+        The path, the precision, the version and the size of the copy.
 
     Raises:
         BundleError: The bundle is missing, damaged or of a newer format.

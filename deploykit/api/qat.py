@@ -46,7 +46,7 @@ def prepare_qat(
     set: Settings = (),
     **fields: Any,
 ) -> QatModule:
-    """Returns a copy of a model with calibrated PACT quantizers, to train in your own loop and then give to `export`.
+    """Adds calibrated PACT quantizers to a copy of a model, to train in your own loop and then give to `export`.
 
     Args:
         model: A module, which is left as it is, or a name.
@@ -60,9 +60,14 @@ def prepare_qat(
         device: Where calibration runs. The result is on the device of the module that was given.
         recipe, set, **fields: As for `export`, which keeps them.
 
+    Returns:
+        A `torch.nn.Module` that takes the normalised batches that the model takes, and returns the output that is
+        exported. Its parameters are new, and include the quantizers' thresholds.
+
     Raises:
         UsageError: An argument is wrong, or does not fit the model.
         ModelError: The model cannot be captured, or has no layer to quantize.
+        UnavailableError: The device, or a library that the model needs, cannot be used here.
 
     Example:
         >>> model = prepare_qat(model, data=loader, bits=4)

@@ -50,9 +50,14 @@ def train(
         resume: Go on from the run's `last.pt`.
         **fields: Any other top-level field of a recipe.
 
+    Returns:
+        The best checkpoint, which `export` takes, and the curves of the run.
+
     Raises:
         UsageError: An argument is wrong, or does not fit the model.
         ModelError: The model or its weights cannot be loaded.
+        UnavailableError: The device, or a library that the model needs, cannot be used here.
+        DeploykitError: The loss is not finite, or a signal stopped the run, which `resume` then continues.
 
     Example:
         >>> result = train(model="resnet18.a1_in1k", num_classes=5, data="flowers/", epochs=3)

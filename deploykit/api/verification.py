@@ -30,9 +30,13 @@ def verify(
         strict: Pass only if the accuracy gate's verdict is `passed`, and not if it is undecided or not measured.
         baseline: The bundle in production, whose metrics must also be kept.
 
+    Returns:
+        Each stage's check and the accuracy. The result is true if the bundle passed.
+
     Raises:
         BundleError: The bundle is missing, damaged or of a newer format.
-        UsageError: An argument is wrong.
+        UsageError: An argument is wrong, or `data` is given for a bundle that was packed without its float graph.
+        UnavailableError: No runtime is installed.
 
     Example:
         >>> result = verify("bundle")

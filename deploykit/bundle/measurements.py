@@ -30,12 +30,17 @@ class Check(Spec):
     """One comparison between two stages, on the same inputs."""
 
     kind: StageKind
+    """Which part is checked: `front end`, `float engine`, `simulation` or `int8 engine`."""
     stage: str
+    """The two things that were compared, in words."""
     verdict: Verdict
+    """`pass`, `warn`, `fail` or `skipped`."""
     error: float | None = None
-    """None where nothing could be measured."""
+    """How far the two stages differ, or None where nothing could be measured."""
     limit: float | None = None
+    """The limit that `error` is judged against, in the same unit."""
     top1_agreement: float | None = None
+    """The fraction of the inputs on which both stages give the same result, where that was measured."""
     note: str = ""
     """The likely cause of a failure, or why the stage was skipped."""
 
@@ -46,15 +51,19 @@ class Estimate(Spec):
     measure: str
     """A metric followed by "kept", such as "top-1 kept", or a measure of likeness, such as "agreement"."""
     value: float
+    """The measured fraction."""
     interval: tuple[float, float]
+    """The lower and the upper end of the 95% interval."""
     wanted: float
+    """The fraction that is wanted. To pass, the lower end of `interval` must reach it."""
     inputs_to_decide: int | None = None
     """If it is undecided: about how many inputs that fall as these did would decide it, unless that is millions."""
     against: Literal["float", "baseline"] = "float"
+    """What the engine was compared with: `float` or `baseline`."""
 
     @property
     def verdict(self) -> Verdict:
-        """`warn` means undecided: what is wanted lies inside the interval."""
+        """`pass` or `fail`, or `warn` if it is undecided because what is wanted lies inside the interval."""
         low, high = self.interval
         if low >= self.wanted:
             return "pass"
@@ -89,8 +98,11 @@ class Accuracy(Spec):
     data: str | None = None
     """The name of the folder or file, without the folders above it."""
     count: int
+    """How many inputs were measured."""
     runtime: str
+    """The library that ran the engine."""
     precision: Precision
+    """The precision of the engine."""
     top1_agreement: float
     """The fraction of the inputs on which the engine and the reference give the same result."""
     gate: Estimate
@@ -98,26 +110,35 @@ class Accuracy(Spec):
     gates: tuple[Estimate, ...] = ()
     """Everything that was judged. A float32 engine is the reference, so it is judged only against a baseline."""
     failed: int = 0
+    """How many of the inputs the reference gave no answer for, such as unreadable files."""
     threshold: float | None = None
     """What the metrics were measured at. The bundle may have been given another threshold since."""
     handed_on: int | None = None
     """If a cascade was measured: how many of the inputs its last variant answered."""
     metrics: dict[str, float] = Field(default_factory=dict)
+    """The task's metrics of the engine. It is empty without labels."""
     float_metrics: dict[str, float] = Field(default_factory=dict)
+    """The task's metrics of the float reference. It is empty without labels."""
     baseline_metrics: dict[str, float] = Field(default_factory=dict)
-    """The task's metrics of the engine, the reference and the baseline. They are empty without labels."""
+    """The task's metrics of the baseline. It is empty without labels or without a baseline."""
     top1: float | None = None
+    """A classifier's `metrics["top1"]`, under the key that it has in format 1."""
     top5: float | None = None
+    """A classifier's `metrics["top5"]`, under the key that it has in format 1."""
     float_top1: float | None = None
+    """A classifier's `float_metrics["top1"]`, under the key that it has in format 1."""
     float_top5: float | None = None
-    """These four repeat a classifier's metrics, under the keys that they have in format 1."""
+    """A classifier's `float_metrics["top5"]`, under the key that it has in format 1."""
     simulated_top1: float | None = None
+    """The top-1 of the quantized simulation in PyTorch, if the export measured it."""
     overlap: int = 0
     """How many of the inputs were also there to be fitted on."""
     graph: str | None = None
+    """The name of the graph that was measured. Format 1 did not record it."""
     device: str | None = None
-    """Format 1 recorded neither the graph nor the device."""
+    """Where the engine ran. Format 1 did not record it."""
     float_near_chance: bool = False
+    """Whether the float model itself scores near chance, so that the gate can show no loss."""
 
     @property
     def verdict(self) -> Verdict:

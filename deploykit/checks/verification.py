@@ -42,17 +42,20 @@ _FILES = 16
 
 @dataclass(frozen=True)
 class Verification:
-    """What `verify` found. Read `passed`, `failure`, `outcome`, `accuracy` and `stages`."""
+    """What `verify` found. It is true if the bundle passed, and otherwise `failure` says why."""
 
     checks: tuple[Check, ...]
+    """The stages that were run or skipped on this machine."""
     stored: tuple[Check, ...]
     """The export's rows for the stages that were not run here."""
     measured_accuracy: Accuracy | None
-    """On the given data."""
+    """What the accuracy gate measured on the given data. It is None without data, and after a failed stage."""
     stored_accuracy: Accuracy | None
+    """What the export measured, or None if it measured nothing."""
     outcome: GateOutcome
     """The verdict on `accuracy`: passed, undecided, failed or not measured."""
     strict: bool = False
+    """Whether only the outcome `passed` lets the bundle pass."""
     lacks_float_graph: bool = False
     """Whether `pack` has left the float graph out, so that accuracy can no longer be compared with it."""
 
@@ -63,11 +66,12 @@ class Verification:
 
     @property
     def stages(self) -> tuple[Check, ...]:
+        """The rows of `checks` and `stored` together, in the order that an input passes through the stages."""
         return tuple(in_order([*self.checks, *self.stored]))
 
     @property
     def failure(self) -> str | None:
-        """Why the bundle did not pass, as a sentence."""
+        """Why the bundle did not pass, as a sentence, or None if it passed."""
         for check in self.stages:
             if check.verdict == "fail":
                 return failure(check)
@@ -80,6 +84,7 @@ class Verification:
 
     @property
     def passed(self) -> bool:
+        """Whether no stage failed and the given data did not fail the gate. See also `strict`."""
         return self.failure is None
 
     def __bool__(self) -> bool:
@@ -87,7 +92,7 @@ class Verification:
         return self.passed
 
     def to_dict(self) -> dict[str, object]:
-        """What `verify --json` prints."""
+        """Returns what `verify --json` prints."""
         stages = [check.model_dump() | {"stored": check in self.stored} for check in self.stages]
         described = None
         if accuracy := self.accuracy:

@@ -88,6 +88,7 @@ class QatModule(nn.Module):
         return simulation
 
     def forward(self, images: Tensor) -> Any:
+        """Runs a batch of normalised images or clips. Raises UsageError for another shape than the prepared one."""
         if self._time_first:
             images = images.transpose(1, 2)
         if images.shape[1:] != self._input_shape or not images.is_floating_point():

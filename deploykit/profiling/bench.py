@@ -30,12 +30,19 @@ class NetworkRow:
     """The speed of the network alone. Throughput is with every stream busy; latency is of one batch at a time."""
 
     runtime: str
+    """The library that ran the network."""
     device: str
+    """Where the network ran, such as `cpu` or `cuda:0`."""
     precision: str
+    """The precision of the graph that ran."""
     batch_size: int
+    """How many inputs each call had."""
     per_second: float
+    """The throughput, in inputs a second."""
     p50_ms: float
+    """The median time of one call, in milliseconds."""
     p99_ms: float
+    """The 99th percentile of the time of one call, in milliseconds."""
     calls: int
     """How many calls were timed for the percentiles."""
 
@@ -45,17 +52,20 @@ class Benchmark:
     """What `bench` measured."""
 
     hardware: str
+    """The CPU or the GPU that was measured, with its features or its CUDA version."""
     cores: int
+    """How many CPU cores this process may use."""
     network: tuple[NetworkRow, ...]
-    """The network alone, for each runtime and batch size."""
+    """The speed of the network alone, for each runtime and batch size."""
     whole: FileToAnswer
+    """The speed of the whole way from a file to its answer."""
     unusable: Mapping[str, str]
     """For each runtime that was passed over, the reason."""
     tuned: Mapping[str, Tuning] | None = None
-    """The settings that tuning stored for each runtime, the fastest first."""
+    """With `tune`, the settings that were stored for each runtime, the fastest first. Otherwise it is None."""
 
     def to_dict(self) -> dict[str, object]:
-        """What `bench --json` prints."""
+        """Returns what `bench --json` prints."""
         report = asdict(self)
         if self.tuned is None:
             del report["tuned"]

@@ -39,14 +39,23 @@ class FileToAnswer:
     """The speed with what `predict` would choose. The three steps are timed for one input, one after another."""
 
     runtime: str
+    """The library that ran the network."""
     frontend: str
+    """What decoded and resized the inputs for `per_second`."""
     inputs: str
+    """Which inputs were timed, in words."""
     per_second: float
+    """The throughput of `Predictor.predict_many`, in inputs a second."""
     decode_ms: float
+    """The mean time that the CPU front end takes to read and decode one input, in milliseconds."""
     resize_ms: float
+    """The mean time that the CPU front end takes to resize and crop one input, in milliseconds."""
     network_ms: float
+    """The mean time that the network takes for one input, in milliseconds."""
     cold_start_seconds: float
+    """How long a new process takes to answer one input, with the engine already cached."""
     peak_memory_mb: float | None
+    """The peak memory of that new process in megabytes, or None if the system does not report it."""
 
 
 def time_file_to_answer(

@@ -19,10 +19,14 @@ _FORMAT = 1
 
 @dataclass(frozen=True)
 class Tuning:
+    """How a runtime shares out its work."""
+
     threads: int
+    """How many CPU threads the runtime uses in all."""
     streams: int
     """How many calls run side by side, sharing the threads."""
     batch_size: int
+    """How many inputs a predictor gives to each call."""
 
 
 def tuned(bundle: Bundle, device: Device) -> dict[str, Tuning]:

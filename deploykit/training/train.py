@@ -35,12 +35,14 @@ class TrainingResult:
     checkpoint: Path
     """The best checkpoint, which `export` takes."""
     best_step: int
-    """The step at which it was saved. 0 means that no step beat the start."""
+    """The step at which `checkpoint` was saved. 0 means that no step beat the start."""
     steps: int
+    """The length of the whole run, in optimizer steps."""
     curves: Curves
     """The losses and the held-out metric by name, each as pairs of a step and a value."""
 
     def to_dict(self) -> dict[str, object]:
+        """Returns the fields as plain data that JSON can hold."""
         curves = {name: [list(point) for point in points] for name, points in self.curves.items()}
         return {"checkpoint": str(self.checkpoint), "best_step": self.best_step, "steps": self.steps, "curves": curves}
 
