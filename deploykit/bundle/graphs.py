@@ -44,6 +44,13 @@ TORCHSCRIPT_INT8_FOR_GPU = GraphKind("torchscript", "int8", "gpu")
 PROGRAM_FLOAT32 = GraphKind("program", "float32")
 PROGRAM_FLOAT16 = GraphKind("program", "float16")
 
+MADE_FOR_A_GPU = (ONNX_INT8_FOR_GPU, ONNX_FLOAT16)
+ONNX_FASTEST_FIRST: dict[Target, tuple[GraphKind, ...]] = {
+    "cpu": (ONNX_INT8_FOR_CPU, ONNX_FLOAT32),
+    "gpu": (*MADE_FOR_A_GPU, ONNX_FLOAT32),
+}
+"""The ONNX graphs that each target runs."""
+
 
 class Graph(Spec):
     """An entry of the manifest's `graphs`. Its key there is only a name: these fields say what it is."""

@@ -3,18 +3,16 @@
 import shutil
 from pathlib import Path
 
-from deploykit.bundle.graphs import ONNX_FLOAT16, ONNX_FLOAT32, ONNX_INT8_FOR_CPU, ONNX_INT8_FOR_GPU, Graph, GraphKind
+from deploykit.bundle.graphs import (
+    ONNX_FASTEST_FIRST,
+    Graph,
+)
 from deploykit.bundle.manifest import FORMAT_VERSION, Packing
 from deploykit.bundle.probes import probes_file
 from deploykit.bundle.reader import Bundle
 from deploykit.bundle.writer import staged, write_manifest
 from deploykit.core.precision import Target
 from deploykit.errors import UsageError
-
-_FASTEST_FIRST: dict[Target, tuple[GraphKind, ...]] = {
-    "cpu": (ONNX_INT8_FOR_CPU, ONNX_FLOAT32),
-    "gpu": (ONNX_INT8_FOR_GPU, ONNX_FLOAT16, ONNX_FLOAT32),
-}
 
 
 def write_packed(bundle: Bundle, out: Path, target: Target) -> None:
@@ -39,7 +37,9 @@ def write_packed(bundle: Bundle, out: Path, target: Target) -> None:
 
 
 def _graphs_for(bundle: Bundle, target: Target) -> dict[str, Graph]:
-    for kind in _FASTEST_FIRST[target]:
-        if bundle.find_graph(kind):
-            return {name: graph for name, graph in bundle.manifest.graphs.items() if graph.kind == kind}
-    raise UsageError(f"{bundle.folder} was packed for another target than the {target.upper()}; pack the whole bundle.")
+    fastest = bundle.first_graph(ONNX_FASTEST_FIRST[target])
+    if fastest is None:
+        raise UsageError(
+            f"{bundle.folder} was packed for another target than the {target.upper()}; pack the whole bundle."
+        )
+    return {name: graph for name, graph in bundle.manifest.graphs.items() if graph.kind == fastest.kind}

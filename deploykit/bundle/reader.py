@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from numbers import Real
 from pathlib import Path
@@ -100,6 +101,13 @@ class Bundle:
         """A variant's graph of this kind, if the bundle holds one. The default variant is the cascade's last."""
         name = self.manifest.find_graph(kind, variant or self.manifest.last_variant)
         return None if name is None else self.graph(name)
+
+    def first_graph(self, kinds: Iterable[GraphKind]) -> GraphFile | None:
+        """The last variant's graph of the first of these kinds that the bundle holds, if it holds any."""
+        for kind in kinds:
+            if graph := self.find_graph(kind):
+                return graph
+        return None
 
     @property
     def reference(self) -> GraphFile:

@@ -5,10 +5,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from deploykit.bundle.graphs import (
-    ONNX_FLOAT16,
-    ONNX_FLOAT32,
-    ONNX_INT8_FOR_CPU,
-    ONNX_INT8_FOR_GPU,
+    MADE_FOR_A_GPU,
+    ONNX_FASTEST_FIRST,
     TORCHSCRIPT_INT8_FOR_GPU,
     GraphFile,
     GraphKind,
@@ -24,8 +22,6 @@ from deploykit.runtimes.registry import BEST_FIRST, devices, open_checked
 from deploykit.runtimes.torchscript import TorchScriptRuntime
 
 log = logging.getLogger(__name__)
-
-_MADE_FOR_A_GPU = (ONNX_INT8_FOR_GPU, ONNX_FLOAT16)
 
 
 class Pairing(NamedTuple):
@@ -55,21 +51,23 @@ def all_pairings(bundle: Bundle, device: Device, with_torch: bool) -> list[Pairi
     for place in dict.fromkeys([CPU, *devices(device)]):
         found += [each for each in _pairings_on(place, graphs) if with_torch or not each.runtime.needs_torch]
     # ONNX Runtime can run a GPU's graph on a CPU, slowly. That checks it where there is no GPU.
-    found += [Pairing(graph, OnnxRuntime, CPU) for graph in graphs if graph.kind in _MADE_FOR_A_GPU]
-    return sorted(found, key=lambda each: (each.graph.precision != "float32", each.graph.kind in _MADE_FOR_A_GPU))
+    found += [Pairing(graph, OnnxRuntime, CPU) for graph in graphs if graph.kind in MADE_FOR_A_GPU]
+    return sorted(found, key=lambda each: (each.graph.precision != "float32", each.graph.kind in MADE_FOR_A_GPU))
 
 
 def gated_graph(bundle: Bundle) -> GraphFile:
-    """The graph that was quantized for the export's target. In a float32 bundle, the float graph."""
+    """The graph that was quantized for the export's target. Without int8, the float16 or float32 graph."""
     int8 = GraphKind("onnx", "int8", bundle.manifest.quantization.target)
-    kinds = (int8, ONNX_FLOAT16, ONNX_FLOAT32, ONNX_INT8_FOR_CPU, ONNX_INT8_FOR_GPU)  # a packed bundle has only one
-    return next(filter(None, map(bundle.find_graph, kinds)), None) or bundle.reference
+    # A bundle that was packed for the other target holds only that target's graph.
+    graph = bundle.first_graph([int8, *ONNX_FASTEST_FIRST["gpu"], *ONNX_FASTEST_FIRST["cpu"]])
+    assert graph is not None  # every variant has an ONNX graph
+    return graph
 
 
 def target_gpu_pairing(bundle: Bundle, device: Device) -> Pairing | None:
     """The best GPU runtime that is installed and takes the gated graph, if that graph is meant for a GPU."""
     graph, place = gated_graph(bundle), devices(device)[0]
-    is_for_a_gpu = graph.kind in _MADE_FOR_A_GPU or bundle.manifest.quantization.target == "gpu"
+    is_for_a_gpu = graph.kind in MADE_FOR_A_GPU or bundle.manifest.quantization.target == "gpu"
     if place.kind != "cuda" or not is_for_a_gpu:
         return None
     return next((each for each in _pairings_on(place, [graph]) if each.is_installed), None)
@@ -80,7 +78,7 @@ def open_tested(bundle: Bundle, device: Device) -> Cascade:
     graph = gated_graph(bundle)
     if on_gpu := target_gpu_pairing(bundle, device):
         pairings = [on_gpu]
-    elif graph.kind in _MADE_FOR_A_GPU:
+    elif graph.kind in MADE_FOR_A_GPU:
         log.info(
             "No GPU runtime here takes the %s graph, so it is measured on the CPU, which is slow.", graph.precision
         )

@@ -6,9 +6,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from deploykit.bundle.graphs import (
+    ONNX_FASTEST_FIRST,
     ONNX_FLOAT16,
     ONNX_FLOAT32,
-    ONNX_INT8_FOR_CPU,
     ONNX_INT8_FOR_GPU,
     GraphFile,
     GraphKind,
@@ -34,7 +34,7 @@ _IDENTITY = bytes.fromhex(
 class OnnxRuntime(Runtime):
     name = "onnxruntime"
     # The CUDA provider would only imitate int8, more slowly than it computes float.
-    takes = {"cpu": (ONNX_INT8_FOR_CPU, ONNX_FLOAT32), "cuda": (ONNX_FLOAT16, ONNX_FLOAT32)}  # noqa: RUF012
+    takes = {"cpu": ONNX_FASTEST_FIRST["cpu"], "cuda": (ONNX_FLOAT16, ONNX_FLOAT32)}  # noqa: RUF012
     install = "pip install onnxruntime"
     survives_fork = True  # on the CPU; its CUDA provider then fails to start
 

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from deploykit.bundle.graphs import ONNX_FLOAT32, ONNX_INT8_FOR_CPU, GraphFile
+from deploykit.bundle.graphs import ONNX_FASTEST_FIRST, GraphFile
 from deploykit.core.device_pixels import InputBatch
 from deploykit.errors import BundleError, UnavailableError
 from deploykit.host.libraries import import_openvino, openvino_core
@@ -78,7 +78,7 @@ class OpenVinoRuntime(Runtime):
     """
 
     name = "openvino"
-    takes = {"cpu": (ONNX_INT8_FOR_CPU, ONNX_FLOAT32)}  # noqa: RUF012
+    takes = {"cpu": ONNX_FASTEST_FIRST["cpu"]}  # noqa: RUF012
     install = "pip install openvino"
     pixels_per_cpu_call = 4 * 224 * 224
 

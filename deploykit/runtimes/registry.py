@@ -4,7 +4,7 @@ import logging
 from collections.abc import Iterator
 from typing import get_args
 
-from deploykit.bundle.graphs import ONNX_FLOAT16, ONNX_INT8_FOR_GPU, GraphFile
+from deploykit.bundle.graphs import MADE_FOR_A_GPU, GraphFile
 from deploykit.bundle.reader import Bundle
 from deploykit.core.precision import Precision
 from deploykit.errors import GateError, UnavailableError, UsageError, did_you_mean, explaining
@@ -170,7 +170,7 @@ def _precision_rank(graphs: list[GraphFile]) -> int:
 
 
 def _warn_if_slower_than_exported(bundle: Bundle, engine: Runtime) -> None:
-    exported = bundle.find_graph(ONNX_INT8_FOR_GPU) or bundle.find_graph(ONNX_FLOAT16)
+    exported = bundle.first_graph(MADE_FOR_A_GPU)
     if exported and engine.precision != exported.precision:
         log.warning(
             "%s on %s has no %s, so %s answers.", engine.name, engine.device, exported.precision, engine.precision

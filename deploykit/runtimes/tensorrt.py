@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 from numpy.typing import NDArray
 
-from deploykit.bundle.graphs import ONNX_FLOAT16, ONNX_FLOAT32, ONNX_INT8_FOR_GPU, GraphFile
+from deploykit.bundle.graphs import ONNX_FASTEST_FIRST, GraphFile
 from deploykit.core.device_pixels import InputBatch
 from deploykit.errors import UnavailableError
 from deploykit.host.libraries import import_library
@@ -20,7 +20,7 @@ from deploykit.runtimes.tuning import Tuning
 
 class TensorRtRuntime(Runtime):
     name = "tensorrt"
-    takes = {"cuda": (ONNX_INT8_FOR_GPU, ONNX_FLOAT16, ONNX_FLOAT32)}  # noqa: RUF012
+    takes = {"cuda": ONNX_FASTEST_FIRST["gpu"]}  # noqa: RUF012
     install = "pip install polygraphy tensorrt"
     builds_slowly = True
     module: ClassVar[str] = "tensorrt"

@@ -8,7 +8,7 @@ from typing import Any
 
 import onnx
 
-from deploykit.bundle.graphs import ONNX_FLOAT16, ONNX_INT8_FOR_CPU, ONNX_INT8_FOR_GPU, GraphFile
+from deploykit.bundle.graphs import MADE_FOR_A_GPU, ONNX_INT8_FOR_CPU, GraphFile
 from deploykit.bundle.manifest import Manifest
 from deploykit.bundle.reader import Bundle
 from deploykit.core.inputs import INPUT_NAME
@@ -151,7 +151,7 @@ def _scheduling(on_gpu: bool) -> dict[str, Any]:
 
 def _graph(bundle: Bundle, on_gpu: bool) -> GraphFile:
     if on_gpu:
-        return bundle.find_graph(ONNX_INT8_FOR_GPU) or bundle.find_graph(ONNX_FLOAT16) or bundle.reference
+        return bundle.first_graph(MADE_FOR_A_GPU) or bundle.reference
     if bundle.manifest.quantization.float_layers:
         log.warning(
             "Triton's ONNX Runtime would quantize the layers that were left in float, so the float graph is written."
@@ -165,7 +165,7 @@ def _optimization(graph: GraphFile, name: str) -> dict[str, Any]:
 
     There is no `precision_mode`, which would let TensorRT overrule the types in the graph.
     """
-    if graph.kind not in (ONNX_INT8_FOR_GPU, ONNX_FLOAT16):
+    if graph.kind not in MADE_FOR_A_GPU:
         return {}
     spec = graph.input
     one, largest = (f"{INPUT_NAME}:{'x'.join(map(str, (rows, *spec.shape)))}" for rows in (1, spec.max_batch))
