@@ -121,9 +121,16 @@ def record_of(path: Path) -> FileRecord:
     return FileRecord(sha256=sha256_of(path), size=path.stat().st_size)
 
 
-def read_raw_manifest(folder: Path) -> RawManifest:
-    """The manifest of a bundle of any format version, as plain data."""
-    return _parsed(_manifest_bytes(folder), folder)
+def own_file_names(folder: Path) -> set[str]:
+    """The names of a bundle's manifest and of the files that it lists, whatever its format version.
+
+    Raises:
+        BundleError: The folder has no manifest that tells the bundle's files from the user's.
+    """
+    files = _parsed(_manifest_bytes(folder), folder).get("files", {})
+    if not isinstance(files, dict):
+        raise damaged(folder, f"{MANIFEST_FILE} does not list its files")
+    return {MANIFEST_FILE, *files}
 
 
 def _manifest_bytes(folder: Path) -> bytes:

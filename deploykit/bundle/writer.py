@@ -13,7 +13,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from deploykit.bundle.manifest import MANIFEST_FILE, Manifest
-from deploykit.bundle.reader import read_raw_manifest
+from deploykit.bundle.reader import own_file_names
 from deploykit.errors import BundleError, UsageError, writing
 from deploykit.host.atomic import write_atomically
 
@@ -91,12 +91,8 @@ def _users_entries(destination: Path) -> list[Path]:
         ) from error
 
 
-def _own_names(bundle: Path) -> set[str]:
-    return {MANIFEST_FILE, *read_raw_manifest(bundle).get("files", ())}
-
-
 def _foreign_entries(bundle: Path) -> list[Path]:
-    own = _own_names(bundle)
+    own = own_file_names(bundle)
     return [entry for entry in bundle.iterdir() if entry.name not in own]
 
 
@@ -121,7 +117,7 @@ def _commit(new: Path, destination: Path) -> None:
 def _replace_files(new: Path, destination: Path) -> None:
     """For a folder that cannot be swapped. The manifest goes first, so that a kill leaves what export will replace."""
     if (destination / MANIFEST_FILE).exists():
-        own = _own_names(destination)
+        own = own_file_names(destination)
         for entry in destination.iterdir():
             if entry.name in own and not (new / entry.name).exists():
                 entry.unlink()

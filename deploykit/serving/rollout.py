@@ -8,8 +8,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from deploykit.bundle.manifest import MANIFEST_FILE
-from deploykit.bundle.reader import read_raw_manifest
-from deploykit.errors import DeploykitError, first_line
+from deploykit.bundle.reader import own_file_names
+from deploykit.errors import BundleError, DeploykitError, first_line
 from deploykit.host.memory import return_freed_memory
 from deploykit.serving.metrics import ServerMetrics
 from deploykit.serving.request_log import RequestRecord
@@ -108,11 +108,11 @@ class Slot:
 def _state_of_files(bundle: Path) -> list[object]:
     """It changes when any of the bundle's own files is written or replaced, or when a link leads elsewhere."""
     names = [MANIFEST_FILE]
-    with suppress(DeploykitError, OSError, TypeError):
-        names += read_raw_manifest(bundle).get("files", ())
+    with suppress(BundleError, OSError):
+        names = sorted(own_file_names(bundle))
     state: list[object] = []
     for name in names:
-        with suppress(OSError, TypeError, ValueError):
+        with suppress(OSError, ValueError):
             status = (bundle / name).stat()
             state.append((name, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns))
     return state

@@ -59,6 +59,12 @@ def test_what_is_not_a_bundle_is_never_replaced(tmp_path, name):
     assert list(contents(tmp_path)) == [name]
 
 
+def test_a_bundle_whose_list_of_files_is_damaged_is_left_alone(tmp_path):
+    (tmp_path / "manifest.json").write_text('{"format": "deploykit-bundle", "files": null}')
+    with pytest.raises(UsageError, match="left alone"), staged(tmp_path):
+        pass
+
+
 def test_the_current_folder_is_never_replaced(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     with pytest.raises(UsageError, match="holds the current folder"), staged(tmp_path):
