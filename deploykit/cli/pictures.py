@@ -9,7 +9,7 @@ from PIL import Image
 from deploykit.bundle.manifest import Manifest
 from deploykit.errors import UsageError, writing
 from deploykit.media.cpu import CpuFrontEnd
-from deploykit.media.drawing import drawn, mask_as_png
+from deploykit.media.drawing import drawn, mask_as_png, mask_of_each_frame
 from deploykit.media.resize import Picture
 from deploykit.media.source import blaming
 from deploykit.results import Result
@@ -59,7 +59,7 @@ class PictureWriter:
         stem = self.stem_of(result.input)
         frames = result.frames or (None,)
         names = [stem if frame is None else f"{stem}.{frame:06}" for frame in frames]
-        masks = [None] * len(frames) if result.mask is None else list(result.mask.reshape(-1, *result.mask.shape[-2:]))
+        masks = [None] * len(frames) if result.mask is None else mask_of_each_frame(result.mask)
         if self._masks:
             with writing(self._masks):
                 self._masks.mkdir(parents=True, exist_ok=True)

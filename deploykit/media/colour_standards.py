@@ -10,6 +10,9 @@ ColourStandard = Literal["BT.601", "BT.709"]
 STANDARD_OF_TAG: dict[int, ColourStandard] = {1: "BT.709", 2: "BT.601", 5: "BT.601", 6: "BT.601"}
 """By FFmpeg's numbers for BT.709, no tag, BT.470BG and SMPTE 170M."""
 
+HDR_TRANSFERS = (16, 18)
+"""FFmpeg's numbers for the transfer curves PQ and HLG."""
+
 SHIFT_TOWARDS_FFMPEG = -0.5
 """In levels of 255. FFmpeg, which training and the CPU front end read with, is one level darker than the formula when
 it converts a frame at its own size, and exact when it also scales it. This lies halfway between the two."""

@@ -10,13 +10,13 @@ from av.video.reformatter import ColorPrimaries, ColorTrc, Interpolation, VideoR
 
 from deploykit.core.inputs import Pixels
 from deploykit.core.preprocessing import Preprocessing
+from deploykit.media.colour_standards import HDR_TRANSFERS
 from deploykit.media.container import turn_of
 from deploykit.media.image import Turn, turned
 from deploykit.media.resize import Picture, reduction
 
 _WIDEST_PIXEL = 16
 _REDUCING = Interpolation.AREA | Interpolation.FULL_CHR_H_INT
-_HDR_TRANSFERS = (ColorTrc.SMPTE2084, ColorTrc.ARIB_STD_B67)
 
 
 class Converter:
@@ -47,7 +47,7 @@ class Converter:
         if divisor > 1:
             # Scaled while still YUV, so that fewer pixels have their colours converted.
             options.update(width=frame.width // divisor, height=frame.height // divisor, interpolation=_REDUCING)
-        if frame.color_trc not in _HDR_TRANSFERS:
+        if frame.color_trc not in HDR_TRANSFERS:
             return self._reformatter.reformat(frame, **options)
         lock, mapper = _hdr_converter(frame.height, frame.width, divisor, frame.format.name, frame.color_trc)
         with lock:

@@ -8,11 +8,11 @@ import numpy as np
 from PIL import Image
 
 from deploykit.core.limits import Limits
-from deploykit.media.colour_standards import STANDARD_OF_TAG, ColourStandard
+from deploykit.media.colour_standards import HDR_TRANSFERS, STANDARD_OF_TAG, ColourStandard
 from deploykit.media.frontend import FrontEnd
 from deploykit.media.image import open_image, orientation, read_photo
 from deploykit.media.jpeg import is_jpeg_stream, is_too_short
-from deploykit.media.jpeg_header import upright_size
+from deploykit.media.jpeg_header import SIDEWAYS_ORIENTATIONS, upright_size
 from deploykit.media.source import Encoded, Source, frames_folder, open_encoded
 
 if TYPE_CHECKING:
@@ -24,7 +24,6 @@ MOST_BYTES_HELD = 64 * 2**20
 _CPU_CODECS = ("vp8", "vp9")
 _GPU_CODECS = (*_CPU_CODECS, "h264", "hevc", "mpeg4", "av1")
 _FULL_RANGE = 2
-_HDR_TRANSFERS = (16, 18)  # FFmpeg's numbers for PQ and HLG
 _LARGEST_IMAGE_PIXELS = 50e6  # DALI decodes a whole batch in full, all at once
 _LARGEST_ORDINARY_JPEG_BYTES = 2**24
 _MOST_BYTES_FOR_A_PIXEL = 1.25  # few photos have more, and half a second of Motion JPEG does
@@ -112,7 +111,7 @@ def request_for_photo(data: bytes, limits: Limits) -> DecodeRequest | NotForDali
         return NotForDali("it does not end as a JPEG should")
     if orientation(image) != 1 and "exif" not in image.info:
         return NotForDali("it may be rotated")
-    if orientation(image) in (5, 6, 7, 8):
+    if orientation(image) in SIDEWAYS_ORIENTATIONS:
         return DecodeRequest(data, height=image.width, width=image.height)
     return DecodeRequest(data, image.height, image.width)
 
@@ -155,7 +154,7 @@ def _why_pixels_would_differ(frame: "av.VideoFrame", pixel_aspect: float) -> str
     if any(turn_of(frame)) or pixel_aspect != 1:
         return "it is rotated, or its pixels are not square"
     is_plain_yuv = frame.format.name == "yuv420p" and frame.color_range != _FULL_RANGE
-    if not is_plain_yuv or frame.colorspace not in STANDARD_OF_TAG or frame.color_trc in _HDR_TRANSFERS:
+    if not is_plain_yuv or frame.colorspace not in STANDARD_OF_TAG or frame.color_trc in HDR_TRANSFERS:
         return "DALI would misread its colours"
     if frame.height % 2 or frame.width % 2:
         return "its height or width is odd"

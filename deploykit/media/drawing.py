@@ -28,6 +28,11 @@ def _palette(size: int) -> NDArray[np.uint8]:
     return np.array([colour_of(index) for index in range(size)], np.uint8)
 
 
+def mask_of_each_frame(mask: NDArray[Any]) -> list[NDArray[Any]]:
+    """Splits the mask of a result into one for each frame of a video. A photo has just one."""
+    return list(mask.reshape(-1, *mask.shape[-2:]))
+
+
 def mask_as_png(mask: NDArray[Any]) -> bytes:
     """Each pixel's value is its class. With up to 255 classes, the file has a palette, so a viewer shows colours."""
     image = Image.fromarray(mask)

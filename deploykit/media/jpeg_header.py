@@ -19,7 +19,9 @@ _EXIF = b"Exif\0\0"
 _BYTE_ORDERS = {b"II": "<", b"MM": ">"}
 _ORIENTATION_TAG = 0x0112
 _SHORT = 3
-_SWAPS_SIDES = (5, 6, 7, 8)
+
+SIDEWAYS_ORIENTATIONS = (5, 6, 7, 8)
+"""The values of EXIF's orientation that swap height and width."""
 
 
 class _UnusualError(Exception):
@@ -46,7 +48,7 @@ def _walk_segments(data: bytes) -> tuple[int, int]:
         if marker in _SKIPPED:
             continue
         if marker == _START_OF_SCAN and height and width:
-            return (width, height) if orientation in _SWAPS_SIDES else (height, width)
+            return (width, height) if orientation in SIDEWAYS_ORIENTATIONS else (height, width)
         if marker in _HUFFMAN_FRAMES:
             bits, height, width, channels = _FRAME.unpack_from(data, start)
             if bits != 8 or channels not in (1, 3):

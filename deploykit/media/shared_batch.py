@@ -22,6 +22,7 @@ class SharedBatch:
     def __init__(self, sources: Sequence[Source], frontends: Sequence[FrontEnd]) -> None:
         self._frontends = frontends
         self._sources = [source if may_be_video(source) else content_of(source) for source in sources]
+        self._small_jpegs = {position for position, source in enumerate(self._sources) if _is_small_jpeg(source)}
         self._ready: dict[int, Sequence[Read | InputError]] = {}
         """For the position of each input that is decoded once: what each front end made of it."""
         self._photos: dict[int, Picture] = {}
@@ -30,7 +31,9 @@ class SharedBatch:
         on_cpu = [frontend for frontend in frontends if isinstance(frontend, CpuFrontEnd)]
         if len(on_cpu) == len(frontends):  # DALI decodes on the GPU, for each variant anew
             for position, source in enumerate(self._sources):
-                if not _is_quick_to_decode(source):
+                # What is quick to decode is resized for a later variant only if it is handed on.
+                is_quick = position in self._small_jpegs or isinstance(source, np.ndarray | Image.Image)
+                if not is_quick:
                     self._ready[position] = _read_once(on_cpu, source)
 
     def load(self, turn: int, positions: Sequence[int]) -> Loaded:
@@ -44,7 +47,7 @@ class SharedBatch:
         if position in self._ready:
             return self._ready[position][turn]
         source = self._sources[position]
-        if frontend.preprocessing.reduced_decoding or not _is_small_jpeg(source):
+        if frontend.preprocessing.reduced_decoding or position not in self._small_jpegs:
             return frontend.read_or_error(source)
         stop_if_cancelled()
         try:
@@ -64,11 +67,6 @@ def _read_once(frontends: Sequence[CpuFrontEnd], source: Source) -> Sequence[Rea
         return read_for_each(frontends, source)
     except InputError as error:
         return [error] * len(frontends)
-
-
-def _is_quick_to_decode(source: Source) -> bool:
-    """Such an input is resized for a later variant only if it is handed on."""
-    return isinstance(source, np.ndarray | Image.Image) or _is_small_jpeg(source)
 
 
 def _is_small_jpeg(source: Source) -> bool:

@@ -17,7 +17,7 @@ from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
 
 from deploykit.errors import InputError
-from deploykit.media.drawing import mask_as_png
+from deploykit.media.drawing import mask_as_png, mask_of_each_frame
 from deploykit.results import Prediction
 from deploykit.serving.middleware import FrontMiddleware, error_response
 from deploykit.serving.protocol import protocol_routes
@@ -159,7 +159,7 @@ async def _predict(request: Request, service: Service, slot: Slot, topk: int, wi
 
 
 def _encoded_masks(masks: NDArray[Any]) -> list[str]:
-    return [base64.b64encode(mask_as_png(mask)).decode() for mask in masks.reshape(-1, *masks.shape[-2:])]
+    return [base64.b64encode(mask_as_png(mask)).decode() for mask in mask_of_each_frame(masks)]
 
 
 async def _receive_uploads(
