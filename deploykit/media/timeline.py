@@ -5,6 +5,8 @@ The frame count in a header is often zero or wrong, so it is never used by itsel
 
 from array import array
 from bisect import bisect_right
+from collections.abc import Sequence
+from functools import cached_property
 from itertools import islice
 from typing import NamedTuple, Protocol
 
@@ -73,6 +75,13 @@ def count_packets(video: Opened, limits: Limits) -> int:
     return count
 
 
+def _position_of_nearest(ascending: Sequence[int], value: int) -> int:
+    """Of two numbers that are equally near to `value`, the earlier one counts."""
+    after = bisect_right(ascending, value)
+    neighbours = [position for position in (after - 1, after) if 0 <= position < len(ascending)]
+    return min(neighbours, key=lambda position: abs(ascending[position] - value))
+
+
 class _Scanned:
     """A timeline that is made by reading every packet."""
 
@@ -103,8 +112,14 @@ class _Scanned:
         return Spot(self._keyframes[bisect_right(self._keyframes, pts) - 1], pts)
 
     def nearest_keyframe(self, index: int) -> int:
-        shown = np.flatnonzero(np.isin(self._frames, self._keyframes)).tolist()  # an edit list may hide some
-        return int(min(shown, key=lambda keyframe: abs(keyframe - index), default=index))
+        shown = self._indices_of_keyframes
+        if not shown:  # an edit list hides them all
+            return index
+        return shown[_position_of_nearest(shown, index)]
+
+    @cached_property
+    def _indices_of_keyframes(self) -> list[int]:
+        return np.flatnonzero(np.isin(self._frames, self._keyframes)).tolist()
 
 
 class _Indexed:
@@ -132,7 +147,7 @@ class _Indexed:
         return Spot(self._keyframe_pts, pts)
 
     def nearest_keyframe(self, index: int) -> int:
-        group = min(range(len(self._starts)), key=lambda group: abs(self._starts[group] - index))
+        group = _position_of_nearest(self._starts, index)
         if group != self._group:
             self._load_group(group)
         return self._starts[group] + self._ordered.index(self._keyframe_pts)
