@@ -31,7 +31,9 @@ class PictureWriter:
             raise UsageError(f"--draw shows boxes or masks, and this bundle's task is {manifest.task}; leave it out.")
         self._draw, self._masks = draw, masks
         self._folders = [folder.resolve() for folder in (draw, masks) if folder]
-        self._reader = CpuFrontEnd(manifest.input, manifest.preprocessing, manifest.sampling)
+        # A result names the frames that were taken, so they must not be moved to keyframes again.
+        exact = manifest.sampling.model_copy(update={"keyframes": False})
+        self._reader = CpuFrontEnd(manifest.input, manifest.preprocessing, exact)
         self._stems: dict[str, str] = {}
         self._taken: set[str] = set()
         for name in inputs:
