@@ -5,6 +5,7 @@ import logging
 import os
 import tempfile
 from collections.abc import Callable, Generator, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,8 @@ from deploykit.core.limits import Limits
 from deploykit.errors import DeploykitError, explaining
 from deploykit.host.cpu import cores
 from deploykit.host.libraries import import_library
-from deploykit.predictor import Predictor
+from deploykit.inference.cascade import Cascade
+from deploykit.inference.workers import Workers
 
 log = logging.getLogger(__name__)
 
@@ -24,31 +26,41 @@ _RETRIES = 5  # a file that kills every worker must not do so for ever
 
 
 class _Actor:
-    """A Ray worker with its own predictor. Each batch is one task from `_tasks`."""
+    """A Ray worker with its own cascade. Each batch is one task from `_tasks`."""
 
-    def __init__(self, shipped: Any, options: Mapping[str, Any], topk: int, threads: int) -> None:
+    def __init__(self, shipped: Any, options: Mapping[str, Any], limits: Limits, topk: int, threads: int) -> None:
         import ray
 
         os.environ["DEPLOYKIT_THREADS"] = str(threads)
         self._topk = topk
-        # The files are needed only while it opens, so a killed actor leaves none behind.
-        with tempfile.TemporaryDirectory(prefix="deploykit-actor-") as folder:
-            for name, data in ray.get(shipped[0]).items():
-                Path(folder, name).write_bytes(data)
-            self._predictor = Predictor(folder, **options)
+        self._workers = Workers(_open_shipped(ray.get(shipped[0]), options, limits))
 
     def __call__(self, batch: Mapping[str, Any]) -> dict[str, list[str]]:
         (encoded,) = batch["task"]
         task = json.loads(encoded)
-        predictor = self._predictor
+        cascade = self._workers.cascade
         paths = [os.path.join(task["folder"], name) for name in task["names"]]  # noqa: PTH118
-        outcomes = predictor.predict_many(paths, self._topk)
+        outcomes = self._workers.stream(paths, partial(cascade.results, topk=self._topk))
         lines = [outcome.to_dict() | {"input": name} for name, outcome in zip(task["names"], outcomes, strict=True)]
-        engine = (
-            f"{predictor.model} in {predictor.precision} on {predictor.runtime} ({predictor.device}), "
-            f"{predictor.frontend} front end"
+        engine = cascade.engine
+        description = (
+            f"{cascade.manifest.model.name} in {engine.precision} on {engine.name} ({engine.device}), "
+            f"{cascade.frontend.name} front end"
         )
-        return {"lines": [json.dumps(lines)], "engine": [engine], "precision": [predictor.precision]}
+        return {"lines": [json.dumps(lines)], "engine": [description], "precision": [engine.precision]}
+
+
+def _open_shipped(files: Mapping[str, bytes], options: Mapping[str, Any], limits: Limits) -> Cascade:
+    """Opens a bundle from its files' contents. They are on disk only meanwhile, so a killed actor leaves none."""
+    with tempfile.TemporaryDirectory(prefix="deploykit-actor-") as folder:
+        for name, data in files.items():
+            Path(folder, name).write_bytes(data)
+        bundle = Bundle.open(folder).with_threshold(options["threshold"]).with_keyframes(options["keyframes"])
+        cascade = Cascade.open(
+            bundle, options["runtime"], options["frontend"], options["device"], options["precision"], limits
+        )
+        cascade.warm_up()
+    return cascade
 
 
 def predict_on_ray(
@@ -80,7 +92,7 @@ def predict_on_ray(
             _Actor,
             batch_size=None,
             compute=ray.data.ActorPoolStrategy(size=actors),
-            fn_constructor_args=([shipped], {**options, "limits": Limits()}, topk, threads),
+            fn_constructor_args=([shipped], options, Limits(), topk, threads),
             num_cpus=threads,
             num_gpus=layout.gpus_each,
             max_restarts=-1,

@@ -128,6 +128,11 @@ class Cascade:
         """Twice the lanes: while one worker waits for the engine, another decodes its next input."""
         return max(2 * self.engine.lanes, self.engine.tuning.threads)
 
+    def warm_up(self) -> None:
+        """Runs a whole batch on each engine. After that, the bundle's files may be replaced or removed."""
+        for variant in self.variants:
+            variant.engine.warm_up()
+
     def answer(self, sources: Sequence[Source]) -> list[Answered | InputError]:
         """An outcome for each input, from the first variant that is sure of it."""
         first = self.variants[0]

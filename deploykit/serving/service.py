@@ -50,6 +50,5 @@ class Service:
 
     def _load(self, name: str, path: Path) -> ServedModel:
         cascade = self._open_cascade(path)
-        for variant in cascade.variants:
-            variant.engine.warm_up()
+        cascade.warm_up()
         return ServedModel(name, cascade, self.settings.max_wait_seconds, self._video_places, self.metrics)

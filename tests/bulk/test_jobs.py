@@ -7,7 +7,10 @@ import psutil
 import pytest
 from filelock import FileLock
 
-from tests.support import eventually, need
+from deploykit import Limits, Predictor
+from deploykit.bulk import ray_job
+from deploykit.bundle.reader import Bundle
+from tests.support import eventually, leaves, need
 
 COUNT = 1500
 
@@ -65,6 +68,19 @@ def test_two_jobs_cannot_write_one_file(cli, int8_bundle, photos, tmp_path):
 )
 def test_flags_that_do_not_go_together_are_refused(cli, arguments):
     assert cli("predict", *arguments).status == 2
+
+
+def test_an_actor_runs_whole_batches_after_its_files_are_gone(float_bundle, tmp_path, monkeypatch, caplog):
+    """An earlier run has stored the self-check, but has compiled for another number of threads."""
+    monkeypatch.setenv("DEPLOYKIT_CACHE", str(tmp_path))
+    options = {"runtime": "openvino", "frontend": "cpu", "device": "cpu", "precision": "auto"}
+    options |= {"threshold": None, "keyframes": False}
+    monkeypatch.setenv("DEPLOYKIT_THREADS", "2")
+    Predictor(float_bundle, **options).close()
+    monkeypatch.setenv("DEPLOYKIT_THREADS", "1")
+    cascade = ray_job._open_shipped(ray_job._bundle_files(Bundle.open(float_bundle)), options, Limits())
+    cascade.engine.run(leaves(4))
+    assert "one input at a time" not in caplog.text
 
 
 def test_a_ray_job_with_a_worker_killed_half_way_loses_and_repeats_nothing(job, tmp_path):
