@@ -37,9 +37,7 @@ class JobRecord(Spec):
     def joined(self, later: "JobRecord", path: Path) -> "JobRecord":
         """Returns the record of this job once `later` resumes it. Raises UsageError if their results would differ."""
         if (self.manifest_sha256, self.topk, self.threshold) != (later.manifest_sha256, later.topk, later.threshold):
-            raise UsageError(
-                f"{path} was begun with another bundle, --precision or --topk, or --threshold; resume with the same."
-            )
+            raise UsageError(f"{path} was begun with another bundle, --topk or --threshold; resume with the same.")
         if self.keyframes != later.keyframes:
             raise UsageError(f"{path} was begun {'with' if self.keyframes else 'without'} --keyframes; resume it so.")
         if "auto" not in (self.precision, later.precision) and self.precision != later.precision:

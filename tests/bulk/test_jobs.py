@@ -44,7 +44,7 @@ def test_resume_after_a_kill_gives_each_input_exactly_one_line(job, cli, tmp_pat
     os.truncate(out, out.stat().st_size - 20)  # as if it was killed within a write
 
     assert "go on with --resume" in cli(*arguments).err
-    assert "begun with another bundle, --precision or --topk" in cli(*arguments, "--resume", "--topk", 1).err
+    assert "begun with another bundle, --topk or --threshold" in cli(*arguments, "--resume", "--topk", 1).err
     for _ in range(2):  # the second has nothing to do
         run = cli(*arguments, "--resume")
         assert (run.status, out.read_text()) == (1, expected)
