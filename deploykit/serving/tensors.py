@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from itertools import chain
 from math import prod
 from typing import Annotated, Any
 
@@ -155,22 +154,18 @@ def respond(
     blobs = []
     for output in request.outputs or [Output(name=name) for name in available]:
         values = available[output.name].astype("<f4")
-        entry: dict[str, Any] = {"name": output.name}
+        datatype = "FP32"
         if output.parameters.classification:
             texts = [_best_as_text(row, output.parameters.classification, labels) for row in values]
-            data = list(chain.from_iterable(texts))
-            blob = b"".join(_with_length(text.encode()) for text in data)
-            entry.update(datatype="BYTES", shape=[len(texts), len(texts[0])])
-        else:
-            data = values.ravel().tolist()
-            blob = values.tobytes()
-            entry.update(datatype="FP32", shape=list(values.shape))
-
+            values = np.array(texts, object)
+            datatype = "BYTES"
+        entry: dict[str, Any] = {"name": output.name, "datatype": datatype, "shape": list(values.shape)}
         if _wants_binary(request, output):
+            blob = _as_binary(values)
             entry["parameters"] = {"binary_data_size": len(blob)}
             blobs.append(blob)
         else:
-            entry["data"] = data
+            entry["data"] = values.ravel().tolist()
         entries.append(entry)
 
     message: dict[str, Any] = {"model_name": model, "model_version": "1"}
@@ -188,6 +183,12 @@ def _best_as_text(scores: NDArray[Any], count: int, labels: Sequence[str]) -> li
     """Writes the best classes as Triton's classification extension does: `score:index:label`."""
     labels = labels[-len(scores) :]  # a binary model's single logit is that of the positive class
     return [f"{scores[index]:f}:{index}:{labels[index]}" for index in best_classes(scores[None], count)[0]]
+
+
+def _as_binary(values: NDArray[Any]) -> bytes:
+    if values.dtype == object:
+        return b"".join(_with_length(text.encode()) for text in values.flat)
+    return values.tobytes()
 
 
 def _wants_binary(request: InferenceRequest, output: Output) -> bool:
