@@ -65,7 +65,8 @@ def _pixels_of(array: Any, spec: InputSpec, preprocessing: Preprocessing, bgr: b
     if reason := tensors.wrong_shape(array, spec):
         raise MediaError(reason)
     reason = tensors.wrong_normalisation([array], preprocessing)
-    if reason := reason or tensors.doubtful_normalisation([array], preprocessing):
+    reason = reason or tensors.doubtful_normalisation([array], preprocessing)
+    if reason:
         raise MediaError(f"{reason}; normalise it as the model's images are, or give uint8 pixels")
     return tensors.uncropped(tensors.denormalised(array, preprocessing), spec, preprocessing)
 

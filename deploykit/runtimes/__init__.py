@@ -1,1 +1,1 @@
-"""Pixels to logits. Each runtime is one file, listed in `registry`."""
+"""From pixels to named outputs. Each runtime is one file, listed in `registry`."""

@@ -80,10 +80,13 @@ def cached_engine(
 
 
 def _make_room(key: EngineKey) -> None:
+    """Removes the runtime's least recently used engines beyond the limit, but never the one for `key`."""
     with suppress(OSError):  # another process may be clearing too
+        engines = key.path.parent.glob(f"{key.runtime}-*.engine")
         total = 0
-        for path in sorted(key.path.parent.glob(f"{key.runtime}-*.engine"), key=lambda path: -path.stat().st_mtime):
-            if (total := total + path.stat().st_size) > _QUICK_ENGINES_BYTES and path != key.path:
+        for path in sorted(engines, key=lambda path: path.stat().st_mtime, reverse=True):
+            total += path.stat().st_size
+            if total > _QUICK_ENGINES_BYTES and path != key.path:
                 path.unlink()
                 path.with_suffix(".lock").unlink(missing_ok=True)
 

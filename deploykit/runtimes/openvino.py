@@ -25,6 +25,7 @@ from deploykit.runtimes.tuning import Tuning
 log = logging.getLogger(__name__)
 
 _LEAST_FILLED = 0.75  # a batch with fewer inputs runs sooner one by one than padded
+_UNCONVERTED_OPERATORS = re.compile(r"(?:No conversion rule found for operations|Conversion is failed for): (.*)")
 
 # The bindings build static tables on first use, and release the GIL while they do. A second thread that arrives then
 # waits for the table while it holds the GIL, and both hang for good. So each engine's first call is made alone.
@@ -35,12 +36,9 @@ def _read_model(core: Any, path: Path) -> Any:
     try:
         return core.read_model(path)
     except Exception as error:  # its report runs over many lines, with the operators at the end
-        if operators := re.findall(
-            r"(?:No conversion rule found for operations|Conversion is failed for): (.*)", str(error)
-        ):
-            raise UnavailableError(
-                f"it cannot convert these operators of {path.name}: {', '.join(operators)}"
-            ) from error
+        operators = ", ".join(_UNCONVERTED_OPERATORS.findall(str(error)))
+        if operators:
+            raise UnavailableError(f"it cannot convert these operators of {path.name}: {operators}") from error
         raise
 
 

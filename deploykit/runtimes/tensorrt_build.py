@@ -117,9 +117,8 @@ def _layers_by_precision(trt: Any, network: Any) -> dict[str, int]:
     counts: Counter[str] = Counter()
     for layer in layers:
         operands = [tensor.name for i in range(min(2, layer.num_inputs)) if (tensor := layer.get_input(i)) is not None]
-        if layer.type == trt.LayerType.DEQUANTIZE or (
-            layer.type == trt.LayerType.SHUFFLE and operands[0] in dequantized
-        ):
+        reshapes_dequantized = layer.type == trt.LayerType.SHUFFLE and operands[0] in dequantized
+        if layer.type == trt.LayerType.DEQUANTIZE or reshapes_dequantized:
             dequantized.add(layer.get_output(0).name)
         elif layer.type in (trt.LayerType.CONVOLUTION, trt.LayerType.DECONVOLUTION, trt.LayerType.MATRIX_MULTIPLY):
             plain = "float16" if layer.get_output(0).dtype == trt.DataType.HALF else "float32"

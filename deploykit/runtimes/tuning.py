@@ -30,7 +30,7 @@ class Tuning:
 
 
 def tuned(bundle: Bundle, device: Device) -> dict[str, Tuning]:
-    """By runtime, fastest first. Empty if it was never tuned here."""
+    """Returns the settings by runtime, fastest first, or none if the bundle was never tuned here."""
     path = _path(bundle, device)
     if not path.exists():
         return {}
@@ -45,7 +45,8 @@ def tuned(bundle: Bundle, device: Device) -> dict[str, Tuning]:
 
 
 def store(bundle: Bundle, device: Device, best_first: dict[str, Tuning]) -> Path:
-    (path := _path(bundle, device)).parent.mkdir(parents=True, exist_ok=True)
+    path = _path(bundle, device)
+    path.parent.mkdir(parents=True, exist_ok=True)
     write_atomically(path, json.dumps({name: asdict(each) for name, each in best_first.items()}).encode())
     return path
 
