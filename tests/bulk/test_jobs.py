@@ -64,10 +64,18 @@ def test_two_jobs_cannot_write_one_file(cli, int8_bundle, photos, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "arguments", [[], ["a.jpg", "--resume"], ["--ray", "a.jpg"], ["a.jpg", "--output", "o", "--format", "csv"]]
+    ("arguments", "cause"),
+    [
+        ([], "nothing to classify"),
+        (["a.jpg", "--resume"], "--resume needs --output"),
+        (["--ray", "a.jpg"], "--ray needs --output"),
+        (["a.jpg", "--output", "o", "--format", "csv"], "redirect stdout"),
+    ],
 )
-def test_flags_that_do_not_go_together_are_refused(cli, arguments):
-    assert cli("predict", *arguments).status == 2
+def test_flags_that_do_not_go_together_are_refused(cli, arguments, cause):
+    run = cli("predict", *arguments)
+    assert run.status == 2
+    assert cause in run.err
 
 
 def test_an_actor_runs_whole_batches_after_its_files_are_gone(float_bundle, tmp_path, monkeypatch, caplog):

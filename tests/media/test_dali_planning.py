@@ -44,6 +44,7 @@ def test_the_quick_header_gives_pillows_upright_size(orientation, endian):
 
 def test_the_quick_header_reads_real_photos(shared):
     photos = [path.read_bytes() for path in sorted((shared / "imagenet-sample").glob("*.JPEG"))[:300]]
+    assert len(photos) == 300
     sizes = {data: upright_size(data) for data in photos}
     assert sum(size is None for size in sizes.values()) < 30
     assert all(size == size_by_pillow(data) for data, size in sizes.items() if size)

@@ -77,8 +77,10 @@ def test_every_exif_orientation_comes_out_upright(frontend, tmp_path, caplog):
         exif = Image.Exif()
         exif[ExifTags.Base.Orientation] = orientation
         photo().save(path, exif=exif)
-    for position, (row,) in rows_of(frontend.load(paths)).items():
-        assert np.abs(row - as_in_training(ImageOps.exif_transpose(Image.open(paths[position])))).mean() < 1
+    rows = rows_of(frontend.load(paths))
+    for position, path in enumerate(paths):
+        (row,) = rows[position]
+        assert np.abs(row - as_in_training(ImageOps.exif_transpose(Image.open(path)))).mean() < 1
     assert "CPU front end" not in caplog.text
 
 

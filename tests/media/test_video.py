@@ -50,7 +50,9 @@ def assert_matches_a_full_decode(path):
         frames, indices = opened(path).sample(sampling.indices)
         assert indices == sampling.indices(len(everything))
         assert np.array_equal(frames, [everything[index] for index in indices])
-    for _, frames, indices in opened(path).windows(0.3, Sampling(segments=2).indices):
+    windows = list(opened(path).windows(0.3, Sampling(segments=2).indices))
+    assert len(windows) > 1
+    for _, frames, indices in windows:
         assert np.array_equal(frames, [everything[index] for index in indices])
 
 
