@@ -20,13 +20,15 @@ FAMILIES = {
     "convnext": lambda: timm.create_model("test_convnext", num_classes=10, ls_init_value=0.3),
     "swin": lambda: SwinTransformer(64, num_classes=10, embed_dim=16, depths=(2, 1), num_heads=(2, 2), window_size=4),
 }
+# Each is about twice the family's own error. Thresholds four times too wide, which waste two bits, exceed every one.
+MOST_ERROR = {"mobilenetv3": 0.07, "efficientnet": 0.05, "densenet": 0.012, "convnext": 0.055, "swin": 0.03}
 
 
-def assert_checked(bundle):
-    """Export has compared each graph already. This holds its limits to something that a fault would exceed."""
-    checks = [check for check in Bundle.open(bundle).manifest.checks if " graph " in check.stage]
-    assert len(checks) == 8
-    assert max(check.limit for check in checks) < 0.6
+def assert_checked(bundle, most_error):
+    """The export allows a graph to differ by its simulation's error, so it is that error which needs a limit here."""
+    checks = Bundle.open(bundle).manifest.checks
+    assert [check.verdict for check in checks if " graph " in check.stage] == ["pass"] * 8
+    assert max(check.error for check in checks if check.kind == "simulation") < most_error
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -34,7 +36,8 @@ def test_float_and_int8_graphs_match_their_simulation(tmp_path, family):
     torch.manual_seed(0)
     model = settled(FAMILIES[family](), InputSpec(height=64, width=64), bias=2)
     steps = {"input_size": 64, "mean": PREPROCESSING.mean, "std": PREPROCESSING.std}
-    assert_checked(deploykit.export(model, quant="pact", **steps, set=QUICK, out=tmp_path / "bundle"))
+    out = deploykit.export(model, quant="pact", **steps, set=QUICK, out=tmp_path / "bundle")
+    assert_checked(out, MOST_ERROR[family])
 
 
 def test_a_one_channel_model_that_is_not_square(tmp_path):
@@ -43,7 +46,8 @@ def test_a_one_channel_model_that_is_not_square(tmp_path):
     with pytest.raises(deploykit.ModelError, match=r'for one channel, give `set=\["mean=M", "std=S"\]`'):
         deploykit.export(model, out=tmp_path / "bundle")
     steps = {"input_size": (40, 96), "mean": 0.5, "std": 0.25}
-    assert_checked(out := deploykit.export(model, quant="ptq", **steps, set=QUICK, out=tmp_path / "bundle"))
+    out = deploykit.export(model, quant="ptq", **steps, set=QUICK, out=tmp_path / "bundle")
+    assert_checked(out, most_error=0.018)
     assert Bundle.open(out).manifest.input.shape == (40, 96, 1)
     with Predictor(out) as predictor:
         assert len(predictor.predict(photo()).predictions) == 5
