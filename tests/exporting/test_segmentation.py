@@ -23,17 +23,19 @@ def assert_mask(mask, truth):
     assert (mask == truth).mean() > 0.96
 
 
+@pytest.fixture(scope="module")
+def letterboxed(tmp_path_factory):
+    return deploykit.export(colour_segmenter(), **INPUT, letterbox=True, out=tmp_path_factory.mktemp("letterbox") / "b")
+
+
 @pytest.mark.parametrize("frontend", ["cpu", "dali"])
-@pytest.mark.parametrize("letterbox", [False, True])
-def test_a_mask_has_the_size_of_the_upright_source(segmenter_bundle, tmp_path, frontend, letterbox):
+@pytest.mark.parametrize("bundle", ["segmenter_bundle", "letterboxed"])
+def test_a_mask_has_the_size_of_the_upright_source(request, bundle, frontend):
     if frontend == "dali":
         need("nvidia.dali", "dali")
-    bundle = segmenter_bundle
-    if letterbox:
-        bundle = deploykit.export(colour_segmenter(), **INPUT, letterbox=True, out=tmp_path / "b")
     exif = Image.Exif()
     exif[ExifTags.Base.Orientation] = 6
-    with Predictor(bundle, frontend=frontend, device="cpu") as predictor:
+    with Predictor(request.getfixturevalue(bundle), frontend=frontend, device="cpu") as predictor:
         for size in ((200, 120), (2000, 1200)):  # the second is decoded at a reduced size
             pixels, _, truth = scene(0, *size)
             assert_mask(predictor.predict(pixels).mask, truth)

@@ -1,28 +1,18 @@
 """Labels move with the pixels, and detectors and segmenters learn in the one loop."""
 
-from pathlib import Path
-from types import SimpleNamespace
-
 import numpy as np
 import pytest
-import torch
 
 import deploykit
 from deploykit import UsageError
-from deploykit.config.recipes import build_recipe
 from deploykit.core.annotations import VOID
 from deploykit.core.classes import Classes
 from deploykit.core.inputs import InputSpec
 from deploykit.core.preprocessing import Preprocessing
 from deploykit.datasets.dataset import open_dataset
-from deploykit.media.cpu import CpuFrontEnd
-from deploykit.preparing.data import FittingData
-from deploykit.preparing.plan import plan_training
-from deploykit.preparing.reader import Reader
-from deploykit.training.setup import make_loader
-from deploykit.training.world import World
 from tests.shapes import INPUT, MASK_NAMES, NAMES, SIZE, ColourDetector, colour_segmenter
-from tests.support import OBJECTIVE, QUICK, need
+from tests.support import QUICK, need
+from tests.training.stand_ins import loader_for
 
 STRETCH = Preprocessing(resize=SIZE, keep_ratio=False, interpolation="bilinear", mean=(0.5,) * 3, std=(0.5,) * 3)
 LETTERBOX = STRETCH.model_copy(update={"keep_ratio": True, "border": (128, 128, 128)})
@@ -30,12 +20,9 @@ BOTH_FLIPS = ["flip", {"flip": {"axes": "vertical"}}]
 
 
 def batches(scenes, kind, preprocessing=STRETCH, rank=0, processes=1, **train):
-    plan = plan_training(build_recipe(flags={"train": {"batch_size": 5, **train}}), Path("runs"))
     data = open_dataset(scenes, Classes(labels=tuple(NAMES if kind == "boxes" else MASK_NAMES)), kind=kind)
-    reader = Reader(CpuFrontEnd(InputSpec(height=SIZE[0], width=SIZE[1]), preprocessing, plan.model.sampling))
-    model = SimpleNamespace(reader=reader, objective=OBJECTIVE, task=SimpleNamespace(label_kind=kind))
-    world = World(torch.device("cpu"), rank, processes)
-    return list(make_loader(plan.training, plan.seed, FittingData(data, data), model, world).epoch(0))
+    spec, flags = InputSpec(height=SIZE[0], width=SIZE[1]), {"train": {"batch_size": 5, **train}}
+    return list(loader_for(data, kind, spec, preprocessing, flags, rank, processes).epoch(0))
 
 
 @pytest.mark.parametrize(

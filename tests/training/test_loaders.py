@@ -5,7 +5,6 @@ import os
 import signal
 import subprocess
 from pathlib import Path
-from types import SimpleNamespace
 from typing import get_args
 
 import numpy as np
@@ -15,15 +14,9 @@ from PIL import Image, ImageOps
 
 from deploykit import UsageError
 from deploykit.config.augmentation import PolicyOperation, Step
-from deploykit.config.recipes import build_recipe
 from deploykit.datasets.dataset import Dataset
-from deploykit.media.cpu import CpuFrontEnd
-from deploykit.preparing.data import FittingData
-from deploykit.preparing.plan import plan_training
-from deploykit.preparing.reader import Reader
-from deploykit.training.setup import make_loader
-from deploykit.training.world import World
-from tests.support import OBJECTIVE, PREPROCESSING, SPEC, leaves, need
+from tests.support import PREPROCESSING, SPEC, leaves, need
+from tests.training.stand_ins import loader_for
 
 IMAGES = leaves(10).clip(40, 215)
 STEPS = PREPROCESSING.model_copy(update={"resize": (32, 32)})
@@ -38,13 +31,8 @@ def kind(request):
 
 
 def loader(kind, store=IMAGES, rank=0, world=1, flags=None, **train):
-    plan = plan_training(build_recipe(flags={"train": {"loader": kind, **train}, **(flags or {})}), Path("runs"))
     data = Dataset(Path("images"), store, range(len(store)), range(len(store)))
-    reader = Reader(CpuFrontEnd(SPEC, STEPS, plan.model.sampling))
-    model = SimpleNamespace(reader=reader, objective=OBJECTIVE, task=SimpleNamespace(label_kind="class"))
-    return make_loader(
-        plan.training, plan.seed, FittingData(data, data), model, World(torch.device("cpu"), rank, world)
-    )
+    return loader_for(data, "class", SPEC, STEPS, {"train": {"loader": kind, **train}, **(flags or {})}, rank, world)
 
 
 def augmented(kind, *steps, **options):
