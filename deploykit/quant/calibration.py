@@ -47,7 +47,10 @@ class Histogram:
         self._batches += 1
 
     def _count(self, values: Tensor) -> Tensor:
-        """Returns what `torch.histc` would, in less than half of its time."""
+        """Counts as `torch.histc` does, in less than half of its time.
+
+        The two round differently, so about one value in 10,000, on the edge of a bin, falls into the next one.
+        """
         bins = (values.float() * (_BINS / (2 * self.reach))).add_(_BINS // 2).clamp_(0, _BINS - 1)
         return torch.bincount(bins.int(), minlength=_BINS)
 

@@ -40,6 +40,17 @@ def test_a_large_tensor_is_sampled_evenly_over_its_channels(layout):
     assert histogram.counts[histogram.counts > 0].tolist() == pytest.approx([8 * 96 * 80] * 36, rel=0.01)
 
 
+def test_the_counts_are_those_of_histc_but_for_values_on_the_edge_of_a_bin():
+    values, histogram = 3 * torch.randn(50_000, generator=torch.Generator().manual_seed(0)), Histogram()
+    histogram.add(values)
+    values[:3] = torch.tensor([-histogram.reach, 0, histogram.reach])
+    expected = torch.histc(values, len(histogram.counts), -histogram.reach, histogram.reach)
+    counts = histogram._count(values)
+    bins_moved = (counts.cumsum(0) - expected.cumsum(0)).abs().sum()  # by all the values together
+    assert counts.sum() == len(values)
+    assert bins_moved < len(values) / 1000
+
+
 def test_an_outlier_at_the_same_place_in_every_batch_is_counted():
     values, histogram = torch.zeros(8, 197, 768), Histogram()
     values[3, 0, 7] = 100
