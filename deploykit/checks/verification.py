@@ -138,13 +138,8 @@ def _check_on_files(bundle: Bundle, data: Dataset, pairings: Sequence[Pairing], 
     """The CPU front end and ONNX Runtime, which follows the simulation to the bit, stand in for what needs torch."""
     count = max(2, _FILES // (bundle.manifest.input.frames or 1))
     sources, pixels = _first_readable(_frontend(bundle, "cpu", CPU), data, count)
-    for name, place in front_ends(device)[1:]:
-        try:
-            theirs = host_rows(_frontend(bundle, name, place).load(sources))
-        except UnavailableError:
-            continue  # the probes' row says why
-        stage = Stage("front end", f"cpu front end -> {name} front end, on your files")
-        yield compare_pixels(stage, [theirs], [pixels.astype(np.float32)], PIXEL_LIMIT[place.kind], PixelJudge(bundle))
+    if not isinstance(sources[0], np.ndarray):  # the other front ends hand arrays to the CPU's
+        yield from _compare_front_ends(bundle, sources, pixels, device)
 
     pixels = pixels[:count]
     of_full = [pairing for pairing in pairings if pairing.graph.variant == FULL]
@@ -156,6 +151,16 @@ def _check_on_files(bundle: Bundle, data: Dataset, pairings: Sequence[Pairing], 
     expected = Probes(pixels, outputs[None], {grid: each for grid, each in outputs.items() if grid})
     tested = [pairing for pairing in of_full if pairing not in stand_ins]
     yield from check_engines(bundle, tested, {FULL: [expected]}, on_files=True)
+
+
+def _compare_front_ends(bundle: Bundle, sources: Sequence[Source], of_cpu: Pixels, device: Device) -> Iterator[Check]:
+    for name, place in front_ends(device)[1:]:
+        try:
+            theirs = host_rows(_frontend(bundle, name, place).load(sources))
+        except UnavailableError:
+            continue  # the probes' row says why
+        stage = Stage("front end", f"cpu front end -> {name} front end, on your files")
+        yield compare_pixels(stage, [theirs], [of_cpu.astype(np.float32)], PIXEL_LIMIT[place.kind], PixelJudge(bundle))
 
 
 def _stands_in_for_torch(pairing: Pairing) -> bool:

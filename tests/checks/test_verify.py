@@ -9,7 +9,7 @@ from deploykit import GateError, Predictor
 from deploykit.bundle.measurements import GateLimits
 from deploykit.runtimes import self_check
 from deploykit.runtimes.openvino import OpenVinoRuntime
-from tests.support import agreement_gate, kept_gate
+from tests.support import agreement_gate, kept_gate, leaves, need
 
 
 def pairs(both, gained, lost):
@@ -45,6 +45,7 @@ def test_agreement_has_jeffreys_interval():
 
 
 def test_verify_runs_what_it_can_and_shows_the_rest_as_stored(cli, int8_bundle, photos):
+    need("nvidia.dali", "dali")
     run = cli("verify", photos, "-b", int8_bundle, "--json", "--device", "cpu")
     result = json.loads(run.out)
     assert (run.status, result["passed"], result["accuracy"]["count"]) == (0, True, 30)
@@ -57,8 +58,18 @@ def test_verify_runs_what_it_can_and_shows_the_rest_as_stored(cli, int8_bundle, 
     ]
     kinds = [kind for kind, _ in groupby(row["kind"] for row in result["stages"])]
     assert kinds == ["front end", "float engine", "simulation", "int8 engine"]
+    assert "cpu front end -> dali front end, on your files" in run.out
     assert "cpu graph on onnxruntime -> cpu graph (int8) on openvino, on your files" in run.out
     assert "accuracy (stored at export)" in cli("verify", "-b", int8_bundle).out
+
+
+def test_arrays_are_not_compared_with_a_front_end_that_would_only_hand_them_back(cli, float_bundle):
+    need("nvidia.dali", "dali")
+    np.savez("val.npz", images=leaves(2))
+    run = cli("verify", "val.npz", "-b", float_bundle, "--device", "cpu")
+    assert run.status == 0
+    assert "go through the CPU front end" not in run.err
+    assert "cpu front end -> dali front end" not in run.out
 
 
 def test_verify_fails_a_bundle_whose_resize_was_edited(cli, own_bundle):
