@@ -21,6 +21,10 @@ Augmentation = Callable[[Tensor], Tensor]
 # The principal axes of ImageNet's colours, as columns, and their sizes (Krizhevsky et al. 2012, section 4.1).
 COLOUR_AXES = ((-0.5675, 0.7192, 0.4009), (-0.5808, -0.0045, -0.8140), (-0.5836, -0.6948, 0.4203))
 COLOUR_SPREADS = (0.2175, 0.0188, 0.0045)
+
+COLOURING_STEPS = ("color_jitter", "lighting", "cutout")
+"""These move no pixel, so they leave boxes and masks as they are."""
+
 _CROP_ATTEMPTS = 10
 _EFFICIENTNET_MARGIN = 32
 

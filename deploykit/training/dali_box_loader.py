@@ -1,6 +1,5 @@
 """SSD's training pipeline on DALI: a crop and a flip that move the boxes with the pixels."""
 
-from collections.abc import Generator
 from typing import Any
 
 import numpy as np
@@ -11,12 +10,11 @@ from deploykit.core.annotations import TrueBoxes
 from deploykit.core.geometry import ImageSize
 from deploykit.errors import UsageError, explaining
 from deploykit.media.dali_pipeline import FILTERS
+from deploykit.training.augment import COLOURING_STEPS
 from deploykit.training.dali_loader import DaliLoader, as_bitmap, as_request
-from deploykit.training.loaders import TrainingBatch
 from deploykit.training.samplers import Indices
-from deploykit.training.targets import box_tensor
+from deploykit.training.targets import NO_OBJECTS, box_tensor
 
-_COLOURING = ("color_jitter", "lighting", "cutout")
 _LEAST_IOUS = [0.0, 0.1, 0.3, 0.5, 0.7, 0.9]  # one is drawn for each image, as in SSD (Liu et al. 2016)
 _CROP_ATTEMPTS = 40
 
@@ -28,7 +26,7 @@ class DaliBoxLoader(DaliLoader):
         super().check()
         frontend = self.reader.frontend
         preprocessing = frontend.preprocessing
-        lacking = [step.name for step in self.steps if step.name not in ("iou_crop", "flip", *_COLOURING)]
+        lacking = [step.name for step in self.steps if step.name not in ("iou_crop", "flip", *COLOURING_STEPS)]
         if preprocessing.keep_ratio or preprocessing.resize != (frontend.spec.height, frontend.spec.width):
             lacking.append("any resize but a stretch")
         if preprocessing.interpolation not in FILTERS:
@@ -36,16 +34,12 @@ class DaliBoxLoader(DaliLoader):
         if lacking:
             raise UsageError(f"With boxes, the DALI loader lacks {' and '.join(lacking)}; use train.loader: torch.")
 
-    def epoch(self, number: int, start: int = 0) -> Generator[TrainingBatch, None, None]:
-        pipeline = self._pipeline(seed=self.step_seed(number, 0))
-        for step, indices in enumerate(self.sampler.batches(number)):
-            inputs = self._inputs(indices, self.step_seed(number, step))
-            with explaining(f"DALI failed on step {step} of epoch {number}; the torch loader names a bad file"):
-                images, boxes, classes = pipeline.run(**inputs)
-            if step >= start:  # the steps before only bring its random operators to where they were
-                rows = [np.column_stack([boxes.at(at).reshape(-1, 4), classes.at(at)]) for at in range(len(boxes))]
-                labels = box_tensor([torch.tensor(own, dtype=torch.float32) for own in rows])
-                yield TrainingBatch(self._as_batch(images), labels.to(self.device))
+    def _run(self, pipeline: Any, indices: Indices, seed: int, failure: str) -> tuple[Any, torch.Tensor]:
+        inputs = self._inputs(indices, seed)
+        with explaining(failure):
+            images, boxes, classes = pipeline.run(**inputs)
+        rows = [np.column_stack([boxes.at(at).reshape(-1, 4), classes.at(at)]) for at in range(len(boxes))]
+        return images, box_tensor([torch.tensor(own, dtype=torch.float32) for own in rows])
 
     def _inputs(self, indices: Indices, seed: int) -> dict[str, list[Any]]:
         """DALI decodes the photos, unless one of the batch is not for it."""
@@ -59,7 +53,7 @@ class DaliBoxLoader(DaliLoader):
             files = [(as_bitmap(image), (image.shape[0], image.shape[1]), label) for image, label in decoded]
         inputs: dict[str, list[Any]] = {"encoded": [], "boxes": [], "classes": []}
         for data, (height, width), label in files:
-            label = label or TrueBoxes.of(np.empty((0, 4)), np.empty(0, np.int64))
+            label = label or NO_OBJECTS
             fractions = label.corners[~label.is_crowd] / (width, height, width, height)
             inputs["encoded"].append(np.frombuffer(data, np.uint8))
             inputs["boxes"].append(fractions.clip(0, 1).astype(np.float32))
@@ -96,6 +90,6 @@ class DaliBoxLoader(DaliLoader):
             antialias=frontend.preprocessing.antialias,
         )
         for each in self.steps:
-            if each.name in _COLOURING:
+            if each.name in COLOURING_STEPS:
                 images = self._apply(each.arguments, images)
         return self._normalised(images), boxes, classes

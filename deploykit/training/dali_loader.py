@@ -57,11 +57,17 @@ class DaliLoader(Loader):
     def epoch(self, number: int, start: int = 0) -> Generator[TrainingBatch, None, None]:
         pipeline = self._pipeline(seed=self.step_seed(number, 0))
         for step, indices in enumerate(self.sampler.batches(number)):
-            encoded, labels = self._encoded(indices, self.step_seed(number, step))
-            with explaining(f"DALI failed on step {step} of epoch {number}; the torch loader names a bad file"):
-                (output,) = pipeline.run(encoded=[np.frombuffer(data, np.uint8) for data in encoded])
+            failure = f"DALI failed on step {step} of epoch {number}; the torch loader names a bad file"
+            images, labels = self._run(pipeline, indices, self.step_seed(number, step), failure)
             if step >= start:  # the steps before only bring its random operators to where they were
-                yield TrainingBatch(self._as_batch(output), labels.to(self.device))
+                yield TrainingBatch(self._as_batch(images), labels.to(self.device))
+
+    def _run(self, pipeline: Any, indices: Indices, seed: int, failure: str) -> tuple[Any, torch.Tensor]:
+        """Returns DALI's images of one batch, and their labels. `failure` starts the message if DALI fails."""
+        encoded, labels = self._encoded(indices, seed)
+        with explaining(failure):
+            (images,) = pipeline.run(encoded=[np.frombuffer(data, np.uint8) for data in encoded])
+        return images, labels
 
     def _encoded(self, indices: Indices, seed: int) -> tuple[list[bytes], torch.Tensor]:
         """DALI decodes the photos that it will crop. The rest is decoded here, and passed on uncompressed."""

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 from torchvision import tv_tensors
 from torchvision.transforms import v2
@@ -16,13 +15,12 @@ from deploykit.core.inputs import Pixels
 from deploykit.errors import UsageError
 from deploykit.media.resize import Picture, fit
 from deploykit.preparing.seeding import seeded
-from deploykit.training.augment import build_transform, mean_colour
+from deploykit.training.augment import COLOURING_STEPS, build_transform, mean_colour
 from deploykit.training.loaders import TorchLoader, TrainingBatch
 from deploykit.training.samplers import Indices
-from deploykit.training.targets import label_tensor
+from deploykit.training.targets import NO_OBJECTS, label_tensor
 
 _MOVING = ("random_resized_crop", "pad_crop", "flip", "iou_crop", "zoom_out")
-_COLOURING = ("color_jitter", "lighting", "cutout")
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,7 +35,7 @@ class LocatedLoader(TorchLoader):
     """Moves the whole image first, then resizes it as the front end will, and changes its colours last."""
 
     def check(self) -> None:
-        usable = (*_MOVING, *_COLOURING)
+        usable = (*_MOVING, *COLOURING_STEPS)
         for step in self.steps:
             if step.name not in usable:
                 raise UsageError(f"{step.name} would leave boxes and masks behind; use some of {', '.join(usable)}.")
@@ -46,7 +44,7 @@ class LocatedLoader(TorchLoader):
         seed, indices = work
         frontend = self.reader.frontend
         moves = [self._move(step.arguments) for step in self.steps if step.name in _MOVING]
-        colouring = [step for step in self.steps if step.name in _COLOURING]
+        colouring = [step for step in self.steps if step.name in COLOURING_STEPS]
         colour = build_transform(colouring, frontend.spec, frontend.preprocessing)
         images, labels, sizes = [], [], []
         with seeded(seed):
@@ -90,7 +88,7 @@ def _random_crop(step: steps.ResizedCrop, sample: dict[str, Any]) -> dict[str, A
 def _moved(
     pixels: Pixels, label: TrueBoxes | TrueMask | None, moves: Sequence[Callable[[Any], Any]]
 ) -> tuple[Pixels, TrueBoxes | TrueMask | None]:
-    boxes = label if isinstance(label, TrueBoxes) else TrueBoxes.of(np.empty((0, 4)), np.empty(0, np.int64))
+    boxes = label if isinstance(label, TrueBoxes) else NO_OBJECTS
     sample = {
         "image": tv_tensors.Image(torch.tensor(pixels).movedim(-1, 0)),
         "boxes": tv_tensors.BoundingBoxes(

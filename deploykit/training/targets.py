@@ -10,6 +10,8 @@ from torch import Tensor
 from deploykit.core.annotations import VOID, ClassMap, TrueBoxes, TrueMask
 from deploykit.core.geometry import Framing, areas
 
+NO_OBJECTS = TrueBoxes.of(np.empty((0, 4)), np.empty(0, np.int64))
+
 
 def label_tensor(labels: Sequence[Any], framings: Sequence[Framing] = ()) -> Tensor:
     """All are -1 if any input has no label. Boxes and masks are moved into the input by each one's framing."""
