@@ -55,7 +55,7 @@ class _Inlining:
         return self._call(aten.batch_norm.default, x, *tensors, False, 0.0, called.eps, False)
 
     def _activation(self, site: Site, x: fx.Node) -> fx.Node:
-        if self.target not in site.targets or site.serves <= self.in_float:
+        if not site.applies(self.target, self.in_float):
             return x
         grid = site.quantizer.grid(self.target)
         # PyTorch wants the integers to fit one of its types, so a grid beyond int8 is shifted to uint8.

@@ -92,7 +92,7 @@ class _Lowering:
         x = self.marker.inputs[0]
         quantizer = site.quantizer
         assert x is not None
-        if self.target not in site.targets or site.serves <= self.in_float:
+        if not site.applies(self.target, self.in_float):
             return x
         if (x, quantizer) not in self.quantized:  # a second Q on one tensor would keep its producer from fusing
             self.quantized[x, quantizer] = self.quantize_and_dequantize(x, quantizer)

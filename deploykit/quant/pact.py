@@ -125,8 +125,12 @@ class Site(nn.Module):
         self.serves: set[str] = set()
         """The layers that need it. It is left out once they all stay in float."""
 
+    def applies(self, target: Target, in_float: frozenset[str]) -> bool:
+        """Says whether a target quantizes here, if the layers `in_float` are left unquantized."""
+        return target in self.targets and not self.serves <= in_float
+
     def forward(self, x: Tensor) -> Tensor:
-        if self.target not in self.targets:
+        if self.target is None:
             return x
         result: Tensor = self.quantizer(x, self.target)
         return result

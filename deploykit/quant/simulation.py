@@ -102,7 +102,7 @@ class Simulation(nn.Module):
         for layer in self.layers:
             layer.target = None if layer.name in in_float else target
         for site in self.sites:
-            site.target = None if site.serves <= in_float else target
+            site.target = target if site.applies(target, in_float) else None
         try:
             yield
         finally:
