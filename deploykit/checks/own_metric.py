@@ -39,11 +39,11 @@ class OwnMetric:
             drawn = np.repeat(np.arange(len(rows)), times_drawn)
             try:
                 with warnings.catch_warnings(action="ignore"):
-                    return self.function(truth[drawn], our_scores[drawn]), self.function(
-                        truth[drawn], their_scores[drawn]
-                    )
+                    our_value = self.function(truth[drawn], our_scores[drawn])
+                    their_value = self.function(truth[drawn], their_scores[drawn])
             except ValueError:  # a resampling may lack a class
                 return np.nan, np.nan
+            return our_value, their_value
 
         return WholeSetMetric(self.name, of_both, len(rows), rarest=len(rows))
 

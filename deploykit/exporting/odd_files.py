@@ -25,12 +25,14 @@ from deploykit.runtimes.parity import Stage
 _FILES_LOOKED_AT = 200
 _FILES_OF_A_KIND = 4
 _TRANSPARENT = "transparent files"
+_DEEP = "files of more than 8 bits"
+_OTHER_COLOURS = "files in other colour spaces"
 _ADVICE = {
     _TRANSPARENT: "their transparent parts are not filled as in training; ImageFolder and timm drop alpha, "
     "so give --alpha drop, or else --alpha white or black",
-    "files of more than 8 bits": "deploykit scales their values to 8 bits, where Pillow's convert, which ImageFolder "
+    _DEEP: "deploykit scales their values to 8 bits, where Pillow's convert, which ImageFolder "
     "and timm use, clips them at 255; if training clipped them, save them as 8-bit files",
-    "files in other colour spaces": "deploykit applies their colour profile, and Pillow's convert does not; "
+    _OTHER_COLOURS: "deploykit applies their colour profile, and Pillow's convert does not; "
     "if that matters, save them as RGB",
 }
 
@@ -65,10 +67,9 @@ def _odd_files(model: PreparedModel, datasets: Sequence[Dataset | None]) -> dict
 
 
 def _kind_of(image: Image.Image) -> str:
-    transparent, deep, other = _ADVICE
     if image.mode.startswith("I") or image.mode == "F":
-        return deep
-    return transparent if image.has_transparency_data else other
+        return _DEEP
+    return _TRANSPARENT if image.has_transparency_data else _OTHER_COLOURS
 
 
 def _distance(model: PreparedModel, path: Path, image: Image.Image, alpha_was_given: bool) -> tuple[float, bool] | None:

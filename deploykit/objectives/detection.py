@@ -64,7 +64,9 @@ class DetectionObjective(ClassificationObjective):
 
     def outputs_of(self, returned: object) -> GraphOutputs:
         logits = tensor_at(returned, self.head)
-        return logits if logits.ndim == 3 else logits.unsqueeze(2), self._boxes.fractions(returned)
+        if logits.ndim != 3:  # one score for each candidate
+            logits = logits.unsqueeze(2)
+        return logits, self._boxes.fractions(returned)
 
     def as_returned(self, outputs: Tensors) -> object:
         """The scores and the boxes in the module's own form: as a tuple in its order, or a dict under its names."""

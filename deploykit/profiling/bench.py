@@ -117,8 +117,7 @@ def bench(
 
 
 def _network_row(engine: Runtime, batch: Pixels, seconds: float) -> NetworkRow:
-    engine.run(batch)  # warms it up
-    rate = network_rate(engine, batch, seconds)
+    rate = network_rate(engine, batch, seconds)  # which also warms the engine up
     times: list[float] = []
     while len(times) < _LEAST_CALLS or sum(times) < seconds:
         start = time.perf_counter()

@@ -21,7 +21,6 @@ _SECONDS_A_TURN = 0.15
 
 def network_rate(engine: Runtime, batch: Pixels, seconds: float) -> float:
     """Measures inputs per second for about `seconds`, with every lane of the engine kept busy."""
-
     engine.run(batch)  # an engine may prepare for a batch size when it first meets it
 
     def lane(_: int) -> float:

@@ -28,6 +28,11 @@ Label: TypeAlias = Any
 Metrics: TypeAlias = dict[str, float]
 """A metric that the data leaves undefined, such as AUC without any positives, is absent."""
 
+CAUSES_OF_CHANCE = (
+    "The likely causes are the class order (--labels), the preprocessing (--mean, --std, --resize; "
+    "check it with --transform) and the weights."
+)
+
 _METRIC_TITLES = {
     "top1": "top-1",
     "top5": "top-5",
@@ -179,8 +184,7 @@ class Task(ABC):
             return None
         return (
             f"scores {metrics[self.main_metric]:.1%} in {title_of(self.main_metric)} on these {len(labels)} inputs, "
-            "which is near chance. The likely causes are the class order (--labels), the preprocessing (--mean, --std, "
-            "--resize; check it with --transform) and the weights."
+            f"which is near chance. {CAUSES_OF_CHANCE}"
         )
 
     @abstractmethod

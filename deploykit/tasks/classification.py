@@ -7,7 +7,16 @@ from typing import TypeAlias
 import numpy as np
 
 from deploykit.core.outputs import LOGITS, Outputs
-from deploykit.tasks.base import Decisions, Metrics, Scorecard, Shown, Task, count_failed, positions_by_label
+from deploykit.tasks.base import (
+    CAUSES_OF_CHANCE,
+    Decisions,
+    Metrics,
+    Scorecard,
+    Shown,
+    Task,
+    count_failed,
+    positions_by_label,
+)
 from deploykit.tasks.comparisons import Comparison, Likeness, RightAnswers
 from deploykit.tasks.scores import NEAR_CHANCE, Scores, ScoringTask, best_classes, softmax
 
@@ -81,8 +90,7 @@ class Classification(ScoringTask):
         if self.is_near_chance(metrics, labels):
             return (
                 f"scores {top1:.1%} on these {len(labels)} inputs, which is near chance ({1 / count:.1%}). "
-                "The likely causes are the class order (--labels), the preprocessing (--mean, --std, --resize; "
-                "check it with --transform) and the weights."
+                f"{CAUSES_OF_CHANCE}"
             )
         return None
 

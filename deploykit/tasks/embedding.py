@@ -90,19 +90,27 @@ class Embedding(Task):
 
     def _finds_own_kind(self, decisions: Decisions, labels: Sequence[int]) -> dict[int, bool]:
         """By position, for each input whose label occurs again: whether its nearest other input has that label."""
-        answered = np.array([position for position, decision in enumerate(decisions) if decision is not None], int)
-        vectors = np.array([decisions[position] for position in answered])
-        nearest: dict[int, int] = {}
-        for start in range(0, len(answered) if len(answered) > 1 else 0, _QUERIES_AT_ONCE):
-            cosines = vectors[start : start + _QUERIES_AT_ONCE] @ vectors.T
-            np.fill_diagonal(cosines[:, start:], -np.inf)
-            nearest.update(zip(answered[start:].tolist(), answered[cosines.argmax(axis=1)].tolist(), strict=False))
-        sizes = Counter(labels)
+        nearest, sizes = _nearest_others(decisions), Counter(labels)
         return {
             position: position in nearest and labels[nearest[position]] == label
             for position, label in enumerate(labels)
             if sizes[label] > 1
         }
+
+
+def _nearest_others(decisions: Decisions) -> dict[int, int]:
+    """Maps the position of each input that has a vector to that of the other input with the highest cosine."""
+    answered = np.array([position for position, decision in enumerate(decisions) if decision is not None], int)
+    if len(answered) < 2:
+        return {}
+    vectors = np.array([decisions[position] for position in answered])
+    nearest: dict[int, int] = {}
+    for start in range(0, len(answered), _QUERIES_AT_ONCE):
+        queries = slice(start, start + _QUERIES_AT_ONCE)
+        cosines = vectors[queries] @ vectors.T
+        np.fill_diagonal(cosines[:, start:], -np.inf)
+        nearest.update(zip(answered[queries].tolist(), answered[cosines.argmax(axis=1)].tolist(), strict=True))
+    return nearest
 
 
 def _at_unit_length(vectors: Vector) -> Vector:

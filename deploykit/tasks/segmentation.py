@@ -17,7 +17,7 @@ from deploykit.tasks.masks import PackedMasks, PixelCounts, class_map, pixel_cou
 from deploykit.tasks.scores import Scores, best_classes, softmax
 
 _SAME_PIXELS = 0.98  # two models never draw every border alike
-_NEAR_CHANCE_MIOU = 0.1  # of the way from guessing to being always right
+_NEAR_CHANCE_MIOU = 0.1  # with many classes, guessing scores even less
 
 
 class Segmentation(Task):

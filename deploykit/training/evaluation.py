@@ -66,9 +66,8 @@ class HeldOutEvaluation:
             decisions.update(zip((own_positions[at] for at in batch.positions), decided, strict=True))
 
         (loss_sum,) = world.sum([loss_sum])
-        decisions = {
-            position: own for shard_of_one in world.gather(decisions) for position, own in shard_of_one.items()
-        }
+        for of_one_process in world.gather(decisions):
+            decisions = decisions | of_one_process
         if not decisions:
             raise DeploykitError(f"None of the {len(self.data)} held-out inputs of {self.data.path} can be read.")
         return HeldOutScores(len(self.data), loss_sum / len(decisions), task.main_metric, self._metric(decisions))

@@ -42,7 +42,9 @@ class World:
 
     def share_buffers(self, module: nn.Module) -> None:
         """Gives every process the leader's batch-norm statistics, which are the ones that get saved."""
-        for buffer in module.buffers() if self.size > 1 else ():
+        if self.size == 1:
+            return
+        for buffer in module.buffers():
             distributed.broadcast(buffer, src=0)
 
     def parallel(self, module: nn.Module) -> nn.Module:
