@@ -21,12 +21,14 @@ from deploykit.models.blame import offending_line
 
 OPSET = 20  # the first with Gelu
 _LARGEST_ONNX_BYTES = 2**31 - 2**24
+# torch.jit reads every attribute of a module, and transformers warns when its unused `loss_function` is read.
+_NOISY_LOGGERS = ("torch", "torch.onnx", "torch.export", "onnxscript", "onnx_ir", "transformers")
 
 
 @contextmanager
 def quietly() -> Iterator[None]:
     """Silences torch's tracers, which warn about their own internals and print whole graphs when they fail."""
-    loggers = [logging.getLogger(name) for name in ("torch", "torch.onnx", "torch.export", "onnxscript", "onnx_ir")]
+    loggers = [logging.getLogger(name) for name in _NOISY_LOGGERS]
     levels = [logger.level for logger in loggers]
     for logger in loggers:
         logger.setLevel(logging.CRITICAL)

@@ -96,14 +96,15 @@ def _caller() -> SourceLine:
     return frame.f_code.co_filename, frame.f_lineno
 
 
-def _squeeze(input: Tensor, dim: object = None) -> Tensor | None:
+def _squeeze(input: Tensor, *by_position: object, **by_name: object) -> Tensor | None:
     """`squeeze()` and `squeeze(0)` would take the batch's axis from a batch of one. The captured batch has two."""
-    if dim is None:
+    axes = [*by_position, *by_name.values()]  # torch takes `dim=`, `axis=`, and several axes in a row
+    if not axes:
         for axis in reversed(range(input.ndim)):
             if _has_one(input, axis):
                 input = input.squeeze(axis)
         return input
-    if dim == 0 and input.ndim and not _has_one(input, 0):
+    if axes == [0] and input.ndim and not _has_one(input, 0):
         return input
     return None
 
