@@ -2,6 +2,7 @@
 
 import math
 import os
+import threading
 import weakref
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing
@@ -260,7 +261,10 @@ class Predictor:
     def _opened(self) -> Workers:
         if self._closed:
             raise UsageError(CLOSED)
-        return self._workers or self._open()
+        if workers := self._workers:
+            return workers
+        with _reopening:  # so that threads which race here share one engine
+            return self._workers or self._open()
 
     def _timeline(
         self, name: str, windows: Generator[tuple["Span | None", Read], None, None], topk: int
@@ -297,9 +301,12 @@ def _checked(topk: int) -> int:
 
 
 _OPEN_PREDICTORS: weakref.WeakSet[Predictor] = weakref.WeakSet()
+_reopening = threading.Lock()
 
 
 def _set_inherited_workers_aside() -> None:
+    global _reopening
+    _reopening = threading.Lock()  # a thread of the parent may have held it
     for predictor in _OPEN_PREDICTORS:
         keep_for_ever(predictor._workers)
         predictor._workers = None

@@ -1,8 +1,10 @@
 import dataclasses
 import gc
 import pickle
+import time
 import tracemalloc
 from collections import deque
+from concurrent.futures import ThreadPoolExecutor
 from itertools import count, islice, repeat
 
 import numpy as np
@@ -12,6 +14,7 @@ import torch
 from PIL import Image
 
 from deploykit import InputError, Predictor, Result, UsageError
+from deploykit.inference.cascade import Cascade
 from tests.support import LABELS, all_frames, leaves, tiny_model, write_video
 
 
@@ -106,3 +109,18 @@ def test_outputs_are_named_and_a_classifiers_are_its_logits(float_bundle):
 def test_one_image_given_as_many_inputs_is_refused_and_not_read_row_by_row(float_bundle):
     with Predictor(float_bundle) as predictor, pytest.raises(UsageError, match="for one, call predict"):
         predictor.predict_many(leaves(1)[0])
+
+
+def test_threads_that_race_to_an_unpickled_predictor_share_one_engine(predictor, monkeypatch):
+    opened = []
+    open_cascade = Cascade.open
+
+    def open_slowly(*arguments):
+        opened.append(arguments)
+        time.sleep(0.1)
+        return open_cascade(*arguments)
+
+    monkeypatch.setattr(Cascade, "open", open_slowly)
+    with pickle.loads(pickle.dumps(predictor)) as copy, ThreadPoolExecutor(4) as pool:
+        assert len(list(pool.map(copy.predict, leaves(4)))) == 4
+    assert len(opened) == 1

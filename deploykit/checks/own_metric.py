@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from deploykit.errors import UsageError, first_line
-from deploykit.tasks.base import Answer, Label, Task
+from deploykit.tasks.base import METRIC_TITLES, Answer, Label, Task
 from deploykit.tasks.comparisons import WholeSetMetric
 
 MetricFunction: TypeAlias = Callable[[NDArray[Any], NDArray[Any]], float]
@@ -23,7 +23,9 @@ class OwnMetric:
     @property
     def name(self) -> str:
         name: str = getattr(getattr(self.function, "func", self.function), "__name__", "")
-        return name if name.isidentifier() else "own metric"
+        if not name.isidentifier():
+            return "own metric"
+        return f"own {name}" if name in METRIC_TITLES else name  # or it would replace the task's own figure
 
     def compare(
         self, task: Task, ours: Sequence[Answer | None], theirs: Sequence[Answer | None], labels: Sequence[Label]

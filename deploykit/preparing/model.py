@@ -42,7 +42,7 @@ from deploykit.tasks.registry import make_task
 log = logging.getLogger(__name__)
 
 FRAMES_IN_A_BATCH = 8
-_LARGE_IMAGES_IN_A_BATCH = 2
+_LARGE_IMAGES_WITH_GRADIENTS = 2
 _TRIAL_INPUTS = 2
 
 
@@ -78,7 +78,7 @@ class PreparedModel:
     def batch_size(self) -> int:
         """How many inputs to give a pass that keeps its activations."""
         if self.task.meaning.locates:  # their inputs are large, and each holds many answers
-            return _LARGE_IMAGES_IN_A_BATCH
+            return _LARGE_IMAGES_WITH_GRADIENTS
         return max(1, FRAMES_IN_A_BATCH // (self.spec.frames or 1))
 
     @property

@@ -86,7 +86,9 @@ def make_app(service: Service) -> FastAPI:
             problem = error.errors()[0]
             return error_response(request.scope, 422, f"{problem['loc'][-1]}: {problem['msg']}.")
         if isinstance(error, HTTPException):
-            return error_response(request.scope, error.status_code, f"{error.detail}.")
+            response = error_response(request.scope, error.status_code, f"{error.detail}.")
+            response.headers.update(error.headers or {})  # such as `Allow` for a wrong method
+            return response
         assert isinstance(error, RefusedError)
         return error_response(request.scope, error.status, str(error))
 

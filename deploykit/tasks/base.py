@@ -33,7 +33,7 @@ CAUSES_OF_CHANCE = (
     "check it with --transform) and the weights."
 )
 
-_METRIC_TITLES = {
+METRIC_TITLES = {
     "top1": "top-1",
     "top5": "top-5",
     "balanced": "mean recall",
@@ -53,7 +53,7 @@ _METRIC_TITLES = {
 
 def title_of(metric: str) -> str:
     """How a key of `Metrics` is written in a sentence. A user's own metric keeps its name."""
-    return _METRIC_TITLES.get(metric, metric)
+    return METRIC_TITLES.get(metric, metric)
 
 
 class Shown(NamedTuple):

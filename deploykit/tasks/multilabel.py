@@ -82,8 +82,8 @@ class MultiLabel(ScoringTask, ThresholdTask):
         answered = [decision is not None for decision in theirs]
         our_tags, their_tags = (self._matrix(each)[answered] >= self.threshold for each in (ours, theirs))
         both, either = (our_tags & their_tags).sum(axis=1), (our_tags | their_tags).sum(axis=1)
-        overlaps = both[either > 0] / either[either > 0] if either.any() else np.ones(len(either))
-        return [Likeness("tag overlap", overlaps.tolist())]
+        overlaps = (both[either > 0] / either[either > 0]).tolist()
+        return [Likeness("tag overlap", overlaps or [1.0])]  # a single value leaves the gate undecided
 
     def is_near_chance(self, metrics: Metrics, labels: Sequence[Tags]) -> bool:
         """Guessing has an average precision of about the tag's frequency."""

@@ -223,3 +223,8 @@ def test_a_port_in_use_and_an_empty_token_are_refused(server, cli, int8_bundle):
     run = cli("serve", "-b", int8_bundle, "--port", server.port)
     assert (run.status, "choose another --host or --port" in run.err) == (1, True)
     assert cli("serve", "-b", int8_bundle, "--token", "").status == 2
+
+
+def test_a_wrong_method_is_told_the_right_one(server):
+    response = server.request("/predict")
+    assert (response.status, response.headers["Allow"]) == (405, "POST")

@@ -162,6 +162,11 @@ def test_a_lost_tag_fails_with_labels_and_without():
     assert verdicts(multilabel(3), ruined, logits) == {"tag overlap": "fail"}
 
 
+def test_inputs_that_no_model_tags_prove_nothing():
+    untagged = np.full((600, 3), -5.0)
+    assert verdicts(multilabel(3), untagged, untagged) == {"tag overlap": "warn"}
+
+
 def test_vectors_in_another_space_keep_recall_and_fail_the_cosine():
     labels = np.arange(800) % 4
     vectors = np.random.default_rng(0).normal(size=(800, 4)) + 6 * np.eye(4)[labels]
