@@ -195,7 +195,7 @@ class Speed(Spec):
 
     def __str__(self) -> str:
         ratio = f"{self.precision} runs at {self.rate / self.float_rate:.2f} times the speed of {self.float_precision}"
-        return f"{ratio} ({self.rate:.1f} and {self.float_rate:.1f} a second, {self.runtime}, {self.hardware})"
+        return f"{ratio} ({self.rate:.1f} and {self.float_rate:.1f} inputs/s, {self.runtime}, {self.hardware})"
 
 
 class Acceleration(Spec):

@@ -57,7 +57,7 @@ def bench(
 
 
 def _network_table(result: "Benchmark") -> list[str]:
-    rows = [["network alone", "precision", "batch", "a second", "p50 ms", "p99 ms", "calls"]]
+    rows = [["network alone", "precision", "batch", "inputs/s", "p50 ms", "p99 ms", "calls"]]
     for row in result.network:
         speeds = [f"{row.per_second:.1f}", f"{row.p50_ms:.2f}", f"{row.p99_ms:.2f}"]
         rows.append([row.runtime, row.precision, str(row.batch_size), *speeds, str(row.calls)])
@@ -73,7 +73,7 @@ def _lines(result: "Benchmark") -> list[str]:
         *_network_table(result),
         *(f"not usable: {reason}" for reason in result.unusable.values()),
         "",
-        f"file to answer: {whole.per_second:.1f} a second on {whole.runtime}, {whole.frontend} front end "
+        f"file to answer: {whole.per_second:.1f} inputs/s on {whole.runtime}, {whole.frontend} front end "
         f"({whole.inputs})",
         f"one input: decode {whole.decode_ms:.2f} ms, resize {whole.resize_ms:.2f} ms, "
         f"network {whole.network_ms:.2f} ms",

@@ -37,7 +37,7 @@ class FittingData:
 def fitting_data(plan: DataPlan, model: PreparedModel, val: Dataset | None = None) -> FittingData | None:
     """The inputs held out are the plan's fold, else `val`, else a random part. None if there is no data."""
     path, settings, task = plan.source, plan.selection, model.task
-    if path is None and DEFAULT_DATA.is_dir() and any(walk(DEFAULT_DATA)):
+    if path is None and any(DEFAULT_DATA.glob("[!.]*")) and any(walk(DEFAULT_DATA)):
         log.info("Using the images in %s.", DEFAULT_DATA)
         path = DEFAULT_DATA
     if path is None:

@@ -1,6 +1,7 @@
 """Recognises a detector or a segmenter by what it returns, and works out how its outputs are read."""
 
 import logging
+from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -8,6 +9,7 @@ from torch import Tensor
 from deploykit.config.sections import ModelSettings
 from deploykit.core.inputs import InputSpec
 from deploykit.core.outputs import Activation, Background, BoxFormat, Meaning, Score
+from deploykit.datasets.label_files import read_label_file
 from deploykit.errors import ModelError, UsageError, some
 from deploykit.models.loading import LoadedModel
 from deploykit.objectives.base import Objective
@@ -134,12 +136,22 @@ def _activation_inside(values: Tensor, axis: int) -> Activation | None:
 def _background(width: int, inside: Activation | None, wanted: ModelSettings) -> Background:
     """Scores that are each a sigmoid need no class for "no object". With any others, a guess would shift the labels."""
     is_sigmoid = width == 1 or "sigmoid" in (inside, wanted.score)
-    if is_sigmoid or (inside is None and wanted.score is None and wanted.class_count == width):
+    if is_sigmoid or (inside is None and wanted.score is None and _has_a_label_for_each(width, wanted)):
         return "none"
     raise UsageError(
         f"The model gives {width} scores for each box, and does not say whether one stands for no object; give "
         "--set background=first or --set background=last, or --set background=none if a sigmoid scores each class."
     )
+
+
+def _has_a_label_for_each(width: int, wanted: ModelSettings) -> bool:
+    if not isinstance(wanted.labels, Path):
+        return wanted.class_count == width
+    try:
+        read_label_file(wanted.labels, width)
+    except UsageError:  # a file that is wrong in another way is reported once the background is known
+        return False
+    return True
 
 
 def _score(inside: Activation | None, background: Background, wanted: ModelSettings) -> Score:
