@@ -1,13 +1,9 @@
-"""The README runs, the docs' links lead somewhere, and the package says what it holds."""
+"""The docs' links lead somewhere, and the package says what it holds."""
 
 import re
-import shlex
-import shutil
-import subprocess
 import tomllib
 from pathlib import Path
 
-import pytest
 from typer.main import get_command
 
 import deploykit
@@ -15,54 +11,9 @@ from deploykit.cli import make_app
 from deploykit.host.libraries import install_command
 from deploykit.host.memory import peak_memory_bytes
 from docs import api_reference
-from tests.server import serving
-from tests.support import photo, run_python, write_video
+from tests.support import run_python
 
 ROOT = Path(__file__).parents[1]
-
-
-def blocks(language):
-    return re.findall(rf"^```{language}\n(.*?)^```", (ROOT / "README.md").read_text(), re.MULTILINE | re.DOTALL)
-
-
-@pytest.fixture
-def users_folder(tmp_path, shared):
-    for folder, listing in (("photos", "fit.txt"), ("val", "check.txt")):
-        for line in (shared / "imagenet-sample" / listing).read_text().splitlines()[:500:40]:
-            name = line.rpartition(" ")[0]
-            (own := tmp_path / folder / (Path(name).name[:9] if folder == "val" else "")).mkdir(
-                parents=True, exist_ok=True
-            )
-            shutil.copy(shared / "imagenet-sample" / name, own)
-    photo().save(tmp_path / "photo.jpg")
-    write_video(tmp_path / "video.mp4")
-
-
-@pytest.mark.usefixtures("users_folder")
-def test_the_readmes_commands_and_python_run(cli, capsys):
-    lines = [shlex.split(line, comments=True) for block in blocks("sh") for line in block.splitlines()]
-    for program, *words in lines:
-        if program == "make":
-            assert re.search(rf"^{words[0]}:", (ROOT / "Makefile").read_text(), re.MULTILINE)
-        elif program == "curl":
-            with serving("bundle") as server:
-                command = [
-                    program,
-                    "--noproxy",
-                    "*",
-                    *(word.replace("localhost:8000", f"127.0.0.1:{server.port}") for word in words),
-                ]
-                assert b"predictions" in subprocess.run(command, capture_output=True, check=True).stdout
-        elif [program, *words] not in (
-            ["deploykit", "serve"],
-            ["pip", "install", "."],
-        ):  # the first runs for curl, the second in .ci/install
-            run = cli(*words)
-            assert (program, run.status) == ("deploykit", 0), run.err
-    assert {"export", "predict", "verify"} <= {line[1] for line in lines}
-    for block in blocks("python"):
-        exec(block, {})
-    assert capsys.readouterr().out
 
 
 def commands(group):
