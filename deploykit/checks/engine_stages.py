@@ -88,6 +88,7 @@ def check_simulations(task: Task, probes: Probes) -> Iterator[Check]:
         if math.isinf(error):
             yield stage.judged("fail", "its output is not finite", top1_agreement=agreed)
         elif error > _LARGE_NOISE:
-            yield stage.judged("warn", "quantization changes the logits a lot", error=error, top1_agreement=agreed)
+            note = "quantization changes the logits a lot; measure the accuracy with --val"
+            yield stage.judged("warn", note, error=error, top1_agreement=agreed)
         else:
             yield stage.judged("pass", error=error, top1_agreement=agreed)

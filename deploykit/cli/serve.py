@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 from typing import Annotated
 
-from typer import Option
+from typer import Argument, Option
 
 from deploykit.api.opening import open_cascade
 from deploykit.cli.options import (
@@ -24,6 +24,7 @@ _USUAL_NAME = "model"
 
 
 def serve(
+    folders: Annotated[list[str] | None, Argument(metavar="[BUNDLE]...", help="The same as --bundle.")] = None,
     bundle: Annotated[
         list[str] | None,
         Option(
@@ -77,7 +78,7 @@ def serve(
         opened = Bundle.open(path.resolve()).with_threshold(threshold).with_keyframes(keyframes)
         return open_cascade(opened, runtime, frontend, device, precision)
 
-    bundles = _bundles_by_name(bundle or [], name)
+    bundles = _bundles_by_name([*(folders or []), *(bundle or [])], name)
     settings = ServerSettings(
         watch=watch,
         log_format=log_format,

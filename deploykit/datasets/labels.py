@@ -109,7 +109,8 @@ class ClassIndex:
             return {name: index for index, name in enumerate(names)}
         raise UsageError(
             f"The folders of {root} ({some(names)}) match none of the model's {count} labels "
-            f"({some(self._classes.labels)}); rename them, or give a list of `path label` lines or a COCO file."
+            f"({some(self._classes.labels)}); sort the files into one folder for each label, "
+            "or give a list of `path label` lines or a COCO file."
         )
 
     def _truth(self, text: str) -> int | None:

@@ -43,6 +43,8 @@ def name_classes(
                 "A model that gives embeddings has no classes; leave out --labels, or give another --task."
             )
         return Classes(labels=())
+    if isinstance(wanted.labels, Path) and not wanted.labels.exists():
+        raise UsageError(f"There is no file {wanted.labels}; give --labels a file with one class name on each line.")
     if meaning.locates:
         return _classes_of_places(wanted, model, meaning, data)
     if meaning.task == "binary" and meaning.width == 1:

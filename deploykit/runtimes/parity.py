@@ -117,8 +117,10 @@ def _relative_error_of_one(actual: NDArray[np.float32], expected: NDArray[np.flo
     if actual.shape != expected.shape or not np.isfinite(actual).all():
         return float("inf")
     wide = expected.astype(np.float64)
-    spread = np.linalg.norm(wide - wide.mean(axis=1, keepdims=True))
-    floor = max(0.1 * np.linalg.norm(wide), 1e-12)  # for a single column, or columns that barely differ
+    # A single logit is itself the difference between two classes, so it spreads around 0.
+    centre = wide.mean(axis=1, keepdims=True) if wide.shape[1] > 1 else 0
+    spread = np.linalg.norm(wide - centre)
+    floor = max(0.1 * np.linalg.norm(wide), 1e-12)  # for columns that barely differ
     return float(np.linalg.norm(actual - wide) / max(spread, floor))
 
 

@@ -157,6 +157,8 @@ async def _predict(request: Request, service: Service, slot: Slot, topk: int, wi
                 results[-1]["masks"] = await run_in_threadpool(_encoded_masks, result.mask)
     if boundary:
         return JSONResponse(results)
+    if record.error and request.headers.get("user-agent", "").startswith("curl/"):  # its -d drops a file's line ends
+        results[0]["hint"] = "With curl, send a file as --data-binary @FILE."
     return JSONResponse(results[0], 422 if record.error else 200)
 
 

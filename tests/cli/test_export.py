@@ -44,3 +44,8 @@ def test_export_without_data_says_that_accuracy_was_not_measured(cli, tmp_path):
     assert (manifest["accuracy"], manifest["quantization"]["data"]) == (None, "generated")
     assert "fc.weight" in manifest["model"]["random_weights"]
     assert manifest["preprocessing"]["resize"] == [67, 67]  # the model's own share of 0.95
+
+
+def test_names_in_place_of_a_label_file_are_told_what_labels_takes(cli):
+    run = cli("export", "tests.support:tiny_model", "--labels", "cat,dog")
+    assert "There is no file cat,dog; give --labels a file" in run.err

@@ -228,3 +228,8 @@ def test_a_port_in_use_and_an_empty_token_are_refused(server, cli, int8_bundle):
 def test_a_wrong_method_is_told_the_right_one(server):
     response = server.request("/predict")
     assert (response.status, response.headers["Allow"]) == (405, "POST")
+
+
+def test_curl_is_told_how_to_send_a_file(server):
+    assert "--data-binary @" in server.request("/predict", b"photo.jpg", {"User-Agent": "curl/8.5.0"}).json["hint"]
+    assert "hint" not in server.request("/predict", b"photo.jpg").json
