@@ -7,11 +7,15 @@ import json
 import os
 import shutil
 import signal
+import subprocess
 import sys
 from contextlib import chdir, suppress
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import numpy as np
+import pytest
+import torch
 import yaml
 from PIL import Image
 
@@ -20,9 +24,11 @@ from deploykit.config.recipes import build_recipe
 from deploykit.core.inputs import InputSpec
 from deploykit.training.loop import InterruptedTrainingError, Trainer
 from deploykit.training.train import run_training
+from tests import shapes, tints
 from tests.support import leaves
 
 MODEL = "tests.formats.micro:micro"
+JOB = ["predict", "photo.png", "scene.png", "--output", "job.jsonl", "--keyframes", "--device", "cpu"]
 
 
 def interrupted(recipe, out):
@@ -32,6 +38,34 @@ def interrupted(recipe, out):
     with suppress(InterruptedTrainingError):
         run_training(build_recipe(recipe, {}, [f"train.out={out}"]), resume=False)
     Trainer._step = step
+
+
+def other_kinds(scratch):
+    """Yields the name and the bundle of each kind of model whose manifest has fields of its own."""
+    scenes = shapes.write_scenes(scratch / "scenes", 10)
+    int8 = {**shapes.INPUT, "quant": "ptq", "data": scenes / "images", "out": scratch / "bundle"}
+    yield "detector", deploykit.export(shapes.ColourDetector(), labels=shapes.NAMES, threshold=0.4, **int8)
+    yield "segmenter", deploykit.export(shapes.colour_segmenter(), labels=shapes.MASK_NAMES, **int8)
+    yield "multilabel", deploykit.export(MODEL, task="multilabel", out=scratch / "bundle")
+    with pytest.MonkeyPatch.context() as patch:
+        tints.stand_in_for_the_clock(patch)
+        data = tints.write_tints(scratch / "tints")
+        yield "cascade", deploykit.export(tints.tint_model(), **tints.FLAGS, **data, out=scratch / "bundle")
+
+
+def freeze_packed_bundles():
+    answers = {}
+    with TemporaryDirectory() as scratch:
+        for name, bundle in other_kinds(Path(scratch)):
+            packed = deploykit.pack(bundle, Path("packed", name)).path
+            answers[name] = deploykit.Predictor(packed, device="cpu").predict("scene.png").to_dict()
+    Path("packed/answers.json").write_text(json.dumps(answers, indent=1) + "\n")
+
+
+def freeze_half_done_job():
+    subprocess.run([sys.executable, "-m", "deploykit", *JOB], check=True)
+    Path("job.jsonl.lock").unlink()
+    Path("job.jsonl").write_text(Path("job.jsonl").read_text().splitlines(keepends=True)[0])
 
 
 def freeze():
@@ -59,6 +93,11 @@ def freeze():
         answers[name] = deploykit.Predictor(out, device="cpu").predict("photo.png").to_dict()
     shutil.rmtree("other")
     Path("answers.json").write_text(json.dumps(answers, indent=1) + "\n")
+
+    torch.save(deploykit.prepare_qat(MODEL, data="data.npz", bits=4).state_dict(), "qat.pt")
+    Image.fromarray(shapes.scene(0)[0]).save("scene.png")
+    freeze_packed_bundles()
+    freeze_half_done_job()
 
 
 if __name__ == "__main__":

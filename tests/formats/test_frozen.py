@@ -12,7 +12,7 @@ from deploykit import Predictor
 from deploykit.bundle.manifest import FORMAT_VERSION
 from deploykit.config.recipes import build_recipe
 from deploykit.preparing import training_checkpoints
-from tests.formats.freeze import MODEL
+from tests.formats.freeze import JOB, MODEL
 
 FOLDERS = sorted(Path(__file__).parent.glob("[0-9]*"))
 
@@ -29,10 +29,9 @@ def assert_answers_as_it_did(bundle, name, **options):
     assert scores == pytest.approx({entry["label"]: entry["score"] for entry in then}, abs=0.03)
 
 
-def test_every_format_before_the_current_one_is_frozen():
-    """The current one is frozen when it is released."""
-    earlier = range(1, max(FORMAT_VERSION, training_checkpoints.FORMAT_VERSION))
-    assert set(map(str, earlier)) <= {folder.name for folder in FOLDERS}
+def test_every_format_is_frozen():
+    formats = range(1, max(FORMAT_VERSION, training_checkpoints.FORMAT_VERSION) + 1)
+    assert set(map(str, formats)) <= {folder.name for folder in FOLDERS}
 
 
 def test_the_bundle_verifies_and_answers_on_every_cpu_runtime(cli):
@@ -59,3 +58,40 @@ def test_a_training_checkpoint_exports_and_resumes(cli, quant):
 @pytest.mark.usefixtures("cli")
 def test_every_recipe_field_is_still_known():
     assert build_recipe("every-field.yaml").gate.kept == 0.99
+
+
+since_format_2 = pytest.mark.parametrize("_frozen", FOLDERS[1:], ids=lambda folder: folder.name, indirect=True)
+
+
+@since_format_2
+@pytest.mark.usefixtures("cli")
+@pytest.mark.parametrize("name", ["detector", "segmenter", "multilabel", "cascade"])
+def test_a_packed_bundle_verifies_and_answers(name):
+    assert deploykit.verify(f"packed/{name}", device="cpu")
+    with Predictor(f"packed/{name}", device="cpu") as predictor:
+        now = predictor.predict("scene.png").to_dict()
+    then = json.loads(Path("packed/answers.json").read_text())[name]
+    assert now.get("variant") == then.get("variant")
+    assert {entry["label"] for entry in now["predictions"]} == {entry["label"] for entry in then["predictions"]}
+    by_label = {entry["label"]: entry for entry in now["predictions"]}
+    for entry in then["predictions"]:
+        assert by_label[entry["label"]]["score"] == pytest.approx(entry["score"], abs=0.03)
+        assert by_label[entry["label"]].get("box", []) == pytest.approx(entry.get("box", []), abs=1)
+
+
+@since_format_2
+def test_a_bulk_job_resumes(cli):
+    first_line = Path("job.jsonl").read_text()
+    assert cli(*JOB, "--resume").status == 0
+    kept, added = Path("job.jsonl").read_text().splitlines(keepends=True)
+    assert kept == first_line
+    assert json.loads(added)["input"] == "scene.png"
+
+
+@since_format_2
+@pytest.mark.usefixtures("cli")
+def test_the_state_of_a_module_from_prepare_qat_loads():
+    stored = torch.load("qat.pt")
+    module = deploykit.prepare_qat(MODEL, data="data.npz", bits=4)
+    module.load_state_dict(stored)
+    torch.testing.assert_close(module.state_dict(), stored)
