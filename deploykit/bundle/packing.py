@@ -3,10 +3,7 @@
 import shutil
 from pathlib import Path
 
-from deploykit.bundle.graphs import (
-    ONNX_FASTEST_FIRST,
-    Graph,
-)
+from deploykit.bundle.graphs import ONNX_FASTEST_FIRST, Graph
 from deploykit.bundle.manifest import FORMAT_VERSION, Packing
 from deploykit.bundle.probes import probes_file
 from deploykit.bundle.reader import Bundle

@@ -1,7 +1,6 @@
 """`deploykit predict`."""
 
 import logging
-import os
 import re
 from collections.abc import Iterator
 from functools import partial
@@ -109,7 +108,6 @@ def predict(
     if STDIN in (inputs or []) and (output or draw):
         raise UsageError("--output and --draw read each input by its name, so they take no `-`; save it to a file.")
 
-    _refuse_a_bundle_among(inputs or [])
     path = _chosen_bundle(bundle)
     manifest = Bundle.open(path).with_threshold(threshold).with_keyframes(keyframes).manifest
     clips = manifest.input.frames is not None
@@ -151,19 +149,17 @@ def predict(
         )
         failed = run.to_stdout(files if is_piped_list else AtRest(files), make_writer)
     if empty_folders:
-        raise DeploykitError(f"There are no photos or videos in {', '.join(empty_folders)}.")
+        raise _nothing_found(empty_folders)
     raise typer.Exit(1 if failed else 0)
 
 
-def _refuse_a_bundle_among(inputs: list[str]) -> None:
-    """Looks only at the ends, where a bundle would be typed: the inputs may be many thousands."""
-    from deploykit.bundle.graphs import FULL
+def _nothing_found(folders: list[str]) -> DeploykitError:
     from deploykit.bundle.manifest import MANIFEST_FILE
-    from deploykit.bundle.probes import probes_file
 
-    for name in (*inputs[:1], *inputs[-1:]):
-        if all(os.path.isfile(Path(name, file)) for file in (MANIFEST_FILE, probes_file(FULL))):  # noqa: PTH113
-            raise UsageError(f"{name} is a bundle, and not an input; give it as -b {name}.")
+    for folder in folders:
+        if Path(folder, MANIFEST_FILE).exists():
+            return DeploykitError(f"There are no photos or videos in {folder}; if it is the bundle, give -b {folder}.")
+    return DeploykitError(f"There are no photos or videos in {', '.join(folders)}.")
 
 
 def _check_output(output: Path) -> None:

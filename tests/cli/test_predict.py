@@ -140,10 +140,10 @@ def test_an_output_named_csv_gets_json_lines_and_a_warning(cli, float_bundle, ph
     assert ("--format csv > FILE" in run.err) == warns
 
 
-def test_a_bundle_among_the_inputs_is_pointed_to_its_flag(cli, float_bundle, photos):
-    run = cli("predict", float_bundle, photos / "00.jpg")
-    assert run.status == 2
-    assert f"give it as -b {float_bundle}" in run.err
+def test_a_bundle_among_the_inputs_is_pointed_to_its_flag(cli, float_bundle, int8_bundle, photos):
+    run = cli("predict", float_bundle, photos / "00.jpg", "-b", int8_bundle)
+    assert run.status == 1
+    assert f"give -b {float_bundle}" in run.err
 
 
 def test_serve_takes_its_bundle_without_a_flag(cli):
