@@ -9,17 +9,21 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from filelock import FileLock
 from hypothesis import settings
 from PIL import Image
 from torch.onnx._internal.exporter._registration import ONNXRegistry
 
 import deploykit
 from deploykit.cli import main
+from deploykit.host.memory import keep_freed_memory
 from deploykit.profiling import timing
 from tests import shapes
 from tests.support import QUICK, leaves, tiny_model, unavailable
 
 os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"  # or importing it asks PyPI for a newer version
+
+keep_freed_memory()  # as the command line does
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
@@ -86,13 +90,17 @@ def int8_bundle(tmp_path_factory, photos):
 
 @pytest.fixture(scope="session")
 def resnet18_pact(tmp_path_factory, shared):
-    return deploykit.export(
-        "resnet18.a1_in1k",
-        quant="pact",
-        data=shared / "imagenet-sample/fit.txt",
-        set={"calibration.images": 64, "calibration.held_out": 16, "train.steps": 4},
-        out=tmp_path_factory.mktemp("resnet18") / "bundle",
-    )
+    """It is slow to export, so the workers of one run share it."""
+    folder = tmp_path_factory.getbasetemp()
+    if "PYTEST_XDIST_WORKER" in os.environ:
+        folder = folder.parent
+    out = folder / "resnet18-pact"
+    with FileLock(folder / "resnet18-pact.exporting"):
+        if not out.exists():
+            quick = {"calibration.images": 64, "calibration.held_out": 16, "train.steps": 4}
+            data = shared / "imagenet-sample/fit.txt"
+            deploykit.export("resnet18.a1_in1k", quant="pact", data=data, set=quick, out=out)
+    return out
 
 
 @pytest.fixture(scope="session")

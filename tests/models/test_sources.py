@@ -122,13 +122,12 @@ def test_hugging_face_models_give_the_classes_of_their_own_pipeline(shared, tmp_
     need("transformers", "hf")
     from transformers import pipeline
 
-    files = sorted((shared / "imagenet-val50").glob("*.JPEG"))
+    files = sorted((shared / "imagenet-val50").glob("*.JPEG"))[:10]
     with Predictor(deploykit.export(f"hf:{name}", out=tmp_path / "bundle"), device="cpu") as predictor:
-        ours = [result.predictions[0].label for result in predictor.predict_many(files)]
-    theirs = [
-        row[0]["label"] for row in pipeline("image-classification", name, device="cpu")(list(map(Image.open, files)))
-    ]
-    assert sum(a == b for a, b in zip(ours, theirs, strict=True)) >= 49
+        ours = [result.predictions[0] for result in predictor.predict_many(files)]
+    theirs = [row[0] for row in pipeline("image-classification", name, device="cpu")(list(map(Image.open, files)))]
+    assert [best.label for best in ours] == [best["label"] for best in theirs]
+    assert [best.score for best in ours] == pytest.approx([best["score"] for best in theirs], abs=0.03)
 
 
 def test_a_saved_hugging_face_folder_and_its_weights_file_both_load(tmp_path):
