@@ -1,18 +1,24 @@
 """`pack`, and an ONNX graph by itself."""
 
 import json
+import runpy
 import shutil
 from pathlib import Path
 
+import numpy as np
 import onnx
+import onnxruntime
 import pytest
+import torch
 
 import deploykit
 from deploykit import BundleError, GateError, Predictor, UnavailableError, UsageError
 from deploykit.bundle.reader import Bundle
+from deploykit.media.cpu import CpuFrontEnd
 from tests.support import LABELS, photo, run_python
 
 ROOT = Path(__file__).parents[2]
+STANDALONE = ROOT / "examples/standalone.py"
 
 
 def files_in(folder):
@@ -92,17 +98,26 @@ def test_every_graph_holds_its_labels_and_its_preprocessing(int8_bundle):
         assert metadata["deploykit.preprocessing"] == manifest["preprocessing"]
 
 
-def test_the_standalone_example_gives_predicts_answers(resnet18_pact, detector_bundle, tmp_path):
-    graph = shutil.copy(resnet18_pact / "cpu.onnx", tmp_path)
-    photo("flower.jpg").save(tmp_path / "wide.png")
-    photo().rotate(90, expand=True).save(tmp_path / "tall.png")
-    predictor = Predictor(resnet18_pact, runtime="onnxruntime", device="cpu")
-    for file in (tmp_path / "wide.png", tmp_path / "tall.png"):
-        run = run_python("-X", "importtime", ROOT / "examples/standalone.py", graph, file)
-        scores = {label: float(score) for score, label in (line.split(" ", 1) for line in run.stdout.splitlines())}
-        assert "deploykit" not in run.stderr
-        best = predictor.predict(file, topk=3).predictions
-        assert next(iter(scores)) == best[0].label
-        assert [scores[each.label] for each in best] == pytest.approx([each.score for each in best], abs=0.02)
-    refused = run_python(ROOT / "examples/standalone.py", detector_bundle / "cpu.onnx", tmp_path / "wide.png")
+@pytest.mark.parametrize("degrees", [0, 90])
+def test_the_standalone_example_gives_predicts_answers(resnet18_pact, tmp_path, degrees):
+    """The pixels are compared by themselves, since int8 can turn one level in a few of them into 0.06 of a score."""
+    graph, file = shutil.copy(resnet18_pact / "cpu.onnx", tmp_path), tmp_path / "photo.png"
+    photo("flower.jpg").rotate(degrees, expand=True).save(file)
+    example, manifest = runpy.run_path(STANDALONE), Bundle.open(resnet18_pact).manifest
+
+    pixels = example["pixels_of"](file, example["settings_of"](onnxruntime.InferenceSession(graph)))
+    (ours,) = CpuFrontEnd(manifest.input, manifest.preprocessing, manifest.sampling).read(file)[0]
+    assert np.abs(pixels.astype(int) - ours).max() <= 1
+
+    run = run_python("-X", "importtime", STANDALONE, graph, file)
+    assert "deploykit" not in run.stderr
+    scores, labels = zip(*(line.split(" ", 1) for line in run.stdout.splitlines()), strict=True)
+    with Predictor(resnet18_pact, runtime="onnxruntime", device="cpu") as predictor:
+        expected = torch.tensor(predictor.logits(pixels[None])[0]).softmax(0).topk(5)
+    assert list(map(float, scores)) == pytest.approx(expected.values.tolist(), abs=1e-4)
+    assert labels[0] == manifest.classes.labels[expected.indices[0]]
+
+
+def test_the_standalone_example_refuses_a_detector(detector_bundle, photos):
+    refused = run_python(STANDALONE, detector_bundle / "cpu.onnx", photos / "00.jpg")
     assert "needs task to be classification" in refused.stderr
