@@ -1,3 +1,4 @@
+import gc
 import logging
 import os
 import shutil
@@ -27,6 +28,12 @@ keep_freed_memory()  # as the command line does
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    """What the imports made stays to the end. Collecting garbage among it took a sixth of an export test's time."""
+    gc.set_threshold(20_000)  # as the command line does
+    gc.freeze()
 
 
 def pytest_runtest_setup(item):
