@@ -8,7 +8,7 @@ The search sees `fit.txt` or `flowers/train`. Speed and accuracy are measured on
 import statistics
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -19,7 +19,7 @@ import timm
 import torch
 import yaml
 from common import WORK, data_folder, deploykit, hardware, listed, sample
-from peers import Peers, Top5
+from peers import Peers, Top5, at_best_batch, rate
 from sklearn.linear_model import LogisticRegression
 from timm_script import Files
 
@@ -115,19 +115,6 @@ def peers_for(row: Row) -> Peers:
     module = timm.create_model(row.model, num_classes=5)
     module.load_state_dict(torch.load(fine_tuned(row.model)))
     return Peers(f"flowers-{row.model}", flowers("train")[0][:256], module=module.eval())
-
-
-def rate(run: Top5, files: Sequence[Path]) -> float:
-    start = time.perf_counter()
-    run(files)
-    return len(files) / (time.perf_counter() - start)
-
-
-def at_best_batch(peer_at: Callable[[int], Top5], files: Sequence[Path]) -> tuple[int, Top5]:
-    peers = {batch: peer_at(batch) for batch in (1, 4, 8)}
-    turns = [{batch: rate(peer, files) for batch, peer in peers.items()} for _ in range(3)]
-    best = max(peers, key=lambda batch: statistics.median(turn[batch] for turn in turns))
-    return best, peers[best]
 
 
 def top1(run: Top5, files: Sequence[Path], labels: Sequence[int]) -> float:

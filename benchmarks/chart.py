@@ -26,7 +26,7 @@ if __name__ == "__main__":
             names, medians, xerr=spread, color=["#3572b0" if name == "deploykit" else "#b4bcc4" for name in names]
         )
         plot.bar_label(bars, fmt="%.0f", padding=4)
-        plot.set(title=model, xlabel="JPEG files to top-5, a second")
+        plot.set(title=model, xlabel="images/s, from JPEG file to top-5")
         plot.margins(x=0.12)
         plot.spines[["top", "right"]].set_visible(False)
     figure.suptitle(run["hardware"], fontsize=9, color="#59636e")

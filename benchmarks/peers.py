@@ -4,7 +4,9 @@ python benchmarks/peers.py MODEL FIT_LIST CHECK_LIST FOLDER    exports, quantize
 """
 
 import os
+import statistics
 import sys
+import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -25,6 +27,7 @@ cv2.setNumThreads(1)  # the files are spread over threads instead
 ov = import_openvino()
 
 Top5 = Callable[[Sequence[Path]], list[list[int]]]
+Queue = Callable[[Iterable[np.ndarray]], list[np.ndarray]]
 
 
 def best_five(logits: np.ndarray) -> list[int]:
@@ -39,6 +42,23 @@ def decoding_threads(count: int) -> Iterator[ThreadPoolExecutor]:
     with ThreadPoolExecutor(count) as pool:
         yield pool
     torch.set_num_threads(before)
+
+
+def in_batches(paths: Sequence[Path], batch: int) -> list[Sequence[Path]]:
+    return [paths[at : at + batch] for at in range(0, len(paths), batch)]
+
+
+def rate(run: Top5, files: Sequence[Path]) -> float:
+    start = time.perf_counter()
+    run(files)
+    return len(files) / (time.perf_counter() - start)
+
+
+def at_best_batch(peer_at: Callable[[int], Top5], files: Sequence[Path]) -> tuple[int, Top5]:
+    peers = {batch: peer_at(batch) for batch in (1, 4, 8)}
+    turns = [{batch: rate(peer, files) for batch, peer in peers.items()} for _ in range(3)]
+    best = max(peers, key=lambda batch: statistics.median(turn[batch] for turn in turns))
+    return best, peers[best]
 
 
 class Peers:
@@ -83,7 +103,7 @@ class Peers:
     def eager(self) -> Top5:
         return partial(timm_script.top5, self.model)
 
-    def onnxruntime(self) -> Top5:
+    def onnxruntime(self, batch: int) -> Top5:
         ort = import_onnxruntime()
         if not (path := self.folder / "onnxruntime.onnx").exists():
             from onnxruntime import quantization
@@ -95,12 +115,15 @@ class Peers:
                 self.float_graph(), path, reader, per_channel=True, reduce_range=not has_vnni(), **types
             )
         options = ort.SessionOptions()
-        options.intra_op_num_threads = 1  # one file on each core beats all cores on each file
+        options.intra_op_num_threads = 1  # one call on each core beats all cores on each call
         session = ort.InferenceSession(path, options, ["CPUExecutionProvider"])
+
+        def infer(paths: Sequence[Path]) -> np.ndarray:
+            return session.run(None, {"x": np.concatenate([self.by_timm(path) for path in paths])})[0]
 
         def run(paths: Sequence[Path]) -> list[list[int]]:
             with decoding_threads(cores()) as pool:
-                return list(pool.map(lambda file: best_five(session.run(None, {"x": self.by_timm(file)})[0]), paths))
+                return [best_five(row) for logits in pool.map(infer, in_batches(paths, batch)) for row in logits]
 
         return run
 
@@ -122,9 +145,7 @@ class Peers:
             )
         return path
 
-    def queue(
-        self, graph: Path, takes_pixels: bool, batch: int = 1, side: int = 224
-    ) -> Callable[[Iterable[np.ndarray]], list[np.ndarray]]:
+    def queue(self, graph: Path, takes_pixels: bool, batch: int = 1, side: int = 224) -> Queue:
         model = openvino_core().read_model(graph)
         model.reshape([batch, 3, side, side])
         if takes_pixels:
@@ -154,30 +175,28 @@ class Peers:
 
     def with_opencv(self, side: int, batch: int) -> Top5:
         """NNCF's graph, reshaped to this input size and batch."""
-        infer = self.queue(self.nncf_graph(), True, batch, side)
+        return _from_files(partial(self.by_opencv, side=side), self.queue(self.nncf_graph(), True, batch, side), batch)
 
-        def read(paths: Sequence[Path]) -> np.ndarray:
-            images = [self.by_opencv(path, side) for path in paths]
-            return np.concatenate(images + images[:1] * (batch - len(images)))
+    def with_timm(self, graph: Path, batch: int) -> Top5:
+        return _from_files(self.by_timm, self.queue(graph, False, batch), batch)
 
-        def run(paths: Sequence[Path]) -> list[list[int]]:
-            with decoding_threads(cores()) as pool:
-                batches = pool.map(read, [paths[at : at + batch] for at in range(0, len(paths), batch)])
-                return [best_five(row) for logits in infer(batches) for row in logits][: len(paths)]
 
-        return run
+def _from_files(read: Callable[[Path], np.ndarray], infer: Queue, batch: int) -> Top5:
+    """The graph's batch is fixed, so the last one is padded."""
 
-    def openvino(self, graph: Path, with_opencv: bool = False) -> Top5:
-        infer = self.queue(graph, with_opencv)
+    def read_batch(paths: Sequence[Path]) -> np.ndarray:
+        images = [read(path) for path in paths]
+        return np.concatenate(images + images[:1] * (batch - len(images)))
 
-        def run(paths: Sequence[Path]) -> list[list[int]]:
-            with decoding_threads(cores()) as pool:
-                return list(map(best_five, infer(pool.map(self.by_opencv if with_opencv else self.by_timm, paths))))
+    def run(paths: Sequence[Path]) -> list[list[int]]:
+        with decoding_threads(cores()) as pool:
+            batches = pool.map(read_batch, in_batches(paths, batch))
+            return [best_five(row) for logits in infer(batches) for row in logits][: len(paths)]
 
-        return run
+    return run
 
 
 if __name__ == "__main__":
     peers, (files, labels) = Peers(sys.argv[1], listed(sys.argv[2])[0], Path(sys.argv[4])), listed(sys.argv[3])
     for graph in (peers.float_graph(), peers.nncf_graph()):
-        print(graph.name, np.mean([row[0] for row in peers.openvino(graph)(files)] == np.array(labels)))
+        print(graph.name, np.mean([row[0] for row in peers.with_timm(graph, 1)(files)] == np.array(labels)))

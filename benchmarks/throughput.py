@@ -14,16 +14,19 @@ from pathlib import Path
 
 import numpy as np
 from common import MODELS, WORK, bundle, hardware, listed
-from peers import Peers, Top5
+from peers import Peers, Top5, at_best_batch, in_batches
 from PIL import Image
 
 from deploykit import Predictor
 from deploykit.bundle.reader import Bundle
 from deploykit.host.cpu import cores
+from deploykit.host.machine import CPU
 from deploykit.media.cpu import CpuFrontEnd
+from deploykit.runtimes.openvino import OpenVinoRuntime
 
 TURNS = 5  # each takes a fifth of the files, so that a noisy minute hits every contender
 LARGE_PHOTOS = 60
+PHOTOS_TO_CHOOSE_A_BATCH = 160
 
 
 def predict(predictor: Predictor, files: Sequence[Path]) -> list[list[int]]:
@@ -34,12 +37,31 @@ def network_alone(path: Path, predictor: Predictor, files: Sequence[Path]) -> To
     manifest = Bundle.open(path).manifest
     reader = CpuFrontEnd(manifest.input, manifest.preprocessing, manifest.sampling)
     pixels = {file: np.stack(reader.read(file)[0]) for file in files}
+    batch_size = OpenVinoRuntime.default_tuning(manifest.input, CPU).batch_size
+
+    def infer(batch: Sequence[Path]) -> np.ndarray:
+        return predictor.logits(np.concatenate([pixels[file] for file in batch]))
 
     def run(some: Sequence[Path]) -> list[list[int]]:
         with ThreadPoolExecutor(2 * cores()) as pool:
-            return list(pool.map(lambda file: [predictor.logits(pixels[file]).argmax()], some))
+            batches = pool.map(infer, in_batches(some, batch_size))
+            return [[row.argmax()] for logits in batches for row in logits]
 
     return run
+
+
+def int8_peers(peers: Peers, files: Sequence[Path]) -> dict[str, Top5]:
+    """Each at the batch size that is fastest on these files."""
+    by_batch = {
+        "NNCF, OpenVINO, OpenCV's transform": partial(peers.with_opencv, 224),
+        "NNCF, OpenVINO, timm's transform": partial(peers.with_timm, peers.nncf_graph()),
+        "ONNX Runtime's int8, timm's transform": peers.onnxruntime,
+    }
+    chosen = {}
+    for name, peer_at in by_batch.items():
+        batch, chosen[name] = at_best_batch(peer_at, files)
+        print(f"- {name}: batches of {batch}")
+    return chosen
 
 
 def large_photos() -> tuple[list[Path], list[int]]:
@@ -67,7 +89,7 @@ def race(contenders: dict[str, Top5], files: list[Path], labels: list[int]) -> d
             rates[name].append(len(answers) / (time.perf_counter() - start))
             right[name] += sum(row[0] == label for row, label in zip(answers, labels[turn::TURNS], strict=True))
 
-    print(f"| | a second: median (range) | {next(iter(rates))} against it | top-1 |\n|---|---|---|---|")
+    print(f"| | images/s: median (range) | {next(iter(rates))} against it | top-1 |\n|---|---|---|---|")
     for name, own in rates.items():
         ratio = statistics.median(np.divide(next(iter(rates.values())), own))
         spread = f"{min(own):.1f} to {max(own):.1f}"
@@ -84,15 +106,11 @@ if __name__ == "__main__":
     for model in sys.argv[1:] or MODELS:
         peers, path, (files, labels) = Peers(model), bundle(model, "ptq"), listed("list.txt")
         predictor = Predictor(path, device="cpu")
-        contenders = {
-            "deploykit": partial(predict, predictor),
-            "NNCF, OpenVINO, OpenCV's transform": peers.openvino(peers.nncf_graph(), with_opencv=True),
-            "NNCF, OpenVINO, timm's transform": peers.openvino(peers.nncf_graph()),
-            "ONNX Runtime's int8, timm's transform": peers.onnxruntime(),
-        }
-        print(f"\n{model}, 1,000 JPEGs\n")
+        ours = {"deploykit": partial(predict, predictor)}
         others = {"eager timm": peers.eager(), "deploykit's network alone": network_alone(path, predictor, files)}
-        results[model] = race(contenders | others, files, labels)
+        print(f"\n{model}, 1,000 JPEGs\n")
+        results[model] = race(ours | int8_peers(peers, files[:PHOTOS_TO_CHOOSE_A_BATCH]) | others, files, labels)
         print(f"\n{model}, 12 megapixels\n")
-        race(contenders, *large_photos())
+        files, labels = large_photos()
+        race(ours | int8_peers(peers, files[::TURNS]), files, labels)
     (WORK / "throughput.json").write_text(json.dumps({"hardware": hardware(), "rates": results}))
