@@ -83,6 +83,19 @@ class InputError(DeploykitError):
         return {"input": self.input, "error": self.reason}
 
 
+def without_frames(error: InputError) -> InputError:
+    """Readies a caught error to be returned as an input's outcome.
+
+    A traceback holds the variables of every caller, and so the bytes and pixels of the error's whole batch.
+    """
+    link: BaseException | None = error
+    while link is not None:
+        link.__traceback__ = None
+        link.__context__ = None
+        link = link.__cause__
+    return error
+
+
 class WriteError(DeploykitError, OSError):
     """A file cannot be written, as on a full disk."""
 

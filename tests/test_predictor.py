@@ -3,6 +3,7 @@ import gc
 import pickle
 import time
 import tracemalloc
+import weakref
 from collections import deque
 from concurrent.futures import ThreadPoolExecutor
 from itertools import count, islice, repeat
@@ -15,7 +16,7 @@ from PIL import Image
 
 from deploykit import InputError, Predictor, Result, UsageError
 from deploykit.inference.cascade import Cascade
-from tests.support import LABELS, all_frames, leaves, tiny_model, write_video
+from tests.support import LABELS, all_frames, leaves, need, tiny_model, write_video
 
 
 @pytest.fixture(scope="module")
@@ -85,6 +86,21 @@ def test_memory_does_not_grow_with_the_number_of_inputs(predictor, photos):
         tracemalloc.stop()
     assert later_held - held < 100_000
     assert later_peak - peak < 1_000_000  # the pixels alone would take 6 MB
+
+
+@pytest.mark.parametrize("frontend", ["cpu", "dali"])
+@pytest.mark.parametrize("bad", [b"\xff\xd8\xff\xe0 cut short", torch.zeros(2)], ids=["a cut JPEG", "a flat tensor"])
+def test_an_error_that_is_kept_does_not_keep_its_batch_in_memory(float_bundle, frontend, bad):
+    if frontend == "dali":
+        need("nvidia.dali", "dali")
+    good = np.zeros((40, 40, 3), np.uint8)
+    still_there = weakref.ref(good)
+    with Predictor(float_bundle, frontend=frontend, device="cpu") as predictor:
+        _, error = predictor.predict_many([good, bad])
+    del good
+    gc.collect()
+    assert isinstance(error, InputError)
+    assert still_there() is None
 
 
 def test_misuse_is_named(float_bundle, photos):

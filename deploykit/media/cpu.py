@@ -11,7 +11,7 @@ from deploykit.core.filetypes import numbered_frames
 from deploykit.core.geometry import ImageSize
 from deploykit.core.inputs import Pixels
 from deploykit.core.preprocessing import Preprocessing
-from deploykit.errors import InputError
+from deploykit.errors import InputError, without_frames
 from deploykit.host.cancellation import stop_if_cancelled
 from deploykit.host.machine import Device
 from deploykit.media.frontend import FrontEnd, Loaded
@@ -54,7 +54,7 @@ class CpuFrontEnd(FrontEnd):
         try:
             return self.read(source)
         except InputError as error:
-            return error
+            return without_frames(error)
 
     def read(self, source: Source) -> Read:
         """Decodes, resizes and crops one input. Raises InputError if it cannot be read."""

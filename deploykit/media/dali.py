@@ -15,7 +15,7 @@ from deploykit.core.inputs import InputSpec, Pixels
 from deploykit.core.limits import Limits
 from deploykit.core.preprocessing import Preprocessing
 from deploykit.core.sampling import Sampling
-from deploykit.errors import InputError, UnavailableError, first_line
+from deploykit.errors import InputError, UnavailableError, first_line, without_frames
 from deploykit.host import machine
 from deploykit.host.cancellation import stop_if_cancelled
 from deploykit.host.cpu import cores
@@ -143,7 +143,7 @@ class DaliFrontEnd(FrontEnd):
             with blaming(source):
                 return request_for(source, self)
         except InputError as error:
-            return error
+            return without_frames(error)
 
     def _decode_photos(self, requests: dict[int, DecodeRequest], work: _Work) -> None:
         """One bad sample fails DALI's whole batch, so a failed batch is halved until the sample stands alone."""

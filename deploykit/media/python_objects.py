@@ -9,7 +9,7 @@ import numpy as np
 from deploykit.core import tensors
 from deploykit.core.inputs import InputSpec, Pixels
 from deploykit.core.preprocessing import Preprocessing
-from deploykit.errors import InputError
+from deploykit.errors import InputError, without_frames
 from deploykit.media.source import MediaError, NamedBytes, Source, blaming, name_of
 
 if TYPE_CHECKING:
@@ -43,7 +43,7 @@ def as_source(given: Any, spec: InputSpec, preprocessing: Preprocessing, bgr: bo
         if is_open_file(given):
             return _content_of(given)
     except InputError as error:
-        return error
+        return without_frames(error)
     return source
 
 

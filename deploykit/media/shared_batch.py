@@ -7,7 +7,7 @@ import numpy as np
 import simplejpeg
 from PIL import Image
 
-from deploykit.errors import InputError
+from deploykit.errors import InputError, without_frames
 from deploykit.host.cancellation import stop_if_cancelled
 from deploykit.media.cpu import CpuFrontEnd, read_for_each
 from deploykit.media.frontend import FrontEnd, Loaded
@@ -57,7 +57,7 @@ class SharedBatch:
                     self._photos[position] = picture
                     return frontend.of_still(picture)
         except InputError as error:
-            return error
+            return without_frames(error)
         return frontend.read_or_error(source)  # Motion JPEG, which starts as a photo does
 
 
@@ -66,7 +66,7 @@ def _read_once(frontends: Sequence[CpuFrontEnd], source: Source) -> Sequence[Rea
     try:
         return read_for_each(frontends, source)
     except InputError as error:
-        return [error] * len(frontends)
+        return [without_frames(error)] * len(frontends)
 
 
 def _is_small_jpeg(source: Source) -> bool:

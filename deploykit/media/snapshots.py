@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from deploykit.errors import InputError
+from deploykit.errors import InputError, without_frames
 from deploykit.media.cpu import CpuFrontEnd
 from deploykit.media.source import NamedBytes, Source, blaming, name_of
 
@@ -28,7 +28,7 @@ def snapshot(source: Source | InputError, frontend: CpuFrontEnd) -> Source | Inp
             with blaming(source):
                 picture = frontend.still(source, None)  # a plain copy would lose what its file says of its pixels
         except InputError as error:
-            return error
+            return without_frames(error)
         assert picture is not None
         return Image.fromarray(picture.rgb)
     return content_of(source)
