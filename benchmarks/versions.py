@@ -3,7 +3,8 @@
 git worktree add ../old COMMIT
 python benchmarks/versions.py FOLDER [BUNDLE...]
 
-FOLDER holds the other version's `deploykit` package. Both versions must be able to read the bundles.
+FOLDER holds the other version's `deploykit` package, whose dependencies must be installed: 0.1 also needs `pooch`.
+Both versions must be able to read the bundles.
 """
 
 import os
