@@ -98,11 +98,11 @@ def test_every_graph_holds_its_labels_and_its_preprocessing(int8_bundle):
         assert metadata["deploykit.preprocessing"] == manifest["preprocessing"]
 
 
-@pytest.mark.parametrize("degrees", [0, 90])
-def test_the_standalone_example_gives_predicts_answers(resnet18_pact, tmp_path, degrees):
+@pytest.mark.parametrize(("name", "degrees"), [("flower.jpg", 0), ("china.jpg", 90)])
+def test_the_standalone_example_gives_predicts_answers(resnet18_pact, tmp_path, name, degrees):
     """The pixels are compared by themselves, since int8 can turn one level in a few of them into 0.06 of a score."""
     graph, file = shutil.copy(resnet18_pact / "cpu.onnx", tmp_path), tmp_path / "photo.png"
-    photo("flower.jpg").rotate(degrees, expand=True).save(file)
+    photo(name).rotate(degrees, expand=True).save(file)
     example, manifest = runpy.run_path(STANDALONE), Bundle.open(resnet18_pact).manifest
 
     pixels = example["pixels_of"](file, example["settings_of"](onnxruntime.InferenceSession(graph)))
@@ -114,6 +114,7 @@ def test_the_standalone_example_gives_predicts_answers(resnet18_pact, tmp_path, 
     scores, labels = zip(*(line.split(" ", 1) for line in run.stdout.splitlines()), strict=True)
     with Predictor(resnet18_pact, runtime="onnxruntime", device="cpu") as predictor:
         expected = torch.tensor(predictor.logits(pixels[None])[0]).softmax(0).topk(5)
+        assert labels[0] == predictor.predict(file).predictions[0].label
     assert list(map(float, scores)) == pytest.approx(expected.values.tolist(), abs=1e-4)
     assert labels[0] == manifest.classes.labels[expected.indices[0]]
 
