@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from typing import ParamSpec, TypeVar
 
 from deploykit.keywords import with_keywords
+from deploykit.redaction import without_secrets
 
 Arguments = ParamSpec("Arguments")
 Returned = TypeVar("Returned")
@@ -34,7 +35,7 @@ class DeploykitError(Exception):
     """Messages are written with flags. One that leaves a public function shows them as keywords."""
 
     def __str__(self) -> str:
-        message = shortened(super().__str__(), _LONGEST_MESSAGE)
+        message = shortened(without_secrets(super().__str__()), _LONGEST_MESSAGE)
         return with_keywords(message) if self.names_keywords else message
 
 
@@ -71,8 +72,8 @@ class InputError(DeploykitError):
     """
 
     def __init__(self, input: str, reason: str) -> None:
-        super().__init__(input, reason)
-        self.input = input
+        self.input: str = without_secrets(input)
+        super().__init__(self.input, reason)
         self.reason = reason
 
     def __str__(self) -> str:
@@ -144,12 +145,12 @@ def shortened(text: str, most: int) -> str:
 
 def quoted(value: object) -> str:
     """Returns a user's value as a message shows it: its `repr`, shortened."""
-    return shortened(repr(value), 120)
+    return shortened(without_secrets(repr(value)), 120)
 
 
 def first_line(error: BaseException) -> str:
     """Returns the cause from a library's error, cut to what fits inside one of our sentences."""
-    lines = [line.strip() for line in str(error).splitlines() if line.strip()]
+    lines = [line.strip() for line in without_secrets(str(error)).splitlines() if line.strip()]
     if not lines:
         return type(error).__name__
     informative = [line for line in lines if not _ONLY_A_PLACE.fullmatch(line)]

@@ -53,7 +53,7 @@ def main(checkpoint: str, train_file: str, test_file: str, epochs: int = 3) -> N
 
     # An nn.Module of your own goes here too. This checkpoint is older than PyTorch 1.6, so it needs allow_pickle.
     weights = {"checkpoint": checkpoint, "allow_pickle": True}
-    model = deploykit.prepare_qat("cifar_resnet20", **weights, data=loader, bits=4, freeze_norms=True)
+    model = deploykit.prepare_qat("cifar_resnet20", **weights, data=loader, bits=4)
     print(f"calibrated: {top1(model, test):.2%}")
     fit(model, loader, epochs)
     print(f"trained: {top1(model, test):.2%}")

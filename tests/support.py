@@ -20,7 +20,7 @@ from torch import nn
 from deploykit.checks.intervals import estimate
 from deploykit.config.schema import Recipe
 from deploykit.core.inputs import InputSpec
-from deploykit.core.outputs import Meaning
+from deploykit.core.outputs import Meaning, relative_error
 from deploykit.core.preprocessing import Preprocessing
 from deploykit.datasets.generated import dead_leaves
 from deploykit.graphs.capture import capture
@@ -29,7 +29,6 @@ from deploykit.objectives.classification import ClassificationObjective
 from deploykit.preparing.plan import width_rules
 from deploykit.quant.calibration import calibrate, fit_weight_thresholds
 from deploykit.quant.simulation import Simulation
-from deploykit.runtimes.parity import relative_error
 from deploykit.tasks.comparisons import Likeness, RightAnswers
 
 SPEC = InputSpec(height=32, width=32)

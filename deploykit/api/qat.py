@@ -1,6 +1,5 @@
 """`deploykit.prepare_qat`."""
 
-import logging
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -15,17 +14,17 @@ from deploykit.core.precision import Target
 from deploykit.datasets.python_data import Data
 from deploykit.errors import UsageError, naming_keywords
 from deploykit.graphs.capture import capture
+from deploykit.models.loading import bare_module
 from deploykit.models.source import Transform
 from deploykit.preparing.data import fitting_data, generated_data
 from deploykit.preparing.model import prepare_model
-from deploykit.preparing.plan import plan_export
+from deploykit.preparing.plan import FEWEST_BITS_FOR_FROZEN_NORMS, plan_export
 from deploykit.preparing.qat_module import QatModule, QatOrigin
 from deploykit.preparing.seeding import seeded
 from deploykit.preparing.simulation import calibrated_simulation, find_table
 from deploykit.preparing.torch_devices import torch_device
 from deploykit.preparing.training_checkpoints import RunHeader
-
-log = logging.getLogger(__name__)
+from deploykit.quant.layer import Layer, Norm
 
 
 @naming_keywords
@@ -36,7 +35,7 @@ def prepare_qat(
     bits: int | None = None,
     target: Target | None = None,
     keep_float: str | Sequence[str] | None = None,
-    freeze_norms: bool = False,
+    freeze_norms: bool | None = None,
     transform: str | Transform | None = None,
     input_size: int | tuple[int, int] | None = None,
     mean: float | Sequence[float] | None = None,
@@ -54,8 +53,8 @@ def prepare_qat(
         bits: The width of weights and activations, from 2 to 8. The first and last layers stay at 8.
         target: Whose number grid is fitted: `cpu` (the default) or `gpu`.
         keep_float: Regular expressions of layers that are not quantized.
-        freeze_norms: Keep batch norm's statistics as they are, also in training mode. This suits small batches
-            and short runs.
+        freeze_norms: Keep batch norm's statistics as they are, also in training mode. That is the default from
+            4 bits up. With fewer, rounding changes the statistics so much that they must be learned again.
         transform, input_size, mean, std: The preprocessing, where neither the model nor the tensors of `data` tell it.
         device: Where calibration runs. The result is on the device of the module that was given.
         recipe, set, **fields: As for `export`, which keeps them.
@@ -104,6 +103,8 @@ def prepare_qat(
         if given.model is not None:  # the export starts from our own copy, in which the checkpoints are loaded
             given = replace(given, model=prepared.network.model)
             header = header.model_copy(update={"recipe": plan.record.model_copy(update=dict(WeightSettings()))})
+        if freeze_norms is None:
+            freeze_norms = min(plan.quantization.widths.usual) >= FEWEST_BITS_FOR_FROZEN_NORMS
         trainable = QatModule(simulation, prepared, QatOrigin(header, given), freeze_norms)
     return _placed_like(trainable, model)
 
@@ -112,7 +113,17 @@ def _placed_like(trainable: QatModule, model: str | nn.Module) -> QatModule:
     """Gives it the device and the mode of the user's module."""
     if isinstance(model, str):
         return trainable.cpu().train()
-    parameters = list(model.parameters())
-    if not all(parameter.requires_grad for parameter in parameters):
-        log.warning("Some parameters were frozen. The quantized copy has its own, which all train; freeze them anew.")
-    return trainable.to(parameters[0].device if parameters else "cpu").train(model.training)
+    _freeze_like(trainable, model)
+    return trainable.to(next((each.device for each in model.parameters()), "cpu")).train(model.training)
+
+
+def _freeze_like(trainable: QatModule, model: nn.Module) -> None:
+    """Freezes each layer and norm whose weight is frozen in the user's module."""
+    frozen = {name for name, parameter in bare_module(model).named_parameters() if not parameter.requires_grad}
+    for module in trainable.modules():
+        if isinstance(module, Layer | Norm) and f"{module.name.partition('#')[0]}.weight" in frozen:
+            module.weight.requires_grad_(False)
+            module.bias.requires_grad_(False)
+    for name, parameter in trainable.simulation.body.named_parameters():  # such as a transformer's layer norms
+        if name.removeprefix("model.") in frozen:
+            parameter.requires_grad_(False)

@@ -20,7 +20,7 @@ from deploykit.tasks.base import Task
 from deploykit.tasks.registry import make_task
 
 FORMAT: Final = "deploykit-bundle"
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 MANIFEST_FILE = "manifest.json"
 TABLE_FILE = "calibration.json"
 REPORT_FILE = "report.html"

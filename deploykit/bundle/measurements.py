@@ -13,6 +13,7 @@ Verdict = Literal["pass", "warn", "fail", "skipped"]
 GateOutcome = Literal["passed", "undecided", "failed", "not measured"]
 StageKind = Literal["front end", "float engine", "simulation", "int8 engine"]
 """In the order that an input passes through them."""
+EstimateKind = Literal["kept", "agreement", "cosine", "bound", "expected"]
 
 _LIKENESSES = {
     "agreement": "gives float's class on {:.1%}",
@@ -48,8 +49,14 @@ class Check(Spec):
 class Estimate(Spec):
     """A fraction, with its 95% interval, against the least that is wanted."""
 
+    kind: EstimateKind
+    """`kept` is a metric on labels. `agreement` and `cosine` are likenesses to float, against the gate's settings of
+    those names. `bound` is an agreement so high that it would prove the metric kept, and `expected` is what the scores
+    suggest where nothing is proved."""
     measure: str
     """A metric followed by "kept", such as "top-1 kept", or a measure of likeness, such as "agreement"."""
+    metric: str | None = None
+    """For `kept` and `expected`, the title of the metric."""
     value: float
     """The measured fraction."""
     interval: tuple[float, float]
@@ -67,23 +74,32 @@ class Estimate(Spec):
         low, high = self.interval
         if low >= self.wanted:
             return "pass"
-        return "fail" if high < self.wanted else "warn"
+        if self.kind == "expected":
+            return "fail" if 1 - self.value > doubtful_loss(1 - self.wanted) else "warn"
+        return "fail" if high < self.wanted and self.kind != "bound" else "warn"
 
     @property
     def setting(self) -> str:
         """The field of the recipe's `gate` that holds what is wanted."""
-        if self.measure.endswith(" kept"):
-            return "kept"
-        return "cosine" if self.measure == "cosine" else "agreement"
+        return self.kind if self.kind in ("agreement", "cosine") else "kept"
 
     def __str__(self) -> str:
-        if self.setting == "kept":
-            whose = "float" if self.against == "float" else "the baseline's"
-            found = f"keeps {self.value:.1%} of {whose} {self.measure.removesuffix(' kept')}"
+        low, high = self.interval
+        interval = f"95% interval {low:.1%} to {high:.1%}"
+        if self.kind == "bound":
+            return f"{_LIKENESSES[self.measure].format(self.value)} ({interval})"
+        if self.metric:
+            verb = "probably keeps" if self.kind == "expected" else "keeps"
+            whose = "float's" if self.against == "float" else "the baseline's"
+            found = f"{verb} {self.value:.1%} of {whose} {self.metric}"
         else:
             found = _LIKENESSES[self.measure].format(self.value)
-        low, high = self.interval
-        return f"{found} (95% interval {low:.1%} to {high:.1%}; wanted {self.wanted:.1%})"
+        return f"{found} ({interval}; wanted {self.wanted:.1%})"
+
+
+def doubtful_loss(allowed: float) -> float:
+    """The least estimate of a loss at which an engine is probably bad. Such estimates are rough, so it has a margin."""
+    return 1.5 * allowed + 0.005
 
 
 def worst_of(estimates: Sequence[Estimate]) -> Estimate:
@@ -153,9 +169,11 @@ class Accuracy(Spec):
         """Why the verdict is undecided, as a clause."""
         if self.float_near_chance:
             return "the float model itself scores near chance; check the class order, the preprocessing and the weights"
+        if self.gate.kind == "bound" and self.gate.value < self.gate.wanted:
+            return "without labels, nothing tells whether the answers that differ are worse; give a labelled --val"
         too_few = f"{self.count} inputs are too few to tell" if self.count > 1 else "one input cannot tell"
-        needed = [gate.inputs_to_decide for gate in self.gates if gate.verdict == "warn"]
-        if all(needed):
+        needed = [gate.inputs_to_decide for gate in self.gates if gate.verdict == "warn" and gate.kind != "expected"]
+        if needed and all(needed):
             return f"{too_few}; a --val of about {max(filter(None, needed)):,} would decide"
         return f"{too_few}, so near to what is wanted; measure with a far larger --val"
 
@@ -224,5 +242,11 @@ class GateLimits(Spec):
     """What the accuracy gate asks for."""
 
     kept: float = 0.99
-    agreement: float = 0.9
+    agreement: float | None = None
+    """If it is set, it is all that counts without labels."""
     cosine: float = 0.98
+
+    @property
+    def allowed_loss(self) -> float:
+        """The fraction of the float model's metric that may be lost, if no labels measure it."""
+        return 1 - min(self.kept, 1 if self.agreement is None else self.agreement)

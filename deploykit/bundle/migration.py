@@ -8,12 +8,15 @@ RawManifest = dict[str, Any]
 
 # In format 1, a graph's name said what it was.
 _FORMAT_OF_GRAPH = {"float": "onnx", "cpu": "onnx", "gpu": "onnx", "torchscript": "torchscript", "program": "program"}
+_AGREEMENT_OF_FORMAT_2 = 0.9  # its default, which no user chose
 
 
 def migrated(raw: RawManifest) -> RawManifest:
     """Raises KeyError, TypeError or AttributeError if the manifest is not of the format that it claims."""
     if raw["format_version"] == 1:
         raw = _from_format_1(raw)
+    if raw["format_version"] <= 2:
+        raw = _from_format_2(raw)
     return raw
 
 
@@ -44,3 +47,21 @@ def _accuracy_of_format_2(accuracy: dict[str, Any] | None) -> dict[str, Any] | N
         "metrics": {"top1": accuracy["top1"], "top5": accuracy["top5"]},
         "float_metrics": {"top1": accuracy["float_top1"], "top5": accuracy["float_top5"]},
     }
+
+
+def _from_format_2(raw: RawManifest) -> RawManifest:
+    """Format 2 told the kind of an estimate by its words, and always stored a least agreement."""
+    raw = dict(raw)
+    if accuracy := raw.get("accuracy"):
+        gates = [_estimate_of_format_3(each) for each in accuracy["gates"]]
+        raw["accuracy"] = accuracy | {"gate": _estimate_of_format_3(accuracy["gate"]), "gates": gates}
+    if raw.get("gate", {}).get("agreement") == _AGREEMENT_OF_FORMAT_2:
+        raw["gate"] = raw["gate"] | {"agreement": None}
+    return raw
+
+
+def _estimate_of_format_3(estimate: dict[str, Any]) -> dict[str, Any]:
+    measure = estimate["measure"]
+    if measure.endswith(" kept"):
+        return estimate | {"kind": "kept", "metric": measure.removesuffix(" kept")}
+    return estimate | {"kind": "cosine" if measure == "cosine" else "agreement"}

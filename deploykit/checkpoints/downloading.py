@@ -32,10 +32,10 @@ def download(url: str, destination: Path, name: str) -> None:
             status = None if response is None else response.status_code
             cause = f"HTTP {status}" if status else type(error).__name__
             if delay is None or not _may_pass(status):
-                raise ModelError(f"Cannot download {name}: {cause}, on attempt {attempt}.") from error
+                raise ModelError(f"Cannot download {name}: {cause}, on attempt {attempt}.") from None
             wait = max(delay, _asked_wait_seconds(response))
             if wait > _LONGEST_WAIT_SECONDS:
-                raise ModelError(f"Cannot download {name}: {cause}; its server asks to wait {wait:.0f} s.") from error
+                raise ModelError(f"Cannot download {name}: {cause}; its server asks to wait {wait:.0f} s.") from None
             log.warning("The download failed (%s); trying again in %.3g s.", cause, wait)
             time.sleep(wait)
 

@@ -9,6 +9,7 @@ import logging
 import os
 import posixpath
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -20,6 +21,7 @@ from deploykit.checkpoints.archives import decompressed, is_archive, is_compress
 from deploykit.errors import ModelError, UsageError
 from deploykit.host.locations import cache_dir
 from deploykit.host.textfiles import as_text
+from deploykit.redaction import without_secrets
 
 log = logging.getLogger(__name__)
 
@@ -59,9 +61,7 @@ class Address:
     def __str__(self) -> str:
         """Names the file for a log or a manifest: without a URL's password or signed query, or a file's folder."""
         if self.is_url:
-            parts = urlsplit(self.location)
-            host = parts.netloc.rpartition("@")[2]
-            name = f"{parts.scheme}://{host}{parts.path}"
+            name = without_secrets(self.location).partition("#")[0]
         else:
             name = Path(self.location).name
         if self.member:
@@ -106,6 +106,26 @@ def fetch(address: Address) -> Path:
     if address.member or is_archive(path):
         return unpacked(path, address.member, str(address))
     return path
+
+
+def storable(text: str) -> str:
+    """Returns an address of a fetched checkpoint that holds no secret, and finds it again from any folder.
+
+    A URL may not work without its secrets, so the download is also entered in the cache under that address.
+    """
+    address = Address.parse(text)
+    if not address.is_url:
+        return str(Path(text).absolute())
+    if without_secrets(text) == text:
+        return text
+    path = _download(address)
+    with path.open("rb") as file:
+        sha256 = hashlib.file_digest(file, "sha256").hexdigest()
+    public = Address(without_secrets(address.location), {"sha256": sha256})
+    with suppress(OSError):  # it is there already, or the cache has no hard links
+        public.cached.hardlink_to(path)
+    member = f"&member={quote(address.member)}" if address.member else ""
+    return f"{public.location}#sha256={sha256}{member}"
 
 
 def forget(address: Address) -> None:

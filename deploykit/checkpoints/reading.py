@@ -17,6 +17,7 @@ from deploykit.checkpoints.fetching import Address, fetch, forget
 from deploykit.checkpoints.graph_files import kind_of_graph
 from deploykit.checkpoints.unpickling import RunsCodeError, load_inertly
 from deploykit.errors import DeploykitError, ModelError, first_line
+from deploykit.redaction import without_secrets
 
 _DEEPEST = 5
 
@@ -176,5 +177,5 @@ def _dicts(value: object, path: str, depth: int) -> Iterator[tuple[str, Mapping[
 
 def _brief(value: object) -> str:
     if isinstance(value, str | int | float | np.generic | None):
-        return str(value)[:60]
+        return str(without_secrets(str(value)))[:60]
     return f"<{getattr(value, 'pickled_as', type(value).__name__)}>"

@@ -4,19 +4,24 @@ import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import TypeAlias
 
-from deploykit.bundle.measurements import Check
+from deploykit.bundle.manifest import Manifest
+from deploykit.bundle.measurements import Check, doubtful_loss
 from deploykit.bundle.probes import Probes
 from deploykit.bundle.reader import Bundle
+from deploykit.checks.expected_loss import distance_for
 from deploykit.checks.pairings import Pairing, all_pairings, target_gpu_pairing
+from deploykit.core.outputs import relative_error
 from deploykit.errors import UnavailableError
 from deploykit.host.machine import CPU, Device
-from deploykit.runtimes.parity import Stage, relative_error, replay
+from deploykit.runtimes.parity import Stage, replay
 from deploykit.runtimes.registry import load_tuned
 from deploykit.runtimes.self_check import in_whole_batches, remember
-from deploykit.tasks.base import Task
 from deploykit.tasks.evaluation import agreement
 
-_LARGE_NOISE = 0.5
+_TOO_FAR = (
+    "quantization changes the outputs so much that accuracy is probably lost; "
+    "give --data with your own images, or accept a loss with --keep"
+)
 
 ProbeSets: TypeAlias = Mapping[str, Sequence[Probes]]
 """For each variant: its synthetic probes, followed by those made of real files if there are any."""
@@ -80,15 +85,18 @@ def _check_engine(bundle: Bundle, pairing: Pairing, sets: Sequence[Probes], on_f
     return check
 
 
-def check_simulations(task: Task, probes: Probes) -> Iterator[Check]:
-    """Quantization is meant to change the outputs a little, so these rows have no limit; the accuracy gate judges."""
+def check_simulations(manifest: Manifest, probes: Probes, has_data: bool) -> Iterator[Check]:
+    """Quantization is meant to change the outputs a little. Where there is data, the accuracy gate judges how much."""
+    task = manifest.make_task()
     for target, simulated in probes.simulated.items():
         stage = Stage("simulation", f"float -> simulation for the {target.upper()}")
         error, agreed = relative_error(simulated, probes.eager), agreement(task, simulated, probes.eager)
+        limit = None
+        if not has_data and target == manifest.quantization.target:
+            limit = distance_for(doubtful_loss(manifest.gate.allowed_loss))
         if math.isinf(error):
             yield stage.judged("fail", "its output is not finite", top1_agreement=agreed)
-        elif error > _LARGE_NOISE:
-            note = "quantization changes the logits a lot; measure the accuracy with --val"
-            yield stage.judged("warn", note, error=error, top1_agreement=agreed)
+        elif limit is not None and error > limit:
+            yield stage.judged("fail", _TOO_FAR, error=error, limit=limit, top1_agreement=agreed)
         else:
-            yield stage.judged("pass", error=error, top1_agreement=agreed)
+            yield stage.judged("pass", error=error, limit=limit, top1_agreement=agreed)

@@ -1,6 +1,8 @@
 """Runs a dataset through a cascade, from file bytes, and keeps what the task's metrics need."""
 
 import logging
+import math
+import time
 from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -15,6 +17,8 @@ from deploykit.tasks.base import Answer, Decision, Label, Task
 
 log = logging.getLogger(__name__)
 
+_FEWEST_INPUTS = 48  # that are judged however long they take
+
 
 class Judged(NamedTuple):
     """For each input; None where it failed."""
@@ -26,8 +30,9 @@ class Judged(NamedTuple):
     """How many of the inputs each variant answered."""
 
 
-def decide_all(cascade: Cascade, data: Dataset, keep_answers: bool = False) -> Judged:
-    """An input that fails is named in a warning."""
+def decide_all(cascade: Cascade, data: Dataset, keep_answers: bool = False, seconds: float = math.inf) -> Judged:
+    """Judges the inputs in order, until they or the `seconds` run out. An input that fails is named in a warning."""
+    deadline = time.monotonic() + seconds
 
     def decide(_: Sequence[str], answered: Sequence[Answered]) -> list[tuple[Decision, Answered]]:
         return list(zip(cascade.task.decide([each.answer for each in answered]), answered, strict=True))
@@ -46,6 +51,8 @@ def decide_all(cascade: Cascade, data: Dataset, keep_answers: bool = False) -> J
             judged.decisions.append(decision)
             if keep_answers:
                 judged.answers.append(answer)
+            if len(judged.decisions) >= _FEWEST_INPUTS and time.monotonic() > deadline:
+                break
     finally:
         workers.close(cancel=True)
     return judged

@@ -1,21 +1,24 @@
 """The accuracy gate: what will ship, in its own precision, against the untouched float model on the same files."""
 
 import logging
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from deploykit.bundle.measurements import Accuracy, Estimate, worst_of
+from deploykit.bundle.measurements import Accuracy, Estimate, GateLimits, worst_of
 from deploykit.checks.evaluation import Judged, decide_all, warn_of_doubtful_labels
+from deploykit.checks.expected_loss import expected_kept
 from deploykit.checks.intervals import estimate
 from deploykit.checks.own_metric import OwnMetric
 from deploykit.datasets.dataset import Dataset
 from deploykit.errors import DeploykitError, UsageError
 from deploykit.host.textfiles import as_text
 from deploykit.inference.cascade import Cascade
-from deploykit.tasks.base import Metrics, Task
+from deploykit.tasks.base import Decisions, Metrics, Task
 from deploykit.tasks.comparisons import Comparison, Likeness
-from deploykit.tasks.evaluation import agreements
+from deploykit.tasks.evaluation import agreements, expected_loss
 from deploykit.tasks.thresholds import ThresholdTask
 
 log = logging.getLogger(__name__)
@@ -32,13 +35,20 @@ class Standard:
 @dataclass(frozen=True)
 class Measured:
     accuracy: Accuracy
+    data: Dataset
+    """The inputs that there was time for."""
     engine: Judged
     reference: Standard
     baseline: Standard | None
 
 
 def measure(
-    tested: Cascade, reference: Cascade, data: Dataset, baseline: Cascade | None = None, metric: OwnMetric | None = None
+    tested: Cascade,
+    reference: Cascade,
+    data: Dataset,
+    baseline: Cascade | None = None,
+    metric: OwnMetric | None = None,
+    seconds: float = math.inf,
 ) -> Measured:
     """Runs the data through each cascade, and judges the first against the others.
 
@@ -48,20 +58,26 @@ def measure(
         data: The inputs. Without labels, the gate judges likeness to the reference.
         baseline: The bundle in production.
         metric: A metric to judge beside the task's own.
+        seconds: How long the float model may take. The inputs that it has not reached by then are left out.
     """
     keep_answers = metric is not None
-    ours = decide_all(tested, data, keep_answers)
-    theirs = ours if reference is tested else decide_all(reference, data, keep_answers)
+    theirs = decide_all(reference, data, keep_answers, seconds)
+    if len(theirs.decisions) < len(data):
+        log.info(
+            "The gate had time for %d of %d inputs; raise gate.minutes for more.", len(theirs.decisions), len(data)
+        )
+        data = data.subset(range(len(theirs.decisions)))
+    ours = theirs if reference is tested else decide_all(tested, data, keep_answers)
     if (labels := data.labels) is not None:
         warn_of_doubtful_labels("The float model", tested.task, theirs.decisions, labels)
     in_production = Standard(baseline.task, decide_all(baseline, data, keep_answers)) if baseline else None
     return _judge(tested, data, ours, Standard(reference.task, theirs), in_production, metric)
 
 
-def measure_again(tested: Cascade, earlier: Measured, data: Dataset, metric: OwnMetric | None = None) -> Measured:
+def measure_again(tested: Cascade, earlier: Measured, metric: OwnMetric | None = None) -> Measured:
     """Measures a changed engine against what the others made of the same data earlier."""
-    ours = decide_all(tested, data, keep_answers=metric is not None)
-    return _judge(tested, data, ours, earlier.reference, earlier.baseline, metric)
+    ours = decide_all(tested, earlier.data, keep_answers=metric is not None)
+    return _judge(tested, earlier.data, ours, earlier.reference, earlier.baseline, metric)
 
 
 def _judge(
@@ -77,10 +93,15 @@ def _judge(
     if not agreed:
         raise DeploykitError(f"None of the {len(data)} inputs of {data.path} gave an answer.")
 
-    against_float = [
-        estimate(each, tested.manifest.gate, len(data)) for each in _against_float(task, data, ours, reference, metric)
-    ]
-    gates = [] if ours is reference.judged else list(against_float)
+    on_labels = _on_labels(task, data, ours, reference, metric)
+    if data.labels is not None and not on_labels:
+        log.warning("These labels give the float model no metric to keep, so the gate judges likeness to it.")
+    # A cheap variant is another network, so its scores say nothing of the answers that it loses.
+    by_scores = len(tested.variants) == 1 and ours is not reference.judged
+    estimates = against_float(
+        task, ours.decisions, reference.judged.decisions, on_labels, tested.manifest.gate, by_scores
+    )
+    gates = [] if ours is reference.judged else list(estimates)
     if baseline:
         gates += _against_baseline(tested, data, ours, baseline, metric)
 
@@ -98,7 +119,7 @@ def _judge(
         threshold=task.threshold if isinstance(task, ThresholdTask) else None,
         handed_on=ours.answered_by[engine.graph.variant] if len(tested.variants) > 1 else None,
         top1_agreement=sum(agreed) / len(agreed),
-        gate=worst_of(gates or against_float),
+        gate=worst_of(gates or estimates),
         gates=tuple(gates),
         metrics=metrics,
         float_metrics=float_metrics,
@@ -109,18 +130,23 @@ def _judge(
         float_top5=float_metrics.get("top5"),
         float_near_chance=labels is not None and task.is_near_chance(float_metrics, labels),
     )
-    return Measured(accuracy, ours, reference, baseline)
+    return Measured(accuracy, data, ours, reference, baseline)
 
 
-def _against_float(
-    task: Task, data: Dataset, ours: Judged, reference: Standard, metric: OwnMetric | None
-) -> list[Comparison]:
-    comparisons = _on_labels(task, data, ours, reference, metric)
-    if comparisons:
-        return comparisons
-    if data.labels is not None:
-        log.warning("These labels give the float model no metric to keep, so the gate judges likeness to it.")
-    return list(task.compare_without_labels(ours.decisions, reference.judged.decisions))
+def against_float(
+    task: Task,
+    ours: Decisions,
+    theirs: Decisions,
+    on_labels: Sequence[Comparison],
+    limits: GateLimits,
+    by_scores: bool = True,
+) -> list[Estimate]:
+    """Judges the comparisons on labels or, without any, the likeness. The scores judge what those leave undecided."""
+    comparisons = on_labels or task.compare_without_labels(ours, theirs)
+    estimates = [estimate(each, limits, len(ours)) for each in comparisons]
+    if by_scores and any(each.verdict == "warn" and each.setting == "kept" for each in estimates):
+        estimates.append(expected_kept(expected_loss(task, ours, theirs), estimates, limits.kept))
+    return estimates
 
 
 def _against_baseline(

@@ -7,7 +7,7 @@ it keeps a few inputs on which the models happen to agree from counting as proof
 
 from collections import Counter
 from collections.abc import Callable
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from deploykit.bundle.measurements import Estimate, GateLimits
 from deploykit.tasks.comparisons import Comparison, Likeness, RightAnswers, WholeSetMetric
 
+_LEAST_ACCURACY = 0.5  # without labels, the float model is taken to be right at least this often
 _DRAWS = 20_000
 _RESAMPLINGS = 300
 _PRIOR = 0.5
@@ -28,18 +29,15 @@ Draws: TypeAlias = Callable[[float], NDArray[np.float64]]
 
 def estimate(comparison: Comparison, limits: GateLimits, inputs: int) -> Estimate:
     """`inputs` is the size of the whole data, of which the comparison may use only a part."""
-    if isinstance(comparison, Likeness):
-        measure, wanted = comparison.measure, getattr(limits, comparison.limit)
-    else:
-        measure, wanted = f"{comparison.metric} kept", limits.kept
+    asked = _asked_of(comparison, limits)
     value, draws = _value_and_draws(comparison)
 
     def estimate_on(total: int) -> Estimate:
         low, high = np.quantile(draws(total / inputs), (0.025, 0.975))
-        return Estimate(measure=measure, value=value, interval=(min(low, value), max(high, value)), wanted=wanted)
+        return Estimate(value=value, interval=(min(low, value), max(high, value)), **asked)
 
     found = estimate_on(inputs)
-    if found.verdict != "warn":
+    if found.verdict != "warn" or (found.kind == "bound" and value <= found.wanted):
         return found
     total = _rounded_up(inputs * _GROWTH)
     while total <= _MOST_INPUTS:
@@ -47,6 +45,17 @@ def estimate(comparison: Comparison, limits: GateLimits, inputs: int) -> Estimat
             return found.model_copy(update={"inputs_to_decide": total})
         total = _rounded_up(total * _GROWTH)
     return found
+
+
+def _asked_of(comparison: Comparison, limits: GateLimits) -> dict[str, Any]:
+    """The fields of an estimate that say what is measured and what it must reach."""
+    if not isinstance(comparison, Likeness):
+        metric = comparison.metric
+        return {"kind": "kept", "measure": f"{metric} kept", "metric": metric, "wanted": limits.kept}
+    if (wanted := getattr(limits, comparison.limit)) is not None:
+        return {"kind": comparison.limit, "measure": comparison.measure, "wanted": wanted}
+    # Were every answer that differs a right one lost, the metric would still be kept.
+    return {"kind": "bound", "measure": comparison.measure, "wanted": 1 - _LEAST_ACCURACY * (1 - limits.kept)}
 
 
 def value_of(comparison: Comparison) -> float:

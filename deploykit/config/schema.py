@@ -24,19 +24,22 @@ class CalibrationSettings(Spec):
     images: PositiveInt = Field(128, description="The most inputs of `data` that calibration looks at.")
     generated_images: PositiveInt = Field(64, description="How many images to generate when there is no `data`.")
     held_out: PositiveInt = Field(
-        48, description="The most inputs kept out of fitting, to judge it. At most a fifth of `data`."
+        48, description="The most inputs on which training chooses its best state. At most a fifth of `data`."
     )
 
 
 class GateSettings(Spec):
-    kept: Share = Field(0.99, description="With labels: the fraction of each gated metric that the engine must keep.")
-    agreement: Share = Field(0.9, description="Without labels: on what share of inputs it must give float's class.")
+    kept: Share = Field(0.99, description="The fraction of each gated metric that the engine must keep.")
+    agreement: Share | None = Field(
+        None, description="Without labels: judge only on what fraction of inputs it gives float's answer."
+    )
     cosine: Share = Field(0.98, description="For embeddings: the least mean cosine with the float model's vectors.")
     repair: bool = Field(True, description="Whether a shortfall returns layers to float before the gate decides.")
     simulate: bool | None = Field(
         None, description="Whether to measure the simulation's top-1 too. Default: below 8 bits."
     )
-    repair_inputs: PositiveInt = Field(128, description="The most inputs of `data` on which those layers are chosen.")
+    repair_inputs: PositiveInt = Field(64, description="The most inputs of `data` on which repair chooses layers.")
+    minutes: AboveZero = Field(1, description="How long the float model may run on `data`. `val` is measured whole.")
 
 
 class LayerBits(Spec):

@@ -90,3 +90,19 @@ def finite_rows(outputs: Outputs) -> NDArray[np.bool_]:
     """For each row of the batch, whether all of its outputs are free of NaN and infinity."""
     each_output = [np.isfinite(values).reshape(len(values), -1).all(axis=1) for values in outputs.values()]
     return np.asarray(np.logical_and.reduce(each_output))
+
+
+def relative_error(actual: Outputs, expected: Outputs) -> float:
+    """The size of the difference, as a fraction of how far the expected values spread. The worst output counts."""
+    return max(_relative_error_of_one(actual[name], values) for name, values in expected.items())
+
+
+def _relative_error_of_one(actual: NDArray[np.float32], expected: NDArray[np.float32]) -> float:
+    if actual.shape != expected.shape or not np.isfinite(actual).all():
+        return float("inf")
+    wide = expected.astype(np.float64)
+    # A single logit is itself the difference between two classes, so it spreads around 0.
+    centre = wide.mean(axis=1, keepdims=True) if wide.shape[1] > 1 else 0
+    spread = np.linalg.norm(wide - centre)
+    floor = max(0.1 * np.linalg.norm(wide), 1e-12)  # for columns that barely differ
+    return float(np.linalg.norm(actual - wide) / max(spread, floor))

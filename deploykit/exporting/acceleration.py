@@ -29,8 +29,7 @@ class _NoGainError(Exception):
 
 def accelerate(plain: Draft) -> Draft:
     """Returns the draft with a cheap variant, or else as it was. Either way its manifest says what was found."""
-    accuracy = plain.manifest.accuracy
-    if plain.failed_stage or (accuracy and accuracy.verdict == "fail"):
+    if plain.has_failed:
         return plain
     try:
         found = _explore(plain)
@@ -114,10 +113,14 @@ def _first_that_holds(draft: Draft, plain: Draft, choices: list[Choice]) -> tupl
 
 def shortfall(cascade: Accuracy, plain: Accuracy, keep: float, strict: bool) -> Estimate | None:
     """The first measure that rules a cascade out. With plain int8 to fall back on, one that is merely short does."""
-    for ours, of_plain in zip(cascade.gates, plain.gates, strict=True):
-        least = min(ours.wanted, of_plain.value)
-        if ours.setting == "agreement":  # that limit is for int8's own noise, and says nothing of `keep`
-            least = max(least, of_plain.value - (1 - keep))
+    values_of_plain = {(each.measure, each.against): each.value for each in plain.gates}
+    for ours in cascade.gates:
+        of_plain = values_of_plain[ours.measure, ours.against]
+        least = min(ours.wanted, of_plain)
+        if ours.kind == "bound":  # int8's own noise differs by more, so only what the cascade adds counts
+            least = of_plain - (1 - keep)
+        elif ours.kind == "agreement":  # that limit says nothing of `keep`
+            least = max(least, of_plain - (1 - keep))
         if ours.value < least or ours.verdict == "fail" or (strict and ours.verdict != "pass"):
             return ours
     return None

@@ -51,6 +51,12 @@ class Draft:
         """The earliest stage that failed its check. Nothing is measured after one has."""
         return next((check for check in self.manifest.checks if check.verdict == "fail"), None)
 
+    @property
+    def has_failed(self) -> bool:
+        """Whether a stage or the accuracy gate has."""
+        accuracy = self.manifest.accuracy
+        return self.failed_stage is not None or (accuracy is not None and accuracy.verdict == "fail")
+
     def with_manifest(self, **fields: object) -> Self:
         return replace(self, manifest=self.manifest.model_copy(update=fields))
 

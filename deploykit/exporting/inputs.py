@@ -1,12 +1,14 @@
 """Divides an export's data into what is fitted on and what gives the verdict."""
 
 import logging
-from contextlib import suppress
 from dataclasses import dataclass, replace
+
+import numpy as np
 
 from deploykit.checks.baseline import open_baseline
 from deploykit.checks.own_metric import OwnMetric
 from deploykit.datasets.dataset import Dataset
+from deploykit.datasets.fingerprints import is_recorded
 from deploykit.datasets.overlap import shared_inputs
 from deploykit.errors import GateError, UsageError
 from deploykit.inference.cascade import Cascade
@@ -59,14 +61,17 @@ def _divided(plan: Plan, model: PreparedModel) -> ExportInputs:
         generated = generated_data(plan.data, model.spec, model.preprocessing, model.sampling)
         return ExportInputs(val, generated, generated.fit)
     if val is None:
-        verdict = _with_labels_if_any(fitting.held_out, plan, model)
-        if plan.given.trained:  # the user's own loop held nothing out
-            log.warning("Accuracy is measured on training data, so it may look better than it is; give `val`.")
+        verdict = _with_labels_if_any(fitting.unfitted, plan, model)
+        if not _was_trained_on(verdict, plan):
+            return ExportInputs(verdict, fitting, fitting.fit, fitting.fit)
+        val = _val_of_training(plan, model)
+        if val is None:
+            log.warning("Accuracy is measured on training data, so it may look better than it is; give --val.")
             return ExportInputs(verdict, fitting, fitting.fit, fitting.fit, overlap=len(verdict))
-        return ExportInputs(verdict, fitting, fitting.fit, fitting.fit)
 
-    everything = replace(fitting.fit, rows=[*fitting.fit.rows, *fitting.held_out.rows])
+    everything = replace(fitting.fit, rows=[*fitting.fit.rows, *fitting.unfitted.rows])
     in_fitting, in_val = shared_inputs(everything, val)
+    in_val.update(np.flatnonzero(is_recorded(val, plan.data.trained_on)).tolist())
     if in_val:
         message = "%d of the %d inputs of --val are also in --data, so accuracy may look better than it is."
         log.warning(message, len(in_val), len(val))
@@ -75,9 +80,42 @@ def _divided(plan: Plan, model: PreparedModel) -> ExportInputs:
     return ExportInputs(val, fitting, others or None, unseen or None, overlap=len(in_val))
 
 
+def _was_trained_on(data: Dataset, plan: Plan) -> bool:
+    if plan.given.trained:  # the user's own loop held nothing out
+        return True
+    if plan.trained is None:
+        return False
+    if plan.data.trained_on:
+        return bool(is_recorded(data, plan.data.trained_on).all())
+    theirs = plan.trained.header.recipe.data  # before format 3, a checkpoint names only its folder
+    return theirs is not None and theirs.resolve() == data.path.resolve()
+
+
+def _val_of_training(plan: Plan, model: PreparedModel) -> Dataset | None:
+    """What the checkpoint's run was validated on, if that is still there."""
+    path = plan.trained.header.recipe.val if plan.trained else None
+    if path is None or not path.exists():
+        return None
+    log.info("The model was trained on all of --data, so accuracy is measured on the val of that run, %s.", path)
+    return model.open_labelled(path)
+
+
 def _with_labels_if_any(data: Dataset, plan: Plan, model: PreparedModel) -> Dataset:
-    if data.all_labels is None:
-        with suppress(UsageError):  # --data need not be sorted into this model's classes
-            labelled = model.open_labelled(plan.data.source or data.path)
-            return replace(data, all_labels=labelled.all_labels, label_names=labelled.label_names)
-    return data
+    """Returns those of the inputs that have labels, or all of them without labels if most have none."""
+    if data.all_labels is not None:
+        return data
+    try:
+        labelled = model.open_labelled(plan.data.source or data.path)
+    except UsageError as error:  # --data need not be sorted into this model's classes
+        log.warning("The labels of --data are not used. %s", error)
+        return data
+    if labelled.all_labels is None:
+        return data
+    if not isinstance(data.store, list):
+        return replace(labelled, rows=data.rows)
+    rows = dict(zip(labelled, labelled.rows, strict=True))  # by file, since one without a label may be left out
+    with_labels = replace(labelled, rows=[rows[file] for file in data if file in rows])
+    if 2 * len(with_labels) < len(data):
+        log.warning("The labels of --data are not used, since most of its inputs have none.")
+        return data
+    return with_labels

@@ -15,7 +15,7 @@ from PIL import Image, ImageOps
 
 from deploykit.bundle.probes import Probes
 from deploykit.core.inputs import InputSpec, Pixels
-from deploykit.core.outputs import Outputs, finite_rows
+from deploykit.core.outputs import Outputs, finite_rows, relative_error
 from deploykit.core.precision import Target
 from deploykit.datasets.dataset import Dataset
 from deploykit.datasets.generated import dead_leaves
@@ -26,7 +26,7 @@ from deploykit.models.transforms import as_levels
 from deploykit.objectives.base import as_arrays, concatenated_tensors
 from deploykit.preparing.model import PreparedModel
 from deploykit.quant.simulation import Simulation
-from deploykit.runtimes.parity import FLOAT32_LIMIT, relative_error
+from deploykit.runtimes.parity import FLOAT32_LIMIT
 
 _PHOTO_SHAPES = ((2.3, 3.1), (2.9, 2.2))  # in sizes of the resize: one wide and one tall
 _GRAIN = 20

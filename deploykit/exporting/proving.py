@@ -1,6 +1,7 @@
 """The steps that measure a draft: each stage against the one before it, then accuracy, then speed."""
 
 import logging
+import math
 from dataclasses import replace
 
 import torch
@@ -31,7 +32,7 @@ def check_stages(draft: Draft) -> Draft:
     checks = in_order(
         [
             *check_front_ends(bundle, draft.probes, device),
-            *check_simulations(draft.model.task, draft.probes[-1]),
+            *check_simulations(draft.manifest, draft.probes[-1], has_data=draft.inputs.verdict is not None),
             *check_engines_of_export(bundle, {FULL: draft.probes}, device),
             *check_odd_files(draft.model, datasets, alpha_was_given=draft.plan.input.alpha is not None),
         ]
@@ -53,13 +54,15 @@ def measure_accuracy(draft: Draft) -> Draft:
         return draft
     tested = open_tested(draft.bundle, Device.parse(draft.plan.device))
     if draft.measured:
-        measured = gate.measure_again(tested, draft.measured, data, draft.inputs.metric)
+        measured = gate.measure_again(tested, draft.measured, draft.inputs.metric)
     else:
-        measured = gate.measure(
-            tested, open_reference(draft.bundle, tested), data, draft.inputs.baseline, draft.inputs.metric
-        )
-    also_known = {"overlap": draft.inputs.overlap, "simulated_top1": _simulated_top1(draft, data)}
-    return replace(draft, measured=measured).with_manifest(accuracy=measured.accuracy.model_copy(update=also_known))
+        reference, inputs = open_reference(draft.bundle, tested), draft.inputs
+        seconds = math.inf if draft.plan.data.val else 60 * draft.plan.gate.minutes
+        measured = gate.measure(tested, reference, data, inputs.baseline, inputs.metric, seconds)
+    data = measured.data
+    also_known = {"overlap": min(draft.inputs.overlap, len(data)), "simulated_top1": _simulated_top1(draft, data)}
+    draft = replace(draft, measured=measured, inputs=replace(draft.inputs, verdict=data))
+    return draft.with_manifest(accuracy=measured.accuracy.model_copy(update=also_known))
 
 
 def measure_speed(draft: Draft) -> Draft:

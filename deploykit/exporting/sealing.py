@@ -35,7 +35,8 @@ def seal(draft: Draft, failed_report: Path) -> None:
 
 def _failure(draft: Draft) -> str | None:
     if draft.failed_stage:
-        return failure(draft.failed_stage)
+        tried = f" The noise stays this large, {draft.repair.note}." if draft.repair else ""
+        return failure(draft.failed_stage) + tried
     accuracy = draft.manifest.accuracy
     if accuracy is None:
         return None

@@ -10,7 +10,7 @@ from deploykit.exporting.acceleration import accelerate
 from deploykit.exporting.inputs import open_inputs
 from deploykit.exporting.proving import check_stages, measure_accuracy, measure_speed
 from deploykit.exporting.quantizing import prepare_quantizing, quantize
-from deploykit.exporting.repair import needs_repair, repair
+from deploykit.exporting.repair import repaired
 from deploykit.exporting.sealing import seal
 from deploykit.exporting.writing import write_float_graphs, write_int8_graphs
 from deploykit.graphs.capture import capture
@@ -38,9 +38,7 @@ def run_export(recipe: Recipe, given: Given = NOTHING) -> Path:
         if quantizing:
             draft = write_int8_graphs(draft, quantize(quantizing, program))
 
-        draft = measure_accuracy(check_stages(draft))
-        if needs_repair(draft):
-            draft = repair(draft)
+        draft = repaired(measure_accuracy(check_stages(draft)))
         if plan.search_minutes:
             draft = accelerate(draft)
         seal(measure_speed(draft), staging.failed_report)

@@ -76,7 +76,7 @@ def write_int8_graphs(draft: Draft, quantized: Quantized, also_float: Collection
     graphs |= _quantized_torchscript(draft, simulation, also_float)
     quantized.table.write(folder / TABLE_FILE)
 
-    in_float = simulation.in_float.union(also_float)
+    in_float = simulation.float_layers("cpu", also_float)
     float_layers = tuple(layer.name for layer in simulation.layers if layer.name in in_float)
     record = quantized.record.model_copy(update={"float_layers": float_layers})
     probes = tuple(with_simulation(each, simulation, draft.model, also_float) for each in draft.probes)

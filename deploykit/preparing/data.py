@@ -11,6 +11,7 @@ from deploykit.core.inputs import InputSpec, Pixels
 from deploykit.core.preprocessing import Preprocessing
 from deploykit.core.sampling import Sampling
 from deploykit.datasets.dataset import Dataset
+from deploykit.datasets.fingerprints import is_recorded
 from deploykit.datasets.folders import walk
 from deploykit.datasets.generated import dead_leaves
 from deploykit.datasets.labels import ClassIndex
@@ -23,13 +24,17 @@ log = logging.getLogger(__name__)
 
 DEFAULT_DATA = Path("calib/images")
 _GENERATED_FOR_TRAINING = 256
-_MOST_HELD_FOR_A_SEARCH = 1000
+_MOST_HELD_FROM_LEARNING = 1000
+_ENOUGH_TO_CALIBRATE = 32
 
 
 @dataclass(frozen=True)
 class FittingData:
     fit: Dataset
     held_out: Dataset
+    """What training chooses its best state on."""
+    unfitted: Dataset
+    """All that can give a verdict. It starts with `held_out`."""
     mixed: tuple[Dataset, ...] = ()
     generated: bool = False
 
@@ -53,22 +58,40 @@ def fitting_data(plan: DataPlan, model: PreparedModel, val: Dataset | None = Non
     data = data.subset(np.random.default_rng(plan.seed).permutation(len(data)).tolist())
     if settings.folds:
         fit, held_out = fold_of(data, settings.folds, settings.fold, settings.groups)
+        unfitted = held_out
     elif val:
-        fit, held_out = data, val
+        fit, held_out, unfitted = data, val, val
     elif len(data) < 2:
         raise UsageError(f"{data.path} holds one input, and one more is needed to hold out; a few hundred work best.")
     else:
-        held = max(1, min(plan.calibration.held_out, len(data) // 5))
-        if plan.gates_a_search:
-            held = max(held, min(_MOST_HELD_FOR_A_SEARCH, len(data) // 3))
-        fit, held_out = data.subset(range(held, len(data))), data.subset(range(held))
+        fit, unfitted = _split(data, plan)
+        held_out = unfitted.subset(range(min(len(unfitted), _count_for_training(len(data), plan))))
     if settings.only_class:
         names = task.classes
         if not names.labels:  # a model that gives embeddings has no classes, and the data names its identities
             names = Classes(labels=tuple(data.label_names))
         index = ClassIndex(names).of(settings.only_class, "train.only_class")
-        fit, held_out = of_class(fit, index), of_class(held_out, index)
-    return FittingData(fit, held_out, tuple(open_data(part.data) for part in settings.mix))
+        fit, held_out, unfitted = (of_class(part, index) for part in (fit, held_out, unfitted))
+    return FittingData(fit, held_out, unfitted, tuple(open_data(part.data) for part in settings.mix))
+
+
+def _split(data: Dataset, plan: DataPlan) -> tuple[Dataset, Dataset]:
+    """Returns the inputs to fit on and the others. Those that the checkpoint was trained on are fitted on first."""
+    count = len(data)
+    held = _count_for_training(count, plan)
+    if plan.use == "learn and gate":
+        held = max(held, min(_MOST_HELD_FROM_LEARNING, count // 3))
+    elif plan.use == "calibrate and gate":
+        held = count - min(plan.calibration.images, max(count // 2, min(_ENOUGH_TO_CALIBRATE, count - held)))
+    if plan.use != "fit":
+        is_known = is_recorded(data, plan.trained_on)
+        data = data.subset([*np.flatnonzero(~is_known).tolist(), *np.flatnonzero(is_known).tolist()])
+        held = min(held, int((~is_known).sum())) or held
+    return data.subset(range(held, count)), data.subset(range(held))
+
+
+def _count_for_training(count: int, plan: DataPlan) -> int:
+    return max(1, min(plan.calibration.held_out, count // 5))
 
 
 def generated_data(plan: DataPlan, spec: InputSpec, preprocessing: Preprocessing, sampling: Sampling) -> FittingData:
@@ -79,7 +102,8 @@ def generated_data(plan: DataPlan, spec: InputSpec, preprocessing: Preprocessing
     frames = spec.frames and sampling.segments * (sampling.reach + 1)
     store = _Generated(spec.model_copy(update={"height": height, "width": width, "frames": frames}), plan.seed)
     data = Dataset(Path("generated images"), store, range(count), None)
-    return FittingData(data.subset(range(held, count)), data.subset(range(held)), generated=True)
+    held_out = data.subset(range(held))
+    return FittingData(data.subset(range(held, count)), held_out, held_out, generated=True)
 
 
 @dataclass(frozen=True)

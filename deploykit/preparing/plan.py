@@ -3,7 +3,7 @@
 import logging
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from deploykit.config.augmentation import Step
 from deploykit.config.recipes import build_recipe
@@ -17,12 +17,18 @@ from deploykit.preparing.following import following, own_checkpoint
 from deploykit.preparing.given import NOTHING, Given
 from deploykit.preparing.training_checkpoints import TrainingCheckpoint
 from deploykit.quant.widths import WidthChange, WidthRules, Widths
+from deploykit.redaction import without_secrets
 
 log = logging.getLogger(__name__)
+
+FEWEST_BITS_FOR_FROZEN_NORMS = 4
 
 _EXPORT_STEPS = 32
 _TRAIN_EPOCHS = 10
 _FLIP_AXES = {1: "horizontal", 0: "vertical", -1: "both"}
+
+DataUse = Literal["fit", "calibrate and gate", "learn and gate"]
+"""What `data` is for. It gives the verdict only in an export without `val`. PACT and the search learn from it."""
 
 
 @dataclass(frozen=True)
@@ -35,8 +41,9 @@ class DataPlan:
     selection: TrainingSettings
     """Its subset, folds, class and further datasets apply to calibration too."""
     seed: int
-    gates_a_search: bool = False
-    """Whether the held-out inputs are all that judges `--accelerate`, so that more of them are needed."""
+    use: DataUse
+    trained_on: str
+    """The inputs that the checkpoint was trained on, as `datasets/fingerprints.py` records them."""
 
     @property
     def path(self) -> Path | None:
@@ -99,7 +106,7 @@ def plan_export(recipe: Recipe, given: Given = NOTHING) -> Plan:
     trained = given.trained or own_checkpoint(recipe)
     if trained and not given.trained:
         if trained.header.is_untrained and not trained.is_pact:
-            name = recipe.checkpoint[-1]
+            name = without_secrets(recipe.checkpoint[-1])
             log.warning("%s holds the weights that its run started with, so a new head is still random.", name)
         recipe = following(recipe, trained, has_module=given.model is not None)
     if recipe.accelerate and "quant" not in recipe.model_fields_set:
@@ -114,7 +121,10 @@ def plan_export(recipe: Recipe, given: Given = NOTHING) -> Plan:
     if recipe.quant != "pact":  # nothing trains, so nothing needs labels
         training = training.model_copy(update={"distill": 1})
     teacher = _teacher(recipe, training) if trains else None
-    return _plan(recipe, recipe.section(ModelSettings), training, teacher, trained, given)
+    use: DataUse = "fit"
+    if not (given.val or recipe.val):
+        use = "learn and gate" if trains or recipe.accelerate else "calibrate and gate"
+    return _plan(recipe, recipe.section(ModelSettings), training, teacher, trained, given, use)
 
 
 def plan_training(recipe: Recipe, usual_folder: Path, given: Given = NOTHING) -> Plan:
@@ -133,8 +143,8 @@ def plan_training(recipe: Recipe, usual_folder: Path, given: Given = NOTHING) ->
     model = recipe.section(ModelSettings)
     if recipe.quant == "none":  # float training is what fills a new head, so a tensor that does not fit is dropped
         model = model.model_copy(update={"drop_mismatched": True, "allow_random_weights": True})
-    recipe = recipe.model_copy(update={"accelerate": False})  # it is for the export, and would hold out more
-    return _plan(recipe, model, training, _teacher(recipe, training), trained, given)
+    recipe = recipe.model_copy(update={"accelerate": False})  # it is for the export
+    return _plan(recipe, model, training, _teacher(recipe, training), trained, given, "fit")
 
 
 def width_rules(recipe: Recipe) -> WidthRules:
@@ -155,12 +165,15 @@ def _plan(
     teacher: TeacherPlan | None,
     trained: TrainingCheckpoint | None,
     given: Given,
+    use: DataUse,
 ) -> Plan:
     data, val = given.data or recipe.data, given.val or recipe.val
     return Plan(
         model=model,
         input=recipe.section(InputSettings),
-        data=DataPlan(data, val, recipe.calibration, training, recipe.seed, recipe.accelerate and not val),
+        data=DataPlan(
+            data, val, recipe.calibration, training, recipe.seed, use, trained.header.trained_on if trained else ""
+        ),
         quantization=QuantizationPlan(
             recipe.quant, recipe.target, width_rules(recipe), recipe.calibration, recipe.calib
         ),

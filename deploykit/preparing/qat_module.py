@@ -1,14 +1,14 @@
 """The module that `prepare_qat` returns: a simulation that behaves as any PyTorch module does."""
 
 import hashlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NoReturn, Self
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from deploykit.core.precision import Target
 from deploykit.errors import ModelError, UsageError
 from deploykit.graphs.normalised import FromNormalised
 from deploykit.objectives.detection import DetectionObjective
@@ -16,12 +16,14 @@ from deploykit.objectives.heads import heads_of
 from deploykit.preparing.given import Given
 from deploykit.preparing.model import PreparedModel
 from deploykit.preparing.training_checkpoints import RunHeader
-from deploykit.quant.layer import Layer, Norm
-from deploykit.quant.pact import Site
+from deploykit.quant.layer import Norm
 from deploykit.quant.simulation import Simulation
 
-STATE_FORMAT = 1
-"""Users store the `state_dict`, so a change to its keys or their meaning needs a new number and a migration."""
+STATE_FORMAT = 2
+"""Users store the `state_dict`, so a change to its keys or their meaning needs a new number and a migration.
+
+Training loops average whole states, so everything in it is a float that still reads the same after that.
+"""
 
 
 @dataclass(frozen=True)
@@ -61,9 +63,10 @@ class QatModule(nn.Module):
         self._input_shape = model.spec.normalised_shape
         self._float_weights = _digest(model.origin.weights_sha256)
         target = origin.header.recipe.target
-        _keep_simulating(simulation, target)
-        settings = (target, sorted(simulation.widths.items()), sorted(simulation.in_float), model.spec.shape)
-        self.register_buffer("state_format", torch.tensor(STATE_FORMAT))
+        simulation.simulate(target)
+        self.register_load_state_dict_post_hook(_simulate_anew)  # type: ignore[no-untyped-call]
+        settings = (target, sorted(simulation.widths.items()), sorted(simulation.kept_in_float), model.spec.shape)
+        self.register_buffer("state_format", torch.tensor(float(STATE_FORMAT)))
         self.register_buffer("settings_sha256", _digest(repr(_plain(settings))))
         self.register_buffer("float_weights_sha256", self._float_weights.clone())
         for module in simulation.modules():
@@ -82,7 +85,7 @@ class QatModule(nn.Module):
         self._freeze_what_is_unused(example)
 
     @property
-    def _simulation(self) -> Simulation:
+    def simulation(self) -> Simulation:
         simulation = self.quantized.network
         assert isinstance(simulation, Simulation)
         return simulation
@@ -98,21 +101,21 @@ class QatModule(nn.Module):
             )
         self._keep_thresholds_valid()
         outputs = self.quantized(images)
-        if isinstance(objective := self._simulation.objective, DetectionObjective):
+        if isinstance(objective := self.simulation.objective, DetectionObjective):
             return objective.as_returned(outputs)
         (output,) = outputs.values()
         return output if self._output_shape is None else output.reshape(len(images), *self._output_shape)
 
     def trained_state(self) -> dict[str, Tensor]:
         """A copy of the simulation's state, on the CPU. Raises ModelError if it is not fit to be exported."""
-        if not torch.equal(self.float_weights_sha256.cpu(), self._float_weights):
+        if not _same_bits(self.float_weights_sha256, self._float_weights):
             raise ModelError(
                 "The loaded state_dict started from other float weights than this module did, so the accuracy gate "
                 "has nothing to compare it with; load those weights into the model before calling prepare_qat."
             )
         self._keep_thresholds_valid()
-        state = {key: tensor.detach().cpu().clone() for key, tensor in self._simulation.state_dict().items()}
-        for key, _ in self._simulation.named_parameters():
+        state = {key: tensor.detach().cpu().clone() for key, tensor in self.simulation.state_dict().items()}
+        for key, _ in self.simulation.named_parameters():
             if not state[key].isfinite().all():
                 raise ModelError(f"Training left NaN or infinity in {key}; train again with a lower learning rate.")
         return state
@@ -142,18 +145,21 @@ class QatModule(nn.Module):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """PyTorch's `to`, `cuda` and `half` all come through here."""
-        if fn(torch.zeros(1, device=self._simulation.device)).dtype != torch.float32:
+        if fn(torch.zeros(1, device=self.simulation.device)).dtype != torch.float32:
             raise UsageError("A module from prepare_qat stays in float32; for mixed precision, use torch.autocast.")
         super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
-        self._simulation.move(self._simulation.device)
+        self.simulation.move(self.simulation.device)
         return self
 
-    def _load_from_state_dict(self, state_dict: Mapping[str, Tensor], prefix: str, *others: Any) -> None:
-        state_format = state_dict.get(f"{prefix}state_format")
-        if state_format is not None and int(state_format) > STATE_FORMAT:
-            raise ModelError(f"This state_dict has format {int(state_format)}, which is too new; upgrade deploykit.")
-        settings = state_dict.get(f"{prefix}settings_sha256")
-        if settings is not None and not torch.equal(settings.cpu(), self.settings_sha256.cpu()):
+    def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *others: Any) -> None:
+        state_format = round(float(state_dict.get(f"{prefix}state_format", STATE_FORMAT)))
+        if state_format > STATE_FORMAT:
+            raise ModelError(f"This state_dict has format {state_format}, which is too new; upgrade deploykit.")
+        if state_format == 1:  # it holds the hashes as bytes
+            state_dict[f"{prefix}state_format"] = torch.tensor(float(STATE_FORMAT))
+            for key in (f"{prefix}settings_sha256", f"{prefix}float_weights_sha256"):
+                state_dict[key] = _as_bits(state_dict[key].cpu().numpy().tobytes())
+        if not _same_bits(state_dict.get(f"{prefix}settings_sha256", self.settings_sha256), self.settings_sha256):
             raise ModelError(
                 "This state_dict is of another network, input size, bit width or target; "
                 "call prepare_qat with the arguments that it was trained with."
@@ -161,13 +167,9 @@ class QatModule(nn.Module):
         super()._load_from_state_dict(state_dict, prefix, *others)
 
 
-def _keep_simulating(simulation: Simulation, target: Target) -> None:
-    """Leaves the simulation as it is inside `simulating`, since a `QatModule` never computes in float."""
-    modules: list[Layer | Site] = [*simulation.layers, *simulation.sites]
-    with simulation.simulating(target):
-        targets = [module.target for module in modules]
-    for module, own_target in zip(modules, targets, strict=True):
-        module.target = own_target
+def _simulate_anew(module: QatModule, _: object) -> None:
+    """Follows a loaded state, which may leave other layers in float."""
+    module.simulation.simulate(module.origin.header.recipe.target)
 
 
 def _plain(value: object) -> object:
@@ -176,4 +178,12 @@ def _plain(value: object) -> object:
 
 
 def _digest(text: str) -> Tensor:
-    return torch.tensor(list(hashlib.sha256(text.encode()).digest()), dtype=torch.uint8)
+    return _as_bits(hashlib.sha256(text.encode()).digest())
+
+
+def _as_bits(data: bytes) -> Tensor:
+    return torch.tensor(np.unpackbits(np.frombuffer(data, np.uint8)), dtype=torch.float32)
+
+
+def _same_bits(first: Tensor, second: Tensor) -> bool:
+    return torch.equal(first.cpu() > 0.5, second.cpu() > 0.5)

@@ -15,7 +15,6 @@ from deploykit.errors import UsageError
 from deploykit.preparing.data import FittingData
 from deploykit.preparing.model import PreparedModel
 from deploykit.preparing.plan import QuantizationPlan
-from deploykit.quant.calibration import fit_weight_thresholds
 from deploykit.quant.procedure import CalibrationInputs, run_calibration
 from deploykit.quant.simulation import Simulation
 from deploykit.quant.table import CalibrationTable, Subject, apply_table, read_table
@@ -49,11 +48,10 @@ def calibrated_simulation(
     simulation = Simulation(program, model.objective, plan.widths)
     simulation.move(device)
     if table:
-        apply_table(simulation, table)
+        apply_table(simulation, table, plan.target)
     else:
         inputs = _calibration_inputs(plan, model, data)
         table = run_calibration(simulation, inputs, plan.target, model.origin.name, model.subject)
-    fit_weight_thresholds(simulation, plan.target)
     return simulation, table
 
 

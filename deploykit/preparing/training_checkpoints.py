@@ -29,10 +29,11 @@ from deploykit.core.schema import Spec
 from deploykit.errors import ModelError
 from deploykit.host.atomic import write_atomically
 from deploykit.quant.table import CalibrationTable
+from deploykit.redaction import without_secrets
 
 FORMAT = "deploykit-training"
-FORMAT_VERSION = 2
-"""Format 2 only adds fields to the header, and their defaults are what format 1 meant."""
+FORMAT_VERSION = 3
+"""The defaults of newer fields are what the earlier formats meant. `Simulation` migrates an earlier student."""
 
 
 class RunHeader(Spec):
@@ -45,6 +46,8 @@ class RunHeader(Spec):
     table: CalibrationTable | None = None
     """For PACT: the calibrated start, which names the float weights that the student came from."""
     curves: Curves = Field(default_factory=dict)
+    trained_on: str = ""
+    """The inputs that this run and those before it have fitted on, as `datasets/fingerprints.py` records them."""
     module: str | None = None
     """The class of the module that was trained, if it was given as an object. The recipe then names no model."""
 
@@ -66,11 +69,13 @@ class TrainingCheckpoint:
 
 
 def write_training_checkpoint(path: Path, saved: TrainingCheckpoint) -> None:
+    header = saved.header.model_dump(exclude_none=True)
+    header["recipe"] = without_secrets(header["recipe"])  # people pass these files on
     content = {
         "format": FORMAT,
         "format_version": FORMAT_VERSION,
         # Not pydantic's JSON, which refuses a path that is not UTF-8.
-        "header": json.dumps(saved.header.model_dump(exclude_none=True), default=str),
+        "header": json.dumps(header, default=str),
         "student" if saved.header.table else "model": {key: tensor.cpu() for key, tensor in saved.state.items()},
         "progress": saved.progress,
     }

@@ -1,7 +1,7 @@
 """Evens out the channels of an activation, since they must all share one scale.
 
 Between two layers with only a ReLU or a max-pool in between, dividing a channel by a positive factor in the first
-and multiplying it back in the second changes nothing in float. In a transformer a `Gain` stands in for the first.
+and multiplying it back in the second changes nothing in float. Elsewhere a `Gain` stands in for the first.
 
 A channel that stands out above the rest hands half of its excess, on a log scale, to the weights that read it, and
 more where those weights are small. Quiet channels may be quiet only on the calibration images, so they are raised
@@ -36,9 +36,8 @@ def readers_by_source(simulation: Simulation) -> dict[Layer | Gain, list[Layer]]
         source = submodule_of(simulation.body, node)
         if not isinstance(source, Layer | Gain):
             continue
-        is_conv = isinstance(source, Layer) and source.is_conv
         readers = _readers(simulation.body, node)
-        alike = [reader for reader in readers if reader and reader.is_conv == is_conv]
+        alike = [reader for reader in readers if reader and reader.is_conv == source.is_conv]
         if alike and len(alike) == len(readers):
             groups[source] = alike
     return groups
@@ -83,7 +82,7 @@ def _factor(peak: Tensor, readers: list[Layer]) -> Tensor:
     """Chooses each channel's factor from its largest magnitude, by the rules at the top of this file."""
     size = peak / torch.maximum(peak.quantile(_TYPICAL), peak.max() / 1024).clamp(min=1e-12)
     loud, quiet = size.clamp(min=1), size.clamp(1e-6, 1)
-    if all(reader.weight.shape[1] == 1 for reader in readers):  # depthwise convolutions
+    if all(reader.is_depthwise for reader in readers):
         return loud * quiet.sqrt().clamp(min=1 / _MOST_RAISED)
     weights = torch.stack([_size_by_input(reader) for reader in readers]).amax(dim=0).clamp(min=1e-12)
     weights = weights / torch.maximum(weights[peak >= peak.median()].median(), weights.median())
@@ -101,7 +100,7 @@ def _size_by_input(layer: Layer) -> Tensor:
 def equalize(simulation: Simulation, factors: dict[str, list[float]]) -> None:
     """Divides each source's channels by their factors, and multiplies the weights that read them by the same."""
     for source, readers in readers_by_source(simulation).items():
-        factor = readers[0].bias.new_tensor(factors[source.name])
+        factor = readers[0].bias.new_tensor(factors.get(source.name) or [1] * len(readers[0].input_mean))
         if isinstance(source, Gain):
             source.gain.div_(factor)
         elif source.norm:

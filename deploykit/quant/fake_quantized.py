@@ -49,7 +49,7 @@ class _Inlining:
         if isinstance(called, Layer):
             return self._layer(key, called, x)
         if isinstance(called, Gain):
-            return self._call(aten.mul.Tensor, x, self._constant(f"{key}_gain", called.gain))
+            return self._call(aten.mul.Tensor, x, self._constant(f"{key}_gain", called.by_channel))
         assert isinstance(called, Norm)
         tensors = [self._constant(f"{key}_{name}", getattr(called, name)) for name in ("weight", "bias", "mean", "var")]
         return self._call(aten.batch_norm.default, x, *tensors, False, 0.0, called.eps, False)

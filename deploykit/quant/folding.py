@@ -168,7 +168,7 @@ def _replace_norm(module: fx.GraphModule, node: fx.Node) -> None:
     if tensors is None or not reads_only_the_output:
         return
     weight, bias, mean, var = tensors
-    norm = Norm(weight, bias, mean, var, arguments["eps"])
+    norm = Norm(module_path(node), weight, bias, mean, var, arguments["eps"])
     x = arguments["input"]
     layer = layer_of(module, x)
     if layer and _can_absorb_norm(layer, x):

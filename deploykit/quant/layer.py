@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from deploykit.core.precision import Target
+from deploykit.core.precision import TARGETS, Target
 from deploykit.quant.grids import FEW_BITS, round_to_odd, weight_limit
 from deploykit.quant.rounding import round_with_feedback
 
@@ -20,8 +20,11 @@ class Norm(nn.Module):
     mean: Tensor
     var: Tensor
 
-    def __init__(self, weight: Tensor | None, bias: Tensor | None, mean: Tensor, var: Tensor, eps: float) -> None:
+    def __init__(
+        self, name: str, weight: Tensor | None, bias: Tensor | None, mean: Tensor, var: Tensor, eps: float
+    ) -> None:
         super().__init__()
+        self.name = name
         self.weight = nn.Parameter(torch.ones_like(mean) if weight is None else weight.clone())
         self.bias = nn.Parameter(torch.zeros_like(mean) if bias is None else bias.clone())
         self.register_buffer("mean", mean.clone())
@@ -53,6 +56,8 @@ class Layer(nn.Module):
     clip_share: Tensor
     """For each output channel, its threshold over its `weight_size`, so that the threshold follows training."""
     input_mean: Tensor
+    bias_correction: Tensor
+    """For each target, what is added to the output while the layer is quantized; see `bias_correction.py`."""
     input_scale: Callable[[Target], float]
     """The step of the quantizer in front of it. Set by placement."""
 
@@ -67,15 +72,19 @@ class Layer(nn.Module):
         self.bits = 8
         self.target: Target | None = None
         self.norm: Norm | None = None
-        layout = torch.channels_last if weight.ndim == 4 else torch.contiguous_format  # twice as fast on a CPU
-        self.weight = nn.Parameter(weight.clone(memory_format=layout))
+        self.weight = nn.Parameter(weight.clone(memory_format=torch.contiguous_format))
         self.bias = nn.Parameter(weight.new_zeros(len(weight)) if bias is None else bias.clone())
         self.register_buffer("clip_share", weight.new_full((len(weight),), torch.nan))
         self.register_buffer("input_mean", weight.new_zeros(weight.shape[1] * self.groups))
+        self.register_buffer("bias_correction", weight.new_zeros(len(TARGETS), len(weight)))
 
     @property
     def is_conv(self) -> bool:
         return self.weight.ndim > 2
+
+    @property
+    def is_depthwise(self) -> bool:
+        return self.weight.shape[1] == 1
 
     def other_axes(self, x: Tensor) -> list[int]:
         """Returns every axis of an input except that of its channels."""
@@ -97,7 +106,13 @@ class Layer(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         if self.target and not self.training:  # exactly what is lowered
             codes, scale, folded_bias, _ = self.integers(self.target)
-            return self.op(x, codes * self.per_channel(scale), folded_bias, **self.options)
+            rounded = codes * self.per_channel(scale)
+            if torch.is_grad_enabled():  # some loops train in evaluation mode, to hold the norms still
+                gain, exact_bias = self._folded(self.bias)
+                rounded = _with_gradient_of(rounded, self.weight * self.per_channel(gain))
+                folded_bias = _with_gradient_of(folded_bias, exact_bias)
+            return self.apply_to(x, rounded, folded_bias)
+
         weight: Tensor = self.weight
         bias: Tensor = self.bias
         if self.target:  # gradients pass straight through the rounding
@@ -105,11 +120,18 @@ class Layer(nn.Module):
             weight = weight + error
             bias = bias - self._mean_shift(error)
         if self.norm and self.norm.uses_batch:
-            normed: Tensor = self.norm(self.op(x, weight, bias, **self.options))
+            self.bias_correction.zero_()  # the new statistics take in any mean error
+            normed: Tensor = self.norm(self.apply_to(x, weight, bias))
             return normed
-        gain, bias = self._folded(bias)
+        gain, bias = self._folded(bias, self.target)
         if self.norm:
             weight = weight * self.per_channel(gain)
+        return self.apply_to(x, weight, bias)
+
+    def apply_to(self, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+        """Runs the layer's operator with these tensors in place of its own."""
+        if weight.ndim == 4:  # twice as fast on a CPU
+            weight = weight.to(memory_format=torch.channels_last)
         return self.op(x, weight, bias, **self.options)
 
     @torch.no_grad()
@@ -122,7 +144,7 @@ class Layer(nn.Module):
     def integers(self, target: Target) -> Integers:
         """Returns the weight and the bias as the target's graph stores them, with the norm folded in."""
         codes, scale, error = self._rounded(target)
-        gain, bias = self._folded(self.bias - self._mean_shift(error))
+        gain, bias = self._folded(self.bias - self._mean_shift(error), target)
         # Few levels are spread over the whole safe range: the same weights, and a finer step for the bias.
         spread = weight_limit(8, target) // weight_limit(self.bits, target)
         exact = scale * gain.abs() / spread
@@ -150,9 +172,16 @@ class Layer(nn.Module):
         grouped = by_input.reshape(self.groups, -1, error.shape[1])
         return (grouped * self.input_mean.view(self.groups, 1, -1)).sum(dim=2).flatten()
 
-    def _folded(self, bias: Tensor) -> tuple[Tensor, Tensor]:
-        """Returns the norm's gain for each output channel, and `bias` as it is after the norm."""
-        if not self.norm:
-            return torch.ones_like(bias), bias
-        gain = self.norm.weight * torch.rsqrt(self.norm.var + self.norm.eps)
-        return gain, (bias - self.norm.mean) * gain + self.norm.bias
+    def _folded(self, bias: Tensor, target: Target | None = None) -> tuple[Tensor, Tensor]:
+        """Returns the norm's gain for each output channel, and `bias` after the norm and a target's correction."""
+        gain = torch.ones_like(bias)
+        if self.norm:
+            gain = self.norm.weight * torch.rsqrt(self.norm.var + self.norm.eps)
+            bias = (bias - self.norm.mean) * gain + self.norm.bias
+        if target:
+            bias = bias + self.bias_correction[TARGETS.index(target)]
+        return gain, bias
+
+
+def _with_gradient_of(value: Tensor, exact: Tensor) -> Tensor:
+    return value + (exact - exact.detach())

@@ -80,13 +80,16 @@ class Quantizer(nn.Module):
 
     @torch.no_grad()
     def set_thresholds(self, low: float, high: float) -> None:
-        self.low.fill_(low if self.signed else 0)
+        self.low.fill_(low)
         self.high.fill_(high)
         self.keep_valid()
 
     def keep_valid(self) -> None:
         """Keeps zero on the grid and the scale positive. Through `data`, so that it may come between two passes."""
-        self.low.data.clamp_(max=-SMALLEST_THRESHOLD if self.signed else 0)
+        if self.signed:
+            self.low.data.clamp_(max=-SMALLEST_THRESHOLD)
+        else:
+            self.low.data.zero_()
         self.high.data.clamp_(min=SMALLEST_THRESHOLD)
 
     def grid(self, target: Target) -> Grid:
@@ -115,11 +118,19 @@ class Quantizer(nn.Module):
 
 
 class Site(nn.Module):
-    """A place in the graph where a quantizer applies, on the targets whose kernels want integers there."""
+    """A place in the graph where a quantizer applies, on the targets whose kernels want integers there.
 
-    def __init__(self, quantizer: Quantizer, targets: tuple[Target, ...]) -> None:
+    Of the sites that share a quantizer only the first owns it, so that no tensor is twice in a `state_dict`.
+    """
+
+    quantizer: Quantizer
+
+    def __init__(self, quantizer: Quantizer, targets: tuple[Target, ...], owns_it: bool) -> None:
         super().__init__()
-        self.quantizer = quantizer
+        if owns_it:
+            self.quantizer = quantizer
+        else:
+            vars(self)["quantizer"] = quantizer
         self.targets = targets
         self.target: Target | None = None
         self.serves: set[str] = set()

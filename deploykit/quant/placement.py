@@ -3,7 +3,8 @@
 Both targets quantize the input of every layer and the skip branch of a residual add. TensorRT wants no more: it
 fuses a convolution, the add and the ReLU, and an extra quantizer would split them. ONNX Runtime uses an integer
 kernel only where its inputs and its output are all quantized, so the CPU also quantizes the outputs of convolutions
-and of residual adds.
+and of residual adds. It does not where a function such as a hard-swish or a SiLU comes next: OpenVINO, the faster
+engine, fuses that function in float, and rounding twice there costs a MobileNet several points of accuracy.
 """
 
 import operator
@@ -67,12 +68,13 @@ def place(module: fx.GraphModule, input_bits: Mapping[str, int]) -> None:
         for user, (targets, serves) in edges[node].items():
             layer = layer_of(module, user)
             bits = input_bits[layer.name] if layer else 8
-            if (key, bits) not in quantizers:
+            is_new = (key, bits) not in quantizers
+            if is_new:
                 name = key if bits == 8 else f"{key}@{bits}"
                 quantizers[key, bits] = Quantizer(name, signed, bounded, bits)
             quantizer = quantizers[key, bits]
             if (bits, targets) not in sites:
-                sites[bits, targets] = _insert_site(module, node, quantizer, targets)
+                sites[bits, targets] = _insert_site(module, node, Site(quantizer, targets, owns_it=is_new))
             call, site = sites[bits, targets]
             user.replace_input_with(node, call)
             site.serves |= serves
@@ -81,12 +83,9 @@ def place(module: fx.GraphModule, input_bits: Mapping[str, int]) -> None:
     module.recompile()
 
 
-def _insert_site(
-    module: fx.GraphModule, node: fx.Node, quantizer: Quantizer, targets: tuple[Target, ...]
-) -> tuple[fx.Node, Site]:
-    """Adds a site that reads `node`. Returns the node that calls the site, and the site."""
-    site = Site(quantizer, targets)
-    name = attach(module, f"site {quantizer.name}", site)
+def _insert_site(module: fx.GraphModule, node: fx.Node, site: Site) -> tuple[fx.Node, Site]:
+    """Makes a site read `node`. Returns the node that calls the site, and the site."""
+    name = attach(module, f"site {site.quantizer.name}", site)
     with module.graph.inserting_after(node):
         return module.graph.call_module(name, (node,)), site
 
@@ -129,12 +128,11 @@ def _edges(module: fx.GraphModule, nodes: list[fx.Node]) -> dict[fx.Node, dict[f
         wider_targets = max(targets, known.targets, key=len)
         edges[source][user] = _Edge(wider_targets, known.serves | {layer})
 
-    def quantize_output(node: fx.Node, layer: str) -> fx.Node:
+    def quantize_output(node: fx.Node, layer: str) -> None:
         end = _through_relu(node)
         if end in feeds_a_layer:
             for user in _readers(end):
                 quantize(end, user, _CPU, layer)
-        return end
 
     depth: dict[fx.Node, int] = {}  # the number of layers on the longest path to each node
     conv_outputs: dict[fx.Node, str] = {}
@@ -145,8 +143,9 @@ def _edges(module: fx.GraphModule, nodes: list[fx.Node]) -> dict[fx.Node, dict[f
             depth[node] += 1
             quantize(node.all_input_nodes[0], node, _BOTH, layer.name)
             if layer.is_conv:
-                output = quantize_output(node, layer.name)
-                conv_outputs[output] = layer.name
+                conv_outputs[_through_relu(node)] = layer.name
+                if all(layer_of(module, reader) or _has_integer_kernel(reader) for reader in _readers(node)):
+                    quantize_output(node, layer.name)
         elif _adds_activations(node, depth) and node in feeds_a_layer:
             # The main branch is the deeper one. Of two equally deep, it is the one that ends in a convolution.
             skip, main = sorted(node.all_input_nodes, key=lambda source: (depth[source], source in conv_outputs))
@@ -162,6 +161,10 @@ def _readers(node: fx.Node) -> list[fx.Node]:
 
 def _is_relu(node: fx.Node) -> bool:
     return op_of(node) in (aten.relu, aten.relu6) or (op_of(node) is aten.hardtanh and node.args[1:2] == (0,))
+
+
+def _has_integer_kernel(node: fx.Node) -> bool:
+    return _is_relu(node) or op_of(node) in (*_SELECTING, aten.add, aten.cat)
 
 
 def _through_relu(node: fx.Node) -> fx.Node:

@@ -1,4 +1,4 @@
-"""The steps of calibration in their order: equalize, choose thresholds, add headroom, and record it all in a table."""
+"""The steps of calibration in their order, and the table that records what they found."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -7,17 +7,26 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from deploykit.core.outputs import relative_error
 from deploykit.core.precision import Target
 from deploykit.host.progress import meter
-from deploykit.quant.calibration import calibrate
+from deploykit.objectives.base import as_arrays
+from deploykit.quant.bias_correction import correct_biases
+from deploykit.quant.calibration import calibrate, fit_weight_thresholds
+from deploykit.quant.costs import cheap_and_sensitive, layer_costs
 from deploykit.quant.equalization import equalize, measure_factors
 from deploykit.quant.headroom import add_headroom
+from deploykit.quant.sensitivity import profile
 from deploykit.quant.simulation import Simulation
-from deploykit.quant.table import CalibrationTable, Subject, input_means_of, thresholds_of
+from deploykit.quant.table import CalibrationTable, Subject, rounded, thresholds_of
 
 _EQUALIZATION_INPUTS = 48
 # Generated images excite a network's deep features far less than photos do.
-_MOST_HEADROOM = {"files": 1.5, "generated": 2.5}
+_MOST_HEADROOM = {"files": 1.5, "generated": 4.0}
+_HARMLESS_NOISE = 0.1
+# Bias correction takes as many inputs as fit in this many multiply-adds, within these bounds.
+_COST_OF_CORRECTION = 1e11
+_FEWEST_CORRECTION_INPUTS, _MOST_CORRECTION_INPUTS = 8, 64
 
 
 @dataclass(frozen=True)
@@ -39,7 +48,7 @@ class CalibrationInputs:
 def run_calibration(
     simulation: Simulation, inputs: CalibrationInputs, target: Target, model: str, subject: Subject
 ) -> CalibrationTable:
-    """Sets the activations' thresholds of a fresh simulation.
+    """Calibrates a fresh simulation.
 
     Returns:
         The table with which `apply_table` takes another fresh simulation to the same state. `model` and `subject`
@@ -48,10 +57,21 @@ def run_calibration(
     factors = measure_factors(simulation, inputs.with_progress("Equalizing", _EQUALIZATION_INPUTS))
     equalize(simulation, factors)
     calibrate(simulation, inputs.with_progress("Calibrating", inputs.count), target)
-    add_headroom(simulation, next(inputs.first(inputs.count)), target, _MOST_HEADROOM[inputs.origin])
-    input_means = input_means_of(simulation)
-    for layer in simulation.layers:  # as rounded in the table, so that reusing it gives the same graph
-        layer.input_mean.copy_(torch.tensor(input_means[layer.name]))
+    batch = next(inputs.first(inputs.count))
+    add_headroom(simulation, batch, target, _MOST_HEADROOM[inputs.origin])
+    fit_weight_thresholds(simulation, target)
+    for layer in simulation.layers:  # as the table has it, so that reusing the table gives the same graph
+        layer.input_mean.copy_(torch.tensor(rounded(layer.input_mean)))
+
+    costs = layer_costs(simulation, batch[:2])
+    # Whoever asks for few bits wants every layer in integers.
+    if not simulation.has_few_bits and _noise(simulation, batch, target) > _HARMLESS_NOISE:
+        sensitivity = profile(simulation, [batch], target).sensitivity
+        quantized = {name: value for name, value in sensitivity.items() if name not in simulation.kept_in_float}
+        simulation.leave_in_float(cheap_and_sensitive(quantized, costs))
+    corrections = {}
+    if inputs.origin == "files":  # the mean errors on generated images are not those on photos
+        corrections = _correct_biases(simulation, inputs, sum(costs.values()))
     return CalibrationTable(
         model=model,
         subject=subject,
@@ -59,5 +79,29 @@ def run_calibration(
         data=inputs.origin,
         thresholds=thresholds_of(simulation),
         equalization=factors,
-        input_means=input_means,
+        input_means={layer.name: rounded(layer.input_mean) for layer in simulation.layers},
+        float_layers=simulation.sensitive_layers,
+        bias_corrections=corrections,
     )
+
+
+@torch.no_grad()
+def _noise(simulation: Simulation, batch: Tensor, target: Target) -> float:
+    """Measures how far quantization moves the outputs, as a fraction of their spread."""
+    in_float = as_arrays(simulation.named_outputs(batch))
+    with simulation.simulating(target):
+        return relative_error(as_arrays(simulation.named_outputs(batch)), in_float)
+
+
+def _correct_biases(
+    simulation: Simulation, inputs: CalibrationInputs, cost: float
+) -> dict[str, tuple[list[float], list[float]]]:
+    """Corrects the biases, and returns the corrections as the table has them."""
+    count = min(max(_FEWEST_CORRECTION_INPUTS, int(_COST_OF_CORRECTION / cost)), _MOST_CORRECTION_INPUTS)
+    correct_biases(simulation, inputs.with_progress("Correcting biases", count))
+    corrections = {}
+    for layer in simulation.layers:
+        for_cpu, for_gpu = map(rounded, layer.bias_correction)
+        corrections[layer.name] = (for_cpu, for_gpu)
+        layer.bias_correction.copy_(torch.tensor([for_cpu, for_gpu]))
+    return corrections

@@ -91,4 +91,4 @@ def _error(module: Layer | Site, x: Tensor, target: Target) -> Tensor:
         return error
     codes, scale, bias, _ = module.integers(target)
     weight, exact_bias = module.floats()
-    return module.op(x, codes * module.per_channel(scale) - weight, bias - exact_bias, **module.options)
+    return module.apply_to(x, codes * module.per_channel(scale) - weight, bias - exact_bias)

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -32,6 +33,9 @@ class Simulation(nn.Module):
         UsageError: A pattern of the rules matches no layer.
     """
 
+    is_sensitive: Tensor
+    """For each layer, 1 if it is one of `sensitive_layers`, so that a trained state carries those along."""
+
     def __init__(self, program: ExportedProgram, objective: Objective, rules: WidthRules) -> None:
         super().__init__()
         self.objective = objective
@@ -43,8 +47,11 @@ class Simulation(nn.Module):
             layer.bits = self.widths[layer.name].weights
         place(self.body, {name: widths.activations for name, widths in self.widths.items()})
         add_gains(self.body)
-        self.in_float = rules.float_layers_of(self.widths)
-        """The layers that are never quantized."""
+        self.kept_in_float = rules.float_layers_of(self.widths)
+        """The layers that the user has asked never to quantize."""
+        self.sensitive_layers: tuple[str, ...] = ()
+        """The layers that calibration has left in float."""
+        self.register_buffer("is_sensitive", torch.zeros(len(self.layers)))
         self.eval()
 
     def forward(self, x: Tensor) -> GraphOutputs:
@@ -86,23 +93,32 @@ class Simulation(nn.Module):
     def quantizers(self) -> list[Quantizer]:
         return [module for module in self.modules() if isinstance(module, Quantizer)]
 
+    def leave_in_float(self, names: Collection[str]) -> None:
+        """Sets `sensitive_layers`."""
+        self.sensitive_layers = tuple(layer.name for layer in self.layers if layer.name in names)
+        self.is_sensitive.copy_(torch.tensor([layer.name in names for layer in self.layers]))
+
     def float_layers(self, target: Target, also_float: Collection[str] = ()) -> frozenset[str]:
-        """The layers that a target computes in float: the user's, those `also_float`, and a GPU's narrow ones."""
-        layers = self.in_float.union(also_float)
+        """The layers that a target computes in float. A GPU's narrow ones are among them."""
+        layers = self.kept_in_float.union(self.sensitive_layers, also_float)
         if target == "gpu":
             return layers | narrow_layers(self.layers, self.widths)
         return layers
 
-    @contextmanager
-    def simulating(self, target: Target, also_float: Collection[str] = ()) -> Iterator[None]:
-        """Computes with a target's integers inside the block, except in its `float_layers`."""
+    def simulate(self, target: Target, also_float: Collection[str] = ()) -> None:
+        """Computes with a target's integers from now on, except in its `float_layers`."""
         in_float = self.float_layers(target, also_float)
-        modules: list[Layer | Site] = [*self.layers, *self.sites]
-        before = [module.target for module in modules]
         for layer in self.layers:
             layer.target = None if layer.name in in_float else target
         for site in self.sites:
             site.target = target if site.applies(target, in_float) else None
+
+    @contextmanager
+    def simulating(self, target: Target, also_float: Collection[str] = ()) -> Iterator[None]:
+        """Like `simulate`, but only inside the block."""
+        modules: list[Layer | Site] = [*self.layers, *self.sites]
+        before = [module.target for module in modules]
+        self.simulate(target, also_float)
         try:
             yield
         finally:
@@ -116,3 +132,21 @@ class Simulation(nn.Module):
             if "device" in node.kwargs:
                 node.update_kwarg("device", device)
         self.body.recompile()
+
+    def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *others: Any) -> None:
+        if f"{prefix}is_sensitive" not in state and any(key.startswith(prefix) for key in state):
+            self._migrate(state, prefix)
+        super()._load_from_state_dict(state, prefix, *others)
+        flags = self.is_sensitive.tolist()
+        self.leave_in_float({layer.name for layer, flag in zip(self.layers, flags, strict=True) if flag > 0.5})
+
+    def _migrate(self, state: dict[str, Tensor], prefix: str) -> None:
+        """Completes a state of deploykit 0.1 or 0.2, which had fewer gains, and thresholds at more sites."""
+        own = self.state_dict(prefix=prefix)
+        for key in state.keys() - own.keys():
+            if key.startswith(f"{prefix}body.site_"):
+                del state[key]
+        neutral = {"gain": 1, "bias_correction": 0, "is_sensitive": 0}
+        for key in own.keys() - state.keys():
+            if (kind := key.rpartition(".")[2]) in neutral:
+                state[key] = torch.full_like(own[key], neutral[kind])

@@ -6,18 +6,22 @@ from pathlib import Path
 from typing import Final, Literal
 
 import torch
-from pydantic import FiniteFloat, ValidationError
+from pydantic import Field, FiniteFloat, ValidationError
+from torch import Tensor
 
 from deploykit.core.inputs import InputSpec
 from deploykit.core.precision import Target
 from deploykit.core.preprocessing import Preprocessing
 from deploykit.core.schema import Positive, Spec
 from deploykit.errors import UsageError, some
+from deploykit.quant.calibration import fit_weight_thresholds
 from deploykit.quant.equalization import equalize, readers_by_source
 from deploykit.quant.simulation import Simulation
+from deploykit.quant.smoothing import Gain
 
 FORMAT: Final = "deploykit-calibration"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""Format 2 adds `float_layers`, `bias_corrections`, and the factors of the gains before convolutions."""
 _LARGEST_BYTES = 10**8
 
 
@@ -45,6 +49,9 @@ class CalibrationTable(Spec):
     thresholds: dict[str, tuple[FiniteFloat, Positive]]
     equalization: dict[str, list[Positive]]
     input_means: dict[str, list[FiniteFloat]]
+    float_layers: tuple[str, ...] = ()
+    bias_corrections: dict[str, tuple[list[FiniteFloat], list[FiniteFloat]]] = Field(default_factory=dict)
+    """For the layers that have any: that of the CPU and that of the GPU."""
 
     def write(self, path: Path) -> None:
         """Writes JSON with one line for each tensor, so that two tables can be compared by eye."""
@@ -64,8 +71,9 @@ def thresholds_of(simulation: Simulation) -> dict[str, tuple[float, float]]:
     return {quantizer.name: quantizer.thresholds for quantizer in simulation.quantizers}
 
 
-def input_means_of(simulation: Simulation) -> dict[str, list[float]]:
-    return {layer.name: [float(f"{mean:.3g}") for mean in layer.input_mean.tolist()] for layer in simulation.layers}
+def rounded(values: Tensor) -> list[float]:
+    """Rounds to the three digits that a table stores."""
+    return [float(f"{value:.3g}") for value in values.tolist()]
 
 
 def read_table(path: Path, subject: Subject) -> CalibrationTable:
@@ -97,7 +105,7 @@ def read_table(path: Path, subject: Subject) -> CalibrationTable:
 
 
 @torch.no_grad()
-def apply_table(simulation: Simulation, table: CalibrationTable) -> None:
+def apply_table(simulation: Simulation, table: CalibrationTable, target: Target) -> None:
     """Takes a fresh simulation to where calibration took the one that the table came from."""
     unfit = _unfit_names(simulation, table)
     if unfit:
@@ -107,15 +115,28 @@ def apply_table(simulation: Simulation, table: CalibrationTable) -> None:
         quantizer.set_thresholds(*table.thresholds[quantizer.name])
     for layer in simulation.layers:
         layer.input_mean.copy_(torch.tensor(table.input_means[layer.name]))
+        layer.bias_correction.copy_(torch.tensor(table.bias_corrections.get(layer.name, 0)))
+    simulation.leave_in_float(table.float_layers)
+    fit_weight_thresholds(simulation, target)
 
 
 def _unfit_names(simulation: Simulation, table: CalibrationTable) -> set[str]:
     """Returns the names that only the table or only the network has, and those whose channels differ in number."""
-    unfit = set(table.thresholds) ^ {quantizer.name for quantizer in simulation.quantizers}
     sources = readers_by_source(simulation)
+    quantizers = {quantizer.name for quantizer in simulation.quantizers}
     source_channels = {source.name: len(readers[0].input_mean) for source, readers in sources.items()}
-    layer_channels = {layer.name: len(layer.input_mean) for layer in simulation.layers}
-    return unfit | _unfit_rows(table.equalization, source_channels) | _unfit_rows(table.input_means, layer_channels)
+    input_channels = {layer.name: len(layer.input_mean) for layer in simulation.layers}
+    output_channels = {layer.name: len(layer.bias) for layer in simulation.layers}
+    unfit = (
+        (quantizers ^ table.thresholds.keys())
+        | _unfit_rows(table.equalization, source_channels)
+        | _unfit_rows(table.input_means, input_channels)
+        | {name for name, rows in table.bias_corrections.items() if {*map(len, rows)} != {output_channels.get(name)}}
+    )
+    if table.format_version == 1:  # it rounds the output of every convolution, and has no gain before any
+        unfit -= {name for name in table.thresholds.keys() - quantizers if name.endswith(":output")}
+        unfit -= {source.name for source in sources if isinstance(source, Gain) and source.is_conv}
+    return unfit
 
 
 def _unfit_rows(rows: dict[str, list[float]], sizes: dict[str, int]) -> set[str]:

@@ -4,13 +4,12 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple, Self, get_args
 
 import numpy as np
-from numpy.typing import NDArray
 
 from deploykit.bundle.graphs import FULL, GraphFile, GraphKind
 from deploykit.bundle.measurements import Check, StageKind, Verdict
 from deploykit.bundle.probes import Probes
 from deploykit.core.inputs import Pixels
-from deploykit.core.outputs import Outputs, concatenated, rows_of
+from deploykit.core.outputs import Outputs, concatenated, relative_error, rows_of
 from deploykit.errors import first_line
 from deploykit.host.machine import Device
 from deploykit.tasks.base import Task
@@ -18,6 +17,7 @@ from deploykit.tasks.evaluation import agreement
 
 FLOAT32_LIMIT = {"cpu": 2e-3, "cuda": 2e-2}  # GPUs may compute float32 convolutions with a 10-bit mantissa
 _FLOAT16_LIMIT = 5e-2
+LARGEST_INT8_LIMIT = 0.7  # an engine that ignores its input has an error of about 1
 _LIKELY_CAUSES = {
     "float32": "the graph does not compute what the model does; look for randomness, or a branch that tracing fixed",
     "float16": "its values may overflow float16, so use --quant none",
@@ -105,23 +105,7 @@ def _limit(probes: Probes, kind: GraphKind, device: Device) -> float:
     # Few values measure that noise poorly, so both grids' noise counts and the margin widens.
     noise = max(relative_error(simulated, probes.eager) for simulated in probes.simulated.values())
     values = min(output.size for output in probes.eager.values())
-    return max((2 + 2 / float(np.sqrt(values))) * noise, _FLOAT16_LIMIT)
-
-
-def relative_error(actual: Outputs, expected: Outputs) -> float:
-    """The size of the difference, as a fraction of how far the expected values spread. The worst output counts."""
-    return max(_relative_error_of_one(actual[name], values) for name, values in expected.items())
-
-
-def _relative_error_of_one(actual: NDArray[np.float32], expected: NDArray[np.float32]) -> float:
-    if actual.shape != expected.shape or not np.isfinite(actual).all():
-        return float("inf")
-    wide = expected.astype(np.float64)
-    # A single logit is itself the difference between two classes, so it spreads around 0.
-    centre = wide.mean(axis=1, keepdims=True) if wide.shape[1] > 1 else 0
-    spread = np.linalg.norm(wide - centre)
-    floor = max(0.1 * np.linalg.norm(wide), 1e-12)  # for columns that barely differ
-    return float(np.linalg.norm(actual - wide) / max(spread, floor))
+    return float(np.clip((2 + 2 / np.sqrt(values)) * noise, _FLOAT16_LIMIT, LARGEST_INT8_LIMIT))
 
 
 def in_order(checks: Iterable[Check]) -> list[Check]:

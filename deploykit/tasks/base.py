@@ -11,7 +11,7 @@ from deploykit.core.classes import Classes, LabelKind
 from deploykit.core.geometry import Framing
 from deploykit.core.outputs import Meaning, Outputs, OutputSpec, TaskName
 from deploykit.results import Prediction
-from deploykit.tasks.comparisons import Comparison, Likeness
+from deploykit.tasks.comparisons import Comparison, ExpectedLoss, Likeness
 
 Answer: TypeAlias = Any
 """All that the network says about one input, in a form of the task's own. For a classifier, every class's score."""
@@ -188,8 +188,8 @@ class Task(ABC):
         )
 
     @abstractmethod
-    def expected_loss(self, outputs: Outputs, reference: Outputs) -> float:
-        """Estimates, without labels, the fraction of the reference's gated metrics that `outputs` lose."""
+    def expected_loss(self, ours: Sequence[Decision], theirs: Sequence[Decision]) -> ExpectedLoss:
+        """Estimates, without labels, how much of the reference's main metric ours loses. No decision is None."""
 
     def for_users_metric(self, answers: Sequence[Answer]) -> NDArray[np.float32]:
         """The answers in the form that scikit-learn's metrics take as `y_score`."""

@@ -8,8 +8,9 @@ from numpy.typing import NDArray
 from deploykit.core.outputs import Outputs
 from deploykit.results import Prediction
 from deploykit.tasks.base import Decisions, Metrics, Scorecard, Shown, Task, count_failed, positions_by_label
-from deploykit.tasks.comparisons import Comparison, Likeness, RightAnswers, WholeSetMetric
+from deploykit.tasks.comparisons import Comparison, ExpectedLoss, Likeness, RightAnswers, WholeSetMetric
 from deploykit.tasks.curves import ScoreRanking, point_at
+from deploykit.tasks.score_shift import log_odds, score_shifts
 from deploykit.tasks.scores import NEAR_CHANCE, Scores, ScoringTask
 from deploykit.tasks.thresholds import FAILED_SCORE, ThresholdTask
 
@@ -107,15 +108,13 @@ class Binary(ScoringTask, ThresholdTask):
             )
         return super().doubt_about_labels(decisions, labels)
 
-    def expected_loss(self, outputs: Outputs, reference: Outputs) -> float:
-        """The reference's scores are taken as the chance of each class. The class that loses more recall counts."""
-        chances = self.scores(reference)
-        ours, theirs = self.scores(outputs)[:, 1] >= self.threshold, chances[:, 1] >= self.threshold
-        losses = [0.0]
-        for label in (0, 1):
-            if found := chances[theirs == label, label].sum():
-                losses.append(1 - float(chances[ours == label, label].sum() / found))
-        return max(losses)
+    def expected_loss(self, ours: Sequence[float], theirs: Sequence[float]) -> ExpectedLoss:
+        """Compares each score's lead over the threshold. The class that loses more counts, however rare it is."""
+        leads = (log_odds(np.array(own)) - log_odds(np.array(self.threshold)) for own in (ours, theirs))
+        shifts = score_shifts(*(np.stack([np.zeros_like(lead), lead], axis=1) for lead in leads))
+        is_positive = np.array(theirs) >= self.threshold
+        losses = [ExpectedLoss.of("recall", shifts, is_positive), ExpectedLoss.of("specificity", shifts, ~is_positive)]
+        return max(losses, key=lambda loss: loss.value)
 
     def describe(self, decision: float, reference: float) -> str:
         return f"{self.classes.labels[int(decision >= self.threshold)]} ({decision:.3f})"

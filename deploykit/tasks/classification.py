@@ -2,11 +2,11 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from typing import TypeAlias
+from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
-from deploykit.core.outputs import LOGITS, Outputs
 from deploykit.tasks.base import (
     CAUSES_OF_CHANCE,
     Decisions,
@@ -17,13 +17,18 @@ from deploykit.tasks.base import (
     count_failed,
     positions_by_label,
 )
-from deploykit.tasks.comparisons import Comparison, Likeness, RightAnswers
-from deploykit.tasks.scores import NEAR_CHANCE, Scores, ScoringTask, best_classes, softmax
-
-Ranking: TypeAlias = tuple[int, ...]
-"""A classifier's decision: its five best classes, best first."""
+from deploykit.tasks.comparisons import Comparison, ExpectedLoss, Likeness, RightAnswers
+from deploykit.tasks.score_shift import Logits, log_odds, log_scores, score_shifts
+from deploykit.tasks.scores import NEAR_CHANCE, Scores, ScoringTask, best_classes
 
 _RANKED_CLASSES = 5
+
+
+class Ranking(NamedTuple):
+    """A classifier's decision: its five best classes, best first."""
+
+    classes: tuple[int, ...]
+    scores: tuple[float, ...]
 
 
 class Classification(ScoringTask):
@@ -40,7 +45,7 @@ class Classification(ScoringTask):
         return rankings(answers)
 
     def agree(self, first: Ranking, second: Ranking) -> bool:
-        return first[0] == second[0]
+        return first.classes[0] == second.classes[0]
 
     def metrics(self, decisions: Decisions, labels: Sequence[int]) -> Metrics:
         balanced = np.average(_right(decisions, labels), weights=_class_weights(labels))
@@ -68,7 +73,7 @@ class Classification(ScoringTask):
 
     def compare_without_labels(self, ours: Decisions, theirs: Decisions) -> list[Likeness]:
         pairs = zip(ours, theirs, strict=True)
-        return [Likeness("agreement", [bool(own and own[0] == other[0]) for own, other in pairs if other])]
+        return [Likeness("agreement", [bool(own and self.agree(own, other)) for own, other in pairs if other])]
 
     def is_near_chance(self, metrics: Metrics, labels: Sequence[int]) -> bool:
         chance = 1 / len(self.classes.labels)
@@ -94,36 +99,49 @@ class Classification(ScoringTask):
             )
         return None
 
-    def expected_loss(self, outputs: Outputs, reference: Outputs) -> float:
-        """The reference's softmax is taken as the chance that each class is right, so a near tie costs little."""
-        chances: Scores = reference[LOGITS].astype(np.float64)
-        if not self.meaning.inside:
-            chances = softmax(chances)
-        chosen = outputs[LOGITS].argmax(axis=1)
-        expected_right = chances[np.arange(len(chosen)), chosen].sum()
-        return 1 - float(expected_right / chances.max(axis=1).sum())
+    def expected_loss(self, ours: Sequence[Ranking], theirs: Sequence[Ranking]) -> ExpectedLoss:
+        """Compares the scores of the classes that either model ranks."""
+        our_classes, their_classes = (np.array([each.classes for each in own]) for own in (ours, theirs))
+        classes = np.concatenate([their_classes, our_classes], axis=1)
+        is_repeated = np.triu(classes[:, :, None] == classes[:, None, :], 1).any(axis=1)
+        logits = (np.where(is_repeated, -np.inf, self._logits_of(classes, own)) for own in (ours, theirs))
+        return ExpectedLoss.of("top-1", score_shifts(*logits))
+
+    def _logits_of(self, classes: NDArray[np.intp], decisions: Sequence[Ranking]) -> Logits:
+        """A class that a model has not ranked gets the most that it can have had: that of the last ranked."""
+        ranked, scores = (np.array(part) for part in zip(*decisions, strict=True))
+        scores = np.where(classes[:, :, None] == ranked[:, None, :], scores[:, None, :], scores[:, None, -1:]).max(2)
+        activation = self.meaning.inside or self.meaning.score
+        if activation == "none":
+            return np.asarray(scores)
+        return log_odds(scores) if activation == "sigmoid" else log_scores(scores)
 
     def class_of(self, decision: Ranking | None) -> int | None:
-        return decision[0] if decision else None
+        return decision.classes[0] if decision else None
 
     def describe(self, decision: Ranking, reference: Ranking) -> str:
-        return self.classes.labels[decision[0]]
+        return self.classes.labels[decision.classes[0]]
 
 
 def rankings(answers: Sequence[Scores]) -> list[Ranking]:
-    return [tuple(row) for row in best_classes(np.array(answers), _RANKED_CLASSES).tolist()]
+    scores = np.array(answers)
+    best = best_classes(scores, _RANKED_CLASSES)
+    rows = zip(best.tolist(), np.take_along_axis(scores, best, axis=1).tolist(), strict=True)
+    return [Ranking(tuple(classes), tuple(own_scores)) for classes, own_scores in rows]
 
 
 def top_metrics(decisions: Decisions, labels: Sequence[int]) -> Metrics:
-    answered = [(ranking, label) for ranking, label in zip(decisions, labels, strict=True) if ranking]
+    answered = [(ranking.classes, label) for ranking, label in zip(decisions, labels, strict=True) if ranking]
     return {
-        "top1": sum(ranking[0] == label for ranking, label in answered) / len(labels),
-        "top5": sum(label in ranking for ranking, label in answered) / len(labels),
+        "top1": sum(classes[0] == label for classes, label in answered) / len(labels),
+        "top5": sum(label in classes for classes, label in answered) / len(labels),
     }
 
 
 def _right(decisions: Decisions, labels: Sequence[int]) -> list[bool]:
-    return [ranking is not None and ranking[0] == label for ranking, label in zip(decisions, labels, strict=True)]
+    return [
+        ranking is not None and ranking.classes[0] == label for ranking, label in zip(decisions, labels, strict=True)
+    ]
 
 
 def _class_weights(labels: Sequence[int]) -> list[float]:

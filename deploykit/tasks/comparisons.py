@@ -2,10 +2,10 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Literal, TypeAlias
+from typing import Literal, Self, TypeAlias
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 
 @dataclass(frozen=True)
@@ -39,6 +39,25 @@ class Likeness:
     values: Sequence[float]
     limit: Literal["agreement", "cosine"] = "agreement"
     """The setting of the gate that the mean must reach."""
+
+
+@dataclass(frozen=True)
+class ExpectedLoss:
+    """For each input, the fraction of the reference's metric that ours probably loses there. It needs no labels."""
+
+    metric: str
+    losses: NDArray[np.float64]
+    weights: NDArray[np.float64]
+    """How much of the metric rests on each input."""
+
+    @classmethod
+    def of(cls, metric: str, losses: ArrayLike, weights: ArrayLike = 1) -> Self:
+        return cls(metric, *np.broadcast_arrays(np.asarray(losses, np.float64), np.asarray(weights, np.float64)))
+
+    @property
+    def value(self) -> float:
+        total = self.weights.sum()
+        return float(self.losses @ self.weights / total) if total else 0.0
 
 
 Comparison: TypeAlias = RightAnswers | WholeSetMetric | Likeness

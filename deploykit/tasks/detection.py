@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from itertools import chain
 from typing import TypeAlias
 
 import numpy as np
@@ -15,7 +16,7 @@ from deploykit.results import Prediction
 from deploykit.tasks.average_precision import MatchedImages
 from deploykit.tasks.base import Decisions, Metrics, Scorecard, Served, Shown, Task, count_failed
 from deploykit.tasks.boxes import NOTHING_FOUND, Found, matched, suppressed
-from deploykit.tasks.comparisons import Comparison, Likeness, WholeSetMetric
+from deploykit.tasks.comparisons import Comparison, ExpectedLoss, Likeness, WholeSetMetric
 from deploykit.tasks.scores import Scores, sigmoid, softmax
 from deploykit.tasks.thresholds import FAILED_SCORE, ThresholdTask
 
@@ -172,20 +173,19 @@ class Detection(ThresholdTask):
         doubt = super().doubt_about_labels(decisions, labels)
         return doubt and f"{doubt} For a module of your own, also check `box_format` and `background`."
 
-    def expected_loss(self, outputs: Outputs, reference: Outputs) -> float:
+    def expected_loss(self, ours: Sequence[Frames], theirs: Sequence[Frames]) -> ExpectedLoss:
         """Takes each of the reference's boxes to be right as often as its score says.
 
         A shift adds to the model's own error as noise does, by its square. At an IoU of 0.5 the box is lost.
         """
-        lost = total = 0.0
-        both = (self._kept(self.merge(self.answers(each)), _LEAST_SCORE) for each in (outputs, reference))
-        for ours, theirs in zip(*both, strict=True):
-            theirs, ours = theirs.from_score(self.threshold), ours.from_score(self.threshold / 2)
-            overlaps = ious(theirs.corners, ours.corners) * (theirs.classes[:, None] == ours.classes)
+        losses, weights = [], []
+        for own, other in zip(chain(*ours), chain(*theirs), strict=True):
+            own, other = own.from_score(self.threshold / 2), other.from_score(self.threshold)
+            overlaps = ious(other.corners, own.corners) * (other.classes[:, None] == own.classes)
             shifts = (1 - overlaps.max(axis=1, initial=0)) / (1 - _SAME_OBJECT_IOU)
-            lost += float(theirs.scores @ np.minimum(shifts, 1) ** 2)
-            total += float(theirs.scores.sum())
-        return lost / total if total else 0.0
+            weights.append(other.scores.sum())
+            losses.append(other.scores @ np.minimum(shifts, 1) ** 2 / max(weights[-1], 1e-12))
+        return ExpectedLoss.of("AP", losses, weights)
 
     def describe(self, decision: Frames, reference: Frames) -> str:
         return _counted([each.label for each in self.picture_of(decision).predictions])

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from deploykit.core.outputs import EMBEDDING, Outputs, OutputSpec
 from deploykit.tasks.base import Decisions, Metrics, Scorecard, Served, Shown, Task, count_failed, positions_by_label
-from deploykit.tasks.comparisons import Comparison, Likeness, RightAnswers
+from deploykit.tasks.comparisons import Comparison, ExpectedLoss, Likeness, RightAnswers
 from deploykit.tasks.scores import NEAR_CHANCE
 
 Vector: TypeAlias = NDArray[np.float32]
@@ -80,10 +80,9 @@ class Embedding(Task):
         chance = sum(size * (size - 1) for size in Counter(labels).values()) / (len(labels) * (len(labels) - 1))
         return metrics["recall_at_1"] < chance + NEAR_CHANCE / 2 * (1 - chance)
 
-    def expected_loss(self, outputs: Outputs, reference: Outputs) -> float:
-        """Nothing says which neighbours are right, so the loss of cosine stands in for the loss of recall."""
-        cosines = (_at_unit_length(outputs[EMBEDDING]) * _at_unit_length(reference[EMBEDDING])).sum(axis=1)
-        return 1 - float(cosines.mean())
+    def expected_loss(self, ours: Sequence[Vector], theirs: Sequence[Vector]) -> ExpectedLoss:
+        """Nothing says which neighbours are right. The gate's usual cosine, 0.98, stands for a loss of 1%."""
+        return ExpectedLoss.of("recall@1", [(1 - _cosine(*pair)) / 2 for pair in zip(ours, theirs, strict=True)])
 
     def describe(self, decision: Vector, reference: Vector) -> str:
         return f"cosine {_cosine(decision, reference):.3f}"

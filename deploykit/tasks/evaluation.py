@@ -1,10 +1,12 @@
 """The one evaluator, and the one notion of agreement. Training, the stage checks, the gate and repair all use them."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from deploykit.core.geometry import Framing
 from deploykit.core.outputs import Outputs, finite_rows, rows_of
-from deploykit.tasks.base import Decision, Decisions, Label, Scorecard, Task, count_failed
+from deploykit.tasks.base import Decision, Decisions, Label, Scorecard, Task, count_failed, title_of
+from deploykit.tasks.comparisons import ExpectedLoss
 
 
 def evaluate(task: Task, decisions: Decisions, labels: Sequence[Label]) -> Scorecard:
@@ -53,3 +55,14 @@ def agreement(task: Task, outputs: Outputs, reference: Outputs) -> float:
     """The fraction of a batch's rows on which two models agree."""
     agreed = agreements(task, decide_each(task, outputs), decide_each(task, reference))
     return sum(agreed) / max(1, len(agreed))
+
+
+def expected_loss(task: Task, decisions: Decisions, reference: Decisions) -> ExpectedLoss:
+    """The task's estimate on the inputs that the reference answers. One that the other model fails on is lost."""
+    pairs = [(ours, theirs) for ours, theirs in zip(decisions, reference, strict=True) if theirs is not None]
+    answered = [pair for pair in pairs if pair[0] is not None]
+    if not answered:
+        return ExpectedLoss.of(title_of(task.main_metric), [1])
+    found = task.expected_loss(*zip(*answered, strict=True))
+    failed = 1 - len(answered) / len(pairs)
+    return replace(found, losses=failed + (1 - failed) * found.losses)

@@ -6,10 +6,9 @@ from typing import TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from deploykit.core.outputs import Outputs
 from deploykit.tasks.base import Decisions, Metrics, Scorecard, Shown, Task, count_failed
 from deploykit.tasks.classification import rankings, top_metrics
-from deploykit.tasks.comparisons import Comparison, Likeness, WholeSetMetric
+from deploykit.tasks.comparisons import Comparison, ExpectedLoss, Likeness, WholeSetMetric
 from deploykit.tasks.curves import ScoreRanking, point_at
 from deploykit.tasks.scores import NEAR_CHANCE, Scores, ScoringTask
 from deploykit.tasks.thresholds import FAILED_SCORE, ThresholdTask
@@ -93,11 +92,12 @@ class MultiLabel(ScoringTask, ThresholdTask):
         chance = float(frequencies[frequencies > 0].mean())
         return metrics["map"] < chance + NEAR_CHANCE / 2 * (1 - chance)
 
-    def expected_loss(self, outputs: Outputs, reference: Outputs) -> float:
-        """The reference's scores are taken as the chance of each tag, to judge each model's order of the inputs."""
-        chances = self.scores(reference)
-        ours, theirs = (_expected_precision(scores, chances) for scores in (self.scores(outputs), chances))
-        return 1 - ours / theirs
+    def expected_loss(self, ours: Sequence[Scores], theirs: Sequence[Scores]) -> ExpectedLoss:
+        """Takes each tag for a choice between itself and nothing, and weighs an input by its likely tags."""
+        own, other = np.clip(ours, 0, 1), np.clip(theirs, 0, 1)
+        shifts = np.square(np.sqrt(own) - np.sqrt(other)) + np.square(np.sqrt(1 - own) - np.sqrt(1 - other))
+        tags = np.maximum(np.maximum(own, other).sum(axis=1), 1e-12)
+        return ExpectedLoss.of("mAP", np.minimum(shifts.sum(axis=1) / tags, 1), tags)
 
     def describe(self, decision: Scores, reference: Scores) -> str:
         return self.describe_label((decision >= self.threshold).astype(np.uint8), self.classes.labels)
@@ -119,11 +119,3 @@ def _mean_average_precision(by_tag: dict[int, ScoreRanking], times_drawn: NDArra
     precisions = np.array([ranking.average_precision(times_drawn) for ranking in by_tag.values()])
     defined = precisions[~np.isnan(precisions)]
     return float(defined.mean()) if len(defined) else np.nan
-
-
-def _expected_precision(scores: Scores, chances: Scores) -> float:
-    """Mean average precision, where each label is a chance and not a certainty."""
-    ordered = np.take_along_axis(chances, np.argsort(-scores, axis=0, kind="stable"), axis=0)
-    hits = 1 + ordered.cumsum(axis=0) - ordered  # down to each place, given that this input has the tag
-    precisions = hits / np.arange(1, len(ordered) + 1)[:, None]
-    return float(((ordered * precisions).sum(axis=0) / np.maximum(ordered.sum(axis=0), 1e-12)).mean())

@@ -12,11 +12,12 @@ from deploykit.core.outputs import LOGITS, Outputs, OutputSpec
 from deploykit.errors import UsageError
 from deploykit.results import Prediction
 from deploykit.tasks.base import Decisions, Metrics, Scorecard, Served, Shown, Task, count_failed
-from deploykit.tasks.comparisons import Comparison, Likeness, WholeSetMetric
+from deploykit.tasks.comparisons import Comparison, ExpectedLoss, Likeness, WholeSetMetric
 from deploykit.tasks.masks import PackedMasks, PixelCounts, class_map, pixel_counts
-from deploykit.tasks.scores import Scores, best_classes, softmax
+from deploykit.tasks.scores import Scores, best_classes
 
 _SAME_PIXELS = 0.98  # two models never draw every border alike
+_USUAL_ERROR = 0.2  # how far a good model's masks are from the true ones, as 1 - Dice's coefficient
 _NEAR_CHANCE_MIOU = 0.1  # with many classes, guessing scores even less
 
 
@@ -140,18 +141,12 @@ class Segmentation(Task):
         doubt = super().doubt_about_labels(decisions, labels)
         return doubt and f"{doubt} Also check that the masks count their classes from 0."
 
-    def expected_loss(self, outputs: Outputs, reference: Outputs) -> float:
-        """The reference's softmax stands in for the labels, so a near tie at a border costs little."""
-        ours, theirs = (np.moveaxis(np.array(self.answers(each)), 1, -1) for each in (outputs, reference))
-        if not self.meaning.inside:
-            chances = softmax(theirs)
-        elif self.meaning.width == 1:
-            chances = np.stack([1 - theirs[..., 1], theirs[..., 1]], axis=-1)
-        else:
-            chances = theirs
-        chances = chances.reshape(-1, chances.shape[-1])
-        our_ious, their_ious = (_expected_ious(each.argmax(axis=-1).ravel(), chances) for each in (ours, theirs))
-        return 1 - float(our_ious.sum() / their_ious.sum())
+    def expected_loss(self, ours: Sequence[PackedMasks], theirs: Sequence[PackedMasks]) -> ExpectedLoss:
+        """The difference of the masks adds to the model's own error as noise does, by its square."""
+        overlaps = np.array([self._overlap_beside_largest(*pair) for pair in zip(ours, theirs, strict=True)])
+        errors = np.hypot(_USUAL_ERROR, 1 - np.nan_to_num(overlaps))
+        losses = np.minimum((errors - _USUAL_ERROR) / (1 - _USUAL_ERROR), 1)
+        return ExpectedLoss.of("mIoU", losses, ~np.isnan(overlaps))
 
     def describe(self, decision: PackedMasks, reference: PackedMasks) -> str:
         return f"{_equal_pixels(decision, reference):.1%} equal pixels"
@@ -183,10 +178,3 @@ def _ious(counts: PixelCounts, times_drawn: NDArray[np.int64] | None = None) -> 
 def _mean_iou(counts: PixelCounts, times_drawn: NDArray[np.int64] | None = None) -> float:
     each = list(_ious(counts, times_drawn).values())
     return float(np.mean(each)) if each else np.nan
-
-
-def _expected_ious(chosen: NDArray[np.intp], chances: Scores) -> NDArray[np.float64]:
-    classes = chances.shape[1]
-    right = np.bincount(chosen, chances[np.arange(len(chosen)), chosen], classes)
-    unions = np.bincount(chosen, minlength=classes) + chances.sum(axis=0, dtype=np.float64) - right
-    return np.asarray(right / np.maximum(unions, 1e-12))

@@ -49,7 +49,7 @@ class PactRun:
             if folder := plan.training.out:
                 stack.enter_context(claimed(folder))
                 last_of(folder, resume=False)
-                setup = saving_to(folder, setup, simulation, header_of(plan, self._model, setup, table))
+                setup = saving_to(folder, setup, simulation, header_of(plan, self._model, self._data, setup, table))
             trainer = Trainer(setup, trial_share=None if plan.has_own_length else _TRIAL_SHARE)
             with simulation.simulating(plan.quantization.target):
                 trainer.run()

@@ -90,7 +90,9 @@ class Trainer:
             self.best_rank = progress["best_rank"]
             self.scaler.load_state_dict(progress["scaler"])
             for optimizer, state in zip(self.optimizers, progress["optimizers"], strict=True):
-                optimizer.load_state_dict(state)
+                # deploykit 0.2 had thresholds in more places. The moments of Adam for the rest are soon learned again.
+                if len(state["param_groups"]) == len(optimizer.param_groups):
+                    optimizer.load_state_dict(state)
 
     def run(self) -> None:
         """Trains up to the last step, and evaluates and saves on the way.

@@ -6,11 +6,15 @@ from typing import Any
 
 from torch import nn
 
+from deploykit.checkpoints.fetching import storable
+from deploykit.datasets.fingerprints import record_of
 from deploykit.errors import UsageError, some
+from deploykit.preparing.data import FittingData
 from deploykit.preparing.model import PreparedModel
 from deploykit.preparing.plan import Plan
 from deploykit.preparing.training_checkpoints import RunHeader, TrainingCheckpoint, write_training_checkpoint
 from deploykit.quant.table import CalibrationTable
+from deploykit.redaction import without_secrets
 from deploykit.training.loop import TrainingSetup
 
 # These may differ between a run and its resumption without changing its result.
@@ -22,15 +26,16 @@ _FREE_ON_RESUME: Any = {
     "threshold": True,
     "strict": True,
     "baseline": True,
+    "gate": True,
     "train": {"workers", "out"},
 }
 
 
-def header_of(plan: Plan, model: PreparedModel, setup: TrainingSetup, table: CalibrationTable | None) -> RunHeader:
-    # Absolute paths, so that an export from another folder finds the weights that PACT started from.
-    files = tuple(name if "://" in name else str(Path(name).absolute()) for name in plan.model.checkpoint)
+def header_of(
+    plan: Plan, model: PreparedModel, data: FittingData, setup: TrainingSetup, table: CalibrationTable | None
+) -> RunHeader:
     settled = {
-        "checkpoint": files,
+        "checkpoint": tuple(map(storable, plan.model.checkpoint)),  # an export needs the weights that PACT started from
         "task": model.task.name,
         "score": model.task.meaning.score,
         "sampling": model.sampling,
@@ -43,6 +48,7 @@ def header_of(plan: Plan, model: PreparedModel, setup: TrainingSetup, table: Cal
         processes=setup.world.size,
         steps_per_epoch=setup.loader.sampler.steps_per_epoch,
         table=table,
+        trained_on=record_of([] if data.generated else [data.fit, *data.mixed], plan.data.trained_on),
         module=None if plan.given.model is None else model.origin.name,
     )
 
@@ -60,8 +66,7 @@ def saving_to(folder: Path, setup: TrainingSetup, weights: nn.Module, header: Ru
 
 
 def check_resumable(before: RunHeader, now: RunHeader) -> None:
-    old = before.recipe.model_dump(exclude=_FREE_ON_RESUME)
-    new = now.recipe.model_dump(exclude=_FREE_ON_RESUME)
+    old, new = _settings_of(before), _settings_of(now)
     if old["task"] == "auto" and new["task"] == "classification":  # deploykit 0.1 had no other, and recorded none
         old["task"] = new["task"]
     old_train, new_train = old.pop("train"), new.pop("train")
@@ -73,3 +78,9 @@ def check_resumable(before: RunHeader, now: RunHeader) -> None:
         changed.append("the size of the data")
     if changed:
         raise UsageError(f"Cannot resume, because {some(changed)} changed; undo that, or start a run from its best.pt.")
+
+
+def _settings_of(header: RunHeader) -> dict[str, Any]:
+    """What a resumed run must not change. A token may have been renewed, so a URL counts without it."""
+    settings: dict[str, Any] = without_secrets(header.recipe.model_dump(exclude=_FREE_ON_RESUME))
+    return settings | {"checkpoint": [address.partition("#")[0] for address in settings["checkpoint"]]}

@@ -81,7 +81,7 @@ def _train(plan: Plan, folder: Path, resume: bool, world: World) -> TrainingResu
         arithmetic = simulation.simulating(plan.quantization.target)
 
     setup = make_setup(plan, model, network, data, loader, world, by_metric=True)
-    header = header_of(plan, model, setup, table)
+    header = header_of(plan, model, data, setup, table)
     if last:
         check_resumable(last.header, header)
         weights.load_state_dict(last.state)

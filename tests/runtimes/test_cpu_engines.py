@@ -33,7 +33,7 @@ def test_openvino_uses_integer_kernels_throughout(resnet18_pact):
 
 def test_int8_passes_its_checks_without_vnni(resnet18_pact):
     script = (
-        "import sys, numpy; from deploykit import Predictor; from deploykit.runtimes.parity import relative_error\n"
+        "import sys, numpy; from deploykit import Predictor; from deploykit.core.outputs import relative_error\n"
         "probes = numpy.load(sys.argv[1] + '/probes.npz')\n"
         "logits = Predictor(sys.argv[1], runtime='openvino').logits(probes['pixels'])\n"
         "print(relative_error({'logits': logits}, {'logits': probes['cpu']}))"
