@@ -4,6 +4,7 @@ Calibration sees few inputs, and a deep feature that none of them excites would 
 does. Deep layers also tolerate a coarser step best. One backward pass tells which activations can afford the room.
 """
 
+import statistics
 from contextlib import ExitStack
 from functools import partial
 
@@ -19,7 +20,9 @@ def add_headroom(simulation: Simulation, batch: Tensor, target: Target, most: fl
     """Widens each threshold by up to `most` times, while its noise stays below the average quantizer's."""
     noise = _noise_in_margin(simulation, batch, target)
     noise = {quantizer: own for quantizer, own in noise.items() if quantizer.bits == 8}  # fewer have none to spare
-    allowed = sum(noise.values()) / max(1, len(noise))
+    in_float = simulation.float_layers(target)
+    in_use = {site.quantizer for site in simulation.sites if site.applies(target, in_float)}
+    allowed = statistics.fmean([noise[quantizer] for quantizer in in_use & noise.keys()] or [0])
     for quantizer, own in noise.items():
         if not quantizer.bounded and own < allowed:
             factor = min(most, (allowed / own) ** 0.5) if own else most

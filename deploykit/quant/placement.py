@@ -144,7 +144,9 @@ def _edges(module: fx.GraphModule, nodes: list[fx.Node]) -> dict[fx.Node, dict[f
             quantize(node.all_input_nodes[0], node, _BOTH, layer.name)
             if layer.is_conv:
                 conv_outputs[_through_relu(node)] = layer.name
-                if all(layer_of(module, reader) or _has_integer_kernel(reader) for reader in _readers(node)):
+                if _through_relu(node) in feeds_a_layer:  # it is named even so, since tables number a ReLU's calls
+                    edges.setdefault(_through_relu(node), {})
+                if _goes_on_in_integers(module, node):
                     quantize_output(node, layer.name)
         elif _adds_activations(node, depth) and node in feeds_a_layer:
             # The main branch is the deeper one. Of two equally deep, it is the one that ends in a convolution.
@@ -163,8 +165,13 @@ def _is_relu(node: fx.Node) -> bool:
     return op_of(node) in (aten.relu, aten.relu6) or (op_of(node) is aten.hardtanh and node.args[1:2] == (0,))
 
 
-def _has_integer_kernel(node: fx.Node) -> bool:
-    return _is_relu(node) or op_of(node) in (*_SELECTING, aten.add, aten.cat)
+def _goes_on_in_integers(module: fx.GraphModule, conv: fx.Node) -> bool:
+    """Says whether what reads a convolution's output has an integer kernel. A squeeze-excite gate has none."""
+    end = _through_relu(conv)
+    if end is not conv:
+        return not any(op_of(reader) is aten.mul for reader in _readers(end))
+    with_kernels = (*_SELECTING, aten.add, aten.cat)
+    return all(layer_of(module, reader) or _is_relu(reader) or op_of(reader) in with_kernels for reader in _readers(end))
 
 
 def _through_relu(node: fx.Node) -> fx.Node:

@@ -22,7 +22,7 @@ from deploykit.quant.table import CalibrationTable, Subject, rounded, thresholds
 
 _EQUALIZATION_INPUTS = 48
 # Generated images excite a network's deep features far less than photos do.
-_MOST_HEADROOM = {"files": 1.5, "generated": 4.0}
+_MOST_HEADROOM = {"files": 1.5, "generated": 6.0}
 _HARMLESS_NOISE = 0.1
 # Bias correction takes as many inputs as fit in this many multiply-adds, within these bounds.
 _COST_OF_CORRECTION = 1e11
@@ -58,7 +58,6 @@ def run_calibration(
     equalize(simulation, factors)
     calibrate(simulation, inputs.with_progress("Calibrating", inputs.count), target)
     batch = next(inputs.first(inputs.count))
-    add_headroom(simulation, batch, target, _MOST_HEADROOM[inputs.origin])
     fit_weight_thresholds(simulation, target)
     for layer in simulation.layers:  # as the table has it, so that reusing the table gives the same graph
         layer.input_mean.copy_(torch.tensor(rounded(layer.input_mean)))
@@ -69,6 +68,7 @@ def run_calibration(
         sensitivity = profile(simulation, [batch], target).sensitivity
         quantized = {name: value for name, value in sensitivity.items() if name not in simulation.kept_in_float}
         simulation.leave_in_float(cheap_and_sensitive(quantized, costs))
+    add_headroom(simulation, batch, target, _MOST_HEADROOM[inputs.origin])
     corrections = {}
     if inputs.origin == "files":  # the mean errors on generated images are not those on photos
         corrections = _correct_biases(simulation, inputs, sum(costs.values()))

@@ -134,7 +134,7 @@ def _unfit_names(simulation: Simulation, table: CalibrationTable) -> set[str]:
         | {name for name, rows in table.bias_corrections.items() if {*map(len, rows)} != {output_channels.get(name)}}
     )
     if table.format_version == 1:  # it rounds the output of every convolution, and has no gain before any
-        unfit -= {name for name in table.thresholds.keys() - quantizers if name.endswith(":output")}
+        unfit -= table.thresholds.keys() - quantizers
         unfit -= {source.name for source in sources if isinstance(source, Gain) and source.is_conv}
     return unfit
 
