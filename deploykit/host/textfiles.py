@@ -9,8 +9,6 @@ from deploykit.errors import UsageError
 
 log = logging.getLogger(__name__)
 
-# Left to choose among all that it knows, the detector misreads files of a few words.
-_ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252", "gb18030")
 _DOS_END_OF_FILE = b"\x1a"
 
 
@@ -23,7 +21,7 @@ def read_text(path: Path, most_megabytes: int) -> str:
     import chardet  # slow to import, and most commands read no text
 
     data = _read_bytes(path, most_megabytes).rstrip(_DOS_END_OF_FILE)
-    encoding = chardet.detect(data, max_bytes=len(data) + 1, include_encodings=_ENCODINGS)["encoding"]
+    encoding = chardet.detect(data, max_bytes=len(data) + 1, encoding_era=chardet.EncodingEra.MODERN_WEB)["encoding"]
     if encoding is None:
         kind = "a photo or video, not a text file" if is_media(path) else "not a text file; save it as UTF-8 text"
         raise UsageError(f"{path} is {kind}.")

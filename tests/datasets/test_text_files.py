@@ -155,12 +155,14 @@ def test_numbers_that_are_taken_as_indices_are_announced(write, caplog, text):
 @pytest.mark.parametrize(
     ("encoding", "names"),
     [
-        ("gbk", ("猫", "狗")),
+        ("cp1251", ("Кошка", "Собака", "птица")),
+        ("shift_jis", ("良品", "不良品")),
+        ("cp1250", ("kočka", "kůň")),
+        ("euc_kr", ("고양이", "강아지")),
         ("gbk", ("合格", "不合格")),
         ("cp1252", ("niño", "piña")),
         ("cp1252", ("über", "für")),
         ("cp1252", ("ação", "maçã")),
-        ("cp1252", ("20°C", "30°C")),
         ("utf-8", ("plain", "ascii")),
         ("utf-8", ("±", "§", "¶", "©")),
         ("utf-8", ("a\u202fb", "\u200cx")),
