@@ -1,12 +1,12 @@
 """Turns pydantic's complaints about a recipe into one sentence that says where the fault was written."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, get_args
+from collections.abc import Mapping, Sequence
+from typing import Any
 
-from pydantic import BaseModel, ValidationError
+from pydantic import ValidationError
 
 from deploykit.config.document import Document
-from deploykit.config.schema import Recipe
+from deploykit.config.fields import dotted_key, field_types
 from deploykit.errors import UsageError, did_you_mean, quoted
 
 _Problem = Mapping[str, Any]
@@ -15,10 +15,10 @@ _Problem = Mapping[str, Any]
 def explained(error: ValidationError, document: Document) -> UsageError:
     """Returns the error to show for a document that failed validation."""
     problem = _main_problem(error.errors())
-    known = list(_dotted_keys(Recipe))
+    known = list(field_types())
     key = problem["loc"]
     where = document.place_of(key).text
-    dotted = ".".join(part for part in key if isinstance(part, str))
+    dotted = dotted_key(key)
     if problem["type"] == "extra_forbidden":
         # A right name may also stand in the wrong section.
         misplaced = [name for name in known if name.rpartition(".")[2] == key[-1]]
@@ -45,19 +45,3 @@ def _main_problem(problems: Sequence[_Problem]) -> _Problem:
     first_field = problems[0]["loc"][:1]
     of_first_field = [problem for problem in problems if problem["loc"][:1] == first_field]
     return of_first_field[-1]  # of a union's complaints, the last is about the form that was given
-
-
-def _dotted_keys(model: type[BaseModel]) -> Iterator[str]:
-    """Yields every key that `model` takes, such as `train` and `train.steps`."""
-    for name, field in model.model_fields.items():
-        yield name
-        for section in _sections(field.annotation):
-            yield from (f"{name}.{inner}" for inner in _dotted_keys(section))
-
-
-def _sections(kind: Any) -> Iterator[type[BaseModel]]:
-    """Yields the pydantic models inside a type annotation."""
-    if isinstance(kind, type) and issubclass(kind, BaseModel):
-        yield kind
-    for inner in get_args(kind):
-        yield from _sections(inner)

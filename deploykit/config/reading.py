@@ -12,6 +12,7 @@ from typing import Any
 import yaml
 
 from deploykit.config.document import Document, Key, Place, merged
+from deploykit.config.fields import takes_text
 from deploykit.errors import UsageError, quoted, shortened
 from deploykit.host.locations import shipped
 from deploykit.host.textfiles import read_text
@@ -86,10 +87,17 @@ def read_setting(setting: str) -> Document:
             value = None
             if root is not None:
                 _Budget().spend_on(root, f"--set {dotted}")
-                value = loader.construct_document(root)
+                value = root.value if _is_text(root, (dotted.strip(),)) else loader.construct_document(root)
     except (yaml.YAMLError, *_BAD_SCALAR) as error:
         raise UsageError(f"--set {shortened(setting, 120)}: the value is not valid YAML; put it in quotes.") from error
     return one_value(dotted.strip(), value)
+
+
+def _is_text(node: yaml.Node, key: Key) -> bool:
+    """Tells whether a value stays as it is written. In a list of class names, even `null` does."""
+    is_class_name = len(key) == 2 and key[0] == "labels"
+    is_null_or_tagged = not node.tag.endswith((":str", ":bool", ":int", ":float", ":timestamp"))
+    return isinstance(node, yaml.ScalarNode) and (is_class_name or (takes_text(key) and not is_null_or_tagged))
 
 
 def one_value(dotted: str, value: Any) -> Document:
@@ -141,9 +149,8 @@ class _FileConverter:
     def convert(self, node: yaml.Node, key: Key) -> Any:
         if node.tag == "!include":
             return _read(self._included_file(node), key, self.places, (*self.including, self.path), self.budget)
-        is_class_name = len(key) == 2 and key[0] == "labels"
-        if isinstance(node, yaml.ScalarNode) and is_class_name:
-            return node.value  # as written: `no` and `007` are names here
+        if _is_text(node, key):
+            return node.value
         if isinstance(node, yaml.ScalarNode) or not node.tag.endswith((":seq", ":map")):
             return self._single_value(node)
         if isinstance(node, yaml.SequenceNode):

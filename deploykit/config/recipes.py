@@ -10,6 +10,7 @@ from pydantic import ValidationError
 
 from deploykit.config.document import Document, Key, Place
 from deploykit.config.explaining import explained
+from deploykit.config.fields import normalised
 from deploykit.config.reading import one_value, read_document, read_setting
 from deploykit.config.schema import Recipe
 from deploykit.errors import UsageError, did_you_mean
@@ -63,7 +64,7 @@ def build_recipe(
     for setting in _setting_documents(settings):
         document.override(setting)
     try:
-        return Recipe.model_validate(document.values)
+        return Recipe.model_validate(normalised(document.values))
     except ValidationError as error:
         raise explained(error, document) from error
 

@@ -1,9 +1,9 @@
 """The recipe. Every flag of `export` is a field here, under the same name."""
 
 from pathlib import Path
-from typing import Literal, TypeVar, cast
+from typing import Annotated, Literal, TypeVar, cast
 
-from pydantic import Field, NonNegativeInt, PositiveInt
+from pydantic import AfterValidator, Field, NonNegativeInt, PositiveInt
 
 from deploykit.config.sections import InputSettings, ModelSettings
 from deploykit.config.training import TrainingSettings
@@ -79,7 +79,9 @@ class Recipe(InputSettings, ModelSettings):
     train: TrainingSettings = TrainingSettings()
 
     seed: NonNegativeInt = Field(0, description="Seeds every random choice.")
-    device: str = Field("auto", description="Where calibration and training run: auto, cpu or cuda:N.")
+    device: Annotated[str, AfterValidator(str.lower)] = Field(
+        "auto", description="Where calibration and training run: auto, cpu or cuda:N."
+    )
     out: Path = Field(Path("bundle"), description="The bundle to write.")
 
     def section(self, kind: type[Section]) -> Section:

@@ -55,6 +55,25 @@ def test_labels_are_read_as_written(write):
     assert build_recipe(write("labels: [no, yes, 007, null]")).labels == ("no", "yes", "007", "null")
 
 
+def test_choices_are_read_in_any_case_at_any_depth(write):
+    written = "quant: PTQ\ntask: Binary\ndevice: CPU\ntrain: {optimizer: SGD, augment: [{flip: {axes: Both}}]}"
+    assert build_recipe(write(written)) == build_recipe(write(written.lower()))
+    recipe = build_recipe(flags={"quant": "None", "model_args": {"task": "Binary"}}, settings=["channel_order=BGR"])
+    assert (recipe.quant, recipe.channel_order, recipe.model_args) == ("none", "bgr", {"task": "Binary"})
+
+
+def test_a_key_without_a_value_has_its_default(write):
+    assert build_recipe(write("description:\nquant:\nmodel_args:\ngate:\ntrain:\n  batch_size:\n")) == build_recipe()
+    with pytest.raises(UsageError, match="unknown key 'descripton'"):
+        build_recipe(write("descripton:"))
+
+
+def test_texts_and_paths_are_read_as_written(write, tmp_path):
+    recipe = build_recipe(write("description: 1.10\ndata: 2024\ntrain: {only_class: no}"), settings=["out=007"])
+    assert (recipe.description, recipe.train.only_class) == ("1.10", "no")
+    assert (recipe.data, recipe.out.name) == (tmp_path / "2024", "007")
+
+
 def test_exponents_and_fractions_are_numbers(write):
     recipe = build_recipe(write("train: {lr: 1e-4}\nstd: [1.0/255, 1/2, '1./4.']\nmodel_args: {a: 1e-4, b: 1.0/255}"))
     assert (recipe.train.lr, recipe.std) == (0.0001, (1 / 255, 0.5, 0.25))
