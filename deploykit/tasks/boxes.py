@@ -8,6 +8,8 @@ from numpy.typing import NDArray
 from deploykit.core.annotations import TrueBoxes
 from deploykit.core.geometry import Corners, areas, intersections, ious
 
+_BLOCK = 128
+
 
 class Found(NamedTuple):
     """What a detector found in one image, best first."""
@@ -27,21 +29,31 @@ class Found(NamedTuple):
 NOTHING_FOUND = Found(np.empty((0, 4)), np.empty(0, np.int64), np.empty(0))
 
 
-def suppressed(found: Found, most_iou: float | None, most_boxes: int) -> Found:
-    """Non-maximum suppression: drops each box that overlaps a better one of its class by more than `most_iou`."""
-    waiting = np.arange(len(found.scores))
-    if most_iou is None:
-        return found.picked(waiting[:most_boxes])
-    is_kept = np.zeros(len(waiting), np.bool_)
-    for index in np.unique(found.classes):
-        rows = waiting[found.classes == index]
-        for _ in range(most_boxes):
-            if not len(rows):
-                break
-            best, others = rows[:1], rows[1:]
-            is_kept[best] = True
-            rows = others[ious(found.corners[best], found.corners[others])[0] <= most_iou]
-    return found.picked(waiting[is_kept][:most_boxes])
+def non_max_suppression(found: Found, iou_threshold: float | None, max_detections: int) -> Found:
+    """Drops each box that overlaps a better one of its class by more than `iou_threshold`.
+
+    It takes a block of boxes at a time and stops at `max_detections`, so the many weak boxes are seldom reached.
+    """
+    if iou_threshold is None:
+        return found.picked(np.arange(min(max_detections, len(found.scores))))
+
+    def overlap(rows: NDArray[np.intp], columns: NDArray[np.intp]) -> NDArray[np.bool_]:
+        same_class = found.classes[rows, None] == found.classes[columns]
+        return np.asarray(same_class & (ious(found.corners[rows], found.corners[columns]) > iou_threshold))
+
+    kept = np.empty(0, np.intp)
+    for start in range(0, len(found.scores), _BLOCK):
+        block = np.arange(start, min(start + _BLOCK, len(found.scores)))
+        block = block[~overlap(block, kept).any(axis=1)]
+        suppresses = np.triu(overlap(block, block), k=1)
+        is_kept = np.ones(len(block), np.bool_)
+        for row in np.flatnonzero(suppresses.any(axis=1)):
+            if is_kept[row]:
+                is_kept[suppresses[row]] = False
+        kept = np.append(kept, block[is_kept])
+        if len(kept) >= max_detections:
+            break
+    return found.picked(kept[:max_detections])
 
 
 class Matches(NamedTuple):

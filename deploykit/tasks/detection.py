@@ -1,8 +1,10 @@
 """A box and a class for each object. The network scores a fixed number of candidate boxes, and the best are kept."""
 
+import logging
 from collections import Counter
 from collections.abc import Sequence
-from typing import TypeAlias
+from functools import cache
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,25 +16,53 @@ from deploykit.errors import some
 from deploykit.results import Prediction
 from deploykit.tasks.average_precision import MatchedImages
 from deploykit.tasks.base import Decisions, Metrics, Scorecard, Served, Shown, Task, count_failed
-from deploykit.tasks.boxes import NOTHING_FOUND, Found, matched, suppressed
+from deploykit.tasks.boxes import NOTHING_FOUND, Found, matched, non_max_suppression
 from deploykit.tasks.comparisons import Comparison, Likeness, WholeSetMetric
-from deploykit.tasks.scores import Scores, sigmoid, softmax
+from deploykit.tasks.scores import Scores, logit, sigmoid, softmax
 from deploykit.tasks.thresholds import FAILED_SCORE, ThresholdTask
+
+log = logging.getLogger(__name__)
 
 Frames: TypeAlias = tuple[Found, ...]
 """What was found in each sampled frame. A photo has one."""
 
 _LEAST_SCORE = 0.01  # AP hardly gains from weaker boxes
-_MOST_CANDIDATES = 5000
-_MOST_BOXES = 300
+_ENOUGH_FOR_AP = 300
+_MAX_DETECTIONS = 2000  # far above any crowd; it bounds the cost of a threshold near 0
 _SAME_OBJECT_IOU = 0.5
 _CLOSE_CALL = 0.8  # a box that misses the threshold, but has this fraction of it, still confirms the other model's
 _NEAR_CHANCE_AP50 = 0.05
 _SERVED_COLUMNS = 7
 
 
+class _Candidates(NamedTuple):
+    """The pairs of a box and a class that have any chance, in no order. Most are too weak to be worth sorting."""
+
+    boxes: Scores
+    """All of the network's boxes, as fractions of its input."""
+    rows: NDArray[np.intp]
+    """For each pair, its row of `boxes`."""
+    classes: NDArray[np.intp]
+    scores: Scores
+    framing: Framing | None = None
+    frame: int | None = None
+
+    def from_score(self, min_score: float) -> Found:
+        """Returns the pairs that reach a score, best first, with their boxes in the source."""
+        strong = np.flatnonzero(self.scores >= np.float64(min_score))
+        strong = strong[np.argsort(-self.scores[strong], kind="stable")]
+        corners = self.boxes[self.rows[strong]].astype(np.float64)
+        corners = self.framing.boxes_in_source(corners) if self.framing else corners.clip(0, 1)
+        has_area = (corners[:, 2] > corners[:, 0]) & (areas(corners) > 0)  # one in the padding has none left
+        return Found(corners, self.classes[strong], self.scores[strong].astype(np.float64), self.frame).picked(has_area)
+
+
+_Answer: TypeAlias = tuple[_Candidates, ...]
+"""The candidates of each sampled frame."""
+
+
 class Detection(ThresholdTask):
-    """An answer holds candidates. Duplicates go only when it is shown or decided, since few reach the threshold."""
+    """An answer holds candidates. They are sorted and suppressed only when it is shown or decided."""
 
     name = "detection"
     main_metric = "ap"
@@ -50,41 +80,32 @@ class Detection(ThresholdTask):
     def served(self) -> Served:
         return Served("detections", (-1, _SERVED_COLUMNS))
 
-    def answers(self, outputs: Outputs) -> list[Found]:
+    def answers(self, outputs: Outputs) -> list[_Candidates]:
         return [self._candidates(*row) for row in zip(outputs[LOGITS], outputs[BOXES], strict=True)]
 
-    def _candidates(self, logits: Scores, boxes: Scores) -> Found:
-        scores = self._class_scores(logits)
-        is_candidate = scores >= min(_LEAST_SCORE, self.threshold)
+    def _candidates(self, logits: Scores, boxes: Scores) -> _Candidates:
+        min_score = min(_LEAST_SCORE, self.threshold)
+        values = softmax(logits) if self.meaning.score == "softmax" else logits
+        values = values[:, : len(self.classes.labels)]  # without a background that comes last
+        needs_sigmoid = self.meaning.score == "sigmoid"
+        is_candidate = values >= (logit(min_score) if needs_sigmoid else min_score)
         if self.meaning.background == "first":
             is_candidate[:, 0] = False
         if self.meaning.nms is None and "softmax" in (self.meaning.score, self.meaning.inside):
-            is_candidate &= scores == (scores * is_candidate).max(axis=1, keepdims=True)  # as in DETR: one class a box
-        rows, classes = np.nonzero(is_candidate)
-        best = np.argsort(-scores[rows, classes], kind="stable")[:_MOST_CANDIDATES]
-        rows, classes = rows[best], classes[best]
-        return Found(boxes[rows].astype(np.float64), classes, scores[rows, classes].astype(np.float64))
-
-    def _class_scores(self, logits: Scores) -> Scores:
-        scores = logits
-        if self.meaning.score == "softmax":
-            scores = softmax(logits)
-        elif self.meaning.score == "sigmoid":
-            scores = sigmoid(logits)
-        return scores[:, : len(self.classes.labels)]  # without a background that comes last
+            is_candidate &= values == (values * is_candidate).max(axis=1, keepdims=True)  # as in DETR: one class a box
+        rows, classes = np.divmod(np.flatnonzero(is_candidate), values.shape[1])
+        scores = sigmoid(values[rows, classes]) if needs_sigmoid else values[rows, classes]
+        return _Candidates(boxes.copy(), rows, classes, scores)
 
     def merge(
-        self, answers: Sequence[Found], framings: Sequence[Framing] = (), frames: Sequence[int] | None = None
-    ) -> Frames:
-        merged = []
-        for row, found in enumerate(answers):
-            corners = framings[row].boxes_in_source(found.corners) if framings else found.corners.clip(0, 1)
-            found = found._replace(corners=corners, frame=frames[row] if frames else None)
-            has_area = (corners[:, 2] > corners[:, 0]) & (areas(corners) > 0)  # one in the padding has none left
-            merged.append(found.picked(has_area))
-        return tuple(merged)
+        self, answers: Sequence[_Candidates], framings: Sequence[Framing] = (), frames: Sequence[int] | None = None
+    ) -> _Answer:
+        return tuple(
+            candidates._replace(framing=framings[row] if framings else None, frame=frames[row] if frames else None)
+            for row, candidates in enumerate(answers)
+        )
 
-    def show(self, answers: Sequence[Frames], topk: int) -> list[Shown]:
+    def show(self, answers: Sequence[_Answer], topk: int) -> list[Shown]:
         """Every box that reaches the threshold, frame by frame. `topk` counts classes, so it does not apply."""
         return [self.picture_of(self._kept(frames, self.threshold)) for frames in answers]
 
@@ -96,7 +117,7 @@ class Detection(ThresholdTask):
                 predictions.append(Prediction(index, self.classes.labels[index], score, tuple(box), frame))
         return Shown(tuple(predictions))
 
-    def as_array(self, answers: Sequence[Frames]) -> NDArray[np.float32]:
+    def as_array(self, answers: Sequence[_Answer]) -> NDArray[np.float32]:
         """A row for each box: x0, y0, x1, y1, score, class and frame. Rows of -1 fill up the shorter answers."""
         shown = [each.predictions for each in self.show(answers, topk=0)]
         array = np.full((len(shown), max(1, *map(len, shown)), _SERVED_COLUMNS), -1, np.float32)
@@ -105,11 +126,21 @@ class Detection(ThresholdTask):
                 row[:] = (*(each.box or ()), each.score, each.index, each.frame or 0)
         return array
 
-    def decide(self, answers: Sequence[Frames]) -> list[Frames]:
+    def decide(self, answers: Sequence[_Answer]) -> list[Frames]:
         return [self._kept(frames, min(_LEAST_SCORE, self.threshold)) for frames in answers]
 
-    def _kept(self, frames: Frames, least_score: float) -> Frames:
-        return tuple(suppressed(found.from_score(least_score), self.meaning.nms, _MOST_BOXES) for found in frames)
+    def _kept(self, frames: _Answer, min_score: float) -> Frames:
+        return tuple(self._detections(candidates, min_score) for candidates in frames)
+
+    def _detections(self, candidates: _Candidates, min_score: float) -> Found:
+        """Keeps every box that reaches the threshold, and fills up with weaker ones down to `min_score`."""
+        found = non_max_suppression(candidates.from_score(self.threshold), self.meaning.nms, _MAX_DETECTIONS + 1)
+        if len(found.scores) > _MAX_DETECTIONS:
+            _warn_of_limit()
+            return found.picked(np.arange(_MAX_DETECTIONS))
+        if min_score < self.threshold and len(found.scores) < _ENOUGH_FOR_AP:
+            return non_max_suppression(candidates.from_score(min_score), self.meaning.nms, _ENOUGH_FOR_AP)
+        return found
 
     def agree(self, first: Frames, second: Frames) -> bool:
         return self._likeness(first, second) == 1
@@ -192,6 +223,11 @@ class Detection(ThresholdTask):
 
     def describe_label(self, label: TrueBoxes, names: Sequence[str]) -> str:
         return _counted([names[index] for index in label.classes[~label.is_ignored]])
+
+
+@cache  # once is enough
+def _warn_of_limit() -> None:
+    log.warning("Over %d boxes of an image reach the threshold, and only the best are kept; raise it.", _MAX_DETECTIONS)
 
 
 def _matched_images(decisions: Decisions, labels: Sequence[TrueBoxes]) -> MatchedImages:

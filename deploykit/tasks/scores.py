@@ -1,5 +1,6 @@
 """What the tasks that give each class a score have in common."""
 
+import math
 from abc import ABC
 from collections.abc import Sequence
 from typing import Any, TypeAlias
@@ -18,6 +19,7 @@ NEAR_CHANCE = 0.2  # of the way from guessing to being always right
 
 _MOST_PICKED_IN_TURN = 32  # for more classes than this, sorting them all is quicker
 _UNDERFLOW = -80  # below this, an exponential no longer fits float32
+_TINY = 1e-30
 
 
 class ScoringTask(Task, ABC):
@@ -70,6 +72,11 @@ def softmax(logits: Scores) -> Scores:
 def sigmoid(logits: Scores) -> Scores:
     """In a form that does not overflow."""
     return np.asarray(np.exp(-np.logaddexp(0, -logits)))
+
+
+def logit(probability: float) -> float:
+    """The inverse of the sigmoid. It stays finite at 0 and 1."""
+    return math.log(max(probability, _TINY) / max(1 - probability, _TINY))
 
 
 def best_classes(scores: Scores, count: int) -> NDArray[np.intp]:

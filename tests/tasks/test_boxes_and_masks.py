@@ -11,7 +11,8 @@ from deploykit.core.classes import Classes
 from deploykit.core.geometry import Framing
 from deploykit.core.outputs import Meaning
 from deploykit.tasks.average_precision import MatchedImages
-from deploykit.tasks.boxes import Found, suppressed
+from deploykit.tasks.boxes import Found, non_max_suppression
+from deploykit.tasks.detection import _warn_of_limit
 from deploykit.tasks.masks import class_map
 from deploykit.tasks.registry import make_task
 from tests.support import PREPROCESSING, SPEC, need
@@ -81,13 +82,50 @@ def test_a_resampled_ap_is_that_of_the_repeated_images():
     assert MatchedImages(*zip(*images, strict=True)).mean(times) == pytest.approx(by_pycocotools(repeated)["ap"])
 
 
-@pytest.mark.parametrize("most_iou", [0.2, 0.5])
-def test_suppression_keeps_the_boxes_that_torchvision_keeps(most_iou):
+@pytest.mark.parametrize("iou_threshold", [0.2, 0.5])
+@pytest.mark.parametrize("most", [20, 1000])
+def test_suppression_keeps_the_boxes_that_torchvision_keeps(iou_threshold, most):
     random = np.random.default_rng(0)
-    found = Found(random_boxes(random, 200), random.integers(0, 3, 200), np.linspace(1, 0.1, 200))
-    kept = batched_nms(*map(torch.tensor, (found.corners, found.scores, found.classes)), most_iou)
-    assert len(kept) < 200
-    assert np.array_equal(suppressed(found, most_iou, 300).scores, found.scores[kept])
+    found = Found(random_boxes(random, 900), random.integers(0, 3, 900), np.linspace(1, 0.1, 900))
+    kept = batched_nms(*map(torch.tensor, (found.corners, found.scores, found.classes)), iou_threshold)
+    assert 20 < len(kept) < 900
+    assert np.array_equal(non_max_suppression(found, iou_threshold, most).scores, found.scores[kept[:most]])
+
+
+def crowd(objects, candidates_of_each):
+    """A detector's answer for separate objects on a grid, each with many candidates, and their true boxes."""
+    starts = np.column_stack(np.divmod(np.arange(objects), 50)) / 50
+    corners = np.hstack([starts, starts + 0.015])
+    logits = np.linspace(4, 1, objects)[:, None]
+    outputs = {"logits": logits, "boxes": corners}
+    outputs = {name: each.repeat(candidates_of_each, axis=0)[None].astype(np.float32) for name, each in outputs.items()}
+    meaning = Meaning("detection", 1, "sigmoid", places=(objects * candidates_of_each,), nms=0.5)
+    task = make_task(Classes.numbered(1), meaning)
+    return task, [task.merge(task.answers(outputs))], TrueBoxes.of(corners, np.zeros(objects, np.int64))
+
+
+@pytest.mark.parametrize("objects", [200, 700])
+def test_every_object_of_a_crowd_is_shown_and_counts_in_ap(objects):
+    task, answers, truth = crowd(objects, 50)
+    assert len(task.show(answers, topk=1)[0].predictions) == objects
+    assert task.metrics(task.decide(answers), [truth])["ap"] == pytest.approx(1)
+
+
+def test_the_limit_on_boxes_is_not_reached_in_silence(caplog):
+    _warn_of_limit.cache_clear()
+    task, answers, _ = crowd(2500, 1)
+    assert len(task.show(answers, topk=1)[0].predictions) == 2000
+    assert "Over 2000 boxes" in caplog.text
+
+
+@pytest.mark.parametrize("threshold", [0, 0.004, 0.3, 1])
+def test_the_boxes_shown_are_those_whose_sigmoid_reaches_the_threshold(threshold):
+    logits = np.random.default_rng(0).normal(-4, 3, (1, 200, 3)).astype(np.float32)
+    task = make_task(Classes.numbered(3), Meaning("detection", 3, "sigmoid", threshold=threshold, places=(200,)))
+    answers = task.answers({"logits": logits, "boxes": np.tile(np.float32([0, 0, 1, 1]), (1, 200, 1))})
+    scores = torch.tensor(logits).sigmoid().flatten().sort(descending=True).values
+    shown = [each.score for each in task.show([task.merge(answers)], topk=1)[0].predictions]
+    assert shown == pytest.approx(scores[scores >= threshold].tolist(), rel=1e-5)
 
 
 @pytest.mark.parametrize("source", [(32, 32), (101, 57), (5, 300)])
