@@ -51,7 +51,7 @@ class ModelSettings(WeightSettings):
     task: Literal["auto"] | TaskName = Field("auto", description="What the outputs mean.")
     head: Text | None = Field(None, description="The name or index of the output to use, where the model has several.")
     threshold: Share | None = Field(
-        None, description="For binary and multilabel models and detectors: the least score that counts. Default: 0.5."
+        None, description="The least score of a yes, a tag, a box or a foreground pixel. Default: 0.5."
     )
     box_format: BoxFormat | None = Field(
         None, description="For a detector of your own: `xyxy`, `cxcywh` or `xywh`. Corners are recognised."

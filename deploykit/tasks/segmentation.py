@@ -14,7 +14,7 @@ from deploykit.results import Prediction
 from deploykit.tasks.base import Decisions, Metrics, Scorecard, Served, Shown, Task, count_failed
 from deploykit.tasks.comparisons import Comparison, Likeness, WholeSetMetric
 from deploykit.tasks.masks import PackedMasks, PixelCounts, class_map, pixel_counts
-from deploykit.tasks.scores import Scores, best_classes, softmax
+from deploykit.tasks.scores import Scores, best_classes, logit, softmax
 
 _SAME_PIXELS = 0.98  # two models never draw every border alike
 _NEAR_CHANCE_MIOU = 0.1  # with many classes, guessing scores even less
@@ -38,17 +38,30 @@ class Segmentation(Task):
     def answers(self, outputs: Outputs) -> list[Scores]:
         logits = outputs[LOGITS]
         if self.meaning.width == 1:  # it is the positive class's, against a background at even odds
-            logits = np.concatenate([np.full_like(logits, 0.5 if self.meaning.inside else 0), logits], axis=1)
+            logits = np.concatenate([np.full_like(logits, 0.5 if self._gives_scores else 0), logits], axis=1)
         return list(logits)
 
     def merge(
         self, answers: Sequence[Scores], framings: Sequence[Framing] = (), frames: Sequence[int] | None = None
     ) -> ClassMap:
+        answers = [self._at_threshold(logits) for logits in answers]
         if framings:
             masks = [class_map(*pair) for pair in zip(answers, framings, strict=True)]
         else:
             masks = [logits.argmax(axis=0).astype(np.int16) for logits in answers]
         return masks[0] if len(masks) == 1 and frames is None else _stacked(masks)
+
+    @property
+    def _gives_scores(self) -> bool:
+        return bool(self.meaning.inside) or self.meaning.score == "none"
+
+    def _at_threshold(self, logits: Scores) -> Scores:
+        """Moves the first of two classes, so that the second wins wherever its score is above the threshold."""
+        threshold = self.meaning.threshold
+        if threshold is None:
+            return logits
+        background = np.full_like(logits[0], threshold) if self._gives_scores else logits[0] + logit(threshold)
+        return np.stack([background, logits[1]])
 
     def show(self, answers: Sequence[ClassMap], topk: int) -> list[Shown]:
         return [Shown(self._largest_classes(masks, topk), mask=self._unsigned(masks)) for masks in answers]

@@ -6,6 +6,7 @@ import torch
 from sklearn.metrics import jaccard_score
 from torchvision.ops import batched_nms
 
+from deploykit import UsageError
 from deploykit.core.annotations import VOID, TrueBoxes, TrueMask
 from deploykit.core.classes import Classes
 from deploykit.core.geometry import Framing
@@ -158,3 +159,29 @@ def test_miou_is_scikit_learns_over_the_labelled_pixels():
     counted = truth != VOID
     assert metrics["miou"] == pytest.approx(jaccard_score(truth[counted], predicted[counted], average="macro"))
     assert metrics["pixel_accuracy"] == pytest.approx((truth == predicted)[counted].mean())
+
+
+CHANCES = torch.tensor([0.1, 0.29, 0.31, 0.6, 0.9]).view(1, 1, 1, 5)
+
+
+@pytest.mark.parametrize(
+    ("output", "score", "inside"),
+    [
+        (CHANCES.logit(), "softmax", None),
+        (CHANCES, "none", "sigmoid"),
+        (CHANCES, "none", None),
+        (torch.cat([1 - CHANCES, CHANCES], 1).log() + 3, "softmax", None),
+        (torch.cat([1 - CHANCES, CHANCES], 1), "none", "softmax"),
+    ],
+)
+@pytest.mark.parametrize("threshold", [None, 0, 0.3, 0.8, 1])
+def test_a_foreground_is_where_its_score_reaches_the_threshold(output, score, inside, threshold):
+    meaning = Meaning("segmentation", output.shape[1], score, inside, threshold, places=(1, 5))
+    task = make_task(Classes.numbered(2), meaning)
+    mask = task.merge(task.answers({"logits": output.numpy()}))
+    assert np.array_equal(mask, CHANCES[0, 0].ge(0.5 if threshold is None else threshold))
+
+
+def test_a_segmenter_of_more_classes_has_no_threshold():
+    with pytest.raises(UsageError, match="segmenters of two classes"):
+        make_task(Classes.numbered(3), Meaning("segmentation", 3, threshold=0.3, places=(1, 5)))
