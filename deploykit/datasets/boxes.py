@@ -1,16 +1,17 @@
 """Checks the boxes of an annotation file against their images, and turns them into labels."""
 
 import logging
+import math
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from deploykit.core.annotations import TrueBoxes
 from deploykit.core.geometry import ImageSize, areas
 from deploykit.datasets.image_sizes import upright_size_of
-from deploykit.errors import UsageError, some
+from deploykit.errors import UsageError, quoted, some
 
 log = logging.getLogger(__name__)
 
@@ -18,11 +19,13 @@ _SLACK_PIXELS = 1  # tools differ in whether they count from 0 or from 1
 _LARGEST_FRACTION = 2  # a centre and a size, read as a corner and a size, add up to less
 _MOST_CLIPPED_BY_ACCIDENT = 0.2
 
+Box: TypeAlias = tuple[float, float, float, float]
+
 
 class WrittenBox(NamedTuple):
     where: str
     """The file and the place in it, for messages."""
-    corners: tuple[float, float, float, float]
+    corners: Box
     class_index: int
     is_crowd: bool = False
     is_difficult: bool = False
@@ -34,6 +37,26 @@ class WrittenImage(NamedTuple):
     size: ImageSize | None
     """What the annotation says that the image's size is."""
     boxes: Sequence[WrittenBox]
+
+
+def is_set(flag: object) -> bool:
+    """Reads a flag of an annotation, such as `iscrowd` or `difficult`."""
+    return str(flag).strip().casefold() in ("1", "1.0", "true", "yes")
+
+
+def upright_box(corners: Box, rotation: Any, where: str) -> Box:
+    """Returns the upright box around one that is turned about its centre by `rotation` degrees, as CVAT writes it."""
+    try:
+        angle = math.radians(float(rotation or 0))
+        cosine, sine = abs(math.cos(angle)), abs(math.sin(angle))
+    except (TypeError, ValueError, OverflowError):
+        raise UsageError(f"{where}: `rotation` is {quoted(rotation)}; give the angle in degrees.") from None
+    x0, y0, x1, y1 = corners
+    width, height = x1 - x0, y1 - y0
+    if not angle or min(width, height) < 0:  # a negative size must stay, to get its error
+        return corners
+    wider, higher = (width * cosine + height * sine - width) / 2, (width * sine + height * cosine - height) / 2
+    return x0 - wider, y0 - higher, x1 + wider, y1 + higher
 
 
 def true_boxes(images: Sequence[WrittenImage]) -> list[TrueBoxes]:

@@ -2,22 +2,22 @@
 
 import json
 import logging
+import os
 from pathlib import Path
 from typing import Any
 
 from deploykit.core.annotations import TrueBoxes
 from deploykit.core.classes import BACKGROUND, Classes
 from deploykit.core.geometry import ImageSize
-from deploykit.datasets.boxes import WrittenBox, WrittenImage, true_boxes
+from deploykit.datasets.boxes import WrittenBox, WrittenImage, is_set, true_boxes, upright_box
 from deploykit.datasets.labels import WHOLE_NUMBER, ClassIndex
-from deploykit.datasets.tables import located
+from deploykit.datasets.listed_files import dataset_folder, find_files
 from deploykit.errors import UsageError, quoted, some
 from deploykit.host.textfiles import read_text
 
 log = logging.getLogger(__name__)
 
 _LARGEST_MEGABYTES = 1000
-_IMAGES_TO_JUDGE = 40
 
 
 def is_coco(path: Path) -> bool:
@@ -39,10 +39,13 @@ class Coco:
     def files(self) -> list[Path]:
         """Returns the file of each image. One that is missing is kept, so that it counts as failed."""
         names = self._texts("images", "file_name")
-        if not names:
-            return []
-        folder = self._image_folder(names)
-        return [located(name, folder, clips=False) or folder / name for name in names]
+        files = find_files(names, self._path)
+        if names and not any(map(os.path.isfile, files)):
+            raise UsageError(
+                f"Cannot find the images of {self._path}, such as {quoted(names[0])}; put them anywhere in "
+                f"{dataset_folder(self._path).resolve()}, or correct `file_name`."
+            )
+        return files
 
     def categories(self) -> dict[int, str]:
         """Maps each category's id to its name, in the order of the ids."""
@@ -119,23 +122,6 @@ class Coco:
             f"none of the model's {count} labels ({some(classes.labels)}); give the categories the labels' names."
         )
 
-    def _image_folder(self, names: list[str]) -> Path:
-        """Returns the usual place that holds the most of a sample of the images."""
-        here = self._path.parent
-        above = here.parent if here.name not in ("", "..") and not here.is_symlink() else here / ".."
-        split = self._path.stem.rpartition("_")[2]  # instances_val2017.json
-        places = (".", "images", "JPEGImages", "data", split, f"images/{split}")
-        folders = [root / place for root in (here, above) for place in places]
-        sample = names[:: max(1, len(names) // _IMAGES_TO_JUDGE)]
-        found = {folder: sum(bool(located(name, folder, clips=False)) for name in sample) for folder in folders}
-        best = max(folders, key=found.__getitem__)
-        if not found[best]:
-            raise UsageError(
-                f"Cannot find the images of {self._path}, such as {quoted(names[0])}; put them beside it, in "
-                f"{here / 'images'} or in {above / split}."
-            )
-        return best
-
     def _values(self, section: str, field: str) -> list[Any]:
         entries = self._content.get(section) if isinstance(self._content, dict) else None
         if not isinstance(entries, list):
@@ -176,8 +162,11 @@ def _box_of(annotation: dict[str, Any], where: str, class_index: int) -> Written
         x, y, width, height = map(float, written if isinstance(written, list) else ())
     except (TypeError, ValueError, OverflowError):
         raise UsageError(f"{where}: `bbox` is {quoted(written)}; give four numbers: x, y, width and height.") from None
-    is_crowd = annotation.get("iscrowd") in (1, "1", "true", "True")
-    return WrittenBox(where, (x, y, x + width, y + height), class_index, is_crowd)
+    attributes = annotation.get("attributes")  # CVAT's
+    fields = annotation | attributes if isinstance(attributes, dict) else annotation
+    corners = upright_box((x, y, x + width, y + height), fields.get("rotation"), where)
+    is_difficult = is_set(fields.get("ignore")) or is_set(fields.get("difficult"))
+    return WrittenBox(where, corners, class_index, is_set(fields.get("iscrowd")), is_difficult)
 
 
 def _size_of(image: dict[str, Any]) -> ImageSize | None:

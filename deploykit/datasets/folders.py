@@ -12,6 +12,8 @@ from deploykit.errors import DeploykitError, UsageError, some
 
 log = logging.getLogger(__name__)
 
+_DEEPEST = 6
+
 
 def walk(folder: Path, clips: bool = False) -> Iterator[Path]:
     """Yields the media files at any depth in sorted order, skipping hidden ones. Follows links, but not in circles.
@@ -97,6 +99,24 @@ def first_folder(root: Path, names: Iterable[str]) -> Path | None:
 
 def _is_hidden(name: str) -> bool:
     return name.startswith(".") or name == "__MACOSX"
+
+
+def files_under(folder: Path, with_folders: bool = False, depth: int = _DEEPEST) -> Iterator[Path]:
+    """Yields files of any kind down to a depth, in sorted order, passing over folders that may not be listed."""
+    try:
+        entries = sorted(os.scandir(folder), key=lambda entry: entry.name)
+    except OSError:
+        return
+    for entry in entries:
+        if _is_hidden(entry.name):
+            continue
+        path = folder / entry.name
+        is_folder = path.is_dir() if entry.is_symlink() else entry.is_dir()  # the entry's own test raises on a loop
+        if with_folders or not is_folder:
+            yield path
+        is_circle = is_folder and entry.is_symlink() and folder.resolve().is_relative_to(path.resolve())
+        if is_folder and depth and not is_circle:
+            yield from files_under(path, with_folders, depth - 1)
 
 
 def photos_by_stem(folder: Path) -> dict[str, Path]:

@@ -7,9 +7,9 @@ from xml.etree import ElementTree
 
 from deploykit.core.annotations import TrueBoxes
 from deploykit.core.classes import Classes
-from deploykit.datasets.boxes import WrittenBox, WrittenImage, true_boxes
+from deploykit.datasets.boxes import WrittenBox, WrittenImage, is_set, true_boxes, upright_box
 from deploykit.datasets.folders import first_folder, photos_by_stem
-from deploykit.datasets.labels import TRUTH_WORDS, ClassIndex
+from deploykit.datasets.labels import ClassIndex
 from deploykit.errors import UsageError, quoted, some
 from deploykit.host.textfiles import read_text
 
@@ -100,11 +100,10 @@ def _parsed(file: Path) -> ElementTree.Element:
 
 def _box(element: ElementTree.Element, where: str, index: ClassIndex) -> WrittenBox:
     x0, y0, x1, y1 = (_number(element, f"bndbox/{side}", where) for side in _SIDES)
-    difficult = element.findtext("difficult", "").strip().casefold()
-    is_difficult = difficult == "1" or bool(TRUTH_WORDS.get(difficult))
-    return WrittenBox(
-        where, (x0, y0, x1, y1), index.of(element.findtext("name", "").strip(), where), False, is_difficult
-    )
+    attributes = {each.findtext("name"): each.findtext("value") for each in element.findall("attributes/attribute")}
+    corners = upright_box((x0, y0, x1, y1), attributes.get("rotation"), where)
+    class_index = index.of(element.findtext("name", "").strip(), where)
+    return WrittenBox(where, corners, class_index, is_difficult=is_set(element.findtext("difficult")))
 
 
 def _number(element: ElementTree.Element, path: str, where: str) -> float:

@@ -53,6 +53,7 @@ def test_a_list_under_imagesets_picks_its_images(root):
 
 def test_crowds_and_difficult_objects_are_ignored_and_an_empty_image_stays(root):
     assert boxes_in(with_first_annotation(root, iscrowd=1))[0].is_crowd.tolist() == [True, False]
+    assert boxes_in(with_first_annotation(root, iscrowd=0, ignore=1))[0].is_ignored.tolist() == [True, False]
     replace_in(root / "Annotations/0.xml", "<name>red", "<difficult>1</difficult><name>red")
     (root / "Annotations/1.xml").write_text("<annotation/>")
     first, second, _ = boxes_in(root)
@@ -71,6 +72,20 @@ def test_crowds_and_difficult_objects_are_ignored_and_an_empty_image_stays(root)
 def test_a_wrong_box_is_named_with_its_file(root, bbox, message):
     with pytest.raises(UsageError, match=message):
         boxes_in(with_first_annotation(root, bbox=bbox))
+
+
+@pytest.mark.parametrize("degrees", [0, 30, 90, 200.5])
+def test_a_rotated_box_becomes_the_upright_one_around_it(root, degrees):
+    turned = np.array([-30 - 10j, 30 - 10j, 30 + 10j, -30 + 10j]) * np.exp(1j * np.radians(degrees)) + (50 + 50j)
+    expected = [turned.real.min(), turned.imag.min(), turned.real.max(), turned.imag.max()]
+    coco = with_first_annotation(root, bbox=[20, 40, 60, 20], attributes={"rotation": degrees})
+    (root / "Annotations/0.xml").write_text(
+        "<annotation><object><name>red</name><bndbox><xmin>20</xmin><ymin>40</ymin><xmax>80</xmax><ymax>60</ymax>"
+        f"</bndbox><attributes><attribute><name>rotation</name><value>{degrees}</value></attribute></attributes>"
+        "</object></annotation>"
+    )
+    for path in (coco, root):
+        assert boxes_in(path)[0].corners[0].tolist() == pytest.approx(expected)
 
 
 def test_a_box_that_reaches_outside_is_clipped_and_named(root, caplog):
