@@ -3,6 +3,7 @@
 import json
 import logging
 import re
+from itertools import permutations
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,14 +16,15 @@ from deploykit.host.textfiles import read_text
 log = logging.getLogger(__name__)
 
 _LARGEST_MEGABYTES = 64
-_MANY_LINES = 10  # so many names do not count from 1 without a gap by chance
+_MANY_LINES = 10  # so many different names are not numbered without a gap by chance
 _HEADER_LINES = 5  # a header is looked for among so many lines
 _HEADING = re.compile(r"(class|label|category|display)?(e?s|names?|ids?|index|idx)?|synset|wnid")
-_KEY_HEADING = re.compile(r"(class|label|category)?(id|index|idx)|synset|wnid")
+_KEY_HEADING = re.compile(r"(class|label|category)?(id|index|idx)|(pixel)?value|synset|wnid")
 _NAME_HEADING = re.compile(r"(class|label|category|display)?name|class|label|category")
-_GAP = r"(?:\s*[\t;,|:]\s*|\s+)"
-_LEADING = re.compile(rf"[\"']?(?P<key>\d+(?:\.0)?|{WORDNET_ID.pattern})[\"']?(?P<gap>{_GAP})(?P<name>.+)")
-_TRAILING = re.compile(rf"(?P<name>.+?)(?P<gap>{_GAP})[\"']?(?P<key>\d+(?:\.0)?|{WORDNET_ID.pattern})[\"']?")
+_KEY = rf"[\"']?(?P<key>\d+(?:\.0)?|{WORDNET_ID.pattern})[\"']?"
+_GAP = r"(?:\s*(?P<separator>[\t;,|:])\s*|\s+)"
+_NUMBERED_FORMS = (re.compile(rf"{_KEY}{_GAP}(?P<name>.+)"), re.compile(rf"(?P<name>.+?){_GAP}{_KEY}"))
+_AS_JSON = "give the names as a JSON list"
 
 
 class _Entry(NamedTuple):
@@ -33,67 +35,57 @@ class _Entry(NamedTuple):
 
 
 def read_label_file(path: Path, count: int) -> Classes:
-    """Reads the class names in a text, CSV or JSON file.
-
-    Args:
-        path: The label file.
-        count: The number of the model's outputs.
-
-    Returns:
-        The classes, in the order of the outputs.
+    """Reads the names of a model's `count` outputs from a text, CSV or JSON file. Indices count from 0 or from 1.
 
     Raises:
-        UsageError: The file is malformed, or does not name each output once.
+        UsageError: The file is malformed or ambiguous, or does not name each output once.
     """
+    entries = _entries(path, count)
+    if len(entries) != count:
+        raise UsageError(f"{path} holds {len(entries)} labels, but the model has {count} outputs.")
+    if all(WORDNET_ID.fullmatch(entry.key) for entry in entries):
+        aliases = tuple((entry.key, *entry.name.split(", ")) for entry in entries)
+        return Classes(labels=tuple(entry.name for entry in entries), aliases=aliases)
+    names = _by_index(entries, path)
+    if max(names) - min(1, *names) >= count:
+        raise UsageError(
+            f"{path} has the index {max(names)} for {count} outputs; number them without gaps, or {_AS_JSON}."
+        )
+    return Classes(labels=tuple(names.values()))
+
+
+def read_numbered_names(path: Path) -> dict[int, str]:
+    """Reads a label file of any length, and maps each name's number, or else its position, to it."""
+    return _by_index(_entries(path, None), path)
+
+
+def _by_index(entries: list[_Entry], path: Path) -> dict[int, str]:
+    names: dict[int, str] = {}
+    for position, entry in enumerate(entries):
+        number = WHOLE_NUMBER.fullmatch(entry.key or str(position))
+        if not number or int(number[1]) < 0 or int(number[1]) in names:
+            raise UsageError(f"{path}, line {entry.line}: the index {entry.key} is repeated, or is no number from 0.")
+        names[int(number[1])] = entry.name
+    return dict(sorted(names.items()))
+
+
+def _entries(path: Path, count: int | None) -> list[_Entry]:
     text = read_text(path, _LARGEST_MEGABYTES)
     if path.suffix.lower() == ".json" or text.lstrip().startswith(("{", '["', "[\n")):
-        return _ordered(_json_entries(text, path), path, count)
+        return _json_entries(text, path)
+    written = [line.strip() for line in text.split("\n") if line.strip()]
+    if len(written) == count and [len(line) for line in written].count(1) > len(written) / 2:
+        return [_Entry(1, "", name) for name in written]  # an alphabet, in which `#` and `,` are classes
 
     lines = [line for line in lines_of(text) if not is_comment(line)]
-    written = [line.strip() for line in text.split("\n") if line.strip()]
-    if len(lines) < len(written) and _is_alphabet(written, count):
-        return Classes(labels=tuple(written))  # here `#` and `,` are classes, not a comment and an empty row
-    if len(lines) > 1:
-        check_lengths(lines, path)
-    if entries := _table_entries(lines, path):
-        return _ordered(entries, path, count)
-
-    lines = [Line(line.number, line.text.strip().strip(";,|\t ")) for line in lines]
-    lines = _without_header(lines, path, count)
-    if len(lines) == 1 and count > 1:
-        lines = _split_single_line(lines[0])
+    if len(lines) == 1 and count != 1:
+        row = max((cells(lines[0].text, separator) for separator in SEPARATORS), key=len)
+        lines = [Line(lines[0].number, cell) for cell in row]
     check_lengths(lines, path)
-    return _ordered(_text_entries(lines, path), path, count)
-
-
-def _is_alphabet(names: list[str], count: int) -> bool:
-    """Tells whether there is a name for each output, and most are single characters."""
-    single_characters = [name for name in names if len(name) == 1]
-    return len(names) == count and len(single_characters) > count / 2
-
-
-def _without_header(lines: list[Line], path: Path, count: int) -> list[Line]:
-    """Drops a header, and what is above it, if that leaves one line for each output."""
-    for position, line in enumerate(lines[:_HEADER_LINES]):
-        below = lines[position + 1 :]
-        if _is_header(line.text) and len(below) == count:
-            return below
-    if lines and _is_header(lines[0].text):
-        raise UsageError(
-            f"{path}, line {lines[0].number}: {quoted(lines[0].text)} looks like a header, with "
-            f"{len(lines) - 1} labels below it for {count} outputs; if it is a class, give the labels as a JSON list."
-        )
-    return lines
-
-
-def _split_single_line(line: Line) -> list[Line]:
-    """Cuts a line that holds all the labels, at the separator that gives the most cells."""
-    row = max((cells(line.text, separator) for separator in SEPARATORS), key=len)
-    return [Line(line.number, cell) for cell in row]
-
-
-def _is_header(text: str) -> bool:
-    return bool(heading(text)) and all(_HEADING.fullmatch(heading(cell)) for cell in re.split(r"[\s;,|]+", text))
+    if entries := _table_entries(lines, path):
+        return entries
+    lines = _without_header([Line(line.number, line.text.strip(";,|\t ")) for line in lines], path, count)
+    return _numbered_entries(lines, path) or [_Entry(line.number, "", unquoted(line.text)) for line in lines]
 
 
 def _table_entries(lines: list[Line], path: Path) -> list[_Entry]:
@@ -101,72 +93,78 @@ def _table_entries(lines: list[Line], path: Path) -> list[_Entry]:
     for position, line in enumerate(lines[:_HEADER_LINES]):
         for separator in SEPARATORS:
             headings = [heading(cell) for cell in cells(line.text, separator)]
-            key_column = _find_column(headings, _KEY_HEADING)
-            name_column = _find_column(headings, _NAME_HEADING)
-            if key_column is None or name_column is None:
+            keys = [column for column, name in enumerate(headings) if _KEY_HEADING.fullmatch(name)]
+            names = [column for column, name in enumerate(headings) if _NAME_HEADING.fullmatch(name)]
+            if not keys or not names:
                 continue
             entries = []
             for number, text in lines[position + 1 :]:
                 row = cells(text, separator)
-                if len(row) <= max(key_column, name_column) or not row[name_column]:
+                if len(row) <= max(keys[0], names[0]) or not row[names[0]]:
                     raise UsageError(f"{path}, line {number}: {quoted(text)} lacks its index or its name.")
-                name = row[name_column]
-                if name_column == len(headings) - 1:  # an unquoted name with commas spills over the last column
-                    name = ", ".join(row[name_column:])
-                entries.append(_Entry(number, row[key_column], name))
+                is_last = names[0] == len(headings) - 1  # an unquoted name with commas spills over the last column
+                entries.append(_Entry(number, row[keys[0]], ", ".join(row[names[0] :]) if is_last else row[names[0]]))
             return entries
     return []
 
 
-def _find_column(headings: list[str], pattern: re.Pattern[str]) -> int | None:
-    for column, name in enumerate(headings):
-        if pattern.fullmatch(name):
-            return column
-    return None
+def _without_header(lines: list[Line], path: Path, count: int | None) -> list[Line]:
+    """Drops a header, and what is above it, if that leaves one line for each output."""
+    for position, line in enumerate(lines[:_HEADER_LINES]):
+        if heading(line.text) and all(_HEADING.fullmatch(heading(word)) for word in re.split(r"[\s;,|]+", line.text)):
+            if len(lines) - position - 1 == count or (count is None and position == 0):
+                return lines[position + 1 :]
+            if position == 0:
+                raise UsageError(
+                    f"{path}, line {line.number}: {quoted(line.text)} looks like a header, with {len(lines) - 1} "
+                    f"labels below it for {count} outputs; if it is a class, {_AS_JSON}."
+                )
+    return lines
 
 
-def _text_entries(lines: list[Line], path: Path) -> list[_Entry]:
-    """Reads one class from each line, with an index or WordNet id if the lines start or end with one."""
-    for form, side in ((_LEADING, "start"), (_TRAILING, "end")):
+def _numbered_entries(lines: list[Line], path: Path) -> list[_Entry]:
+    """Reads lines that start or end with their index or WordNet id. Returns [] if they hold only names."""
+    for form in _NUMBERED_FORMS:
         matches = {line: match for line in lines if (match := form.fullmatch(line.text))}
         entries = [_Entry(line.number, match["key"], unquoted(match["name"])) for line, match in matches.items()]
-        only_spaces = all(not match["gap"].strip(" ") for match in matches.values())
-        if not _may_be_indices(entries, len(lines)):
-            continue
-        if only_spaces and not _are_surely_indices(entries, len(lines), leading=form is _LEADING):
-            log.info("%s: the numbers are kept in the names; to make them indices, set them off by a comma.", path)
-            continue
-        if odd := [line for line in lines if line not in matches]:
-            raise UsageError(f"{path}, line {odd[0].number}: {quoted(odd[0].text)} has no index, unlike the others.")
-        log.info("%s: took what is at the %s of each line as its class's index or WordNet id.", path, side)
-        return entries
-    return [_Entry(line.number, "", unquoted(line.text)) for line in lines]
+        keys = {entry.key for entry in entries if WORDNET_ID.fullmatch(entry.key) or float(entry.key) <= len(lines)}
+        # Most lines decide, so that a wrong one gets its error. In `class 0`, the number is all that tells names apart.
+        are_indices = min(len(keys), len({entry.name for entry in entries})) > 0.6 * len(lines)
+        if any(match["separator"] for match in matches.values()):
+            are_indices |= len(entries) == len(lines) and not any(entry.name[:1].isdigit() for entry in entries)
+        elif are_indices:
+            are_indices = _are_indices_beside_a_space(entries, lines, path)
+        if are_indices:
+            if odd := next((line for line in lines if line not in matches), None):
+                raise UsageError(
+                    f"{path}, line {odd.number}: {quoted(odd.text)} has no index, unlike the others; add it, or "
+                    f"{_AS_JSON}."
+                )
+            return entries
+    return []
 
 
-def _may_be_indices(entries: list[_Entry], line_count: int) -> bool:
-    """Tells indices from the numbers in names such as `747 jet` and `class 0`.
-
-    Indices count the lines, and leave names that differ from each other.
-    """
-    keys = {entry.key for entry in entries if WORDNET_ID.fullmatch(entry.key) or float(entry.key) <= line_count}
-    names = {entry.name for entry in entries}
-    return min(len(keys), len(names)) > 0.6 * line_count
-
-
-def _are_surely_indices(entries: list[_Entry], line_count: int, leading: bool) -> bool:
+def _are_indices_beside_a_space(entries: list[_Entry], lines: list[Line], path: Path) -> bool:
     """Judges numbers that only a space sets off, since names have those too: `Pixel 2`, `3 people`."""
-    if any(WORDNET_ID.fullmatch(entry.key) for entry in entries):
+    names = [entry.name for entry in entries]
+    if WORDNET_ID.fullmatch(entries[0].key):
         return True
-    if len({entry.name for entry in entries}) < 0.9 * len(entries):
+    if len(set(names)) < 0.9 * len(names):
         return False
-    numbers = [float(entry.key) for entry in entries]
-    if 0 in numbers or line_count >= _MANY_LINES:
+    if len(lines) >= _MANY_LINES:
         return True
-    if not leading or len(entries) < 3 or numbers != list(range(1, line_count + 1)):
-        return False
-    # In `1 door`, `2 doors`, `3 doors` the numbers count things: every name but the first is a plural.
-    counts_things = all(entry.name.endswith("s") == (entry.key != "1") for entry in entries)
-    return not counts_things
+    numbers = sorted(float(entry.key.lstrip("n")) for entry in entries)
+    first = entries[0]
+    example = quoted(next(line.text for line in lines if line.number == first.line))
+    if numbers[0] == 0 and not any(one.startswith(other) for one, other in permutations(names, 2)):
+        log.warning("%s: took the number in %s as its class's index; if it is not, %s.", path, example, _AS_JSON)
+        return True
+    if numbers[0] == 0 or numbers == list(range(1, len(lines) + 1)):
+        raise UsageError(
+            f"{path}, line {first.line}: the number in {example} may be an index or a part of the name; write indices "
+            f"with a comma, as in `{first.key},{first.name}`, or {_AS_JSON}, which keeps them whole."
+        )
+    return False
 
 
 def _json_entries(text: str, path: Path) -> list[_Entry]:
@@ -189,31 +187,4 @@ def _json_entries(text: str, path: Path) -> list[_Entry]:
 
 def _json_name(value: object) -> str:
     """Takes the name from a plain value, or from the end of a list such as `["n01440764", "tench"]`."""
-    if isinstance(value, list) and value:
-        return str(value[-1])
-    return str(value)
-
-
-def _ordered(entries: list[_Entry], path: Path, count: int) -> Classes:
-    """Puts the entries in the order of their indices, which count from 0 or 1. Others keep the file's order."""
-    if len(entries) != count:
-        raise UsageError(f"{path} holds {len(entries)} labels, but the model has {count} outputs.")
-    if all(WORDNET_ID.fullmatch(entry.key) for entry in entries):
-        aliases = tuple((entry.key, *entry.name.split(", ")) for entry in entries)
-        return Classes(labels=tuple(entry.name for entry in entries), aliases=aliases)
-    if not entries[0].key:
-        return Classes(labels=tuple(entry.name for entry in entries))
-    names: dict[int, str] = {}
-    indices = [_index_of(entry) for entry in entries]
-    first = 1 if sorted(indices) == list(range(1, count + 1)) else 0
-    for entry, index in zip(entries, indices, strict=True):
-        if index in names or not first <= index < first + count:
-            raise UsageError(f"{path}, line {entry.line}: the index {entry.key} is repeated or not below {count}.")
-        names[index] = entry.name
-    return Classes(labels=tuple(names[index] for index in sorted(names)))
-
-
-def _index_of(entry: _Entry) -> int:
-    """Returns -1, which is out of every range, for a key that is not a whole number."""
-    number = WHOLE_NUMBER.fullmatch(entry.key)
-    return int(number[1]) if number else -1
+    return str(value[-1] if isinstance(value, list) and value else value)

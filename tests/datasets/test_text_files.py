@@ -1,5 +1,6 @@
 """Lists and label files as people save them."""
 
+import json
 import unicodedata
 
 import pytest
@@ -120,6 +121,7 @@ def test_numbers_in_names_are_not_taken_for_indices(write, names):
         ("name\ndog\ncat", "line 1: 'name' looks like a header"),
         ("0 dog\n1 cat\n1 pig", "line 3: the index 1 is repeated"),
         ("id,name\n0,dog\n1,\n2,pig", "line 3: '1,' lacks its index or its name"),
+        ("10,dog\n20,cat\n30,pig", "has the index 30 for 3 outputs"),
         ("0 dog\n1 cat\npig", "line 3: 'pig' has no index"),
         ('["dog",\n"cat" "pig"]', "line 2: this is not valid JSON"),
     ],
@@ -130,26 +132,29 @@ def test_a_wrong_label_file_gets_the_line_and_the_cause(write, text, message):
 
 
 @pytest.mark.parametrize(
-    "names",
-    [
-        ("iPhone 3", "Pixel 2", "Galaxy 1"),
-        ("Pixel 1", "Galaxy 2", "iPhone 3"),
-        ("1 person", "2 people", "3 people"),
-        ("0 people", "1 person", "2 people"),
-        ("1 bedroom", "2 bathrooms", "3 garages"),
-        ("3 Musketeers", "1 Direction", "2 Fast"),
-        ("a", "#", ",", "|", "b"),
-    ],
+    "names", [("1 door", "2 door", "3 door"), ("1 cent", "2 euro", "5 dollar"), ("4:3", "16:9"), ("a", "#", ",", "b")]
 )
 def test_names_that_might_be_numbered_or_commented_stay_as_written(write, names):
     assert read_label_file(write("\n".join(names)), len(names)).labels == names
 
 
-@pytest.mark.parametrize("text", ["1 dog\n2 cat\n3 pig", "cat 1\ndog 0\npig 2", "pig,3\ncat,2\ndog,1"])
-def test_numbers_that_are_taken_as_indices_are_announced(write, caplog, text):
-    with caplog.at_level("INFO"):
-        assert read_label_file(write(text), 3).labels == ("dog", "cat", "pig")
-    assert "as its class's index" in caplog.text
+@pytest.mark.parametrize(
+    "names", [("0 people", "1 person", "2 people or more"), ("1 dog", "2 cat", "3 pig"), ("Nexus 3", "Pixel 2", "Mi 1")]
+)
+def test_a_number_that_may_be_an_index_or_part_of_a_name_gets_advice_that_works(write, names):
+    for count in (3, 4):  # a detector's labels are tried with its background and without
+        with pytest.raises(UsageError, match=r"line 1: the number in .* may be an index or a part of the name"):
+            read_label_file(write("\n".join(names)), count)
+    assert read_label_file(write(json.dumps(names)), 3).labels == names
+
+
+def test_a_short_file_that_counts_from_0_is_read_with_a_warning_and_a_long_one_without(write, caplog):
+    names = tuple("abcdefghij")
+    assert read_label_file(write("".join(f"{n} {name}\n" for n, name in enumerate(names, 1))), 10).labels == names
+    assert read_label_file(write("pig,3\ncat,2\ndog,1"), 3).labels == ("dog", "cat", "pig")
+    assert not caplog.text
+    assert read_label_file(write("cat 1\ndog 0\npig 2"), 3).labels == ("dog", "cat", "pig")
+    assert "took the number in 'cat 1' as its class's index" in caplog.text
 
 
 @pytest.mark.parametrize(
