@@ -47,10 +47,10 @@ def located(name: str, folder: Path, clips: bool) -> Path | None:
 
 def dataset_folder(listing: Path) -> Path:
     """Returns a list's own folder, or the one above if the list lies in a folder such as `annotations`."""
-    for folder in (listing.parent, _above(listing.parent)):  # as in ImageSets/Main/val.txt
-        if _FOLDER_OF_LISTS.fullmatch(folder.absolute().name or ""):
-            return _above(folder)
-    return listing.parent
+    here = Path(os.path.abspath(listing.parent))  # noqa: PTH100 - resolving would follow links
+    if here.parent.name == "ImageSets":  # VOC's lists lie one level deeper
+        return _above(_above(listing.parent))
+    return _above(listing.parent) if _FOLDER_OF_LISTS.fullmatch(here.name) else listing.parent
 
 
 def find_files(names: Sequence[str], listing: Path, clips: bool = False) -> list[Path]:
@@ -85,7 +85,8 @@ def _beside(listing: Path, clips: bool) -> Iterator[Path]:
     """Yields what may be a list's images one folder up. Any other folder there may hold another dataset."""
     above = _above(listing.parent)
     for entry in files_under(above, with_folders=True, depth=0):
-        if entry.is_dir() and (entry.name in _USUAL_FOLDERS or _is_named_like(entry.name, listing)):
+        is_its_split = f"_{listing.stem}".endswith(f"_{entry.name}")
+        if entry.is_dir() and (is_its_split or entry.name in _USUAL_FOLDERS):
             yield from files_under(entry, clips)
         elif entry.is_file():
             yield entry

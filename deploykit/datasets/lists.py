@@ -86,9 +86,11 @@ def _labels(table: Table, classes: Classes) -> list[int]:
 def _warn_of_repeats(table: Table, labels: list[int]) -> None:
     first_labels: dict[str, int] = {}
     for row, label in zip(table.rows, labels, strict=True):
-        if first_labels.setdefault(row.path_cell, label) != label:
+        if first_labels.setdefault(row.cell(table.path_column), label) != label:
             where = table.where(row)
-            log.warning("%s: %s has two labels; if both are meant, %s.", where, row.path_cell, MULTILABEL_ADVICE)
+            log.warning(
+                "%s: %s has two labels; if both are meant, %s.", where, row.cell(table.path_column), MULTILABEL_ADVICE
+            )
             return
 
 

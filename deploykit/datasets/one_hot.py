@@ -36,7 +36,7 @@ def in_columns(table: Table) -> Table:
     if len(table.header) != 2 or table.path_column != 0 or any(len(row.cells) != 2 for row in table.rows):
         return table
     names = words_of(table.header[1])
-    rows = [row._replace(cells=[row.path_cell, *words_of(row.cells[1])]) for row in table.rows]
+    rows = [row._replace(cells=[row.cell(table.path_column), *words_of(row.cells[1])]) for row in table.rows]
     for row in rows:
         if len(row.cells) != len(names) + 1 or any(mark_of(cell) is None for cell in row.cells[1:]):
             return table

@@ -1,46 +1,41 @@
-"""Cuts a list file into a header and rows, each of which names a file relative to the list.
-
-Separators, quoting and headers vary, and paths and labels may hold any of the separators. The files on disk settle
-it: the right way to cut the lines is the one whose paths exist.
-"""
+"""Cuts a list file into a header and rows, each of which names a photo or a video."""
 
 import logging
 import os
 import re
-import unicodedata
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import islice
-from pathlib import Path, PurePath
+from pathlib import Path
 from typing import NamedTuple
 
 from deploykit.core.filetypes import MEDIA_SUFFIXES
+from deploykit.datasets.listed_files import find_files, located
 from deploykit.datasets.text_rows import SEPARATORS, Line, cells, heading, is_comment, read_lines, unquoted
 from deploykit.errors import UsageError, quoted
 
 log = logging.getLogger(__name__)
 
-Cut = Callable[[str], list[str]]
-"""Cuts a line into cells."""
 Locate = Callable[[str], Path | None]
-"""Finds the file that a cell names, if it exists."""
+"""Finds the file at a path that is relative to the list, if it exists."""
 
 _LINES_TO_JUDGE = 40
 _MOST_SPACES = 64  # in one path
 _PATH_HEADING = re.compile(r"(image|img|photo|video|clip|frame|file|input)?s?(file)?(path|name|id|dir|folder)?s?")
+_USUAL_HEADING = re.compile(r".*(id|name|path)|(label|tag|class|target)(e?s)?|image|img|file|video|category")
 MEDIA_NAME = re.compile(rf"({'|'.join(map(re.escape, sorted(MEDIA_SUFFIXES)))})[\"']?(?=$|[\s;,|])", re.IGNORECASE)
+_AFTER_NAME = re.compile(rf"{MEDIA_NAME.pattern} *(?P<next>[^ ])", re.IGNORECASE)
 
 
 class Row(NamedTuple):
     line: Line
     cells: list[str]
-    path_cell: str
-    file: Path | None
-    """The file that `path_cell` names, or None if it does not exist."""
+    file: Path
+    """It may be missing, and then counts as failed."""
 
     def cell(self, column: int) -> str:
-        return self.cells[column] if column < len(self.cells) else ""
+        return _cell(self.cells, column)
 
 
 class Table(NamedTuple):
@@ -51,8 +46,7 @@ class Table(NamedTuple):
     path_column: int
 
     def files(self) -> list[Path]:
-        """Returns the file of each row. One that is missing is kept, so that it counts as failed."""
-        return [row.file or self.path.parent / row.path_cell for row in self.rows]
+        return [row.file for row in self.rows]
 
     def holds_only_paths(self) -> bool:
         return all(len(row.cells) == 1 for row in self.rows)
@@ -72,107 +66,92 @@ def read_table(path: Path, clips: bool) -> Table:
         UsageError: A line names no photo or video.
     """
     locate = partial(located, folder=path.parent, clips=clips)
-    lines = [line for line in read_lines(path) if not is_comment(line) or _starts_with_a_file(line, locate)]
+    lines = [line for line in read_lines(path) if not is_comment(line) or locate(_first_name(line.text))]
     if not lines:
         return Table(path, [], [], 0)
-    cut, path_column = _layout(lines, path, locate)
-    rows = [_row(line, cut, path_column, locate) for line in lines]
-    header, rows = _split_header(rows, path)
-    if len(rows) == 1:
-        _refuse_several_files(rows[0].line, path, locate)
-    return Table(path, header, rows, path_column)
+    separator = _separator(lines, locate)
+    cut = [cells(line.text, separator) if separator else _at_spaces(line.text, locate) for line in lines]
+    column = _path_column(cut[:_LINES_TO_JUDGE], locate)
+    files = find_files([_cell(row, column) for row in cut], path, clips)
+    table = _under_header(Table(path, [], list(map(Row, lines, cut, files)), column), clips)
+    if len(table.rows) == 1 and sum(bool(locate(word)) for word in re.split(r"[\s;,|]+", lines[-1].text)) > 2:
+        raise UsageError(f"{table.where(table.rows[0])}: it names several files; put each on a line of its own.")
+    return table if separator else _in_words(table)
 
 
-def _row(line: Line, cut: Cut, path_column: int, locate: Locate) -> Row:
-    row_cells = cut(line.text)
-    path_cell = row_cells[path_column] if path_column < len(row_cells) else ""
-    return Row(line, row_cells, path_cell, locate(path_cell))
+def _under_header(table: Table, clips: bool) -> Table:
+    """Takes the lines above the first file as a title and a header. Each line from there on must name a file."""
+    path, _, rows, column = table
 
+    def exists(row: Row) -> bool:
+        return bool(row.cell(column)) and (os.path.exists if clips else os.path.isfile)(row.file)
 
-def _split_header(rows: list[Row], path: Path) -> tuple[list[str], list[Row]]:
-    """Returns the cells of the header, if there is one, and the rows below it, which must all name a file."""
-    suffixes = {row.file.suffix.lower() for row in rows if row.file}
-    first = next(position for position, row in enumerate(rows) if _names_a_file(row, suffixes))
-    header = []
-    if first > 0:
-        log.info("%s: took what is above line %d as a header.", path, rows[first].line.number)
-        header = rows[first - 1].cells
+    if not any(map(exists, rows)):
+        row = next((row for row in rows if MEDIA_NAME.search(row.line.text)), rows[-1])
+        raise UsageError(
+            f"{table.where(row)}: {quoted(row.line.text)} names no file that exists, and nor does any other line; "
+            f"write `path label` for each input, with paths relative to {path.resolve().parent}."
+        )
+    first = next(at for at, row in enumerate(rows) if MEDIA_NAME.search(row.line.text) or exists(row))
+    has_suffixes = any(MEDIA_NAME.search(row.cell(column)) for row in rows)
+    while first and not has_suffixes and not any(map(_USUAL_HEADING.fullmatch, map(heading, rows[first - 1].cells))):
+        first -= 1  # a missing file, which has no suffix to tell it from a header
     for row in rows[first:]:
-        if not row.path_cell or not _names_a_file(row, suffixes):
-            raise UsageError(f"{path}, line {row.line.number}: {quoted(row.line.text)} names no photo or video.")
-    return header, rows[first:]
+        name = row.cell(column)
+        if (not name or (has_suffixes and _first_name(name) != name)) and not exists(row):
+            where = f"{table.where(row)}: {quoted(row.line.text)}"
+            if MEDIA_NAME.search(row.line.text):
+                raise UsageError(f"{where} has another separator than the other lines; use the same on each.")
+            raise UsageError(f"{where} names no photo or video.")
+    if first:
+        log.info("%s: took what is above line %d as a header.", path, rows[first].line.number)
+    return Table(path, rows[first - 1].cells if first else [], rows[first:], column)
 
 
-def _names_a_file(row: Row, existing_suffixes: set[str]) -> bool:
-    """Tells an input from a header. A missing file is known by its likeness to those that exist."""
-    if row.file or MEDIA_NAME.search(row.line.text):
-        return True
-    if _PATH_HEADING.fullmatch(heading(row.path_cell)):
-        return False
-    return PurePath(row.path_cell).suffix.lower() in existing_suffixes
+def _cell(row: Sequence[str], column: int) -> str:
+    return row[column] if column < len(row) else ""
 
 
-def _refuse_several_files(line: Line, path: Path, locate: Locate) -> None:
-    files = [word for word in re.split(r"[\s;,|]+", line.text) if locate(word)]
-    if len(files) > 2:
-        raise UsageError(f"{path}, line {line.number}: it names several files; put each on a line of its own.")
+def _first_name(text: str) -> str:
+    """Returns a text up to the end of its first media suffix, or "" if it has none."""
+    suffix = MEDIA_NAME.search(text)
+    return text[: suffix.end()] if suffix else ""
 
 
-def located(cell: str, folder: Path, clips: bool) -> Path | None:
-    """Finds the file that a cell names, also with Windows's separators and either Unicode form of accents."""
-    exists = os.path.exists if clips else os.path.isfile  # pathlib's tests raise on a name that is too long
-    for name in dict.fromkeys((cell, cell.replace("\\", "/"))):
-        for spelling in dict.fromkeys((name, unicodedata.normalize("NFC", name), unicodedata.normalize("NFD", name))):
-            if spelling and exists(folder / spelling):
-                return folder / spelling
-    return None
-
-
-def _cuts(locate: Locate) -> list[Cut]:
-    """Returns each way to cut a line into cells."""
-    return [*(partial(cells, separator=separator) for separator in SEPARATORS), partial(_at_spaces, locate=locate)]
-
-
-def _starts_with_a_file(line: Line, locate: Locate) -> bool:
-    return any(locate(cell) for cut in _cuts(locate) for cell in cut(line.text)[:1])
+def _separator(lines: list[Line], locate: Locate) -> str | None:
+    """Returns what follows the names of the files, or else the separator that most lines hold. None means spaces."""
+    following = (match["next"] for line in lines if (match := _AFTER_NAME.search(line.text)))
+    votes = Counter(character if character in SEPARATORS else None for character in following)
+    if votes:
+        return None if votes.keys() == {"\t", None} else votes.most_common(1)[0][0]
+    common = [each for each in SEPARATORS if 2 * sum(each in line.text for line in lines) >= len(lines)]
+    is_spaced = "\t" not in common and locate(_cell(_at_spaces(lines[-1].text, locate), 0))
+    return common[0] if common and not is_spaced else None
 
 
 def _at_spaces(text: str, locate: Locate) -> list[str]:
-    """Cuts a line into a path and a label, either of which may hold spaces."""
-    end = _end_of_path(text, locate)
+    """Cuts a line after its longest start that is a file, or else after its first media suffix or its first word."""
+    gaps = [gap.start() for gap in islice(re.finditer(r"\s+", text), _MOST_SPACES)]
+    ends = (end for end in (len(text), *reversed(gaps)) if locate(unquoted(text[:end])))
+    end = next(ends, 0) or len(_first_name(text)) or min(gaps, default=len(text))
     return [cell for cell in (unquoted(text[:end]), unquoted(text[end:])) if cell]
 
 
-def _end_of_path(text: str, locate: Locate) -> int:
-    """Finds the end of the longest start that is a file, or else the last media extension, or else the first space."""
-    gaps = [gap.start() for gap in islice(re.finditer(r"\s+", text), _MOST_SPACES)]
-    for end in (len(text), *reversed(gaps)):
-        if locate(unquoted(text[:end])):
-            return end
-    extensions = list(MEDIA_NAME.finditer(text))
-    if extensions:
-        return extensions[-1].end()
-    return gaps[0] if gaps else len(text)
+def _in_words(table: Table) -> Table:
+    """Gives each word after the path a column, if the header has a word for each."""
+    header = " ".join(table.header).split()
+    rows = [row._replace(cells=[row.cell(0), *row.cell(1).split()]) for row in table.rows]
+    return table._replace(header=header, rows=rows) if all(len(row.cells) == len(header) for row in rows) else table
 
 
-def _layout(lines: list[Line], path: Path, locate: Locate) -> tuple[Cut, int]:
-    """Returns the cut and the column that give the most existing files in a sample of the lines."""
-    sample = lines[:: max(1, len(lines) // _LINES_TO_JUDGE)]
-    # Every cut fits a path that stands alone, so the few lines with tags must be in the sample.
-    sample += islice((line for line in lines if PurePath(line.text).suffix not in MEDIA_SUFFIXES), _LINES_TO_JUDGE)
-    votes: Counter[tuple[Cut, int]] = Counter()
-    for cut in _cuts(locate):
-        for line in sample:
-            for column, cell in enumerate(cut(line.text)):
-                if locate(cell):
-                    votes[cut, column] += 1
-    if not votes and len(lines) == 1 and not MEDIA_NAME.search(lines[0].text):
-        raise UsageError(f"{path} holds only the line {quoted(lines[0].text)}; add a `path label` line for each input.")
-    if not votes:
-        line = next((line for line in lines if MEDIA_NAME.search(line.text)), lines[0])
-        raise UsageError(
-            f"{path}, line {line.number}: {quoted(line.text)} names no file that exists, and nor do the lines around "
-            f"it; write `path label`, with paths relative to {path.resolve().parent}."
-        )
-    layout, _ = votes.most_common(1)[0]
-    return layout
+def _path_column(sample: list[list[str]], locate: Locate) -> int:
+    """Returns the column that names files: by what exists, else by suffixes, else by its heading, else the first."""
+
+    def evidence(column: int) -> tuple[int, int, bool, bool]:
+        names = [_cell(row, column) for row in sample]
+        title = heading(names[0])
+        is_headed = bool(title and _PATH_HEADING.fullmatch(title))
+        suffixes = sum(bool(MEDIA_NAME.search(name)) for name in names)
+        return sum(bool(locate(name)) for name in names), suffixes, is_headed and title != "id", is_headed
+
+    return max(range(max(1, *map(len, sample))), key=evidence)

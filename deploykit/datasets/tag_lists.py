@@ -14,7 +14,7 @@ from deploykit.datasets.one_hot import (
     words_of,
     wrong_mark,
 )
-from deploykit.datasets.tables import MEDIA_NAME, Row, Table, read_table
+from deploykit.datasets.tables import Row, Table, read_table
 from deploykit.datasets.tag_cells import TagReader
 from deploykit.datasets.text_rows import heading
 from deploykit.errors import UsageError, quoted, some
@@ -25,24 +25,12 @@ log = logging.getLogger(__name__)
 def read_tag_list(path: Path, classes: Classes | None, clips: bool) -> tuple[list[Path], list[frozenset[int]] | None]:
     """Returns each file of a list once, and its tags. They are None without `classes`, and for paths alone."""
     table = in_columns(read_table(path, clips))
-    _refuse_other_separators(table)
     if classes is None or table.holds_only_paths():
         return list(dict.fromkeys(table.files())), None
     collected: dict[Path, frozenset[int]] = {}
     for file, tags in zip(table.files(), _tags(table, classes), strict=True):
         collected[file] = collected.get(file, frozenset()) | tags
     return list(collected), list(collected.values())
-
-
-def _refuse_other_separators(table: Table) -> None:
-    """A line that was not cut after its path would otherwise pass as a missing file without tags."""
-    for row in table.rows:
-        extensions = list(MEDIA_NAME.finditer(row.path_cell))
-        if not row.file and extensions and extensions[-1].end() < len(row.path_cell):
-            raise UsageError(
-                f"{table.where(row)}: {quoted(row.line.text)} has another separator after its path than the other "
-                "lines; use the same on every line."
-            )
 
 
 def _tags(table: Table, classes: Classes) -> list[frozenset[int]]:

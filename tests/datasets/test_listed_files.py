@@ -25,7 +25,7 @@ def found(tmp_path):
     return run
 
 
-FORMS = ["json"]
+FORMS = ["json", "csv"]
 
 
 @pytest.mark.parametrize("form", FORMS)
