@@ -32,6 +32,7 @@ def export(
     allow_random_weights: bool | None = None,
     num_classes: int | None = None,
     labels: StrPath | Sequence[str] | None = None,
+    reduce_labels: bool | None = None,
     task: Literal["auto"] | TaskName | None = None,
     head: str | int | None = None,
     threshold: float | None = None,
@@ -77,6 +78,7 @@ def export(
         allow_random_weights: Export even if some weights were never loaded.
         num_classes: The size of the classifier. 0 removes it.
         labels: The class names, or a file of them.
+        reduce_labels: Whether a segmenter's masks count their classes from 1, with 0 for void, as ADE20K's do.
         task, head, threshold: What the outputs mean, which of several to use, and from which score a class is present.
         quant: `none` (the default), `fp16`, `ptq` to calibrate, or `pact` to train as well.
         bits: The width of weights and activations, from 2 to 8.

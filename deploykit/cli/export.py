@@ -32,6 +32,9 @@ def export(
     allow_pickle: AllowPickleOption = False,
     num_classes: Annotated[int | None, Option(help="Size of the classifier. 0 removes it.")] = None,
     labels: Annotated[Path | None, Option(help="A file of class names, one a line.")] = None,
+    reduce_labels: Annotated[
+        bool | None, Option("--reduce-labels/--no-reduce-labels", help="Masks count classes from 1, and 0 is void.")
+    ] = None,
     allow_random_weights: Annotated[
         bool, Option("--allow-random-weights", help="Export even if some weights were never loaded.")
     ] = False,
@@ -86,6 +89,7 @@ def export(
 
     # Each flag is the recipe field of its name. One that was not given must not override the recipe.
     flags = {name: value for name, value in context.params.items() if not _is_unset_switch_or_list(value)}
+    flags["reduce_labels"] = reduce_labels  # here False is a choice
     recipe_name = flags.pop("recipe")
     overrides = flags.pop("settings", None) or ()
     built = build_recipe(recipe_name, flags, overrides)

@@ -62,6 +62,9 @@ class ModelSettings(WeightSettings):
     nms: Share | None = Field(
         None, description="The IoU of non-maximum suppression; 1 is off. Default: the detector's own, or 0.5."
     )
+    reduce_labels: bool | None = Field(
+        None, description="Whether masks count their classes from 1, with 0 for void. Default: what the masks show."
+    )
 
     @property
     def class_count(self) -> int | None:

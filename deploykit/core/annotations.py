@@ -40,3 +40,12 @@ class TrueMask(ABC):
     @abstractmethod
     def read(self) -> ClassMap:
         """Raises UsageError if the mask is damaged, or holds a value that is no class."""
+
+    def read_renumbered(self) -> ClassMap | None:
+        """Reads it as if the classes counted from 1 in place of 0, or the reverse. None if that is ruled out."""
+        return None
+
+    @property
+    def is_guess(self) -> bool:
+        """Whether the data leaves open which of those two is meant, so that only a trained model can tell."""
+        return False

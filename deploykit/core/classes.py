@@ -16,6 +16,8 @@ class Classes(Spec):
     labels: tuple[str, ...]
     """Empty for a model that gives embeddings."""
     aliases: tuple[tuple[str, ...], ...] = ()
+    reduce_labels: bool | None = None
+    """Whether a mask writes class k as k + 1, and void as 0. None leaves it to the masks."""
 
     @classmethod
     def numbered(cls, count: int) -> Self:

@@ -10,17 +10,20 @@ from typing import Any
 from deploykit.core.classes import Classes, LabelKind
 from deploykit.core.filetypes import PHOTO_SUFFIXES
 from deploykit.core.inputs import Pixels
+from deploykit.datasets.annotated import open_annotated
 from deploykit.datasets.arrays import ARRAY_SUFFIXES, array_classes, array_names, array_tags, open_arrays
 from deploykit.datasets.coco import Coco, is_coco
 from deploykit.datasets.folders import walk
 from deploykit.datasets.labels import ClassIndex, tag_matrix
+from deploykit.datasets.listed_files import dataset_folder
 from deploykit.datasets.lists import read_list, read_list_names
-from deploykit.datasets.masks import mask_folders, mask_names, read_masks
+from deploykit.datasets.mask_search import find_masks
+from deploykit.datasets.masks import mask_names
 from deploykit.datasets.named import is_named, open_named
 from deploykit.datasets.one_hot import in_columns, mark_columns
 from deploykit.datasets.tables import read_table
 from deploykit.datasets.tag_lists import read_tag_list
-from deploykit.datasets.voc import voc_boxes, voc_names, voc_pairs
+from deploykit.datasets.voc import find_voc, voc_names
 from deploykit.errors import UsageError
 from deploykit.host.textfiles import as_text
 
@@ -107,7 +110,7 @@ def how_to_label(kind: LabelKind) -> str:
     if kind == "boxes":
         return "give a COCO JSON file, or VOC's XML files with their images"
     if kind == "mask":
-        return "give a folder that holds the folders `images` and `masks`"
+        return "give a folder in which each image has a mask of its name, as in `images` and `masks`"
     return "sort the files into class folders, or list them as `path label`"
 
 
@@ -140,26 +143,22 @@ def declared_names(path: Path) -> tuple[str, ...] | None:
     try:
         if path.is_file() and is_coco(path):
             return tag_names(path)
-        if path.is_dir() and mask_folders(path) and (names := mask_names(path)):
-            return names
-        pairs = voc_pairs(path) if path.exists() else None
-        return voc_names(pairs) if pairs else None
+        if not path.exists() or path.suffix.lower() in ARRAY_SUFFIXES:
+            return None
+        root = path if path.is_dir() else dataset_folder(path)
+        found = find_masks(root)
+        if found.masks and (names := mask_names(root)):
+            return tuple(names.values())
+        xml_files = find_voc(root, found.photos)[0]
+        return voc_names(xml_files.values()) or None
     except (UsageError, OSError):
         return None
 
 
 def _open_annotated(path: Path, classes: Classes | None, kind: LabelKind) -> tuple[Any, Any]:
     """Data of any other form has neither boxes nor masks, so it gives its images alone."""
-    if path.is_file() and is_coco(path):
-        coco = Coco(path)
-        return coco.files(), coco.boxes(classes) if classes and kind == "boxes" else None
-    if kind == "boxes" and path.exists() and (pairs := voc_pairs(path)):
-        return [image for image, _ in pairs], voc_boxes(pairs, classes) if classes else None
-    if folders := mask_folders(path):
-        if classes and kind == "mask":
-            return read_masks(*folders, classes)
-        path = folders[0]
-    return open_dataset(path, None).store, None
+    is_files = path.is_dir() or (path.exists() and path.suffix.lower() not in ARRAY_SUFFIXES)
+    return (is_files and open_annotated(path, classes, kind)) or (open_dataset(path, None).store, None)
 
 
 def _holds_only_photos(store: Any) -> bool:

@@ -4,11 +4,11 @@ import logging
 import os
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
 from deploykit.core.filetypes import PHOTO_SUFFIXES, is_media, numbered_frames
-from deploykit.errors import DeploykitError, UsageError, some
+from deploykit.errors import DeploykitError, some
 
 log = logging.getLogger(__name__)
 
@@ -92,11 +92,6 @@ def class_folders(root: Path) -> list[str]:
     return sorted(entry.name for entry in root.iterdir() if entry.is_dir() and not _is_hidden(entry.name))
 
 
-def first_folder(root: Path, names: Iterable[str]) -> Path | None:
-    """Returns the first of these subfolders that exists."""
-    return next((root / name for name in names if (root / name).is_dir()), None)
-
-
 def _is_hidden(name: str) -> bool:
     return name.startswith(".") or name == "__MACOSX"
 
@@ -117,15 +112,3 @@ def files_under(folder: Path, with_folders: bool = False, depth: int = _DEEPEST)
         is_circle = is_folder and entry.is_symlink() and folder.resolve().is_relative_to(path.resolve())
         if is_folder and depth and not is_circle:
             yield from files_under(path, with_folders, depth - 1)
-
-
-def photos_by_stem(folder: Path) -> dict[str, Path]:
-    """Maps each photo's path within the folder, without its suffix, to the photo. Labels go by that name."""
-    photos: dict[str, Path] = {}
-    for file in sorted(folder.rglob("*")):
-        within = file.relative_to(folder)
-        if file.suffix.lower() in PHOTO_SUFFIXES and not any(map(_is_hidden, within.parts)):
-            other = photos.setdefault(within.with_suffix("").as_posix(), file)
-            if other != file:
-                raise UsageError(f"{other} and {file} have the same name, so a label could mean either; move one away.")
-    return photos

@@ -1,74 +1,38 @@
 """Reads Pascal VOC's XML: one file of boxes for each image."""
 
-import logging
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from xml.etree import ElementTree
 
 from deploykit.core.annotations import TrueBoxes
 from deploykit.core.classes import Classes
 from deploykit.datasets.boxes import WrittenBox, WrittenImage, is_set, true_boxes, upright_box
-from deploykit.datasets.folders import first_folder, photos_by_stem
+from deploykit.datasets.folders import files_under
 from deploykit.datasets.labels import ClassIndex
-from deploykit.errors import UsageError, quoted, some
+from deploykit.datasets.pairing import pair_by_name, speaks_of_labels
+from deploykit.errors import UsageError, quoted
 from deploykit.host.textfiles import read_text
 
-log = logging.getLogger(__name__)
-
 _LARGEST_MEGABYTES = 100
-_IMAGE_FOLDERS = ("JPEGImages", "images")
-_XML_FOLDERS = ("Annotations", "annotations")
 _SIDES = ("xmin", "ymin", "xmax", "ymax")
 
 
-def voc_pairs(path: Path) -> list[tuple[Path, Path]] | None:
-    """Lists each image with its XML file, or returns None if `path` is no VOC data.
+def find_voc(root: Path, photos: Sequence[Path]) -> tuple[dict[Path, Path], list[Path]]:
+    """Returns the XML file of each photo that has one, and the XML files without a photo.
 
-    `path` is a list of names under `ImageSets`, a folder with `JPEGImages` and `Annotations`, or a folder in which
-    each XML file lies beside its image. Images go by the names of their XML files, since `<filename>` is often stale.
+    They are paired by their names, since `<filename>` is often stale.
     """
-    root, names = path, None
-    if path.is_file():
-        root = next((folder.parent for folder in path.absolute().parents if folder.name == "ImageSets"), path)
-        if root == path:
-            return None
-        names = [line.strip() for line in read_text(path, _LARGEST_MEGABYTES).splitlines() if line.strip()]
-    xml_folder = first_folder(root, _XML_FOLDERS) or root
-    annotations = {
-        file.relative_to(xml_folder).with_suffix("").as_posix(): file
-        for file in sorted(xml_folder.rglob("*.[xX][mM][lL]"))
-        if not file.name.startswith(".")
-    }
-    if not annotations:
-        return None
-    image_folder = first_folder(root, _IMAGE_FOLDERS) or root
-    images = photos_by_stem(image_folder)
-    if names is None:
-        names = list(annotations)
-        if unlabelled := images.keys() - annotations.keys():
-            log.warning(
-                "%d images of %s have no XML file, and are left out: %s.",
-                len(unlabelled),
-                path,
-                some(sorted(unlabelled)),
-            )
-    for name in names:
-        if name not in annotations:
-            raise UsageError(
-                f"{path} lists {quoted(name)}, and {xml_folder} has no such XML file; list one name a line."
-            )
-        if name not in images:
-            raise UsageError(
-                f"{annotations[name]} has no image of its name in {image_folder}; add it, or remove the file."
-            )
-    return [(images[name], annotations[name]) for name in names]
+    files = [file for file in files_under(root) if file.suffix.lower() == ".xml"]
+    files = [file for file in files if speaks_of_labels(str(file.parent.relative_to(root)))] or files
+    pairs = pair_by_name(files, photos)
+    return {photo: file for file, photo in pairs.items()}, [file for file in files if file not in pairs]
 
 
-def voc_boxes(pairs: Sequence[tuple[Path, Path]], classes: Classes) -> list[TrueBoxes]:
+def voc_boxes(pairs: Mapping[Path, Path], classes: Classes) -> list[TrueBoxes]:
     """Coordinates are taken as they are written, as torchvision takes them."""
     index = ClassIndex(classes)
     images = []
-    for image, file in pairs:
+    for image, file in pairs.items():
         annotation = _parsed(file)
         objects = enumerate(annotation.findall("object"), 1)
         boxes = [_box(element, f"{file}, object {number}", index) for number, element in objects]
@@ -80,9 +44,9 @@ def voc_boxes(pairs: Sequence[tuple[Path, Path]], classes: Classes) -> list[True
     return true_boxes(images)
 
 
-def voc_names(pairs: Sequence[tuple[Path, Path]]) -> tuple[str, ...]:
+def voc_names(files: Iterable[Path]) -> tuple[str, ...]:
     """The names of all the objects, sorted."""
-    names = {element.findtext("name", "").strip() for _, file in pairs for element in _parsed(file).findall("object")}
+    names = {element.findtext("name", "").strip() for file in files for element in _parsed(file).findall("object")}
     return tuple(sorted(names))
 
 

@@ -18,6 +18,7 @@ from deploykit.tasks.scores import Scores, best_classes, logit, softmax
 
 _SAME_PIXELS = 0.98  # two models never draw every border alike
 _NEAR_CHANCE_MIOU = 0.1  # with many classes, guessing scores even less
+_MASKS_TO_RENUMBER = 16
 
 
 class Segmentation(Task):
@@ -150,8 +151,22 @@ class Segmentation(Task):
         return metrics.get("miou", 1) < max(chance, _NEAR_CHANCE_MIOU)
 
     def doubt_about_labels(self, decisions: Decisions, labels: Sequence[TrueMask]) -> str | None:
-        doubt = super().doubt_about_labels(decisions, labels)
-        return doubt and f"{doubt} Also check that the masks count their classes from 0."
+        """Raises UsageError if the model's answers show that the masks are numbered in the other way."""
+        answered = [(own, label) for own, label in zip(decisions, labels, strict=True) if own is not None]
+        count, as_read, renumbered = len(self.classes.labels), [], []
+        for decision, label in answered[:: max(1, len(answered) // _MASKS_TO_RENUMBER)]:
+            if (truth := label.read_renumbered()) is not None:
+                as_read.append(decision.counts_against(label, count))
+                renumbered.append(pixel_counts(decision.unpacked(), truth, count))
+        if renumbered:
+            own, other = (PixelCounts(*np.stack(rows, axis=1)) for rows in (as_read, renumbered))
+            well_found = sum(iou > 0.5 for iou in _ious(other).values())  # a model that is blind also finds one class
+            if well_found > 1 and _mean_iou(other) > 2 * _mean_iou(own):
+                raise UsageError(
+                    f"The model's mIoU on these masks is {_mean_iou(own):.1%}, and {_mean_iou(other):.1%} if their "
+                    "values are shifted by one; turn --reduce-labels on if their classes count from 1, or off if from 0."
+                )
+        return super().doubt_about_labels(decisions, labels)
 
     def expected_loss(self, outputs: Outputs, reference: Outputs) -> float:
         """The reference's softmax stands in for the labels, so a near tie at a border costs little."""

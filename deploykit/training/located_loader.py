@@ -39,6 +39,13 @@ class LocatedLoader(TorchLoader):
         for step in self.steps:
             if step.name not in usable:
                 raise UsageError(f"{step.name} would leave boxes and masks behind; use some of {', '.join(usable)}.")
+        for data in self.datasets:
+            label = data.all_labels and data.all_labels[0]
+            if isinstance(label, TrueMask) and label.is_guess and (self.sampler.settings.distill or 0) < 1:
+                raise UsageError(
+                    f"The masks of {data.path} hold one value more than there are classes; give --set "
+                    "reduce_labels=true if 0 is void, or --set reduce_labels=false if the highest value is."
+                )
 
     def __getitem__(self, work: tuple[int, Indices]) -> TrainingBatch:
         seed, indices = work

@@ -88,6 +88,12 @@ def test_a_rotated_box_becomes_the_upright_one_around_it(root, degrees):
         assert boxes_in(path)[0].corners[0].tolist() == pytest.approx(expected)
 
 
+def test_xml_files_find_their_photos_in_any_folders_and_masks_are_no_photos(root):
+    (root / "images").rename(root / "frames")
+    (root / "Annotations").rename(root / "boxes")
+    assert [label.corners.tolist() for label in boxes_in(root)] == [scene(seed)[1] for seed in range(3)]
+
+
 def test_a_box_that_reaches_outside_is_clipped_and_named(root, caplog):
     assert boxes_in(with_first_annotation(root, bbox=[190, 10, 20, 20]))[0].corners[0].tolist() == [190, 10, 200, 30]
     assert "annotations[0] (0.jpg)" in caplog.text

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from PIL import Image
 
 import deploykit
 from deploykit import UsageError
@@ -10,7 +11,7 @@ from deploykit.core.classes import Classes
 from deploykit.core.inputs import InputSpec
 from deploykit.core.preprocessing import Preprocessing
 from deploykit.datasets.dataset import open_dataset
-from tests.shapes import INPUT, MASK_NAMES, NAMES, SIZE, ColourDetector, colour_segmenter
+from tests.shapes import INPUT, MASK_NAMES, NAMES, SIZE, ColourDetector, colour_segmenter, scene, write_scenes
 from tests.support import QUICK, need
 from tests.training.stand_ins import loader_for
 
@@ -67,6 +68,14 @@ def test_masks_move_with_the_pixels_and_padding_is_void(scenes, preprocessing):
 def test_a_step_that_would_leave_the_labels_behind_is_refused(scenes):
     with pytest.raises(UsageError, match="would leave boxes and masks behind"):
         batches(scenes, "mask", augment=["rand_augment"])
+
+
+def test_training_asks_where_masks_may_count_from_0_or_from_1(tmp_path):
+    mask = scene(0)[2]
+    mask[0] = len(MASK_NAMES)
+    Image.fromarray(mask).save(write_scenes(tmp_path, 1) / "masks/0.png")
+    with pytest.raises(UsageError, match="reduce_labels=true if 0 is void"):
+        batches(tmp_path, "mask")
 
 
 @pytest.mark.parametrize(("kind", "names", "metric"), [("ssd", NAMES, "ap50"), ("fcn", MASK_NAMES, "miou")])
