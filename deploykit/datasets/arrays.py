@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 
 from deploykit.core.classes import Classes
 from deploykit.datasets.labels import MULTILABEL_ADVICE, ClassIndex, tag_matrix
-from deploykit.datasets.one_hot import wrong_mark
 from deploykit.datasets.tag_cells import TagReader
+from deploykit.datasets.tag_lists import wrong_mark
 from deploykit.errors import UsageError, first_line
 from deploykit.host.memory import memory_bytes
 

@@ -20,9 +20,8 @@ from deploykit.datasets.lists import read_list, read_list_names
 from deploykit.datasets.mask_search import find_masks
 from deploykit.datasets.masks import mask_names
 from deploykit.datasets.named import is_named, open_named
-from deploykit.datasets.one_hot import in_columns, mark_columns
 from deploykit.datasets.tables import read_table
-from deploykit.datasets.tag_lists import read_tag_list
+from deploykit.datasets.tag_lists import mark_columns, read_tag_list
 from deploykit.datasets.voc import find_voc, voc_names
 from deploykit.errors import UsageError
 from deploykit.host.textfiles import as_text
@@ -132,7 +131,7 @@ def tag_names(path: Path) -> tuple[str, ...] | None:
             return None
         if is_coco(path):
             return tuple(Coco(path).categories().values()) or None
-        table = in_columns(read_table(path, clips=True))
+        table = read_table(path, clips=True)
         return tuple(table.header[column] for column in mark_columns(table)) or None
     except (UsageError, OSError):
         return None

@@ -34,7 +34,7 @@ class MaskFile(TrueMask):
         if classes.min() == NO_CLASS:
             raise UsageError(
                 f"{self.path} holds the value {values[classes == NO_CLASS][0]}, which is no class; number the classes "
-                f"from 0 to {table.max()} and mark void with 255, or name each value in a classes.txt, as in `128,road`."
+                f"from 0 to {table.max()} and mark void with 255, or name each value in a classes.txt: `128,road`."
             )
         return classes
 

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from deploykit.core.filetypes import MEDIA_SUFFIXES
 from deploykit.datasets.listed_files import find_files, located
 from deploykit.datasets.text_rows import SEPARATORS, Line, cells, heading, is_comment, read_lines, unquoted
-from deploykit.errors import UsageError, quoted
+from deploykit.errors import UsageError, quoted, some
 
 log = logging.getLogger(__name__)
 
@@ -24,6 +24,8 @@ _LINES_TO_JUDGE = 40
 _MOST_SPACES = 64  # in one path
 _PATH_HEADING = re.compile(r"(image|img|photo|video|clip|frame|file|input)?s?(file)?(path|name|id|dir|folder)?s?")
 _USUAL_HEADING = re.compile(r".*(id|name|path)|(label|tag|class|target)(e?s)?|image|img|file|video|category")
+_BOOKKEEPING = re.compile(r"(image|img|row)?(id|index|idx)|unnamed\d+|k?fold|split|is(train|val|valid|test)|")
+_HEAD_IT = "head the column of labels `label`, in the line just above the first file"
 MEDIA_NAME = re.compile(rf"({'|'.join(map(re.escape, sorted(MEDIA_SUFFIXES)))})[\"']?(?=$|[\s;,|])", re.IGNORECASE)
 _AFTER_NAME = re.compile(rf"{MEDIA_NAME.pattern} *(?P<next>[^ ])", re.IGNORECASE)
 
@@ -36,6 +38,13 @@ class Row(NamedTuple):
 
     def cell(self, column: int) -> str:
         return _cell(self.cells, column)
+
+    def filled(self, columns: list[int]) -> list[str]:
+        """Returns the cells of these columns, up to the last that is not empty."""
+        own = [self.cell(column) for column in columns]
+        while own and not own[-1]:
+            own.pop()
+        return own
 
 
 class Table(NamedTuple):
@@ -54,6 +63,40 @@ class Table(NamedTuple):
     def other_columns(self) -> list[int]:
         """Returns the columns of the header, without that of the paths."""
         return [column for column in range(len(self.header)) if column != self.path_column]
+
+    def content_columns(self) -> list[int]:
+        """Returns the other columns, without those such as `id` and `split`."""
+        return [column for column in self.other_columns() if not _BOOKKEEPING.fullmatch(heading(self.header[column]))]
+
+    def headed(self, headings: Sequence[str]) -> list[int]:
+        """Returns the columns of the first of these headings that the header has, in the plural or numbered too."""
+        for wanted in headings:
+            pattern = re.compile(rf"{wanted}(e?s)?\d*")
+            if columns := [each for each in self.other_columns() if pattern.fullmatch(heading(self.header[each]))]:
+                return columns
+        return []
+
+    def label_columns(self, headings: Sequence[str]) -> list[int]:
+        """Returns the columns with one of these headings, or else all that may hold labels."""
+        widest = max(self.rows, key=lambda row: len(row.cells))
+        if len(self.header) < 2:
+            if 0 < self.path_column < len(widest.cells) - 1:
+                raise UsageError(f"{self.where(widest)}: there are cells on both sides of the path; {_HEAD_IT}.")
+            return [column for column in range(len(widest.cells)) if column != self.path_column]
+        columns = self.other_columns() if len(self.header) == 2 else self.headed(headings) or self.content_columns()
+        if not columns:
+            raise UsageError(f"No column of {self.path} ({some(self.header)}) holds labels; {_HEAD_IT}.")
+        if columns[-1] == len(self.header) - 1:  # unquoted separators spill over the last column
+            return [*columns, *range(len(self.header), len(widest.cells))]
+        self.check_width()
+        return columns
+
+    def check_width(self) -> None:
+        if row := next((row for row in self.rows if len(row.cells) > len(self.header)), None):
+            raise UsageError(
+                f"{self.where(row)}: it has more cells than the header; give every column a heading, and put a cell "
+                "that holds the separator in double quotes."
+            )
 
     def where(self, row: Row) -> str:
         return f"{self.path}, line {row.line.number}"

@@ -164,7 +164,7 @@ class Segmentation(Task):
             if well_found > 1 and _mean_iou(other) > 2 * _mean_iou(own):
                 raise UsageError(
                     f"The model's mIoU on these masks is {_mean_iou(own):.1%}, and {_mean_iou(other):.1%} if their "
-                    "values are shifted by one; turn --reduce-labels on if their classes count from 1, or off if from 0."
+                    "values are shifted by one; turn --reduce-labels on if classes count from 1, or off if from 0."
                 )
         return super().doubt_about_labels(decisions, labels)
 
