@@ -86,7 +86,8 @@ def _are_masks(series: list[Path], root: Path) -> bool:
 def _holds_few_levels(file: Path) -> bool:
     try:
         with Image.open(file) as image:
-            _, counts = np.unique(image if len(image.getbands()) == 1 else image.convert("L"), return_counts=True)
+            levels = np.asarray(image if len(image.getbands()) == 1 else image.convert("L"))
     except Exception:  # a damaged file gets its error where it is read
         return speaks_of_labels(f"{file.parent.name} {file.stem}")
+    _, counts = np.unique(levels, return_counts=True)
     return bool(np.sort(counts)[-_FEW_LEVELS:].sum() > 0.8 * counts.sum())
