@@ -42,7 +42,7 @@ class Numbering:
     is_guess: bool = False
 
 
-class Survey(NamedTuple):
+class MaskSurvey(NamedTuple):
     """What the masks that were looked at hold."""
 
     pixels: NDArray[np.int64]
@@ -53,7 +53,7 @@ class Survey(NamedTuple):
     """Whether any one mask holds both 1 and white."""
 
 
-def numbering_of(survey: Survey, classes: Classes, names: Mapping[int, str], where: Path) -> Numbering:
+def numbering_of(survey: MaskSurvey, classes: Classes, names: Mapping[int, str], where: Path) -> Numbering:
     """Chooses the numbering that the values of the masks, the `names` that the data gives them, and the model allow."""
     count, pixels, values = len(classes.labels), survey.pixels, set(survey.first_files)
     named = _named_values(names, classes, where)
@@ -92,7 +92,7 @@ def _table(value_of_class: Sequence[int], void: Sequence[int]) -> ClassMap:
     return table
 
 
-def survey_masks(files: Sequence[Path], class_count: int) -> Survey:
+def survey_masks(files: Sequence[Path], class_count: int) -> MaskSurvey:
     """Looks at a sample of the masks, or at all if the numbering would rest on a value that the sample lacks."""
     pixels, first_files, white_beside_one = np.zeros(_VALUES, np.int64), dict[int, Path](), False
     for seen, file in enumerate(random.Random(0).sample(files, len(files)), 1):
@@ -104,7 +104,7 @@ def survey_masks(files: Sequence[Path], class_count: int) -> Survey:
         is_enough = seen >= _MASKS_TO_JUDGE and pixels.sum() >= _PIXELS_TO_JUDGE
         if is_enough and pixels[0] and not is_white_open:
             break
-    return Survey(pixels, first_files, white_beside_one)
+    return MaskSurvey(pixels, first_files, white_beside_one)
 
 
 def _is_black_and_white(pixels: NDArray[np.int64]) -> bool:
@@ -115,7 +115,7 @@ def _is_black_and_white(pixels: NDArray[np.int64]) -> bool:
     return bool(near_white.any() and grey.sum() < near_white.sum() + pixels[_WHITE])
 
 
-def _refuse_unclear_values(survey: Survey, count: int, where: Path) -> None:
+def _refuse_unclear_values(survey: MaskSurvey, count: int, where: Path) -> None:
     values, files = set(survey.first_files), survey.first_files.values()
     if jpeg := next((file for file in files if file.suffix.lower() in (".jpg", ".jpeg")), None):
         raise UsageError(
