@@ -51,7 +51,7 @@ class ModelSettings(WeightSettings):
     task: Literal["auto"] | TaskName = Field("auto", description="What the outputs mean.")
     head: Text | None = Field(None, description="The name or index of the output to use, where the model has several.")
     threshold: Share | None = Field(
-        None, description="For binary and multilabel models and detectors: the least score that counts. Default: 0.5."
+        None, description="The least score of a yes, a tag, a box or a foreground pixel. Default: 0.5."
     )
     box_format: BoxFormat | None = Field(
         None, description="For a detector of your own: `xyxy`, `cxcywh` or `xywh`. Corners are recognised."
@@ -61,6 +61,9 @@ class ModelSettings(WeightSettings):
     )
     nms: Share | None = Field(
         None, description="The IoU of non-maximum suppression; 1 is off. Default: the detector's own, or 0.5."
+    )
+    reduce_labels: bool | None = Field(
+        None, description="Whether masks count their classes from 1, with 0 for void. Default: what the masks show."
     )
 
     @property

@@ -14,11 +14,12 @@ from deploykit.results import Prediction
 from deploykit.tasks.base import Decisions, Metrics, Scorecard, Served, Shown, Task, count_failed
 from deploykit.tasks.comparisons import Comparison, ExpectedLoss, Likeness, WholeSetMetric
 from deploykit.tasks.masks import PackedMasks, PixelCounts, class_map, pixel_counts
-from deploykit.tasks.scores import Scores, best_classes
+from deploykit.tasks.scores import Scores, best_classes, logit
 
 _SAME_PIXELS = 0.98  # two models never draw every border alike
 _USUAL_ERROR = 0.2  # how far a good model's masks are from the true ones, as 1 - Dice's coefficient
 _NEAR_CHANCE_MIOU = 0.1  # with many classes, guessing scores even less
+_MASKS_TO_RENUMBER = 16
 
 
 class Segmentation(Task):
@@ -39,17 +40,30 @@ class Segmentation(Task):
     def answers(self, outputs: Outputs) -> list[Scores]:
         logits = outputs[LOGITS]
         if self.meaning.width == 1:  # it is the positive class's, against a background at even odds
-            logits = np.concatenate([np.full_like(logits, 0.5 if self.meaning.inside else 0), logits], axis=1)
+            logits = np.concatenate([np.full_like(logits, 0.5 if self._gives_scores else 0), logits], axis=1)
         return list(logits)
 
     def merge(
         self, answers: Sequence[Scores], framings: Sequence[Framing] = (), frames: Sequence[int] | None = None
     ) -> ClassMap:
+        answers = [self._at_threshold(logits) for logits in answers]
         if framings:
             masks = [class_map(*pair) for pair in zip(answers, framings, strict=True)]
         else:
             masks = [logits.argmax(axis=0).astype(np.int16) for logits in answers]
         return masks[0] if len(masks) == 1 and frames is None else _stacked(masks)
+
+    @property
+    def _gives_scores(self) -> bool:
+        return bool(self.meaning.inside) or self.meaning.score == "none"
+
+    def _at_threshold(self, logits: Scores) -> Scores:
+        """Moves the first of two classes, so that the second wins wherever its score is above the threshold."""
+        threshold = self.meaning.threshold
+        if threshold is None:
+            return logits
+        background = np.full_like(logits[0], threshold) if self._gives_scores else logits[0] + logit(threshold)
+        return np.stack([background, logits[1]])
 
     def show(self, answers: Sequence[ClassMap], topk: int) -> list[Shown]:
         return [Shown(self._largest_classes(masks, topk), mask=self._unsigned(masks)) for masks in answers]
@@ -138,8 +152,22 @@ class Segmentation(Task):
         return metrics.get("miou", 1) < max(chance, _NEAR_CHANCE_MIOU)
 
     def doubt_about_labels(self, decisions: Decisions, labels: Sequence[TrueMask]) -> str | None:
-        doubt = super().doubt_about_labels(decisions, labels)
-        return doubt and f"{doubt} Also check that the masks count their classes from 0."
+        """Raises UsageError if the model's answers show that the masks are numbered in the other way."""
+        answered = [(own, label) for own, label in zip(decisions, labels, strict=True) if own is not None]
+        count, as_read, renumbered = len(self.classes.labels), [], []
+        for decision, label in answered[:: max(1, len(answered) // _MASKS_TO_RENUMBER)]:
+            if (truth := label.read_renumbered()) is not None:
+                as_read.append(decision.counts_against(label, count))
+                renumbered.append(pixel_counts(decision.unpacked(), truth, count))
+        if renumbered:
+            own, other = (PixelCounts(*np.stack(rows, axis=1)) for rows in (as_read, renumbered))
+            well_found = sum(iou > 0.5 for iou in _ious(other).values())  # a model that is blind also finds one class
+            if well_found > 1 and _mean_iou(other) > 2 * _mean_iou(own):
+                raise UsageError(
+                    f"The model's mIoU on these masks is {_mean_iou(own):.1%}, and {_mean_iou(other):.1%} if their "
+                    "values are shifted by one; turn --reduce-labels on if classes count from 1, or off if from 0."
+                )
+        return super().doubt_about_labels(decisions, labels)
 
     def expected_loss(self, ours: Sequence[PackedMasks], theirs: Sequence[PackedMasks]) -> ExpectedLoss:
         """The difference of the masks adds to the model's own error as noise does, by its square."""
