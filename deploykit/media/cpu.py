@@ -11,13 +11,21 @@ from deploykit.core.filetypes import numbered_frames
 from deploykit.core.geometry import ImageSize
 from deploykit.core.inputs import Pixels
 from deploykit.core.preprocessing import Preprocessing
-from deploykit.errors import InputError, without_frames
-from deploykit.host.cancellation import stop_if_cancelled
+from deploykit.errors import InputError
 from deploykit.host.machine import Device
 from deploykit.media.frontend import FrontEnd, Loaded
 from deploykit.media.image import decode_image, from_array, from_pil, read_photo
 from deploykit.media.resize import Picture, fit
-from deploykit.media.source import MediaError, Read, Source, blaming, check_limit, frames_folder, open_encoded
+from deploykit.media.source import (
+    MediaError,
+    Read,
+    Source,
+    blaming,
+    check_limit,
+    frames_folder,
+    open_encoded,
+    outcome_of,
+)
 
 if TYPE_CHECKING:
     from deploykit.media.stretches import Span
@@ -50,11 +58,7 @@ class CpuFrontEnd(FrontEnd):
         return Loaded.of(map(self.read_or_error, sources))
 
     def read_or_error(self, source: Source) -> Read | InputError:
-        stop_if_cancelled()
-        try:
-            return self.read(source)
-        except InputError as error:
-            return without_frames(error)
+        return outcome_of(source, lambda: self.read(source))
 
     def read(self, source: Source) -> Read:
         """Decodes, resizes and crops one input. Raises InputError if it cannot be read."""

@@ -15,9 +15,8 @@ from deploykit.core.inputs import InputSpec, Pixels
 from deploykit.core.limits import Limits
 from deploykit.core.preprocessing import Preprocessing
 from deploykit.core.sampling import Sampling
-from deploykit.errors import InputError, UnavailableError, first_line, without_frames
+from deploykit.errors import InputError, UnavailableError, first_line
 from deploykit.host import machine
-from deploykit.host.cancellation import stop_if_cancelled
 from deploykit.host.cpu import cores
 from deploykit.host.libraries import import_library
 from deploykit.host.machine import Device, require_gpu
@@ -34,7 +33,7 @@ from deploykit.media.dali_requests import (
 )
 from deploykit.media.dali_trials import trial_photo, trial_video
 from deploykit.media.frontend import Block, FrontEnd, Loaded
-from deploykit.media.source import Source, blaming, name_of
+from deploykit.media.source import Source, name_of, outcome_of
 
 log = logging.getLogger(__name__)
 
@@ -138,12 +137,7 @@ class DaliFrontEnd(FrontEnd):
     def _request_for(self, source: Source) -> DecodeRequest | NotForDali | InputError:
         if not self.spec.frames and (ordinary := request_for_ordinary_jpeg(source, self.limits)):
             return ordinary
-        stop_if_cancelled()
-        try:
-            with blaming(source):
-                return request_for(source, self)
-        except InputError as error:
-            return without_frames(error)
+        return outcome_of(source, lambda: request_for(source, self))
 
     def _decode_photos(self, requests: dict[int, DecodeRequest], work: _Work) -> None:
         """One bad sample fails DALI's whole batch, so a failed batch is halved until the sample stands alone."""

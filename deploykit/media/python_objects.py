@@ -9,8 +9,8 @@ import numpy as np
 from deploykit.core import tensors
 from deploykit.core.inputs import InputSpec, Pixels
 from deploykit.core.preprocessing import Preprocessing
-from deploykit.errors import InputError, without_frames
-from deploykit.media.source import MediaError, NamedBytes, Source, blaming, name_of
+from deploykit.errors import InputError
+from deploykit.media.source import MediaError, NamedBytes, Source, name_of, outcome_of
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -36,14 +36,10 @@ def as_source(given: Any, spec: InputSpec, preprocessing: Preprocessing, bgr: bo
         return source
     if isinstance(given, np.ndarray):
         return _from_bgr(given) if bgr else given
-    try:
-        if tensors.is_tensor(given):
-            with blaming(given):
-                return _pixels_of(tensors.as_array(given), spec, preprocessing, bgr)
-        if is_open_file(given):
-            return _content_of(given)
-    except InputError as error:
-        return without_frames(error)
+    if tensors.is_tensor(given):
+        return outcome_of(given, lambda: _pixels_of(tensors.as_array(given), spec, preprocessing, bgr))
+    if is_open_file(given):
+        return outcome_of(given, lambda: _content_of(given))
     return source
 
 
@@ -73,11 +69,9 @@ def _pixels_of(array: Any, spec: InputSpec, preprocessing: Preprocessing, bgr: b
 
 def _content_of(file: Any) -> NamedBytes:
     """Reads from the file's position to its end, and leaves it open."""
-    name = name_of(file)
-    with blaming(name):
-        if not isinstance(file.read(0), bytes):
-            raise MediaError('is open as text; open it with "rb"')
-        content = file.read()
-        if not content and hasattr(file, "tell") and file.seekable() and file.tell():
-            raise MediaError("is open at its end; call seek(0) first")
-    return NamedBytes.of(content, name)
+    if not isinstance(file.read(0), bytes):
+        raise MediaError('is open as text; open it with "rb"')
+    content = file.read()
+    if not content and hasattr(file, "tell") and file.seekable() and file.tell():
+        raise MediaError("is open at its end; call seek(0) first")
+    return NamedBytes.of(content, name_of(file))

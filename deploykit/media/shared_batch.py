@@ -7,13 +7,12 @@ import numpy as np
 import simplejpeg
 from PIL import Image
 
-from deploykit.errors import InputError, without_frames
-from deploykit.host.cancellation import stop_if_cancelled
+from deploykit.errors import InputError
 from deploykit.media.cpu import CpuFrontEnd, read_for_each
 from deploykit.media.frontend import FrontEnd, Loaded
 from deploykit.media.resize import LARGE_PIXELS, Picture
 from deploykit.media.snapshots import content_of
-from deploykit.media.source import Read, Source, blaming, may_be_video
+from deploykit.media.source import Read, Source, may_be_video, outcome_of
 
 
 class SharedBatch:
@@ -49,24 +48,20 @@ class SharedBatch:
         source = self._sources[position]
         if frontend.preprocessing.reduced_decoding or position not in self._small_jpegs:
             return frontend.read_or_error(source)
-        stop_if_cancelled()
-        try:
-            with blaming(source):
-                picture = self._photos.get(position) or frontend.still(source, None)
-                if picture is not None:
-                    self._photos[position] = picture
-                    return frontend.of_still(picture)
-        except InputError as error:
-            return without_frames(error)
-        return frontend.read_or_error(source)  # Motion JPEG, which starts as a photo does
+        return outcome_of(source, lambda: self._read_small_jpeg(frontend, position))
+
+    def _read_small_jpeg(self, frontend: CpuFrontEnd, position: int) -> Read:
+        source = self._sources[position]
+        picture = self._photos.get(position) or frontend.still(source, None)
+        if picture is None:  # Motion JPEG, which starts as a photo does
+            return frontend.read(source)
+        self._photos[position] = picture
+        return frontend.of_still(picture)
 
 
 def _read_once(frontends: Sequence[CpuFrontEnd], source: Source) -> Sequence[Read | InputError]:
-    stop_if_cancelled()
-    try:
-        return read_for_each(frontends, source)
-    except InputError as error:
-        return [without_frames(error)] * len(frontends)
+    outcome = outcome_of(source, lambda: read_for_each(frontends, source))
+    return [outcome] * len(frontends) if isinstance(outcome, InputError) else outcome
 
 
 def _is_small_jpeg(source: Source) -> bool:

@@ -8,9 +8,9 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from deploykit.errors import InputError, without_frames
+from deploykit.errors import InputError
 from deploykit.media.cpu import CpuFrontEnd
-from deploykit.media.source import NamedBytes, Source, blaming, name_of
+from deploykit.media.source import NamedBytes, Source, name_of, outcome_of
 
 _LARGEST_FILE_BYTES = 2**24  # a larger file is read when its turn comes
 
@@ -24,11 +24,10 @@ def snapshot(source: Source | InputError, frontend: CpuFrontEnd) -> Source | Inp
     if isinstance(source, bytearray | memoryview):
         return NamedBytes.of(bytes(source), name_of(source))
     if isinstance(source, Image.Image):
-        try:
-            with blaming(source):
-                picture = frontend.still(source, None)  # a plain copy would lose what its file says of its pixels
-        except InputError as error:
-            return without_frames(error)
+        # Decoded, because a plain copy would lose what its file says of its pixels.
+        picture = outcome_of(source, lambda: frontend.still(source, None))
+        if isinstance(picture, InputError):
+            return picture
         assert picture is not None
         return Image.fromarray(picture.rgb)
     return content_of(source)

@@ -4,10 +4,10 @@ import io
 import logging
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import BinaryIO, NamedTuple, TypeAlias
+from typing import BinaryIO, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 from PIL import Image
@@ -16,10 +16,12 @@ from deploykit.core.filetypes import HEADER_BYTES, MEDIA_SUFFIXES, PHOTO_SUFFIXE
 from deploykit.core.geometry import ImageSize
 from deploykit.core.inputs import InputSpec, Pixels
 from deploykit.core.limits import Limits, variable_of
-from deploykit.errors import InputError, first_line
+from deploykit.errors import InputError, first_line, without_frames
+from deploykit.host.cancellation import stop_if_cancelled
 
 log = logging.getLogger(__name__)
 
+T = TypeVar("T")
 Encoded: TypeAlias = str | os.PathLike[str] | bytes
 Source: TypeAlias = Encoded | Image.Image | Pixels
 
@@ -100,6 +102,8 @@ def blaming(source: object) -> Iterator[None]:
     """Turns whatever a decoder raises into that input's error: on damaged files they raise nearly anything."""
     try:
         yield
+    except InputError:
+        raise
     except MediaError as error:
         raise InputError(name_of(source), str(error)) from error
     except MemoryError as error:
@@ -109,6 +113,16 @@ def blaming(source: object) -> Iterator[None]:
             raise InputError(name_of(source), _IS_A_URL) from error
         reason = getattr(error, "strerror", None) or first_line(error)
         raise InputError(name_of(source), f"cannot be read: {reason}") from error
+
+
+def outcome_of(source: object, read: Callable[[], T]) -> T | InputError:
+    """Returns what `read` makes of an input, or else that input's error, which must not cost its batch an answer."""
+    stop_if_cancelled()
+    try:
+        with blaming(source):
+            return read()
+    except InputError as error:
+        return without_frames(error)
 
 
 def open_encoded(source: object) -> BinaryIO:
