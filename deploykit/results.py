@@ -54,6 +54,7 @@ class Result:
     """From a segmenter, the class of each pixel of the upright source: (height, width), or (frames, height, width).
 
     It is uint8, or uint16 with more than 255 classes. Pixels that a crop cut off have the type's largest value.
+    If the frames differ in size, it is an array of objects: `mask[n]` is always the n-th frame's, at its own size.
     """
 
     def to_dict(self) -> dict[str, object]:

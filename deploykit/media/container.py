@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from fractions import Fraction
 from typing import Any
 
 import av
@@ -11,7 +12,7 @@ from av.container import InputContainer
 from av.stream import Disposition
 
 from deploykit.core.filetypes import HEADER_BYTES, VIDEO_FORMATS, video_format
-from deploykit.core.limits import Limits
+from deploykit.core.limits import Limits, variable_of
 from deploykit.host.cancellation import stop_if_cancelled
 from deploykit.host.cpu import cores
 from deploykit.media.image import Turn
@@ -27,6 +28,9 @@ _PYAV_MAJOR = int(av.__version__.partition(".")[0])
 _LENIENT_TAGS: dict[str, Any] = {"metadata_errors": "replace"} if _PYAV_MAJOR < 19 else {}
 _ALIGNMENT_ROOM = 2**20  # decoders count their padding against FFmpeg's own limit
 _MOST_THREADS = 16
+_WIDEST_PIXEL = 16
+# In these only the codec says what shape a pixel has, and it may say so late, or say something else later on.
+_FORMATS_WITHOUT_ASPECT = ("mpegts", "mpeg", "h264", "hevc", "mpegvideo")
 _STREAM_PROBE_MICROSECONDS = "500000"  # by default FFmpeg watches a stream for five seconds before its first frame
 
 
@@ -38,6 +42,9 @@ class Opened:
     stream: av.VideoStream
     bad_packets: set[int | None]
     """Where each packet that could not be decoded lies in the file."""
+    limits: Limits
+    _aspects: dict[tuple[int, int], Fraction | None] = field(default_factory=dict, init=False)
+    """The codec's pixel shape for each size of frame. PyAV has none on a frame, and frames lag behind the codec."""
 
     def packets(self) -> Iterator["av.Packet[Any]"]:
         for packet in self.container.demux(self.stream):
@@ -46,11 +53,36 @@ class Opened:
 
     def decode(self, packet: "av.Packet[Any]") -> list[av.VideoFrame]:
         """Returns the frames that a packet completes. A damaged packet is noted and passed over, as a player does."""
+        context = self.stream.codec_context
         try:
-            return self.stream.decode(packet)
-        except av.InvalidDataError:
+            frames = self.stream.decode(packet)
+        except av.FFmpegError as error:  # each decoder has its own error for damage, and many have "not permitted"
+            self._raise_unless_damage(error)
             self.bad_packets.add(packet.pos)
             return []
+        self._aspects[context.height, context.width] = context.sample_aspect_ratio
+        return frames
+
+    def _raise_unless_damage(self, error: av.FFmpegError) -> None:
+        """A frame over the limit fails as a damaged one does. The decoder then holds its size, or no size at all."""
+        context = self.stream.codec_context
+        check_limit(self.limits, "frame_pixels", context.height * context.width)
+        if isinstance(error, av.ArgumentError) and not context.width:
+            raise MediaError(
+                f"has a damaged header, or frames over the limit of {self.limits.frame_pixels:,.0f} pixels; "
+                f"for those, raise {variable_of('frame_pixels')}"
+            ) from error
+        if isinstance(error, MemoryError):
+            raise error
+
+    def shown_width(self, frame: av.VideoFrame) -> int:
+        """Returns a frame's width in square pixels. Raises MediaError if that takes it over the limit."""
+        aspect = self._aspects.get((frame.height, frame.width))
+        if self.container.format.name not in _FORMATS_WITHOUT_ASPECT:
+            aspect = self.stream.sample_aspect_ratio or aspect
+        width = max(1, round(frame.width * min(max(float(aspect or 1), 1 / _WIDEST_PIXEL), _WIDEST_PIXEL)))
+        check_limit(self.limits, "frame_pixels", frame.height * width)
+        return width
 
     def frames(self) -> Iterator[av.VideoFrame]:
         for packet in self.packets():
@@ -100,7 +132,7 @@ def _opened(
         check_limit(limits, "frame_pixels", stream.codec_context.height * stream.codec_context.width)
         stream.codec_context.options = guard
         stream.codec_context.thread_count = min(cores(), _MOST_THREADS)
-        yield Opened(container, stream, bad_packets)
+        yield Opened(container, stream, bad_packets, limits)
 
 
 def _main_stream(container: InputContainer) -> av.VideoStream:

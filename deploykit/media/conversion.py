@@ -11,32 +11,29 @@ from av.video.reformatter import ColorPrimaries, ColorTrc, Interpolation, VideoR
 from deploykit.core.inputs import Pixels
 from deploykit.core.preprocessing import Preprocessing
 from deploykit.media.colour_standards import HDR_TRANSFERS
-from deploykit.media.container import turn_of
+from deploykit.media.container import Opened, turn_of
 from deploykit.media.image import Turn, turned
 from deploykit.media.resize import Picture, reduction
 
-_WIDEST_PIXEL = 16
 _REDUCING = Interpolation.AREA | Interpolation.FULL_CHR_H_INT
 
 
 class Converter:
     """Gives the frames of one stream as a player shows them, by the stream's own colour matrix and range."""
 
-    def __init__(self, stream: av.VideoStream, reduce_for: Preprocessing | None) -> None:
-        declared_aspect = float(stream.sample_aspect_ratio or 1)
-        self._aspect = min(max(declared_aspect, 1 / _WIDEST_PIXEL), _WIDEST_PIXEL)
+    def __init__(self, video: Opened, reduce_for: Preprocessing | None) -> None:
+        self._video = video
         self._reduce_for = reduce_for
         self._reformatter = VideoReformatter()
         self._turn: Turn | None = None
 
     def __call__(self, frame: av.VideoFrame) -> Picture:
+        height, width = frame.height, self._video.shown_width(frame)
         if self._turn is None:
             self._turn = turn_of(frame)
         if frame.interlaced_frame and frame.height % 4 != 0:
             frame = _as_progressive(frame)
         rgb = np.asarray(self._as_rgb(frame).to_ndarray(), np.uint8)
-        height = frame.height
-        width = max(1, round(frame.width * self._aspect))
         if self._turn.swap:
             height, width = width, height
         return Picture(turned(rgb, self._turn), height, width)

@@ -30,7 +30,7 @@ def _palette(size: int) -> NDArray[np.uint8]:
 
 def mask_of_each_frame(mask: NDArray[Any]) -> list[NDArray[Any]]:
     """Splits the mask of a result into one for each frame of a video. A photo has just one."""
-    return list(mask.reshape(-1, *mask.shape[-2:]))
+    return [mask] if mask.ndim == 2 else list(mask)
 
 
 def mask_as_png(mask: NDArray[Any]) -> bytes:

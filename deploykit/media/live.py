@@ -1,8 +1,9 @@
 """Samples a video that cannot seek and may never end, such as a camera on a pipe, in flat memory."""
 
 import math
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import BinaryIO, Generic, TypeVar
 
 import av
@@ -19,6 +20,7 @@ from deploykit.media.video import Choose
 
 T = TypeVar("T")
 
+_MOST_PACKETS_BEFORE_A_FRAME = 3000  # far more than lie between two keyframes
 _NEEDS_SEEKING = "an MP4 or MOV usually needs seeking, so name its file, or pipe `ffmpeg -i FILE -f mpegts -`"
 
 
@@ -65,7 +67,7 @@ def live_windows(
         raise MediaError("is empty")
     try:
         with open_stream(pipe, pipe.header, limits) as video:
-            convert = Converter(video.stream, reduce_for)
+            convert = Converter(video, reduce_for)
             yield from _sampled(video, seconds, choose, lambda frame: finish(convert(frame)))
     except (MediaError, av.FFmpegError) as error:
         if pipe.header[4:8] != b"ftyp":
@@ -76,6 +78,18 @@ def live_windows(
             raise pipe.stopped_by
     if video.bad_packets:
         warn_of_flaw(file, f"has damaged packets ({len(video.bad_packets)})")
+
+
+def _frames_from_first_keyframe(video: Opened) -> Iterator[av.VideoFrame]:
+    """Yields the frames of a stream that may have been joined anywhere. What fails before the first is no damage."""
+    packets = video.packets()
+    for packet in islice(packets, _MOST_PACKETS_BEFORE_A_FRAME):
+        if frames := video.decode(packet):
+            video.bad_packets.clear()
+            yield from frames
+            for later in packets:
+                yield from video.decode(later)
+            return
 
 
 def _sampled(
@@ -97,7 +111,7 @@ def _sampled(
 
     window: _Window[T] | None = None
     clock = Clock(frame_seconds)
-    for index, frame in enumerate(video.frames()):
+    for index, frame in enumerate(_frames_from_first_keyframe(video)):
         elapsed = clock.elapsed_at(frame_time(video, frame, index))
         number = stretch_at(elapsed, seconds)
         if window and number > window.number:

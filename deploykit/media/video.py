@@ -4,9 +4,9 @@ Either way, frame n is the one that a full decode would give as its n-th.
 """
 
 import logging
-from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, ExitStack, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Generic, TypeVar
@@ -102,41 +102,18 @@ class Video(Generic[T]):
         Yields:
             The span of a stretch, its chosen frames, and their indices in the whole video.
         """
-        with ExitStack() as stack:
-
-            def reopen() -> Opened:
-                return stack.enter_context(self._open())
-
-            # A timeline moves its container's position, so it gets a container of its own.
-            scout = reopen()
-            video = reopen()
-            seeker = Seeker(video, self._finisher(video))
-            timeline = None
-            with suppress(NotSeekableError):
-                timeline = read_timeline(scout, self.limits)
-            if timeline is None:
-                times = decoded_times(reopen())
-            else:
-                times = listed_times(scout, timeline)
-
-            in_order = None  # once seeking has failed, this reads all the stretches that are left
-            for span, first, count in stretches(times, seconds, 1 / frame_rate(video)):
-                indices = tuple(first + index for index in choose(count))
-                if timeline is not None and in_order is None:
-                    with suppress(NotSeekableError):
-                        indices = self._moved(timeline, indices, range(first, first + count))
-                        frames = seeker.take(_spots(timeline, indices))
-                        yield span, [frames[index] for index in indices], indices
-                        continue
-                if in_order is None:
-                    self._say_if_keyframes_are_unknown()
-                    from_start = reopen()
-                    in_order = InOrder(from_start, self._finisher(from_start))
-                frames = in_order.take(indices)
-                if len(frames) < len(set(indices)):
-                    raise MediaError(f"is damaged after {span.start:g} seconds")
-                yield span, [frames[index] for index in indices], indices
+        with self.cursor() as cursor:
+            for span, first, count in cursor.stretches(seconds):
+                chosen = [first + index for index in choose(count)]
+                frames, indices = cursor.take(chosen, within=range(first, first + count))
+                yield span, frames, indices
         self._report_damage()
+
+    @contextmanager
+    def cursor(self) -> Iterator["FrameCursor[T]"]:
+        """Opens the video for any number of reads that go forward, which together cost one pass at most."""
+        with ExitStack() as stack:
+            yield FrameCursor(self, lambda: stack.enter_context(self._open()))
 
     def _moved(self, timeline: Timeline, indices: Iterable[int], within: range) -> tuple[int, ...]:
         """With `keyframes`, moves each frame to its nearest keyframe, unless that would leave its stretch."""
@@ -159,7 +136,7 @@ class Video(Generic[T]):
             warn_of_flaw(self.source, f"has damaged packets ({len(self._bad_packets)})")
 
     def _finisher(self, video: Opened) -> Callable[[av.VideoFrame], T]:
-        convert = Converter(video.stream, self.reduce_for)
+        convert = Converter(video, self.reduce_for)
         return lambda frame: self.finish(convert(frame))
 
     def _seek_side_by_side(self, video: Opened, spots: Mapping[int, Spot]) -> dict[int, T]:
@@ -192,6 +169,47 @@ class Video(Generic[T]):
             finally:
                 helping.cancel()
         return frames
+
+
+class FrameCursor(Generic[T]):
+    """Takes frames from a video, each time later ones. It seeks for as long as that is exact. See `Video.cursor`."""
+
+    def __init__(self, video: Video[T], reopen: Callable[[], Opened]) -> None:
+        self._video = video
+        self._reopen = reopen
+        self._scout = reopen()  # a timeline moves its container's position, so it gets a container of its own
+        self._timeline: Timeline | None = None
+        with suppress(NotSeekableError):
+            self._timeline = read_timeline(self._scout, video.limits)
+        opened = reopen()
+        self._seeker = Seeker(opened, video._finisher(opened))
+        self._in_order: InOrder[T] | None = None
+        """Once seeking has failed, this reads all the frames that are left."""
+
+    def stretches(self, seconds: float) -> Iterator[tuple[Span, int, int]]:
+        """Yields the span, the first frame's index and the number of frames of each stretch of so many seconds."""
+        times = decoded_times(self._reopen()) if self._timeline is None else listed_times(self._scout, self._timeline)
+        return stretches(times, seconds, 1 / frame_rate(self._scout))
+
+    def take(self, chosen: Sequence[int], within: range = range(0)) -> tuple[list[T], tuple[int, ...]]:
+        """Returns the chosen frames, and their indices. A keyframe takes a frame's place only if it lies `within`.
+
+        Raises:
+            MediaError: The video ends before one of the frames.
+        """
+        if self._timeline is not None and self._in_order is None and max(chosen) < self._timeline.count:
+            with suppress(NotSeekableError):
+                indices = self._video._moved(self._timeline, chosen, within)
+                frames = self._seeker.take(_spots(self._timeline, indices))
+                return [frames[index] for index in indices], indices
+        if self._in_order is None:
+            self._video._say_if_keyframes_are_unknown()
+            from_start = self._reopen()
+            self._in_order = InOrder(from_start, self._video._finisher(from_start))
+        frames = self._in_order.take(chosen)
+        if missing := set(chosen) - frames.keys():
+            raise MediaError(f"is damaged before its frame {min(missing)}")
+        return [frames[index] for index in chosen], tuple(chosen)
 
 
 def _spots(timeline: Timeline, indices: Iterable[int]) -> dict[int, Spot]:

@@ -12,6 +12,7 @@ from deploykit import InputError, Limits
 from deploykit.core.filetypes import VIDEO_FORMATS, video_format
 from deploykit.core.sampling import Sampling
 from deploykit.datasets.folders import walk
+from deploykit.media.container import open_video
 from deploykit.media.conversion import Converter
 from deploykit.media.cpu import CpuFrontEnd
 from deploykit.media.video import Video
@@ -153,8 +154,8 @@ def test_hdr_is_converted_up_to_reference_white_and_clipped_above_it(tmp_path):
     for plane, values in zip(frame.planes, (np.repeat(codes, 16).round(), 512, 512), strict=True):
         np.frombuffer(plane, np.uint16).reshape(64, -1)[:, :64] = values
     frame.color_trc, frame.color_primaries, frame.colorspace, frame.color_range = 16, 9, 9, 1
-    with av.open(str(write_video(tmp_path / "a.mp4", count=1))) as container:
-        levels = Converter(container.streams.video[0], None)(frame).rgb[0, 8::16, 0]
+    with open_video(write_video(tmp_path / "a.mp4", count=1), Limits()) as video:
+        levels = Converter(video, None)(frame).rgb[0, 8::16, 0]
     assert levels == pytest.approx([255 * (50 / 203) ** (1 / 2.4), 255, 255, 255], abs=3)
 
 
