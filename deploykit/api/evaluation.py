@@ -10,11 +10,11 @@ from typing import Any
 from deploykit.api.data import open_for_bundle
 from deploykit.api.opening import open_cascade
 from deploykit.bundle.reader import Bundle
-from deploykit.bundle.writer import write_manifest
+from deploykit.bundle.writer import update_manifest
 from deploykit.checks.evaluation import class_names, decide_all, warn_of_doubtful_labels
 from deploykit.datasets.dataset import how_to_label
 from deploykit.datasets.python_data import Data
-from deploykit.errors import UsageError, naming_keywords, writing
+from deploykit.errors import BundleError, UsageError, naming_keywords
 from deploykit.tasks import evaluation
 from deploykit.tasks.base import Decisions, Label, Task
 from deploykit.tasks.registry import with_threshold
@@ -183,8 +183,11 @@ def evaluate(
 
 
 def _store_threshold(bundle: Bundle) -> None:
-    with writing(bundle.folder):
-        write_manifest(bundle.folder, bundle.manifest)
+    if not update_manifest(bundle):
+        raise BundleError(
+            f"{bundle.folder} was changed while it was measured, so the threshold {bundle.manifest.threshold:g}, which "
+            "is for the earlier version, was not stored; run the evaluation again."
+        )
     log.info(
         "Stored the threshold. The bundle's stored accuracy and its report still hold for the old one; to gate "
         "the engine at the new one, run `deploykit verify` on other labelled data."

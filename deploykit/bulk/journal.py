@@ -77,7 +77,7 @@ class Journal:
         self._file.seek(0)
         end = 0
         for line in self._file:
-            if _is_cut_short(line):
+            if _is_cut_short(line) and (self.done or _record_path(self._path).exists()):  # else it may be no job's
                 break
             try:
                 self._count(json.loads(line))
@@ -124,6 +124,7 @@ def open_journal(path: Path, names: Sequence[str], job: JobRecord, resume: bool)
         DeploykitError: The block ended before every input had its result.
     """
     path.parent.mkdir(parents=True, exist_ok=True)
+    _check_names_beside(path, resume)
     try:
         held = FileLock(f"{path}.lock").acquire(timeout=0)
     except Timeout:
@@ -139,6 +140,20 @@ def open_journal(path: Path, names: Sequence[str], job: JobRecord, resume: bool)
             yield journal
         if journal.done != len(names):
             raise DeploykitError(f"The job ended after {journal.done} of {len(names)} inputs; go on with --resume.")
+
+
+def _check_names_beside(path: Path, resume: bool) -> None:
+    """Refuses if a user's file has the name of the job's lock or of its record, as `uv.lock` or `train.job` may."""
+    lock, record = Path(f"{path}.lock"), _record_path(path)
+    taken = [lock] if lock.is_symlink() or (lock.exists() and lock.stat().st_size) else []
+    is_resumed = resume and path.exists() and path.stat().st_size  # then `_resumed_record` reads it
+    if os.path.lexists(record) and not is_resumed:
+        try:
+            JobRecord.model_validate_json(record.read_bytes())
+        except (ValueError, OSError):
+            taken.append(record)
+    if taken:
+        raise UsageError(f"The job needs the name {taken[0]}, which is another file's; choose another --output.")
 
 
 def _record_path(path: Path) -> Path:

@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from deploykit.errors import writing
+from deploykit.host.atomic import replacing
 
 
 def lines_beside(array: Path) -> Path:
@@ -15,14 +16,9 @@ def lines_beside(array: Path) -> Path:
 
 def write_vectors(lines: Path, array: Path, rows: int, width: int) -> None:
     """Writes float32, one row for each line. The row of an input that failed is NaN."""
-    partial = array.with_name(f".{array.name}.partial")
     failed = np.full(width, np.nan)
-    try:
-        with writing(array, "go on with --resume"), lines.open("rb") as source, partial.open("wb") as target:
-            header = {"descr": "<f4", "fortran_order": False, "shape": (rows, width)}
-            np.lib.format.write_array_header_1_0(target, header)
-            for line in source:
-                target.write(np.array(json.loads(line).get("embedding", failed), "<f4").tobytes())
-        partial.replace(array)
-    finally:
-        partial.unlink(missing_ok=True)
+    with writing(array, "go on with --resume"), lines.open("rb") as source, replacing(array) as target:
+        header = {"descr": "<f4", "fortran_order": False, "shape": (rows, width)}
+        np.lib.format.write_array_header_1_0(target, header)
+        for line in source:
+            target.write(np.array(json.loads(line).get("embedding", failed), "<f4").tobytes())

@@ -3,7 +3,7 @@
 import shutil
 from pathlib import Path
 
-from deploykit.bundle.graphs import ONNX_FASTEST_FIRST, Graph
+from deploykit.bundle.graphs import ONNX_FASTEST_FIRST, Graph, damaged, sha256_of
 from deploykit.bundle.manifest import FORMAT_VERSION, Packing
 from deploykit.bundle.probes import probes_file
 from deploykit.bundle.reader import Bundle
@@ -21,7 +21,11 @@ def write_packed(bundle: Bundle, out: Path, target: Target) -> None:
     names = [*(graph.file for graph in graphs.values()), *(probes_file(each.name) for each in manifest.variants)]
     with staged(out) as staging:
         for name in names:
-            shutil.copyfile(bundle.file(name), staging.folder / name)
+            copy = shutil.copyfile(bundle.folder / name, staging.folder / name)
+            if (
+                sha256_of(copy) != bundle.stored(name).sha256
+            ):  # the copy's, since the original may be replaced meanwhile
+                raise damaged(bundle.folder, f"{name} does not match its hash")
         source = manifest.packed.source_version if manifest.packed else bundle.version
         changes = {
             "format_version": FORMAT_VERSION,

@@ -1,28 +1,54 @@
 """Writes a bundle beside its destination and swaps it in, so that the old one stays whole until the new one is."""
 
 import ctypes
-import glob
 import os
-import shutil
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
+from itertools import count
 from pathlib import Path
 
-from filelock import FileLock, Timeout
-
-from deploykit.bundle.manifest import MANIFEST_FILE, Manifest
-from deploykit.bundle.reader import own_file_names
+from deploykit.bundle.manifest import FORMAT_VERSION, MANIFEST_FILE, Manifest
+from deploykit.bundle.reader import Bundle, own_file_names
 from deploykit.errors import BundleError, UsageError, writing
 from deploykit.host.atomic import write_atomically
+from deploykit.host.scratch import held, remove_abandoned
 
 _AT_FDCWD = -100
 _RENAME_EXCHANGE = 2
+_END_OF_REPORT_TITLE = b": deploykit report</title>"
 
 
 def write_manifest(folder: Path, manifest: Manifest) -> None:
     write_atomically(folder / MANIFEST_FILE, (manifest.model_dump_json(indent=1) + "\n").encode())
+
+
+def update_manifest(bundle: Bundle) -> bool:
+    """Stores the manifest of an open bundle. Returns False, and stores nothing, if its folder holds another by now."""
+    folder = bundle.folder.resolve()
+    with writing(folder), _locked(folder):
+        try:
+            if Bundle.open(folder).version != bundle.version:
+                return False
+        except BundleError:
+            return False
+        write_manifest(folder, bundle.manifest.model_copy(update={"format_version": FORMAT_VERSION}))
+    return True
+
+
+@contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    """Keeps a swap of a bundle and an update of its manifest apart, where the system can lock a folder."""
+    with ExitStack() as cleanup:
+        with suppress(ImportError, OSError):
+            import fcntl
+
+            handle = os.open(folder, os.O_RDONLY)
+            cleanup.callback(os.close, handle)
+            fcntl.flock(handle, fcntl.LOCK_EX)
+        yield
 
 
 @dataclass(frozen=True)
@@ -37,21 +63,22 @@ class Staging:
 def staged(destination: Path) -> Iterator[Staging]:
     """Its folder becomes `destination` if the block ends without an error."""
     destination = destination.resolve()
+    salvage = partial(_salvage, destination=destination)
+    cleanup = ExitStack()
     try:
         destination.parent.mkdir(parents=True, exist_ok=True)
-        _remove_abandoned(destination)
+        for parent in (destination.parent, destination):
+            remove_abandoned(parent, _workspace_prefix(destination), salvage)
         _users_entries(destination)  # refuse before the work, not only after it
-        workspace = _make_workspace(destination)
+        workspace = cleanup.enter_context(held(partial(_make_workspace, destination), salvage))
     except OSError as error:
         raise UsageError(f"Cannot write a bundle at {destination}: {error.strerror}; choose another -o.") from error
-    try:
-        with writing(destination), FileLock(workspace / "lock"):
-            new = workspace / "new"
-            new.mkdir()
-            yield Staging(new, workspace.with_name(_failed_report_name(destination)))
+    with writing(destination), cleanup:
+        new = workspace / "new"
+        new.mkdir()
+        yield Staging(new, _failed_report_path(workspace.with_name(_failed_report_name(destination))))
+        with _locked(destination):
             _commit(new, destination)
-    finally:
-        _discard(workspace, destination)
 
 
 def _workspace_prefix(destination: Path) -> str:
@@ -60,6 +87,24 @@ def _workspace_prefix(destination: Path) -> str:
 
 def _failed_report_name(destination: Path) -> str:
     return f"{destination.name}.failed.html"
+
+
+def _failed_report_path(usual: Path) -> Path:
+    """Returns a path that is free, or holds an earlier report."""
+    return next(path for path in _numbered(usual) if not os.path.lexists(path) or _is_report(path))
+
+
+def _is_report(path: Path) -> bool:
+    with suppress(OSError), path.open("rb") as file:
+        return _END_OF_REPORT_TITLE in file.read(4096)
+    return False
+
+
+def _numbered(path: Path) -> Iterator[Path]:
+    """Yields `notes.txt`, `notes-2.txt` and so on."""
+    yield path
+    for number in count(2):
+        yield path.with_stem(f"{path.stem}-{number}")
 
 
 def _make_workspace(destination: Path) -> Path:
@@ -131,22 +176,12 @@ def _exchange(first: Path, second: Path) -> bool:
     return bool(renameat2 and renameat2(_AT_FDCWD, bytes(first), _AT_FDCWD, bytes(second), _RENAME_EXCHANGE) == 0)
 
 
-def _discard(workspace: Path, destination: Path) -> None:
-    """The user's own files are moved on, never copied, so that a job which has one open goes on writing to it."""
+def _salvage(workspace: Path, destination: Path) -> None:
+    """Moves the user's own files from the old bundle to the new. A job that has one open goes on writing to it."""
     if (workspace / "old").exists() and not destination.exists():  # stopped between the two renames
         (workspace / "old").rename(destination)
     for replaced in (workspace / "old", workspace / "swapped"):
         with suppress(BundleError):  # it is not there, or was empty
             for entry in _foreign_entries(replaced):
-                entry.replace(destination / entry.name)
-    shutil.rmtree(workspace, ignore_errors=True)
-
-
-def _remove_abandoned(destination: Path) -> None:
-    """Clears what a killed export left. A running export holds the lock of its workspace."""
-    pattern = f"{glob.escape(_workspace_prefix(destination))}*/lock"
-    for lock in [*destination.parent.glob(pattern), *destination.glob(pattern)]:
-        with suppress(Timeout):
-            with FileLock(lock, timeout=0):
-                pass  # released first, because Windows cannot remove a file that is held
-            _discard(lock.parent, destination)
+                # After a kill, the user may have made another file of this name.
+                entry.rename(next(path for path in _numbered(destination / entry.name) if not os.path.lexists(path)))

@@ -1,5 +1,8 @@
 """`deploykit compile`."""
 
+import hashlib
+import os
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -64,6 +67,8 @@ def _compile_tensorrt(
     from deploykit.host.machine import Device
     from deploykit.runtimes.registry import device_for, graph_for
 
+    if out:
+        _check_replaceable(out)
     opened = Bundle.open(path)
     place = device_for(kind, Device.parse(device))
     graph = graph_for(kind, opened, place, precision)
@@ -76,6 +81,11 @@ def _compile_tensorrt(
                 kind.compile(cheaper, place)
                 cheaper_rows.append((f"{variant.name} engine", str(kind.engine_key(cheaper, place).path)))
     if out:
+        _check_replaceable(out)
+        receipt = _receipt_for(hashlib.sha256(engine.plan).hexdigest())
+        with suppress(OSError):  # without a cache, the next run asks for the file to be removed
+            receipt.parent.mkdir(parents=True, exist_ok=True)
+            receipt.touch()
         write_atomically(out, engine.plan)
     return [
         ("engine", f"{out or key.path} ({len(engine.plan) / 1e6:.1f} MB)"),
@@ -83,3 +93,21 @@ def _compile_tensorrt(
         ("layers", ", ".join(f"{count} in {name}" for name, count in sorted(engine.layers.items()))),
         *cheaper_rows,
     ]
+
+
+def _check_replaceable(out: Path) -> None:
+    from deploykit.bundle.graphs import sha256_of
+
+    if not out.parent.is_dir():
+        raise UsageError(f"There is no folder {out.parent}; make it, or choose another -o.")
+    if os.path.lexists(out) and not (out.is_file() and _receipt_for(sha256_of(out)).exists()):
+        raise UsageError(
+            f"{out} is no engine that `compile` wrote here, so it is left alone; remove it, or choose another -o."
+        )
+
+
+def _receipt_for(sha256: str) -> Path:
+    """A bare engine has no room for a signature, so an empty file in the cache shows that it is ours."""
+    from deploykit.host.locations import cache_dir
+
+    return cache_dir() / "written" / sha256

@@ -1,24 +1,34 @@
-"""Writes the files of `predict --draw` and `predict --masks`."""
+"""Writes the files of `predict --draw` and `predict --masks`. It replaces only those that it has written itself."""
 
-import logging
-from collections.abc import Iterable, Iterator
+import io
+import os
+from collections.abc import Iterable
+from contextlib import ExitStack
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from PIL import Image
 
 from deploykit.bundle.manifest import Manifest
+from deploykit.cli.picture_names import PictureNames
+from deploykit.cli.stdin import STDIN_NAME
 from deploykit.errors import UsageError, writing
+from deploykit.host.scratch import scratch_folder
 from deploykit.media.cpu import CpuFrontEnd
 from deploykit.media.drawing import drawn, mask_as_png, mask_of_each_frame
 from deploykit.media.resize import Picture
-from deploykit.media.source import blaming
+from deploykit.media.signatures import is_signed, signed
+from deploykit.media.source import MediaError, blaming, may_be_video
 from deploykit.results import Result
 
-log = logging.getLogger(__name__)
+if TYPE_CHECKING:
+    from deploykit.media.video import FrameCursor
+
+_LONGEST_JPEG_SIDE = 65_500
 
 
 class PictureWriter:
-    """Names each file after its input, and a video's also after the frame: `clip.000042.jpg`.
+    """Writes the pictures of each result. Close it afterwards.
 
     Raises:
         UsageError: The bundle gives nothing of the kind, or a folder lies among the inputs.
@@ -29,57 +39,123 @@ class PictureWriter:
             raise UsageError(f"--masks needs a segmenter, and this bundle's task is {manifest.task}; leave it out.")
         if not manifest.places:
             raise UsageError(f"--draw shows boxes or masks, and this bundle's task is {manifest.task}; leave it out.")
-        self._draw, self._masks = draw, masks
-        self._folders = [folder.resolve() for folder in (draw, masks) if folder]
-        # A result names the frames that were taken, so they must not be moved to keyframes again.
-        exact = manifest.sampling.model_copy(update={"keyframes": False})
-        self._reader = CpuFrontEnd(manifest.input, manifest.preprocessing, exact)
-        self._stems: dict[str, str] = {}
-        self._taken: set[str] = set()
+        self._cleanup = ExitStack()
+        self._draw = draw and _PictureFolder(draw, "--draw", ".jpg", self._cleanup)
+        self._masks = masks and _PictureFolder(masks, "--masks", ".png", self._cleanup)
+        self._folders = [folder for folder in (self._draw, self._masks) if folder]
+        self._names = PictureNames()
+        self._sources = _SourceReader(CpuFrontEnd(manifest.input, manifest.preprocessing, manifest.sampling))
+        self._cleanup.callback(self._sources.close)
         for name in inputs:
             for folder in self._folders:
-                if Path(name).is_dir() and folder.is_relative_to(Path(name).resolve()):
-                    raise UsageError(f"{folder} lies in the input {name}, whose files are all read; choose another.")
+                if os.path.isdir(name) and folder.real_path.is_relative_to(Path(name).resolve()):  # noqa: PTH112
+                    raise UsageError(
+                        f"{folder.path} lies in the input {name}, whose files are all read; choose another."
+                    )
 
-    def stem_of(self, name: str) -> str:
-        """Inputs of one name in several folders get numbers, in the order in which they are asked for."""
-        if name not in self._stems:
-            if Path(name).resolve().parent in self._folders:
-                raise UsageError(f"{name} lies where the pictures go, and could be overwritten; choose another folder.")
-            own = Path(name).stem.strip("<>")  # as in <stdin>
-            stem, number = own, 1
-            while stem.casefold() in self._taken:
-                number += 1
-                stem = f"{own}-{number}"
-            if number > 1:
-                log.warning("An earlier input has the name of %s, so its pictures are called %s.", name, stem)
-            self._taken.add(stem.casefold())
-            self._stems[name] = stem
-        return self._stems[name]
+    def expect(self, inputs: Iterable[str], done: int = 0) -> None:
+        """Names the pictures of these inputs, and raises UsageError now if it is clear that one cannot be written.
+
+        An earlier run has written those of the first `done`.
+        """
+        for position, input in enumerate(inputs):
+            name = self._names.of(input)
+            if position < done or not os.path.isfile(input):  # noqa: PTH113
+                continue
+            for folder in self._folders:
+                folder.check_input(input)
+                if not may_be_video(input):  # which frames of a video are taken is not known yet
+                    folder.check_free(name)
 
     def write(self, result: Result) -> None:
-        stem = self.stem_of(result.input)
+        """Raises UsageError if a user's file is in the way, and InputError if the input cannot be read again."""
         frames = result.frames or (None,)
-        names = [stem if frame is None else f"{stem}.{frame:06}" for frame in frames]
         masks = [None] * len(frames) if result.mask is None else mask_of_each_frame(result.mask)
-        if self._masks:
-            with writing(self._masks):
-                self._masks.mkdir(parents=True, exist_ok=True)
-                for name, mask in zip(names, masks, strict=True):
-                    assert mask is not None
-                    (self._masks / f"{name}.png").write_bytes(mask_as_png(mask))
-        if self._draw:
-            with writing(self._draw):
-                self._draw.mkdir(parents=True, exist_ok=True)
-                for name, frame, mask, image in zip(names, frames, masks, self._images(result), strict=True):
-                    own = [each for each in result.predictions if each.frame in (None, frame)]
-                    drawn(image, own, mask).save(self._draw / f"{name}.jpg", quality=90)
+        for folder in self._folders:
+            folder.check_input(result.input)
+        for frame, mask in sorted(zip(frames, masks, strict=True), key=lambda pair: pair[0] or 0):
+            name = self._names.of(result.input, frame)
+            if self._masks and mask is not None:
+                self._masks.write(name, mask_as_png(mask))
+            if self._draw:
+                own = [each for each in result.predictions if each.frame in (None, frame)]
+                picture = drawn(self._sources.image(result.input, frame), own, mask, _LONGEST_JPEG_SIDE)
+                picture.save(jpeg := io.BytesIO(), "JPEG", quality=90)
+                self._draw.write(name, jpeg.getvalue())
 
-    def _images(self, result: Result) -> Iterator[Image.Image]:
-        with blaming(result.input):
-            if frames := result.frames:
-                images, _ = self._reader.frames(result.input, lambda _: frames, Picture.as_shown, None)
-            else:
-                picture = self._reader.still(result.input, None)
-                images = [picture.as_shown()] if picture else []
-        return iter(images)
+    def close(self) -> None:
+        self._cleanup.close()
+
+
+class _PictureFolder:
+    """The folder of one flag."""
+
+    def __init__(self, path: Path, flag: str, suffix: str, cleanup: ExitStack) -> None:
+        if path.exists() and not path.is_dir():
+            raise UsageError(f"{flag} takes a folder, and {path} is a file; choose another.")
+        self.path = path
+        self.real_path = path.resolve()
+        self._flag = flag
+        self._suffix = suffix
+        self._cleanup = cleanup
+        self._scratch: Path | None = None
+
+    def check_input(self, input: str) -> None:
+        if input == STDIN_NAME or not os.path.exists(input):  # noqa: PTH110
+            return
+        if self.real_path in (Path(input).parent.resolve(), Path(input).resolve().parent):
+            raise UsageError(f"{input} lies where the pictures go, and could be overwritten; choose another folder.")
+
+    def check_free(self, name: str) -> Path:
+        """Returns the path of a picture. Raises UsageError if anything but an earlier run's picture is there."""
+        file = self.path / f"{name}{self._suffix}"
+        if os.path.lexists(file) and not is_signed(file):
+            raise UsageError(
+                f"{file} was not written by deploykit, or was changed since, so it is left alone; "
+                f"give {self._flag} another folder, or move that file away."
+            )
+        return file
+
+    def write(self, name: str, picture: bytes) -> None:
+        with writing(self.path):
+            if self._scratch is None:
+                self.path.mkdir(parents=True, exist_ok=True)
+                self._scratch = self._cleanup.enter_context(scratch_folder(self.path))
+            partial = self._scratch / "partial"  # half a picture would pass for a user's file in the next run
+            partial.write_bytes(signed(picture))
+            partial.replace(self.check_free(name))
+
+
+class _SourceReader:
+    """Decodes inputs again, to draw on them. A video stays open, so that all its windows cost one pass."""
+
+    def __init__(self, frontend: CpuFrontEnd) -> None:
+        self._frontend = frontend
+        self._open_video = ExitStack()
+        self._cursor: FrameCursor[Image.Image] | None = None
+        self._last_taken = ("", 0)
+
+    def image(self, input: str, frame: int | None) -> Image.Image:
+        with blaming(input):
+            if frame is not None:
+                return self._frame(input, frame)
+            if picture := self._frontend.still(input, None):
+                return picture.as_shown()
+            raise MediaError("changed while it was read")
+
+    def close(self) -> None:
+        self._open_video.close()
+
+    def _frame(self, input: str, frame: int) -> Image.Image:
+        from deploykit.media.video import Video  # PyAV is slow to import
+
+        last_input, last_frame = self._last_taken
+        if self._cursor is None or input != last_input or frame <= last_frame:
+            self._cursor = None
+            self._open_video.close()
+            self._cursor = self._open_video.enter_context(
+                Video(input, self._frontend.limits, Picture.as_shown).cursor()
+            )
+        self._last_taken = (input, frame)
+        (image,), _ = self._cursor.take([frame])
+        return image

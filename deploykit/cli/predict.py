@@ -2,11 +2,12 @@
 
 import logging
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from contextlib import closing, nullcontext
 from functools import partial
 from itertools import chain, zip_longest
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, BinaryIO
 
 import typer
 
@@ -25,7 +26,7 @@ from deploykit.cli.options import (
 )
 from deploykit.cli.output import OutputFormat, ResultWriter
 from deploykit.cli.predict_run import PredictRun
-from deploykit.cli.stdin import STDIN, listed_paths
+from deploykit.cli.stdin import STDIN, listed_paths, piped, whole_input
 from deploykit.errors import DeploykitError, UsageError
 from deploykit.inference.streaming import AtRest
 
@@ -72,7 +73,7 @@ def predict(
     ] = None,
     masks: Annotated[Path | None, typer.Option(metavar="DIR", help="Write a segmenter's masks there, as PNG.")] = None,
     from_list: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="A list of inputs, relative to the list; or - for stdin.")
+        str | None, typer.Option(metavar="FILE", help="A list of inputs, relative to the list; or - for stdin.")
     ] = None,
     output: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Write JSON lines there, or embeddings to a .npy.")
@@ -102,7 +103,7 @@ def predict(
         raise UsageError("--output writes one JSON line for each input; with --window or --format, redirect stdout.")
     if output:
         _check_output(output)
-    is_piped_list = str(from_list) == STDIN
+    is_piped_list = from_list == STDIN
     if (inputs or []).count(STDIN) + is_piped_list > 1:
         raise UsageError("stdin can be read only once; give `-` once, as an input or to --from-list.")
     if STDIN in (inputs or []) and (output or draw):
@@ -121,11 +122,14 @@ def predict(
 
         pictures = PictureWriter(manifest, draw, masks, inputs or [])
     empty_folders: list[str] = []
-    files = _files(inputs or [], clips, empty_folders)
+    files: Iterable[str | bytes | BinaryIO] = _files(inputs or [], clips, window is not None, empty_folders)
     if is_piped_list:
         files = chain(files, listed_paths())
     elif from_list:
-        files = chain(files, _listed(from_list, clips))
+        files = chain(files, _listed(Path(from_list), clips))
+    if pictures and not is_piped_list and not output:
+        files = list(files)
+        pictures.expect(file for file in files if isinstance(file, str))
     options = {
         "runtime": runtime,
         "frontend": frontend,
@@ -138,16 +142,17 @@ def predict(
     wants_array = output is not None and output.suffix.lower() == ".npy"
     if wants_array and not vector_size:
         log.warning("%s will hold JSON lines, since only a model that gives embeddings fills an array.", output)
-    if output and wants_array and vector_size:
-        failed = run.to_array([str(file) for file in files], output, vector_size)
-    elif output:
-        failed = run.to_file([str(file) for file in files], output)
-    else:
-        has_variants = len(manifest.variants) > 1
-        make_writer = partial(
-            ResultWriter, format or OutputFormat.table, window is not None, vector_size, has_variants, has_boxes
-        )
-        failed = run.to_stdout(files if is_piped_list else AtRest(files), make_writer)
+    with closing(pictures) if pictures else nullcontext():
+        if output and wants_array and vector_size:
+            failed = run.to_array([str(file) for file in files], output, vector_size)
+        elif output:
+            failed = run.to_file([str(file) for file in files], output)
+        else:
+            has_variants = len(manifest.variants) > 1
+            make_writer = partial(
+                ResultWriter, format or OutputFormat.table, window is not None, vector_size, has_variants, has_boxes
+            )
+            failed = run.to_stdout(files if is_piped_list else AtRest(files), make_writer)
     if empty_folders:
         raise _nothing_found(empty_folders)
     raise typer.Exit(1 if failed else 0)
@@ -183,27 +188,34 @@ def _chosen_bundle(option: Path | None) -> Path:
     return default_bundle()
 
 
-def _listed(path: Path, clips: bool) -> list[Path]:
+def _listed(path: Path, clips: bool) -> list[str]:
     from deploykit.datasets.lists import read_list
 
     files = read_list(path, None, clips)[0]
     if not files:
         raise UsageError(f"{path} lists no photos or videos.")
-    return files
+    return [str(file) for file in files]
 
 
-def _files(inputs: list[str], clips: bool, empty_folders: list[str]) -> Iterator[str | Path]:
-    """Yields the inputs, with each folder replaced by its files. Adds a folder that has none to `empty_folders`."""
+def _files(
+    inputs: list[str], clips: bool, as_stream: bool, empty_folders: list[str]
+) -> Iterator[str | bytes | BinaryIO]:
+    """Yields the inputs, with each folder replaced by its files, and `-` by stdin.
+
+    Only an argument means stdin: in a list or a folder, `-` is a file. A folder that has none joins `empty_folders`.
+    """
     from deploykit.datasets.folders import walk
 
     for name in inputs:
-        if name in ("", STDIN) or not Path(name).is_dir():
+        if name == STDIN:
+            yield piped() if as_stream else whole_input()
+        elif not name or not Path(name).is_dir():
             yield name
-            continue
-        files = walk(Path(name), clips)
-        first = next(files, None)
-        if first:
-            yield first
-            yield from files
         else:
-            empty_folders.append(name)
+            files = map(str, walk(Path(name), clips))
+            first = next(files, None)
+            if first:
+                yield first
+                yield from files
+            else:
+                empty_folders.append(name)

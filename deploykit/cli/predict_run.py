@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any
 
 from deploykit.api.opening import open_predictor
 from deploykit.cli.output import ResultWriter
-from deploykit.cli.stdin import STDIN, piped, whole_input
 from deploykit.errors import InputError, UsageError
 from deploykit.inference.streaming import AtRest
 from deploykit.results import Result
@@ -17,6 +16,7 @@ from deploykit.results import Result
 if TYPE_CHECKING:
     from deploykit.bulk.journal import JobRecord, Journal
     from deploykit.cli.pictures import PictureWriter
+    from deploykit.media.python_objects import Input
     from deploykit.predictor import Predictor
 
 log = logging.getLogger(__name__)
@@ -41,7 +41,7 @@ class PredictRun:
     resume: bool
     ray: str | None
 
-    def to_stdout(self, files: Iterable[str | Path], make_writer: Callable[[], ResultWriter]) -> bool:
+    def to_stdout(self, files: Iterable["Input"], make_writer: Callable[[], ResultWriter]) -> bool:
         """Prints the results, and returns whether any input failed."""
         failed = False
         with open_predictor(self.bundle, **self.options) as predictor, closing(make_writer()) as writer:
@@ -60,8 +60,7 @@ class PredictRun:
             if journal.done:
                 log.info("%d of %d inputs are done already.", journal.done, len(names))
             if self.pictures:
-                for name in names[: journal.done]:
-                    self.pictures.stem_of(name)  # so that the rest get the names of an unbroken run
+                self.pictures.expect(names, done=journal.done)
             rest = names[journal.done :]
             if rest:
                 with closing(self._lines(rest, journal)) as lines:
@@ -112,25 +111,27 @@ class PredictRun:
             for outcome in self._outcomes(predictor, AtRest(names)):
                 yield outcome.to_dict()
 
-    def _outcomes(self, predictor: "Predictor", files: Iterable[str | Path]) -> Iterator[Result | InputError]:
+    def _outcomes(self, predictor: "Predictor", files: Iterable["Input"]) -> Iterator[Result | InputError]:
         """Yields the outcomes, and says once if a video meets an image model or a photo meets a video model."""
         noted = predictor.task in ("embedding", "detection", "segmentation")  # the notes speak of classifiers
         for outcome in self._predict_each(predictor, files):
-            if isinstance(outcome, Result):
-                if self.pictures:
+            if self.pictures and isinstance(outcome, Result):
+                try:
                     self.pictures.write(outcome)
-                if not noted and bool(outcome.frames) != bool(predictor.clip_frames):
-                    noted = True
-                    log.info(_NO_MOTION if outcome.frames else _STILL)
+                except InputError as error:
+                    yield InputError(outcome.input, f"cannot be drawn: on a second reading it {error.reason}")
+                    continue
+            if not noted and isinstance(outcome, Result) and bool(outcome.frames) != bool(predictor.clip_frames):
+                noted = True
+                log.info(_NO_MOTION if outcome.frames else _STILL)
             yield outcome
 
-    def _predict_each(self, predictor: "Predictor", files: Iterable[str | Path]) -> Iterator[Result | InputError]:
+    def _predict_each(self, predictor: "Predictor", files: Iterable["Input"]) -> Iterator[Result | InputError]:
         if self.window is None:
-            sources = (whole_input() if file == STDIN else file for file in files)
-            yield from predictor.predict_many(AtRest(sources) if isinstance(files, AtRest) else sources, self.topk)
+            yield from predictor.predict_many(files, self.topk)
             return
         for file in files:
             try:
-                yield from predictor.predict_timeline(piped() if file == STDIN else file, self.window, self.topk)
+                yield from predictor.predict_timeline(file, self.window, self.topk)
             except InputError as error:
                 yield error

@@ -8,6 +8,7 @@ from typing import BinaryIO
 from deploykit.errors import UsageError
 
 STDIN = "-"
+STDIN_NAME = "<stdin>"
 _LARGEST_BYTES = 500 * 10**6
 _LONGEST_LINE = 10_000
 
@@ -27,7 +28,7 @@ def whole_input() -> bytes:
             f"stdin holds over {_LARGEST_BYTES // 10**6} MB, which is not kept in memory; name the file, or pipe it "
             "with --window SECONDS to read it as a stream."
         )
-    return NamedBytes.of(data, "<stdin>")
+    return NamedBytes.of(data, STDIN_NAME)
 
 
 def listed_paths() -> Iterator[str]:

@@ -51,7 +51,9 @@ def test_resume_after_a_kill_gives_each_input_exactly_one_line(job, cli, tmp_pat
         assert f": {COUNT}. Errors among them: 1." in run.err
 
 
-@pytest.mark.parametrize("content", ['{"input": "other.jpg", "error": "is empty"}\n', "my notes", "[1]\n"])
+@pytest.mark.parametrize(
+    "content", ['{"input": "other.jpg", "error": "is empty"}\n', "my notes", "[1]\n", '{"input": 1}']
+)
 def test_resume_leaves_alone_a_file_that_is_not_this_jobs(cli, int8_bundle, photos, tmp_path, content):
     (tmp_path / "out.jsonl").write_text(content)
     run = cli("predict", photos, "-b", int8_bundle, "--output", "out.jsonl", "--resume")

@@ -10,8 +10,11 @@ from pathlib import Path
 
 import pytest
 
+import deploykit
+from deploykit.api import evaluation
 from deploykit.bundle.reader import Bundle
 from deploykit.bundle.writer import staged
+from deploykit.checks.evaluation import decide_all
 from tests.support import run_python
 
 
@@ -35,13 +38,14 @@ def test_a_kill_right_after_the_swap_loses_none_of_the_users_files(own_bundle, i
     (own_bundle / "notes.txt").write_text("mine")
     script = (
         "import os, pathlib, shutil, sys; from deploykit.bundle import writer\n"
-        "writer._discard = lambda *_: os.kill(os.getpid(), 9)\n"
+        "writer._salvage = lambda *_, **__: os.kill(os.getpid(), 9)\n"
         "with writer.staged(pathlib.Path(sys.argv[1])) as new:\n"
         "    shutil.copytree(sys.argv[2], new.folder, dirs_exist_ok=True)"
     )
     run_python("-c", script, own_bundle, int8_bundle)
+    (own_bundle / "notes.txt").write_text("later")
     replace_bundle(own_bundle, int8_bundle)
-    assert (own_bundle / "notes.txt").read_text() == "mine"
+    assert [(own_bundle / name).read_text() for name in ("notes.txt", "notes-2.txt")] == ["later", "mine"]
     assert list(own_bundle.parent.iterdir()) == [own_bundle]
 
 
@@ -120,3 +124,23 @@ def test_a_full_disk_names_the_bundle(tmp_path):
     run = with_room_for(20_000, "export", "tests.support:tiny_model", "-o", tmp_path / "b")
     assert run.stderr.splitlines()[-1].startswith(f"error: Cannot write {tmp_path / 'b'}: ")
     assert list(tmp_path.iterdir()) == []
+
+
+def test_a_threshold_is_not_stored_in_a_bundle_that_was_replaced_meanwhile(cli, detector_bundle, scenes, monkeypatch):
+    def replaced_while_measuring(*arguments):
+        decided = decide_all(*arguments)
+        deploykit.pack(detector_bundle, "live")
+        return decided
+
+    shutil.copytree(detector_bundle, "live")
+    monkeypatch.setattr(evaluation, "decide_all", replaced_while_measuring)
+    run = cli("eval", scenes / "coco.json", "-b", "live", "--device", "cpu", "--threshold", 0.3, "--save")
+    assert (run.status, "0.3, which is for the earlier version, was not stored" in run.err) == (1, True)
+    assert Bundle.open("live").version == deploykit.pack(detector_bundle, "other").version
+
+
+@pytest.mark.parametrize("name", ["out.lock", "out.job"])
+def test_a_job_leaves_alone_a_users_file_with_the_name_of_its_lock_or_record(cli, photos, float_bundle, name):
+    Path(name).write_text("mine")
+    run = cli("predict", photos, "-b", float_bundle, "--output", "out")
+    assert (run.status, name in run.err, Path(name).read_text()) == (2, True, "mine")

@@ -69,3 +69,19 @@ def test_the_current_folder_is_never_replaced(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     with pytest.raises(UsageError, match="holds the current folder"), staged(tmp_path):
         pass
+
+
+def test_a_workspace_that_a_kill_left_without_its_lock_is_cleared(own_bundle):
+    (left := own_bundle.with_name(".bundle.partial-abc") / "swapped").mkdir(parents=True)
+    (left / "float.onnx").write_text("old")
+    with staged(own_bundle):
+        pass
+    assert list(own_bundle.parent.iterdir()) == [own_bundle]
+
+
+@pytest.mark.parametrize("is_ours", [True, False])
+def test_the_report_of_a_failure_replaces_only_an_earlier_report(own_bundle, is_ours):
+    earlier = own_bundle.with_name("bundle.failed.html")
+    earlier.write_bytes((own_bundle / "report.html").read_bytes() if is_ours else b"<title>mine</title>")
+    with staged(own_bundle) as new:
+        assert new.failed_report.name == ("bundle.failed.html" if is_ours else "bundle.failed-2.html")

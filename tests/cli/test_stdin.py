@@ -8,6 +8,7 @@ import sys
 import tracemalloc
 from contextlib import contextmanager
 from functools import partial
+from pathlib import Path
 
 import pytest
 
@@ -130,3 +131,13 @@ def test_a_url_gets_an_error_that_shows_the_pipe(cli, float_bundle, flags):
 
 def test_stdin_is_read_only_once(cli, float_bundle):
     assert "only once" in cli("predict", "-", "--from-list", "-", "-b", float_bundle).err
+
+
+@pytest.mark.parametrize("words", [["--from-list", "-"], ["--from-list", "list.txt", "--output", "out"]])
+def test_in_a_list_a_dash_is_a_file(cli, float_bundle, photos, monkeypatch, words):
+    Path("-").write_bytes((photos / "00.jpg").read_bytes())
+    Path("list.txt").write_text("-\n")
+    with Path("list.txt").open() as listed:
+        monkeypatch.setattr(sys, "stdin", listed)
+        run = cli("predict", *words, "-b", float_bundle, "--device", "cpu", "--format", "jsonl")
+    assert (run.status, json.loads(run.out or Path("out").read_text())["input"]) == (0, "-")
