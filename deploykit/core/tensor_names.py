@@ -6,6 +6,7 @@ from deploykit.errors import UsageError
 
 ENCODED_NAME = "encoded"
 SCORES_NAME = "scores"
+DECISIONS_NAME = "decisions"
 MODEL_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]*")
 
 

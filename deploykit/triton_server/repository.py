@@ -3,27 +3,26 @@
 import logging
 from collections.abc import Sequence
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
-
-import onnx
 
 from deploykit.bundle.graphs import MADE_FOR_A_GPU, ONNX_INT8_FOR_CPU, GraphFile
 from deploykit.bundle.manifest import Manifest
 from deploykit.bundle.reader import Bundle
 from deploykit.core.inputs import INPUT_NAME
-from deploykit.core.outputs import LOGITS
-from deploykit.core.tensor_names import ENCODED_NAME, SCORES_NAME, network_name
+from deploykit.core.tensor_names import DECISIONS_NAME, ENCODED_NAME, network_name
 from deploykit.errors import UsageError, explaining, writing
 from deploykit.host.machine import CPU
+from deploykit.host.scratch import scratch_folder
 from deploykit.media.dali import DaliFrontEnd
 from deploykit.media.dali_pipeline import lacking_step
 from deploykit.triton_server.pbtxt import EnumName, to_pbtxt
 from deploykit.triton_server.preprocessing import DALI_THREADS, serialized_pipeline
+from deploykit.triton_server.scoring import added_outputs, with_added_outputs
 
 log = logging.getLogger(__name__)
 
 _LABELS = "labels.txt"
+_DECISION_LABELS = "decision_labels.txt"
 
 _Files = dict[str, bytes]
 """The files of one model, by their paths inside its folder."""
@@ -37,7 +36,8 @@ def write_repository(bundle: Bundle, out: Path, name: str, on_gpu: bool) -> list
             raise UsageError(f"{out / model} exists and is left alone; remove it, or choose another -o or --name.")
     out.mkdir(parents=True, exist_ok=True)
     # A running Triton must never see half a model.
-    with writing(out), TemporaryDirectory(prefix=".partial-", dir=out) as staging:
+    with writing(out), scratch_folder(out) as scratch:
+        staging = scratch / "models"
         for model, files in models.items():
             Path(staging, model, "1").mkdir(parents=True)
             for file, data in files.items():
@@ -57,7 +57,7 @@ def _models(bundle: Bundle, name: str, on_gpu: bool) -> dict[str, _Files]:
     models = {network: _network_model(bundle, network, on_gpu)}
 
     if manifest.places:
-        log.warning("Triton gives the network's raw outputs; `deploykit serve` turns them into boxes or masks.")
+        log.warning("Triton neither suppresses duplicate boxes nor enlarges masks; `deploykit serve` does.")
 
     step = lacking_step(manifest.preprocessing)
     if manifest.input.frames or step:
@@ -86,8 +86,8 @@ def _network_model(bundle: Bundle, name: str, on_gpu: bool) -> _Files:
     }
     return {
         "config.pbtxt": to_pbtxt(config),
-        "1/model.onnx": _with_scores(graph.file.checked_path(), manifest.make_task().onnx_operator),
-        _LABELS: _labels_file(manifest),
+        "1/model.onnx": with_added_outputs(graph.file.checked_path(), manifest.make_task()),
+        **_label_files(manifest),
     }
 
 
@@ -108,7 +108,7 @@ def _preprocessing_model(manifest: Manifest, name: str, on_gpu: bool) -> _Files:
 
 
 def _ensemble_model(manifest: Manifest, name: str, preprocess: str, network: str) -> _Files:
-    steps = [_step(preprocess, ENCODED_NAME, [INPUT_NAME]), _step(network, INPUT_NAME, _output_names(manifest))]
+    steps = [_step(preprocess, ENCODED_NAME, [INPUT_NAME]), _step(network, INPUT_NAME, list(_output_shapes(manifest)))]
     config = {
         "name": name,
         "max_batch_size": manifest.input.max_batch,
@@ -117,15 +117,18 @@ def _ensemble_model(manifest: Manifest, name: str, preprocess: str, network: str
         "output": _output_tensors(manifest),
         "ensemble_scheduling": {"step": steps},
     }
-    return {"config.pbtxt": to_pbtxt(config), _LABELS: _labels_file(manifest)}
+    return {"config.pbtxt": to_pbtxt(config), **_label_files(manifest)}
 
 
-def _labels_file(manifest: Manifest) -> bytes:
+def _label_files(manifest: Manifest) -> _Files:
     """Puts each label on one line. A line break inside a label would shift all the later ones."""
-    lines = [" ".join(label.splitlines()) for label in manifest.classes.labels]
-    if not manifest.places:  # a binary model's single output is that of the positive class
-        lines = lines[-manifest.outputs[0].shape[0] :]
-    return "".join(f"{line}\n" for line in lines).encode()
+    lines = [f"{' '.join(label.splitlines())}\n".encode() for label in manifest.classes.labels]
+    if manifest.places:
+        return {_LABELS: b"".join(lines)}
+    files = {_LABELS: b"".join(lines[-manifest.outputs[0].shape[0] :])}  # a single logit is the positive class's
+    if DECISIONS_NAME in _output_shapes(manifest):
+        files[_DECISION_LABELS] = b"".join(lines)
+    return files
 
 
 def _pixels_tensor(manifest: Manifest) -> dict[str, Any]:
@@ -134,14 +137,15 @@ def _pixels_tensor(manifest: Manifest) -> dict[str, Any]:
 
 
 def _output_tensors(manifest: Manifest) -> list[dict[str, Any]]:
-    named = {"label_filename": _LABELS} if manifest.make_task().onnx_operator else {}
-    shapes = {SCORES_NAME: manifest.outputs[0].shape} | {output.name: output.shape for output in manifest.outputs}
-    return [_tensor(name, "FP32", shapes[name]) | named for name in _output_names(manifest)]
+    tensors = [_tensor(name, "FP32", shape) for name, shape in _output_shapes(manifest).items()]
+    if manifest.make_task().onnx_operator:
+        for tensor in tensors:
+            tensor["label_filename"] = _DECISION_LABELS if tensor["name"] == DECISIONS_NAME else _LABELS
+    return tensors
 
 
-def _output_names(manifest: Manifest) -> list[str]:
-    own = [output.name for output in manifest.outputs]
-    return [SCORES_NAME, *own] if manifest.make_task().onnx_operator else own
+def _output_shapes(manifest: Manifest) -> dict[str, tuple[int, ...]]:
+    return added_outputs(manifest.make_task()) | {output.name: output.shape for output in manifest.outputs}
 
 
 def _scheduling(on_gpu: bool) -> dict[str, Any]:
@@ -194,17 +198,6 @@ def _warm_up(manifest: Manifest) -> dict[str, Any]:
     tensor = _pixels_tensor(manifest)
     zeros = {"data_type": tensor["data_type"], "dims": tensor["dims"], "zero_data": True}
     return {"name": "zeros", "batch_size": manifest.input.max_batch, "inputs": [{"key": INPUT_NAME, "value": zeros}]}
-
-
-def _with_scores(path: Path, operator: str | None) -> bytes:
-    """Returns the ONNX model with a second output, the scores, which `operator` computes from the logits."""
-    if operator is None:
-        return path.read_bytes()
-    model = onnx.load(path)
-    model.graph.node.append(onnx.helper.make_node(operator, [LOGITS], [SCORES_NAME]))
-    model.graph.output.append(model.graph.output[0])
-    model.graph.output[1].name = SCORES_NAME
-    return bytes(model.SerializeToString())
 
 
 def _tensor(name: str, datatype: str, dims: Sequence[int]) -> dict[str, Any]:
