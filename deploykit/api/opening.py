@@ -4,6 +4,8 @@ import logging
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from deploykit.core.limits import Limits
+
 if TYPE_CHECKING:
     from deploykit.bundle.reader import Bundle
     from deploykit.inference.cascade import Cascade
@@ -40,12 +42,13 @@ def _announce(model: str, precision: str, runtime: str, device: str, frontend: s
     log.info("%s in %s on %s (%s), %s front end, from %s", model, precision, runtime, device, frontend, bundle)
 
 
-def open_cascade(bundle: "Bundle", runtime: str, frontend: str, device: str, precision: str) -> "Cascade":
+def open_cascade(
+    bundle: "Bundle", runtime: str, frontend: str, device: str, precision: str, limits: Limits | None = None
+) -> "Cascade":
     """Opens the cascade alone, for the commands that run it on threads of their own."""
-    from deploykit.core.limits import Limits
     from deploykit.inference.cascade import Cascade
 
-    cascade = Cascade.open(bundle, runtime, frontend, device, precision, Limits())
+    cascade = Cascade.open(bundle, runtime, frontend, device, precision, limits or Limits())
     engine, model = cascade.engine, bundle.manifest.model.name
     _announce(model, engine.precision, engine.name, str(engine.device), cascade.frontend.name, bundle.folder)
     return cascade

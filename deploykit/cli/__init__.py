@@ -42,6 +42,10 @@ def make_app(wanted: str = "") -> "typer.Typer":
 
 def main() -> None:
     try:
+        if sys.argv[1:2] == ["serve"]:  # before the slow imports, since a roll-out may come at any moment
+            from deploykit.host.hangups import note_hangups
+
+            note_hangups()
         from deploykit.cli.process import exiting_on_error, set_up_process
 
         set_up_process()

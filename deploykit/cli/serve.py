@@ -21,6 +21,7 @@ from deploykit.errors import UsageError
 from deploykit.serving.settings import LogFormat, ServerSettings
 
 _USUAL_NAME = "model"
+_USUAL_IN_FLIGHT_MB = ServerSettings.max_in_flight_bytes / 1e6
 
 
 def serve(
@@ -45,6 +46,14 @@ def serve(
     max_upload_mb: Annotated[
         float, Option(min=0.001, max=1e9, help="The largest request.")
     ] = ServerSettings.max_upload_bytes / 1e6,
+    max_in_flight_mb: Annotated[
+        float | None,
+        Option(
+            min=0.001,
+            max=1e9,
+            help="The most that all bodies and answers take at once. Default: 1000, or twice --max-upload-mb.",
+        ),
+    ] = None,
     max_queue: Annotated[
         int, Option(min=1, help="The most inputs that upload, wait or run at once.")
     ] = ServerSettings.max_queue,
@@ -76,14 +85,16 @@ def serve(
     def open_bundle(path: Path) -> Cascade:
         # Resolved once, so that all files come from one version even if a link is moved during the load.
         opened = Bundle.open(path.resolve()).with_threshold(threshold).with_keyframes(keyframes)
-        return open_cascade(opened, runtime, frontend, device, precision)
+        return open_cascade(opened, runtime, frontend, device, precision, settings.limits)
 
     bundles = _bundles_by_name([*(folders or []), *(bundle or [])], name)
+    max_in_flight_mb = max_in_flight_mb or max(_USUAL_IN_FLIGHT_MB, 2 * max_upload_mb)
     settings = ServerSettings(
         watch=watch,
         log_format=log_format,
         token=_chosen_token(token),
         max_upload_bytes=round(max_upload_mb * 1e6),
+        max_in_flight_bytes=round(max_in_flight_mb * 1e6),
         max_queue=max_queue,
         max_videos=max_videos,
         max_wait_seconds=max_wait_ms / 1e3,

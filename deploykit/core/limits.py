@@ -50,3 +50,9 @@ class Limits:
             value = getattr(self, name)
             if not isinstance(value, Real) or not float(value) > 0:  # `<= 0` would let NaN through
                 raise UsageError(f"The limit {name} ({variable_of(name)}) must be above 0, not {value!r}.")
+
+
+def limits_for_uploads() -> Limits:
+    """Returns the server's limits: a 50-megapixel photo, and an hour of 4K video. The same variables set them."""
+    lower = {"image_pixels": 52e6, "frame_pixels": 9e6, "video_seconds": 3600, "video_frames": 220e3}
+    return Limits(**{name: _default(name, value) for name, value in lower.items()})

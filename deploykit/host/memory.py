@@ -53,5 +53,10 @@ def keep_freed_memory() -> None:
 def return_freed_memory() -> None:
     """Gives the system what glibc holds on to after a model has been closed."""
     gc.collect()
+    trim_heaps()
+
+
+def trim_heaps() -> None:
+    """Gives the system the memory that was freed. glibc would keep that of each thread for that thread alone."""
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)

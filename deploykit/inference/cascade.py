@@ -4,8 +4,8 @@
 """
 
 import logging
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
 from deploykit.bundle.manifest import Manifest, Variant
@@ -41,18 +41,18 @@ class OpenVariant:
     engine: Runtime
     least_confidence: float | None = None
 
-    def answer(self, task: Task, sources: Sequence[Source], loaded: Loaded) -> list[Answered | InputError]:
-        """`loaded` is what this variant's front end made of the sources."""
-        outcomes: dict[int, Answered | InputError] = dict(loaded.errors)
+    def answer(self, task: Task, sources: Sequence[Source], loaded: Loaded) -> Iterator[Answered | InputError]:
+        """Yields an outcome for each source, from what this variant's front end has `loaded`."""
         rows: dict[int, list[Answer | None]] = {}
         for block in loaded.blocks:
             answers = answers_or_none(task, self.engine.run(block.pixels))
             for position, answer in zip(block.owners, answers, strict=True):
                 rows.setdefault(position, []).append(answer)
-        for position, own in rows.items():
-            frames, sizes = loaded.frames.get(position), loaded.sizes[position]
-            outcomes[position] = self.merged(task, sources[position], own, frames, sizes)
-        return [outcomes[position] for position in range(len(sources))]
+        for position, source in enumerate(sources):
+            if position in loaded.errors:
+                yield loaded.errors[position]
+            else:
+                yield self.merged(task, source, rows[position], loaded.frames.get(position), loaded.sizes[position])
 
     def merged(
         self,
@@ -133,8 +133,18 @@ class Cascade:
         for variant in self.variants:
             variant.engine.warm_up()
 
-    def answer(self, sources: Sequence[Source]) -> list[Answered | InputError]:
-        """An outcome for each input, from the first variant that is sure of it."""
+    def with_threshold(self, threshold: float | None) -> Self:
+        """The same engines at another threshold. None leaves it. Raises UsageError if the task has none."""
+        if threshold is None:
+            return self
+        manifest = self.manifest.model_copy(update={"threshold": threshold})
+        return replace(self, manifest=manifest, task=manifest.make_task())
+
+    def answer(self, sources: Sequence[Source]) -> Iterator[Answered | InputError]:
+        """Gives an outcome for each input, from the first variant that is sure of it.
+
+        A mask is enlarged only when its turn comes, so a caller need not hold those of a whole batch.
+        """
         first = self.variants[0]
         if len(self.variants) == 1:
             return first.answer(self.task, sources, first.frontend.load(sources))
@@ -148,7 +158,7 @@ class Cascade:
             waiting = [position for position in waiting if variant.is_unsure(self.task, outcomes[position])]
             if not waiting:
                 break
-        return list(outcomes.values())
+        return iter(outcomes.values())
 
     def results(self, names: Sequence[str], answered: Sequence[Answered], topk: int) -> list[Result]:
         shown = self.task.show([each.answer for each in answered], topk)

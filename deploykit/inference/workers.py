@@ -32,7 +32,7 @@ class Workers:
     def run(self, sources: Sequence[Source | InputError], keep: Keep[Kept]) -> list[Kept | InputError]:
         """Runs one batch on the caller's thread. An input that is already an error stays one."""
         readable = [source for source in sources if not isinstance(source, InputError)]
-        outcomes = self.cascade.answer(readable)
+        outcomes = list(self.cascade.answer(readable))
         names, answered = [], []
         for source, outcome in zip(readable, outcomes, strict=True):
             if isinstance(outcome, Answered):

@@ -16,12 +16,12 @@ from PIL import ExifTags, Image
 
 from deploykit.core.filetypes import HEADER_BYTES, image_format
 from deploykit.core.inputs import Pixels
-from deploykit.core.limits import Limits
+from deploykit.core.limits import Limits, variable_of
 from deploykit.core.preprocessing import Alpha, Preprocessing
 from deploykit.media.jpeg import STREAM_SAMPLE_BYTES, check_length, is_jpeg_stream, mended
 from deploykit.media.levels import as_rgb
 from deploykit.media.resize import Picture, reduction
-from deploykit.media.source import MediaError, check_limit, name_of, warn_of_flaw
+from deploykit.media.source import Encoded, MediaError, check_limit, name_of, open_encoded, warn_of_flaw
 
 log = logging.getLogger(__name__)
 
@@ -43,6 +43,9 @@ _EXIF_TURNS = {
     7: Turn(swap=True, rows_back=True, columns_back=True),
     8: Turn(swap=True, rows_back=True),
 }
+# Each row and column costs far more than a pixel, so a photo that is one pixel wide could take gigabytes.
+_ANY_SIDE = 2**16
+_THINNEST_AT_THE_LIMIT = 256
 _one_huge_image = threading.Lock()
 
 
@@ -60,6 +63,14 @@ def read_photo(file: BinaryIO, limits: Limits) -> bytes | None:
         return None
     check_limit(limits, "image_bytes", size)
     return data + file.read()
+
+
+def pixels_in_photo(source: Encoded, limits: Limits) -> int:
+    """Returns how many pixels decoding a file would hold. That is 0 for a video, and for a photo that is refused."""
+    with suppress(Exception), open_encoded(source) as file:  # decoding will name the cause
+        if data := read_photo(file, limits):
+            return math.prod(open_image(data, limits).size)
+    return 0
 
 
 def decode_image(
@@ -134,6 +145,12 @@ def open_image(data: bytes, limits: Limits) -> Image.Image:
     except Exception as error:
         raise MediaError(f"starts like {name}, but its header is damaged or truncated") from error
     check_limit(limits, "image_pixels", image.height * image.width)
+    longest_side = max(_ANY_SIDE, limits.image_pixels / _THINNEST_AT_THE_LIMIT)
+    if max(image.size) > longest_side:
+        raise MediaError(
+            f"is {image.width:,} by {image.height:,} pixels, and a side may have up to {longest_side:,.0f}; "
+            f"raise {variable_of('image_pixels')}"
+        )
     if name == "JPEG":
         check_length(data, image.height * image.width)
     return image

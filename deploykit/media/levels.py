@@ -24,7 +24,7 @@ def as_rgb(image: Image.Image, alpha: Alpha) -> Image.Image:
         image = _inks_as_rgb(image)
     if not image.has_transparency_data:
         return image if image.mode == "RGB" else image.convert("RGB")
-    layer = image.convert("RGBA")
+    layer = image if image.mode == "RGBA" else image.convert("RGBA")
     if alpha == "drop":
         return layer.convert("RGB")
     ground = Image.new("RGB", image.size, alpha)

@@ -2,6 +2,7 @@
 
 import asyncio
 import base64
+import json
 from collections.abc import AsyncIterator
 from contextlib import ExitStack, asynccontextmanager
 from importlib.resources import files
@@ -10,22 +11,30 @@ from typing import Annotated, Any
 from fastapi import FastAPI, Query, Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import HTMLResponse, JSONResponse
-from numpy.typing import NDArray
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
-from pydantic import BaseModel
-from starlette.concurrency import run_in_threadpool
+from pydantic import BaseModel, Field
 from starlette.exceptions import HTTPException
 
-from deploykit.errors import InputError
+from deploykit.errors import InputError, UsageError
+from deploykit.inference.cascade import Answered
 from deploykit.media.drawing import mask_as_png, mask_of_each_frame
-from deploykit.results import Prediction
+from deploykit.results import Prediction, Result
+from deploykit.serving.budgets import allowance_of
 from deploykit.serving.middleware import FrontMiddleware, error_response
 from deploykit.serving.protocol import protocol_routes
 from deploykit.serving.request_log import record_of
 from deploykit.serving.rollout import Slot
 from deploykit.serving.service import Service
 from deploykit.serving.settings import RefusedError
-from deploykit.serving.uploads import BODY_NAME, Upload, boundary_of, chunks, read_parts, while_connected
+from deploykit.serving.uploads import (
+    BODY_NAME,
+    Upload,
+    boundary_of,
+    check_query,
+    counted_chunks,
+    read_parts,
+    while_connected,
+)
 from deploykit.version import __version__
 
 
@@ -38,6 +47,14 @@ class ResultBody(BaseModel):
     frames: list[int] = []
     variant: str = ""
     masks: list[str] = []
+
+
+class PredictQuery(BaseModel):
+    """The parameters in the URL of `/predict`."""
+
+    topk: int = Field(5, ge=1, description="How many classes to give.")
+    threshold: float | None = Field(None, ge=0, le=1, description="The least score of a yes, a tag or a box.")
+    mask: bool = Field(False, description="Whether a segmenter adds `masks`.")
 
 
 _FILE = {"type": "string", "format": "binary"}
@@ -56,7 +73,7 @@ _PREDICT_RESPONSES: dict[int | str, dict[str, Any]] = {
         "description": "In a list, a bad file has `input` and `error` in its place.",
     },
     413: {"description": "The request is too large."},
-    422: {"description": "The body cannot be read, or `topk` is wrong; `error` says why."},
+    422: {"description": "The body cannot be read, or a parameter is wrong; `error` says why."},
     503: {"description": "The queue is full; see Retry-After."},
 }
 
@@ -93,20 +110,18 @@ def make_app(service: Service) -> FastAPI:
         return error_response(request.scope, error.status, str(error))
 
     @app.post("/predict", openapi_extra={"requestBody": _PREDICT_BODY}, responses=_PREDICT_RESPONSES)
-    async def predict(request: Request, topk: Annotated[int, Query(ge=1)] = 5, mask: bool = False) -> Response:
+    async def predict(request: Request, query: Annotated[PredictQuery, Query()]) -> Response:
         """The result for a photo or video that is the body, or a list of them for multipart files.
 
         With `mask`, a segmenter adds `masks`: a PNG in base64 for the photo, or for each sampled frame. The headers
         `X-Model-Name` and `X-Model-Version` say what answered.
         """
-        return await _predict(request, service, service.slot(), topk, mask)
+        return await _predict(request, service, service.slot(), query)
 
     @app.post("/models/{name}/predict", openapi_extra={"requestBody": _PREDICT_BODY}, responses=_PREDICT_RESPONSES)
-    async def predict_by_name(
-        name: str, request: Request, topk: Annotated[int, Query(ge=1)] = 5, mask: bool = False
-    ) -> Response:
+    async def predict_by_name(name: str, request: Request, query: Annotated[PredictQuery, Query()]) -> Response:
         """Like `/predict`, which is the first model's."""
-        return await _predict(request, service, service.slot(name), topk, mask)
+        return await _predict(request, service, service.slot(name), query)
 
     @app.get("/models")
     async def models() -> Response:
@@ -137,33 +152,45 @@ def make_app(service: Service) -> FastAPI:
     return app
 
 
-async def _predict(request: Request, service: Service, slot: Slot, topk: int, with_masks: bool) -> Response:
-    boundary, record = boundary_of(request), record_of(request.scope)
+async def _predict(request: Request, service: Service, slot: Slot, query: PredictQuery) -> Response:
+    check_query(request, PredictQuery.model_fields)
+    boundary, record, allowance = boundary_of(request), record_of(request.scope), allowance_of(request.scope)
     with ExitStack() as cleanup:
         uploads = await _receive_uploads(request, boundary, service, cleanup)
         record.inputs = [upload.name for upload in uploads]
         with slot.hold(record) as model:
-            outcomes = await while_connected(request, model.answer(uploads))
+            try:
+                cascade = model.cascade.with_threshold(query.threshold)
+            except UsageError as error:
+                raise RefusedError(422, str(error)) from error
 
-    results = []
-    for upload, outcome in zip(uploads, outcomes, strict=True):
-        if isinstance(outcome, InputError):
-            record.error = record.error or str(outcome)
-            results.append(outcome.to_dict())
-        else:
-            result = model.cascade.result(upload.name, outcome, topk)
-            results.append(result.to_dict())
-            if with_masks and result.mask is not None:
-                results[-1]["masks"] = await run_in_threadpool(_encoded_masks, result.mask)
-    if boundary:
-        return JSONResponse(results)
-    if record.error and request.headers.get("user-agent", "").startswith("curl/"):  # its -d drops a file's line ends
-        results[0]["hint"] = "With curl, send a file as --data-binary @FILE."
-    return JSONResponse(results[0], 422 if record.error else 200)
+            def as_json(name: str, answered: Answered) -> bytes:
+                text = _result_as_json(cascade.result(name, answered, query.topk), query.mask)
+                allowance.take(len(text))
+                return text
+
+            outcomes = await while_connected(request, model.answer(uploads, as_json, query.threshold))
+
+    errors = [outcome for outcome in outcomes if isinstance(outcome, InputError)]
+    record.error = str(errors[0]) if errors else None
+    if errors and not boundary:
+        refusal = errors[0].to_dict()
+        if request.headers.get("user-agent", "").startswith("curl/"):  # its -d drops a file's line ends
+            refusal["hint"] = "With curl, send a file as --data-binary @FILE."
+        return JSONResponse(refusal, 422)
+    body = b",".join(_as_json(each.to_dict()) if isinstance(each, InputError) else each for each in outcomes)
+    return Response(b"[%b]" % body if boundary else body, media_type="application/json")
 
 
-def _encoded_masks(masks: NDArray[Any]) -> list[str]:
-    return [base64.b64encode(mask_as_png(mask)).decode() for mask in mask_of_each_frame(masks)]
+def _result_as_json(result: Result, with_masks: bool) -> bytes:
+    fields = result.to_dict()
+    if with_masks and result.mask is not None:
+        fields["masks"] = [base64.b64encode(mask_as_png(mask)).decode() for mask in mask_of_each_frame(result.mask)]
+    return _as_json(fields)
+
+
+def _as_json(fields: dict[str, object]) -> bytes:
+    return json.dumps(fields, ensure_ascii=False, allow_nan=False, separators=(",", ":")).encode()
 
 
 async def _receive_uploads(
@@ -180,9 +207,9 @@ async def _receive_uploads(
         uploads.append(upload)
         return upload
 
-    body = chunks(request, service.settings.max_upload_bytes, service.settings)
+    body = counted_chunks(request, service.settings.max_upload_bytes, service.settings)
     if boundary:
-        await read_parts(body, boundary, begin_upload)
+        await read_parts(body, boundary, begin_upload, PredictQuery.model_fields)
     else:
         upload = begin_upload(BODY_NAME)
         async for chunk in body:

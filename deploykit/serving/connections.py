@@ -1,4 +1,4 @@
-"""Closes connections on which no request arrives. uvicorn waits for a request's headers without any limit."""
+"""Closes connections on which no request arrives, or whose answer is not read. uvicorn waits for both for ever."""
 
 import asyncio
 from typing import Any
@@ -6,11 +6,12 @@ from typing import Any
 from uvicorn.protocols.http.auto import AutoHTTPProtocol
 
 
-def protocol_with_header_timeout(seconds: float) -> type[asyncio.Protocol]:
-    """Returns uvicorn's HTTP protocol, changed to give a client `seconds` to send each request's headers."""
+def protocol_with_timeouts(header_seconds: float, stall_seconds: float) -> type[asyncio.Protocol]:
+    """Returns uvicorn's HTTP protocol, with a time to send each request's headers, and one to go on reading."""
 
     class Protocol(AutoHTTPProtocol):  # type: ignore[misc, valid-type]
         _header_timer: asyncio.TimerHandle | None = None
+        _stall_timer: asyncio.TimerHandle | None = None
 
         def connection_made(self, transport: Any) -> None:
             super().connection_made(transport)
@@ -23,10 +24,23 @@ def protocol_with_header_timeout(seconds: float) -> type[asyncio.Protocol]:
         def connection_lost(self, error: Exception | None) -> None:
             super().connection_lost(error)
             self._stop_header_timer()
+            self._stop_stall_timer()
+
+        def pause_writing(self) -> None:
+            super().pause_writing()
+            self._stall_timer = asyncio.get_running_loop().call_later(stall_seconds, self.transport.abort)
+
+        def resume_writing(self) -> None:
+            super().resume_writing()
+            self._stop_stall_timer()
+
+        def _stop_stall_timer(self) -> None:
+            if self._stall_timer:
+                self._stall_timer.cancel()
 
         def _start_header_timer(self) -> None:
             self._stop_header_timer()
-            self._header_timer = asyncio.get_running_loop().call_later(seconds, self._close_unless_busy)
+            self._header_timer = asyncio.get_running_loop().call_later(header_seconds, self._close_unless_busy)
 
         def _stop_header_timer(self) -> None:
             if self._header_timer:

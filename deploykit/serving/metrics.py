@@ -17,6 +17,7 @@ class ServerMetrics:
             "deploykit_batch_size", "Inputs run together.", buckets=(1, 2, 4, 8, 16, 32, 64), registry=registry
         )
         self.queued = Gauge("deploykit_queued_inputs", "Uploading, waiting or running.", registry=registry)
+        self.held_bytes = Gauge("deploykit_bytes_in_flight", "Of bodies and answers.", registry=registry)
         self.serving = Gauge("deploykit_model_info", "1 for what serves now.", ["model", "version"], registry=registry)
         self.loads = Counter("deploykit_loads", "Loads after the start.", ["model", "outcome"], registry=registry)
         self.dropped_lines = Counter(

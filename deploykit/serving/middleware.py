@@ -1,4 +1,4 @@
-"""What every request passes through: the token check, the metrics, the log, and the JSON form of errors."""
+"""What every request passes through: the token check, the budget of bytes, the metrics, the log, and JSON errors."""
 
 import asyncio
 import hmac
@@ -17,11 +17,22 @@ log = logging.getLogger(__name__)
 # These paths say nothing of the model or its inputs, and a browser or an orchestrator's probe cannot send a token.
 _WITHOUT_TOKEN = ("/", "/docs", "/openapi.json", "/health/live", "/health/ready", "/v2/health/live", "/v2/health/ready")
 _HEADERS_BY_STATUS = {503: {"Retry-After": "1"}, 401: {"WWW-Authenticate": "Bearer"}}
+_BYTES_SENT_AT_ONCE = 2**18
 
 
 def error_response(scope: Scope, status: int, message: str) -> Response:
     record_of(scope).error = message
     return JSONResponse({"error": shortened(message, 500)}, status, _HEADERS_BY_STATUS.get(status))
+
+
+async def _send_in_pieces(message: Message, send: Send) -> None:
+    """Keeps a large answer in its request's budget until the client has read it. uvicorn would buffer it whole."""
+    body = message.get("body", b"")
+    last = max(0, len(body) - 1) // _BYTES_SENT_AT_ONCE * _BYTES_SENT_AT_ONCE
+    for start in range(0, last, _BYTES_SENT_AT_ONCE):
+        await send({**message, "body": bytes(body[start : start + _BYTES_SENT_AT_ONCE]), "more_body": True})
+        await asyncio.sleep(0)  # `send` lets others run only while the client lags
+    await send({**message, "body": bytes(body[last:])} if body else message)
 
 
 class FrontMiddleware:
@@ -46,14 +57,15 @@ class FrontMiddleware:
             if message["type"] == "http.response.start":
                 status = message["status"]
                 message["headers"] = [*message["headers"], *record.headers()]
-            await send(message)
+            await _send_in_pieces(message, send)
 
         async def refuse(code: int, message: str) -> None:
             await error_response(scope, code, message)(scope, receive, send_and_note_status)
 
         try:
             if scope["path"] in _WITHOUT_TOKEN or self._has_token(scope):
-                await self._app(scope, receive, send_and_note_status)
+                with self._service.bytes.lent_to(scope):
+                    await self._app(scope, receive, send_and_note_status)
             else:
                 await refuse(401, "Send the token as `Authorization: Bearer TOKEN`.")
         except asyncio.CancelledError:  # the time to drain has run out

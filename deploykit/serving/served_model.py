@@ -1,36 +1,61 @@
 """One version of one model behind its queues: one for photos, one for videos and one for ready pixels."""
 
 import asyncio
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
-from deploykit.core.outputs import Outputs, concatenated, rows_of
+from deploykit.core.outputs import Outputs, rows_of
 from deploykit.errors import InputError
 from deploykit.host.cancellation import Cancellation, Cancelled
 from deploykit.inference.cascade import Answered, Cascade
-from deploykit.media.source import Source, name_of
+from deploykit.media.image import pixels_in_photo
+from deploykit.media.source import Encoded
+from deploykit.serving.budgets import PixelBudget
 from deploykit.serving.metrics import ServerMetrics
 from deploykit.serving.queues import Batcher, Places
+from deploykit.serving.settings import RefusedError, ServerSettings
 from deploykit.serving.uploads import Upload
+
+Kept = TypeVar("Kept")
+
+
+@dataclass(frozen=True)
+class _Question:
+    """One file of a request."""
+
+    name: str
+    source: Encoded
+    threshold: float | None
+    keep: Callable[[str, Answered], object]
+    cancellation: Cancellation
 
 
 class ServedModel:
     """A request stays with one of these from its start to its end, whatever is loaded in the meantime."""
 
     def __init__(
-        self, name: str, cascade: Cascade, wait_seconds: float, video_places: Places, metrics: ServerMetrics
+        self,
+        name: str,
+        cascade: Cascade,
+        settings: ServerSettings,
+        video_places: Places,
+        pixels: PixelBudget,
+        metrics: ServerMetrics,
     ) -> None:
         self.name = name
         self.cascade = cascade
         self.version = cascade.version
+        self._limits = settings.limits
         self._video_places = video_places
+        self._pixel_budget = pixels
         self._metrics = metrics
         self._closing = Cancellation()
 
-        engine = cascade.engine
+        engine, wait_seconds = cascade.engine, settings.max_wait_seconds
         self._photos = Batcher(self._answer, cascade.batch_size, cascade.workers, wait_seconds)
         self._videos = Batcher(self._answer_video, 1, max(1, engine.lanes // 4), 0)  # each decodes on several threads
         self._pixels = Batcher(self._run, engine.batch_size, engine.lanes, wait_seconds)
@@ -46,37 +71,40 @@ class ServedModel:
             "runtime": engine.name,
         }
 
-    async def answer(self, uploads: Sequence[Upload]) -> list[Answered | InputError]:
-        """Returns an answer or an error for each upload. The caller must hold a place for each.
+    async def answer(
+        self,
+        uploads: Sequence[Upload],
+        keep: Callable[[str, Answered], Kept],
+        threshold: float | None = None,
+    ) -> list[Kept | InputError]:
+        """Returns what is kept of each upload's answer, or its error. The caller must hold a place for each.
 
-        An error has the upload's name, never that of its temporary file.
+        Args:
+            uploads: The files. An error has the upload's name, never that of its temporary file.
+            keep: Takes a name and its answer. It runs on a worker as soon as the answer is there, so that a mask
+                neither holds up the event loop nor waits in memory for the other files. It may refuse the request.
+            threshold: The one to answer at, in place of the model's.
         """
         slow = [upload.is_slow for upload in uploads]
         cancellation = Cancellation(self._closing)
         with self._video_places.take(sum(slow)):
-            futures = []
-            for upload, is_slow in zip(uploads, slow, strict=True):
-                if is_slow:
-                    futures.append(self._videos.submit((upload.source, cancellation)))
-                else:
-                    futures.append(self._photos.submit(upload.source))
+            questions = [_Question(each.name, each.source, threshold, keep, cancellation) for each in uploads]
+            futures = [
+                (self._videos if is_slow else self._photos).submit(each)
+                for each, is_slow in zip(questions, slow, strict=True)
+            ]
             try:
                 outcomes = await _wait_for_all(futures)
             finally:
                 cancellation.cancel()
-        for position, (upload, outcome) in enumerate(zip(uploads, outcomes, strict=True)):
-            if isinstance(outcome, InputError):
-                outcomes[position] = InputError(upload.name, outcome.reason)
-                self._metrics.inputs.labels("refused").inc()
-            else:
-                self._metrics.inputs.labels("answered").inc()
-                self._metrics.answers.labels(self.name, self.version, outcome.variant).inc()
+        for outcome in outcomes:
+            if isinstance(outcome, RefusedError):
+                raise outcome
         return outcomes
 
-    async def outputs(self, batch: NDArray[Any]) -> Outputs:
-        """Runs the network on preprocessed pixels. Rows of different requests may share a batch."""
-        futures = [self._pixels.submit(row) for row in batch]
-        return concatenated(await _wait_for_all(futures))
+    async def outputs(self, batch: NDArray[Any]) -> list[Outputs]:
+        """Runs the network on ready pixels, and returns a batch of one for each row. Requests may share a run."""
+        return await _wait_for_all([self._pixels.submit(row) for row in batch])
 
     def close(self) -> None:
         self._closing.cancel()
@@ -84,16 +112,43 @@ class ServedModel:
             queue.close()
         del self._photos, self._videos, self._pixels  # they refer back to this, which would keep its engines loaded
 
-    def _answer(self, sources: Sequence[Source]) -> list[Answered | InputError]:
-        self._metrics.batches.observe(len(sources))
-        return self.cascade.answer(sources)
+    def _answer(self, batch: Sequence[_Question]) -> list[object]:
+        """Returns an outcome for each question. Those at one threshold run together."""
+        self._metrics.batches.observe(len(batch))
+        outcomes: list[object] = [InputError(question.name, "was cancelled") for question in batch]
+        for threshold in {question.threshold for question in batch}:
+            questions = {
+                position: question
+                for position, question in enumerate(batch)
+                if question.threshold == threshold and not question.cancellation.cancelled
+            }
+            sources = [question.source for question in questions.values()]
+            largest = max((pixels_in_photo(source, self._limits) for source in sources), default=0)
+            with self._pixel_budget.take(largest):  # they are decoded, and their masks enlarged, one after another
+                answers = self.cascade.with_threshold(threshold).answer(sources)
+                for position, question in questions.items():
+                    outcomes[position] = self._outcome(question, next(answers))
+        return outcomes
 
-    def _answer_video(self, batch: Sequence[tuple[Source, Cancellation]]) -> list[Answered | InputError]:
-        ((source, cancellation),) = batch
+    def _answer_video(self, batch: Sequence[_Question]) -> list[object]:
+        (question,) = batch
         try:
-            return cancellation.run(self._answer, [source])
+            return question.cancellation.run(self._answer, batch)
         except Cancelled:
-            return [InputError(name_of(source), "was cancelled")]
+            return [InputError(question.name, "was cancelled")]
+
+    def _outcome(self, question: _Question, answered: Answered | InputError) -> object:
+        if isinstance(answered, InputError):
+            self._metrics.inputs.labels("refused").inc()
+            return InputError(question.name, answered.reason)
+        try:
+            kept = question.keep(question.name, answered)
+        except RefusedError as refusal:  # returned, or the batcher would run the whole batch again
+            question.cancellation.cancel()
+            return RefusedError(refusal.status, str(refusal))  # without the traceback, which holds the answer
+        self._metrics.inputs.labels("answered").inc()
+        self._metrics.answers.labels(self.name, self.version, answered.variant).inc()
+        return kept
 
     def _run(self, rows: Sequence[NDArray[Any]]) -> list[Outputs]:
         self._metrics.batches.observe(len(rows))

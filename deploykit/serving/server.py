@@ -11,8 +11,9 @@ from types import FrameType
 import uvicorn
 
 from deploykit.errors import DeploykitError
+from deploykit.host.hangups import take_hangup
 from deploykit.serving.app import make_app
-from deploykit.serving.connections import protocol_with_header_timeout
+from deploykit.serving.connections import protocol_with_timeouts
 from deploykit.serving.service import Service
 
 log = logging.getLogger(__name__)
@@ -57,25 +58,29 @@ def run(service: Service, listener: socket.socket) -> None:
     class Server(uvicorn.Server):
         async def startup(self, sockets: list[socket.socket] | None = None) -> None:
             await super().startup(sockets)
-            if os.name == "posix":
-                asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, reload_all)
             host = f"[{address}]" if ":" in address else address
             log.info("Serving on http://%s:%d", host, port)
+
+        async def on_tick(self, counter: int) -> bool:
+            if not self.should_exit and take_hangup():
+                reload_all()
+            return await super().on_tick(counter)
 
         def handle_exit(self, sig: int, frame: FrameType | None) -> None:
             service.draining = True
             super().handle_exit(sig, frame)
 
-    # uvicorn raises the signal again once it has drained. That was an orderly end.
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, lambda *_: None)
     config = uvicorn.Config(
         make_app(service),
-        http=protocol_with_header_timeout(service.settings.header_seconds),
+        http=protocol_with_timeouts(service.settings.header_seconds, service.settings.stall_seconds),
         ws="none",
         timeout_graceful_shutdown=service.settings.drain_seconds,
         log_level="warning",
         access_log=False,
         server_header=False,
     )
-    Server(config).run([listener])
+    server = Server(config)
+    # For a signal that comes before uvicorn listens for it, and for the one that it raises again once it has drained.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, server.handle_exit)
+    server.run([listener])

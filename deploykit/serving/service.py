@@ -4,13 +4,16 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 
+from deploykit.host.cpu import cores
 from deploykit.inference.cascade import Cascade
+from deploykit.serving.budgets import ByteBudget, PixelBudget
 from deploykit.serving.metrics import ServerMetrics
 from deploykit.serving.queues import Places
 from deploykit.serving.request_log import RequestLog
 from deploykit.serving.rollout import Slot
 from deploykit.serving.served_model import ServedModel
 from deploykit.serving.settings import RefusedError, ServerSettings
+from deploykit.serving.uploads import remove_abandoned_uploads
 
 
 class Service:
@@ -28,12 +31,16 @@ class Service:
         self.settings = settings
         self.draining = False
         self.places = Places(settings.max_queue, "inputs")
+        self.bytes = ByteBudget(settings.max_in_flight_bytes)
         self.metrics = ServerMetrics()
         self.metrics.queued.set_function(lambda: self.places.taken)
+        self.metrics.held_bytes.set_function(lambda: self.bytes.taken)
+        self._pixels = PixelBudget(cores())
         self._open_cascade = open_cascade
         self._video_places = Places(settings.max_videos, "videos")
         self.slots = {name: Slot(path, partial(self._load, name), self.metrics) for name, path in bundles.items()}
         self.log = RequestLog(settings.log_format, self.metrics.dropped_lines.inc)
+        remove_abandoned_uploads()
 
     def slot(self, name: str | None = None) -> Slot:
         """The first by default. A client's `name` is only ever looked up, and never taken for a path."""
@@ -51,4 +58,4 @@ class Service:
     def _load(self, name: str, path: Path) -> ServedModel:
         cascade = self._open_cascade(path)
         cascade.warm_up()
-        return ServedModel(name, cascade, self.settings.max_wait_seconds, self._video_places, self.metrics)
+        return ServedModel(name, cascade, self.settings, self._video_places, self._pixels, self.metrics)

@@ -2,10 +2,10 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection
 from contextlib import ExitStack
 from pathlib import Path
-from tempfile import TemporaryDirectory
+from tempfile import gettempdir, mkdtemp
 from typing import IO, TypeVar
 
 from python_multipart.exceptions import FormParserError
@@ -13,14 +13,18 @@ from python_multipart.multipart import MultipartParser, parse_options_header
 from starlette.requests import ClientDisconnect, Request
 
 from deploykit.core.filetypes import HEADER_BYTES, image_format, video_format
+from deploykit.errors import did_you_mean
+from deploykit.host.scratch import held, remove_abandoned
 from deploykit.media.jpeg import is_jpeg_stream
 from deploykit.media.source import NamedBytes
+from deploykit.serving.budgets import allowance_of
 from deploykit.serving.settings import RefusedError, ServerSettings
 
 T = TypeVar("T")
 
 BODY_NAME = "<body>"
 _IN_MEMORY_BYTES = 2**20
+_FOLDER_PREFIX = "deploykit-upload-"
 
 
 class Upload:
@@ -40,8 +44,8 @@ class Upload:
         self._held += data
         if len(self._held) > _IN_MEMORY_BYTES:
             # In a folder of its own, because Windows cannot open a NamedTemporaryFile a second time.
-            folder = self._cleanup.enter_context(TemporaryDirectory(prefix="deploykit-", ignore_cleanup_errors=True))
-            self._file = self._cleanup.enter_context(Path(folder, "upload").open("wb"))  # noqa: SIM115
+            folder = self._cleanup.enter_context(held(lambda: Path(mkdtemp(prefix=_FOLDER_PREFIX))))
+            self._file = self._cleanup.enter_context((folder / "upload").open("wb"))
             self._file.write(self._held)
             self._is_slow = self.is_slow  # decided now, while the first bytes are still in memory
             self._held.clear()
@@ -64,6 +68,30 @@ class Upload:
         return Path(self._file.name)
 
 
+def remove_abandoned_uploads() -> None:
+    """Removes what a server that was killed has left."""
+    remove_abandoned(Path(gettempdir()), _FOLDER_PREFIX)
+
+
+def check_query(request: Request, known: Collection[str] = ()) -> None:
+    """Refuses a parameter in the URL that would have no effect: one that is unknown, or is given again."""
+    for name in request.query_params:
+        if name not in known:
+            takes = f"takes {', '.join(known)}" if known else "takes none in its URL"
+            raise RefusedError(422, f"There is no parameter {name!r}{did_you_mean(name, known)}; this route {takes}.")
+        if len(request.query_params.getlist(name)) > 1:
+            raise RefusedError(422, f"The parameter {name} is given more than once; give it once.")
+
+
+async def counted_chunks(request: Request, limit: int, settings: ServerSettings) -> AsyncIterator[bytes]:
+    """Like `chunks`, within the budget of bytes. They count as they arrive, so a header alone reserves nothing."""
+    allowance, to_come = allowance_of(request.scope), int(request.headers.get("content-length", 0))
+    async for chunk in chunks(request, limit, settings):
+        to_come = max(0, to_come - len(chunk))
+        allowance.take(len(chunk), to_come)
+        yield chunk
+
+
 async def chunks(request: Request, limit: int, settings: ServerSettings) -> AsyncIterator[bytes]:
     """Yields the body as it arrives, and refuses one that is compressed, too slow or over `limit` bytes."""
     too_large = RefusedError(413, f"The request is over the limit of {limit:,} bytes.")
@@ -74,11 +102,10 @@ async def chunks(request: Request, limit: int, settings: ServerSettings) -> Asyn
         raise RefusedError(415, f"A request in {encoding} is not read; send it without compression.")
     stream = request.stream()
     received = 0
-    start = time.monotonic()
+    deadline = time.monotonic() + settings.stall_seconds
     while True:
-        behind_seconds = max(0, time.monotonic() - start - received / settings.least_bytes_a_second)
         try:
-            async with asyncio.timeout(settings.stall_seconds - behind_seconds):
+            async with asyncio.timeout(deadline - time.monotonic()):
                 chunk = await anext(stream, None)
         except TimeoutError:
             raise RefusedError(
@@ -91,6 +118,8 @@ async def chunks(request: Request, limit: int, settings: ServerSettings) -> Asyn
         if chunk is None:
             return
         received += len(chunk)
+        # A quick start earns no time for later, or a large upload could hold its bytes for hours by trickling.
+        deadline = min(deadline + len(chunk) / settings.least_bytes_a_second, time.monotonic() + settings.stall_seconds)
         if received > limit:
             raise too_large
         yield chunk
@@ -120,9 +149,14 @@ def boundary_of(request: Request) -> bytes | None:
     return options[b"boundary"]
 
 
-async def read_parts(body: AsyncIterator[bytes], boundary: bytes, begin: Callable[[str], Upload]) -> None:
-    """Writes each file of a multipart body to the upload that `begin` returns for its name. Skips other fields."""
-    parts = _PartReceiver(begin)
+async def read_parts(
+    body: AsyncIterator[bytes], boundary: bytes, begin: Callable[[str], Upload], parameters: Collection[str]
+) -> None:
+    """Writes each file of a multipart body to the upload that `begin` returns for its name.
+
+    It skips a form's other fields, but refuses one that has the name of one of the URL's `parameters`.
+    """
+    parts = _PartReceiver(begin, parameters)
     try:
         parser = MultipartParser(
             boundary,
@@ -146,9 +180,10 @@ async def read_parts(body: AsyncIterator[bytes], boundary: bytes, begin: Callabl
 class _PartReceiver:
     """The callbacks of the multipart parser, which may deliver a header or a file in several pieces."""
 
-    def __init__(self, begin: Callable[[str], Upload]) -> None:
+    def __init__(self, begin: Callable[[str], Upload], parameters: Collection[str]) -> None:
         self.ended = False
         self._begin = begin
+        self._parameters = parameters
         self._header_name = bytearray()
         self._header_value = bytearray()
         self._headers: dict[bytes, bytes] = {}
@@ -170,6 +205,8 @@ class _PartReceiver:
         self._headers.clear()
         if b"filename" in options:
             self._upload = self._begin(options[b"filename"].decode(errors="replace"))
+        elif (field := options.get(b"name", b"").decode(errors="replace")) in self._parameters:
+            raise RefusedError(422, f"{field} is not read from the form; put it in the URL, as ?{field}=VALUE.")
         else:
             self._upload = None
 

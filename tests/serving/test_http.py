@@ -163,7 +163,7 @@ def test_a_video_that_takes_for_ever_holds_up_no_photo(int8_bundle, photos, tmp_
 
     def score(service, data):
         (upload := Upload("a", ExitStack())).write(data)
-        return asyncio.ensure_future(service.answer([upload]))
+        return asyncio.ensure_future(service.answer([upload], lambda _, answered: answered))
 
     async def run():
         slow = replace(cascade, variants=(replace(cascade.variants[0], frontend=Slow()),))

@@ -44,7 +44,7 @@ def impatient(int8_bundle):
 
 
 def test_an_upload_that_trickles_gives_up_its_place(impatient):
-    connection = impatient.begin(bytes(10_000), sent=1)
+    connection = impatient.begin(bytes(2_000_000), sent=1_900_000)  # a quick start earns it no time
     eventually(lambda: impatient.metric("deploykit_queued_inputs") == 1)
 
     def trickled_until_refused():

@@ -119,7 +119,7 @@ def test_an_old_version_is_freed_once_its_last_request_ends(float_bundle):
         slot = Service({"model": float_bundle}, open_cascade, ServerSettings()).slot()
         with slot.hold(RequestRecord("in flight")) as old:
             assert await slot.reload() is None
-            assert (await old.outputs(leaves(1)))["logits"].shape == (1, 10)
+            assert (await old.outputs(leaves(1)))[0]["logits"].shape == (1, 10)
             engine = weakref.ref(old.cascade.engine)
         del old
         await asyncio.to_thread(eventually, lambda: engine() is None)
@@ -231,3 +231,15 @@ def test_a_log_that_nobody_reads_holds_up_no_request(float_bundle):
         for _ in range(250):  # a pipe holds 64 KB
             assert server.request(f"/{'x' * 300}").status == 404
         assert server.metric("deploykit_dropped_log_lines_total") > 0
+
+
+def test_a_server_that_gets_sighup_as_it_starts_comes_up_and_clears_a_killed_ones_uploads(float_bundle):
+    prelude = """
+import os, signal, deploykit.cli.process as process
+os.mkdir(os.environ["TMPDIR"] + "/deploykit-upload-abc")
+set_up = process.set_up_process
+process.set_up_process = lambda: (os.kill(os.getpid(), signal.SIGHUP), set_up())
+"""
+    with serving(float_bundle, prelude=prelude) as server:
+        eventually(lambda: server.metric('deploykit_loads_total{model="model",outcome="loaded"}') == 1)
+        assert not list(server.temporary.iterdir())
