@@ -171,7 +171,9 @@ def _goes_on_in_integers(module: fx.GraphModule, conv: fx.Node) -> bool:
     if end is not conv:
         return not any(op_of(reader) is aten.mul for reader in _readers(end))
     with_kernels = (*_SELECTING, aten.add, aten.cat)
-    return all(layer_of(module, reader) or _is_relu(reader) or op_of(reader) in with_kernels for reader in _readers(end))
+    return all(
+        layer_of(module, reader) or _is_relu(reader) or op_of(reader) in with_kernels for reader in _readers(end)
+    )
 
 
 def _through_relu(node: fx.Node) -> fx.Node:

@@ -21,8 +21,6 @@ from deploykit.quant.simulation import Simulation
 from deploykit.quant.table import CalibrationTable, Subject, rounded, thresholds_of
 
 _EQUALIZATION_INPUTS = 48
-# Generated images excite a network's deep features far less than photos do.
-_MOST_HEADROOM = {"files": 1.5, "generated": 6.0}
 _HARMLESS_NOISE = 0.1
 # Bias correction takes as many inputs as fit in this many multiply-adds, within these bounds.
 _COST_OF_CORRECTION = 1e11
@@ -68,10 +66,12 @@ def run_calibration(
         sensitivity = profile(simulation, [batch], target).sensitivity
         quantized = {name: value for name, value in sensitivity.items() if name not in simulation.kept_in_float}
         simulation.leave_in_float(cheap_and_sensitive(quantized, costs))
-    add_headroom(simulation, batch, target, _MOST_HEADROOM[inputs.origin])
     corrections = {}
-    if inputs.origin == "files":  # the mean errors on generated images are not those on photos
+    if inputs.origin == "files":
+        add_headroom(simulation, batch, target, most=1.5)
         corrections = _correct_biases(simulation, inputs, sum(costs.values()))
+    else:  # photos excite the deep features up to ten times as much, and have other mean errors
+        add_headroom(simulation, batch, target, most=6, deep_noise=4)
     return CalibrationTable(
         model=model,
         subject=subject,

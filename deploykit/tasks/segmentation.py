@@ -51,7 +51,7 @@ class Segmentation(Task):
             masks = [class_map(*pair) for pair in zip(answers, framings, strict=True)]
         else:
             masks = [logits.argmax(axis=0).astype(np.int16) for logits in answers]
-        return masks[0] if len(masks) == 1 and frames is None else _stacked(masks)
+        return masks[0] if len(masks) == 1 and frames is None else _of_frames(masks)
 
     @property
     def _gives_scores(self) -> bool:
@@ -70,21 +70,24 @@ class Segmentation(Task):
 
     def _largest_classes(self, masks: ClassMap, count: int) -> tuple[Prediction, ...]:
         labels = self.classes.labels
-        shares = np.bincount(masks[masks != VOID], minlength=len(labels)) / masks.size
+        frames = list(masks) if masks.dtype == object else [masks]
+        shares = _pixels_of_each_class(frames, len(labels)) / sum(each.size for each in frames)
         largest = best_classes(shares[None], count)[0].tolist()
         return tuple(Prediction(index, labels[index], float(shares[index])) for index in largest if shares[index])
 
     def _unsigned(self, masks: ClassMap) -> NDArray[Any]:
         """VOID becomes the largest value of the type."""
+        if masks.dtype == object:
+            return _of_frames([self._unsigned(each) for each in masks])
         return masks.astype(np.uint8 if len(self.classes.labels) <= 255 else np.uint16)
 
     def as_array(self, answers: Sequence[ClassMap]) -> NDArray[np.float32]:
-        if any(masks.ndim > 2 for masks in answers):
+        if any(masks.ndim != 2 for masks in answers):
             raise UsageError("A tensor holds one mask for each input, and a video has several; send its frames.")
         return _stacked(answers).astype(np.float32)
 
     def decide(self, answers: Sequence[ClassMap]) -> list[PackedMasks]:
-        return [PackedMasks(masks) for masks in answers]
+        return [PackedMasks(_stacked(list(masks)) if masks.dtype == object else masks) for masks in answers]
 
     def picture_of(self, decision: PackedMasks) -> Shown:
         return self.show([decision.unpacked()], topk=len(self.classes.labels))[0]
@@ -189,6 +192,22 @@ def _stacked(masks: Sequence[ClassMap]) -> ClassMap:
     for place, mask in zip(stack, masks, strict=True):
         place[: mask.shape[0], : mask.shape[1]] = mask
     return stack
+
+
+def _pixels_of_each_class(masks: Sequence[ClassMap], classes: int) -> NDArray[np.int64]:
+    """Counts a part at a time, since NumPy first copies what it counts at eight bytes a pixel."""
+    counts = np.zeros(classes, np.int64)
+    for mask in masks:
+        for part in np.array_split(mask.ravel(), 1 + mask.size // 2**20):
+            counts += np.bincount(part[part != VOID], minlength=classes)
+    return counts
+
+
+def _of_frames(masks: Sequence[NDArray[Any]]) -> NDArray[Any]:
+    """Returns a video's masks with the frame as the first axis. If their sizes differ, it is an array of objects."""
+    if len({mask.shape for mask in masks}) == 1:
+        return np.stack(masks)
+    return np.fromiter(masks, object)
 
 
 def _equal_pixels(first: PackedMasks, second: PackedMasks) -> float:
