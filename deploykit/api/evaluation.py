@@ -106,6 +106,7 @@ def evaluate(
     min_recall: float | None = None,
     min_precision: float | None = None,
     save: bool = False,
+    reduce_labels: bool | None = None,
 ) -> Evaluation:
     """Measures a bundle's compiled engine on labelled data, with the metrics of its task.
 
@@ -119,6 +120,7 @@ def evaluate(
         min_recall: Pick the most precise threshold that has this recall.
         min_precision: Pick the threshold of most recall that has this precision.
         save: Store the picked or given threshold in the bundle.
+        reduce_labels: Whether the masks count their classes from 1, with 0 for void. Default: the bundle's setting.
 
     Returns:
         The task's metrics, with the tables that were asked for.
@@ -148,7 +150,13 @@ def evaluate(
         with_threshold(task)  # refuses a task that has no threshold, before the data is read
     if confusions and task.label_kind != "class":
         raise UsageError(f"--confusions needs one class for each input, and the task is {task.name}; use --by-class.")
-    dataset = open_for_bundle(data, opened.manifest)
+    manifest = opened.manifest
+    if reduce_labels is not None:
+        if task.label_kind != "mask":
+            raise UsageError(f"--reduce-labels is for masks, and the task is {task.name}; leave it out.")
+        classes = manifest.classes.model_copy(update={"reduce_labels": reduce_labels})
+        manifest = manifest.model_copy(update={"classes": classes})
+    dataset = open_for_bundle(data, manifest)
     labels = dataset.labels
     if labels is None:
         advice = "pair each input with its label"
@@ -174,7 +182,7 @@ def evaluate(
         whole.inputs,
         whole.failed,
         whole.metrics,
-        threshold=task.threshold if isinstance(task, ThresholdTask) else None,
+        threshold=task.threshold if isinstance(task, ThresholdTask) else task.meaning.threshold,
         thresholds=_threshold_table(task, decisions, labels),
         classes=_each_class(task, decisions, labels, names) if by_class else None,
         confusions=_commonest_confusions(task, decisions, labels, names, confusions) if confusions else None,

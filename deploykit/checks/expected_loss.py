@@ -12,7 +12,7 @@ _Z = 1.96  # a 95% interval reaches this many standard errors to each side
 # Even from endless inputs, the scores tell a loss only roughly: to this fraction of it, and this much beyond.
 _RELATIVE_ERROR = 0.4
 _LEAST_ERROR = 0.002
-_LOSS_FOR_EACH_SQUARE = 0.4  # on photos, against the square of the relative error on generated images
+_LOSS_FOR_EACH_SQUARE = 0.3  # on photos, against the square of the relative error on generated images
 
 
 def expected_kept(expected: ExpectedLoss, on_labels: Sequence[Estimate], wanted: float) -> Estimate:

@@ -116,7 +116,7 @@ def _judge(
         runtime=engine.name,
         device=str(engine.device),
         precision=engine.precision,
-        threshold=task.threshold if isinstance(task, ThresholdTask) else None,
+        threshold=task.threshold if isinstance(task, ThresholdTask) else task.meaning.threshold,
         handed_on=ours.answered_by[engine.graph.variant] if len(tested.variants) > 1 else None,
         top1_agreement=sum(agreed) / len(agreed),
         gate=worst_of(gates or estimates),

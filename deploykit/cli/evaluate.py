@@ -43,6 +43,10 @@ def evaluate(
         float | None, typer.Option(min=0, max=1, help="Pick the threshold of most recall that has this precision.")
     ] = None,
     save: Annotated[bool, typer.Option("--save", help="Store the picked or given threshold in the bundle.")] = False,
+    reduce_labels: Annotated[
+        bool | None,
+        typer.Option("--reduce-labels/--no-reduce-labels", help="Masks count classes from 1, and 0 is void."),
+    ] = None,
     as_json: JsonOption = False,
 ) -> None:
     """Measure the compiled engine with the metrics of its task.
@@ -65,6 +69,7 @@ def evaluate(
         min_recall=min_recall,
         min_precision=min_precision,
         save=save,
+        reduce_labels=reduce_labels,
     )
     if as_json:
         print(json.dumps(result.to_dict()))

@@ -14,20 +14,25 @@ from torch import Tensor, nn
 from deploykit.core.precision import Target
 from deploykit.quant.pact import Quantizer
 from deploykit.quant.simulation import Simulation
+from deploykit.quant.smoothing import quantizers_behind_gains
 
 
 def add_headroom(simulation: Simulation, batch: Tensor, target: Target, most: float, deep_noise: float = 1) -> None:
     """Widens each threshold by up to `most` times, while its noise stays below the average quantizer's.
 
-    In the later half of the network, the noise may be `deep_noise` times that.
+    In the later half of the network, a quantizer behind a gain may have `deep_noise` times that. Its channels were
+    evened out by their peaks on the same inputs, so any of them may overflow it on others.
     """
     noise = _noise_in_margin(simulation, batch, target)
     noise = {quantizer: own for quantizer, own in noise.items() if quantizer.bits == 8}  # fewer have none to spare
     in_float = simulation.float_layers(target)
     in_use = {site.quantizer for site in simulation.sites if site.applies(target, in_float)}
     average = statistics.fmean([own for quantizer, own in noise.items() if quantizer in in_use] or [0])
+    behind_gains = quantizers_behind_gains(simulation.body)
     for position, (quantizer, own) in enumerate(noise.items()):
-        allowed = average * (deep_noise if 2 * position >= len(noise) else 1)
+        allowed = average
+        if quantizer in behind_gains and 2 * position >= len(noise):
+            allowed *= deep_noise
         if not quantizer.bounded and own < allowed:
             factor = min(most, (allowed / own) ** 0.5) if own else most
             quantizer.set_thresholds(*(threshold * factor for threshold in quantizer.thresholds))

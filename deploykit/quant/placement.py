@@ -25,6 +25,7 @@ _CPU: tuple[Target, ...] = ("cpu",)
 
 # These only select values, so their output lies on the grid of their input.
 _SELECTING = (aten.max_pool1d, aten.max_pool2d, aten.max_pool3d)
+_WITH_INTEGER_KERNELS = (*_SELECTING, aten.relu, aten.relu6, aten.hardtanh, aten.add, aten.cat)
 # These cannot make a negative value out of tensors that have none.
 _SIGN_KEEPING = (
     *_SELECTING,
@@ -170,10 +171,7 @@ def _goes_on_in_integers(module: fx.GraphModule, conv: fx.Node) -> bool:
     end = _through_relu(conv)
     if end is not conv:
         return not any(op_of(reader) is aten.mul for reader in _readers(end))
-    with_kernels = (*_SELECTING, aten.add, aten.cat)
-    return all(
-        layer_of(module, reader) or _is_relu(reader) or op_of(reader) in with_kernels for reader in _readers(end)
-    )
+    return all(layer_of(module, reader) or op_of(reader) in _WITH_INTEGER_KERNELS for reader in _readers(conv))
 
 
 def _through_relu(node: fx.Node) -> fx.Node:

@@ -10,7 +10,7 @@ from torch import Tensor, fx, nn
 
 from deploykit.quant.folding import attach, layer_of, op_of, submodule_of
 from deploykit.quant.layer import Layer
-from deploykit.quant.pact import Site
+from deploykit.quant.pact import Quantizer, Site
 
 aten = torch.ops.aten
 
@@ -52,6 +52,12 @@ def add_gains(module: fx.GraphModule) -> None:
                 scaled = module.graph.call_module(name, (source,))
             node.replace_input_with(source, scaled)
     module.recompile()
+
+
+def quantizers_behind_gains(module: fx.GraphModule) -> set[Quantizer]:
+    gains = [node for node in module.graph.nodes if isinstance(submodule_of(module, node), Gain)]
+    sites = (submodule_of(module, user) for gain in gains for user in gain.users)
+    return {site.quantizer for site in sites if isinstance(site, Site)}
 
 
 def _takes_tokens(readers: list[Layer], source: fx.Node) -> bool:

@@ -13,8 +13,11 @@ from torch import nn
 import deploykit
 from deploykit import GateError, Predictor
 from deploykit.bundle.reader import Bundle
+from deploykit.config.recipes import build_recipe
+from deploykit.preparing.model import prepare_model
+from deploykit.preparing.plan import plan_export
 from tests.server import serving
-from tests.shapes import INPUT, MASK_NAMES, colour_segmenter, scene
+from tests.shapes import INPUT, MASK_NAMES, colour_segmenter, scene, write_scenes
 from tests.support import QUICK, encoded, need, write_frames
 
 
@@ -86,6 +89,29 @@ def test_one_logit_for_each_pixel_is_a_foreground(tmp_path):
     with Predictor(bundle, device="cpu") as predictor:
         assert predictor.labels == ("__background__", "red")
         assert_mask(predictor.predict(pixels).mask, truth == 1)
+
+
+def test_masks_that_count_from_1_stop_eval_until_it_is_told(cli, segmenter_bundle, tmp_path):
+    mask = scene(0)[2] + 1
+    mask[0] = 0
+    Image.fromarray(mask).save(write_scenes(tmp_path / "val", 1) / "masks/0.png")
+    arguments = ("eval", tmp_path / "val", "-b", segmenter_bundle, "--device", "cpu", "--json")
+    assert "turn --reduce-labels on" in cli(*arguments).err
+    assert json.loads(cli(*arguments, "--reduce-labels").out)["miou"] > 0.9
+
+
+@pytest.mark.parametrize(
+    ("key", "given"), [("do_reduce_labels", None), ("reduce_labels", None), ("reduce_labels", False)]
+)
+def test_a_processor_that_reduces_labels_is_followed_unless_the_user_says_otherwise(tmp_path, key, given):
+    need("transformers", "hf")
+    import transformers
+
+    sizes = {"depths": [1] * 4, "hidden_sizes": [8] * 4, "num_attention_heads": [1] * 4, "decoder_hidden_size": 8}
+    transformers.SegformerForSemanticSegmentation(transformers.SegformerConfig(**sizes)).save_pretrained(tmp_path)
+    transformers.SegformerImageProcessor(size={"height": 64, "width": 64}, **{key: True}).save_pretrained(tmp_path)
+    recipe = build_recipe(flags={"model": f"hf:{tmp_path}", "reduce_labels": given, "device": "cpu"})
+    assert prepare_model(plan_export(recipe)).classes.reduce_labels is (given is None)
 
 
 def test_the_server_adds_the_mask_when_asked(segmenter_bundle, scenes):
