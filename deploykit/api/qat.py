@@ -75,7 +75,7 @@ def prepare_qat(
         >>> export(model, val=val_loader, out="bundle")
     """
     keywords = {"quant": "pact"} | keywords_of(locals())
-    del keywords["freeze_norms"]
+    keywords.pop("freeze_norms", None)
     if qat_module_in(model) is not None:
         raise UsageError("This module has its quantizers already; give prepare_qat the float one.")
     built, given = recipe_and_objects(keywords)

@@ -2,6 +2,7 @@
 
 import json
 
+from deploykit.core.preprocessing import Preprocessing
 from deploykit.preparing.model import PreparedModel
 
 METADATA_VERSION = 1
@@ -20,7 +21,15 @@ def metadata_of(model: PreparedModel) -> dict[str, str]:
         "nms": meaning.nms,
         "labels": model.classes.labels,
         "input": model.spec.model_dump(mode="json"),
-        "preprocessing": model.preprocessing.model_dump(mode="json"),
+        "preprocessing": _as_fed(model).model_dump(mode="json"),
         "sampling": model.sampling.model_dump(mode="json"),
     }
     return {f"deploykit.{key}": json.dumps(value) for key, value in values.items()}
+
+
+def _as_fed(model: PreparedModel) -> Preprocessing:
+    """A graph of pixels takes RGB and swaps the channels itself, whatever order the network was trained on."""
+    steps = model.preprocessing
+    if model.spec.layout != "uint8_nhwc" or steps.channel_order == "rgb":
+        return steps
+    return steps.model_copy(update={"channel_order": "rgb", "mean": steps.mean[::-1], "std": steps.std[::-1]})

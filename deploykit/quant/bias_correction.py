@@ -1,9 +1,12 @@
 """Corrects each layer's bias for the mean error of its output, with all the layers before it quantized.
 
-Rounding an activation is not unbiased where most values lie within a step or two of zero, and a network without
-ReLUs adds such errors up. One pass corrects all layers in order: each output is moved onto the float model's mean
-before the next layer reads it. That is done for each input by itself, and the moves are then averaged robustly, since
-a single photo with huge activations would otherwise shift the answers of all the others.
+Rounding an activation is not unbiased where most values lie within a step or two of zero, as they do after a SiLU or
+a hard-swish. One pass corrects all layers in order: each output is moved onto the float model's mean before the next
+layer reads it. That is done for each input by itself, and the moves are then averaged robustly, since a single photo
+with huge activations would otherwise shift the answers for all the others.
+
+The correction can also do harm. Where clipping has weakened a signal, the later layers get less inhibition and so
+recover, and restoring their means takes that away. It costs a ResNet accuracy and ruins DETR, so its caller checks it.
 """
 
 from collections.abc import Callable, Iterable

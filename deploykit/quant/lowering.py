@@ -62,9 +62,8 @@ class _Lowering:
 
     def run(self) -> None:
         markers = [node for node in self.graph if node.domain == DOMAIN]
-        biases = [marker for marker in markers if marker.op_type == "Bias"]
-        others = [marker for marker in markers if marker.op_type != "Bias"]
-        for marker in others + biases:  # a bias needs its weight's scale
+        # A float weight looks at its layer's input, and a bias needs its weight's scale.
+        for marker in sorted(markers, key=lambda marker: ("Site", "Weight", "Bias").index(marker.op_type)):
             self.marker = marker
             self.float: type[np.floating[Any]] = np.float16 if marker.outputs[0].dtype == _HALF else np.float32
             marker.outputs[0].replace_all_uses_with(self.replacement())
@@ -83,10 +82,22 @@ class _Lowering:
         return self.bias(module)
 
     def unquantized(self, layer: Layer) -> ir.Value:
+        if self.target == "cpu" and self.marker.op_type == "Weight":
+            self.hide_quantized_input(layer)
         weight, bias = layer.floats()
         tensor = bias if self.marker.op_type == "Bias" else weight
         name = f"{layer.name}/{self.marker.op_type.lower()}"
         return self.constant(name, tensor.contiguous().numpy().astype(self.float))
+
+    def hide_quantized_input(self, layer: Layer) -> None:
+        """ONNX Runtime would quantize a float layer that reads a DequantizeLinear. A sum of one term stops it."""
+        (reader,) = self.marker.outputs[0].consumers()
+        x = reader.inputs[0]
+        producer = x.producer() if x else None
+        if x and producer and producer.op_type == "DequantizeLinear":
+            same = ir.node("Sum", [x], name=f"{layer.name}/in_float")
+            self.graph.insert_before(reader, same)
+            reader.replace_input_with(0, same.outputs[0])
 
     def activation(self, site: Site) -> ir.Value:
         x = self.marker.inputs[0]

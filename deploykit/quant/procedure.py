@@ -1,6 +1,6 @@
 """The steps of calibration in their order, and the table that records what they found."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -10,7 +10,7 @@ from torch import Tensor
 from deploykit.core.outputs import relative_error
 from deploykit.core.precision import Target
 from deploykit.host.progress import meter
-from deploykit.objectives.base import as_arrays
+from deploykit.objectives.base import as_arrays, concatenated_tensors
 from deploykit.quant.bias_correction import correct_biases
 from deploykit.quant.calibration import calibrate, fit_weight_thresholds
 from deploykit.quant.costs import cheap_and_sensitive, layer_costs
@@ -18,13 +18,14 @@ from deploykit.quant.equalization import equalize, measure_factors
 from deploykit.quant.headroom import add_headroom
 from deploykit.quant.sensitivity import profile
 from deploykit.quant.simulation import Simulation
+from deploykit.quant.smoothing import Gain
 from deploykit.quant.table import CalibrationTable, Subject, rounded, thresholds_of
 
 _EQUALIZATION_INPUTS = 48
 _HARMLESS_NOISE = 0.1
 # Bias correction takes as many inputs as fit in this many multiply-adds, within these bounds.
 _COST_OF_CORRECTION = 1e11
-_FEWEST_CORRECTION_INPUTS, _MOST_CORRECTION_INPUTS = 8, 64
+_FEWEST_CORRECTION_INPUTS, _MOST_CORRECTION_INPUTS = 8, 96
 
 
 @dataclass(frozen=True)
@@ -62,14 +63,15 @@ def run_calibration(
 
     costs = layer_costs(simulation, batch[:2])
     # Whoever asks for few bits wants every layer in integers.
-    if not simulation.has_few_bits and _noise(simulation, batch, target) > _HARMLESS_NOISE:
+    if not simulation.has_few_bits and _noise(simulation, [batch], target) > _HARMLESS_NOISE:
         sensitivity = profile(simulation, [batch], target).sensitivity
         quantized = {name: value for name, value in sensitivity.items() if name not in simulation.kept_in_float}
         simulation.leave_in_float(cheap_and_sensitive(quantized, costs))
     corrections = {}
     if inputs.origin == "files":
         add_headroom(simulation, batch, target, most=1.5)
-        corrections = _correct_biases(simulation, inputs, sum(costs.values()))
+        if any(isinstance(module, Gain) and module.is_conv for module in simulation.modules()):
+            corrections = _correct_biases(simulation, inputs, sum(costs.values()), target)
     else:  # photos excite the deep features up to ten times as much, and have other mean errors
         add_headroom(simulation, batch, target, most=6, deep_noise=4)
     return CalibrationTable(
@@ -86,22 +88,27 @@ def run_calibration(
 
 
 @torch.no_grad()
-def _noise(simulation: Simulation, batch: Tensor, target: Target) -> float:
+def _noise(simulation: Simulation, batches: Sequence[Tensor], target: Target) -> float:
     """Measures how far quantization moves the outputs, as a fraction of their spread."""
-    in_float = as_arrays(simulation.named_outputs(batch))
+    in_float = concatenated_tensors([simulation.named_outputs(batch) for batch in batches])
     with simulation.simulating(target):
-        return relative_error(as_arrays(simulation.named_outputs(batch)), in_float)
+        quantized = concatenated_tensors([simulation.named_outputs(batch) for batch in batches])
+    return relative_error(as_arrays(quantized), as_arrays(in_float))
 
 
 def _correct_biases(
-    simulation: Simulation, inputs: CalibrationInputs, cost: float
+    simulation: Simulation, inputs: CalibrationInputs, cost: float, target: Target
 ) -> dict[str, tuple[list[float], list[float]]]:
-    """Corrects the biases, and returns the corrections as the table has them."""
+    """Corrects the biases if that helps on other inputs, and returns the corrections as the table has them."""
     count = min(max(_FEWEST_CORRECTION_INPUTS, int(_COST_OF_CORRECTION / cost)), _MOST_CORRECTION_INPUTS)
-    correct_biases(simulation, inputs.with_progress("Correcting biases", count))
+    batches = list(inputs.first(min(count, inputs.count)))
+    for_fitting, for_judging = [batch for at, batch in enumerate(batches) if at % 4], batches[::4]
+    before = _noise(simulation, for_judging, target)
+    correct_biases(simulation, for_fitting)
+    helps = _noise(simulation, for_judging, target) < before
     corrections = {}
     for layer in simulation.layers:
-        for_cpu, for_gpu = map(rounded, layer.bias_correction)
+        for_cpu, for_gpu = map(rounded, layer.bias_correction * helps)
         corrections[layer.name] = (for_cpu, for_gpu)
         layer.bias_correction.copy_(torch.tensor([for_cpu, for_gpu]))
-    return corrections
+    return corrections if helps else {}

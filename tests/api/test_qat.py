@@ -7,7 +7,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import safetensors.torch
 import torch
+from timm.utils import ModelEmaV2
 from torch import distributed, nn
 
 import deploykit
@@ -18,7 +20,7 @@ from tests.support import tiny_model
 
 @pytest.fixture(scope="module")
 def calibrated(normalised):
-    return deploykit.prepare_qat(tiny_model(), data=normalised, bits=4, freeze_norms=True, set={"gate.kept": 0.98})
+    return deploykit.prepare_qat(tiny_model(), data=normalised, bits=4, set={"gate.kept": 0.98})
 
 
 @pytest.fixture
@@ -75,9 +77,16 @@ def test_a_copy_keeps_its_own_thresholds_above_zero(model, normalised):
     assert min(thresholds) > 0
 
 
-def test_batch_norm_learns_in_training_mode_only(normalised):
+def test_batch_norm_is_frozen_by_default(model, normalised):
+    start = copy.deepcopy(model.state_dict())
+    model.train()(normalised)
+    torch.testing.assert_close(model.state_dict(), start)
+
+
+@pytest.mark.parametrize("settings", [{"freeze_norms": False}, {"bits": 3}])
+def test_a_live_batch_norm_learns_in_training_mode_only(normalised, settings):
     source = tiny_model().train()
-    model = deploykit.prepare_qat(source, data=normalised)
+    model = deploykit.prepare_qat(source, data=normalised, **settings)
     assert model.training
     assert source.training
     start = copy.deepcopy(model.state_dict())
@@ -123,6 +132,31 @@ def test_it_follows_to_and_trains_under_autocast(model, normalised):
         model.to(memory_format=torch.channels_last).train()(normalised).sum().backward()
     assert all(each.grad is not None for each in model.parameters() if each.requires_grad)
     assert model.to("meta")(normalised.to("meta")).shape == (40, 10)
+
+
+@pytest.mark.parametrize("decay", [0.9, 0.9999])
+def test_a_moving_average_of_the_whole_state_still_loads(model, decay):
+    average = ModelEmaV2(model, decay)
+    for _ in range(200):
+        average.update(model)
+    model.load_state_dict(average.module.state_dict())
+    assert average.module.trained_state()
+
+
+def test_the_usual_tools_take_its_parameters_and_its_state(model, tmp_path):
+    safetensors.torch.save_file(model.state_dict(), tmp_path / "state.safetensors")
+    model.load_state_dict(safetensors.torch.load_file(tmp_path / "state.safetensors"))
+    assert len(nn.utils.parameters_to_vector(model.parameters())) == sum(each.numel() for each in model.parameters())
+
+
+def test_weights_get_gradients_in_evaluation_mode_and_frozen_ones_stay_frozen(normalised):
+    source = tiny_model()
+    source.stem.requires_grad_(False)
+    model = deploykit.prepare_qat(source, data=normalised[:8]).eval()
+    model(normalised).square().sum().backward()
+    learning = {name for name, each in model.named_parameters() if each.grad is not None and each.grad.any()}
+    assert {"quantized.network.body.layer_fc.weight", "quantized.network.body.layer_block1_conv1.norm.bias"} <= learning
+    assert not any("layer_stem" in name for name in learning)
 
 
 class OneLogit(nn.Module):

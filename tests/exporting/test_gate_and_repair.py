@@ -67,7 +67,8 @@ def test_equalization_undoes_outliers_that_ruin_plain_calibration(resnet20, cifa
     assert "Inputs whose answer changed" in (tmp_path / "b.failed.html").read_text()
 
 
-def test_repair_returns_just_the_layers_around_outliers_that_cannot_be_equalized(resnet20, cifar, tmp_path):
+@pytest.mark.parametrize("has_data", [True, False])
+def test_repair_returns_just_the_layers_around_outliers_that_cannot_be_equalized(resnet20, cifar, tmp_path, has_data):
     """They lie on the skips of the last stage, in channels that begin there."""
     x = torch.randn(2, 3, 32, 32)
     before = resnet20(x)
@@ -77,17 +78,19 @@ def test_repair_returns_just_the_layers_around_outliers_that_cannot_be_equalized
     for reader in (resnet20.layer3[1].conv1, resnet20.layer3[2].conv1, resnet20.linear):
         reader.weight[:, :2] /= 1000
     torch.testing.assert_close(resnet20(x), before, atol=1e-3, rtol=1e-3)
-    manifest = Bundle.open(deploykit.export(resnet20.requires_grad_(), **CIFAR, **cifar, out=tmp_path / "b")).manifest
+    flags = CIFAR | (cifar if has_data else {}) | {"out": tmp_path / "b"}
+    manifest = Bundle.open(deploykit.export(resnet20.requires_grad_(), **flags)).manifest
     touched = "layer3.0.conv2 layer3.1.conv1 layer3.1.conv2 layer3.2.conv1 layer3.2.conv2 linear"
     assert " ".join(manifest.quantization.float_layers) == touched
-    assert manifest.accuracy.gate.verdict == "pass"
-    assert "Before repair" in (tmp_path / "b/report.html").read_text()
+    if has_data:
+        assert manifest.accuracy.gate.verdict == "pass"
+        assert "Before repair" in (tmp_path / "b/report.html").read_text()
 
 
 @given(st.integers(2, 30).flatmap(lambda count: st.tuples(st.just(count), st.sets(st.integers(0, min(count - 1, 12))))))
 def test_the_search_finds_exactly_the_layers_that_are_needed(case):
     count, needed = case
-    found = repair.fewest(list(range(count)), lambda layers: needed <= set(layers))
+    found = repair.cheapest(list(range(count)), dict.fromkeys(range(count), 1), lambda layers: needed <= set(layers))
     assert found == (None if count - 1 in needed else sorted(needed))
 
 
@@ -102,9 +105,11 @@ def test_overlap_is_reported_and_a_labelled_share_of_data_is_held_out(tmp_path, 
     assert "30 of the 30 inputs of --val are also in --data" in caplog.text
 
 
-def test_generated_images_gate_parity_only_and_keep_float_is_followed(tmp_path):
-    flags = {"quant": "ptq", "bits": 2, "keep_float": "block1", "set": QUICK}
-    manifest = Bundle.open(deploykit.export(tiny_model(), out=tmp_path / "b", **flags)).manifest
+def test_without_data_a_large_distance_from_float_fails_unless_the_loss_is_accepted(tmp_path):
+    flags = {"quant": "ptq", "bits": 3, "keep_float": "block1", "set": [*QUICK, "gate.repair=false"]}
+    with pytest.raises(GateError, match=r"float -> simulation for the CPU.*accuracy is probably lost.*repair is off"):
+        deploykit.export(tiny_model(), out=tmp_path / "b", **flags)
+    manifest = Bundle.open(deploykit.export(tiny_model(), keep=0.7, out=tmp_path / "b", **flags)).manifest
     assert (manifest.accuracy, manifest.quantization.float_layers) == (None, ("block1.conv1", "block1.conv2"))
     assert "Accuracy was not measured" in (tmp_path / "b/report.html").read_text()
 

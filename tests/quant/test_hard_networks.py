@@ -1,5 +1,7 @@
 """Outliers in depthwise and transformer layers, and the estimate of each layer's sensitivity."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import timm
@@ -7,16 +9,18 @@ import torch
 from torch import nn
 
 from deploykit import ModelError
+from deploykit.quant.bias_correction import correct_biases
 from deploykit.quant.calibration import calibrate, fit_weight_thresholds
+from deploykit.quant.costs import cheap_and_sensitive
 from deploykit.quant.equalization import equalize, measure_factors
 from deploykit.quant.headroom import add_headroom
 from deploykit.quant.sensitivity import profile
 from tests.support import calibrated, leaves, logit_error, simulate, tiny_model
 
 
-def depthwise():
+def depthwise(activation=nn.ReLU):
     model = nn.Sequential(
-        nn.Conv2d(3, 16, 3), nn.ReLU(), nn.Conv2d(16, 16, 8, 8, groups=16), nn.Flatten(), nn.Linear(144, 10)
+        nn.Conv2d(3, 16, 3), activation(), nn.Conv2d(16, 16, 8, 8, groups=16), nn.Flatten(), nn.Linear(144, 10)
     )
     ranges = torch.logspace(-1, 2, 16)
     model[0].weight *= ranges.view(-1, 1, 1, 1)
@@ -35,7 +39,9 @@ def transformer():
     return model
 
 
-@pytest.mark.parametrize("make", [depthwise, transformer])
+@pytest.mark.parametrize(
+    "make", [depthwise, partial(depthwise, nn.Hardswish), partial(depthwise, nn.SiLU), transformer]
+)
 @torch.no_grad()
 def test_equalization_keeps_the_float_function_and_rescues_int8(make):
     torch.manual_seed(0)
@@ -74,3 +80,34 @@ def test_an_operator_without_a_gradient_is_named():
 
     with pytest.raises(ModelError, match=r"Quantizing needs the model's gradients.*igamma"):
         add_headroom(calibrated(Odd(nn.Conv2d(3, 10, 1))), torch.tensor(leaves(2)), "cpu", 1.5)
+
+
+@pytest.mark.parametrize(("activation", "rounded"), [(nn.ReLU, ["1:relu"]), (nn.SiLU, ["1:silu"])])
+def test_nothing_is_rounded_between_a_convolution_and_its_activation(activation, rounded):
+    model = nn.Sequential(nn.Conv2d(3, 4, 1), activation(), nn.Conv2d(4, 10, 32), nn.Flatten())
+    assert [quantizer.name for quantizer in simulate(model).quantizers] == ["input", *rounded]
+
+
+@pytest.mark.parametrize("target", ["cpu", "gpu"])
+@torch.no_grad()
+def test_bias_correction_removes_the_mean_error_on_other_inputs(target):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Conv2d(3, 16, 3), nn.SiLU(), nn.Conv2d(16, 16, 1), nn.AdaptiveAvgPool2d(1), nn.Flatten())
+    simulation, x = calibrated(model), torch.tensor(leaves(64, start=300))
+    simulation.quantizers[1].set_thresholds(-100, 100)  # so the negative values all round to zero
+
+    def mean_error():
+        expected = simulation(x)
+        with simulation.simulating(target):
+            return float((simulation(x) - expected).mean(0).norm())
+
+    before, in_float = mean_error(), simulation(x)
+    correct_biases(simulation, torch.tensor(leaves(64)).split(8))
+    assert mean_error() < before / 2
+    assert torch.equal(simulation(x), in_float)
+
+
+def test_only_a_layer_that_is_both_cheap_and_sensitive_is_left_in_float():
+    sensitivity = {"cheap and sensitive": 3, "costly and sensitive": 3, "cheap": 0.1, "costly": 1}
+    costs = {name: 1 if name.startswith("cheap") else 40 for name in sensitivity}
+    assert cheap_and_sensitive(sensitivity, costs) == ["cheap and sensitive"]

@@ -55,3 +55,13 @@ def test_weights_fill_the_range_that_is_safe_on_the_target(lowered, target, larg
     weights = [t for t in lowered[1][target].graph.initializer if t.name.endswith("weight/codes")]
     assert len(weights) == layers
     assert {np.abs(onnx.numpy_helper.to_array(tensor).astype(int)).max() for tensor in weights} == {largest}
+
+
+def test_a_layer_in_float_stays_so_with_onnx_runtimes_default_options(lowered, tmp_path):
+    simulation, onnxruntime = lowered[0], import_onnxruntime()
+    model = lower(export_template(simulation, SPEC), simulation, "cpu", also_float=["block2.conv1"])
+    options = onnxruntime.SessionOptions()
+    options.optimized_model_filepath = str(tmp_path / "optimized.onnx")
+    onnxruntime.InferenceSession(ir.to_proto(model).SerializeToString(), options, ["CPUExecutionProvider"])
+    counts = Counter(node.op_type for node in onnx.load(tmp_path / "optimized.onnx").graph.node)
+    assert (counts["QLinearConv"], counts["Conv"]) == (5, 1)
