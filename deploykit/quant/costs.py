@@ -13,7 +13,7 @@ from deploykit.quant.simulation import Simulation
 _COST_OF_AN_ACTIVATION = 20
 _COST_OF_A_WEIGHT = 4
 
-_LEAST_SHARE_OF_NOISE = 0.1
+_LEAST_SHARE_OF_NOISE = 0.05
 _LEAST_NOISE_FOR_ITS_COST = 8  # no layer of a ResNet comes near this
 _MOST_SHARE_OF_COST = 0.1
 

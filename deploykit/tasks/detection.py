@@ -32,6 +32,7 @@ _ENOUGH_FOR_AP = 300
 _MAX_DETECTIONS = 2000  # far above any crowd; it bounds the cost of a threshold near 0
 _SAME_OBJECT_IOU = 0.5
 _CLOSE_CALL = 0.8  # a box that misses the threshold, but has this fraction of it, still confirms the other model's
+_LOSS_FOR_EACH_SQUARE = 1.3  # of AP, for a mean shift of 1 - IoU; measured on DETR
 _NEAR_CHANCE_AP50 = 0.05
 _SERVED_COLUMNS = 7
 
@@ -205,17 +206,17 @@ class Detection(ThresholdTask):
         return doubt and f"{doubt} For a module of your own, also check `box_format` and `background`."
 
     def expected_loss(self, ours: Sequence[Frames], theirs: Sequence[Frames]) -> ExpectedLoss:
-        """Takes each of the reference's boxes to be right as often as its score says.
+        """Measures how far the reference's boxes have moved in each image, each weighted by its score.
 
-        A shift adds to the model's own error as noise does, by its square. At an IoU of 0.5 the box is lost.
+        A shift adds to the model's own error as noise does, by its square.
         """
         losses, weights = [], []
         for own, other in zip(chain(*ours), chain(*theirs), strict=True):
-            own, other = own.from_score(self.threshold / 2), other.from_score(self.threshold)
+            own, other = own.from_score(self.threshold / 5), other.from_score(self.threshold)
             overlaps = ious(other.corners, own.corners) * (other.classes[:, None] == own.classes)
-            shifts = (1 - overlaps.max(axis=1, initial=0)) / (1 - _SAME_OBJECT_IOU)
             weights.append(other.scores.sum())
-            losses.append(other.scores @ np.minimum(shifts, 1) ** 2 / max(weights[-1], 1e-12))
+            shift = other.scores @ (1 - overlaps.max(axis=1, initial=0)) / max(weights[-1], 1e-12)
+            losses.append(min(_LOSS_FOR_EACH_SQUARE * shift**2, 1))
         return ExpectedLoss.of("AP", losses, weights)
 
     def describe(self, decision: Frames, reference: Frames) -> str:
