@@ -1,5 +1,6 @@
 """The steps of calibration in their order, and the table that records what they found."""
 
+import statistics
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
@@ -7,7 +8,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from deploykit.core.outputs import relative_error
+from deploykit.core.outputs import relative_error, rows_of
 from deploykit.core.precision import Target
 from deploykit.host.progress import meter
 from deploykit.objectives.base import as_arrays, concatenated_tensors
@@ -22,7 +23,7 @@ from deploykit.quant.smoothing import Gain
 from deploykit.quant.table import CalibrationTable, Subject, rounded, thresholds_of
 
 _EQUALIZATION_INPUTS = 48
-_HARMLESS_NOISE = 0.1
+_HARMLESS_NOISE = 0.2  # a ResNet has about half of this, and a MobileNet twice
 # Bias correction takes as many inputs as fit in this many multiply-adds, within these bounds.
 _COST_OF_CORRECTION = 1e11
 _FEWEST_CORRECTION_INPUTS, _MOST_CORRECTION_INPUTS = 8, 96
@@ -89,11 +90,13 @@ def run_calibration(
 
 @torch.no_grad()
 def _noise(simulation: Simulation, batches: Sequence[Tensor], target: Target) -> float:
-    """Measures how far quantization moves the outputs, as a fraction of their spread."""
+    """Measures how far quantization moves the outputs of a typical input, as a fraction of their spread."""
     in_float = concatenated_tensors([simulation.named_outputs(batch) for batch in batches])
     with simulation.simulating(target):
         quantized = concatenated_tensors([simulation.named_outputs(batch) for batch in batches])
-    return relative_error(as_arrays(quantized), as_arrays(in_float))
+    pair = as_arrays(quantized), as_arrays(in_float)
+    rows = range(sum(map(len, batches)))
+    return statistics.median(relative_error(*(rows_of(outputs, row, row + 1) for outputs in pair)) for row in rows)
 
 
 def _correct_biases(
