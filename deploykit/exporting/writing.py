@@ -7,6 +7,7 @@ from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
 
+import onnx
 import onnx_ir as ir
 from torch.export import ExportedProgram
 
@@ -15,7 +16,7 @@ from deploykit.bundle.graphs import FULL, Graph, GraphKind
 from deploykit.bundle.manifest import TABLE_FILE, Manifest, Quantization
 from deploykit.bundle.measurements import GateLimits
 from deploykit.bundle.probes import Probes, probes_file
-from deploykit.errors import UnavailableError, some
+from deploykit.errors import GateError, UnavailableError, first_line, some
 from deploykit.exporting.draft import Draft
 from deploykit.exporting.inputs import ExportInputs
 from deploykit.exporting.metadata import metadata_of
@@ -172,4 +173,8 @@ def _too_large_for_half(graph: ir.Model, model: PreparedModel, probes: Sequence[
 def _save(graph: ir.Model, path: Path, kind: GraphKind, model: PreparedModel) -> Graph:
     graph.metadata_props.update(metadata_of(model))
     ir.save(graph, path)
+    try:
+        onnx.checker.check_model(path.read_bytes())  # the checker takes no path that is not UTF-8
+    except onnx.checker.ValidationError as error:
+        raise GateError(f"{path.name} does not pass ONNX's checker: {first_line(error)}.") from error
     return Graph.of(path.name, kind)

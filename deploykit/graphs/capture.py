@@ -9,8 +9,8 @@ from io import StringIO
 
 import onnx_ir as ir
 import torch
-from onnx_ir.passes.common import ClearMetadataAndDocStringPass
-from torch import nn
+from onnx_ir.passes.common import ClearMetadataAndDocStringPass, NameFixPass
+from torch import fx, nn
 from torch.export import Dim, ExportedProgram
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
@@ -97,7 +97,7 @@ def to_onnx(program: ExportedProgram, output_names: Sequence[str]) -> ir.Model:
     if sum(tensor.nbytes for tensor in program.state_dict.values()) > _LARGEST_ONNX_BYTES:
         raise ModelError("The model's weights exceed the 2 GB that one ONNX file holds.")
     try:
-        with quietly():
+        with quietly(), _copying_after_attention(program):
             exported = torch.onnx.export(
                 program, input_names=[INPUT_NAME], output_names=output_names, opset_version=OPSET, verbose=False
             )
@@ -115,7 +115,41 @@ def to_onnx(program: ExportedProgram, output_names: Sequence[str]) -> ir.Model:
     model = exported.model
     # The exporter's notes hold stack traces, with the paths of the machine that exported.
     ClearMetadataAndDocStringPass()(model)
+    NameFixPass()(model)  # it names values after operators, so an `nn.Embedding` clashes with the output `embedding`
     for value in (*model.graph.inputs, *model.graph.outputs):
         assert value.shape is not None
         value.shape = ir.Shape(["batch", *value.shape[1:]])
     return model
+
+
+@contextmanager
+def _copying_after_attention(program: ExportedProgram) -> Iterator[None]:
+    """Puts a contiguous copy before each view of an attention's result, for as long as the ONNX exporter runs.
+
+    Capture makes a view of a reshape where the strides allow it. With a bias, as in Swin and BEiT, the exporter then
+    computes attention with other strides. The copy leaves no trace in ONNX.
+    """
+    aten, graph = torch.ops.aten, program.graph
+
+    def is_attention(node: fx.Node) -> bool:
+        if getattr(node.target, "is_view", False):
+            return is_attention(node.all_input_nodes[0])
+        return node.target is aten.scaled_dot_product_attention.default
+
+    copies = []
+    for view in graph.find_nodes(op="call_function", target=aten.view.default):
+        source = view.all_input_nodes[0]
+        if source.target in (aten.transpose.int, aten.permute.default) and is_attention(source):
+            with graph.inserting_before(view):
+                copy = graph.call_function(aten.clone.default, (source,), {"memory_format": torch.contiguous_format})
+            copy.meta.update(source.meta)
+            view.replace_input_with(source, copy)
+            copies.append(copy)
+    program.graph_module.recompile()
+    try:
+        yield
+    finally:
+        for copy in copies:
+            copy.replace_all_uses_with(copy.all_input_nodes[0])
+            graph.erase_node(copy)
+        program.graph_module.recompile()

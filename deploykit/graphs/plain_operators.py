@@ -114,6 +114,11 @@ def _has_one(tensor: Tensor, axis: int) -> bool:
     return not isinstance(size, torch.SymInt) and int(size) == 1
 
 
+def _data(input: Tensor) -> Tensor | None:
+    """A trace takes `x.data`, and so `x.data.size()`, for a constant."""
+    return input.detach() if torch._C._get_tracing_state() else None
+
+
 def _pad(input: Tensor, pad: Sequence[int], mode: str = "constant", value: object = None) -> Tensor | None:
     """OpenVINO has no circular padding."""
     if mode != "circular" or min(pad) < 0:
@@ -179,6 +184,7 @@ def _interpolate(input: Tensor, size: Any = None, mode: str = "nearest", **optio
 _REWRITES: dict[Any, Callable[..., Tensor | None]] = {
     Tensor.squeeze: _squeeze,
     torch.squeeze: _squeeze,
+    Tensor.data.__get__: _data,  # type: ignore[attr-defined]
     functional.pad: _pad,
     functional.adaptive_max_pool1d: partial(_adaptive_max_pool, 1),
     functional.adaptive_max_pool2d: partial(_adaptive_max_pool, 2),

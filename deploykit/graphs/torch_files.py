@@ -5,7 +5,8 @@ import zipfile
 from pathlib import Path
 
 import torch
-from torch import fx, nn
+from torch import Tensor, fx, nn
+from torch.utils._pytree import tree_leaves
 
 from deploykit.core.inputs import InputSpec
 from deploykit.errors import UnavailableError, first_line
@@ -13,6 +14,8 @@ from deploykit.graphs.capture import capture, example_input, quietly
 from deploykit.graphs.plain_operators import PlainOperators
 from deploykit.host.libraries import import_torchscript
 from deploykit.models.blame import offending_line
+
+_BATCH_TOLERANCE = 1e-2  # of the largest value; a wrong batch size mixes up whole rows
 
 
 def write_program(network: nn.Module, spec: InputSpec, path: Path) -> None:
@@ -27,14 +30,33 @@ def write_program(network: nn.Module, spec: InputSpec, path: Path) -> None:
 
 
 def write_torchscript(network: nn.Module, spec: InputSpec, path: Path) -> None:
-    """Traces a network and writes it as TorchScript. Raises UnavailableError if it cannot be traced."""
+    """Traces a network and writes it as TorchScript. Raises UnavailableError if no trace can follow it."""
     torchscript = import_torchscript()
     try:
         with quietly(), torch.no_grad(), PlainOperators({}):
             traced = torchscript.trace(network, example_input(spec), check_trace=False)
     except Exception as error:
         raise UnavailableError(f"the model cannot be traced{offending_line(error)} ({first_line(error)})") from error
+    if symptom := _symptom_of_fixed_batch(traced, spec):
+        raise UnavailableError(f"its trace keeps one batch size, as it does after `int(x.size(0))` ({symptom})")
     _save_torchscript(traced, path)
+
+
+@torch.no_grad()
+def _symptom_of_fixed_batch(traced: nn.Module, spec: InputSpec) -> str | None:
+    """Says what goes wrong when the trace gets a single input, or returns None if it answers as in a pair."""
+    pair = example_input(spec)
+    pair.view(-1).copy_(torch.arange(pair.numel()) % 251)
+    try:
+        with quietly():
+            alone, together = tree_leaves(traced(pair[:1])), tree_leaves(traced(pair))
+    except RuntimeError as error:
+        return str(error).strip().splitlines()[-1]  # TorchScript's own traceback comes first
+
+    def differs(one: Tensor, both: Tensor) -> bool:
+        return one.shape != both[:1].shape or bool((one - both[:1]).abs().max() > _BATCH_TOLERANCE * both.abs().max())
+
+    return "a single input gets another answer" if any(map(differs, alone, together)) else None
 
 
 def write_graph_as_torchscript(module: fx.GraphModule, path: Path) -> None:
