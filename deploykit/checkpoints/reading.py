@@ -9,13 +9,12 @@ from typing import Any
 
 import numpy as np
 import safetensors.torch
-import torch
 from torch import Tensor, nn
 
 from deploykit.bundle.graphs import sha256_of
 from deploykit.checkpoints.fetching import Address, fetch, forget
 from deploykit.checkpoints.graph_files import kind_of_graph
-from deploykit.checkpoints.unpickling import RunsCodeError, load_inertly
+from deploykit.checkpoints.unpickling import RunsCodeError, load_fully, load_inertly
 from deploykit.errors import DeploykitError, ModelError, first_line
 
 _DEEPEST = 5
@@ -127,8 +126,7 @@ def _load(path: Path, name: str, allow_pickle: bool) -> object:
             return _read_index(path, name)
         with warnings.catch_warnings(action="ignore"):
             if allow_pickle:
-                with path.open("rb") as file:
-                    return torch.load(file, map_location="cpu", weights_only=False)
+                return load_fully(path, name)
             return load_inertly(path, name, is_torch=header.startswith((b"PK", b"\x80")))
     except (DeploykitError, MemoryError):
         raise

@@ -1,6 +1,7 @@
-"""Reads what `torch.save` wrote, without running the code that a pickle can carry."""
+"""Reads what `torch.save` wrote: without running the code that a pickle can carry, or with the user's leave."""
 
 import enum
+import logging
 import pickle
 import re
 import sys
@@ -8,12 +9,16 @@ import tarfile
 from collections import OrderedDict
 from collections.abc import Iterable
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 import torch
+from torch import nn
 
-from deploykit.errors import ModelError
+from deploykit.errors import ModelError, first_line, some
+
+log = logging.getLogger(__name__)
 
 _MOST_CLASSES = 64
 # Values that are rebuilt by a call. They hold no weights, so the call is left out.
@@ -59,6 +64,50 @@ def load_inertly(path: Path, name: str, is_torch: bool) -> object:
             blocked = re.search(r"GLOBAL (\S+) whose module", message)
             raise _refusal(name, f"call {blocked[1]}" if blocked else "need the full unpickler") from error
     raise _refusal(name, "need the full unpickler")
+
+
+def load_fully(path: Path, name: str) -> object:
+    """Loads a file with the full unpickler, which runs its code. A class that cannot be imported gets a stand-in.
+
+    Raises:
+        ModelError: The file cannot be read without such a class.
+    """
+    missing: list[str] = []
+
+    class Unpickler(pickle.Unpickler):
+        def find_class(self, module: str, attribute: str) -> Any:
+            try:
+                return super().find_class(module, attribute)
+            except (ImportError, AttributeError):
+                missing.append(f"{module}.{attribute}")
+                return type(attribute, (_AnyModule,), {})
+
+    pickler = SimpleNamespace(__name__="pickle", Unpickler=Unpickler, load=pickle.load)
+    try:
+        with path.open("rb") as file:
+            content = torch.load(file, map_location="cpu", pickle_module=pickler, weights_only=False)
+    except Exception as error:
+        if not missing:
+            raise
+        raise RunsCodeError(
+            f"{name} needs {some(dict.fromkeys(missing))}, which cannot be imported here ({first_line(error)}); run "
+            "from the folder that holds that code, or save model.state_dict() where the model was trained."
+        ) from error
+    if missing:
+        log.info("Only the tensors of %s are read, since %s cannot be imported.", name, some(dict.fromkeys(missing)))
+    return content
+
+
+class _AnyModule(nn.Module):
+    """Takes the place of a class that is missing. As a module, it still gives its tensors by name."""
+
+    def __new__(cls, *_: object, **__: object) -> "_AnyModule":
+        module = super().__new__(cls)
+        nn.Module.__init__(module)
+        return module
+
+    def __init__(self, *_: object, **__: object) -> None:
+        pass
 
 
 def _deque_as_list(items: Iterable[object] = (), maxlen: int | None = None) -> list[object]:

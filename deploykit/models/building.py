@@ -113,7 +113,8 @@ def _built(build: Builder, request: ModelRequest) -> SourceModel:
         raise
     except Exception as error:
         where = offending_line(error) if build is factories.build else ""
-        raise ModelError(f"Cannot load {request.name}{where}: {first_line(error)}.") from error
+        advice = "; install it, or run from the folder that holds it" if isinstance(error, ModuleNotFoundError) else ""
+        raise ModelError(f"Cannot load {request.name}{where}: {first_line(error)}{advice}.") from error
     if request.headless and build in (torchvision_models.build, cifar.build):  # the other libraries do it themselves
         return without_head(built)
     return built

@@ -6,7 +6,7 @@ import inspect
 import operator
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
@@ -92,19 +92,40 @@ def _import_module(name: str) -> ModuleType:
 
 
 def _import_file(path: Path) -> ModuleType:
+    """Imports a file inside as many of the folders above it as its imports need."""
     if not path.is_file():
         raise UsageError(f"There is no model file {path}.")
     path = path.resolve()
-    if (path.parent / "__init__.py").exists():  # its relative imports need its package
-        root = next(folder for folder in path.parents if not (folder / "__init__.py").exists())
-        with importable(f"{root / 'package.py'}:"):
-            return import_module(".".join(path.relative_to(root).with_suffix("").parts))
+    root = next(folder for folder in path.parents if not (folder / "__init__.py").exists())
+    with importable(f"{root / 'package.py'}:"):
+        if root != path.parent and _is_importable_from(root, path.relative_to(root).parts[0]):
+            with suppress(ImportError):  # it may need more of the folders above it
+                return import_module(".".join(path.relative_to(root).with_suffix("").parts))
+        return _import_below(root, path)
+
+
+def _is_importable_from(root: Path, package: str) -> bool:
+    """Whether this name imports the package in `root`, and not another that is called the same."""
+    spec = importlib.util.find_spec(package) if package.isidentifier() else None
+    return spec is not None and spec.origin is not None and Path(spec.origin).resolve().is_relative_to(root / package)
+
+
+def _import_below(root: Path, path: Path) -> ModuleType:
+    """Imports a file with `root` as its top package, or with a folder above that if an import reaches so far."""
     # A name of its own, so that two files called model.py do not replace each other.
-    name = f"deploykit_model_{hashlib.sha256(bytes(path)).hexdigest()[:12]}"
+    package = f"deploykit_model_{hashlib.sha256(bytes(root)).hexdigest()[:12]}"
+    sys.modules.setdefault(package, ModuleType(package)).__path__ = [str(root)]
+    name = ".".join([package, *path.relative_to(root).parts[:-1], path.stem.replace(".", "_")])
     spec = importlib.util.spec_from_file_location(name, path)
     assert spec is not None
     assert spec.loader is not None
-    module = importlib.util.module_from_spec(spec)
-    sys.modules[name] = module
-    spec.loader.exec_module(module)
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    try:
+        spec.loader.exec_module(module)
+    except ImportError as error:
+        names_a_folder = isinstance(error, ModuleNotFoundError) and error.name in root.parts
+        if root == root.parent or not (names_a_folder or "beyond top-level package" in str(error)):
+            raise
+        with importable(f"{root.parent / 'package.py'}:"):
+            return _import_below(root.parent, path)
     return module
