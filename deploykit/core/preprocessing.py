@@ -42,11 +42,18 @@ class Preprocessing(Spec):
     mean: tuple[FiniteFloat, ...]
     std: tuple[Positive, ...]
     alpha: Alpha = "white"
-    """What shows behind transparent parts. `drop` shows the colours stored there, as Pillow's `convert` does."""
+    """What shows behind transparent parts. `drop` shows the colours stored there, as Pillow's `convert` does.
+
+    An export always sets it. The default is what a stored file without this field means.
+    """
     border: tuple[Level, ...] | None = None
     """An RGB colour. With one, the image fits inside `resize` and does not cover it, and the rest has this colour."""
     border_rounding: Literal["floor", "nearest"] = "floor"
     """How half of the border is rounded, to give its width at the top or the left."""
+    pad_at: Literal["centre", "corner"] = "centre"
+    """Where an image with a border lies. In the top left `corner`, the border is at the right and the bottom."""
+    inner_size: tuple[PositiveInt, PositiveInt] | None = None
+    """The height and width to which the graph itself then resizes, as a torchvision detector does. Usually None."""
 
     @model_validator(mode="after")
     def _same_length(self) -> Self:
@@ -96,6 +103,8 @@ class Preprocessing(Spec):
         return int(new * side / old)
 
     def _offset(self, spare: int, place: float) -> int:
+        if spare < 0 and self.pad_at == "corner":
+            return 0
         if spare < 0:
             border = -spare
             return -(border // 2) if self.border_rounding == "floor" else -round(border / 2)

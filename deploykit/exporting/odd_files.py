@@ -28,8 +28,8 @@ _TRANSPARENT = "transparent files"
 _DEEP = "files of more than 8 bits"
 _OTHER_COLOURS = "files in other colour spaces"
 _ADVICE = {
-    _TRANSPARENT: "their transparent parts are not filled as in training; ImageFolder and timm drop alpha, "
-    "so give --alpha drop, or else --alpha white or black",
+    _TRANSPARENT: "their transparent parts are not filled as your transform fills them; "
+    "give --alpha white, --alpha black or --alpha drop",
     _DEEP: "deploykit scales their values to 8 bits, where Pillow's convert, which ImageFolder "
     "and timm use, clips them at 255; if training clipped them, save them as 8-bit files",
     _OTHER_COLOURS: "deploykit applies their colour profile, and Pillow's convert does not; "
@@ -37,11 +37,11 @@ _ADVICE = {
 }
 
 
-def check_odd_files(model: PreparedModel, datasets: Sequence[Dataset | None], alpha_was_given: bool) -> Iterator[Check]:
+def check_odd_files(model: PreparedModel, datasets: Sequence[Dataset | None]) -> Iterator[Check]:
     """A row for each kind of such file that the data holds. Its worst file counts."""
     limit = PIXEL_LIMIT["cpu"]
     for kind, files in _odd_files(model, datasets).items():
-        measured = [each for path, image in files if (each := _distance(model, path, image, alpha_was_given))]
+        measured = [each for path, image in files if (each := _distance(model, path, image))]
         if not measured:
             continue
         error, is_certain = max(measured)
@@ -72,24 +72,23 @@ def _kind_of(image: Image.Image) -> str:
     return _TRANSPARENT if image.has_transparency_data else _OTHER_COLOURS
 
 
-def _distance(model: PreparedModel, path: Path, image: Image.Image, alpha_was_given: bool) -> tuple[float, bool] | None:
+def _distance(model: PreparedModel, path: Path, image: Image.Image) -> tuple[float, bool] | None:
     """In levels of 255 on average, and whether the reference is sure to be what training saw."""
     if not (rows := model.reader.read(path)):
         return None
     try:
-        reference, is_certain = _reference(model, ImageOps.exif_transpose(image), alpha_was_given)
+        reference, is_certain = _reference(model, ImageOps.exif_transpose(image))
     except (OSError, ValueError, UsageError):  # Pillow cannot convert it, so training cannot have read it
         return None
     ours = rows[0][0] if model.spec.frames else rows[0]
     return (float(np.abs(ours - reference).mean()), is_certain) if ours.shape == reference.shape else None
 
 
-def _reference(model: PreparedModel, image: Image.Image, alpha_was_given: bool) -> tuple[Levels, bool]:
+def _reference(model: PreparedModel, image: Image.Image) -> tuple[Levels, bool]:
     assert model.transform is not None
     if _kind_of(image) == _TRANSPARENT:
         if model.has_own_transform:
             with suppress(UsageError):  # it wants RGB, so the loader in front of it converted
                 return as_levels(model.transform, image, model.preprocessing, convert=False), True
-        if alpha_was_given or model.preprocessing.alpha != "white":  # the user has said what that loader did
-            image = as_rgb(image, model.preprocessing.alpha)
+        image = as_rgb(image, model.preprocessing.alpha)
     return as_levels(model.transform, image, model.preprocessing), False

@@ -13,6 +13,7 @@ from deploykit.checks.pixel_stages import check_front_ends
 from deploykit.datasets.dataset import Dataset
 from deploykit.exporting.draft import Draft
 from deploykit.exporting.odd_files import check_odd_files
+from deploykit.exporting.original_stage import check_original
 from deploykit.host.machine import Device
 from deploykit.objectives.base import as_arrays
 from deploykit.profiling.timing import against_float
@@ -31,9 +32,10 @@ def check_stages(draft: Draft) -> Draft:
     checks = in_order(
         [
             *check_front_ends(bundle, draft.probes, device),
+            *check_original(draft.model, draft.probes),
             *check_simulations(draft.model.task, draft.probes[-1]),
             *check_engines_of_export(bundle, {FULL: draft.probes}, device),
-            *check_odd_files(draft.model, datasets, alpha_was_given=draft.plan.input.alpha is not None),
+            *check_odd_files(draft.model, datasets),
         ]
     )
     for line in stage_table.lines(checks):

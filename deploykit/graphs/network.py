@@ -2,6 +2,7 @@
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from deploykit.core.inputs import ClipAxes, InputSpec, Pixels
 from deploykit.core.preprocessing import Preprocessing
@@ -31,6 +32,7 @@ class Network(nn.Module):
         """Whether the model fails on a batch of one, as it does if a bare `squeeze()` takes that axis too."""
         self.takes_pixels = spec.layout == "uint8_nhwc"
         self.swaps_channels = preprocessing.channel_order == "bgr" and spec.channels == 3
+        self.inner_size = preprocessing.inner_size
         self.register_buffer("mean", 255 * torch.tensor(preprocessing.mean).view(1, -1, 1, 1))
         self.register_buffer("scale", 1 / (255 * torch.tensor(preprocessing.std).view(1, -1, 1, 1)))
 
@@ -46,6 +48,7 @@ class Network(nn.Module):
 
     def call_model(self, batch: Tensor) -> GraphOutputs:
         """Returns the outputs for a normalised batch."""
+        batch = at_inner_size(batch, self.inner_size)
         rows = batch.shape[0]  # while a graph is captured, this is a symbol or a tensor
         if not (self.needs_pairs and isinstance(rows, int) and rows == 1):
             return self.objective.outputs_of(self.model(batch))
@@ -65,6 +68,11 @@ class Network(nn.Module):
         if self.frames:
             pixels = pixels.reshape(-1, self.frames, *pixels.shape[1:])
         return pixels
+
+
+def at_inner_size(batch: Tensor, inner_size: tuple[int, int] | None) -> Tensor:
+    """Resizes a normalised batch to the `inner_size` of its preprocessing, if there is one."""
+    return functional.interpolate(batch, inner_size, mode="bilinear") if inner_size else batch
 
 
 def graph_input(pixels: Pixels, spec: InputSpec, preprocessing: Preprocessing) -> Tensor:

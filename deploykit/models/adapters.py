@@ -1,6 +1,10 @@
-"""Recognises the libraries' detectors and segmenters, however they were built, and makes them exportable."""
+"""Recognises the libraries' models that no graph can hold as they are, however they were built, and adapts them.
+
+An adapter works on a copy that shares the weights and keeps their keys. The model itself stays as the `Original`.
+"""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,11 +14,16 @@ from torchvision.models.detection.generalized_rcnn import GeneralizedRCNN
 from torchvision.models.detection.ssd import SSD
 
 from deploykit.errors import ModelError
-from deploykit.models.detectors import AnchorDetector
-from deploykit.models.source import KnownDetector, SourceModel
+from deploykit.models import hf_adapters
+from deploykit.models.detectors import AnchorDetector, own_detections
+from deploykit.models.inner_transform import InnerTransform
+from deploykit.models.originals import Original, sharing_weights
+from deploykit.models.source import SourceModel
 
 _USUAL_FROZEN_EPSILON = 1e-5  # transformers writes it into `forward`
+_SMALLEST_EPSILON = 1e-20  # RetinaNet's published weights have 0, which a real batch norm refuses in training
 _ONE_STAGE = "use SSD, SSDLite, RetinaNet or a detector of the DETR family"
+_SEGMENTERS = (segmentation.FCN, segmentation.DeepLabV3, segmentation.LRASPP)
 
 
 class CoarseSegmenter(nn.Module):
@@ -35,21 +44,23 @@ class CoarseSegmenter(nn.Module):
 
 
 def adapted(built: SourceModel) -> SourceModel:
-    """Returns any other model as it is. Raises ModelError for a detector of a kind that cannot be exported."""
+    """Adapts a model whose weights are loaded, or returns it as it is if it needs no adapter.
+
+    Raises:
+        ModelError: It is a detector of a kind that cannot be exported.
+    """
     module = built.module
     if isinstance(module, GeneralizedRCNN):
         raise two_stage_refusal(type(module).__name__)
     if isinstance(module, detection.FCOS):
         raise ModelError(f"FCOS is not supported; {_ONE_STAGE}.")
     if isinstance(module, SSD | detection.RetinaNet):
-        built = replace(built, module=AnchorDetector(module), settings=_settings_of(module.transform) | built.settings)
-    elif isinstance(module, segmentation.FCN | segmentation.DeepLabV3 | segmentation.LRASPP):
-        return replace(built, module=CoarseSegmenter(module))
-
-    if isinstance(built.module, AnchorDetector):
-        built = replace(built, detector=built.module.known)
-    elif type(module).__name__.endswith("ForObjectDetection"):
-        built = replace(built, detector=_of_transformers(module))
+        built = _anchor_detector(built, module)
+    elif any(type(module).forward is kind.forward for kind in _SEGMENTERS):  # a subclass's own `forward` stays
+        original = Original(module, lambda trial: module(trial.batch)["out"])
+        built = replace(built, module=CoarseSegmenter(module), original=original)
+    else:
+        built = hf_adapters.adapted(built)
     if built.detector:
         _unfreeze_norms(built.module)
     return built
@@ -61,29 +72,14 @@ def two_stage_refusal(name: str) -> ModelError:
     )
 
 
-def _settings_of(transform: Any) -> dict[str, Any]:
-    """What a torchvision detector does to its input. One that keeps the aspect ratio gets a square, to be static."""
-    if transform.fixed_size:
-        width, height = transform.fixed_size
-    else:
-        width = height = transform.min_size[-1]
-    return {
-        "input_size": (height, width),
-        "resize": (height, width),
-        "keep_ratio": False,
-        "interpolation": "bilinear",
-        "antialias": False,
-        "mean": tuple(transform.image_mean),
-        "std": tuple(transform.image_std),
-    }
-
-
-def _of_transformers(module: Any) -> KnownDetector:
-    """DETR itself has a last class for "no object". Its successors score each class with a sigmoid."""
-    heads = [part for name, part in module.named_modules() if "class" in name and isinstance(part, nn.Linear)]
-    if heads and heads[-1].out_features == module.config.num_labels + 1:
-        return KnownDetector("cxcywh", "softmax", "last")
-    return KnownDetector("cxcywh", "sigmoid", "none")
+def _anchor_detector(built: SourceModel, model: SSD | detection.RetinaNet) -> SourceModel:
+    detector = AnchorDetector(sharing_weights(model))
+    original = Original(model, partial(own_detections, model))
+    built = replace(built, module=detector, detector=detector.known, original=original)
+    inner = InnerTransform(model.transform)
+    if built.settings:  # its source, such as `ssd:`, says what the backbone takes
+        return replace(built, settings=inner.settings() | built.settings)
+    return replace(built, settings=inner.settings(), transform=inner.of_photo, inner_transform=inner)
 
 
 def _unfreeze_norms(module: nn.Module) -> None:
@@ -97,7 +93,8 @@ def _unfreeze_norms(module: nn.Module) -> None:
 
 @torch.no_grad()
 def _as_batch_norm(frozen: Any) -> nn.BatchNorm2d:
-    norm = nn.BatchNorm2d(len(frozen.weight), getattr(frozen, "eps", _USUAL_FROZEN_EPSILON))
+    epsilon = max(getattr(frozen, "eps", _USUAL_FROZEN_EPSILON), _SMALLEST_EPSILON)
+    norm = nn.BatchNorm2d(len(frozen.weight), epsilon)
     for name in ("weight", "bias", "running_mean", "running_var"):
         getattr(norm, name).copy_(getattr(frozen, name))
     return norm

@@ -5,11 +5,13 @@ Their own `forward` takes a list of images, resizes it and runs non-maximum supp
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 from torchvision.models.detection import RetinaNet
 from torchvision.models.detection.image_list import ImageList
 from torchvision.models.detection.ssd import SSD
 from torchvision.ops import box_iou
 
+from deploykit.models.originals import Detections, Trial, sharing_weights
 from deploykit.models.source import KnownDetector
 
 _SMALLEST_RATIO = 1e-6
@@ -27,6 +29,7 @@ class AnchorDetector(nn.Module):
         self.head: nn.Module = model.head
         self.register_buffer("anchors", torch.empty(0, 4), persistent=False)
         self._size = (0, 0)
+        self._divisor: int = model.transform.size_divisible
         self._make_anchors = model.anchor_generator.forward
         self._coder = model.box_coder
         self._matcher = model.proposal_matcher
@@ -34,15 +37,19 @@ class AnchorDetector(nn.Module):
         self.known = KnownDetector(
             box_format="xyxy",
             score="softmax" if isinstance(model, SSD) else "sigmoid",
-            background="first",
+            background="first" if isinstance(model, SSD) else "none",
             nms=model.nms_thresh,
             loss=self.loss,
+            may_skip_class_0=True,
         )
 
     def forward(self, images: Tensor) -> dict[str, Tensor]:
+        size = (int(images.shape[2]), int(images.shape[3]))
+        below, beside = (-side % self._divisor for side in size)
+        if below or beside:  # torchvision takes the anchors' strides from the padded size
+            images = functional.pad(images, (0, beside, 0, below))
         features = self.backbone(images)
         levels = [features] if isinstance(features, Tensor) else list(features.values())
-        size = (int(images.shape[2]), int(images.shape[3]))
         if size != self._size:
             (in_pixels,) = self._make_anchors(ImageList(images[:1], [size]), [level.float() for level in levels])
             self.anchors, self._size = in_pixels / in_pixels.new_tensor(size[::-1] * 2), size
@@ -82,3 +89,15 @@ class AnchorDetector(nn.Module):
         losses = self._losses(targets, outputs, [self.anchors] * len(targets), matches)
         total: Tensor = losses["classification"] + losses["bbox_regression"]
         return total
+
+
+def own_detections(model: SSD | RetinaNet, trial: Trial) -> Detections:
+    """Calls the detector's own `forward`, at the size of the batch and with the normalisation left to it."""
+    model = sharing_weights(model)
+    height, width = trial.batch.shape[2:]
+    model.transform.fixed_size = (width, height)
+    model.score_thresh = trial.min_score
+    transform = model.transform
+    mean, std = (torch.tensor(values).view(-1, 1, 1) for values in (transform.image_mean, transform.image_std))
+    found: Detections = model(list(trial.batch * std + mean))
+    return found

@@ -1,12 +1,18 @@
 """Hugging Face vision models: `hf:OWNER/NAME[@REVISION]`, or `hf:FOLDER` from `save_pretrained`."""
 
 import logging
+import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
+from torch import nn
+
+from deploykit.checkpoints.reading import Checkpoint
 from deploykit.core.classes import Classes
 from deploykit.core.outputs import Score
 from deploykit.core.sampling import Sampling
@@ -27,24 +33,28 @@ _LOCATING = {
     "ObjectDetection": "MODEL_FOR_OBJECT_DETECTION_MAPPING",
     "SemanticSegmentation": "MODEL_FOR_SEMANTIC_SEGMENTATION_MAPPING",
 }
+_KINDS = _CLASSIFYING | _LOCATING
+# Or a repository with only `.bin` weights makes transformers ask a hosted service to convert them.
+_NO_CONVERSION = {"DISABLE_SAFETENSORS_CONVERSION": "1"}
 
 
 def build(request: ModelRequest) -> SourceModel:
     """Builds a transformers model, with the preprocessing and the labels of its repository."""
     transformers = import_library("transformers", "pip install transformers")
     load = _loader(request.name)
-    with _quiet(transformers):
+    with _quiet(transformers), mock.patch.dict(os.environ, _NO_CONVERSION):
         config = load(transformers.AutoConfig)
         _override_config(config, request)
-        kind = _kind_of(transformers, config, request.name)
-        auto, for_video = getattr(transformers, f"AutoModelFor{kind}"), kind == "VideoClassification"
-        is_headless = _is_headless(config, request)
+        kind = _kind_of(transformers, config)
+        is_headless = _is_headless(config, kind, request)
+        model_class = _class_of(transformers, config, kind, is_headless, request.name)
+        for_video = kind == "VideoClassification"
         random = frozenset[str]()
         if request.pretrained:
-            module, loading = load(auto, config=config, output_loading_info=True)
+            module, loading = load(model_class, config=config, output_loading_info=True)
             random = frozenset(loading["missing_keys"])
         else:
-            module = auto.from_config(config)
+            module = model_class._from_config(config)
         if is_headless:
             module, random = _backbone_of(module, random)
         if config.model_type == "timm_wrapper":
@@ -62,6 +72,8 @@ def build(request: ModelRequest) -> SourceModel:
         saved_names=_saved_names(module),
         transform=transform,
         is_headless=is_headless,
+        has_classes=not is_headless,
+        take_form_of=partial(_take_pooler_of, module) if is_headless else None,
     )
     if not for_video:
         return built
@@ -70,34 +82,69 @@ def build(request: ModelRequest) -> SourceModel:
     return replace(built, clip_axes="tchw", sampling=Sampling(segments=frames))
 
 
-def _kind_of(transformers: Any, config: Any, name: str) -> str:
-    """One config may serve several kinds, as SegFormer's does. The class that it was saved from then decides."""
-    kinds = [
-        kind for kind, configs in (_CLASSIFYING | _LOCATING).items() if type(config) in getattr(transformers, configs)
-    ]
-    saved_from = (config.architectures or [config.model_type])[0]
-    if not kinds or saved_from.endswith("ForSegmentation"):  # that is DETR's panoptic form
-        raise ModelError(
-            f"hf:{name} is a {saved_from}; only classifiers, detectors and semantic segmenters are supported."
-        )
-    return next((kind for kind in kinds if saved_from.endswith(kind)), kinds[0])
+def _kind_of(transformers: Any, config: Any) -> str | None:
+    """Returns one of `_KINDS`, or None if the architecture has no such head.
+
+    One config may serve several kinds, as SegFormer's does. The class that it was saved from then decides.
+    """
+    kinds = [kind for kind, configs in _KINDS.items() if type(config) in getattr(transformers, configs)]
+    return next((kind for kind in kinds if _saved_from(config).endswith(kind)), kinds[0] if kinds else None)
 
 
-def _is_headless(config: Any, request: ModelRequest) -> bool:
+def _saved_from(config: Any) -> str:
+    name: str = (config.architectures or [config.model_type])[0]
+    return name
+
+
+def _is_backbone(config: Any) -> bool:
+    return _saved_from(config).endswith(("Model", "ModelWithProjection"))
+
+
+def _is_headless(config: Any, kind: str | None, request: ModelRequest) -> bool:
     """A repository such as DINOv2's holds a backbone alone, which becomes a classifier only if one is asked for."""
     if request.headless is not None:
         return request.headless
-    is_backbone = bool(config.architectures) and config.architectures[0].endswith("Model")
-    return is_backbone and request.pretrained
+    return _is_backbone(config) and (request.pretrained or kind is None)
 
 
-def _backbone_of(classifier: Any, random: frozenset[str]) -> tuple[Any, frozenset[str]]:
-    """Returns the model below the head, and those of its own tensors that are among the `random` ones."""
-    if classifier.config.model_type == "timm_wrapper":
-        classifier.timm_model.reset_classifier(0)
-        return classifier, random & classifier.state_dict().keys()
-    prefix = f"{classifier.base_model_prefix}."
-    return classifier.base_model, frozenset(key.removeprefix(prefix) for key in random if key.startswith(prefix))
+def _class_of(transformers: Any, config: Any, kind: str | None, is_headless: bool, name: str) -> Any:
+    """Returns the class that the repository was saved from, unless it is to get another head than it has."""
+    saved_from = _saved_from(config)
+    saved_class = getattr(transformers, saved_from, None)
+    if is_headless and _is_backbone(config) and config.model_type != "timm_wrapper" and _takes_pixels(saved_class):
+        return saved_class
+    if kind is None or saved_from.endswith("ForSegmentation"):  # that is DETR's panoptic form
+        raise ModelError(
+            f"hf:{name} is a {saved_from}; only classifiers, backbones without a new head, detectors and semantic "
+            "segmenters are supported."
+        )
+    with_heads = getattr(transformers, _KINDS[kind])[type(config)]
+    choices = with_heads if isinstance(with_heads, tuple | list) else [with_heads]
+    return saved_class if saved_class in choices else choices[0]
+
+
+def _takes_pixels(model_class: Any) -> bool:
+    is_visual = str(getattr(model_class, "main_input_name", "")).startswith("pixel_values")
+    return is_visual or (hasattr(model_class, "get_image_features") and hasattr(model_class, "get_text_features"))
+
+
+def _backbone_of(model: Any, random: frozenset[str]) -> tuple[Any, frozenset[str]]:
+    """Returns the model without its head, and those of the tensors that are left which are among the `random` ones."""
+    unloaded = {id(tensor) for key, tensor in model.state_dict(keep_vars=True).items() if key in random}
+    if model.config.model_type == "timm_wrapper":
+        model.timm_model.reset_classifier(0)
+    elif any(f"For{kind}" in type(model).__name__ for kind in _KINDS):
+        model = model.vision_model if model.base_model is model else model.base_model  # the former is CLIP's
+    elif any(key.startswith("pooler.") for key in random):  # DINO's repositories have no weights for it
+        model.pooler = None
+    return model, frozenset(key for key, tensor in model.state_dict(keep_vars=True).items() if id(tensor) in unloaded)
+
+
+def _take_pooler_of(backbone: Any, checkpoint: Checkpoint) -> None:
+    """Removes a pooler that the checkpoint has no weights for."""
+    has_weights = isinstance(getattr(backbone, "pooler", None), nn.Module) and backbone.pooler.state_dict()
+    if has_weights and not any("pooler." in key for key in checkpoint.tensors):
+        backbone.pooler = None
 
 
 def _override_config(config: Any, request: ModelRequest) -> None:

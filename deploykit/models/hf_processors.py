@@ -1,8 +1,14 @@
-"""Reads the preprocessing of a Hugging Face model from its image or video processor."""
+"""Reads the preprocessing of a Hugging Face model from its image or video processor.
+
+Processors have many dialects, so their settings only suggest a resize. What counts is what they do to test images.
+"""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -15,8 +21,23 @@ from deploykit.models.source import PILLOW_FILTERS, Transform
 
 log = logging.getLogger(__name__)
 
-_WARP_FROM = 384  # ConvNeXt's processor, which ResNets share, stops cropping at this size
 _PIXEL_LIMIT = 1.0  # of 255, on average
+_PHOTO_SIZES = ((523, 361), (347, 491))
+_GRAIN = 12  # finer than a resize keeps, so that antialiasing shows
+_USUAL_MARGIN = 256 / 224  # LeViT's processor resizes to this much more than its crop, and does not say so
+
+
+@dataclass(frozen=True)
+class ProcessorTransform:
+    """A processor as a function from a photo to the normalised tensor."""
+
+    processor: Any
+    takes_videos: bool
+
+    def __call__(self, image: Image.Image) -> Any:
+        if self.takes_videos:
+            return self.processor([[image]], return_tensors="pt")["pixel_values_videos"][0, 0]
+        return self.processor(image, return_tensors="pt")["pixel_values"].flatten(0, -4)[0]
 
 
 def read_processor(
@@ -25,7 +46,7 @@ def read_processor(
     """Returns the settings of a model's processor, and the processor as a transform.
 
     Without a processor whose steps can be reproduced there are neither, and the user is asked for the settings.
-    A model that needs the `whole_image` gets it stretched to one size, since a graph has one shape.
+    A model that needs the `whole_image` gets it stretched to one size, unless the processor pads it to one.
     """
     loaders = [transformers.AutoImageProcessor]
     if for_video:
@@ -35,21 +56,32 @@ def read_processor(
             processor = load(auto)
         except (OSError, ValueError):
             continue
-        if whole_image:
-            processor = _stretching(processor, partial(load, auto))
-        transform = partial(_processed, processor, auto is transformers.AutoVideoProcessor)
-        settings = _checked_settings(processor, transform)
+        takes_videos = auto is transformers.AutoVideoProcessor
+        transform = ProcessorTransform(processor, takes_videos)
+        settings = _matching_settings(transform) if not whole_image or _padded_size(processor.to_dict()) else {}
+        if whole_image and not settings:
+            transform = ProcessorTransform(_stretching(processor, partial(load, auto)), takes_videos)
+            settings = _matching_settings(transform)
         if not settings:
+            log.warning("The steps of %s cannot be reproduced, so its settings are not used.", type(processor).__name__)
             return {}, None
         return settings, transform
     return {}, None
 
 
+def _sizes(own: dict[str, Any], name: str) -> dict[str, int]:
+    return {key: value for key, value in dict(own.get(name) or {}).items() if value}
+
+
+def _padded_size(own: dict[str, Any]) -> dict[str, int]:
+    return _sizes(own, "pad_size") if own.get("do_pad") else {}
+
+
 def _stretching(processor: Any, load_with: Callable[..., Any]) -> Any:
     own = processor.to_dict()
-    size = {key: value for key, value in dict(own.get("size") or {}).items() if value}
+    size = _sizes(own, "size")
     if own.get("do_center_crop"):
-        size = dict(own["crop_size"])
+        size = _sizes(own, "crop_size")
     elif "height" in size and not own.get("do_pad") and not own.get("keep_aspect_ratio"):
         return processor
     side = size.get("shortest_edge")
@@ -61,62 +93,68 @@ def _stretching(processor: Any, load_with: Callable[..., Any]) -> Any:
     return load_with(size={"height": height, "width": width}, **switches)
 
 
-def _processed(processor: Any, takes_videos: bool, image: Image.Image) -> Any:
-    if takes_videos:
-        return processor([[image]], return_tensors="pt")["pixel_values_videos"][0, 0]
-    return processor(image, return_tensors="pt")["pixel_values"].flatten(0, -4)[0]
+def _matching_settings(transform: ProcessorTransform) -> dict[str, Any]:
+    """Returns the settings that come nearest to the processor's pixels, or nothing if none come near enough."""
+    least_error, best = _PIXEL_LIMIT, {}
+    with suppress(KeyError, TypeError, ValueError):  # a dialect that is unknown
+        photos = [_test_photo(size) for size in _PHOTO_SIZES]
+        theirs = np.stack([transform(photo) for photo in photos])
+        spec = InputSpec(height=theirs.shape[2], width=theirs.shape[3])
+        colours = _normalisation(transform)
+        for resizing, antialias in product(_resizes(transform.processor.to_dict(), colours["mean"]), (True, False)):
+            settings = colours | resizing | {"antialias": antialias}
+            steps = Preprocessing(**settings)
+            if not steps.border and (steps.resize[0] < spec.height or steps.resize[1] < spec.width):
+                continue
+            ours = steps.normalise(np.stack([fit(Picture.of(np.asarray(photo)), steps, spec) for photo in photos]))
+            error = float(np.abs(ours - theirs).mean() * 255 * np.mean(steps.std))
+            if error < least_error:
+                least_error, best = error, settings | {"input_size": (spec.height, spec.width)}
+    return best
 
 
-def _checked_settings(processor: Any, transform: Transform) -> dict[str, Any]:
-    """Processors have many dialects, so what was read from one is tried against the processor itself."""
-    noise = np.random.default_rng(0).integers(0, 256, (90, 130, 3), dtype=np.uint8)
-    image = Image.fromarray(noise).resize((523, 361), Image.Resampling.BICUBIC)
-    theirs = np.asarray(transform(image))
-    try:
-        settings = _settings(processor)
-        steps = Preprocessing(**settings)
-        spec = InputSpec(height=theirs.shape[-2], width=theirs.shape[-1])
-        ours = steps.normalise(fit(Picture.of(np.asarray(image)), steps, spec)[None])
-        if np.abs(ours - theirs).mean() * 255 * np.mean(steps.std) < _PIXEL_LIMIT:
-            return settings | {"input_size": (spec.height, spec.width)}
-    except (KeyError, TypeError, ValueError):
-        pass
-    log.warning("The steps of %s cannot be reproduced, so its settings are not used.", type(processor).__name__)
-    return {}
+def _test_photo(size: tuple[int, int]) -> Image.Image:
+    random = np.random.default_rng(0)
+    scene = Image.fromarray(random.integers(0, 256, (90, 130, 3), np.uint8)).resize(size, Image.Resampling.BICUBIC)
+    grain = random.normal(0, _GRAIN, (scene.height, scene.width, 1))
+    return Image.fromarray((np.asarray(scene) + grain).clip(0, 255).astype(np.uint8))
 
 
-def _settings(processor: Any) -> dict[str, Any]:
-    own = processor.to_dict()
-    resize, keep_ratio = _resizing(own)
-    # Our mean and deviation are on a scale of 0 to 1, whatever the processor rescales to.
-    unit = 255 * (own["rescale_factor"] if own.get("do_rescale") else 1)
-    if own.get("do_normalize"):
-        mean, std = own["image_mean"], own["image_std"]
-    else:
-        mean, std = 0, 1
-    if own.get("offset"):  # ViViT's processor subtracts 1 after it rescales
-        mean = np.add(mean, 1)
+def _normalisation(transform: ProcessorTransform) -> dict[str, Any]:
+    """Measures the mean, the deviation and the channel order on flat images, however many steps they come from."""
+
+    def value_of(colour: str) -> Any:
+        values = np.asarray(transform(Image.new("RGB", _PHOTO_SIZES[0], colour)), np.float64)
+        return values[:, values.shape[1] // 4, values.shape[2] // 4]  # no padding lies there
+
+    black, white, red = map(value_of, ("black", "white", "red"))
+    std, own = 1 / (white - black), transform.processor.to_dict()
     return {
-        "resize": resize,
-        "keep_ratio": keep_ratio,
-        "interpolation": PILLOW_FILTERS[int(own["resample"])],
-        "offset_rounding": "floor",
-        "channel_order": "bgr" if own.get("do_flip_channel_order") else "rgb",
-        "mean": (np.broadcast_to(mean, 3) / unit).tolist(),
-        "std": (np.broadcast_to(std, 3) / unit).tolist(),
+        "channel_order": "rgb" if red[0] > black[0] else "bgr",
+        "mean": _as_stated(-black * std, own.get("image_mean")),
+        "std": _as_stated(std, own.get("image_std")),
     }
 
 
-def _resizing(own: dict[str, Any]) -> tuple[tuple[int, int], bool]:
-    """Returns the size that a processor resizes to, and whether it keeps the aspect ratio."""
-    size = {key: value for key, value in dict(own["size"]).items() if value}
-    if "shortest_edge" not in size:
-        return (size["height"], size["width"]), False
-    side = size["shortest_edge"]
-    crop_fraction = own.get("crop_pct")
-    if not crop_fraction:
-        return (side, side), True
-    if side >= _WARP_FROM:
-        return (side, side), False
-    before_crop = int(side / crop_fraction)
-    return (before_crop, before_crop), True
+def _as_stated(measured: Any, stated: Any) -> list[float]:
+    """Prefers the processor's own digits to those measured in float32, since a calibration table depends on them."""
+    is_stated = stated is not None and np.allclose(measured, stated, atol=1e-5)
+    values: list[float] = (np.broadcast_to(stated, 3) / 1.0 if is_stated else measured.round(6) + 0.0).tolist()
+    return values
+
+
+def _resizes(own: dict[str, Any], mean: list[float]) -> Iterator[dict[str, Any]]:
+    """Yields the resizes that a processor with these settings may mean, the likeliest first."""
+    size = _sizes(own, "size")
+    common = {"interpolation": PILLOW_FILTERS[int(own["resample"])], "offset_rounding": "floor"}
+    if _padded_size(own):  # with zeros, after it has normalised
+        padding = {"border": tuple(round(255 * value) for value in mean), "pad_at": "corner"}
+        inside = [size.get(f"max_{name}") or size.get(name) or size["longest_edge"] for name in ("height", "width")]
+        for rounding in ("floor", "nearest"):
+            yield common | padding | {"resize": tuple(inside), "keep_ratio": True, "size_rounding": rounding}
+    height, width = (size.get(name) or size.get("shortest_edge") for name in ("height", "width"))
+    if height and width:
+        enlarged = (int(height / own["crop_pct"]), int(width / own["crop_pct"])) if own.get("crop_pct") else None
+        with_margin = (int(_USUAL_MARGIN * height), int(_USUAL_MARGIN * width))
+        for resize, keep_ratio in product(((height, width), enlarged or with_margin), (False, True)):
+            yield common | {"resize": resize, "keep_ratio": keep_ratio}

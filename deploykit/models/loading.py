@@ -1,10 +1,10 @@
 """From a model's settings to a model in evaluation mode whose every weight is accounted for."""
 
-import copy
 import hashlib
 import logging
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -19,12 +19,14 @@ from deploykit.core.classes import Classes
 from deploykit.core.inputs import ClipAxes
 from deploykit.core.outputs import Score
 from deploykit.core.sampling import Sampling
-from deploykit.errors import ModelError, first_line, some
+from deploykit.errors import ModelError, some
 from deploykit.host.textfiles import as_text
 from deploykit.models import factories, temporal
 from deploykit.models.adapters import adapted
 from deploykit.models.building import build_model, source_of
 from deploykit.models.headless import has_no_head
+from deploykit.models.inner_transform import InnerTransform
+from deploykit.models.originals import Original, copy_of
 from deploykit.models.source import KnownDetector, SourceModel, Transform
 
 log = logging.getLogger(__name__)
@@ -43,7 +45,10 @@ class LoadedModel:
     sampling: Sampling
     transform: Transform | None
     is_headless: bool
+    has_classes: bool = False
     detector: KnownDetector | None = None
+    original: Original | None = None
+    inner_transform: InnerTransform | None = None
     own_labels: bool = False
     """Whether `classes` came with the loaded weights, and not only with the architecture."""
 
@@ -69,17 +74,21 @@ def load_model(wanted: ModelSettings, given: nn.Module | None = None) -> LoadedM
     else:
         name = type(bare_module(given)).__name__
         built = factories.described(_copy_of(bare_module(given)), None if wanted.checkpoint else "a module")
-    built = adapted(replace(built, module=bare_module(built.module)))
-    module = built.module.cpu().float()
+    built = replace(built, module=bare_module(built.module).cpu().float())
 
-    if wanted.checkpoint:
-        checkpoints = (read_checkpoint(address, wanted.allow_pickle) for address in wanted.checkpoint)
     with factories.importable(backbone_of(wanted.model)):  # a whole pickled model names its class
+        if wanted.checkpoint:
+            checkpoints = _checkpoints_for(built, wanted)
         if checkpoints is None:
-            outcome = _as_built(built, module, wanted)
+            outcome = _as_built(built, wanted)
         else:
-            outcome = load_checkpoints(module, checkpoints, wanted, built.saved_names)
-    module.eval()  # only now, since some modules fold their weights as they leave training
+            outcome = load_checkpoints(built.module, checkpoints, wanted, built.saved_names)
+    built.module.eval()  # only now, since some modules fold their weights as they leave training
+    built = adapted(built)
+    module = built.module.eval()
+    if built.original:  # a part that the adapter leaves out needs no weights
+        needed = tensors_of(module)
+        outcome.unloaded = [key for key in outcome.unloaded if key in needed]
     if outcome.unloaded and not wanted.allow_random_weights:
         remedy = outcome.hint or "give a --checkpoint that holds them"
         raise ModelError(
@@ -104,7 +113,10 @@ def load_model(wanted: ModelSettings, given: nn.Module | None = None) -> LoadedM
         wanted.sampling.over(built.sampling),
         built.transform,
         is_headless=built.is_headless or has_no_head(module),
+        has_classes=built.has_classes,
         detector=built.detector,
+        original=built.original,
+        inner_transform=built.inner_transform,
     )
 
 
@@ -137,27 +149,27 @@ def _copy_of(module: nn.Module) -> nn.Module:
         raise ModelError(
             "This is a TorchScript program, which cannot be captured; give the nn.Module that it came from."
         )
-    # Weight norm and pruning keep a computed weight as an attribute, and deepcopy refuses a computed tensor.
-    computed: dict[int, Any] = {}
-    for part in module.modules():
-        for value in (*vars(part).values(), *part.buffers(recurse=False)):
-            if isinstance(value, torch.Tensor) and not value.is_leaf:
-                computed[id(value)] = value.detach().clone()
-    try:
-        return copy.deepcopy(module, computed)
-    except Exception as error:
-        raise ModelError(
-            f"The module cannot be copied ({first_line(error)}); name a function that builds it, as file.py:factory."
-        ) from error
+    return copy_of(module)
 
 
-def _as_built(built: SourceModel, module: nn.Module, wanted: ModelSettings) -> LoadReport:
+def _checkpoints_for(built: SourceModel, wanted: ModelSettings) -> Iterable[Checkpoint]:
+    """Reads each checkpoint when it is needed, except the first if that decides the model's architecture."""
+    checkpoints = (read_checkpoint(address, wanted.allow_pickle) for address in wanted.checkpoint)
+    if built.take_form_of is None:
+        return checkpoints
+    first = next(checkpoints)
+    built.take_form_of(first)
+    return chain([first], checkpoints)
+
+
+def _as_built(built: SourceModel, wanted: ModelSettings) -> LoadReport:
     """Reports on a model that gets no checkpoint, and so keeps the weights that its source gave it."""
     if wanted.ignore or wanted.rename or wanted.ema or wanted.checkpoint_key:
         log.warning("There is no checkpoint, so --ignore, --rename, --ema and --checkpoint-key do nothing.")
+    keys = list(tensors_of(built.module))
     if built.weights is None:
-        return LoadReport(unloaded=list(tensors_of(module)))
-    return LoadReport([WeightSource(source=built.weights)], [key for key in tensors_of(module) if key in built.random])
+        return LoadReport(unloaded=keys)
+    return LoadReport([WeightSource(source=built.weights)], [key for key in keys if key in built.random])
 
 
 def _digest(module: nn.Module) -> str:

@@ -92,9 +92,10 @@ class Reading:
         """Returns fields of `Preprocessing`, and `input_size`.
 
         A pipeline that ends in whole numbers leaves its normalisation to later code, so it gives no `mean` or `std`.
+        One that does not resize gives nothing else.
         """
         settings = dict(self._geometry)
-        if "input_size" not in settings:
+        if settings and "input_size" not in settings:
             if settings.get("keep_ratio", True):
                 raise UnreadableError("its size follows the photo's; end it with a crop, or a resize to both sides")
             settings["input_size"] = settings["resize"]

@@ -34,7 +34,7 @@ def settings_of_pipeline(transform: object, wanted: InputSettings, model: Loaded
         return {}
 
     settings["channel_order"] = "rgb"
-    if settings["border"] and wanted.channel_order == "bgr" and is_albumentations(transform):
+    if settings.get("border") and wanted.channel_order == "bgr" and is_albumentations(transform):
         settings["border"] = settings["border"][::-1]
     for key in ("mean", "std"):
         # timm's pipeline holds these as float32. The model's own digits keep its calibration tables valid.
@@ -71,6 +71,15 @@ def _channels(wanted: InputSettings, model: LoadedModel) -> int:
 
 
 def _described(settings: dict[str, Any]) -> str:
+    parts = _geometry(settings) if "resize" in settings else ["no resize"]
+    if "mean" in settings:
+        parts += [f"mean {_numbers(settings['mean'])}", f"std {_numbers(settings['std'])}"]
+    else:
+        parts.append("no mean or std, since it ends in 8-bit pixels (add its Normalize)")
+    return ", ".join(parts)
+
+
+def _geometry(settings: dict[str, Any]) -> list[str]:
     how = "to exactly"
     if settings["keep_ratio"]:
         how = "to fit inside" if settings["border"] else "to cover"
@@ -82,11 +91,7 @@ def _described(settings: dict[str, Any]) -> str:
         parts.append("pad to {}x{} with {}".format(*settings["input_size"], _numbers(settings["border"])))
     elif settings["keep_ratio"] or settings["input_size"] != settings["resize"]:
         parts.append("centre crop {}x{}".format(*settings["input_size"]))
-    if "mean" in settings:
-        parts += [f"mean {_numbers(settings['mean'])}", f"std {_numbers(settings['std'])}"]
-    else:
-        parts.append("no mean or std, since it ends in 8-bit pixels (add its Normalize)")
-    return ", ".join(parts)
+    return parts
 
 
 def _numbers(values: tuple[float, ...]) -> str:

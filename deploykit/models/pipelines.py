@@ -1,14 +1,16 @@
 """Takes a torchvision or albumentations pipeline apart, and calls it on a photo in the way that it expects."""
 
 from functools import partial
+from itertools import filterfalse
 from typing import Any
 
 import numpy as np
 from PIL import Image
+from torchvision import tv_tensors
 from torchvision.transforms import functional
 
 from deploykit.models.source import Transform
-from deploykit.models.torchvision_steps import PRESETS, TO_DTYPE, TO_TENSOR
+from deploykit.models.torchvision_steps import FOR_ANNOTATIONS, PRESETS, TO_DTYPE, TO_TENSOR
 
 LIBRARIES = ("torch", "torchvision", "timm", "albumentations")
 
@@ -55,21 +57,39 @@ def first_input(transform: object, image: Image.Image, bgr: bool = False) -> Any
     if image.mode not in ("RGB", "L"):  # training's loader converted it, in a way that the pipeline does not show
         raise ValueError(f"it takes no {image.mode} image")
     if dtype == "uint8":
-        return functional.pil_to_tensor(image)
+        pixels = functional.pil_to_tensor(image)
+        goes_by_type = any(isinstance(getattr(step, "dtype", None), dict) for step in steps_of(transform))
+        return tv_tensors.Image(pixels) if goes_by_type else pixels
     if dtype == "float":
         return functional.to_tensor(image)
-    pixels = np.atleast_3d(np.array(image))
-    return np.ascontiguousarray(pixels[..., ::-1]) if bgr else pixels
+    array = np.atleast_3d(np.array(image))
+    return np.ascontiguousarray(array[..., ::-1]) if bgr else array
 
 
 def call(step: Any, value: Any) -> Any:
     """Calls a step, or a whole pipeline, on an image in the form that it takes."""
     if is_albumentations(step):
-        return step(image=value)["image"]
+        return step(image=value, **_no_annotations(step))["image"]
+    if any(map(_is_for_annotations, steps_of(step))):
+        for part in filterfalse(_is_for_annotations, steps_of(step)):
+            value = call(part, value)
+        return value
     if library_of(step) == "torchvision" and type(step).__name__ == "VideoClassification":
         frame = functional.pil_to_tensor(value) if isinstance(value, Image.Image) else value
         return step(frame[None])[:, 0]
     return step(value)
+
+
+def _no_annotations(pipeline: Any) -> dict[str, list[Any]]:
+    """Returns the empty boxes, keypoints and labels that albumentations wants after `bbox_params` and the like."""
+    names = []
+    for name, processor in getattr(pipeline, "processors", {}).items():
+        names += [name, *(processor.params.label_fields or ())]
+    return {name: [] for name in names}
+
+
+def _is_for_annotations(step: object) -> bool:
+    return library_of(step) == "torchvision" and type(step).__name__ in FOR_ANNOTATIONS
 
 
 def for_photos(transform: Any, bgr: bool) -> Transform:

@@ -24,7 +24,9 @@ _PILLOWS_LETTERBOX = {
     "border": (0, 0, 0),
     "size_rounding": "nearest_by_ratio",
     "border_rounding": "nearest",
+    "pad_at": "centre",
 }
+_NOT_NORMALISED = {"mean": (0.0,) * 3, "std": (1.0,) * 3}
 
 
 def resolve_input(
@@ -38,6 +40,7 @@ def stated_input(wanted: InputSettings, model: LoadedModel, transform: Transform
     """Gathers all that is said about the input: fields of `Preprocessing`, and `input_size`.
 
     What can be read from the user's `transform` overrides the model's own settings, and the recipe overrides both.
+    With a transform, a torchvision detector then normalises and resizes once more, as its own `forward` does.
 
     Raises:
         UsageError: Nothing gives the size, mean or deviation, the settings conflict, or the transform is random.
@@ -46,11 +49,14 @@ def stated_input(wanted: InputSettings, model: LoadedModel, transform: Transform
     read = {}
     if transform is not None and not wanted.transform_ops:
         read = settings_of_pipeline(transform, wanted, model)
-    own = settings_of(wanted.transform_ops) if wanted.transform_ops else model.settings | read
+    inner = None if transform is None else model.inner_transform
+    own = model.settings | (_NOT_NORMALISED if inner else {}) | read
+    if wanted.transform_ops:
+        own = settings_of(wanted.transform_ops)
     random = [operator.name for operator in wanted.transform_ops if operator.name.startswith("Rand")]
     if random:
         log.info("Predictions are not random, so they leave out %s.", " and ".join(random))
-    settings = own | _overrides(wanted, own)
+    settings = {"alpha": "drop"} | own | _overrides(wanted, own)  # as ImageFolder and timm open a photo
     _refuse_to_guess(settings, source="transform_ops" if wanted.transform_ops else model.origin.name)
     if wanted.letterbox:
         settings["resize"] = settings["input_size"]
@@ -58,6 +64,9 @@ def stated_input(wanted: InputSettings, model: LoadedModel, transform: Transform
             settings |= _PILLOWS_LETTERBOX
     if wanted.pad_colour:
         settings["border"] = _border(wanted.pad_colour, settings)
+    if inner:
+        settings = inner.after(settings)
+        log.info("The detector then normalises and resizes as its own `transform` says, and so does the bundle.")
     return settings
 
 
@@ -161,6 +170,8 @@ def _overrides(wanted: InputSettings, own: dict[str, Any]) -> dict[str, Any]:
     given = wanted.model_dump(
         include={"input_size", "interpolation", "antialias", "channel_order", "alpha", "mean", "std"}, exclude_none=True
     )
+    if "inner_size" in own and (wanted.input_size or wanted.resize_to) not in (None, own["input_size"]):
+        given["inner_size"] = None  # that of a training run was for its own size
     if wanted.letterbox is False:
         given["border"] = None
     if wanted.resize_to:

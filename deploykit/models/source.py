@@ -7,10 +7,13 @@ from typing import Any
 from PIL import Image
 from torch import nn
 
+from deploykit.checkpoints.reading import Checkpoint
 from deploykit.core.classes import Classes
 from deploykit.core.inputs import ClipAxes
 from deploykit.core.outputs import Background, BoxFormat, Score
 from deploykit.core.sampling import Sampling
+from deploykit.models.inner_transform import InnerTransform
+from deploykit.models.originals import Original
 from deploykit.objectives.detection import DetectorLoss
 
 Transform = Callable[[Image.Image], Any]
@@ -49,6 +52,8 @@ class KnownDetector:
     background: Background
     nms: float | None = None
     loss: DetectorLoss | None = None
+    may_skip_class_0: bool = False
+    """Whether its classes are usually numbered from 1, so that labels may come without a name for class 0."""
 
 
 @dataclass(frozen=True)
@@ -73,4 +78,12 @@ class SourceModel:
     sampling: Sampling = field(default_factory=Sampling)
     is_headless: bool = False
     """Whether its source knows that it gives features and not classes."""
+    has_classes: bool = False
+    """Whether its own settings say that it gives logits, although they may name no classes."""
     detector: KnownDetector | None = None
+    original: Original | None = None
+    """The model as it was given, if `module` is an adapter or its library has post-processing of its own."""
+    inner_transform: InnerTransform | None = None
+    """What the original does to its input, and `module` does not."""
+    take_form_of: Callable[[Checkpoint], None] | None = None
+    """For a name that stands for several architectures: changes `module` to the one that a checkpoint holds."""

@@ -1,17 +1,24 @@
 """torchvision's models: `torchvision:NAME`, or `torchvision:NAME.WEIGHTS` for other than the default weights."""
 
 import re
+from functools import partial
 from typing import Any
 
 import torchvision
+from torch import nn
+from torchvision.models.detection import ssdlite
+from torchvision.models.detection._utils import retrieve_out_channels
 from torchvision.transforms.functional import pil_to_tensor
 
+from deploykit.checkpoints.reading import Checkpoint
 from deploykit.core.classes import Classes
 from deploykit.core.sampling import Sampling
 from deploykit.errors import UsageError, did_you_mean
 from deploykit.models.adapters import two_stage_refusal
 from deploykit.models.source import ModelRequest, SourceModel
 from deploykit.models.timm_models import imagenet_classes
+
+_LAST_KERNEL_OF_A_FULL_TAIL = (960, 160, 1, 1)
 
 
 def build(request: ModelRequest) -> SourceModel:
@@ -38,10 +45,13 @@ def build(request: ModelRequest) -> SourceModel:
     keywords = request.keywords
     if name in detectors or name in segmenters:  # or it downloads a backbone whose weights are then replaced
         keywords.setdefault("weights_backbone", None)
+    if name.startswith("vit_") and not request.pretrained:  # it takes this from the weights only if it loads them
+        keywords.setdefault("image_size", weights.meta["min_size"][0])
     module = torchvision.models.get_model(name, weights=weights if request.pretrained else None, **keywords)
     source = weights.url if request.pretrained else None
     if name in detectors:  # it holds its preprocessing itself, and `adapters.py` reads it there
-        return SourceModel(module, source, classes=Classes(labels=categories))
+        take_form_of = partial(_take_tail_of, module) if name.startswith("ssdlite") else None
+        return SourceModel(module, source, classes=Classes(labels=categories), take_form_of=take_form_of)
 
     transform = weights.transforms()
     if name in segmenters:
@@ -68,6 +78,19 @@ def build(request: ModelRequest) -> SourceModel:
     return SourceModel(
         module, source, settings, Classes(labels=categories, aliases=imagenet_classes().aliases), transform=transform
     )
+
+
+def _take_tail_of(model: Any, checkpoint: Checkpoint) -> None:
+    """SSDLite has a full tail if it starts from ImageNet's backbone, as by default, and otherwise a narrower one."""
+    if all(tensor.shape != _LAST_KERNEL_OF_A_FULL_TAIL for tensor in checkpoint.tensors.values()):
+        return
+    own = next(part for part in model.modules() if isinstance(part, nn.BatchNorm2d))
+    norm = partial(nn.BatchNorm2d, eps=own.eps, momentum=own.momentum)
+    full = torchvision.models.mobilenet_v3_large(norm_layer=norm)
+    model.backbone = ssdlite._mobilenet_extractor(full, trainable_layers=6, norm_layer=norm)
+    channels = retrieve_out_channels(model.backbone, model.transform.fixed_size)
+    anchors, classes = model.anchor_generator.num_anchors_per_location(), model.head.classification_head.num_columns
+    model.head = ssdlite.SSDLiteHead(channels, anchors, classes, norm)
 
 
 def _settings_of_segmenter(transform: Any) -> dict[str, Any]:

@@ -3,16 +3,19 @@
 from typing import Any
 
 import torch
+from torchvision import tv_tensors
 from torchvision.transforms import InterpolationMode
 
 from deploykit.models.pipeline_reading import Reading, UnreadableError
 from deploykit.models.source import PILLOW_FILTERS
 
-PRESETS = ("ImageClassification", "VideoClassification")
+PRESETS = ("ImageClassification", "VideoClassification", "ObjectDetection", "SemanticSegmentation")
 """The classes behind a weights enum's `transforms()`."""
 TO_TENSOR = ("ToTensor", "MaybeToTensor", "PILToTensor", "MaybePILToTensor", "ToImage")
 TO_DTYPE = ("ConvertImageDtype", "ToDtype")
-_CHANGE_NOTHING = ("Identity", "ToPureTensor")
+FOR_ANNOTATIONS = ("SanitizeBoundingBoxes", "ClampBoundingBoxes", "ConvertBoundingBoxFormat", "SanitizeKeyPoints")
+"""Steps that leave the image alone. Some of them fail without boxes."""
+_CHANGE_NOTHING = ("Identity", "ToPureTensor", *FOR_ANNOTATIONS)
 
 
 def read_step(step: Any, reading: Reading) -> None:
@@ -45,14 +48,18 @@ def read_step(step: Any, reading: Reading) -> None:
 
 
 def _read_preset(preset: Any, reading: Reading) -> None:
-    takes_clips = type(preset).__name__ == "VideoClassification"  # which never antialiases
-    antialias = not takes_clips and _antialiases(preset, reading)
-    _read_resize(preset.resize_size, None, _filter(preset, reading), antialias, reading)
-    reading.crop(_pair(preset.crop_size), "nearest", fill=0)
+    name = type(preset).__name__
+    if name.endswith("Classification"):
+        antialias = name != "VideoClassification" and _antialiases(preset, reading)
+        _read_resize(preset.resize_size, None, _filter(preset, reading), antialias, reading)
+        reading.crop(_pair(preset.crop_size), "nearest", fill=0)
+    elif name == "SemanticSegmentation" and preset.resize_size:  # it keeps the aspect ratio, which a graph cannot
+        reading.stretch(_pair(preset.resize_size), _filter(preset, reading), _antialiases(preset, reading))
     if not reading.is_float:
         reading.to_float(255)
     reading.is_tensor = True
-    reading.normalise(preset.mean, preset.std)
+    if name != "ObjectDetection":  # a detector resizes and normalises for itself
+        reading.normalise(preset.mean, preset.std)
 
 
 def _read_resize(size: Any, max_size: int | None, interpolation: str, antialias: bool, reading: Reading) -> None:
@@ -68,6 +75,8 @@ def _read_resize(size: Any, max_size: int | None, interpolation: str, antialias:
 
 def _read_dtype(step: Any, reading: Reading) -> None:
     dtype = step.dtype
+    if isinstance(dtype, dict):  # it also converts masks or boxes
+        dtype = next((dtype[kind] for kind in (tv_tensors.Image, torch.Tensor, "others") if kind in dtype), None)
     if dtype == torch.uint8 and not reading.is_float:
         return
     if not isinstance(dtype, torch.dtype) or not dtype.is_floating_point:

@@ -106,18 +106,19 @@ class DetectionObjective(ClassificationObjective):
     def margin(self, outputs: Tensors) -> Tensor:
         """A score counts the more, the less sure it is, and a box the more, the likelier it holds an object."""
         logits, boxes = self.logits(outputs), outputs[BOXES]
-        scores, chance = self._scores(outputs), self._chance_of_object(outputs)[..., None]
+        scores, chance = self.scores(outputs), self._chance_of_object(outputs)[..., None]
         of_scores = logits * random_signs(logits) * 2 * (scores * (1 - scores) * chance).sqrt()
         of_boxes = _in_logits(boxes, boxes) * random_signs(boxes) * chance
         return of_scores.sum() + of_boxes.sum()
 
-    def _scores(self, outputs: Tensors) -> Tensor:
+    def scores(self, outputs: Tensors) -> Tensor:
+        """The probability of each class for each candidate, the background among them."""
         logits = self.logits(outputs).detach()
         return logits.softmax(dim=2) if self._activation == "softmax" else logits.sigmoid()
 
     def _chance_of_object(self, outputs: Tensors) -> Tensor:
         first = 1 if self.meaning.background == "first" else 0
-        return self._scores(outputs)[..., first : self.meaning.class_count].amax(dim=2)
+        return self.scores(outputs)[..., first : self.meaning.class_count].amax(dim=2)
 
 
 def _in_logits(shifts: Tensor, boxes: Tensor) -> Tensor:

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterator, Mapping
+from enum import Enum
 
 from torch import Tensor
 
@@ -9,6 +10,9 @@ from deploykit.errors import ModelError
 
 HeadPath = tuple[object, ...]
 """The keys and positions that lead to one tensor of a nested output. It is empty for a bare tensor."""
+
+Pooling = Enum("Pooling", ["FIRST_TOKEN", "MEAN"])
+"""As the last step of a path, how a backbone's tokens or its feature map become one vector."""
 
 
 def heads_of(returned: object, path: HeadPath = ()) -> Iterator[tuple[HeadPath, Tensor]]:
@@ -40,9 +44,9 @@ def tensor_at(returned: object, path: HeadPath) -> Tensor:
 
 def head_at(returned: object, path: HeadPath) -> Tensor:
     """The tensor at `path`, as one row of values for each input. Raises ModelError if it is not that."""
+    if path and isinstance(path[-1], Pooling):
+        return _pooled(tensor_at(returned, path[:-1]), path[-1])
     returned = tensor_at(returned, path)
-    if path[-1:] == ("last_hidden_state",) and returned.ndim == 3:  # a transformer's first token stands for the image
-        returned = returned[:, 0]
     if not is_rows(returned):
         raise ModelError(
             f"The model returns {returned.dtype} of shape {tuple(returned.shape)}; a classifier or an embedding "
@@ -52,6 +56,13 @@ def head_at(returned: object, path: HeadPath) -> Tensor:
     if returned.ndim < 2:
         return returned.reshape(-1, 1)
     return returned if returned.ndim == 2 else returned.flatten(1)
+
+
+def _pooled(states: Tensor, pooling: Pooling) -> Tensor:
+    """Takes tokens of shape (batch, tokens, values), or a map of shape (batch, values, height, width)."""
+    if pooling is Pooling.FIRST_TOKEN:
+        return states[:, 0]
+    return states.mean(dim=1 if states.ndim == 3 else (2, 3))
 
 
 def is_rows(tensor: Tensor) -> bool:

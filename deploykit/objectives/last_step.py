@@ -6,14 +6,14 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-LastStep = Literal["softmax", "sigmoid", "layer", "other"]
+LastStep = Literal["softmax", "sigmoid", "log_softmax", "layer", "other"]
 
 # These only move, average or scale values.
 _PASSING = re.compile(
     r"(Unsafe)?View|Reshape|Squeeze|Unsqueeze|Select|Slice|Index|Permute|Transpose|TBack|Clone|Alias|ToCopy|Cat|Stack"
-    r"|Mean|Sum|Add(Back)|Mul|Div|AdaptiveAvgPool|AvgPool|AsStrided|Unbind|Split"
+    r"|Mean|Sum|Add(Back)|Mul|Div|AdaptiveAvgPool|AvgPool|AsStrided|Unbind|Split|Upsample"
 )
-_LAYER = re.compile(r"Addmm|MmBack|MvBack|Linear|Convolution|LogSoftmax")
+_LAYER = re.compile(r"Addmm|MmBack|MvBack|Linear|Convolution")
 
 
 def last_step_of(output: Tensor) -> LastStep:
@@ -30,4 +30,11 @@ def last_step_of(output: Tensor) -> LastStep:
             return "softmax"
         if name.startswith(("Sigmoid", "Softmax")):  # one column of a softmax is a probability by itself
             return "sigmoid"
+    if name.startswith("LogSoftmax"):
+        return "log_softmax"
     return "layer" if _LAYER.match(name) else "other"
+
+
+def is_straight_from_a_layer(output: Tensor) -> bool:
+    """Whether nothing at all comes after the last linear layer or convolution, not even a factor or an offset."""
+    return output.grad_fn is not None and _LAYER.match(output.grad_fn.name()) is not None

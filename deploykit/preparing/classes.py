@@ -103,7 +103,8 @@ def _classes_of_folders(data: DataPlan, outputs: int, clips: bool, best: BestCla
 def _classes_of_places(wanted: ModelSettings, model: LoadedModel, meaning: Meaning, data: DataPlan) -> Classes:
     """Where class 0 is the background, names may be given with it or without it."""
     count = meaning.class_count
-    has_background = meaning.background == "first" or count > meaning.width
+    may_skip_class_0 = model.detector is not None and model.detector.may_skip_class_0 and count > 1
+    has_background = meaning.background == "first" or count > meaning.width or may_skip_class_0
     counts = (count, count - 1) if has_background else (count,)
 
     def completed(classes: Classes) -> Classes:

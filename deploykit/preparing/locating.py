@@ -1,6 +1,7 @@
 """Recognises a detector or a segmenter by what it returns, and works out how its outputs are read."""
 
 import logging
+import re
 from pathlib import Path
 
 import torch
@@ -12,6 +13,7 @@ from deploykit.core.outputs import Activation, Background, BoxFormat, Meaning, S
 from deploykit.datasets.label_files import read_label_file
 from deploykit.errors import ModelError, UsageError, some
 from deploykit.models.loading import LoadedModel
+from deploykit.models.source import KnownDetector
 from deploykit.objectives.base import Objective
 from deploykit.objectives.detection import BoxReading, DetectionObjective
 from deploykit.objectives.heads import HeadPath, head_name, heads_of, is_rows
@@ -23,6 +25,8 @@ _USUAL_NMS = 0.5
 _LARGEST_FRACTION = 2  # a box may reach beyond the input
 _LEAST_SHARE_OF_CORNERS = 0.99
 _SCORE_NAMES = ("logits", "pred_logits", "scores")
+_LIKE_SCORES = re.compile(r"score|logit|prob|conf|cls|class")
+_CHANGES_A_BOX = re.compile(r"obj|cent(er|re)ness|iou|quality|angle|theta|rot")
 _BOX_NAMES = ("boxes", "pred_boxes")
 _MASK_NAMES = ("logits", "out")
 _CONTRACT = (
@@ -61,22 +65,73 @@ def _refuse_settings_of_detectors(wanted: ModelSettings) -> None:
 
 
 def _has_boxes(outputs: dict[HeadPath, Tensor]) -> bool:
-    if ("logits",) in outputs and is_rows(outputs["logits",]):  # a classifier that also gives one box
-        return False
-    is_named_so = any("box" in head_name(path) for path in outputs)
-    return is_named_so or _boxes_and_scores(outputs) is not None
+    if _boxes_and_scores(outputs) is not None:
+        return True
+    is_classifier = ("logits",) in outputs and is_rows(outputs["logits",])  # which may also give one box
+    return not is_classifier and any("box" in head_name(path) for path in outputs)
 
 
-def _boxes_and_scores(outputs: dict[HeadPath, Tensor]) -> tuple[HeadPath, HeadPath] | None:
-    """Finds the boxes and the scores by their names, or else by their shapes and their order."""
+def _boxes_and_scores(outputs: dict[HeadPath, Tensor]) -> tuple[HeadPath, list[HeadPath]] | None:
+    """Finds the boxes, by their name or else by their shape, and every output that could be their scores."""
     floats = {path: tensor for path, tensor in outputs.items() if tensor.is_floating_point()}
     of_four = [path for path, tensor in floats.items() if tensor.ndim == 3 and tensor.shape[2] == 4]
     for boxes in sorted(of_four, key=lambda path: (head_name(path) not in _BOX_NAMES, "box" not in head_name(path))):
         beside = [path for path, tensor in floats.items() if tensor.shape[:2] == floats[boxes].shape[:2]]
         scores = [path for path in beside if path != boxes and floats[path].ndim <= 3]
         if scores:
-            return boxes, min(scores, key=lambda path: head_name(path) not in _SCORE_NAMES)
+            return boxes, scores
     return None
+
+
+def _choose_scores(choices: dict[HeadPath, Tensor], wanted: ModelSettings) -> HeadPath:
+    """Goes by `--head`, then by the names, and then by the number of classes."""
+    names = {path: head_name(path) for path in choices}
+    if wanted.head is not None:
+        likely = [path for path, name in names.items() if name == wanted.head]
+    elif usual := [path for path, name in names.items() if name in _SCORE_NAMES]:
+        return usual[0]
+    else:
+        likely = [path for path, name in names.items() if _LIKE_SCORES.search(name)] or list(choices)
+    if len(likely) > 1:
+        likely = [path for path in likely if _has_a_label_for_each(torch.atleast_3d(choices[path]).shape[2], wanted)]
+    if len(likely) != 1:
+        raise UsageError(
+            f"Any of the outputs {some(names.values())} could be the scores of the boxes; "
+            "name one with --task detection --head NAME."
+        )
+    return likely[0]
+
+
+def _refuse_what_changes_the_boxes(others: dict[HeadPath, Tensor], scores: Tensor) -> None:
+    """Refuses another output for each candidate that is likely part of its score or of its place."""
+    for path, tensor in others.items():
+        if tensor.shape[:2] != scores.shape[:2] or tensor.ndim > 3:
+            continue
+        name, width = head_name(path), torch.atleast_3d(tensor).shape[2]
+        if _LIKE_SCORES.search(name) and not _CHANGES_A_BOX.search(name) and _is_made_of(tensor, scores):
+            continue
+        is_one_value = width == 1 and (tensor.is_floating_point() or tensor.dtype == torch.bool)
+        is_other_scores = _LIKE_SCORES.search(name) and scores.shape[2] == 1
+        if is_one_value or is_other_scores or _CHANGES_A_BOX.search(name):
+            raise ModelError(
+                f"The model also returns {name} for each box, and leaving out an objectness, an angle or a second "
+                "score would change the answer; return only `boxes` and `scores`, with any objectness multiplied "
+                "into each class's probability. Rotated boxes are not supported."
+            )
+
+
+def _is_made_of(tensor: Tensor, scores: Tensor) -> bool:
+    """Whether it ranks the candidates as the scores do, as their probabilities or the best of them would."""
+    ours, theirs = (torch.atleast_3d(each).amax(dim=2).flatten() for each in (tensor.float(), scores))
+    return bool((ours[theirs.sort().indices].diff() >= -1e-6).all())
+
+
+def _name_left_out(others: dict[HeadPath, Tensor], model: LoadedModel) -> None:
+    """A library's other outputs are its inner states, which its own post-processing leaves out too."""
+    if others:
+        names = [f"{head_name(path)} of shape {('N', *each.shape[1:])}" for path, each in others.items()]
+        level = logging.INFO if model.original else logging.WARNING
+        log.log(level, "These outputs of the model are left out: %s.", ", ".join(names).replace("'", ""))
 
 
 def _detection(
@@ -84,20 +139,24 @@ def _detection(
 ) -> Objective:
     paths = _boxes_and_scores(outputs)
     has_picked_classes = any(not tensor.is_floating_point() and tensor.ndim == 2 for tensor in outputs.values())
-    if paths is None or (outputs[paths[1]].ndim == 2 and has_picked_classes):
+    if paths is None or (has_picked_classes and all(outputs[path].ndim == 2 for path in paths[1])):
         shapes = some(f"{head_name(path)} of shape {tuple(tensor.shape)}" for path, tensor in outputs.items())
         raise ModelError(f"The model returns {shapes or 'no tensor'}; a detector must {_CONTRACT}.")
-    box_path, score_path = paths
+    box_path, choices = paths
+    score_path = _choose_scores({path: outputs[path] for path in choices}, wanted)
     boxes, scores = outputs[box_path], torch.atleast_3d(outputs[score_path])
     if scores.shape == boxes.shape and "box" not in head_name(box_path):
         raise ModelError("Both outputs of the model could be its boxes; return a dict with `boxes` and `scores`.")
     _, candidates, width = scores.shape
 
+    others = {path: tensor for path, tensor in outputs.items() if path not in (box_path, score_path)}
     known, inside = model.detector, None
     if known:
+        _refuse_other_reading(known, wanted, model.origin.name)
         reading = BoxReading(box_path, known.box_format)
-        score, background, nms = known.score, known.background, known.nms
+        score, background, nms = known.score, wanted.background or known.background, known.nms
     else:
+        _refuse_what_changes_the_boxes(others, scores)
         is_in_pixels = float(boxes.abs().amax(dim=2).median()) > _LARGEST_FRACTION
         whole = (spec.width, spec.height) if is_in_pixels else (1, 1)
         reading = BoxReading(box_path, wanted.box_format or _box_format(boxes), whole)
@@ -109,10 +168,18 @@ def _detection(
             *(candidates, reading.format, "pixels" if is_in_pixels else "fractions"),
             *("probabilities already" if inside else f"logits for a {score}", background),
         )
+    _name_left_out(others, model)
     if wanted.nms is not None:
         nms = None if wanted.nms == 1 else wanted.nms
     meaning = Meaning("detection", width, score, inside, wanted.threshold, (candidates,), background, nms)
     return DetectionObjective(meaning, score_path, reading, known.loss if known else None)
+
+
+def _refuse_other_reading(known: KnownDetector, wanted: ModelSettings, name: str) -> None:
+    backgrounds = (known.background, "first" if known.may_skip_class_0 else None)
+    for setting, own in (("box_format", (known.box_format,)), ("score", (known.score,)), ("background", backgrounds)):
+        if getattr(wanted, setting) not in (None, *own):
+            raise UsageError(f"Its library says that {name} has `{setting}: {own[0]}`; leave out `{setting}`.")
 
 
 def _box_format(boxes: Tensor) -> BoxFormat:
@@ -163,7 +230,7 @@ def _score(inside: Activation | None, background: Background, wanted: ModelSetti
 
 
 def _segmentation(outputs: dict[HeadPath, Tensor], wanted: ModelSettings, model: LoadedModel) -> Objective | None:
-    is_asked_for = wanted.task == "segmentation"
+    is_asked_for, everything = wanted.task == "segmentation", outputs
     if wanted.head is not None:
         outputs = {path: tensor for path, tensor in outputs.items() if head_name(path) == wanted.head}
     axes = (3, 4) if is_asked_for else (4,)
@@ -180,9 +247,7 @@ def _segmentation(outputs: dict[HeadPath, Tensor], wanted: ModelSettings, model:
     _, width, *places = logits.shape
     if not is_asked_for:
         log.info("The task is segmentation, since the model gives %d values for each of %dx%d places.", width, *places)
-    if len(maps) > 1:
-        others = some(head_name(other) for other in maps if other != path)
-        log.warning("Only the output %s is exported; --head chooses another of %s.", head_name(path), others)
+    _name_left_out({other: tensor for other, tensor in everything.items() if other != path}, model)
     inside = _activation_inside(logits, axis=1)
     if inside == "sigmoid" and width > 1:
         log.warning("A sigmoid scores each class by itself, but a mask holds only the best class of each pixel.")

@@ -1,20 +1,22 @@
 """Works out which of a model's outputs is meant, and what it stands for."""
 
 import logging
+import re
 from dataclasses import dataclass
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from deploykit.config.sections import ModelSettings
 from deploykit.core.outputs import Activation, Meaning, Score, TaskName
 from deploykit.errors import UsageError, some
 from deploykit.models.loading import LoadedModel
-from deploykit.objectives.heads import HeadPath, head_at, head_name, heads_of, is_rows
+from deploykit.objectives.heads import HeadPath, Pooling, head_at, head_name, heads_of, is_rows, tensor_at
 from deploykit.objectives.last_step import LastStep, last_step_of
 
 log = logging.getLogger(__name__)
 
 _EMBEDDING_NAMES = ("embedding", "embeddings", "image_embeds", "pooler_output", "features", "last_hidden_state")
+_CLASS_TOKEN = re.compile(r"cls|class_(token|embed)")
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,8 @@ def read_meaning(returned: object, wanted: ModelSettings, model: LoadedModel) ->
         ModelError: No output is a row of values for each input.
     """
     path = _choose_head(returned, wanted, model)
+    if path[-1:] == ("last_hidden_state",) and not is_rows(states := tensor_at(returned, path)):
+        path = (*path, _pooling(states, model.module))
     output = head_at(returned, path)
     width, last_step = output.shape[1], last_step_of(output)
     task = wanted.task
@@ -69,9 +73,7 @@ def read_meaning(returned: object, wanted: ModelSettings, model: LoadedModel) ->
 
 def _choose_head(returned: object, wanted: ModelSettings, model: LoadedModel) -> HeadPath:
     heads = [_Head(path, tensor) for path, tensor in heads_of(returned)]
-    if wanted.head is not None:
-        return _named_head(heads, wanted.head).path
-    if len(heads) < 2:
+    if wanted.head is None and len(heads) < 2:
         return heads[0].path if heads else ()
 
     wants_vectors = wanted.task == "embedding" or (wanted.task == "auto" and model.is_headless)
@@ -79,13 +81,24 @@ def _choose_head(returned: object, wanted: ModelSettings, model: LoadedModel) ->
     named = [head for name in known_names for head in heads if head.name == name]
     usable = [head for head in heads if is_rows(head.tensor)] or heads
     fitting = [head for head in usable if _suits(head.tensor, wants_vectors, wanted.class_count)]
-    chosen = (named or fitting or usable)[0]
+    chosen = (named or fitting or usable)[0] if wanted.head is None else _named_head(heads, wanted.head)
+    if len(heads) == 1:
+        return chosen.path
     log.log(
-        logging.INFO if named else logging.WARNING,
+        logging.INFO if named or wanted.head else logging.WARNING,
         "The model has %d outputs, and only %s is exported; --head chooses another of %s.",
-        *(len(heads), chosen, some([str(head) for head in heads if head is not chosen])),
+        *(len(heads), chosen, some([str(head) for head in heads if head is not chosen], len(heads))),
     )
     return chosen.path
+
+
+def _pooling(states: Tensor, module: nn.Module) -> Pooling:
+    """Without a class token, the first token is only the top left patch."""
+    if states.ndim == 3 and any(_CLASS_TOKEN.search(name) for name, _ in module.named_parameters()):
+        log.info("The vector is the class token of last_hidden_state.")
+        return Pooling.FIRST_TOKEN
+    log.info("The model gives no class token, so the vector is the mean of last_hidden_state over the image.")
+    return Pooling.MEAN
 
 
 def _named_head(heads: list[_Head], name: str) -> _Head:
@@ -125,8 +138,6 @@ def _guess_task(output: Tensor, last_step: LastStep, wanted: ModelSettings, mode
             return "embedding", "its outputs have a length of 1"
     if last_step == "sigmoid" or score == "sigmoid":
         return "multilabel", "a sigmoid scores each class by itself"
-    if last_step == "other" and wanted.labels is None and model.classes is None:
-        log.warning("The model does not end in a linear layer. If its outputs are features, give --task embedding.")
     if wanted.threshold is not None and width == 2:
         return "binary", "it has two classes and a threshold"
     return "classification", f"the model gives {width} values"

@@ -13,6 +13,7 @@ from deploykit.bundle.origin import Origin
 from deploykit.config.sections import ModelSettings
 from deploykit.core.classes import Classes
 from deploykit.core.inputs import InputSpec, Pixels
+from deploykit.core.outputs import Meaning
 from deploykit.core.preprocessing import Preprocessing
 from deploykit.core.sampling import Sampling
 from deploykit.datasets.dataset import Dataset
@@ -20,16 +21,18 @@ from deploykit.datasets.generated import dead_leaves
 from deploykit.datasets.python_data import DataSource, open_source
 from deploykit.errors import DeploykitError, ModelError, UsageError, first_line
 from deploykit.graphs.capture import example_input, tracing_failure
-from deploykit.graphs.network import Network, graph_input
+from deploykit.graphs.network import Network, at_inner_size, graph_input
 from deploykit.media.cpu import CpuFrontEnd
 from deploykit.models.blame import offending_line
 from deploykit.models.loading import LoadedModel, load_model
+from deploykit.models.originals import Original
 from deploykit.models.settings import input_for_a_trial, settle_input, stated_input
-from deploykit.models.source import Transform
-from deploykit.models.transforms import own_transform, reference_transform
+from deploykit.models.source import KnownDetector, Transform
+from deploykit.models.transforms import alpha_of, own_transform, reference_transform
 from deploykit.objectives.base import Objective, as_arrays
 from deploykit.objectives.registry import make_objective
 from deploykit.preparing.classes import name_classes
+from deploykit.preparing.evidence import confirmed
 from deploykit.preparing.locating import locating_objective
 from deploykit.preparing.meaning import read_meaning
 from deploykit.preparing.plan import Plan
@@ -61,6 +64,16 @@ class PreparedModel:
     """The transform of training, which the front ends are checked against."""
     has_own_transform: bool = False
     """Whether the user named that transform."""
+    original: Original | None = None
+    """The model as it was given, if `network` holds an adapter of ours or its library has post-processing."""
+    detector: KnownDetector | None = None
+    drops_alpha_unasked: bool = False
+    """Whether `preprocessing` drops alpha only because that is the default."""
+
+    @property
+    def as_given(self) -> nn.Module:
+        """The user's module with its weights loaded, before any adapter."""
+        return self.original.module if self.original else self.network.model
 
     @property
     def objective(self) -> Objective:
@@ -84,7 +97,10 @@ class PreparedModel:
     @property
     def subject(self) -> Subject:
         """What a calibration table must have been made for."""
-        return Subject.of(self.origin.weights_sha256, self.spec, self.preprocessing)
+        steps = self.preprocessing
+        if self.drops_alpha_unasked:  # the tables that were made while the default was white stay valid
+            steps = steps.model_copy(update={"alpha": "white"})
+        return Subject.of(self.origin.weights_sha256, self.spec, steps)
 
     def open_labelled(self, data: DataSource) -> Dataset:
         return open_source(data, self.spec, self.preprocessing, self.classes, self.task.label_kind)
@@ -105,13 +121,20 @@ def prepare_model(plan: Plan) -> PreparedModel:
         settings = header.preprocessing.model_dump() | {"input_size": (header.input.height, header.input.width)}
         loaded = loaded.with_settings(settings, header.classes)
     transform = own_transform(plan.input, plan.given.transform)
+    if transform and plan.trained and loaded.inner_transform:
+        log.info("The transform is not read, since training has settled it together with the detector's own.")
+        transform = None
     wanted = plan.input if transform or plan.trained else with_input_of_tensors(plan, loaded)
     stated = stated_input(wanted, loaded, transform)
-    objective = objective_for(plan.model, loaded, *input_for_a_trial(stated, wanted, loaded))
+    objective, returned = _first_reading(plan.model, loaded, *input_for_a_trial(stated, wanted, loaded))
+    locates = objective.meaning.locates
+    spec, preprocessing = settle_input(stated, wanted, loaded, plan.quantization.target == "gpu", locates)
+    reference = reference_transform(wanted, loaded, spec, preprocessing, transform, locates)
+    if reference and wanted.alpha is None and not plan.trained:
+        preprocessing = preprocessing.model_copy(update={"alpha": alpha_of(reference, preprocessing)})
+    objective = confirmed(objective, returned, plan, loaded, spec, preprocessing)
     meaning = objective.meaning
-    spec, preprocessing = settle_input(stated, wanted, loaded, plan.quantization.target == "gpu", meaning.locates)
-    if meaning.locates:
-        _check_for_locating(plan, spec, preprocessing)
+    _check_fit(plan, meaning, spec, preprocessing)
     reader = Reader(CpuFrontEnd(spec, preprocessing, loaded.sampling))
     network = Network(loaded.module, objective, spec, preprocessing, loaded.clip_axes).eval()
     network.needs_pairs = _fails_on_one_input(network, spec)
@@ -119,6 +142,7 @@ def prepare_model(plan: Plan) -> PreparedModel:
     unnamed = make_task(Classes.numbered(meaning.class_count), meaning)
     best = _no_class if loaded.origin.random_weights else partial(_best_class, network, unnamed, reader)
     classes = name_classes(plan.model, loaded, meaning, plan.data, best)
+    asked_alpha = wanted.alpha or (plan.trained.header.recipe.alpha if plan.trained else None)
     return PreparedModel(
         network=network,
         origin=loaded.origin,
@@ -127,12 +151,24 @@ def prepare_model(plan: Plan) -> PreparedModel:
         sampling=loaded.sampling,
         task=make_task(classes, meaning),
         reader=reader,
-        transform=reference_transform(wanted, loaded, spec, preprocessing, transform),
-        has_own_transform=transform is not None or plan.input.transform is not None,
+        transform=reference,
+        has_own_transform=transform is not None,
+        original=loaded.original,
+        detector=loaded.detector,
+        drops_alpha_unasked=preprocessing.alpha == "drop" and asked_alpha is None,
     )
 
 
-def _check_for_locating(plan: Plan, spec: InputSpec, preprocessing: Preprocessing) -> None:
+def _check_fit(plan: Plan, meaning: Meaning, spec: InputSpec, preprocessing: Preprocessing) -> None:
+    """Refuses a plan that the task cannot carry out."""
+    is_one_number = meaning.width == 1 and meaning.score == "none" and not (meaning.inside or meaning.locates)
+    if is_one_number and plan.quantization.is_int8:
+        raise UsageError(
+            "The model gives one number that is no score, so the accuracy gate could not see what int8 does to it; "
+            "use --quant none."
+        )
+    if not meaning.locates:
+        return
     if plan.search_minutes:
         raise UsageError(
             "--accelerate has no rewrites for boxes or masks; leave it out, and try a smaller --input-size."
@@ -148,8 +184,15 @@ def objective_for(
     wanted: ModelSettings, model: LoadedModel, spec: InputSpec, preprocessing: Preprocessing
 ) -> Objective:
     """Runs the model once, and reads from what it returns which output is meant and what it stands for."""
+    return _first_reading(wanted, model, spec, preprocessing)[0]
+
+
+def _first_reading(
+    wanted: ModelSettings, model: LoadedModel, spec: InputSpec, preprocessing: Preprocessing
+) -> tuple[Objective, object]:
+    """Returns what `objective_for` does, and what the model returned."""
     pixels = np.stack([dead_leaves(spec, seed) for seed in range(_TRIAL_INPUTS)])
-    batch = torch.from_numpy(preprocessing.normalise(pixels))
+    batch = at_inner_size(torch.from_numpy(preprocessing.normalise(pixels)), preprocessing.inner_size)
     if model.clip_axes == "tchw":
         batch = batch.transpose(1, 2).contiguous()
     try:
@@ -167,7 +210,7 @@ def objective_for(
     rows = len(next(iter(objective.named(objective.outputs_of(returned)).values())))
     if rows != len(batch):
         raise tracing_failure(f"it gives {rows} answers for {len(batch)} inputs; look for a fixed batch size")
-    return objective
+    return objective, returned
 
 
 def _call_with_record(module: nn.Module, batch: Tensor) -> object:

@@ -1,0 +1,187 @@
+"""Decides whether bare values are logits, and of which kind, since a softmax or a sigmoid would take anything."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+from torch import Tensor, nn
+
+from deploykit.config.sections import ModelSettings
+from deploykit.core.classes import Classes, LabelKind
+from deploykit.core.inputs import InputSpec
+from deploykit.core.outputs import Meaning
+from deploykit.core.preprocessing import Preprocessing
+from deploykit.datasets.dataset import Dataset, tag_names
+from deploykit.datasets.folders import class_folders
+from deploykit.datasets.label_files import read_label_file
+from deploykit.datasets.python_data import DataSource, open_source
+from deploykit.datasets.tag_cells import pieces_of
+from deploykit.errors import UsageError, some
+from deploykit.models.loading import LoadedModel
+from deploykit.objectives.base import Objective
+from deploykit.objectives.last_step import is_straight_from_a_layer, last_step_of
+from deploykit.objectives.registry import make_objective
+from deploykit.preparing.plan import Plan
+
+log = logging.getLogger(__name__)
+
+_LARGEST_IMBALANCE = 0.3  # the mean of a row of logits, as a fraction of their size
+_LARGEST_UNTRAINED_LOGIT = 10
+_STRAY_SHARE = 0.05  # of the inputs of a list of classes may be listed twice by mistake
+
+
+def confirmed(
+    objective: Objective, returned: object, plan: Plan, model: LoadedModel, spec: InputSpec, steps: Preprocessing
+) -> Objective:
+    """Weighs the evidence on a task that was guessed from the shape of the outputs alone.
+
+    Args:
+        objective: The guess.
+        returned: What the model returned for a few inputs that require gradients.
+        plan: What the user said, and the data.
+        model: What the model's source knows.
+        spec, steps: The input, which the data is opened for.
+
+    Returns:
+        The guess, or a multi-label objective if the data has tags.
+
+    Raises:
+        UsageError: Nothing shows that the values are logits.
+    """
+    wanted, meaning = plan.model, objective.meaning
+    is_stated = wanted.task != "auto" or wanted.score is not None or model.own_labels
+    if is_stated or meaning.task == "detection" or meaning.inside or meaning.score == "none":
+        return objective
+    (values,) = objective.named(objective.outputs_of(returned)).values()
+    if last_step_of(values) == "log_softmax":
+        return objective
+
+    sources = [source for source in (plan.data.val, plan.data.source) if source is not None]
+    kinds = {_LabelledData(source, wanted, model, meaning, spec, steps).kind(): source for source in sources}
+    if "tags" in kinds and meaning.task != "multilabel":
+        log.warning("The task is multilabel, since inputs of the data have several tags; --task chooses another.")
+        return make_objective(replace(meaning, task="multilabel", score="sigmoid"), objective.head)
+    if any(kinds) or _is_said_to_classify(wanted, model, meaning) or _look_like_logits(values, model):
+        return objective
+    raise UsageError(_question(values.detach(), meaning))
+
+
+def _is_said_to_classify(wanted: ModelSettings, model: LoadedModel, meaning: Meaning) -> bool:
+    has_own_names = model.classes is not None and len(model.classes.labels) in (meaning.width, meaning.class_count)
+    return wanted.labels is not None or wanted.threshold is not None or has_own_names or model.has_classes
+
+
+def _look_like_logits(values: Tensor, model: LoadedModel) -> bool:
+    """Whether the values balance around 0, as training with a softmax leaves them, or mean nothing yet."""
+    may_be_in_units = not is_straight_from_a_layer(values) and values.abs().max() > _LARGEST_UNTRAINED_LOGIT
+    if model.origin.random_weights or (_has_untrained_head(model.module) and not may_be_in_units):
+        return True
+    if last_step_of(values) != "layer":
+        return False
+    values = values.detach()
+    return bool(values.mean(dim=1).square().mean().sqrt() <= _LARGEST_IMBALANCE * values.square().mean().sqrt())
+
+
+def _has_untrained_head(module: nn.Module) -> bool:
+    """Whether the last layer is as a library initialises it: its bias is 0, or all lies within PyTorch's bounds."""
+    layers = [part for part in module.modules() if isinstance(part, nn.Linear | nn.modules.conv._ConvNd)]
+    if not layers:
+        return False
+    weight, bias = layers[-1].weight, layers[-1].bias
+    if bias is not None and not bias.any():
+        return True
+    bound = weight[0].numel() ** -0.5
+    return all(tensor is None or bool(tensor.abs().max() <= bound) for tensor in (weight, bias))
+
+
+def _question(values: Tensor, meaning: Meaning) -> str:
+    if meaning.locates:
+        return (
+            f"The model gives a map with values from {values.min():.3g} to {values.max():.3g}, and nothing shows that "
+            "they are the logits of a mask; if they are, give --task segmentation or --labels FILE. Other maps, such "
+            "as depth or heat maps, cannot be exported."
+        )
+    tasks = "--task binary" if meaning.width == 1 else "--task classification, --task multilabel"
+    return (
+        f"The model gives {some(f'{value:.4g}' for value in values[0].tolist())} for a test image, and nothing shows "
+        f"that it gives logits; if it does, give {tasks} or --labels FILE. For features or measurements, "
+        "--task embedding --quant none returns the values as they are."
+    )
+
+
+class _LabelledData:
+    """Tries the readings of one source's labels. Why none fits is reported later, when the data is opened for use."""
+
+    def __init__(
+        self,
+        source: DataSource,
+        wanted: ModelSettings,
+        model: LoadedModel,
+        meaning: Meaning,
+        spec: InputSpec,
+        steps: Preprocessing,
+    ) -> None:
+        self._source, self._meaning, self._input = source, meaning, (spec, steps)
+        self._classes = Classes.numbered(meaning.class_count)
+        with suppress(UsageError, OSError), _silenced():
+            self._classes = _named_classes(source, wanted, model, meaning.class_count) or self._classes
+
+    def kind(self) -> Literal["class", "tags", "mask"] | None:
+        """Returns the kind of label that fits the model's outputs, or None if there are none that do."""
+        if self._meaning.locates:
+            return "mask" if self._opened("mask") else None
+        if isinstance(self._source, Path) and self._source.is_dir():
+            return "class" if 2 <= len(class_folders(self._source)) <= self._meaning.class_count else None
+        as_classes = self._opened("class")
+        as_tags = self._opened("tags") if self._meaning.width > 1 else None
+        if as_tags and np.mean(as_tags.all_labels.sum(axis=1) > 1) > (_STRAY_SHARE if as_classes else 0):
+            return "tags"
+        if as_classes or as_tags:
+            return "class"
+        return self._kind_of_names()
+
+    def _kind_of_names(self) -> Literal["class", "tags"] | None:
+        """Judges labels that are names which the model does not know."""
+        named = self._opened("identity")
+        names = [name for name in named.label_names if not _is_number(name)] if named else []
+        pieces = [piece for name in names for piece in pieces_of(name)]
+        if len(set(pieces)) < len(pieces) and len(set(pieces)) <= self._meaning.width:
+            return "tags"
+        return "class" if 2 <= len(names) <= self._meaning.class_count else None
+
+    def _opened(self, kind: LabelKind) -> Dataset | None:
+        if not isinstance(self._source, Path):  # it is drawn only once, so its errors and notices must show now
+            open_source(self._source, *self._input, None, kind)
+        with suppress(UsageError), _silenced():
+            data = open_source(self._source, *self._input, self._classes, kind)
+            return None if data.all_labels is None else data
+        return None
+
+
+def _named_classes(source: DataSource, wanted: ModelSettings, model: LoadedModel, count: int) -> Classes | None:
+    if isinstance(wanted.labels, Path):
+        return read_label_file(wanted.labels, count)
+    if not wanted.labels and model.classes and len(model.classes.labels) == count:
+        return model.classes
+    names = wanted.labels or (tag_names(source) if isinstance(source, Path) else None)
+    return Classes(labels=names) if names and len(names) == count else None
+
+
+def _is_number(name: str) -> bool:
+    return all(piece.lstrip("+-").replace(".", "", 1).isdecimal() for piece in pieces_of(name))
+
+
+@contextmanager
+def _silenced() -> Iterator[None]:
+    """Holds back the notices of a reading that is only tried."""
+    logger = logging.getLogger("deploykit.datasets")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)
