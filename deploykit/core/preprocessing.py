@@ -34,8 +34,8 @@ class Preprocessing(Spec):
     reduced_decoding: bool = False
     """Whether a JPEG of any size may be decoded at about the size of the resize. Otherwise only large ones shrink."""
     # Libraries round differently, and half a pixel of shift changes answers. The defaults are torchvision's.
-    size_rounding: Literal["floor", "nearest", "nearest_by_ratio", "nearest_by_scale"] = "floor"
-    """The last two divide first, as Pillow's `ImageOps.pad` and albumentations do, which can tip an exact half."""
+    size_rounding: Literal["floor", "nearest", "nearest_by_ratio", "nearest_by_scale", "floor_by_scale"] = "floor"
+    """The last three divide first, as Pillow's `ImageOps.pad`, albumentations and DETR do, which can tip a pixel."""
     offset_rounding: Literal["floor", "nearest"] = "nearest"
     channel_order: Literal["rgb", "bgr"] = "rgb"
     """The order that the network was trained on, which is also the order of `mean` and `std`."""
@@ -88,16 +88,17 @@ class Preprocessing(Spec):
         is_wider = new_height * width >= new_width * height
         # To cover `resize`, a wider image must match its height. To fit inside a border, a taller image must.
         matches_height = is_wider if self.border is None else not is_wider
-        if matches_height:
-            return new_height, max(1, self._scaled(width, new_height, height))
-        return max(1, self._scaled(height, new_width, width)), new_width
+        new, old = (new_height, height) if matches_height else (new_width, width)
+        return max(1, self._scaled(height, new, old)), max(1, self._scaled(width, new, old))
 
     def _scaled(self, side: int, new: int, old: int) -> int:
-        """Returns the new length of one side, when the other goes from `old` to `new`."""
+        """Returns the new length of one side, when a side goes from `old` to `new`."""
         if self.size_rounding == "nearest_by_ratio":
             return round(side / old * new)
         if self.size_rounding == "nearest_by_scale":
             return round(side * (new / old))
+        if self.size_rounding == "floor_by_scale":
+            return int(side * (new / old))
         if self.size_rounding == "nearest":
             return round(new * side / old)
         return int(new * side / old)

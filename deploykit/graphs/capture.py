@@ -10,7 +10,7 @@ from io import StringIO
 import onnx_ir as ir
 import torch
 from onnx_ir.passes.common import ClearMetadataAndDocStringPass, NameFixPass
-from torch import fx, nn
+from torch import nn
 from torch.export import Dim, ExportedProgram
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
@@ -97,7 +97,7 @@ def to_onnx(program: ExportedProgram, output_names: Sequence[str]) -> ir.Model:
     if sum(tensor.nbytes for tensor in program.state_dict.values()) > _LARGEST_ONNX_BYTES:
         raise ModelError("The model's weights exceed the 2 GB that one ONNX file holds.")
     try:
-        with quietly(), _copying_after_attention(program):
+        with quietly(), _copying_before_views(program):
             exported = torch.onnx.export(
                 program, input_names=[INPUT_NAME], output_names=output_names, opset_version=OPSET, verbose=False
             )
@@ -123,23 +123,19 @@ def to_onnx(program: ExportedProgram, output_names: Sequence[str]) -> ir.Model:
 
 
 @contextmanager
-def _copying_after_attention(program: ExportedProgram) -> Iterator[None]:
-    """Puts a contiguous copy before each view of an attention's result, for as long as the ONNX exporter runs.
+def _copying_before_views(program: ExportedProgram) -> Iterator[None]:
+    """Puts a contiguous copy before each view of a transposed tensor, for as long as the ONNX exporter runs.
 
-    Capture makes a view of a reshape where the strides allow it. With a bias, as in Swin and BEiT, the exporter then
-    computes attention with other strides. The copy leaves no trace in ONNX.
+    Capture makes a view of a reshape where the strides allow it. The exporter computes attention with a bias, as in
+    Swin and BEiT, with other strides. The copy leaves no trace in ONNX.
     """
     aten, graph = torch.ops.aten, program.graph
-
-    def is_attention(node: fx.Node) -> bool:
-        if getattr(node.target, "is_view", False):
-            return is_attention(node.all_input_nodes[0])
-        return node.target is aten.scaled_dot_product_attention.default
-
+    attentions = graph.find_nodes(op="call_function", target=aten.scaled_dot_product_attention.default)
+    has_bias = any(len(node.args) > 3 and node.args[3] is not None for node in attentions)
     copies = []
-    for view in graph.find_nodes(op="call_function", target=aten.view.default):
+    for view in [node for node in graph.nodes if node.target in (aten.view.default, aten.reshape.default)]:
         source = view.all_input_nodes[0]
-        if source.target in (aten.transpose.int, aten.permute.default) and is_attention(source):
+        if has_bias and source.target in (aten.transpose.int, aten.permute.default):
             with graph.inserting_before(view):
                 copy = graph.call_function(aten.clone.default, (source,), {"memory_format": torch.contiguous_format})
             copy.meta.update(source.meta)

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from deploykit.core.outputs import Score
 from deploykit.host.libraries import import_library
 from deploykit.models.hf_processors import ProcessorTransform
 from deploykit.models.originals import Detections, Original, Trial, sharing_weights
@@ -16,7 +17,7 @@ from deploykit.models.source import KnownDetector, SourceModel
 
 
 def adapted(built: SourceModel) -> SourceModel:
-    """Adapts a detector, a segmenter or a model of images and text, and returns any other model as it is."""
+    """Adapts a model of transformers or notes how it is read, and returns any other model as it is."""
     model: Any = built.module
     names = [kind.__name__ for kind in type(model).__mro__ if kind.__module__.startswith("transformers.models.")]
     if not names:
@@ -26,10 +27,21 @@ def adapted(built: SourceModel) -> SourceModel:
     if names[0].endswith("ForSemanticSegmentation"):
         processor = _processor(built, model)
         return replace(built, original=Original(model, processor and partial(_own_masks, model, processor)))
+    if "Classification" in names[0]:
+        return replace(built, score=_score(model.config))
     if hasattr(model, "get_image_features") and hasattr(model, "get_text_features"):
         original = Original(model, lambda trial: model.get_image_features(pixel_values=trial.batch).pooler_output)
         return replace(built, module=_image_tower(model), original=original, is_headless=True)
     return built
+
+
+def _score(config: Any) -> Score:
+    """Chooses how logits become scores, as transformers' own pipeline does."""
+    if config.problem_type == "regression":
+        return "none"
+    if config.problem_type == "multi_label_classification" or config.num_labels == 1:
+        return "sigmoid"
+    return "softmax"
 
 
 def _processor(built: SourceModel, model: Any) -> Any:

@@ -14,7 +14,6 @@ from torch import nn
 
 from deploykit.checkpoints.reading import Checkpoint
 from deploykit.core.classes import Classes
-from deploykit.core.outputs import Score
 from deploykit.core.sampling import Sampling
 from deploykit.errors import ModelError
 from deploykit.host.libraries import import_library
@@ -67,12 +66,10 @@ def build(request: ModelRequest) -> SourceModel:
         weights=f"hf:{request.name}" if request.pretrained else None,
         settings=settings,
         classes=None if is_headless else _classes(config),
-        score=_score(config),
         random=random,
         saved_names=_saved_names(module),
         transform=transform,
         is_headless=is_headless,
-        has_classes=not is_headless,
         take_form_of=partial(_take_pooler_of, module) if is_headless else None,
     )
     if not for_video:
@@ -156,15 +153,6 @@ def _override_config(config: Any, request: ModelRequest) -> None:
     config.update(overrides)
     if config.model_type == "timm_wrapper" and config.model_args:
         config.model_args.pop("num_classes", None)  # timm saves it there, and the wrapper passes it again
-
-
-def _score(config: Any) -> Score:
-    """Chooses how logits become scores, as transformers' own pipeline does."""
-    if config.problem_type == "regression":
-        return "none"
-    if config.problem_type == "multi_label_classification" or config.num_labels == 1:
-        return "sigmoid"
-    return "softmax"
 
 
 def _saved_names(module: Any) -> dict[str, str]:

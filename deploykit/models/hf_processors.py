@@ -56,12 +56,10 @@ def read_processor(
             processor = load(auto)
         except (OSError, ValueError):
             continue
-        takes_videos = auto is transformers.AutoVideoProcessor
-        transform = ProcessorTransform(processor, takes_videos)
-        settings = _matching_settings(transform) if not whole_image or _padded_size(processor.to_dict()) else {}
-        if whole_image and not settings:
-            transform = ProcessorTransform(_stretching(processor, partial(load, auto)), takes_videos)
-            settings = _matching_settings(transform)
+        if whole_image:
+            processor = _of_one_size(processor, partial(load, auto))
+        transform = ProcessorTransform(processor, takes_videos=auto is transformers.AutoVideoProcessor)
+        settings = _matching_settings(transform)
         if not settings:
             log.warning("The steps of %s cannot be reproduced, so its settings are not used.", type(processor).__name__)
             return {}, None
@@ -77,9 +75,15 @@ def _padded_size(own: dict[str, Any]) -> dict[str, int]:
     return _sizes(own, "pad_size") if own.get("do_pad") else {}
 
 
-def _stretching(processor: Any, load_with: Callable[..., Any]) -> Any:
+def _of_one_size(processor: Any, load_with: Callable[..., Any]) -> Any:
+    """Returns the processor, changed if need be so that it gives every image whole and at the same size."""
     own = processor.to_dict()
     size = _sizes(own, "size")
+    if _padded_size(own):
+        side = size.get("longest_edge")
+        if side and side == size.get("shortest_edge"):  # another way to say the same
+            return load_with(size={"max_height": side, "max_width": side})
+        return processor
     if own.get("do_center_crop"):
         size = _sizes(own, "crop_size")
     elif "height" in size and not own.get("do_pad") and not own.get("keep_aspect_ratio"):
@@ -147,12 +151,12 @@ def _resizes(own: dict[str, Any], mean: list[float]) -> Iterator[dict[str, Any]]
     """Yields the resizes that a processor with these settings may mean, the likeliest first."""
     size = _sizes(own, "size")
     common = {"interpolation": PILLOW_FILTERS[int(own["resample"])], "offset_rounding": "floor"}
-    if _padded_size(own):  # with zeros, after it has normalised
-        padding = {"border": tuple(round(255 * value) for value in mean), "pad_at": "corner"}
-        inside = [size.get(f"max_{name}") or size.get(name) or size["longest_edge"] for name in ("height", "width")]
-        for rounding in ("floor", "nearest"):
-            yield common | padding | {"resize": tuple(inside), "keep_ratio": True, "size_rounding": rounding}
     height, width = (size.get(name) or size.get("shortest_edge") for name in ("height", "width"))
+    if _padded_size(own):  # with zeros, after it has normalised
+        common |= {"border": tuple(round(255 * value) for value in mean), "pad_at": "corner"}
+    if "max_height" in size:
+        inside = (size["max_height"], size["max_width"])
+        yield common | {"resize": inside, "keep_ratio": True, "size_rounding": "floor_by_scale"}
     if height and width:
         enlarged = (int(height / own["crop_pct"]), int(width / own["crop_pct"])) if own.get("crop_pct") else None
         with_margin = (int(_USUAL_MARGIN * height), int(_USUAL_MARGIN * width))

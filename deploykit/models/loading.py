@@ -45,7 +45,6 @@ class LoadedModel:
     sampling: Sampling
     transform: Transform | None
     is_headless: bool
-    has_classes: bool = False
     detector: KnownDetector | None = None
     original: Original | None = None
     inner_transform: InnerTransform | None = None
@@ -113,7 +112,6 @@ def load_model(wanted: ModelSettings, given: nn.Module | None = None) -> LoadedM
         wanted.sampling.over(built.sampling),
         built.transform,
         is_headless=built.is_headless or has_no_head(module),
-        has_classes=built.has_classes,
         detector=built.detector,
         original=built.original,
         inner_transform=built.inner_transform,

@@ -78,8 +78,6 @@ class SourceModel:
     sampling: Sampling = field(default_factory=Sampling)
     is_headless: bool = False
     """Whether its source knows that it gives features and not classes."""
-    has_classes: bool = False
-    """Whether its own settings say that it gives logits, although they may name no classes."""
     detector: KnownDetector | None = None
     original: Original | None = None
     """The model as it was given, if `module` is an adapter or its library has post-processing of its own."""

@@ -23,6 +23,7 @@ from deploykit.datasets.tag_cells import pieces_of
 from deploykit.errors import UsageError, some
 from deploykit.models.loading import LoadedModel
 from deploykit.objectives.base import Objective
+from deploykit.objectives.heads import head_name
 from deploykit.objectives.last_step import is_straight_from_a_layer, last_step_of
 from deploykit.objectives.registry import make_objective
 from deploykit.preparing.plan import Plan
@@ -30,7 +31,8 @@ from deploykit.preparing.plan import Plan
 log = logging.getLogger(__name__)
 
 _LARGEST_IMBALANCE = 0.3  # the mean of a row of logits, as a fraction of their size
-_LARGEST_UNTRAINED_LOGIT = 10
+_LARGEST_LOGIT = 15  # on a test image, which belongs to no class
+_FEW_VALUES = 4
 _STRAY_SHARE = 0.05  # of the inputs of a list of classes may be listed twice by mistake
 
 
@@ -61,29 +63,35 @@ def confirmed(
         return objective
 
     sources = [source for source in (plan.data.val, plan.data.source) if source is not None]
-    kinds = {_LabelledData(source, wanted, model, meaning, spec, steps).kind(): source for source in sources}
+    kinds = {_LabelledData(source, wanted, model, meaning, spec, steps).kind() for source in sources}
     if "tags" in kinds and meaning.task != "multilabel":
         log.warning("The task is multilabel, since inputs of the data have several tags; --task chooses another.")
         return make_objective(replace(meaning, task="multilabel", score="sigmoid"), objective.head)
-    if any(kinds) or _is_said_to_classify(wanted, model, meaning) or _look_like_logits(values, model):
+    is_named_so = "logit" in head_name(objective.head)
+    if any(kinds) or is_named_so or _is_said_to_classify(wanted, model, meaning) or _look_like_logits(values, model):
         return objective
     raise UsageError(_question(values.detach(), meaning))
 
 
 def _is_said_to_classify(wanted: ModelSettings, model: LoadedModel, meaning: Meaning) -> bool:
     has_own_names = model.classes is not None and len(model.classes.labels) in (meaning.width, meaning.class_count)
-    return wanted.labels is not None or wanted.threshold is not None or has_own_names or model.has_classes
+    return wanted.labels is not None or wanted.threshold is not None or has_own_names
 
 
 def _look_like_logits(values: Tensor, model: LoadedModel) -> bool:
-    """Whether the values balance around 0, as training with a softmax leaves them, or mean nothing yet."""
-    may_be_in_units = not is_straight_from_a_layer(values) and values.abs().max() > _LARGEST_UNTRAINED_LOGIT
-    if model.origin.random_weights or (_has_untrained_head(model.module) and not may_be_in_units):
+    """Whether the values mean nothing yet, or balance around 0 as training with a softmax leaves them.
+
+    Many classes also drift below 0 together, where measurements rarely lie. A few values get no such allowance.
+    """
+    is_small = bool(values.abs().max() <= _LARGEST_LOGIT)
+    is_untrained = _has_untrained_head(model.module) and (is_small or is_straight_from_a_layer(values))
+    if is_untrained or model.origin.random_weights:
         return True
-    if last_step_of(values) != "layer":
+    is_few = values[0].numel() <= _FEW_VALUES
+    if values.shape[1] == 1 or last_step_of(values) != "layer" or (is_few and not is_small):
         return False
-    values = values.detach()
-    return bool(values.mean(dim=1).square().mean().sqrt() <= _LARGEST_IMBALANCE * values.square().mean().sqrt())
+    shared = values.mean(dim=1) if is_few else values.mean(dim=1).clamp(min=0)
+    return bool(shared.square().mean() <= _LARGEST_IMBALANCE**2 * values.square().mean())
 
 
 def _has_untrained_head(module: nn.Module) -> bool:

@@ -232,19 +232,17 @@ def test_transparent_and_deep_files_get_the_pixel_check(tmp_path):
     scene.putalpha(Image.linear_gradient("L").resize(scene.size))
     scene.save(tmp_path / "val/shape.png")
     rows = odd_rows(tmp_path)
-    assert rows["transparent files"].verdict == "warn"
-    assert "--alpha drop" in rows["transparent files"].note
+    assert rows["transparent files"].verdict == "pass"
     assert rows["files of more than 8 bits"].verdict == "pass"
 
     Image.fromarray(leaves(1)[0, ..., 0].astype(np.uint16) * 257).save(tmp_path / "val/sixteen.png")
-    rows = odd_rows(tmp_path, alpha="drop")
-    assert rows["transparent files"].verdict == "pass"
+    rows = odd_rows(tmp_path)
     assert rows["files of more than 8 bits"].verdict == "warn"
     with Predictor(tmp_path / "b") as predictor:
         assert predictor.predict(scene).predictions == predictor.predict(scene.convert("RGB")).predictions
 
 
-def test_a_transform_that_fills_transparent_parts_otherwise_fails_the_export(tmp_path):
+def test_transparent_parts_that_are_filled_otherwise_than_by_the_transform_fail_the_export(tmp_path):
     (tmp_path / "val").mkdir()
     Image.new("RGBA", (40, 40), (200, 30, 30, 100)).save(tmp_path / "val/shape.png")
 
@@ -254,5 +252,5 @@ def test_a_transform_that_fills_transparent_parts_otherwise_fails_the_export(tmp
     steps = [on_black, transforms.Resize(32), transforms.CenterCrop(32), transforms.ToTensor()]
     transform = transforms.Compose([*steps, transforms.Normalize(SMALL["mean"], SMALL["std"])])
     with pytest.raises(GateError, match=r"on transparent files.*`alpha="):
-        odd_rows(tmp_path, transform=transform, **SMALL)
-    assert odd_rows(tmp_path, transform=transform, alpha="black", **SMALL)["transparent files"].verdict == "pass"
+        odd_rows(tmp_path, transform=transform, alpha="white", **SMALL)
+    assert odd_rows(tmp_path, transform=transform, **SMALL)["transparent files"].verdict == "pass"

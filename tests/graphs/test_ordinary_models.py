@@ -49,6 +49,7 @@ class Habits(Net):
     def forward(self, x):
         x = self.conv(self.normalize(self.resize(x))).relu()
         x = functional.adaptive_avg_pool3d(x[:, :, None], (1, 7, None))[:, :, 0]
+        x = x.view(x.data.size(0), *x.data.size()[1:])
         if self.has_gain:
             x = x * self.gain.item()
         x = functional.adaptive_avg_pool2d(functional.adaptive_max_pool2d(x, (3, 5)), 1)
@@ -104,6 +105,27 @@ def test_a_model_that_torchscript_cannot_trace_gets_a_bundle_without_it(tmp_path
     assert "The bundle has no torchscript.pt: the model cannot be traced at" in caplog.text
     with pytest.raises(UnavailableError, match="holds no graph for torchscript; choose another `runtime`"):
         Predictor(bundle, runtime="torchscript")
+
+
+def test_a_trace_that_fixes_its_batch_is_left_out_with_its_cause(tmp_path, caplog):
+    def pool(x):
+        return x.view(int(x.size(0)) if torch.jit.is_tracing() else x.size(0), 8, 225).mean(2)
+
+    assert not (deploykit.export(Net(pool=pool), out=tmp_path / "b", **SETTINGS) / "torchscript.pt").exists()
+    assert "shape '[2, 8, 225]' is invalid" in caplog.text
+
+
+def test_an_embedding_layer_does_not_clash_with_the_name_of_the_output(tmp_path):
+    class Placed(Net):
+        def __init__(self):
+            super().__init__()
+            self.places = nn.Embedding(2048, 10)
+
+        def forward(self, x):
+            return super().forward(x) + self.places(torch.arange(4)).mean(0)
+
+    bundle = deploykit.export(Placed(), task="embedding", out=tmp_path / "b", **SETTINGS)
+    onnx.checker.check_model(bundle / "float.onnx", full_check=True)
 
 
 def test_a_graph_that_no_engine_loads_fails_the_export(tmp_path, monkeypatch):

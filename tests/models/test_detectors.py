@@ -10,6 +10,7 @@ from torchvision.models.detection.backbone_utils import resnet_fpn_backbone
 
 import deploykit
 from deploykit import Predictor
+from deploykit.bundle.reader import Bundle
 from deploykit.models.detectors import AnchorDetector
 from tests.shapes import HALF, scene
 from tests.support import QUICK, SPEC, leaves, need
@@ -51,9 +52,9 @@ def test_a_torchvision_detector_gives_its_own_best_boxes(build, tmp_path):
     model = with_settled_norms(build())
     with torch.no_grad():
         (theirs,) = model([IMAGE])
-    is_object = theirs["labels"] > 0
-    theirs = {name: values[is_object][:5].numpy() for name, values in theirs.items()}
+    theirs = {name: values[:5].numpy() for name, values in theirs.items()}
     bundle = deploykit.export(model, device="cpu", out=tmp_path / "bundle")
+    assert [check.verdict for check in Bundle.open(bundle).manifest.checks if check.kind == "adapter"] == ["pass"]
     ours = Predictor(bundle, device="cpu", threshold=0.1).predict(PIXELS).predictions[:5]
     assert [each.index for each in ours] == theirs["labels"].tolist()
     assert [each.score for each in ours] == pytest.approx(theirs["scores"], abs=1e-3)

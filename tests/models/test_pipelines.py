@@ -12,7 +12,7 @@ from albumentations.pytorch import ToTensorV2
 from PIL import Image, ImageOps
 from timm.data import create_transform
 from torch import nn
-from torchvision import models
+from torchvision import models, tv_tensors
 from torchvision import transforms as v1
 from torchvision.transforms import v2
 
@@ -66,6 +66,9 @@ TORCHVISION = {
     "v2": v2.Compose([v2.ToImage(), v2.Resize(37), v2.CenterCrop(32), TO_FLOAT, v2.Normalize(MEAN, STD)]),
     "v2 in levels": v2.Compose(
         [v2.Resize((32, 32)), v2.PILToTensor(), v2.ToDtype(torch.float32), v2.Normalize([120] * 3, [60] * 3)]
+    ),
+    "v2 with masks": v2.Compose(
+        [v2.ToImage(), v2.Resize((32, 32)), v2.ToDtype({tv_tensors.Image: torch.float32, "others": None}, scale=True)]
     ),
     "v2 letterbox": v2.Compose([v2.Resize(None, max_size=32), v2.CenterCrop(32), v2.ToImage(), TO_FLOAT]),
     "nested": v1.Compose([v1.Compose([v1.Resize(32), v1.CenterCrop(32)]), v1.ToTensor(), nn.Sequential(NORMALISE)]),
@@ -121,6 +124,19 @@ def test_a_pipeline_that_takes_no_photo_is_called_in_its_own_way(pipeline, model
     ours = fit(Picture.of(np.asarray(photo())), steps, spec)
     assert spec.channels == model[0].in_channels
     assert np.abs(ours - as_levels(reference, photo(), steps)).mean() < 0.6
+
+
+@pytest.mark.parametrize(
+    ("pipeline", "flags"),
+    [
+        (v1.Compose([v1.ToTensor(), v1.Normalize(MEAN, STD)]), {"resize_to": 32}),
+        (models.segmentation.FCN_ResNet50_Weights.DEFAULT.transforms(resize_size=32, mean=MEAN, std=STD), {}),
+    ],
+)
+def test_a_pipeline_that_leaves_the_size_open_gets_photos_of_the_input_size(pipeline, flags):
+    spec, steps = resolved(pipeline, **flags)
+    assert (spec.height, spec.width, steps.mean, steps.std) == (32, 32, MEAN, STD)
+    assert_same_pixels(spec, steps, reference_transform(Recipe(), None, spec, steps, pipeline, locates=True))
 
 
 def test_the_transform_overrides_the_model_and_flags_override_both(caplog):

@@ -1,5 +1,7 @@
 import json
 import math
+import sys
+import types
 
 import pytest
 import timm
@@ -13,7 +15,7 @@ from deploykit.config.recipes import build_recipe
 from deploykit.models.cifar import CifarResNet
 from deploykit.models.loading import load_model
 from deploykit.models.timm_models import is_known
-from tests.support import need, photo
+from tests.support import TinyResNet, need, photo
 
 NET = """
 import torch
@@ -52,6 +54,37 @@ def loaded(model, **flags):
 @pytest.mark.parametrize("model", ["scripts/net.py:Net", "my_package/net.py:Net", "my_package.net:Net"])
 def test_a_factory_gets_its_arguments_and_its_neighbours(model):
     assert loaded(model, model_args={"width": 5}, num_classes=3).module.head.weight.shape == (3, 5)
+
+
+@pytest.mark.parametrize("helper", [".pooling", "..parts.pooling", "...project.parts.pooling", "project.parts.pooling"])
+def test_a_file_in_folders_that_are_no_packages_imports_its_relatives(tmp_path, helper):
+    folder = tmp_path / "project/parts"
+    folder.mkdir(parents=True)
+    (folder / "net.py").write_text(NET.format(helper=helper))
+    (folder / "pooling.py").write_text("def pool(x): return x.mean((2, 3))")
+    assert loaded(f"{folder}/net.py:Net", model_args={"width": 5}).module.head.in_features == 5
+
+
+def test_packages_of_one_name_are_kept_apart(tmp_path):
+    for width in (3, 4):
+        (folder := tmp_path / f"{width}/twin").mkdir(parents=True)
+        (folder / "__init__.py").write_text(f"WIDTH = {width}")
+        (folder / "net.py").write_text("import torch\nfrom . import WIDTH\ndef net(): return torch.nn.Linear(1, WIDTH)")
+        assert loaded(f"{folder}/net.py:net").module.out_features == width
+
+
+@pytest.mark.parametrize("lost", ["its module", "its name"])
+def test_a_whole_pickled_model_gives_its_weights_without_its_class(tmp_path, monkeypatch, lost):
+    script = types.ModuleType("training_script")
+    script.Lost = type("Lost", (TinyResNet,), {"__module__": script.__name__})
+    monkeypatch.setitem(sys.modules, script.__name__, script)
+    theirs = script.Lost()
+    torch.save(theirs, tmp_path / "whole.pt")
+    del script.Lost
+    if lost == "its module":
+        monkeypatch.delitem(sys.modules, script.__name__)
+    ours = loaded("tests.support:TinyResNet", checkpoint=tmp_path / "whole.pt", allow_pickle=True)
+    torch.testing.assert_close(ours.module.state_dict(), theirs.state_dict())
 
 
 @pytest.mark.usefixtures("code")
