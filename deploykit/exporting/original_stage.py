@@ -17,7 +17,7 @@ from deploykit.core.outputs import BOXES, Outputs
 from deploykit.errors import first_line
 from deploykit.exporting.probing import eager_outputs
 from deploykit.graphs.network import at_inner_size
-from deploykit.models.originals import Trial
+from deploykit.models.originals import Query
 from deploykit.objectives.detection import DetectionObjective
 from deploykit.preparing.model import PreparedModel
 from deploykit.runtimes.parity import FLOAT32_LIMIT, Stage, relative_error
@@ -27,6 +27,7 @@ from deploykit.tasks.registry import make_task
 
 _STAGE = Stage("adapter", "model as given -> eager model")
 _LIMIT = FLOAT32_LIMIT["cpu"]
+_MASK_LIMIT = 0.01  # of the pixels, since two classes may be tied
 _PROBES_OF_A_SET = 2
 _BEST_CANDIDATES = 100  # fewer than any library keeps before suppression
 _TIE = 1e-4  # scores within this fraction of each other may be ranked either way
@@ -45,38 +46,39 @@ def check_original(model: PreparedModel, sets: Sequence[Probes]) -> Iterator[Che
     if model.original.answer is None:
         yield _STAGE.judged("skipped", "there is no image processor to post-process with; name the model as hf:FOLDER")
         return
-    errors = []
+    errors, limit = [], _LIMIT
     for pixels in (row for probes in sets for row in probes.pixels[:_PROBES_OF_A_SET]):
-        trial, outputs = _trial_and_outputs(model, pixels[None].copy())
+        query, outputs = _query_and_outputs(model, pixels[None].copy())
         try:
-            theirs = model.original.answer(trial)
+            theirs = model.original.answer(query)
         except Exception as error:
             yield _STAGE.judged("fail", f"its own `forward` or post-processing fails ({first_line(error)})")
             return
         if isinstance(theirs, Tensor):
             errors.append(_error_of_values(model, outputs, theirs))
+            limit = _LIMIT if theirs.is_floating_point() else _MASK_LIMIT
         else:
-            errors.append(_error_of_boxes(model, outputs, trial, theirs[0]))
+            errors.append(_error_of_boxes(model, outputs, query, theirs[0]))
     worst = max(errors)
-    if worst <= _LIMIT:
-        yield _STAGE.judged("pass", error=worst, limit=_LIMIT)
+    if worst <= limit:
+        yield _STAGE.judged("pass", error=worst, limit=limit)
     else:
-        yield _STAGE.judged("fail", _CAUSE, error=min(worst, 1), limit=_LIMIT)
+        yield _STAGE.judged("fail", _CAUSE, error=min(worst, 1), limit=limit)
 
 
-def _trial_and_outputs(model: PreparedModel, pixels: Pixels) -> tuple[Trial, Outputs]:
+def _query_and_outputs(model: PreparedModel, pixels: Pixels) -> tuple[Query, Outputs]:
     """Returns what the original is asked about one image, and what the adapter gives for it."""
     steps, content = model.preprocessing, torch.ones(pixels.shape[:3], dtype=torch.long)
     if steps.border and steps.pad_at == "corner":  # the model is told where the padding is
         start = 2 * model.spec.height // 3
         pixels[:, start:], content[:, start:] = steps.border, 0
     outputs = eager_outputs(model, pixels)
-    trial = Trial(at_inner_size(torch.from_numpy(steps.normalise(pixels)), steps.inner_size), content)
+    query = Query(at_inner_size(torch.from_numpy(steps.normalise(pixels)), steps.inner_size), content)
     if isinstance(model.objective, DetectionObjective):  # a test image holds no objects, so the best boxes are weak
         first = 1 if model.detector and model.detector.background == "first" else 0
         scores = np.sort(_scores(model.objective, outputs)[:, first : model.task.meaning.class_count], axis=None)
-        trial = replace(trial, min_score=float(scores[-_BEST_CANDIDATES]) if len(scores) > _BEST_CANDIDATES else 0)
-    return trial, outputs
+        query = replace(query, min_score=float(scores[-_BEST_CANDIDATES]) if len(scores) > _BEST_CANDIDATES else 0)
+    return query, outputs
 
 
 def _scores(objective: DetectionObjective, outputs: Outputs) -> NDArray[np.float32]:
@@ -99,20 +101,20 @@ def _error_of_values(model: PreparedModel, outputs: Outputs, theirs: Tensor) -> 
     return relative_error({name: ours}, {name: theirs.numpy()})
 
 
-def _error_of_boxes(model: PreparedModel, outputs: Outputs, trial: Trial, detections: Mapping[str, Tensor]) -> float:
+def _error_of_boxes(model: PreparedModel, outputs: Outputs, query: Query, detections: Mapping[str, Tensor]) -> float:
     """Returns how far a box of the library's is from the nearest candidate, or 1 if only one side shows a box.
 
     The distance is that of the scores, or of a corner as a fraction of the input.
     """
     assert isinstance(model.objective, DetectionObjective)
     assert model.detector is not None
-    height, width = trial.batch.shape[2:]
+    height, width = query.batch.shape[2:]
     corners = (detections["boxes"].double().numpy() / (width, height, width, height)).clip(0, 1)
     theirs = Found(corners, detections["labels"].numpy(), detections["scores"].double().numpy())
     # A library keeps only so many boxes, so nothing is known of those below its last.
-    least = max(trial.min_score, theirs.scores.min() if len(theirs.scores) else 0) * (1 + _TIE)
+    least = max(query.min_score, theirs.scores.min() if len(theirs.scores) else 0) * (1 + _TIE)
     # The user may set another suppression or background, which the library knows nothing of.
-    own = {"nms": model.detector.nms, "background": model.detector.background, "threshold": trial.min_score}
+    own = {"nms": model.detector.nms, "background": model.detector.background, "threshold": query.min_score}
     task = make_task(model.classes, replace(model.task.meaning, **own))  # type: ignore[arg-type]
     ours = _found(_shown(task, model, outputs), model)
     theirs = theirs.picked(areas(corners) > 0)

@@ -57,7 +57,7 @@ def adapted(built: SourceModel) -> SourceModel:
     if isinstance(module, SSD | detection.RetinaNet):
         built = _anchor_detector(built, module)
     elif any(type(module).forward is kind.forward for kind in _SEGMENTERS):  # a subclass's own `forward` stays
-        original = Original(module, lambda trial: module(trial.batch)["out"])
+        original = Original(module, lambda query: module(query.batch)["out"])
         built = replace(built, module=CoarseSegmenter(module), original=original)
     else:
         built = hf_adapters.adapted(built)

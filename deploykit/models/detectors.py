@@ -11,7 +11,7 @@ from torchvision.models.detection.image_list import ImageList
 from torchvision.models.detection.ssd import SSD
 from torchvision.ops import box_iou
 
-from deploykit.models.originals import Detections, Trial, sharing_weights
+from deploykit.models.originals import Detections, Query, sharing_weights
 from deploykit.models.source import KnownDetector
 
 _SMALLEST_RATIO = 1e-6
@@ -91,13 +91,13 @@ class AnchorDetector(nn.Module):
         return total
 
 
-def own_detections(model: SSD | RetinaNet, trial: Trial) -> Detections:
+def own_detections(model: SSD | RetinaNet, query: Query) -> Detections:
     """Calls the detector's own `forward`, at the size of the batch and with the normalisation left to it."""
     model = sharing_weights(model)
-    height, width = trial.batch.shape[2:]
+    height, width = query.batch.shape[2:]
     model.transform.fixed_size = (width, height)
-    model.score_thresh = trial.min_score
+    model.score_thresh = query.min_score
     transform = model.transform
     mean, std = (torch.tensor(values).view(-1, 1, 1) for values in (transform.image_mean, transform.image_std))
-    found: Detections = model(list(trial.batch * std + mean))
+    found: Detections = model(list(query.batch * std + mean))
     return found

@@ -12,15 +12,18 @@ from torch import Tensor, nn
 from deploykit.core.outputs import Score
 from deploykit.host.libraries import import_library
 from deploykit.models.hf_processors import ProcessorTransform
-from deploykit.models.originals import Detections, Original, Trial, sharing_weights
+from deploykit.models.originals import Detections, Original, Query, sharing_weights
 from deploykit.models.source import KnownDetector, SourceModel
+
+BACKBONE_ENDINGS = ("Model", "ModelWithProjection")
+"""How transformers ends the name of a class without a head."""
 
 
 def adapted(built: SourceModel) -> SourceModel:
     """Adapts a model of transformers or notes how it is read, and returns any other model as it is."""
     model: Any = built.module
     names = [kind.__name__ for kind in type(model).__mro__ if kind.__module__.startswith("transformers.models.")]
-    if not names:
+    if not names or names[0].endswith("PreTrainedModel"):  # the latter is only the base of a user's own class
         return built
     if names[0].endswith("ForObjectDetection"):
         return _detector(built, model)
@@ -29,10 +32,16 @@ def adapted(built: SourceModel) -> SourceModel:
         return replace(built, original=Original(model, processor and partial(_own_masks, model, processor)))
     if "Classification" in names[0]:
         return replace(built, score=_score(model.config))
-    if hasattr(model, "get_image_features") and hasattr(model, "get_text_features"):
-        original = Original(model, lambda trial: model.get_image_features(pixel_values=trial.batch).pooler_output)
+    if has_two_towers(model) and type(model).forward.__module__.startswith("transformers."):
+        original = Original(model, lambda query: model.get_image_features(pixel_values=query.batch).pooler_output)
         return replace(built, module=_image_tower(model), original=original, is_headless=True)
-    return built
+    is_backbone = type(model).__name__ == names[0] and names[0].endswith(BACKBONE_ENDINGS)  # a subclass may add a head
+    return replace(built, is_headless=built.is_headless or is_backbone)
+
+
+def has_two_towers(model: object) -> bool:
+    """Whether a model, or its class, embeds both images and text, as CLIP does."""
+    return hasattr(model, "get_image_features") and hasattr(model, "get_text_features")
 
 
 def _score(config: Any) -> Score:
@@ -70,19 +79,19 @@ def _known_detector(model: Any) -> KnownDetector:
     return KnownDetector("cxcywh", "sigmoid", "none")
 
 
-def _own_detections(model: Any, processor: Any, takes_mask: bool, trial: Trial) -> Detections:
-    outputs = model(trial.batch, pixel_mask=trial.content) if takes_mask else model(trial.batch)
-    sizes = [trial.batch.shape[2:]] * len(trial.batch)
-    found: Detections = processor.post_process_object_detection(outputs, threshold=trial.min_score, target_sizes=sizes)
+def _own_detections(model: Any, processor: Any, takes_mask: bool, query: Query) -> Detections:
+    outputs = model(query.batch, pixel_mask=query.content) if takes_mask else model(query.batch)
+    sizes = [query.batch.shape[2:]] * len(query.batch)
+    found: Detections = processor.post_process_object_detection(outputs, threshold=query.min_score, target_sizes=sizes)
     return found
 
 
-def _own_masks(model: Any, processor: Any, trial: Trial) -> Tensor:
-    outputs = model(trial.batch)
+def _own_masks(model: Any, processor: Any, query: Query) -> Tensor:
+    outputs = model(query.batch)
     if model.config.num_labels == 1:  # the processor would take the best of this one class
         logits: Tensor = outputs.logits
         return logits
-    sizes = [trial.batch.shape[2:]] * len(trial.batch)
+    sizes = [query.batch.shape[2:]] * len(query.batch)
     return torch.stack(processor.post_process_semantic_segmentation(outputs, target_sizes=sizes))
 
 

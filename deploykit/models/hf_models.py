@@ -17,6 +17,7 @@ from deploykit.core.classes import Classes
 from deploykit.core.sampling import Sampling
 from deploykit.errors import ModelError
 from deploykit.host.libraries import import_library
+from deploykit.models.hf_adapters import BACKBONE_ENDINGS, has_two_towers
 from deploykit.models.hf_processors import read_processor
 from deploykit.models.source import ModelRequest, SourceModel
 from deploykit.models.timm_models import config_of, imagenet_classes, settings_of, transform_of
@@ -94,7 +95,7 @@ def _saved_from(config: Any) -> str:
 
 
 def _is_backbone(config: Any) -> bool:
-    return _saved_from(config).endswith(("Model", "ModelWithProjection"))
+    return _saved_from(config).endswith(BACKBONE_ENDINGS)
 
 
 def _is_headless(config: Any, kind: str | None, request: ModelRequest) -> bool:
@@ -122,7 +123,7 @@ def _class_of(transformers: Any, config: Any, kind: str | None, is_headless: boo
 
 def _takes_pixels(model_class: Any) -> bool:
     is_visual = str(getattr(model_class, "main_input_name", "")).startswith("pixel_values")
-    return is_visual or (hasattr(model_class, "get_image_features") and hasattr(model_class, "get_text_features"))
+    return is_visual or has_two_towers(model_class)
 
 
 def _backbone_of(model: Any, random: frozenset[str]) -> tuple[Any, frozenset[str]]:

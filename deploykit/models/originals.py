@@ -17,7 +17,7 @@ Detections: TypeAlias = Sequence[Mapping[str, Tensor]]
 
 
 @dataclass(frozen=True)
-class Trial:
+class Query:
     """What an original is asked."""
 
     batch: Tensor
@@ -33,7 +33,7 @@ class Original:
     """Answers with the model's own `forward` and its library's own post-processing."""
 
     module: nn.Module
-    answer: Callable[[Trial], Tensor | Detections] | None
+    answer: Callable[[Query], Tensor | Detections] | None
     """Gives rows of values, logits or classes for each pixel, or boxes. None if the post-processing is unknown."""
 
 

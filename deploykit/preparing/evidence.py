@@ -18,6 +18,7 @@ from deploykit.core.preprocessing import Preprocessing
 from deploykit.datasets.dataset import Dataset, tag_names
 from deploykit.datasets.folders import class_folders
 from deploykit.datasets.label_files import read_label_file
+from deploykit.datasets.named import is_named
 from deploykit.datasets.python_data import DataSource, open_source
 from deploykit.datasets.tag_cells import pieces_of
 from deploykit.errors import UsageError, some
@@ -62,20 +63,25 @@ def confirmed(
     if last_step_of(values) == "log_softmax":
         return objective
 
+    is_said = _is_said_to_classify(wanted, model, objective)
+    if is_said and (meaning.locates or meaning.width == 1):  # it cannot have tags
+        return objective
+
     sources = [source for source in (plan.data.val, plan.data.source) if source is not None]
     kinds = {_LabelledData(source, wanted, model, meaning, spec, steps).kind() for source in sources}
     if "tags" in kinds and meaning.task != "multilabel":
         log.warning("The task is multilabel, since inputs of the data have several tags; --task chooses another.")
         return make_objective(replace(meaning, task="multilabel", score="sigmoid"), objective.head)
-    is_named_so = "logit" in head_name(objective.head)
-    if any(kinds) or is_named_so or _is_said_to_classify(wanted, model, meaning) or _look_like_logits(values, model):
+    if is_said or any(kinds) or _look_like_logits(values, model):
         return objective
     raise UsageError(_question(values.detach(), meaning))
 
 
-def _is_said_to_classify(wanted: ModelSettings, model: LoadedModel, meaning: Meaning) -> bool:
-    has_own_names = model.classes is not None and len(model.classes.labels) in (meaning.width, meaning.class_count)
-    return wanted.labels is not None or wanted.threshold is not None or has_own_names
+def _is_said_to_classify(wanted: ModelSettings, model: LoadedModel, objective: Objective) -> bool:
+    counts = (objective.meaning.width, objective.meaning.class_count)
+    has_own_names = model.classes is not None and len(model.classes.labels) in counts
+    has_settings = wanted.labels is not None or wanted.threshold is not None
+    return has_settings or has_own_names or "logit" in head_name(objective.head)
 
 
 def _look_like_logits(values: Tensor, model: LoadedModel) -> bool:
@@ -144,13 +150,13 @@ class _LabelledData:
             return "mask" if self._opened("mask") else None
         if isinstance(self._source, Path) and self._source.is_dir():
             return "class" if 2 <= len(class_folders(self._source)) <= self._meaning.class_count else None
-        as_classes = self._opened("class")
-        as_tags = self._opened("tags") if self._meaning.width > 1 else None
-        if as_tags and np.mean(as_tags.all_labels.sum(axis=1) > 1) > (_STRAY_SHARE if as_classes else 0):
-            return "tags"
-        if as_classes or as_tags:
+        if isinstance(self._source, Path) and is_named(self._source):
             return "class"
-        return self._kind_of_names()
+        as_tags = self._opened("tags") if self._meaning.width > 1 else None
+        if as_tags is None:
+            return "class" if self._opened("class") else self._kind_of_names()
+        with_several = np.mean(as_tags.all_labels.sum(axis=1) > 1)
+        return "tags" if with_several > _STRAY_SHARE or (with_several and not self._opened("class")) else "class"
 
     def _kind_of_names(self) -> Literal["class", "tags"] | None:
         """Judges labels that are names which the model does not know."""

@@ -144,7 +144,7 @@ def test_strict_fails_a_verdict_that_is_undecided_or_not_measured(cli, binary_bu
     assert run.status == 3
     assert "it is undecided" in run.err
     with pytest.raises(GateError, match="no data to measure it on"):
-        deploykit.export(one_logit(), quant="ptq", strict=True, out=tmp_path / "b")
+        deploykit.export(one_logit(), task="binary", quant="ptq", strict=True, out=tmp_path / "b")
 
 
 def test_a_model_that_is_worse_than_the_baseline_fails(cli, binary_bundle, embedding_bundle, data, tmp_path):

@@ -81,7 +81,7 @@ def test_a_backbone_gives_its_own_vector_by_name_and_as_a_module(hf, saved, name
     model = build(hf)
     address, inputs = saved(model)
     expected = vector_of(model, inputs)[0].detach().numpy()
-    settings = {"resize_to": 32, "mean": 3 * [0.5], "std": 3 * [0.5], "task": "embedding"}
+    settings = {"resize_to": 32, "mean": 3 * [0.5], "std": 3 * [0.5]}
     for ours in (prepared(address), prepared(model, **settings)):
         np.testing.assert_allclose(shown(ours, IMAGE).embedding, expected, atol=1e-4)
         assert not any("text" in key for key in ours.network.state_dict())
