@@ -150,7 +150,7 @@ def _as_stated(measured: Any, stated: Any) -> list[float]:
 def _resizes(own: dict[str, Any], mean: list[float]) -> Iterator[dict[str, Any]]:
     """Yields the resizes that a processor with these settings may mean, the likeliest first."""
     size = _sizes(own, "size")
-    common = {"interpolation": PILLOW_FILTERS[int(own["resample"])], "offset_rounding": "floor"}
+    common: dict[str, Any] = {"interpolation": PILLOW_FILTERS[int(own["resample"])], "offset_rounding": "floor"}
     height, width = (size.get(name) or size.get("shortest_edge") for name in ("height", "width"))
     if _padded_size(own):  # with zeros, after it has normalised
         common |= {"border": tuple(round(255 * value) for value in mean), "pad_at": "corner"}
