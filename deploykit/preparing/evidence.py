@@ -1,6 +1,7 @@
 """Decides whether bare values are logits, and of which kind, since a softmax or a sigmoid would take anything."""
 
 import logging
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -20,7 +21,6 @@ from deploykit.datasets.folders import class_folders
 from deploykit.datasets.label_files import read_label_file
 from deploykit.datasets.named import is_named
 from deploykit.datasets.python_data import DataSource, open_source
-from deploykit.datasets.tag_cells import pieces_of
 from deploykit.errors import UsageError, some
 from deploykit.models.loading import LoadedModel
 from deploykit.objectives.base import Objective
@@ -34,6 +34,7 @@ log = logging.getLogger(__name__)
 _LARGEST_IMBALANCE = 0.3  # the mean of a row of logits, as a fraction of their size
 _LARGEST_LOGIT = 15  # on a test image, which belongs to no class
 _FEW_VALUES = 4
+_TAG = re.compile(r"\w(?:[^,;|]*\w)?")  # without the brackets and quotes of a list
 _STRAY_SHARE = 0.05  # of the inputs of a list of classes may be listed twice by mistake
 
 
@@ -162,7 +163,7 @@ class _LabelledData:
         """Judges labels that are names which the model does not know."""
         named = self._opened("identity")
         names = [name for name in named.label_names if not _is_number(name)] if named else []
-        pieces = [piece for name in names for piece in pieces_of(name)]
+        pieces = [piece for name in names for piece in _TAG.findall(name)]
         if len(set(pieces)) < len(pieces) and len(set(pieces)) <= self._meaning.width:
             return "tags"
         return "class" if 2 <= len(names) <= self._meaning.class_count else None
@@ -186,7 +187,7 @@ def _named_classes(source: DataSource, wanted: ModelSettings, model: LoadedModel
 
 
 def _is_number(name: str) -> bool:
-    return all(piece.lstrip("+-").replace(".", "", 1).isdecimal() for piece in pieces_of(name))
+    return all(piece.replace(".", "", 1).isdecimal() for piece in _TAG.findall(name))
 
 
 @contextmanager
