@@ -34,19 +34,26 @@ class Preprocessing(Spec):
     reduced_decoding: bool = False
     """Whether a JPEG of any size may be decoded at about the size of the resize. Otherwise only large ones shrink."""
     # Libraries round differently, and half a pixel of shift changes answers. The defaults are torchvision's.
-    size_rounding: Literal["floor", "nearest", "nearest_by_ratio", "nearest_by_scale"] = "floor"
-    """The last two divide first, as Pillow's `ImageOps.pad` and albumentations do, which can tip an exact half."""
+    size_rounding: Literal["floor", "nearest", "nearest_by_ratio", "nearest_by_scale", "floor_by_scale"] = "floor"
+    """The last three divide first, as Pillow's `ImageOps.pad`, albumentations and DETR do, which can tip a pixel."""
     offset_rounding: Literal["floor", "nearest"] = "nearest"
     channel_order: Literal["rgb", "bgr"] = "rgb"
     """The order that the network was trained on, which is also the order of `mean` and `std`."""
     mean: tuple[FiniteFloat, ...]
     std: tuple[Positive, ...]
     alpha: Alpha = "white"
-    """What shows behind transparent parts. `drop` shows the colours stored there, as Pillow's `convert` does."""
+    """What shows behind transparent parts. `drop` shows the colours stored there, as Pillow's `convert` does.
+
+    An export always sets it. The default is what a stored file without this field means.
+    """
     border: tuple[Level, ...] | None = None
     """An RGB colour. With one, the image fits inside `resize` and does not cover it, and the rest has this colour."""
     border_rounding: Literal["floor", "nearest"] = "floor"
     """How half of the border is rounded, to give its width at the top or the left."""
+    pad_at: Literal["centre", "corner"] = "centre"
+    """Where an image with a border lies. In the top left `corner`, the border is at the right and the bottom."""
+    inner_size: tuple[PositiveInt, PositiveInt] | None = None
+    """The height and width to which the graph itself then resizes, as a torchvision detector does. Usually None."""
 
     @model_validator(mode="after")
     def _same_length(self) -> Self:
@@ -81,21 +88,24 @@ class Preprocessing(Spec):
         is_wider = new_height * width >= new_width * height
         # To cover `resize`, a wider image must match its height. To fit inside a border, a taller image must.
         matches_height = is_wider if self.border is None else not is_wider
-        if matches_height:
-            return new_height, max(1, self._scaled(width, new_height, height))
-        return max(1, self._scaled(height, new_width, width)), new_width
+        new, old = (new_height, height) if matches_height else (new_width, width)
+        return max(1, self._scaled(height, new, old)), max(1, self._scaled(width, new, old))
 
     def _scaled(self, side: int, new: int, old: int) -> int:
-        """Returns the new length of one side, when the other goes from `old` to `new`."""
+        """Returns the new length of one side, when a side goes from `old` to `new`."""
         if self.size_rounding == "nearest_by_ratio":
             return round(side / old * new)
         if self.size_rounding == "nearest_by_scale":
             return round(side * (new / old))
+        if self.size_rounding == "floor_by_scale":
+            return int(side * (new / old))
         if self.size_rounding == "nearest":
             return round(new * side / old)
         return int(new * side / old)
 
     def _offset(self, spare: int, place: float) -> int:
+        if spare < 0 and self.pad_at == "corner":
+            return 0
         if spare < 0:
             border = -spare
             return -(border // 2) if self.border_rounding == "floor" else -round(border / 2)

@@ -14,6 +14,7 @@ from deploykit.checks.pixel_stages import check_front_ends
 from deploykit.datasets.dataset import Dataset
 from deploykit.exporting.draft import Draft
 from deploykit.exporting.odd_files import check_odd_files
+from deploykit.exporting.original_stage import check_original
 from deploykit.host.machine import Device
 from deploykit.objectives.base import as_arrays
 from deploykit.profiling.timing import against_float
@@ -33,8 +34,9 @@ def check_stages(draft: Draft) -> Draft:
         [
             *check_front_ends(bundle, draft.probes, device),
             *check_simulations(draft.manifest, draft.probes[-1], has_data=draft.inputs.verdict is not None),
+            *check_original(draft.model, draft.probes),
             *check_engines_of_export(bundle, {FULL: draft.probes}, device),
-            *check_odd_files(draft.model, datasets, alpha_was_given=draft.plan.input.alpha is not None),
+            *check_odd_files(draft.model, datasets),
         ]
     )
     for line in stage_table.lines(checks):

@@ -9,7 +9,7 @@ from io import StringIO
 
 import onnx_ir as ir
 import torch
-from onnx_ir.passes.common import ClearMetadataAndDocStringPass
+from onnx_ir.passes.common import ClearMetadataAndDocStringPass, NameFixPass
 from torch import nn
 from torch.export import Dim, ExportedProgram
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
@@ -97,7 +97,7 @@ def to_onnx(program: ExportedProgram, output_names: Sequence[str]) -> ir.Model:
     if sum(tensor.nbytes for tensor in program.state_dict.values()) > _LARGEST_ONNX_BYTES:
         raise ModelError("The model's weights exceed the 2 GB that one ONNX file holds.")
     try:
-        with quietly():
+        with quietly(), _copying_before_views(program):
             exported = torch.onnx.export(
                 program, input_names=[INPUT_NAME], output_names=output_names, opset_version=OPSET, verbose=False
             )
@@ -115,7 +115,37 @@ def to_onnx(program: ExportedProgram, output_names: Sequence[str]) -> ir.Model:
     model = exported.model
     # The exporter's notes hold stack traces, with the paths of the machine that exported.
     ClearMetadataAndDocStringPass()(model)
+    NameFixPass()(model)  # it names values after operators, so an `nn.Embedding` clashes with the output `embedding`
     for value in (*model.graph.inputs, *model.graph.outputs):
         assert value.shape is not None
         value.shape = ir.Shape(["batch", *value.shape[1:]])
     return model
+
+
+@contextmanager
+def _copying_before_views(program: ExportedProgram) -> Iterator[None]:
+    """Puts a contiguous copy before each view of a transposed tensor, for as long as the ONNX exporter runs.
+
+    Capture makes a view of a reshape where the strides allow it. The exporter computes attention with a bias, as in
+    Swin and BEiT, with other strides. The copy leaves no trace in ONNX.
+    """
+    aten, graph = torch.ops.aten, program.graph
+    attentions = graph.find_nodes(op="call_function", target=aten.scaled_dot_product_attention.default)
+    has_bias = any(len(node.args) > 3 and node.args[3] is not None for node in attentions)
+    copies = []
+    for view in [node for node in graph.nodes if node.target in (aten.view.default, aten.reshape.default)]:
+        source = view.all_input_nodes[0]
+        if has_bias and source.target in (aten.transpose.int, aten.permute.default):
+            with graph.inserting_before(view):
+                copy = graph.call_function(aten.clone.default, (source,), {"memory_format": torch.contiguous_format})
+            copy.meta.update(source.meta)
+            view.replace_input_with(source, copy)
+            copies.append(copy)
+    program.graph_module.recompile()
+    try:
+        yield
+    finally:
+        for copy in copies:
+            copy.replace_all_uses_with(copy.all_input_nodes[0])
+            graph.erase_node(copy)
+        program.graph_module.recompile()
