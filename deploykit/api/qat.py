@@ -101,7 +101,7 @@ def prepare_qat(
             table=table,
         )
         if given.model is not None:  # the export starts from our own copy, in which the checkpoints are loaded
-            given = replace(given, model=prepared.network.model)
+            given = replace(given, model=prepared.as_given)
             header = header.model_copy(update={"recipe": plan.record.model_copy(update=dict(WeightSettings()))})
         if freeze_norms is None:
             freeze_norms = min(plan.quantization.widths.usual) >= FEWEST_BITS_FOR_FROZEN_NORMS

@@ -11,7 +11,7 @@ from deploykit.tasks.base import title_of
 
 Verdict = Literal["pass", "warn", "fail", "skipped"]
 GateOutcome = Literal["passed", "undecided", "failed", "not measured"]
-StageKind = Literal["front end", "float engine", "simulation", "int8 engine"]
+StageKind = Literal["front end", "adapter", "float engine", "simulation", "int8 engine"]
 """In the order that an input passes through them."""
 EstimateKind = Literal["kept", "agreement", "cosine", "bound", "expected"]
 
@@ -31,7 +31,7 @@ class Check(Spec):
     """One comparison between two stages, on the same inputs."""
 
     kind: StageKind
-    """Which part is checked: `front end`, `float engine`, `simulation` or `int8 engine`."""
+    """Which part is checked: `front end`, `adapter`, `float engine`, `simulation` or `int8 engine`."""
     stage: str
     """The two things that were compared, in words."""
     verdict: Verdict

@@ -70,7 +70,7 @@ def export(
     mean: Annotated[tuple[float, float, float] | None, Option(metavar="R G B", help="On a scale of 0 to 1.")] = None,
     std: Annotated[tuple[float, float, float] | None, Option(metavar="R G B", help="On a scale of 0 to 1.")] = None,
     alpha: Annotated[
-        str | None, Option(help="Behind transparent parts: white (default), black, or drop as ImageFolder does.")
+        str | None, Option(help="Behind transparent parts: white, black or drop. Default: as the transform does.")
     ] = None,
     transform: Annotated[
         str | None, Option(metavar="FILE.py:NAME", help="Your evaluation transform, to read or check these.")

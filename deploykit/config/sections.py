@@ -103,7 +103,7 @@ class InputSettings(Spec):
     )
     alpha: Alpha | None = Field(
         None,
-        description="What shows behind transparent parts: white (the default) or black, or `drop` to ignore alpha.",
+        description="What shows behind transparent parts; `drop` ignores alpha. Default: the transform's, or `drop`.",
     )
     mean: Means | None = Field(
         None, description="For each channel, on a scale of 0 to 1. One value means a one-channel model."

@@ -73,6 +73,9 @@ def build(request: ModelRequest) -> SourceModel:
         is_headless=is_headless,
         take_form_of=partial(_take_pooler_of, module) if is_headless else None,
     )
+    if kind == "SemanticSegmentation" and _reduces_labels(transformers, load):
+        classes = built.classes or Classes.numbered(config.num_labels)
+        return replace(built, classes=classes.model_copy(update={"reduce_labels": True}))
     if not for_video:
         return built
     # A config gives the length of a clip, but not its stride.
@@ -87,6 +90,16 @@ def _kind_of(transformers: Any, config: Any) -> str | None:
     """
     kinds = [kind for kind, configs in _KINDS.items() if type(config) in getattr(transformers, configs)]
     return next((kind for kind in kinds if _saved_from(config).endswith(kind)), kinds[0] if kinds else None)
+
+
+def _reduces_labels(transformers: Any, load: Callable[..., Any]) -> bool:
+    """Tells whether the processor counts a mask's classes from 1. Older repositories leave the `do_` out."""
+    try:
+        with _quiet(transformers):
+            processor = load(transformers.AutoImageProcessor)
+    except (OSError, ValueError):
+        return False
+    return any(getattr(processor, name, False) for name in ("do_reduce_labels", "reduce_labels"))
 
 
 def _saved_from(config: Any) -> str:

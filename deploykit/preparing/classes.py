@@ -37,6 +37,8 @@ def name_classes(
     Raises:
         UsageError: The given labels or the given number of classes do not fit the model.
     """
+    if wanted.reduce_labels is not None and meaning.task != "segmentation":
+        raise UsageError(f"--reduce-labels is for masks, and the task is {meaning.task}; leave it out.")
     if meaning.task == "embedding":
         if wanted.labels is not None:
             raise UsageError(
@@ -45,6 +47,11 @@ def name_classes(
         return Classes(labels=())
     if isinstance(wanted.labels, Path) and not wanted.labels.exists():
         raise UsageError(f"There is no file {wanted.labels}; give --labels a file with one class name on each line.")
+    if meaning.task == "segmentation":
+        reduce_labels = wanted.reduce_labels
+        if reduce_labels is None and model.classes:
+            reduce_labels = model.classes.reduce_labels
+        return _classes_of_places(wanted, model, meaning, data).model_copy(update={"reduce_labels": reduce_labels})
     if meaning.locates:
         return _classes_of_places(wanted, model, meaning, data)
     if meaning.task == "binary" and meaning.width == 1:

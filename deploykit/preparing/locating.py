@@ -251,5 +251,7 @@ def _segmentation(outputs: dict[HeadPath, Tensor], wanted: ModelSettings, model:
     inside = _activation_inside(logits, axis=1)
     if inside == "sigmoid" and width > 1:
         log.warning("A sigmoid scores each class by itself, but a mask holds only the best class of each pixel.")
-    score: Score = "none" if inside else "softmax"
+    score: Score = "none" if inside or wanted.score == "none" else "softmax"
+    if width == 1 and wanted.score is None and not inside and (logits - 0.5).abs().max() < 1:
+        log.warning("The outputs lie near 0 to 1 and are taken as logits; if they are scores, give --set score=none.")
     return make_objective(Meaning("segmentation", width, score, inside, wanted.threshold, tuple(places)), path)

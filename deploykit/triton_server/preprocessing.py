@@ -43,7 +43,8 @@ def _fitted(pixels: Any, height: Any, width: Any, spec: InputSpec, steps: Prepro
         return resize_region(pixels, start, end, spec, steps)
     pixels = resize_region(pixels, start, end, spec, steps, size=fn.cast(kept, dtype=types.FLOAT))
     lacking = math.max(fn.stack(spec.height - height, spec.width - width), 0)
-    corner = fn.cast(-_half(lacking, steps.border_rounding), dtype=types.INT32)
+    before = 0 * lacking if steps.pad_at == "corner" else _half(lacking, steps.border_rounding)
+    corner = fn.cast(-before, dtype=types.INT32)
     return add_border(pixels, corner, spec, steps.border)
 
 
@@ -56,8 +57,8 @@ def _resized(height: Any, width: Any, steps: Preprocessing) -> tuple[Any, Any]:
         return _constant(rows, like=height), _constant(columns, like=width)
     # To cover `resize`, a wider image must match its height. To fit inside a border, a taller image must.
     matches_height = rows * width < columns * height if steps.border else rows * width >= columns * height
-    new_height = _where(matches_height, _constant(rows, like=height), _scaled(height, columns, width, steps))
-    new_width = _where(matches_height, _scaled(width, rows, height, steps), _constant(columns, like=width))
+    new_height = _where(matches_height, _scaled(height, rows, height, steps), _scaled(height, columns, width, steps))
+    new_width = _where(matches_height, _scaled(width, rows, height, steps), _scaled(width, columns, width, steps))
     return math.max(new_height, 1), math.max(new_width, 1)
 
 
@@ -72,6 +73,8 @@ def _scaled(side: Any, new: int, old: Any, steps: Preprocessing) -> Any:
     side, old = fn.cast(side, dtype=types.FLOAT64), fn.cast(old, dtype=types.FLOAT64)
     exact = side / old * new if steps.size_rounding == "nearest_by_ratio" else side * (new / old)
     whole = fn.cast(math.floor(exact), dtype=types.INT64)
+    if steps.size_rounding == "floor_by_scale":
+        return whole
     rest = exact - whole
     return whole + (rest > 0.5) + (rest == 0.5) * (whole & 1)
 

@@ -170,7 +170,7 @@ class OneLogit(nn.Module):
 
 
 def test_the_output_keeps_its_shape(normalised):
-    assert deploykit.prepare_qat(OneLogit(), data=normalised[:8])(normalised).shape == (40,)
+    assert deploykit.prepare_qat(OneLogit(), data=normalised[:8], task="binary")(normalised).shape == (40,)
 
 
 def train_a_shard(rank, folder, target, images, logits):

@@ -82,6 +82,10 @@ def test_the_pipeline_and_the_graph_in_sequence_give_what_predict_gives(cli, int
         ("uint8_nhwc", {"size_rounding": "nearest", "offset_rounding": "floor"}),
         ("uint8_nhwc", {"border": (114, 20, 200), "size_rounding": "nearest_by_scale"}),
         ("float_nchw", {"border": (0, 0, 0), "size_rounding": "nearest_by_ratio", "border_rounding": "nearest"}),
+        (
+            "uint8_nhwc",
+            {"border": (9, 9, 9), "size_rounding": "floor_by_scale", "pad_at": "corner", "resize": (64, 48)},
+        ),
         ("float_nchw", {"keep_ratio": False, "channel_order": "bgr"}),
     ],
 )
