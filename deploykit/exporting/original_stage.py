@@ -13,14 +13,14 @@ from deploykit.bundle.measurements import Check
 from deploykit.bundle.probes import Probes
 from deploykit.core.geometry import Framing, areas, ious
 from deploykit.core.inputs import Pixels
-from deploykit.core.outputs import BOXES, Outputs
+from deploykit.core.outputs import BOXES, Outputs, relative_error
 from deploykit.errors import first_line
 from deploykit.exporting.probing import eager_outputs
 from deploykit.graphs.network import at_inner_size
 from deploykit.models.originals import Query
 from deploykit.objectives.detection import DetectionObjective
 from deploykit.preparing.model import PreparedModel
-from deploykit.runtimes.parity import FLOAT32_LIMIT, Stage, relative_error
+from deploykit.runtimes.parity import FLOAT32_LIMIT, Stage
 from deploykit.tasks.base import Shown, Task
 from deploykit.tasks.boxes import Found
 from deploykit.tasks.registry import make_task
