@@ -58,7 +58,7 @@ class Predictor:
             works on this machine.
         frontend: What decodes and resizes: `cpu`, `dali` or `auto`.
         device: Where the network runs: `cpu`, `cuda`, `cuda:N` or `auto`.
-        precision: `int8`, `float16`, `float32`, or `auto` for the fastest that the bundle holds.
+        precision: `int8`, `bfloat16`, `float16`, `float32`, or `auto` for the fastest that keeps the accuracy.
         limits: The largest inputs that are decoded. Default: `Limits()`.
         threshold: The least score of a yes, a tag or a box, in place of the bundle's.
         keyframes: For a video, take the keyframe nearest to each sampled frame, which is far quicker to decode.

@@ -18,7 +18,7 @@ from torch.onnx._internal.exporter._registration import ONNXRegistry
 import deploykit
 from deploykit.cli import main
 from deploykit.host.memory import keep_freed_memory
-from deploykit.profiling import timing
+from deploykit.runtimes import fastest
 from tests import shapes
 from tests.support import QUICK, leaves, tiny_model, unavailable
 
@@ -57,7 +57,7 @@ def _isolated(tmp_path_factory):
 def _quick_exports():
     """Saves each of the several hundred tiny exports a third of its time, and changes none of their files."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(timing, "_SECONDS_A_TURN", 0.02)
+        patch.setattr(fastest, "_SECONDS_A_TURN", 0.02)
         # The ONNX exporter builds the same table of operators at every call.
         patch.setattr(ONNXRegistry, "from_torchlib", staticmethod(cache(ONNXRegistry.from_torchlib)))
         yield

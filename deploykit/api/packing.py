@@ -4,7 +4,7 @@ import logging
 import os
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import get_args
+from typing import cast, get_args
 
 from deploykit.bundle.packing import write_packed
 from deploykit.bundle.reader import Bundle
@@ -23,7 +23,7 @@ class PackedBundle:
     target: Target
     """The kind of machine that it is for: `cpu` or `gpu`."""
     precision: Precision
-    """The only precision that the packed bundle runs in."""
+    """The precision that it runs in or, if it holds several, the one that was fastest at the export."""
     version: str
     """What the server calls the packed bundle in its answers, metrics and log."""
     size_bytes: int
@@ -35,13 +35,20 @@ class PackedBundle:
 
 
 @naming_keywords
-def pack(bundle: str | os.PathLike[str], out: str | os.PathLike[str], *, target: Target | None = None) -> PackedBundle:
+def pack(
+    bundle: str | os.PathLike[str],
+    out: str | os.PathLike[str],
+    *,
+    target: Target | None = None,
+    precision: str = "auto",
+) -> PackedBundle:
     """Writes a copy of a bundle that holds only what one target runs. It gives the same answers there.
 
     Args:
         bundle: The folder that `export` wrote. It is left as it is.
         out: The bundle to write. One that is there already is replaced in one step.
         target: `cpu` or `gpu`. Default: the target of the export.
+        precision: Keep only this one. Default: all that `auto` may choose on the target.
 
     Returns:
         The path, the precision, the version and the size of the copy.
@@ -57,21 +64,21 @@ def pack(bundle: str | os.PathLike[str], out: str | os.PathLike[str], *, target:
         raise UsageError(f"--target must be cpu or gpu, not {quoted(target)}.")
     whole = Bundle.open(bundle)
     target = target or (whole.manifest.packed or whole.manifest.quantization).target
-    write_packed(whole, Path(out), target)
+    write_packed(whole, Path(out), target, precision)
 
     packed = Bundle.open(out)
-    precision = next(iter(packed.manifest.graphs.values())).precision
+    labels = packed.manifest.precisions_for(target)
     size = _size_of(packed)
     log.info(
         "Wrote %s, version %s: %s for the %s, in %.1f MB. The whole bundle has %.1f MB.",
-        *(out, packed.version, precision, target.upper(), size / 1e6, _size_of(whole) / 1e6),
+        *(out, packed.version, " or ".join(labels), target.upper(), size / 1e6, _size_of(whole) / 1e6),
     )
     if packed.manifest.reference is None:
         log.info("It has no float graph, so `verify` checks its engines but cannot compare their accuracy with float.")
     accuracy = packed.manifest.accuracy
     if accuracy and accuracy.graph and accuracy.graph not in packed.manifest.graphs:
         log.warning("The export measured the accuracy of another graph; measure this one with `deploykit eval`.")
-    return PackedBundle(Path(out), target, precision, packed.version, size)
+    return PackedBundle(Path(out), target, cast(Precision, labels[0].partition("+")[0]), packed.version, size)
 
 
 def _size_of(bundle: Bundle) -> int:

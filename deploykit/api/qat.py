@@ -61,7 +61,8 @@ def prepare_qat(
 
     Returns:
         A `torch.nn.Module` that takes the normalised batches that the model takes, and returns the output that is
-        exported. Its parameters are new, and include the quantizers' thresholds.
+        exported. A detector or a segmenter returns that as its float model does.
+        The parameters are new, and include the quantizers' thresholds.
 
     Raises:
         UsageError: An argument is wrong, or does not fit the model.

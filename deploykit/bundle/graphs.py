@@ -29,11 +29,26 @@ class GraphKind(NamedTuple):
     precision: Precision
     grid: Target | None = None
     """For int8, whose integer grid it uses. The CPU's and the GPU's are described in `quant/grids.py`."""
+    in_bfloat16: bool = False
+    """Whether the runtime computes the file's float32 in bfloat16."""
+
+    @property
+    def label(self) -> str:
+        """Its entry in the manifest's `precisions`."""
+        return "int8+bfloat16" if self.grid and self.in_bfloat16 else self.precision
+
+    @property
+    def of_file(self) -> "GraphKind":
+        """The kind of the file that it is run from."""
+        precision = "float32" if self.precision == "bfloat16" else self.precision
+        return GraphKind(self.format, precision, self.grid)
 
 
 ONNX_FLOAT32 = GraphKind("onnx", "float32")
 ONNX_FLOAT16 = GraphKind("onnx", "float16")
 ONNX_INT8_FOR_CPU = GraphKind("onnx", "int8", "cpu")
+ONNX_INT8_WITH_BFLOAT16 = GraphKind("onnx", "int8", "cpu", in_bfloat16=True)
+ONNX_BFLOAT16 = GraphKind("onnx", "bfloat16", in_bfloat16=True)
 ONNX_INT8_FOR_GPU = GraphKind("onnx", "int8", "gpu")
 TORCHSCRIPT_FLOAT32 = GraphKind("torchscript", "float32")
 TORCHSCRIPT_FLOAT16 = GraphKind("torchscript", "float16")
@@ -50,6 +65,8 @@ ONNX_FASTEST_FIRST: dict[Target, tuple[GraphKind, ...]] = {
     "gpu": (*MADE_FOR_A_GPU, ONNX_FLOAT32),
 }
 """The ONNX graphs that each target runs."""
+CPU_KINDS = (ONNX_INT8_FOR_CPU, ONNX_INT8_WITH_BFLOAT16, ONNX_BFLOAT16, ONNX_FLOAT32)
+"""All the ways in which OpenVINO runs them."""
 
 
 class Graph(Spec):

@@ -100,6 +100,9 @@ class Manifest(Spec):
     quantization: Quantization
     graphs: dict[str, Graph]
     files: dict[FileName, FileRecord]
+    precisions: dict[Target, tuple[str, ...]] = Field(default_factory=dict)
+    """For each target, the precisions that keep the accuracy, with the one that the export found fastest first.
+    A target that is not listed has int8 alone, if there is such a graph."""
     packed: Packing | None = None
 
     gate: GateLimits = GateLimits()
@@ -145,13 +148,23 @@ class Manifest(Spec):
     def find_graph(self, kind: GraphKind, variant: str) -> str | None:
         """The name of the variant's graph of this kind, if the bundle holds one."""
         for name, graph in self.graphs.items():
-            if graph.kind == kind and graph.variant == variant:
+            if graph.kind == kind.of_file and graph.variant == variant:
                 return name
         return None
+
+    def precisions_for(self, target: Target) -> tuple[str, ...]:
+        return self.precisions.get(target, ("int8",))
+
+    def offers(self, kind: GraphKind) -> bool:
+        """Whether `auto` may take a graph of this kind. Float32 and float16 are always there to fall back on."""
+        if kind.grid is None and not kind.in_bfloat16:
+            return True
+        return kind.label in self.precisions_for(kind.grid or "cpu")
 
     def outcome_of(self, accuracy: Accuracy | None) -> GateOutcome:
         """The verdict on this bundle's accuracy, in a word."""
         # deploykit 0.1 could measure a quantized bundle with its float graph, which shows nothing.
-        if accuracy is None or (accuracy.precision == "float32" and self.quantization.method != "none"):
+        answers_in_float = self.quantization.method == "none" or self.precisions_for("cpu")[0] == "float32"
+        if accuracy is None or (accuracy.precision == "float32" and not answers_in_float):
             return "not measured"
         return _OUTCOMES[accuracy.verdict]

@@ -79,6 +79,11 @@ class Estimate(Spec):
         return "fail" if high < self.wanted and self.kind != "bound" else "warn"
 
     @property
+    def falls_short(self) -> bool:
+        """Whether it has failed, or is below what is wanted. An undecided metric is left to the `expected` one."""
+        return self.verdict == "fail" or (self.kind not in ("kept", "bound") and self.value < self.wanted)
+
+    @property
     def setting(self) -> str:
         """The field of the recipe's `gate` that holds what is wanted."""
         return self.kind if self.kind in ("agreement", "cosine") else "kept"

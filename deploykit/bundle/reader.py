@@ -100,11 +100,11 @@ class Bundle:
     def find_graph(self, kind: GraphKind, variant: str | None = None) -> GraphFile | None:
         """A variant's graph of this kind, if the bundle holds one. The default variant is the cascade's last."""
         name = self.manifest.find_graph(kind, variant or self.manifest.last_variant)
-        return None if name is None else self.graph(name)
+        return None if name is None else replace(self.graph(name), kind=kind)
 
     def first_graph(self, kinds: Iterable[GraphKind]) -> GraphFile | None:
-        """The last variant's graph of the first of these kinds that the bundle holds, if it holds any."""
-        for kind in kinds:
+        """The last variant's graph of the first of these kinds that the bundle holds and offers, if there is one."""
+        for kind in filter(self.manifest.offers, kinds):
             if graph := self.find_graph(kind):
                 return graph
         return None

@@ -80,6 +80,11 @@ def measure_again(tested: Cascade, earlier: Measured, metric: OwnMetric | None =
     return _judge(tested, earlier.data, ours, earlier.reference, earlier.baseline, metric)
 
 
+def of_reference(reference: Cascade, earlier: Measured, metric: OwnMetric | None = None) -> Measured:
+    """Gives the float model's own accuracy, from an earlier measurement against it."""
+    return _judge(reference, earlier.data, earlier.reference.judged, earlier.reference, earlier.baseline, metric)
+
+
 def _judge(
     tested: Cascade,
     data: Dataset,

@@ -5,11 +5,12 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from deploykit.bundle.graphs import (
+    CPU_KINDS,
     MADE_FOR_A_GPU,
     ONNX_FASTEST_FIRST,
+    ONNX_INT8_FOR_GPU,
     TORCHSCRIPT_INT8_FOR_GPU,
     GraphFile,
-    GraphKind,
 )
 from deploykit.bundle.reader import Bundle
 from deploykit.core.limits import Limits
@@ -18,6 +19,7 @@ from deploykit.host.machine import CPU, Device
 from deploykit.inference.cascade import Cascade
 from deploykit.runtimes.base import Runtime
 from deploykit.runtimes.onnxruntime import OnnxRuntime
+from deploykit.runtimes.openvino import OpenVinoRuntime
 from deploykit.runtimes.registry import BEST_FIRST, devices, open_checked
 from deploykit.runtimes.torchscript import TorchScriptRuntime
 
@@ -50,16 +52,26 @@ def all_pairings(bundle: Bundle, device: Device, with_torch: bool) -> list[Pairi
     found = []
     for place in dict.fromkeys([CPU, *devices(device)]):
         found += [each for each in _pairings_on(place, graphs) if with_torch or not each.runtime.needs_torch]
+    found += [each for each in _offered_on_the_cpu(bundle) if each.graph.kind.in_bfloat16]
     # ONNX Runtime can run a GPU's graph on a CPU, slowly. That checks it where there is no GPU.
     found += [Pairing(graph, OnnxRuntime, CPU) for graph in graphs if graph.kind in MADE_FOR_A_GPU]
     return sorted(found, key=lambda each: (each.graph.precision != "float32", each.graph.kind in MADE_FOR_A_GPU))
 
 
+def _offered_on_the_cpu(bundle: Bundle) -> list[Pairing]:
+    """The precisions that the manifest lists, in its order, without bfloat16 where this machine lacks it."""
+    kinds = {kind.label: kind for kind in CPU_KINDS}
+    graphs = filter(None, (bundle.find_graph(kinds[label]) for label in bundle.manifest.precisions_for("cpu")))
+    pairings = [Pairing(graph, OpenVinoRuntime, CPU) for graph in graphs]
+    return [each for each in pairings if not each.graph.kind.in_bfloat16 or each.is_installed]
+
+
 def gated_graph(bundle: Bundle) -> GraphFile:
-    """The graph that was quantized for the export's target. Without int8, the float16 or float32 graph."""
-    int8 = GraphKind("onnx", "int8", bundle.manifest.quantization.target)
+    """The graph that answers on the export's target: in the first of its precisions that this machine can run."""
+    target = bundle.manifest.quantization.target
+    own = [ONNX_INT8_FOR_GPU] if target == "gpu" else [each.graph.kind for each in _offered_on_the_cpu(bundle)]
     # A bundle that was packed for the other target holds only that target's graph.
-    graph = bundle.first_graph([int8, *ONNX_FASTEST_FIRST["gpu"], *ONNX_FASTEST_FIRST["cpu"]])
+    graph = bundle.first_graph([*own, *ONNX_FASTEST_FIRST["gpu"], *ONNX_FASTEST_FIRST["cpu"]])
     assert graph is not None  # every variant has an ONNX graph
     return graph
 

@@ -135,6 +135,8 @@ def _bundle_rows(manifest: "Manifest", version: str) -> Iterator[tuple[str, str]
         yield "bits", f"{count} layers with {weights_bits}-bit weights and {input_bits}-bit inputs"
     for graph in manifest.graphs.values():
         yield "graph", f"{graph.file}, {graph.precision}, {manifest.files[graph.file].size / 1e6:.1f} MB"
+    for target, labels in manifest.precisions.items():
+        yield "precisions", f"on a {target.upper()}: {', '.join(labels)}"
     if quantization.float_layers:
         yield "in float", ", ".join(quantization.float_layers)
     for check in manifest.checks:

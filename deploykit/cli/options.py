@@ -21,7 +21,7 @@ RuntimeOption = Annotated[
 ]
 FrontEndOption = Annotated[str, typer.Option(help="auto, dali or cpu.")]
 DeviceOption = Annotated[str, typer.Option(help="auto, cpu or cuda:N.")]
-PrecisionOption = Annotated[str, typer.Option(help="auto (the bundle's fastest), float32, float16 or int8.")]
+PrecisionOption = Annotated[str, typer.Option(help="auto (the fastest), int8, bfloat16, float16 or float32.")]
 SettingsOption = Annotated[list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Any recipe field.")]
 AllowPickleOption = Annotated[
     bool, typer.Option("--allow-pickle", help="Run the code in a checkpoint. Only for files that you trust.")

@@ -14,6 +14,7 @@ def pack(
     out: Annotated[Path, Option("--out", "-o", metavar="DIR", help="The bundle to write.")],
     bundle: BundleOption = None,
     target: Annotated[Target | None, Option(help="Default: the target of the export.")] = None,
+    precision: Annotated[str, Option(help="Keep only this one. Default: all that the target may choose.")] = "auto",
     as_json: JsonOption = False,
 ) -> None:
     """Copy a bundle with only what one target runs.
@@ -22,6 +23,6 @@ def pack(
     """
     from deploykit.api import packing
 
-    packed = packing.pack(bundle_path(bundle), out, target=target)
+    packed = packing.pack(bundle_path(bundle), out, target=target, precision=precision)
     if as_json:
         print(json.dumps(packed.to_dict()))

@@ -16,7 +16,7 @@ from deploykit.exporting.proving import measure_accuracy, timing_device
 from deploykit.host.machine import Device
 from deploykit.inference.cascade import Cascade
 from deploykit.profiling.cascade_timing import against_its_last_variant
-from deploykit.profiling.timing import filled, network_rate
+from deploykit.runtimes.fastest import filled, network_rate
 from deploykit.runtimes.parity import failure
 from deploykit.runtimes.registry import open_runtime
 

@@ -1,4 +1,4 @@
-"""The steps that measure a draft: each stage against the one before it, then accuracy, then speed."""
+"""The steps that measure a draft: each stage against the one before it, then accuracy."""
 
 import logging
 import math
@@ -17,7 +17,6 @@ from deploykit.exporting.odd_files import check_odd_files
 from deploykit.exporting.original_stage import check_original
 from deploykit.host.machine import Device
 from deploykit.objectives.base import as_arrays
-from deploykit.profiling.timing import against_float
 from deploykit.runtimes.parity import in_order
 from deploykit.tasks.base import Decision
 from deploykit.tasks.evaluation import decide_each, evaluate
@@ -65,13 +64,6 @@ def measure_accuracy(draft: Draft) -> Draft:
     also_known = {"overlap": min(draft.inputs.overlap, len(data)), "simulated_top1": _simulated_top1(draft, data)}
     draft = replace(draft, measured=measured, inputs=replace(draft.inputs, verdict=data))
     return draft.with_manifest(accuracy=measured.accuracy.model_copy(update=also_known))
-
-
-def measure_speed(draft: Draft) -> Draft:
-    """Times a quantized bundle's full network against float."""
-    if draft.failed_stage or draft.plan.quantization.method == "none":
-        return draft
-    return draft.with_manifest(speed=against_float(draft.bundle, timing_device(draft)))
 
 
 def timing_device(draft: Draft) -> str:

@@ -59,7 +59,8 @@ def _shortfall_of(draft: Draft) -> _Shortfall | None:
     if draft.quantized is None:
         return None
     if accuracy := draft.manifest.accuracy:
-        return min(map(_of_gate, filter(_falls_short, accuracy.gates)), key=lambda each: each.tolerable, default=None)
+        short = [each for each in accuracy.gates if each.falls_short and each.against == "float"]
+        return min(map(_of_gate, short), key=lambda each: each.tolerable, default=None)
     failed, probes = draft.failed_stage, draft.probes[-1]
     distance = relative_error(probes.simulated[draft.plan.quantization.target], probes.eager)
     allowed = distance_for(draft.manifest.gate.allowed_loss)
@@ -70,13 +71,6 @@ def _shortfall_of(draft: Draft) -> _Shortfall | None:
     if distance <= allowed:
         return None
     return _Shortfall(f"has an error of {distance:.2g} against float", _SAFETY * (allowed / distance) ** 2)
-
-
-def _falls_short(gate: Estimate) -> bool:
-    """An undecided metric is left to the `expected` estimate. Repair cannot help against a baseline."""
-    if gate.against != "float":
-        return False
-    return gate.verdict == "fail" or (gate.kind not in ("kept", "bound") and gate.value < gate.wanted)
 
 
 def _of_gate(gate: Estimate) -> _Shortfall:

@@ -57,6 +57,8 @@ def _explain(draft: Draft) -> None:
     manifest = draft.manifest
     if manifest.speed:
         explain_speed(manifest.speed, [*manifest.quantization.float_layers, *_float_operators(draft)])
+    if len(offered := manifest.precisions_for("cpu")) > 1:
+        log.info("On a CPU, the fastest of these answers: %s. Here that is %s.", ", ".join(offered), offered[0])
     if manifest.accuracy:
         _explain_accuracy(manifest.accuracy)
     elif draft.quantized:

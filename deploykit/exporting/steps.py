@@ -8,7 +8,8 @@ from deploykit.bundle.writer import staged
 from deploykit.config.schema import Recipe
 from deploykit.exporting.acceleration import accelerate
 from deploykit.exporting.inputs import open_inputs
-from deploykit.exporting.proving import check_stages, measure_accuracy, measure_speed
+from deploykit.exporting.precisions import choose_precisions
+from deploykit.exporting.proving import check_stages, measure_accuracy
 from deploykit.exporting.quantizing import prepare_quantizing, quantize
 from deploykit.exporting.repair import repaired
 from deploykit.exporting.sealing import seal
@@ -41,6 +42,6 @@ def run_export(recipe: Recipe, given: Given = NOTHING) -> Path:
         draft = repaired(measure_accuracy(check_stages(draft)))
         if plan.search_minutes:
             draft = accelerate(draft)
-        seal(measure_speed(draft), staging.failed_report)
+        seal(choose_precisions(draft), staging.failed_report)
     log.info("Wrote %s. Its report is %s.", plan.out, plan.out / REPORT_FILE)
     return plan.out

@@ -53,6 +53,7 @@ class AnchorDetector(nn.Module):
         if size != self._size:
             (in_pixels,) = self._make_anchors(ImageList(images[:1], [size]), [level.float() for level in levels])
             self.anchors, self._size = in_pixels / in_pixels.new_tensor(size[::-1] * 2), size
+            self.level_sizes = [(int(level.shape[2]), int(level.shape[3])) for level in levels]
         outputs = self.head(levels)
         return {"logits": outputs["cls_logits"], "boxes": self._decoded(outputs["bbox_regression"])}
 
@@ -76,16 +77,20 @@ class AnchorDetector(nn.Module):
         scaled = ((ends - starts) / sizes).clamp(min=_SMALLEST_RATIO).log()
         return torch.cat([moved, scaled], dim=-1) * sizes.new_tensor(self._coder.weights)
 
+    def as_head_outputs(self, logits: Tensor, boxes: Tensor) -> dict[str, Tensor]:
+        """Turns what `forward` returns back into what torchvision's head had given."""
+        self.anchors = self.anchors.to(boxes.device)
+        return {"cls_logits": logits.contiguous(), "bbox_regression": self._encoded(boxes)}
+
     def loss(self, logits: Tensor, boxes: Tensor, targets: list[dict[str, Tensor]]) -> Tensor:
         """torchvision's own loss. It starts from the decoded boxes, which is all that a quantized copy returns."""
-        self.anchors = self.anchors.to(boxes.device)
+        outputs = self.as_head_outputs(logits, boxes)
         matches = []
         for target in targets:
             if len(target["boxes"]):
                 matches.append(self._matcher(box_iou(target["boxes"], self.anchors)))
             else:
                 matches.append(torch.full((len(self.anchors),), -1, device=boxes.device))
-        outputs = {"cls_logits": logits.contiguous(), "bbox_regression": self._encoded(boxes)}
         losses = self._losses(targets, outputs, [self.anchors] * len(targets), matches)
         total: Tensor = losses["classification"] + losses["bbox_regression"]
         return total

@@ -12,7 +12,7 @@ from deploykit.core.outputs import BOXES, LOGITS, BoxFormat, Meaning
 from deploykit.errors import UsageError
 from deploykit.objectives.base import GraphOutputs, Tensors, random_signs
 from deploykit.objectives.classification import ClassificationObjective
-from deploykit.objectives.heads import HeadPath, head_name, tensor_at
+from deploykit.objectives.heads import HeadPath, tensor_at
 
 DetectorLoss: TypeAlias = Callable[[Tensor, Tensor, list[dict[str, Tensor]]], Tensor]
 """Takes a batch's logits and boxes, and each image's `boxes` and `labels`. All boxes are fractions of the input."""
@@ -68,12 +68,9 @@ class DetectionObjective(ClassificationObjective):
             logits = logits.unsqueeze(2)
         return logits, self._boxes.fractions(returned)
 
-    def as_returned(self, outputs: Tensors) -> object:
-        """The scores and the boxes in the module's own form: as a tuple in its order, or a dict under its names."""
-        parts = {self.head: outputs[LOGITS], self._boxes.path: self._boxes.in_own_form(outputs[BOXES])}
-        if parts.keys() == {(0,), (1,)}:
-            return parts[0,], parts[1,]
-        return {head_name(path): tensor for path, tensor in parts.items()}
+    def as_returned(self, outputs: Tensors) -> dict[HeadPath, Tensor]:
+        """The scores and the boxes in the module's own form, by their places in what it returns."""
+        return {self.head: outputs[LOGITS], self._boxes.path: self._boxes.in_own_form(outputs[BOXES])}
 
     def distance(self, student: Tensors, teacher: Tensors, temperature: float = 1) -> Tensor:
         """The divergence of each candidate's scores and the shift of its box, for each object that the teacher sees."""

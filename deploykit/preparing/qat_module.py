@@ -11,10 +11,10 @@ from torch import Tensor, nn
 
 from deploykit.errors import ModelError, UsageError
 from deploykit.graphs.normalised import FromNormalised
-from deploykit.objectives.detection import DetectionObjective
-from deploykit.objectives.heads import heads_of
+from deploykit.objectives.base import Tensors
 from deploykit.preparing.given import Given
 from deploykit.preparing.model import PreparedModel
+from deploykit.preparing.qat_returns import FloatConventions
 from deploykit.preparing.training_checkpoints import RunHeader
 from deploykit.quant.layer import Norm
 from deploykit.quant.simulation import Simulation
@@ -46,8 +46,8 @@ class QatOrigin:
 class QatModule(nn.Module):
     """A network with PACT quantizers, whose thresholds are among its parameters.
 
-    It takes the normalised batches that the float model took, and returns the exported output as a tensor, or a
-    detector's scores and boxes in its own form. In evaluation mode it computes what the engine will.
+    It takes the normalised batches that the float model took. A detector or a segmenter returns what its float model
+    did, and any other model the exported output as a tensor. In evaluation mode it computes what the engine will.
     """
 
     state_format: Tensor
@@ -77,11 +77,7 @@ class QatModule(nn.Module):
         example = torch.zeros(2, *self._input_shape)
         if self._time_first:
             example = example.transpose(1, 2).contiguous()
-        with torch.no_grad():
-            returned = model.network.model(example)
-        self._output_shape: torch.Size | None = None
-        if isinstance(returned, Tensor) and not model.objective.head:
-            self._output_shape = returned.shape[1:]
+        self._conventions = FloatConventions(model, example)
         self._freeze_what_is_unused(example)
 
     @property
@@ -90,8 +86,18 @@ class QatModule(nn.Module):
         assert isinstance(simulation, Simulation)
         return simulation
 
-    def forward(self, images: Tensor) -> Any:
-        """Runs a batch of normalised images or clips. Raises UsageError for another shape than the prepared one."""
+    def forward(self, images: Any, targets: object = None) -> Any:
+        """Runs a batch of normalised images or clips. Raises UsageError for another shape than the prepared one.
+
+        One of torchvision's detectors also takes a list of images, and in training their targets, as it did in float.
+        """
+        if self._conventions.takes_lists and (targets is not None or not isinstance(images, Tensor)):
+            return self._conventions.detect(self._run, images, targets, self.training)
+        if targets is not None:
+            raise UsageError("A module from prepare_qat takes only images; compute the loss from what it returns.")
+        return self._conventions.returned(self._run(images))
+
+    def _run(self, images: Tensor) -> Tensors:
         if self._time_first:
             images = images.transpose(1, 2)
         if images.shape[1:] != self._input_shape or not images.is_floating_point():
@@ -100,11 +106,8 @@ class QatModule(nn.Module):
                 f"of shape {tuple(images.shape[1:])}; for another size, give prepare_qat that `input_size`."
             )
         self._keep_thresholds_valid()
-        outputs = self.quantized(images)
-        if isinstance(objective := self.simulation.objective, DetectionObjective):
-            return objective.as_returned(outputs)
-        (output,) = outputs.values()
-        return output if self._output_shape is None else output.reshape(len(images), *self._output_shape)
+        outputs: Tensors = self.quantized(images)
+        return outputs
 
     def trained_state(self) -> dict[str, Tensor]:
         """A copy of the simulation's state, on the CPU. Raises ModelError if it is not fit to be exported."""
@@ -132,7 +135,7 @@ class QatModule(nn.Module):
             for module in self.modules():
                 if isinstance(module, Norm):
                     module.eval()  # its statistics must not learn from the example
-            torch.autograd.backward([output.sum() for _, output in heads_of(self(example))])
+            torch.autograd.backward([output.sum() for output in self._run(example).values()])
         for quantizer in self._quantizers:
             for threshold in quantizer.parameters():
                 threshold.requires_grad_(threshold.grad is not None)

@@ -15,8 +15,8 @@ from deploykit.errors import GateError, UnavailableError
 from deploykit.host.cpu import cores
 from deploykit.host.machine import Device, hardware
 from deploykit.profiling.file_to_answer import FileToAnswer, time_file_to_answer
-from deploykit.profiling.timing import filled, network_rate
 from deploykit.runtimes.base import Runtime
+from deploykit.runtimes.fastest import filled, network_rate
 from deploykit.runtimes.registry import BEST_FIRST, devices, load, open_runtime, runtime_named
 from deploykit.runtimes.tuning import Tuning
 

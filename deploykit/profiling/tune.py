@@ -10,8 +10,8 @@ from deploykit.bundle.reader import Bundle
 from deploykit.core.inputs import Pixels
 from deploykit.errors import UnavailableError
 from deploykit.profiling.bench import usable_engines
-from deploykit.profiling.timing import filled, network_rate
 from deploykit.runtimes.base import Runtime
+from deploykit.runtimes.fastest import filled, network_rate
 from deploykit.runtimes.registry import load
 from deploykit.runtimes.tuning import Tuning, store, tuned
 

@@ -16,6 +16,7 @@ _COST_OF_A_WEIGHT = 4
 _LEAST_SHARE_OF_NOISE = 0.05
 _LEAST_NOISE_FOR_ITS_COST = 8  # no layer of a ResNet comes near this
 _MOST_SHARE_OF_COST = 0.1
+_SMALL_SHARE_OF_COST = 0.01
 
 
 @torch.no_grad()
@@ -53,3 +54,23 @@ def cheap_and_sensitive(sensitivity: Mapping[str, float], costs: Mapping[str, fl
             noise -= own_noise
             spent += share_of_cost
     return chosen
+
+
+@torch.no_grad()
+def single_pixel_convolutions(simulation: Simulation, batch: Tensor, costs: Mapping[str, float]) -> list[str]:
+    """Returns the small convolutions that read one pixel, as those of squeeze-excite do.
+
+    They gain nothing from int8. OpenVINO also rounds them otherwise for a lone input than for a batch.
+    """
+    found = []
+
+    def look(layer: Layer, inputs: tuple[Tensor]) -> None:
+        is_small = costs[layer.name] < _SMALL_SHARE_OF_COST * sum(costs.values())
+        if layer.is_conv and inputs[0][0, 0].numel() == 1 and is_small:
+            found.append(layer.name)
+
+    with ExitStack() as hooks:
+        for layer in simulation.layers:
+            hooks.enter_context(layer.register_forward_pre_hook(look))
+        simulation(batch)
+    return found

@@ -14,7 +14,7 @@ from deploykit.host.progress import meter
 from deploykit.objectives.base import as_arrays, concatenated_tensors
 from deploykit.quant.bias_correction import correct_biases
 from deploykit.quant.calibration import calibrate, fit_weight_thresholds
-from deploykit.quant.costs import cheap_and_sensitive, layer_costs
+from deploykit.quant.costs import cheap_and_sensitive, layer_costs, single_pixel_convolutions
 from deploykit.quant.equalization import equalize, measure_factors
 from deploykit.quant.headroom import add_headroom
 from deploykit.quant.sensitivity import profile
@@ -63,11 +63,8 @@ def run_calibration(
         layer.input_mean.copy_(torch.tensor(rounded(layer.input_mean)))
 
     costs = layer_costs(simulation, batch[:2])
-    # Whoever asks for few bits wants every layer in integers.
-    if not simulation.has_few_bits and _noise(simulation, [batch], target) > _HARMLESS_NOISE:
-        sensitivity = profile(simulation, [batch], target).sensitivity
-        quantized = {name: value for name, value in sensitivity.items() if name not in simulation.kept_in_float}
-        simulation.leave_in_float(cheap_and_sensitive(quantized, costs))
+    if not simulation.has_few_bits:  # whoever asks for few bits wants every layer in integers
+        _choose_float_layers(simulation, batch, costs, target)
     corrections = {}
     if inputs.origin == "files":
         add_headroom(simulation, batch, target, most=1.5)
@@ -86,6 +83,15 @@ def run_calibration(
         float_layers=simulation.sensitive_layers,
         bias_corrections=corrections,
     )
+
+
+def _choose_float_layers(simulation: Simulation, batch: Tensor, costs: dict[str, float], target: Target) -> None:
+    simulation.leave_in_float(single_pixel_convolutions(simulation, batch[:2], costs))
+    if _noise(simulation, [batch], target) > _HARMLESS_NOISE:
+        sensitivity = profile(simulation, [batch], target).sensitivity
+        for name in simulation.float_layers("cpu"):
+            del sensitivity[name]
+        simulation.leave_in_float([*simulation.sensitive_layers, *cheap_and_sensitive(sensitivity, costs)])
 
 
 @torch.no_grad()

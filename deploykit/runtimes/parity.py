@@ -17,10 +17,12 @@ from deploykit.tasks.evaluation import agreement
 
 FLOAT32_LIMIT = {"cpu": 2e-3, "cuda": 2e-2}  # GPUs may compute float32 convolutions with a 10-bit mantissa
 _FLOAT16_LIMIT = 5e-2
+_BFLOAT16_LIMIT = 0.3  # with 8 bits of precision, it is as noisy as int8
 LARGEST_INT8_LIMIT = 0.7  # an engine that ignores its input has an error of about 1
 _LIKELY_CAUSES = {
     "float32": "the graph does not compute what the model does; look for randomness, or a branch that tracing fixed",
     "float16": "its values may overflow float16, so use --quant none",
+    "bfloat16": "it has too few digits for this model, so use another --precision",
     "int8": "the engine does not compute what was simulated, so use another runtime or --quant none",
 }
 _IN_BATCHES = "an input's answer changes with its batch; look for a fixed batch size, or a step across the batch"
@@ -36,7 +38,7 @@ class Stage(NamedTuple):
     def of_engine(cls, graph: GraphFile, engine: str, on_files: bool = False) -> Self:
         """On a user's files there is no eager model or simulation, so ONNX Runtime gives the expected outputs."""
         is_int8 = graph.precision == "int8"
-        tested = f"{graph.name} graph ({graph.precision}) on {engine}"
+        tested = f"{graph.name} graph ({graph.kind.label}) on {engine}"
         if on_files:
             name = f"{graph.kind.grid or 'float'} graph on onnxruntime -> {tested}, on your files"
         elif is_int8:
@@ -101,11 +103,14 @@ def _limit(probes: Probes, kind: GraphKind, device: Device) -> float:
         return FLOAT32_LIMIT[device.kind]
     if kind.precision == "float16":
         return _FLOAT16_LIMIT
+    if kind.precision == "bfloat16":
+        return _BFLOAT16_LIMIT
     # One rounding that falls the other way spreads, until the two differ like two draws of the same noise.
     # Few values measure that noise poorly, so both grids' noise counts and the margin widens.
     noise = max(relative_error(simulated, probes.eager) for simulated in probes.simulated.values())
     values = min(output.size for output in probes.eager.values())
-    return float(np.clip((2 + 2 / np.sqrt(values)) * noise, _FLOAT16_LIMIT, LARGEST_INT8_LIMIT))
+    least = _BFLOAT16_LIMIT if kind.in_bfloat16 else _FLOAT16_LIMIT
+    return float(np.clip((2 + 2 / np.sqrt(values)) * noise, least, LARGEST_INT8_LIMIT))
 
 
 def in_order(checks: Iterable[Check]) -> list[Check]:

@@ -12,6 +12,7 @@ from deploykit.host import machine
 from deploykit.host.forks import claim
 from deploykit.host.machine import CPU, Device
 from deploykit.runtimes.base import Runtime
+from deploykit.runtimes.fastest import fastest_graph
 from deploykit.runtimes.onnxruntime import OnnxRuntime
 from deploykit.runtimes.openvino import OpenVinoRuntime
 from deploykit.runtimes.self_check import self_check
@@ -31,7 +32,7 @@ BEST_FIRST: dict[str, tuple[type[Runtime], ...]] = {
 
 RUNTIMES = {runtime.name: runtime for runtimes in BEST_FIRST.values() for runtime in runtimes}
 
-_FASTEST_FIRST: tuple[Precision, ...] = ("int8", "float16", "float32")
+_FASTEST_FIRST: tuple[Precision, ...] = ("int8", "bfloat16", "float16", "float32")
 
 
 def open_runtime(bundle: Bundle, name: str = "auto", device: str = "auto", precision: str = "auto") -> Runtime:
@@ -45,6 +46,8 @@ def open_runtime(bundle: Bundle, name: str = "auto", device: str = "auto", preci
         engine = _open_in(precision, runtime, bundle, place)
     if precision == "auto":
         _warn_if_slower_than_exported(bundle, engine)
+    elif not bundle.manifest.offers(engine.graph.kind):
+        log.warning("The export has not shown that %s keeps the accuracy; measure it with `deploykit eval`.", precision)
     return engine
 
 
@@ -96,35 +99,57 @@ def device_for(runtime: type[Runtime], wanted: Device) -> Device:
     return Device("cuda")  # so that loading says why there is no GPU
 
 
-def graphs_for(runtime: type[Runtime], bundle: Bundle, device: Device, variant: str | None = None) -> list[GraphFile]:
-    """The graphs of a variant that the runtime takes on this device, best first."""
-    found = (bundle.find_graph(kind, variant) for kind in runtime.takes.get(device.kind, ()))
-    return [graph for graph in found if graph]
+def graphs_for(runtime: type[Runtime], bundle: Bundle, device: Device, precision: str = "auto") -> list[GraphFile]:
+    """The last variant's graphs that the runtime takes on this device, best first.
+
+    A precision that is named may also be one that the export has not found to keep the accuracy.
+    """
+    found = [graph for kind in runtime.takes.get(device.kind, ()) if (graph := bundle.find_graph(kind))]
+    wanted = [graph for graph in found if precision in ("auto", graph.precision)]
+    offered = [graph for graph in wanted if bundle.manifest.offers(graph.kind)]
+    return offered if offered or precision == "auto" else wanted[:1]
 
 
 def graph_for(runtime: type[Runtime], bundle: Bundle, device: Device, precision: str) -> GraphFile:
     """The best graph of the last variant that the runtime takes in this precision."""
     if precision not in ("auto", *get_args(Precision)):
         raise UsageError(f"Unknown precision {precision!r}: use auto, {', '.join(get_args(Precision))}.")
-    usable = graphs_for(runtime, bundle, device)
-    if not usable:
+    if graphs := graphs_for(runtime, bundle, device, precision):
+        return _fastest_on_a_cpu(runtime, bundle, graphs) if device == CPU else graphs[0]
+    offered = " or ".join(dict.fromkeys(graph.precision for graph in graphs_for(runtime, bundle, device)))
+    if not offered:
         needs_program = all(kind.format == "program" for kind in runtime.takes[device.kind])
         remedy = "export it with --target gpu" if needs_program else "choose another --runtime"
         raise UnavailableError(f"{bundle.folder} holds no graph for {runtime.name}; {remedy}.")
-    for graph in usable:
-        if precision in ("auto", graph.precision):
-            return graph
-    offered = " or ".join(graph.precision for graph in usable)
     raise UnavailableError(
         f"{runtime.name} on {device} runs this bundle in {offered}, not in {precision}; "
         "choose another --runtime, --device or --precision."
     )
 
 
+def _fastest_on_a_cpu(runtime: type[Runtime], bundle: Bundle, graphs: list[GraphFile]) -> GraphFile:
+    """Of the ONNX graphs that the manifest lists, the fastest here. A runtime of PyTorch's only imitates int8."""
+    by_label = {graph.kind.label: graph for graph in graphs if graph.kind.format == "onnx" and _runs(runtime, graph)}
+    listed = [by_label[label] for label in bundle.manifest.precisions_for("cpu") if label in by_label]
+    if not listed:
+        return next(iter(by_label.values()), graphs[0])
+    return fastest_graph(bundle, runtime.name, listed, lambda graph: load_tuned(runtime, bundle, graph, CPU))
+
+
+def _runs(runtime: type[Runtime], graph: GraphFile) -> bool:
+    """Only bfloat16 depends on the CPU. Any other reason why a runtime cannot run is told when it is loaded."""
+    try:
+        if graph.kind.in_bfloat16:
+            runtime.require_for(graph.kind, CPU)
+    except UnavailableError:
+        return False
+    return True
+
+
 def _open_in(precision: str, runtime: type[Runtime], bundle: Bundle, device: Device) -> Runtime:
     """An exported program may be of another torch's, so a second file of the same precision can take its place."""
     best = graph_for(runtime, bundle, device, precision)
-    others = [graph for graph in graphs_for(runtime, bundle, device) if graph.precision == best.precision][1:]
+    others = [graph for graph in graphs_for(runtime, bundle, device, best.precision) if graph.file != best.file]
     try:
         return open_checked(runtime, bundle, best, device)
     except UnavailableError as error:
@@ -171,7 +196,8 @@ def _precision_rank(graphs: list[GraphFile]) -> int:
 
 def _warn_if_slower_than_exported(bundle: Bundle, engine: Runtime) -> None:
     exported = bundle.first_graph(MADE_FOR_A_GPU)
-    if exported and engine.precision != exported.precision:
+    was_chosen = engine.device == CPU and engine.graph.kind.label in bundle.manifest.precisions_for("cpu")
+    if exported and engine.precision != exported.precision and not was_chosen:
         log.warning(
             "%s on %s has no %s, so %s answers.", engine.name, engine.device, exported.precision, engine.precision
         )

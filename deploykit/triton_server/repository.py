@@ -156,12 +156,12 @@ def _scheduling(on_gpu: bool) -> dict[str, Any]:
 def _graph(bundle: Bundle, on_gpu: bool) -> GraphFile:
     if on_gpu:
         return bundle.first_graph(MADE_FOR_A_GPU) or bundle.reference
-    if bundle.manifest.quantization.float_layers:
+    if bundle.manifest.quantization.float_layers and bundle.manifest.deploykit_version.startswith(("0.1.", "0.2.")):
         log.warning(
             "Triton's ONNX Runtime would quantize the layers that were left in float, so the float graph is written."
         )
         return bundle.reference
-    return bundle.find_graph(ONNX_INT8_FOR_CPU) or bundle.reference
+    return bundle.first_graph([ONNX_INT8_FOR_CPU]) or bundle.reference
 
 
 def _optimization(graph: GraphFile, name: str) -> dict[str, Any]:
