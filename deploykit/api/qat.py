@@ -17,8 +17,9 @@ from deploykit.graphs.capture import capture
 from deploykit.models.loading import bare_module
 from deploykit.models.source import Transform
 from deploykit.preparing.data import fitting_data, generated_data
+from deploykit.preparing.defaults import FEWEST_BITS_FOR_FROZEN_NORMS
 from deploykit.preparing.model import prepare_model
-from deploykit.preparing.plan import FEWEST_BITS_FOR_FROZEN_NORMS, plan_export
+from deploykit.preparing.plan import plan_export
 from deploykit.preparing.qat_module import QatModule, QatOrigin
 from deploykit.preparing.seeding import seeded
 from deploykit.preparing.simulation import calibrated_simulation, find_table
@@ -105,7 +106,7 @@ def prepare_qat(
             given = replace(given, model=prepared.as_given)
             header = header.model_copy(update={"recipe": plan.record.model_copy(update=dict(WeightSettings()))})
         if freeze_norms is None:
-            freeze_norms = min(plan.quantization.widths.usual) >= FEWEST_BITS_FOR_FROZEN_NORMS
+            freeze_norms = plan.record.fewest_bits >= FEWEST_BITS_FOR_FROZEN_NORMS
         trainable = QatModule(simulation, prepared, QatOrigin(header, given), freeze_norms)
     return _placed_like(trainable, model)
 

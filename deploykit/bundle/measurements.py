@@ -95,7 +95,7 @@ class Estimate(Spec):
             return f"{_LIKENESSES[self.measure].format(self.value)} ({interval})"
         if self.metric:
             verb = "probably keeps" if self.kind == "expected" else "keeps"
-            whose = "float's" if self.against == "float" else "the baseline's"
+            whose = "float" if self.against == "float" else "the baseline's"
             found = f"{verb} {self.value:.1%} of {whose} {self.metric}"
         else:
             found = _LIKENESSES[self.measure].format(self.value)

@@ -16,12 +16,14 @@ from deploykit.datasets.dataset import Dataset
 from deploykit.errors import DeploykitError, UsageError
 from deploykit.host.textfiles import as_text
 from deploykit.inference.cascade import Cascade
-from deploykit.tasks.base import Decisions, Metrics, Task
-from deploykit.tasks.comparisons import Comparison, Likeness
+from deploykit.tasks.base import Decisions, Metrics, Task, title_of
+from deploykit.tasks.comparisons import Comparison, ExpectedLoss, Likeness
 from deploykit.tasks.evaluation import agreements, expected_loss
 from deploykit.tasks.thresholds import ThresholdTask
 
 log = logging.getLogger(__name__)
+
+_LOSS_FOR_EACH_DIFFERENCE = 0.25  # most answers that change are close calls, of which nearly as many are gained
 
 
 @dataclass(frozen=True)
@@ -149,8 +151,12 @@ def against_float(
     """Judges the comparisons on labels or, without any, the likeness. The scores judge what those leave undecided."""
     comparisons = on_labels or task.compare_without_labels(ours, theirs)
     estimates = [estimate(each, limits, len(ours)) for each in comparisons]
-    if by_scores and any(each.verdict == "warn" and each.setting == "kept" for each in estimates):
-        estimates.append(expected_kept(expected_loss(task, ours, theirs), estimates, limits.kept))
+    if any(each.verdict == "warn" and each.setting == "kept" for each in estimates):
+        if by_scores:
+            estimates.append(expected_kept(expected_loss(task, ours, theirs), estimates, limits.kept))
+        elif not on_labels:
+            losses = _LOSS_FOR_EACH_DIFFERENCE * ~np.array(agreements(task, ours, theirs))
+            estimates.append(expected_kept(ExpectedLoss.of(title_of(task.main_metric), losses), [], limits.kept))
     return estimates
 
 

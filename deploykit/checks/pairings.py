@@ -15,7 +15,7 @@ from deploykit.bundle.graphs import (
 from deploykit.bundle.reader import Bundle
 from deploykit.core.limits import Limits
 from deploykit.errors import GateError, UnavailableError
-from deploykit.host.machine import CPU, Device
+from deploykit.host.machine import CPU, Device, has_bfloat16
 from deploykit.inference.cascade import Cascade
 from deploykit.runtimes.base import Runtime
 from deploykit.runtimes.onnxruntime import OnnxRuntime
@@ -62,8 +62,7 @@ def _offered_on_the_cpu(bundle: Bundle) -> list[Pairing]:
     """The precisions that the manifest lists, in its order, without bfloat16 where this machine lacks it."""
     kinds = {kind.label: kind for kind in CPU_KINDS}
     graphs = filter(None, (bundle.find_graph(kinds[label]) for label in bundle.manifest.precisions_for("cpu")))
-    pairings = [Pairing(graph, OpenVinoRuntime, CPU) for graph in graphs]
-    return [each for each in pairings if not each.graph.kind.in_bfloat16 or each.is_installed]
+    return [Pairing(graph, OpenVinoRuntime, CPU) for graph in graphs if has_bfloat16() or not graph.kind.in_bfloat16]
 
 
 def gated_graph(bundle: Bundle) -> GraphFile:

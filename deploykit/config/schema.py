@@ -55,7 +55,7 @@ class Recipe(InputSettings, ModelSettings):
 
     quant: Quant = Field("none", description="How to quantize.")
     target: Target = Field("cpu", description="Whose number grid calibration and PACT fit.")
-    bits: Bits = Field(8, description="Width of weights and activations, from 2 to 8.")
+    bits: Bits = Field(8, description="Width of weights and activations, from 2 to 8. Below 8, it implies PACT.")
     weight_bits: Bits | None = Field(None, description="Width of the weights, in place of `bits`.")
     activation_bits: Bits | None = Field(None, description="Width of the layers' inputs, in place of `bits`.")
     keep_ends: bool = Field(True, description="Whether the first and last layers stay at 8 bits.")
@@ -95,8 +95,12 @@ class Recipe(InputSettings, ModelSettings):
     @property
     def has_few_bits(self) -> bool:
         """Whether weights or activations have fewer than 8 bits, or some layers have a width of their own."""
-        narrowest = min(self.weight_bits or self.bits, self.activation_bits or self.bits)
-        return narrowest < 8 or bool(self.layer_bits)
+        return self.fewest_bits < 8 or bool(self.layer_bits)
+
+    @property
+    def fewest_bits(self) -> int:
+        """The lesser of the usual widths of weights and activations."""
+        return min(self.weight_bits or self.bits, self.activation_bits or self.bits)
 
     @property
     def is_int8(self) -> bool:

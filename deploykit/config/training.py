@@ -9,6 +9,8 @@ from deploykit.config.augmentation import Step, check_steps
 from deploykit.config.types import AboveZero, NonNegative, Pattern, Share, Text
 from deploykit.core.schema import Spec
 
+AUTO_FEATURES = "auto"
+
 
 class Mixed(Spec):
     """A further dataset, with its part of each batch."""
@@ -33,12 +35,12 @@ class Mixed(Spec):
 class TrainingSettings(Spec):
     epochs: PositiveInt | None = Field(None, description="Passes over the data. Default for `train`: 10.")
     steps: PositiveInt | None = Field(
-        None, description="Optimizer steps, in place of epochs. Default for `export`: 32."
+        None, description="Optimizer steps, in place of epochs. An export chooses them by the loss to recover."
     )
     batch_size: PositiveInt = Field(8, description="Images in each step, for each process.")
     optimizer: Literal["adamw", "sgd"] = Field("adamw", description="For the weights. Thresholds always use Adam.")
     lr: NonNegative | None = Field(
-        None, description="Peak learning rate. Default: 1e-3 in float, 2e-6 for PACT, 1e-4 below 8 bits."
+        None, description="Peak learning rate. Default: 1e-3 in float, 2e-6 for PACT, and more below 8 bits."
     )
     momentum: Share = Field(0.9, description="SGD's momentum, or AdamW's first beta.")
     weight_decay: NonNegative = Field(0, description="On weights, but not on biases and norms.")
@@ -51,7 +53,7 @@ class TrainingSettings(Spec):
         1e-6, description="L2 penalty on the narrowest activations' thresholds; a quarter for each bit more."
     )
     live_norm: bool | None = Field(
-        None, description="Whether batch norm uses each batch's statistics. Default: in float only."
+        None, description="Whether batch norm uses each batch's statistics. Default: in float, and below 4 bits."
     )
     amp: Literal["none", "bfloat16", "float16"] = Field("none", description="Mixed precision.")
 
@@ -64,7 +66,7 @@ class TrainingSettings(Spec):
     )
     temperature: AboveZero = Field(1, description="Softens both sets of scores in distillation.")
     features: Pattern | None = Field(
-        None, description="With PACT: also distil the activations whose name matches this regular expression."
+        None, description="With PACT: also distil the activations that match this regular expression, or `auto` ones."
     )
     feature_weight: NonNegative = Field(100, description="What their relative squared error is multiplied by.")
     label_smoothing: Share = Field(0, description="Share of a label's weight that is spread over all classes.")

@@ -115,10 +115,12 @@ def shortfall(cascade: Accuracy, plain: Accuracy, keep: float, strict: bool) -> 
     """The first measure that rules a cascade out. With plain int8 to fall back on, one that is merely short does."""
     values_of_plain = {(each.measure, each.against): each.value for each in plain.gates}
     for ours in cascade.gates:
-        of_plain = values_of_plain[ours.measure, ours.against]
+        of_plain = values_of_plain.get((ours.measure, ours.against), 1)
         least = min(ours.wanted, of_plain)
         if ours.kind == "bound":  # int8's own noise differs by more, so only what the cascade adds counts
             least = of_plain - (1 - keep)
+        elif ours.kind == "expected":  # it is a rougher count of the same differences
+            least = 0
         elif ours.kind == "agreement":  # that limit says nothing of `keep`
             least = max(least, of_plain - (1 - keep))
         if ours.value < least or ours.verdict == "fail" or (strict and ours.verdict != "pass"):

@@ -22,6 +22,7 @@ from deploykit.runtimes.registry import open_checked, open_runtime
 log = logging.getLogger(__name__)
 
 _AS_NOISY = 1.25  # the other target's graph is not gated, but stands if it is within this factor of the gated one
+_TRIFLING_SECONDS = 2e-4  # of one core; reading an input takes longer, so another precision could gain nothing
 _WORTH_GATING = 0.8  # of int8's speed; bfloat16 that is slower here will hardly win elsewhere
 
 
@@ -45,7 +46,9 @@ def _with_cpu_precisions(draft: Draft) -> Draft:
     )
     engines = [int8, *filter(None, (_open_like(draft, int8, kind) for kind in others))]
     rates = dict(zip(engines, rates_in_turns(engines, draft.probes[0].pixels), strict=True))
-    ranked = [int8] if is_bound else fastest_first(engines, list(rates.values()))
+    ranked = fastest_first(engines, list(rates.values()))
+    if is_bound or (int8.tuning.threads / rates[int8] < _TRIFLING_SECONDS and not draft.has_failed):
+        ranked = [int8]
 
     holding: dict[Runtime, Draft] = {}
     for engine in ranked:

@@ -93,11 +93,19 @@ def hardware(device: Device) -> str:
     if device.kind == "cuda":
         return f"{require_gpu(device)}, CUDA {cuda().version}"
     parts = [cpu_name(), " ".join(cpu_features())]
-    for variable in ("ONEDNN_MAX_CPU_ISA", "DNNL_MAX_CPU_ISA"):
-        cap = os.environ.get(variable)
-        if cap:
-            parts.append(f"held to {cap}")
+    if cap := _instruction_cap():
+        parts.append(f"held to {cap}")
     return ", ".join(part for part in parts if part)
+
+
+def has_bfloat16() -> bool:
+    """Whether the CPU computes in bfloat16. OpenVINO also claims so where it would emulate it, or is held back."""
+    cap = _instruction_cap().upper()
+    return "avx512_bf16" in cpu_features() and (not cap or any(name in cap for name in ("BF16", "AMX", "ALL")))
+
+
+def _instruction_cap() -> str:
+    return os.environ.get("ONEDNN_MAX_CPU_ISA") or os.environ.get("DNNL_MAX_CPU_ISA") or ""
 
 
 def require_gpu(device: Device) -> Gpu:

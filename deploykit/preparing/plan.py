@@ -3,9 +3,8 @@
 import logging
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
-from deploykit.config.augmentation import Step
 from deploykit.config.recipes import build_recipe
 from deploykit.config.schema import CalibrationSettings, GateSettings, Recipe
 from deploykit.config.sections import InputSettings, ModelSettings
@@ -13,6 +12,7 @@ from deploykit.config.training import TrainingSettings
 from deploykit.core.precision import Quant, Target
 from deploykit.datasets.python_data import DataSource
 from deploykit.errors import UsageError
+from deploykit.preparing.defaults import gate_settings, low_bit_defaults, training_settings
 from deploykit.preparing.following import following, own_checkpoint
 from deploykit.preparing.given import NOTHING, Given
 from deploykit.preparing.training_checkpoints import TrainingCheckpoint
@@ -21,11 +21,8 @@ from deploykit.redaction import without_secrets
 
 log = logging.getLogger(__name__)
 
-FEWEST_BITS_FOR_FROZEN_NORMS = 4
-
 _EXPORT_STEPS = 32
 _TRAIN_EPOCHS = 10
-_FLIP_AXES = {1: "horizontal", 0: "vertical", -1: "both"}
 
 DataUse = Literal["fit", "calibrate and gate", "learn and gate"]
 """What `data` is for. It gives the verdict only in an export without `val`. PACT and the search learn from it."""
@@ -83,8 +80,8 @@ class Plan:
     quantization: QuantizationPlan
     training: TrainingSettings
     """No default is left open in it."""
-    has_own_length: bool
-    """Whether the user set the steps or the epochs."""
+    training_as_given: TrainingSettings
+    """What the user set. An export chooses the rest anew once it has seen the calibrated network."""
     teacher: TeacherPlan | None
     """None where the model's own float weights teach, or nothing does."""
     gate: GateSettings
@@ -109,14 +106,16 @@ def plan_export(recipe: Recipe, given: Given = NOTHING) -> Plan:
             name = without_secrets(recipe.checkpoint[-1])
             log.warning("%s holds the weights that its run started with, so a new head is still random.", name)
         recipe = following(recipe, trained, has_module=given.model is not None)
-    if recipe.accelerate and "quant" not in recipe.model_fields_set:
-        recipe = recipe.model_copy(update={"quant": "ptq"})
+    if recipe.has_few_bits:
+        recipe = recipe.with_defaults(quant="pact")
+    elif recipe.accelerate:
+        recipe = recipe.with_defaults(quant="ptq")
     if not recipe.is_int8:
         _refuse_settings_of_int8(recipe)
         if recipe.data and not trained:
             log.warning("--data is not used with --quant %s; use ptq or pact, or measure with --val.", recipe.quant)
 
-    training = _with_defaults(recipe, length={"steps": _EXPORT_STEPS})
+    training = training_settings(recipe, length={"steps": _EXPORT_STEPS})
     trains = recipe.quant == "pact" and not (trained and trained.is_pact)
     if recipe.quant != "pact":  # nothing trains, so nothing needs labels
         training = training.model_copy(update={"distill": 1})
@@ -127,8 +126,11 @@ def plan_export(recipe: Recipe, given: Given = NOTHING) -> Plan:
     return _plan(recipe, recipe.section(ModelSettings), training, teacher, trained, given, use)
 
 
-def plan_training(recipe: Recipe, usual_folder: Path, given: Given = NOTHING) -> Plan:
-    """The run writes to `usual_folder`, unless the recipe sets `train.out`."""
+def plan_training(recipe: Recipe, usual_folder: Path, given: Given = NOTHING, resumed: Recipe | None = None) -> Plan:
+    """The run writes to `usual_folder`, unless the recipe sets `train.out`.
+
+    A run that is `resumed` keeps the defaults that it started with, also if another release has chosen them.
+    """
     if recipe.quant not in ("none", "pact"):
         raise UsageError(f"train has nothing to do for quant: {recipe.quant}; use none or pact, or `deploykit export`.")
     trained = own_checkpoint(recipe)
@@ -138,7 +140,10 @@ def plan_training(recipe: Recipe, usual_folder: Path, given: Given = NOTHING) ->
             raise UsageError(f"{name} is the result of PACT; export it, or go on with its run by --resume.")
         recipe = following(recipe, trained, has_module=given.model is not None)
 
-    training = _with_defaults(recipe, length={"epochs": _TRAIN_EPOCHS})
+    training = training_settings(recipe, length={"epochs": _TRAIN_EPOCHS})
+    if resumed and low_bit_defaults(recipe):
+        chosen = training.model_fields_set - recipe.train.model_fields_set
+        training = training.model_copy(update={name: getattr(resumed.train, name) for name in chosen})
     training = training.model_copy(update={"out": training.out or usual_folder})
     model = recipe.section(ModelSettings)
     if recipe.quant == "none":  # float training is what fills a new head, so a tensor that does not fit is dropped
@@ -179,7 +184,7 @@ def _plan(
         ),
         training=training,
         teacher=teacher,
-        gate=recipe.gate if recipe.keep is None else recipe.gate.model_copy(update={"kept": recipe.keep}),
+        gate=gate_settings(recipe),
         strict=recipe.strict,
         baseline=recipe.baseline,
         search_minutes=recipe.search_minutes if recipe.accelerate else None,
@@ -187,7 +192,7 @@ def _plan(
         seed=recipe.seed,
         device=recipe.device,
         out=recipe.out,
-        has_own_length=bool(recipe.train.steps or recipe.train.epochs),
+        training_as_given=recipe.train,
         record=recipe.model_copy(update={"train": training}),
         given=given,
     )
@@ -201,41 +206,6 @@ def _refuse_settings_of_int8(recipe: Recipe) -> None:
     ):
         if is_given:
             raise UsageError(f"{flag} has no use with --quant {recipe.quant}; use --quant ptq or pact.")
-
-
-def _with_defaults(recipe: Recipe, length: dict[str, int]) -> TrainingSettings:
-    """Fills in the settings whose default depends on the kind of run. `length` is its default steps or epochs."""
-    given, is_pact = recipe.train, recipe.quant == "pact"
-    distill = given.distill
-    if distill is None:
-        distill = float(is_pact or given.teacher is not None)
-    defaults: dict[str, Any] = {
-        "distill": distill,
-        "lr": _usual_learning_rate(recipe),
-        "live_norm": not is_pact,
-        "augment": _usual_augmentation(recipe, uses_labels=distill < 1),
-    }
-    if given.epochs is None and given.steps is None:
-        defaults |= length
-    return given.model_copy(update={name: value for name, value in defaults.items() if getattr(given, name) is None})
-
-
-def _usual_learning_rate(recipe: Recipe) -> float:
-    if recipe.quant != "pact":
-        return 1e-3
-    return 1e-4 if recipe.has_few_bits else 2e-6
-
-
-def _usual_augmentation(recipe: Recipe, uses_labels: bool) -> tuple[Step, ...]:
-    steps: list[Step] = []
-    for operator in recipe.transform_ops:
-        if crop := operator.RandCropImage:
-            steps.insert(0, Step.model_validate({"random_resized_crop": {"scale": crop.scale, "ratio": crop.ratio}}))
-        if flip := operator.RandFlipImage:
-            steps.append(Step.model_validate({"flip": {"axes": _FLIP_AXES[flip.flip_code]}}))
-    if not steps and not uses_labels:  # a mirrored image may have another label, but a teacher judges it afresh
-        steps.append(Step.model_validate("flip"))
-    return tuple(steps)
 
 
 def _teacher(recipe: Recipe, training: TrainingSettings) -> TeacherPlan | None:

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, fx
 
 from deploykit.core.precision import Target
-from deploykit.quant.folding import Names, attach, layer_of, module_path, op_of
+from deploykit.quant.folding import Names, attach, layer_of, module_path, op_of, submodule_of
 from deploykit.quant.pact import Quantizer, Site
 
 aten = torch.ops.aten
@@ -82,6 +82,13 @@ def place(module: fx.GraphModule, input_bits: Mapping[str, int]) -> None:
             if layer:
                 layer.input_scale = quantizer.scale
     module.recompile()
+
+
+def sites_after_sums(module: fx.GraphModule) -> list[Site]:
+    """Finds the sites that quantize the output of a residual block."""
+    sums = [node for node in module.graph.nodes if op_of(node) is aten.add and len(_tensor_inputs(node)) == 2]
+    readers = (submodule_of(module, reader) for node in sums for reader in _readers(_through_relu(node)))
+    return [reader for reader in readers if isinstance(reader, Site)]
 
 
 def _insert_site(module: fx.GraphModule, node: fx.Node, site: Site) -> tuple[fx.Node, Site]:

@@ -18,7 +18,7 @@ from deploykit.core.device_pixels import InputBatch
 from deploykit.core.outputs import relative_error
 from deploykit.errors import BundleError, UnavailableError
 from deploykit.host.libraries import import_openvino, openvino_core
-from deploykit.host.machine import Device, hardware
+from deploykit.host.machine import Device, hardware, has_bfloat16
 from deploykit.runtimes.base import Runtime
 from deploykit.runtimes.engine_cache import EngineKey, SerializedEngine, cached_engine
 from deploykit.runtimes.openvino_input import transpose_last
@@ -100,7 +100,7 @@ class OpenVinoRuntime(Runtime):
     @classmethod
     def require_for(cls, kind: GraphKind, device: Device) -> None:
         cls.require(device)
-        if kind.in_bfloat16 and "BF16" not in openvino_core().get_property("CPU", "OPTIMIZATION_CAPABILITIES"):
+        if kind.in_bfloat16 and not has_bfloat16():
             raise UnavailableError("this CPU has no bfloat16; choose another --precision")
 
     def __init__(self, graph: GraphFile, device: Device, tuning: Tuning | None = None) -> None:

@@ -10,7 +10,7 @@ from deploykit.core.precision import Precision
 from deploykit.errors import GateError, UnavailableError, UsageError, did_you_mean, explaining
 from deploykit.host import machine
 from deploykit.host.forks import claim
-from deploykit.host.machine import CPU, Device
+from deploykit.host.machine import CPU, Device, has_bfloat16
 from deploykit.runtimes.base import Runtime
 from deploykit.runtimes.fastest import fastest_graph
 from deploykit.runtimes.onnxruntime import OnnxRuntime
@@ -129,21 +129,12 @@ def graph_for(runtime: type[Runtime], bundle: Bundle, device: Device, precision:
 
 def _fastest_on_a_cpu(runtime: type[Runtime], bundle: Bundle, graphs: list[GraphFile]) -> GraphFile:
     """Of the ONNX graphs that the manifest lists, the fastest here. A runtime of PyTorch's only imitates int8."""
-    by_label = {graph.kind.label: graph for graph in graphs if graph.kind.format == "onnx" and _runs(runtime, graph)}
+    usable = [graph for graph in graphs if has_bfloat16() or not graph.kind.in_bfloat16]
+    by_label = {graph.kind.label: graph for graph in usable if graph.kind.format == "onnx"}
     listed = [by_label[label] for label in bundle.manifest.precisions_for("cpu") if label in by_label]
     if not listed:
         return next(iter(by_label.values()), graphs[0])
     return fastest_graph(bundle, runtime.name, listed, lambda graph: load_tuned(runtime, bundle, graph, CPU))
-
-
-def _runs(runtime: type[Runtime], graph: GraphFile) -> bool:
-    """Only bfloat16 depends on the CPU. Any other reason why a runtime cannot run is told when it is loaded."""
-    try:
-        if graph.kind.in_bfloat16:
-            runtime.require_for(graph.kind, CPU)
-    except UnavailableError:
-        return False
-    return True
 
 
 def _open_in(precision: str, runtime: type[Runtime], bundle: Bundle, device: Device) -> Runtime:

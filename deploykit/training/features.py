@@ -8,8 +8,11 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
+from deploykit.config.training import AUTO_FEATURES
 from deploykit.errors import UsageError, some
 from deploykit.quant.pact import Site
+from deploykit.quant.placement import sites_after_sums
+from deploykit.quant.simulation import Simulation
 
 
 class Features:
@@ -18,7 +21,10 @@ class Features:
     def __init__(self, student: nn.Module, teacher: nn.Module, pattern: str) -> None:
         self._student_sites = _sites(student)
         self._teacher_sites = _sites(teacher)
-        self._names = [name for name in self._student_sites if re.search(pattern, name)]
+        if pattern == AUTO_FEATURES:
+            self._names = _block_outputs(student) or list(self._student_sites)
+        else:
+            self._names = [name for name in self._student_sites if re.search(pattern, name)]
         self._student_seen: dict[str, Tensor] = {}
         self._teacher_seen: dict[str, Tensor] = {}
         if not self._names:
@@ -51,6 +57,14 @@ def _sites(network: nn.Module) -> dict[str, Site]:
         if isinstance(module, Site):
             sites.setdefault(module.quantizer.name.partition("@")[0], module)
     return sites
+
+
+def _block_outputs(network: nn.Module) -> list[str]:
+    """Names the outputs of the residual blocks. With few bits only the last third, so the others are free to change."""
+    simulation = next(module for module in network.modules() if isinstance(module, Simulation))
+    sites = sites_after_sums(simulation.body)
+    names = list(dict.fromkeys(site.quantizer.name.partition("@")[0] for site in sites))
+    return names[2 * len(names) // 3 :] if simulation.has_few_bits else names
 
 
 def _keep(seen: dict[str, Tensor], name: str, _: nn.Module, inputs: tuple[Tensor]) -> None:

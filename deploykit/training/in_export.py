@@ -1,8 +1,8 @@
-"""The short run of PACT inside an export. It goes through the same loop as `deploykit train`."""
+"""The run of PACT inside an export. It goes through the same loop as `deploykit train`."""
 
 import logging
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -13,6 +13,7 @@ from deploykit.preparing.plan import Plan
 from deploykit.quant.simulation import Simulation
 from deploykit.quant.table import CalibrationTable
 from deploykit.training.loop import Trainer
+from deploykit.training.recovery import recovering_settings
 from deploykit.training.run_folder import claimed, last_of
 from deploykit.training.saving import header_of, saving_to
 from deploykit.training.setup import make_loader, make_setup
@@ -39,18 +40,23 @@ class PactRun:
 
     def train(self, simulation: Simulation, table: CalibrationTable) -> PactResult:
         """Leaves a calibrated simulation in its best state, which may be the one that it started in."""
-        plan = self._plan
+        plan, loader, given = self._plan, self._loader, self._plan.training_as_given
+        is_trial = not (given.steps or given.epochs)
+        if is_trial and (longer := recovering_settings(plan, self._model, self._data, simulation)):
+            log.info("There is a loss to recover, so PACT trains for %d steps.", longer.steps)
+            plan, is_trial = replace(plan, training=longer), False
+            loader = make_loader(longer, plan.seed, self._data, self._model, self._world)
         if self._data.generated:  # weights tuned on generated images would drift away from photos
             _freeze_all_but_thresholds(simulation)
         # On a small held-out set, the distance from the teacher is far steadier than the metric.
         by_metric = not plan.training.distill
-        setup = make_setup(plan, self._model, simulation, self._data, self._loader, self._world, by_metric)
+        setup = make_setup(plan, self._model, simulation, self._data, loader, self._world, by_metric)
         with ExitStack() as stack:
             if folder := plan.training.out:
                 stack.enter_context(claimed(folder))
                 last_of(folder, resume=False)
                 setup = saving_to(folder, setup, simulation, header_of(plan, self._model, self._data, setup, table))
-            trainer = Trainer(setup, trial_share=None if plan.has_own_length else _TRIAL_SHARE)
+            trainer = Trainer(setup, trial_share=_TRIAL_SHARE if is_trial else None)
             with simulation.simulating(plan.quantization.target):
                 trainer.run()
         assert trainer.best_state is not None

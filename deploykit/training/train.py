@@ -19,6 +19,7 @@ from deploykit.preparing.model import PreparedModel, prepare_model
 from deploykit.preparing.plan import Plan, plan_training
 from deploykit.preparing.seeding import seeded
 from deploykit.preparing.simulation import calibrated_simulation, find_table
+from deploykit.preparing.training_checkpoints import TrainingCheckpoint
 from deploykit.training.loop import Trainer
 from deploykit.training.run_folder import claimed, last_of
 from deploykit.training.saving import check_resumable, header_of, saving_to
@@ -54,15 +55,14 @@ def run_training(
     with joined(recipe.device) as world, seeded(recipe.seed):
         if not world.leads:
             logging.getLogger("deploykit").setLevel(logging.ERROR)
-        plan = plan_training(recipe, usual_folder, given)
-        folder = plan.training.out
-        assert folder is not None
+        folder = recipe.train.out or usual_folder
         with claimed(folder) if world.leads else nullcontext():
-            return _train(plan, folder, resume, world)
+            last = last_of(folder, resume)
+            plan = plan_training(recipe, folder, given, last.header.recipe if last else None)
+            return _train(plan, folder, last, world)
 
 
-def _train(plan: Plan, folder: Path, resume: bool, world: World) -> TrainingResult:
-    last = last_of(folder, resume)
+def _train(plan: Plan, folder: Path, last: TrainingCheckpoint | None, world: World) -> TrainingResult:
     model = prepare_model(plan)
     val = model.open_labelled(plan.data.val) if plan.data.val else None
     data = fitting_data(plan.data, model, val)

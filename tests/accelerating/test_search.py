@@ -7,19 +7,21 @@ from deploykit.accelerating.candidates import Candidate
 from deploykit.accelerating.search import Search, Trial
 from deploykit.core.classes import Classes
 from deploykit.core.outputs import Meaning
+from deploykit.tasks.classification import Ranking
 from deploykit.tasks.registry import make_task
 from tests.support import PREPROCESSING, SPEC
 
 TASK = make_task(Classes.numbered(2), Meaning("classification", 2))
 COUNT = 1000
 LABELS = [number % 2 for number in range(COUNT)]
-RIGHT = [(label, 1 - label) for label in LABELS]
+RIGHT = [Ranking((label, 1 - label), (1, 0)) for label in LABELS]
+WRONG = [Ranking((1 - label, label), (1, 0)) for label in LABELS]
 RISING = np.linspace(0.5, 1, COUNT)
 
 
 def trial(wrong, time, dropped=()):
     """The inputs are in the order of their confidence, and the candidate errs on those that are `wrong`."""
-    decisions = [ranking[::-1] if position in wrong else ranking for position, ranking in enumerate(RIGHT)]
+    decisions = [(WRONG if position in wrong else RIGHT)[position] for position in range(COUNT)]
     return Trial(Candidate(SPEC, PREPROCESSING, dropped), decisions, RISING, time)
 
 

@@ -33,7 +33,7 @@ def memorised(tmp_path_factory):
 @pytest.mark.parametrize(("top1_on_new_inputs", "least", "most"), [(1.0, 1.0, 1.0), (0.35, 0.1, 0.6)])
 def test_the_reference_scores_about_what_the_model_scores_on_new_inputs(memorised, top1_on_new_inputs, least, most):
     model, data = memorised
-    gate = Estimate(measure="top-1 kept", value=1, interval=(1, 1), wanted=0.99)
+    gate = Estimate(kind="kept", measure="top-1 kept", value=1, interval=(1, 1), wanted=0.99)
     measured = {"count": 100, "runtime": "openvino", "precision": "int8", "top1_agreement": 1, "gate": gate}
     plain = Accuracy(**measured, float_metrics={"top1": top1_on_new_inputs})
     search = explore(model, data, plain, network_seconds=1, keep=0.5, seconds=600).search

@@ -45,7 +45,7 @@ def test_evaluate_gives_the_commands_json_and_is_frozen(cli, float_bundle, npz):
 def test_verify_gives_the_commands_json_and_the_exports_accuracy(cli, int8_bundle):
     result = deploykit.verify(int8_bundle)
     assert result.passed
-    assert result.accuracy.count == 6
+    assert result.accuracy.count == 10
     assert result.to_dict() == json.loads(cli("verify", "-b", int8_bundle, "--json").out)
 
 

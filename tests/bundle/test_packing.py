@@ -15,7 +15,7 @@ import deploykit
 from deploykit import BundleError, GateError, Predictor, UnavailableError, UsageError
 from deploykit.bundle.reader import Bundle
 from deploykit.media.cpu import CpuFrontEnd
-from tests.support import LABELS, photo, run_python
+from tests.support import LABELS, photo, run_python, tiny_model
 
 ROOT = Path(__file__).parents[2]
 STANDALONE = ROOT / "examples/standalone.py"
@@ -96,6 +96,13 @@ def test_every_graph_holds_its_labels_and_its_preprocessing(int8_bundle):
         metadata = {entry.key: json.loads(entry.value) for entry in onnx.load(int8_bundle / name).metadata_props}
         assert metadata["deploykit.labels"] == LABELS
         assert metadata["deploykit.preprocessing"] == manifest["preprocessing"]
+
+
+def test_a_graph_that_swaps_the_channels_itself_says_to_feed_it_rgb(tmp_path):
+    bundle = deploykit.export(tiny_model(), channel_order="bgr", out=tmp_path / "bgr")
+    metadata = {entry.key: json.loads(entry.value) for entry in onnx.load(bundle / "float.onnx").metadata_props}
+    steps = metadata["deploykit.preprocessing"]
+    assert (steps["channel_order"], steps["mean"]) == ("rgb", [0.3, 0.4, 0.5])
 
 
 @pytest.mark.parametrize(("name", "degrees"), [("flower.jpg", 0), ("china.jpg", 90)])

@@ -82,7 +82,7 @@ def test_the_gate_and_eval_measure_ap_on_coco_and_on_voc(cli, detector_bundle, s
     assert (detector_bundle / "report.html").read_text().count("data:image/jpeg") == 8
 
 
-@pytest.mark.parametrize(("val", "measure"), [("coco.json", "AP"), ("images", "of its boxes")])
+@pytest.mark.parametrize(("val", "measure"), [("coco.json", "AP"), ("images", "probably keeps")])
 def test_the_gate_fails_when_quantization_moves_the_boxes(scenes, tmp_path, val, measure):
     """The planted fault is an offset so large that 8 bits cannot hold the colours beside it."""
 

@@ -28,7 +28,7 @@ def test_an_int8_bundle_holds_every_graph_with_its_checks(int8_bundle):
     }
     assert {path.name for path in int8_bundle.iterdir()} == {*manifest.files, "manifest.json"}
     assert [check.verdict for check in manifest.checks if "dali" not in check.stage] == ["pass"] * 11
-    assert manifest.accuracy.count == 6  # a fifth of the 30 photos
+    assert manifest.accuracy.count == 10  # a third of the 30 photos
 
 
 def test_a_bundle_holds_no_path_of_the_machine_that_exported(int8_bundle, fp16_bundle, pytestconfig):
@@ -66,8 +66,8 @@ def test_a_saved_table_gives_the_same_graphs_and_fits_nothing_else(tmp_path, pho
         deploykit.export(tiny_model(seed=1), quant="ptq", calib=first, out=second)
     with pytest.raises(UsageError, match="other preprocessing"):
         deploykit.export(tiny_model(), quant="ptq", calib=table, resize=40, out=second)
-    table.write_text(json.dumps(json.loads(table.read_text()) | {"format_version": 2}))
-    with pytest.raises(UsageError, match="has format 2"):
+    table.write_text(json.dumps(json.loads(table.read_text()) | {"format_version": 3}))
+    with pytest.raises(UsageError, match="has format 3"):
         deploykit.export(tiny_model(), quant="ptq", calib=table, out=second)
 
 

@@ -70,7 +70,7 @@ def test_the_gate_and_eval_measure_miou(cli, segmenter_bundle, scenes):
     assert {each["label"] for each in printed["classes"]} == set(MASK_NAMES)
 
 
-@pytest.mark.parametrize(("val", "measure"), [("", "mIoU"), ("images", "overlaps float")])
+@pytest.mark.parametrize(("val", "measure"), [("", "mIoU"), ("images", "probably keeps")])
 def test_the_gate_fails_when_quantization_loses_the_classes(scenes, tmp_path, val, measure):
     """The planted fault is an offset so large that 8 bits cannot hold the colours beside it."""
     offset = nn.Conv2d(3, 3, 1)

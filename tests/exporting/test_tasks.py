@@ -99,7 +99,12 @@ def test_one_logit_gives_pytorchs_scores_and_scikit_learns_metrics(cli, binary_b
 
 def test_the_gate_judges_the_tasks_metrics_and_the_users_own(binary_bundle):
     accuracy = Bundle.open(binary_bundle).manifest.accuracy
-    assert [gate.measure for gate in accuracy.gates] == ["AUC kept", "recall kept", "specificity kept", "true_auc kept"]
+    assert [gate.measure for gate in accuracy.gates[:4]] == [
+        "AUC kept",
+        "recall kept",
+        "specificity kept",
+        "true_auc kept",
+    ]
     assert accuracy.metrics["true_auc"] == pytest.approx(accuracy.metrics["auc"], abs=1e-3)
 
 
@@ -187,7 +192,7 @@ def test_vectors_are_pytorchs_in_lines_and_in_an_array(cli, embedding_bundle, fi
 
 
 def test_embeddings_are_gated_on_recall_and_on_the_cosine(embedding_bundle):
-    recall, cosine = Bundle.open(embedding_bundle).manifest.accuracy.gates
+    recall, cosine, *_ = Bundle.open(embedding_bundle).manifest.accuracy.gates
     assert recall.measure == "recall@1 kept"
     assert cosine.measure == "cosine"
     assert cosine.verdict == "pass"
@@ -207,10 +212,9 @@ def test_tritons_graph_gives_the_tasks_scores(cli, binary_bundle, embedding_bund
     for name, bundle in (("binary", binary_bundle), ("vectors", embedding_bundle)):
         assert cli("triton", "-b", bundle, "--name", name, "--target", "cpu", "-o", name).status == 0
         session = import_onnxruntime().InferenceSession(tmp_path / name / f"{name}_network/1/model.onnx")
-        served = session.run(None, {"pixels": leaves(2)})[-1]
+        (served,) = session.run([session.get_outputs()[1 if name == "binary" else 0].name], {"pixels": leaves(2)})
         manifest = Bundle.open(bundle).manifest
-        precision = "float32" if manifest.quantization.float_layers else "int8"  # what Triton gets on a CPU
-        with Predictor(bundle, runtime="onnxruntime", precision=precision) as predictor:
+        with Predictor(bundle, runtime="onnxruntime", precision="int8") as predictor:
             task = manifest.make_task()
             expected = task.for_users_metric(task.answers(predictor.outputs(leaves(2))))
         np.testing.assert_allclose(served.squeeze(), expected, atol=1e-5)

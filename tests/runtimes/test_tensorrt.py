@@ -61,7 +61,10 @@ def test_resnet18_builds_in_fp16_without_a_warning(cli, tmp_path):
 def test_other_families_build_in_int8_without_a_warning(cli, name, arguments, layers):
     torch.manual_seed(0)
     model = settled(timm.create_model(name, num_classes=10, **arguments), InputSpec(height=64, width=64))
-    assert compiled_layers(cli, deploykit.export(model, quant="ptq", target="gpu", input_size=64, set=QUICK)) == layers
+    assert (
+        compiled_layers(cli, deploykit.export(model, quant="ptq", target="gpu", input_size=64, keep=0, set=QUICK))
+        == layers
+    )
 
 
 def test_tensorrts_warnings_are_passed_on(trt, int8_bundle, tmp_path, caplog):

@@ -7,7 +7,7 @@ from sklearn.metrics import accuracy_score, top_k_accuracy_score
 
 from deploykit.core.classes import Classes
 from deploykit.core.outputs import Meaning
-from deploykit.tasks.classification import Classification
+from deploykit.tasks.classification import Classification, Ranking
 from deploykit.tasks.evaluation import agreement, decide_each, evaluate
 
 LOGITS = np.random.default_rng(0).normal(0, 3, (200, 12)).astype(np.float32)
@@ -59,10 +59,10 @@ def test_a_videos_frames_are_averaged_as_scores_and_not_as_logits():
     frames = np.zeros((3, 12), np.float32)
     frames[0, 0], frames[1:, 1] = 100, 10
     (decision,) = decide_each(TASK, {"logits": frames}, rows_per_input=[3])
-    assert decision[0] == 1
+    assert decision.classes[0] == 1
 
 
 def test_the_advice_for_numbers_sorted_as_text_names_a_label_file():
     as_text = sorted(range(12), key=str)
-    decisions = [(as_text.index(label),) for label in LABELS]
+    decisions = [Ranking((as_text.index(label),), (1,)) for label in LABELS]
     assert "--labels and a file that lists the numbers in that order" in TASK.doubt_about_labels(decisions, LABELS)

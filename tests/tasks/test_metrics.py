@@ -47,7 +47,7 @@ def verdicts(task, ours, theirs, labels=None):
         comparisons = task.compare_without_labels(ours, theirs)
     else:
         comparisons = task.compare_on_labels(ours, theirs, labels, task)
-    estimates = [estimate(each, GateLimits(), len(ours)) for each in comparisons]
+    estimates = [estimate(each, GateLimits(agreement=0.9), len(ours)) for each in comparisons]
     return {each.measure: each.verdict for each in estimates}
 
 

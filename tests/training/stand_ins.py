@@ -20,4 +20,4 @@ def loader_for(data, label_kind, spec, preprocessing, flags, rank, processes):
     reader = Reader(CpuFrontEnd(spec, preprocessing, plan.model.sampling))
     model = SimpleNamespace(reader=reader, objective=OBJECTIVE, task=SimpleNamespace(label_kind=label_kind))
     world = World(torch.device("cpu"), rank, processes)
-    return make_loader(plan.training, plan.seed, FittingData(data, data), model, world)
+    return make_loader(plan.training, plan.seed, FittingData(data, data, data), model, world)
