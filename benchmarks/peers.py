@@ -130,12 +130,14 @@ class Peers:
     def nncf_graph(self) -> Path:
         if not (path := self.folder / "nncf.xml").exists():
             import nncf
+            from openvino._offline_transformations import apply_moc_transformations
 
             fix = nncf.AdvancedQuantizationParameters(
                 overflow_fix=nncf.OverflowFix.DISABLE if has_vnni() else nncf.OverflowFix.ENABLE
             )
             data = nncf.Dataset(self.fit, lambda image: image.numpy()[None])
             model = openvino_core().read_model(self.float_graph())
+            apply_moc_transformations(model, cf=True)  # without folded constants, NNCF finds no biases to correct
             is_transformer = any(isinstance(part, torch.nn.LayerNorm) for part in self.model.modules())
             kind = nncf.ModelType.TRANSFORMER if is_transformer else None
             ov.save_model(

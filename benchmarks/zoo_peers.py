@@ -1,0 +1,123 @@
+"""What a careful user of OpenVINO would deploy in deploykit's place, for any network, behind OpenCV."""
+
+import os
+import time
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+import cv2
+import numpy as np
+
+from deploykit.bundle.manifest import Manifest
+from deploykit.host.cpu import cores
+from deploykit.host.libraries import import_openvino, openvino_core
+from deploykit.host.machine import has_bfloat16
+
+os.environ["NNCF_CI"] = "1"  # turns its telemetry off
+cv2.setNumThreads(1)  # the files are spread over threads instead
+ov = import_openvino()
+
+
+@dataclass(frozen=True)
+class Peer:
+    name: str
+    graph: Path
+    floats: str
+    """What OpenVINO computes in outside the int8 layers: `f32` or `bf16`."""
+
+    @cache  # noqa: B019 - a benchmark keeps its few peers to the end
+    def compiled(self, shape: tuple[int, ...], hint: str):
+        model = openvino_core().read_model(self.graph)
+        model.reshape(list(shape))
+        settings = {"PERFORMANCE_HINT": hint, "INFERENCE_PRECISION_HINT": self.floats}
+        if hint == "THROUGHPUT":
+            settings |= {"NUM_STREAMS": str(cores()), "ENABLE_CPU_PINNING": False}
+        return openvino_core().compile_model(model, "CPU", settings)
+
+    def run(self, batches: Iterable[np.ndarray], shape: tuple[int, ...]) -> list[list[np.ndarray]]:
+        """Returns the outputs of each batch, with a request in flight on every core."""
+        requests, done = ov.AsyncInferQueue(self.compiled(shape, "THROUGHPUT"), 2 * cores()), {}
+        requests.set_callback(lambda request, at: done.update({at: [t.data.copy() for t in request.output_tensors]}))
+        for at, batch in enumerate(batches):
+            requests.start_async(batch, at)
+        requests.wait_all()
+        return [done[at] for at in range(len(done))]
+
+    def on_pixels(self, pixels: np.ndarray, batch: int) -> list[list[np.ndarray]]:
+        return self.run(np.split(pixels, len(pixels) // batch), (batch, *pixels.shape[1:]))
+
+    def on_files(self, files: Sequence[Path], manifest: Manifest, batch: int) -> None:
+        def read(start: int) -> np.ndarray:
+            return np.stack([by_opencv(file, manifest) for file in files[start : start + batch]])
+
+        with ThreadPoolExecutor(cores()) as pool:
+            batches = pool.map(read, range(0, len(files), batch))
+            for outputs in self.run(batches, (batch, *manifest.input.shape)):
+                np.argsort(-outputs[0])[..., :5]
+
+    def one_at_a_time(self, files: Sequence[Path], manifest: Manifest) -> None:
+        compiled = self.compiled((1, *manifest.input.shape), "LATENCY")
+        for file in files:
+            np.argsort(-compiled(by_opencv(file, manifest)[None])[0])[..., :5]
+
+
+def by_opencv(file: Path, manifest: Manifest) -> np.ndarray:
+    """The bundle's geometry, with OpenCV's usual resize, which does not antialias."""
+    bgr, spec = cv2.imread(str(file)), manifest.input
+    window = manifest.preprocessing.window(*bgr.shape[:2], spec)
+    resized = cv2.resize(bgr, (window.width, window.height))
+    if window.top < 0 or window.left < 0 or window.height < spec.height or window.width < spec.width:
+        top, left = -window.top, -window.left
+        borders = (top, spec.height - window.height - top, left, spec.width - window.width - left)
+        return cv2.copyMakeBorder(resized, *borders, cv2.BORDER_CONSTANT)[..., ::-1]
+    crop = resized[window.top : window.top + spec.height, window.left : window.left + spec.width]
+    return cv2.cvtColor(crop, cv2.COLOR_BGR2RGB)
+
+
+def peers_of(float_graph: Path, calibration: np.ndarray, folder: Path) -> list[Peer]:
+    """OpenVINO's own default, and NNCF's int8 with its default settings and with its most careful ones."""
+    floats = ("f32", "bf16") if has_bfloat16() else ("f32",)
+    peers = [Peer(f"OpenVINO {floats[-1]}", float_graph, floats[-1])]
+    for preset in ("performance", "mixed"):
+        graph = folder / f"nncf-{preset}.xml"
+        if not graph.exists():
+            ov.save_model(quantized_by_nncf(float_graph, calibration, preset), graph, compress_to_fp16=False)
+        peers += [Peer(f"NNCF {preset}, {each}", graph, each) for each in floats]
+    return peers
+
+
+def quantized_by_nncf(graph: Path, calibration: Sequence[np.ndarray], preset: str):
+    import nncf
+    from openvino._offline_transformations import apply_moc_transformations
+
+    model = openvino_core().read_model(graph)
+    model.reshape([1, *calibration[0].shape])
+    apply_moc_transformations(model, cf=True)  # without folded constants, NNCF finds no biases and corrects none
+    operators = {node.get_type_name() for node in model.get_ops()}
+    is_transformer = "MVN" in operators
+    has_vnni = "vnni" in Path("/proc/cpuinfo").read_text()
+    return nncf.quantize(
+        model,
+        nncf.Dataset(calibration, lambda row: row[None]),
+        subset_size=len(calibration),
+        preset=nncf.QuantizationPreset(preset),
+        fast_bias_correction=preset == "performance" or is_transformer,
+        model_type=nncf.ModelType.TRANSFORMER if is_transformer else None,
+        advanced_parameters=nncf.AdvancedQuantizationParameters(
+            overflow_fix=nncf.OverflowFix.DISABLE if has_vnni else nncf.OverflowFix.ENABLE
+        ),
+    )
+
+
+def seconds_in_turns(runs: dict[object, Callable[[], object]], turns: int) -> dict[object, list[float]]:
+    """Times each run after a warm-up. They take turns, so that a noisy moment hits them all."""
+    seconds: dict[object, list[float]] = {key: [] for key in runs}
+    for _ in range(turns + 1):
+        for key, run in runs.items():
+            start = time.perf_counter()
+            run()
+            seconds[key].append(time.perf_counter() - start)
+    return {key: times[1:] for key, times in seconds.items()}
