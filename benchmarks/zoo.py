@@ -166,7 +166,7 @@ def main(titles: list[str]) -> None:
     print(hardware(), end="\n\n")
     print(
         "| Model | Answers in | Kept | With no data | Against float32 | Peer | Network | From file | One at a time | Export |"
-    )  # noqa: E501
+    )
     print("|---" * 10 + "|", *lines, sep="\n")
 
 

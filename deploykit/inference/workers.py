@@ -7,6 +7,7 @@ from typing import TypeAlias, TypeVar
 
 from deploykit.errors import InputError, UsageError
 from deploykit.host.cancellation import Cancellation, Cancelled
+from deploykit.host.machine import CPU
 from deploykit.inference.cascade import Answered, Cascade
 from deploykit.inference.streaming import Streamer, is_at_rest
 from deploykit.media.cpu import CpuFrontEnd
@@ -45,7 +46,10 @@ class Workers:
         """One outcome for each input, in order. Work that nobody waits for any longer is cancelled."""
         cancellation = Cancellation(self._everything)
         submit = partial(self._submit, cancellation, keep)
-        streamer = Streamer(submit, self.cascade.batch_size, self.cascade.workers, is_slow=may_be_video)
+        size = self.cascade.batch_size
+        if size > 1 and self.cascade.engine.device == CPU:  # fewer hand-overs gain a small network 5%
+            size *= 2
+        streamer = Streamer(submit, size, self.cascade.workers, is_slow=may_be_video)
         try:
             if is_at_rest(inputs):
                 yield from streamer.at_rest(inputs)

@@ -19,6 +19,7 @@ from deploykit.core.inputs import Pixels
 from deploykit.core.limits import Limits, variable_of
 from deploykit.core.preprocessing import Alpha, Preprocessing
 from deploykit.media.jpeg import STREAM_SAMPLE_BYTES, check_length, is_jpeg_stream, mended
+from deploykit.media.jpeg_header import JpegHeader, read_header
 from deploykit.media.levels import as_rgb
 from deploykit.media.resize import Picture, reduction
 from deploykit.media.source import Encoded, MediaError, check_limit, name_of, open_encoded, warn_of_flaw
@@ -89,16 +90,22 @@ def decode_image(
     Raises:
         MediaError: The photo is damaged or over a limit. Decoders raise errors of their own too; see `blaming`.
     """
+    header = read_header(data)
+    if header:
+        _check_size(header.height, header.width, limits)
+        check_length(data, header.height * header.width)
+        if picture := _decode_sound_jpeg(data, header, reduce_for):
+            return picture
     image = open_image(data, limits)
     if image.format not in ("JPEG", "MPO"):
         pixels = from_pil(image, alpha)
         if alpha != "drop" and image.has_transparency_data and np.ptp(pixels) == 0:
             log.warning("%s is blank on a %s ground; `export --alpha` sets another.", name_of(source), alpha)
         return Picture.of(pixels)
-
-    picture = _decode_sound_jpeg(data, image, reduce_for)
-    if picture is not None:
-        return picture
+    if header is None and image.mode != "CMYK":
+        header = JpegHeader(image.height, image.width, orientation(image))
+        if picture := _decode_sound_jpeg(data, header, reduce_for):
+            return picture
     data, flaw = mended(data, "CMYK" if image.mode == "CMYK" else "RGB")
     picture = Picture.of(from_pil(open_image(data, limits), alpha))
     if flaw:
@@ -106,11 +113,9 @@ def decode_image(
     return picture
 
 
-def _decode_sound_jpeg(data: bytes, image: Image.Image, reduce_for: Preprocessing | None) -> Picture | None:
-    """Decodes a JPEG with simplejpeg. Returns None for one that is CMYK or has a flaw, which is left to Pillow."""
-    if image.mode == "CMYK":
-        return None
-    width, height = image.size
+def _decode_sound_jpeg(data: bytes, header: JpegHeader, reduce_for: Preprocessing | None) -> Picture | None:
+    """Decodes a JPEG with simplejpeg. Returns None for one that has a flaw, which is left to Pillow."""
+    height, width = header.height, header.width
     allowed = reduction(height, width, reduce_for)
     divisor = max(power for power in (1, 2, 4, 8) if power <= allowed)
     try:
@@ -118,7 +123,7 @@ def _decode_sound_jpeg(data: bytes, image: Image.Image, reduce_for: Preprocessin
     except ValueError:  # simplejpeg refuses small flaws that viewers forgive
         return None
 
-    turn = _exif_turn(image)
+    turn = _EXIF_TURNS.get(header.orientation, Turn())
     if turn.swap:
         height, width = width, height
     # The last row and column of a reduced image are partial, and a turn may bring them first.
@@ -144,16 +149,20 @@ def open_image(data: bytes, limits: Limits) -> Image.Image:
         raise
     except Exception as error:
         raise MediaError(f"starts like {name}, but its header is damaged or truncated") from error
-    check_limit(limits, "image_pixels", image.height * image.width)
-    longest_side = max(_ANY_SIDE, limits.image_pixels / _THINNEST_AT_THE_LIMIT)
-    if max(image.size) > longest_side:
-        raise MediaError(
-            f"is {image.width:,} by {image.height:,} pixels, and a side may have up to {longest_side:,.0f}; "
-            f"raise {variable_of('image_pixels')}"
-        )
+    _check_size(image.height, image.width, limits)
     if name == "JPEG":
         check_length(data, image.height * image.width)
     return image
+
+
+def _check_size(height: int, width: int, limits: Limits) -> None:
+    check_limit(limits, "image_pixels", height * width)
+    longest_side = max(_ANY_SIDE, limits.image_pixels / _THINNEST_AT_THE_LIMIT)
+    if max(height, width) > longest_side:
+        raise MediaError(
+            f"is {width:,} by {height:,} pixels, and a side may have up to {longest_side:,.0f}; "
+            f"raise {variable_of('image_pixels')}"
+        )
 
 
 def orientation(image: Image.Image) -> int:

@@ -1,10 +1,10 @@
 """Reads the upright size of an ordinary JPEG, ten times as fast as Pillow opens one.
 
-A GPU decodes tens of thousands of photos a second, so this is on its critical path. Whatever is not ordinary is left
-to Pillow.
+That counts in front of a GPU or a small network. Whatever is not ordinary is left to Pillow.
 """
 
 import struct
+from typing import NamedTuple
 
 _SEGMENT = struct.Struct(">HH")  # the marker, and the length of what follows it
 _FRAME = struct.Struct(">BHHB")  # bits of a sample, height, width, channels
@@ -24,12 +24,27 @@ SIDEWAYS_ORIENTATIONS = (5, 6, 7, 8)
 """The values of EXIF's orientation that swap height and width."""
 
 
+class JpegHeader(NamedTuple):
+    height: int
+    width: int
+    """This and `height` are those of the stored pixels."""
+    orientation: int
+
+
 class _UnusualError(Exception):
     pass
 
 
 def upright_size(data: bytes) -> tuple[int, int] | None:
     """The height and width as a viewer shows them. None unless it is an 8-bit JPEG in colour or grey."""
+    header = read_header(data)
+    if header is None:
+        return None
+    return (header.width, header.height) if header.orientation in SIDEWAYS_ORIENTATIONS else header[:2]
+
+
+def read_header(data: bytes) -> JpegHeader | None:
+    """Returns None unless it is an 8-bit JPEG in colour or grey."""
     if not data.startswith(_START_OF_IMAGE):
         return None
     try:
@@ -38,7 +53,7 @@ def upright_size(data: bytes) -> tuple[int, int] | None:
         return None
 
 
-def _walk_segments(data: bytes) -> tuple[int, int]:
+def _walk_segments(data: bytes) -> JpegHeader:
     height = width = 0
     orientation = None
     at = len(_START_OF_IMAGE)
@@ -48,7 +63,7 @@ def _walk_segments(data: bytes) -> tuple[int, int]:
         if marker in _SKIPPED:
             continue
         if marker == _START_OF_SCAN and height and width:
-            return (width, height) if orientation in SIDEWAYS_ORIENTATIONS else (height, width)
+            return JpegHeader(height, width, orientation or 1)
         if marker in _HUFFMAN_FRAMES:
             bits, height, width, channels = _FRAME.unpack_from(data, start)
             if bits != 8 or channels not in (1, 3):

@@ -60,6 +60,25 @@ class _StaticModel:
         return bool(self._running)
 
     def start(self, piece: NDArray[Any]) -> Any:
+        request = self._filled_with(piece)
+        self._running.add(request)
+        request.start_async()
+        return request
+
+    def run(self, piece: NDArray[Any]) -> list[NDArray[Any]]:
+        """Runs on the caller's thread, which saves waking another one."""
+        request = self._filled_with(piece)
+        request.infer(share_outputs=True)
+        return self._outputs_of(request, len(piece))
+
+    def finish(self, request: Any, rows: int) -> list[NDArray[Any]]:
+        try:
+            request.wait()
+        finally:
+            self._running.discard(request)
+        return self._outputs_of(request, rows)
+
+    def _filled_with(self, piece: NDArray[Any]) -> Any:
         try:
             request = self._idle.get_nowait()
         except Empty:
@@ -67,15 +86,9 @@ class _StaticModel:
         buffer = request.get_input_tensor().data
         buffer[: len(piece)] = piece
         buffer[len(piece) :] = 0
-        self._running.add(request)
-        request.start_async()
         return request
 
-    def finish(self, request: Any, rows: int) -> list[NDArray[Any]]:
-        try:
-            request.wait()
-        finally:
-            self._running.discard(request)
+    def _outputs_of(self, request: Any, rows: int) -> list[NDArray[Any]]:
         outputs = [tensor.data[:rows].copy() for tensor in request.output_tensors]  # the request is used again
         self._idle.put(request)
         return outputs
@@ -131,7 +144,7 @@ class OpenVinoRuntime(Runtime):
         if len(batch) == 1 and self._has_all_cores.acquire(blocking=False):
             try:
                 if not (self._for_many and self._for_many.is_busy):
-                    return self._for_one.finish(self._for_one.start(batch), 1)
+                    return self._for_one.run(batch)
             finally:
                 self._has_all_cores.release()
         running = []
@@ -163,7 +176,7 @@ class OpenVinoRuntime(Runtime):
         batch = self._checked(noise)
         assert isinstance(batch, np.ndarray)
         together = model.finish(model.start(batch), len(batch))
-        alone = [self._for_one.finish(self._for_one.start(row[None]), 1) for row in batch]
+        alone = [self._for_one.run(row[None]) for row in batch]
         expected = self._named([np.concatenate(of_one_output) for of_one_output in zip(*alone, strict=True)])
         return not relative_error(self._named(together), expected) > _SAME_ANSWER
 
