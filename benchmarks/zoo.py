@@ -33,6 +33,10 @@ from deploykit.tasks.evaluation import decide_each
 TURNS = 7
 SECONDS_A_TURN = 1.0
 PEER_CALIBRATION_IMAGES = 128
+HEADINGS = (
+    *("Model", "Answers in", "Kept", "With no data", "Against float32"),
+    *("Peer", "Network", "From file", "One at a time", "Export"),
+)
 
 
 class Model(NamedTuple):
@@ -164,10 +168,8 @@ def main(titles: list[str]) -> None:
         cells = [title, row["precision"], *kept, ratios[0], row["peer"], *ratios[1:], f"{row['export seconds']:.0f} s"]
         lines.append(f"| {' | '.join(cells)} |")
     print(hardware(), end="\n\n")
-    print(
-        "| Model | Answers in | Kept | With no data | Against float32 | Peer | Network | From file | One at a time | Export |"
-    )
-    print("|---" * 10 + "|", *lines, sep="\n")
+    print(f"| {' | '.join(HEADINGS)} |")
+    print("|---" * len(HEADINGS) + "|", *lines, sep="\n")
 
 
 if __name__ == "__main__":

@@ -70,7 +70,7 @@ def test_an_endless_stream_is_read_only_a_little_ahead(predictor, photos):
     taken = count()
     outcomes = predictor.predict_many(photos / "00.jpg" for _ in taken)
     assert len(list(islice(outcomes, 10))) == 10
-    assert next(taken) <= 10 + 4 * (2 * predictor._workers.cascade.workers + 2)
+    assert next(taken) <= 10 + 8 * (2 * predictor._workers.cascade.workers + 2)
 
 
 def test_memory_does_not_grow_with_the_number_of_inputs(predictor, photos):

@@ -115,7 +115,14 @@ def test_a_run_of_the_usual_length_ends_early_unless_it_beats_its_start(student,
 
     student.quantizers[2].set_thresholds(0, student.quantizers[2].high.item() / 5)
     assert pact(student, photos, threshold_lr=0.15)
-    assert "step 32/32" in caplog.text
+    assert "There is a loss to recover, so PACT trains for 120 steps" in caplog.text
+
+
+def test_few_bits_alone_choose_their_settings_and_leave_the_users_own():
+    plan = plan_export(build_recipe(flags={"bits": 3}, settings={"train.threshold_decay": 0.2}))
+    chosen = (plan.quantization.method, plan.training.live_norm, plan.training.features, plan.training.threshold_decay)
+    assert chosen == ("pact", True, "auto", 0.2)
+    assert (plan.gate.kept, plan.gate.repair) == (0.97, False)
 
 
 def test_a_length_that_the_user_set_is_trained_in_full(student, photos, caplog):
