@@ -1,42 +1,43 @@
-"""Top-1 of each kind of bundle against float: fitted on fit.txt, measured on check.txt through the engines.
+"""Top-1 in int8 as a fraction of float's, on each engine: fitted on fit.txt, and measured on check.txt.
 
-python benchmarks/accuracy.py [MODEL...]
+python benchmarks/accuracy.py [MODEL ...]
+
+The GPU's graph runs on ONNX Runtime's CPU provider. The last column is what answers by default, in whatever precision.
 """
 
 import sys
 
-import timm_script
-from common import MODELS, bundle, hardware, listed, top1
+import numpy as np
+from common import bundle, hardware, sample
+from zoo import Judge, engine_of
 
-from deploykit import Predictor
+from deploykit.bundle.reader import Bundle
+from deploykit.host.machine import CPU
+from deploykit.runtimes.onnxruntime import OnnxRuntime
+
+MODELS = ("mobilenetv3_small_100.lamb_in1k", "efficientnet_b0.ra_in1k", "resnet18.a1_in1k")
+BUNDLES = {"`ptq`": ("ptq", True), "`pact`": ("pact", True), "`pact`, no data": ("pact", False)}
 
 
-def measure(model: str) -> None:
-    files, labels = listed("check.txt")
-    theirs = [row[0] for row in timm_script.top5(timm_script.load(model), files)]
-    with Predictor(bundle(model, "none"), device="cpu") as predictor:
-        ours = [result.predictions[0].index for result in predictor.predict_many(files)]
-    same, reference, timm_top1 = (
-        sum(a == b for a, b in zip(*pair, strict=True)) / len(files)
-        for pair in ((ours, theirs), (ours, labels), (theirs, labels))
+def row(opened: Bundle, judge: Judge) -> list[str]:
+    engines = (
+        engine_of(opened, "int8"),
+        OnnxRuntime(opened.graph("cpu"), CPU),
+        OnnxRuntime(opened.graph("gpu"), CPU),
+        engine_of(opened),
     )
-    print(f"\n{model}: float bundle {reference:.1%}, timm {timm_top1:.1%}, same class on {same:.1%}\n")
-
-    print("| bundle | OpenVINO | OpenVINO held to AVX2 | ONNX Runtime |\n|---|---|---|---|")
-    for name, path in (
-        ("ptq", bundle(model, "ptq")),
-        ("pact", bundle(model, "pact")),
-        ("pact, no data", bundle(model, "pact", with_data=False)),
-    ):
-        scores = (
-            top1(path, "--runtime", "openvino"),
-            top1(path, "--runtime", "openvino", ONEDNN_MAX_CPU_ISA="AVX2"),
-            top1(path, "--runtime", "onnxruntime", "--device", "cpu"),
-        )
-        print(f"| {name} |", " | ".join(f"{s:.1%} ({s / reference:.1%})" for s in scores), "|", flush=True)
+    cells = []
+    for engine in engines:
+        logits = [engine.run(batch)["logits"] for batch in np.array_split(judge.pixels, len(judge.pixels) // 4)]
+        cells.append(f"{judge.kept({'logits': np.concatenate(logits)}):.1%}")
+    cells[-1] += f" in {engines[-1].graph.kind.label}"
+    return [str(len(opened.manifest.quantization.float_layers)), *cells]
 
 
 if __name__ == "__main__":
-    print(hardware())
-    for name in sys.argv[1:] or MODELS:
-        measure(name)
+    print(hardware(), end="\n\n")
+    print("| Model | Bundle | Layers in float | OpenVINO | ONNX Runtime | The GPU's graph | By default |")
+    for model in sys.argv[1:] or MODELS:
+        judge = Judge(Bundle.open(bundle(model, "ptq")), sample("check.txt"))
+        for title, kind in BUNDLES.items():
+            print("|", " | ".join([model, title, *row(Bundle.open(bundle(model, *kind)), judge)]), "|", flush=True)

@@ -1,5 +1,6 @@
 import gc
 import logging
+import math
 import os
 import shutil
 import signal
@@ -60,6 +61,14 @@ def _quick_exports():
         patch.setattr(fastest, "_SECONDS_A_TURN", 0.02)
         # The ONNX exporter builds the same table of operators at every call.
         patch.setattr(ONNXRegistry, "from_torchlib", staticmethod(cache(ONNXRegistry.from_torchlib)))
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _untimed_precisions():
+    """No precision passes int8 by its speed, which for a tiny network is chance."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(fastest, "_LEAST_SPEEDUP", math.inf)
         yield
 
 

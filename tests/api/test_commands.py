@@ -77,7 +77,7 @@ def test_train_takes_a_module_and_its_checkpoint_exports_only_with_it(tmp_path, 
     ("keywords", "named"),
     [
         ({"num_classes": 3}, "`num_classes` is 3"),
-        ({"bits": 4}, '`bits` has no use with `quant="none"`; use `quant="ptq"`'),
+        ({"bits": 4, "quant": "none"}, '`bits` has no use with `quant="none"`; use `quant="ptq"`'),
         ({"max_batch": 0}, "`max_batch`: "),
         ({"qaunt": "ptq"}, "did you mean 'quant'"),
         ({"strict": True}, "give `val`"),
