@@ -17,12 +17,12 @@ test-install: $(VENV)/.installed-all
 
 # The media and serving tests in an environment of their own, with whatever pip takes today. Give it the newest PYTHON.
 test-newest:
-	$(MAKE) test VENV=build/venv-newest ARGS="tests/inference tests/media tests/serving tests/test_predictor.py $(ARGS)"
+	$(MAKE) test VENV=build/venv-newest ARGS="tests/runtime/inference tests/runtime/media tests/runtime/serving tests/test_predictor.py $(ARGS)"
 
 # The tests that lean on torch's internals, with TORCH=2.11 or another release. Without TORCH, with the newest.
 TORCH_VENV := build/venv-torch-$(or $(TORCH),newest)
 test-torch: $(TORCH_VENV)/.installed-all
-	$(MAKE) test VENV=$(TORCH_VENV) ARGS="tests/checkpoints tests/exporting tests/formats tests/graphs tests/quant tests/training $(ARGS)"
+	$(MAKE) test VENV=$(TORCH_VENV) ARGS="tests/compiler/checkpoints tests/compiler/export tests/formats tests/compiler/graphs tests/compiler/quant tests/compiler/training $(ARGS)"
 
 # torch goes in first, as on a user's machine, and must still be there afterwards.
 $(TORCH_VENV)/.installed-all: pyproject.toml

@@ -23,10 +23,10 @@ from peers import Peers, Top5, at_best_batch, rate
 from sklearn.linear_model import LogisticRegression
 from timm_script import Files
 
-from deploykit.bundle.reader import Bundle
-from deploykit.core.limits import Limits
-from deploykit.inference.cascade import Cascade
-from deploykit.inference.workers import Workers
+from deploykit.common.bundle.reader import Bundle
+from deploykit.common.core.limits import Limits
+from deploykit.runtime.inference.cascade import Cascade
+from deploykit.runtime.inference.workers import Workers
 
 TURNS = 7
 R18, R50, VIT = "resnet18.a1_in1k", "resnet50.a1_in1k", "hf:google/vit-base-patch16-224"

@@ -11,9 +11,9 @@ import numpy as np
 from common import bundle, hardware, sample
 from zoo import Judge, engine_of
 
-from deploykit.bundle.reader import Bundle
-from deploykit.host.machine import CPU
-from deploykit.runtimes.onnxruntime import OnnxRuntime
+from deploykit.common.bundle.reader import Bundle
+from deploykit.common.host.machine import CPU
+from deploykit.runtime.engines.onnxruntime import OnnxRuntime
 
 MODELS = ("mobilenetv3_small_100.lamb_in1k", "efficientnet_b0.ra_in1k", "resnet18.a1_in1k")
 BUNDLES = {"`ptq`": ("ptq", True), "`pact`": ("pact", True), "`pact`, no data": ("pact", False)}

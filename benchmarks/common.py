@@ -8,8 +8,8 @@ import time
 from pathlib import Path
 from typing import IO
 
-from deploykit.host import machine
-from deploykit.host.cpu import cores
+from deploykit.common.host import machine
+from deploykit.common.host.cpu import cores
 
 MODELS = ("resnet18.a1_in1k", "resnet50.a1_in1k")
 WORK = Path(os.environ.get("DEPLOYKIT_BENCH_DIR", "build/benchmarks"))

@@ -16,14 +16,14 @@ from common import WORK, hardware, sample
 from versions import HERE, run_with
 
 from deploykit import Predictor
-from deploykit.core.inputs import InputSpec
-from deploykit.core.preprocessing import Preprocessing
-from deploykit.core.sampling import Sampling
-from deploykit.host.cpu import cores
-from deploykit.host.machine import CPU
-from deploykit.host.memory import peak_memory_bytes
-from deploykit.media.cpu import CpuFrontEnd
-from deploykit.media.dali import DaliFrontEnd
+from deploykit.common.core.inputs import InputSpec
+from deploykit.common.core.preprocessing import Preprocessing
+from deploykit.common.core.sampling import Sampling
+from deploykit.common.host.cpu import cores
+from deploykit.common.host.machine import CPU
+from deploykit.common.host.memory import peak_memory_bytes
+from deploykit.runtime.media.cpu import CpuFrontEnd
+from deploykit.runtime.media.dali import DaliFrontEnd
 
 BT709 = 1
 

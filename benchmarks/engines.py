@@ -22,8 +22,8 @@ import timm
 import torch
 
 import deploykit
-from deploykit.host.machine import Device
-from deploykit.runtimes.registry import BEST_FIRST
+from deploykit.common.host.machine import Device
+from deploykit.runtime.engines.registry import BEST_FIRST
 
 TARGETS = {128: 1.3, 1: 3.0}
 """For each batch size, how many times as fast as eager PyTorch the `torch` runtime must be on a GPU."""

@@ -11,9 +11,9 @@ import timm
 import torch
 
 import deploykit
-from deploykit.bundle.reader import Bundle
-from deploykit.core.inputs import InputSpec
-from deploykit.datasets.generated import dead_leaves
+from deploykit.common.bundle.reader import Bundle
+from deploykit.common.core.inputs import InputSpec
+from deploykit.common.datasets.generated import dead_leaves
 
 FAMILIES = ("mobilenetv3_large_100", "efficientnet_b0", "densenet121", "convnext_tiny", "swin_tiny_patch4_window7_224")
 

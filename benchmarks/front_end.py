@@ -15,10 +15,10 @@ from peers import Peers
 from throughput import large_photos
 
 from deploykit import Limits
-from deploykit.bundle.manifest import Manifest
-from deploykit.bundle.reader import Bundle
-from deploykit.media.image import decode_image
-from deploykit.media.resize import fit
+from deploykit.common.bundle.manifest import Manifest
+from deploykit.common.bundle.reader import Bundle
+from deploykit.runtime.media.image import decode_image
+from deploykit.runtime.media.resize import fit
 
 
 def measure(files: list[Path], manifest: Manifest, peers: Peers) -> None:

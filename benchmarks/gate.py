@@ -10,14 +10,14 @@ import numpy as np
 from common import WORK, data_folder, listed, sample
 
 import deploykit
-from deploykit.bundle.measurements import GateLimits, worst_of
-from deploykit.bundle.reader import Bundle
-from deploykit.checks.evaluation import decide_all
-from deploykit.checks.gate import against_float
-from deploykit.core.limits import Limits
-from deploykit.datasets.dataset import Dataset
-from deploykit.inference.cascade import Cascade
-from deploykit.tasks.evaluation import expected_loss
+from deploykit.common.bundle.measurements import GateLimits, worst_of
+from deploykit.common.bundle.reader import Bundle
+from deploykit.common.core.limits import Limits
+from deploykit.common.datasets.dataset import Dataset
+from deploykit.common.tasks.evaluation import expected_loss
+from deploykit.runtime.checks.evaluation import decide_all
+from deploykit.runtime.checks.gate import against_float
+from deploykit.runtime.inference.cascade import Cascade
 
 TRIALS = 200
 SIZES = (48, 400)

@@ -16,8 +16,8 @@ from peers import Top5
 from throughput import predict, race
 
 from deploykit import DeploykitError, Predictor
-from deploykit.host import machine
-from deploykit.host.cpu import cores
+from deploykit.common.host import machine
+from deploykit.common.host.cpu import cores
 
 RUNS = (
     ("tensorrt", "ptq"),

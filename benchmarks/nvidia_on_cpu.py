@@ -14,10 +14,10 @@ from common import MODELS, bundle, hardware, listed
 from PIL import Image
 
 from deploykit import Limits, Predictor
-from deploykit.bundle.reader import Bundle
-from deploykit.host.machine import CPU
-from deploykit.media.registry import open_frontend
-from deploykit.runtimes.onnxruntime import OnnxRuntime
+from deploykit.common.bundle.reader import Bundle
+from deploykit.common.host.machine import CPU
+from deploykit.runtime.engines.onnxruntime import OnnxRuntime
+from deploykit.runtime.media.registry import open_frontend
 
 
 def measure(model: str) -> None:

@@ -10,18 +10,18 @@ import timm
 import torch
 from common import hardware
 
-from deploykit.core.inputs import InputSpec
-from deploykit.core.outputs import Meaning
-from deploykit.core.preprocessing import Preprocessing
-from deploykit.graphs.capture import capture
-from deploykit.graphs.network import Network
-from deploykit.host.memory import keep_freed_memory
-from deploykit.models.cifar import CifarResNet
-from deploykit.objectives.classification import ClassificationObjective
-from deploykit.quant.calibration import calibrate, fit_weight_thresholds
-from deploykit.quant.layer import Norm
-from deploykit.quant.simulation import Simulation
-from deploykit.quant.widths import WidthRules, Widths
+from deploykit.common.core.inputs import InputSpec
+from deploykit.common.core.outputs import Meaning
+from deploykit.common.core.preprocessing import Preprocessing
+from deploykit.common.host.memory import keep_freed_memory
+from deploykit.compiler.graphs.capture import capture
+from deploykit.compiler.graphs.network import Network
+from deploykit.compiler.objectives.classification import ClassificationObjective
+from deploykit.compiler.quant.calibration import calibrate, fit_weight_thresholds
+from deploykit.compiler.quant.layer import Norm
+from deploykit.compiler.quant.simulation import Simulation
+from deploykit.compiler.quant.widths import WidthRules, Widths
+from deploykit.compiler.sources.cifar import CifarResNet
 
 TURNS = 7
 

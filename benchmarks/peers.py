@@ -19,8 +19,8 @@ import timm_script
 import torch
 from common import WORK, has_vnni, listed
 
-from deploykit.host.cpu import cores
-from deploykit.host.libraries import import_onnxruntime, import_openvino, openvino_core
+from deploykit.common.host.cpu import cores
+from deploykit.common.host.libraries import import_onnxruntime, import_openvino, openvino_core
 
 os.environ["NNCF_CI"] = "1"  # turns its telemetry off
 cv2.setNumThreads(1)  # the files are spread over threads instead

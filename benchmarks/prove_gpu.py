@@ -31,7 +31,7 @@ VERSIONS = """
 import platform, torch
 from importlib import metadata
 from deploykit import __version__
-from deploykit.host import cpu, machine
+from deploykit.common.host import cpu, machine
 print(f"deploykit {__version__}, Python {platform.python_version()}, {platform.platform()}")
 print(f"{cpu.cpu_name()}, {cpu.cores()} cores")
 cuda = machine.cuda()

@@ -8,9 +8,9 @@ from common import MODELS, bundle, listed
 from throughput import large_photos
 
 from deploykit import Limits, Predictor
-from deploykit.bundle.reader import Bundle
-from deploykit.media.image import decode_image
-from deploykit.media.resize import fit
+from deploykit.common.bundle.reader import Bundle
+from deploykit.runtime.media.image import decode_image
+from deploykit.runtime.media.resize import fit
 
 if __name__ == "__main__":
     path = bundle(MODELS[0], "ptq")

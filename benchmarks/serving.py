@@ -23,7 +23,7 @@ import psutil
 from common import MODELS, bundle, hardware, listed
 
 from deploykit import Predictor
-from deploykit.host.cpu import cores
+from deploykit.common.host.cpu import cores
 
 CLIENTS, TURNS, FLOOD = 32, 3, 10_000
 

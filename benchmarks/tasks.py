@@ -15,9 +15,9 @@ from common import WORK, data_folder, deploykit, hardware
 from sklearn import metrics as sklearn
 
 from deploykit import Predictor
-from deploykit.bundle.reader import Bundle
-from deploykit.config.recipes import build_recipe
-from deploykit.models.loading import load_model
+from deploykit.common.bundle.reader import Bundle
+from deploykit.common.config.recipes import build_recipe
+from deploykit.compiler.sources.loading import load_model
 
 FOLDER = WORK / "tasks"
 CAT = 3

@@ -18,11 +18,11 @@ from peers import Peers, Top5, at_best_batch, in_batches
 from PIL import Image
 
 from deploykit import Predictor
-from deploykit.bundle.reader import Bundle
-from deploykit.host.cpu import cores
-from deploykit.host.machine import CPU
-from deploykit.media.cpu import CpuFrontEnd
-from deploykit.runtimes.openvino import OpenVinoRuntime
+from deploykit.common.bundle.reader import Bundle
+from deploykit.common.host.cpu import cores
+from deploykit.common.host.machine import CPU
+from deploykit.runtime.engines.openvino import OpenVinoRuntime
+from deploykit.runtime.media.cpu import CpuFrontEnd
 
 TURNS = 5  # each takes a fifth of the files, so that a noisy minute hits every contender
 LARGE_PHOTOS = 60

@@ -18,7 +18,7 @@ from footage import hd_video
 from peers import Peers
 
 from deploykit import Predictor
-from deploykit.core.sampling import Sampling
+from deploykit.common.core.sampling import Sampling
 
 TURNS = 3
 

@@ -23,12 +23,12 @@ from zoo_peers import Peer, peers_of, seconds_in_turns
 
 from deploykit import Predictor
 from deploykit.api.data import open_for_bundle
-from deploykit.bundle.reader import Bundle
-from deploykit.core.limits import Limits
-from deploykit.datasets.dataset import open_dataset
-from deploykit.inference.cascade import Cascade
-from deploykit.media.cpu import CpuFrontEnd
-from deploykit.tasks.evaluation import decide_each
+from deploykit.common.bundle.reader import Bundle
+from deploykit.common.core.limits import Limits
+from deploykit.common.datasets.dataset import open_dataset
+from deploykit.common.tasks.evaluation import decide_each
+from deploykit.runtime.inference.cascade import Cascade
+from deploykit.runtime.media.cpu import CpuFrontEnd
 
 TURNS = 7
 SECONDS_A_TURN = 1.0

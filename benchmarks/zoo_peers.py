@@ -11,10 +11,10 @@ from pathlib import Path
 import cv2
 import numpy as np
 
-from deploykit.bundle.manifest import Manifest
-from deploykit.host.cpu import cores
-from deploykit.host.libraries import import_openvino, openvino_core
-from deploykit.host.machine import has_bfloat16
+from deploykit.common.bundle.manifest import Manifest
+from deploykit.common.host.cpu import cores
+from deploykit.common.host.libraries import import_openvino, openvino_core
+from deploykit.common.host.machine import has_bfloat16
 
 os.environ["NNCF_CI"] = "1"  # turns its telemetry off
 cv2.setNumThreads(1)  # the files are spread over threads instead

@@ -6,7 +6,7 @@ The names in `__all__` are the public API. Every other module is private and may
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from deploykit.core.limits import Limits
+from deploykit.common.core.limits import Limits
 from deploykit.errors import (
     BundleError,
     DeploykitError,
@@ -27,10 +27,10 @@ if TYPE_CHECKING:
     from deploykit.api.qat import prepare_qat
     from deploykit.api.training import train
     from deploykit.api.verification import verify
-    from deploykit.checks.verification import Verification
+    from deploykit.compiler.training.train import TrainingResult
     from deploykit.predictor import Predictor
-    from deploykit.profiling.bench import Benchmark
-    from deploykit.training.train import TrainingResult
+    from deploykit.runtime.bench.bench import Benchmark
+    from deploykit.runtime.checks.verification import Verification
 
 __all__ = [
     "Benchmark",
@@ -61,12 +61,12 @@ __all__ = [
 
 # Imported on first use: some pull in torch, which a serving host does not have.
 _LAZY = {
-    "Benchmark": "profiling.bench",
+    "Benchmark": "runtime.bench.bench",
     "Evaluation": "api.evaluation",
     "PackedBundle": "api.packing",
     "Predictor": "predictor",
-    "TrainingResult": "training.train",
-    "Verification": "checks.verification",
+    "TrainingResult": "compiler.training.train",
+    "Verification": "runtime.checks.verification",
     "bench": "api.benchmark",
     "evaluate": "api.evaluation",
     "export": "api.export",

@@ -14,22 +14,22 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from deploykit.bundle.reader import Bundle
-from deploykit.core.limits import Limits
-from deploykit.core.outputs import LOGITS, Outputs
-from deploykit.core.tensors import is_tensor
+from deploykit.common.bundle.reader import Bundle
+from deploykit.common.core.limits import Limits
+from deploykit.common.core.outputs import LOGITS, Outputs
+from deploykit.common.core.tensors import is_tensor
+from deploykit.common.host.forks import keep_for_ever
 from deploykit.errors import InputError, UsageError, naming_keywords
-from deploykit.host.forks import keep_for_ever
-from deploykit.inference.cascade import Cascade, answers_or_none
-from deploykit.inference.streaming import AtRest, is_at_rest
-from deploykit.inference.workers import CLOSED, Workers
-from deploykit.media.cpu import CpuFrontEnd
-from deploykit.media.python_objects import Input, as_source, is_open_file, is_stream
-from deploykit.media.source import Read, Source, name_of
 from deploykit.results import Result
+from deploykit.runtime.inference.cascade import Cascade, answers_or_none
+from deploykit.runtime.inference.streaming import AtRest, is_at_rest
+from deploykit.runtime.inference.workers import CLOSED, Workers
+from deploykit.runtime.media.cpu import CpuFrontEnd
+from deploykit.runtime.media.python_objects import Input, as_source, is_open_file, is_stream
+from deploykit.runtime.media.source import Read, Source, name_of
 
 if TYPE_CHECKING:
-    from deploykit.media.stretches import Span
+    from deploykit.runtime.media.stretches import Span
 
 _ONE_INPUT = "predict_many takes several inputs; for one, call predict or put it in a list."
 

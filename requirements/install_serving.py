@@ -28,9 +28,10 @@ UNUSED = (
 )
 # Bytecode is written only for what these import. The rest would take about 30 MB.
 IMPORTS = """
-import deploykit.cli, deploykit.host.libraries, deploykit.media.video, deploykit.predictor, deploykit.serving.server
+import deploykit.cli, deploykit.common.host.libraries, deploykit.runtime.media.video
+import deploykit.predictor, deploykit.runtime.serving.server
 deploykit.cli.make_app()
-deploykit.host.libraries.import_openvino()
+deploykit.common.host.libraries.import_openvino()
 """
 
 

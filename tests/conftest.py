@@ -18,8 +18,8 @@ from torch.onnx._internal.exporter._registration import ONNXRegistry
 
 import deploykit
 from deploykit.cli import main
-from deploykit.host.memory import keep_freed_memory
-from deploykit.runtimes import fastest
+from deploykit.common.host.memory import keep_freed_memory
+from deploykit.runtime.engines import fastest
 from tests import shapes
 from tests.support import QUICK, leaves, tiny_model, unavailable
 

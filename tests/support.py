@@ -17,19 +17,19 @@ import torch
 from PIL import Image
 from torch import nn
 
-from deploykit.checks.intervals import estimate
-from deploykit.config.schema import Recipe
-from deploykit.core.inputs import InputSpec
-from deploykit.core.outputs import Meaning, relative_error
-from deploykit.core.preprocessing import Preprocessing
-from deploykit.datasets.generated import dead_leaves
-from deploykit.graphs.capture import capture
-from deploykit.graphs.network import Network
-from deploykit.objectives.classification import ClassificationObjective
-from deploykit.preparing.plan import width_rules
-from deploykit.quant.calibration import calibrate, fit_weight_thresholds
-from deploykit.quant.simulation import Simulation
-from deploykit.tasks.comparisons import Likeness, RightAnswers
+from deploykit.common.config.schema import Recipe
+from deploykit.common.core.inputs import InputSpec
+from deploykit.common.core.outputs import Meaning, relative_error
+from deploykit.common.core.preprocessing import Preprocessing
+from deploykit.common.datasets.generated import dead_leaves
+from deploykit.common.tasks.comparisons import Likeness, RightAnswers
+from deploykit.compiler.graphs.capture import capture
+from deploykit.compiler.graphs.network import Network
+from deploykit.compiler.objectives.classification import ClassificationObjective
+from deploykit.compiler.planning.plan import width_rules
+from deploykit.compiler.quant.calibration import calibrate, fit_weight_thresholds
+from deploykit.compiler.quant.simulation import Simulation
+from deploykit.runtime.checks.intervals import estimate
 
 SPEC = InputSpec(height=32, width=32)
 PREPROCESSING = Preprocessing(resize=(36, 36), interpolation="bicubic", mean=(0.5, 0.4, 0.3), std=(0.2, 0.25, 0.3))

@@ -15,7 +15,7 @@ import torch
 from PIL import Image
 
 from deploykit import InputError, Predictor, Result, UsageError
-from deploykit.inference.cascade import Cascade
+from deploykit.runtime.inference.cascade import Cascade
 from tests.support import LABELS, all_frames, leaves, need, tiny_model, write_video
 
 

@@ -8,8 +8,8 @@ from typer.main import get_command
 
 import deploykit
 from deploykit.cli import make_app
-from deploykit.host.libraries import install_command
-from deploykit.host.memory import peak_memory_bytes
+from deploykit.common.host.libraries import install_command
+from deploykit.common.host.memory import peak_memory_bytes
 from docs import api_reference
 from tests.support import run_python
 

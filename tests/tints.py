@@ -5,8 +5,8 @@ import torch
 from PIL import Image
 from torch import nn
 
-from deploykit.accelerating import trials
-from deploykit.exporting import acceleration
+from deploykit.compiler.accelerate import trials
+from deploykit.compiler.export import acceleration
 from tests.support import PREPROCESSING, Block, leaves, settled
 
 TINTS = ["blue", "green", "red"]

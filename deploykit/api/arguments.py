@@ -7,11 +7,11 @@ from typing import Any, TypeAlias
 from torch import nn
 
 from deploykit.api.data import python_data
-from deploykit.config.recipes import build_recipe
-from deploykit.config.schema import Recipe
-from deploykit.datasets.python_data import name_of_data
+from deploykit.common.config.recipes import build_recipe
+from deploykit.common.config.schema import Recipe
+from deploykit.common.datasets.python_data import name_of_data
+from deploykit.compiler.planning.given import Given
 from deploykit.errors import UsageError
-from deploykit.preparing.given import Given
 
 StrPath: TypeAlias = str | os.PathLike[str]
 Settings: TypeAlias = Mapping[str, Any] | Sequence[str]

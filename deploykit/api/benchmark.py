@@ -7,14 +7,14 @@ from dataclasses import replace
 import numpy as np
 
 from deploykit.api.data import open_for_bundle
-from deploykit.bundle.reader import Bundle
-from deploykit.datasets.python_data import Data
+from deploykit.common.bundle.reader import Bundle
+from deploykit.common.datasets.python_data import Data
+from deploykit.common.host.machine import Device
 from deploykit.errors import UsageError, naming_keywords
-from deploykit.host.machine import Device
-from deploykit.profiling.bench import Benchmark
-from deploykit.profiling.bench import bench as measure
-from deploykit.profiling.tune import tune as search
-from deploykit.runtimes.registry import devices
+from deploykit.runtime.bench.bench import Benchmark
+from deploykit.runtime.bench.bench import bench as measure
+from deploykit.runtime.bench.tune import tune as search
+from deploykit.runtime.engines.registry import devices
 
 _MOST_INPUTS = 1000
 

@@ -4,13 +4,13 @@ import os
 
 from PIL import Image
 
-from deploykit.bundle.manifest import Manifest
-from deploykit.core.inputs import Pixels
-from deploykit.core.preprocessing import Preprocessing
-from deploykit.datasets.dataset import Dataset
-from deploykit.datasets.python_data import Data, PythonData, name_of_data, open_source
-from deploykit.media.image import from_pil
-from deploykit.media.source import blaming
+from deploykit.common.bundle.manifest import Manifest
+from deploykit.common.core.inputs import Pixels
+from deploykit.common.core.preprocessing import Preprocessing
+from deploykit.common.datasets.dataset import Dataset
+from deploykit.common.datasets.python_data import Data, PythonData, name_of_data, open_source
+from deploykit.runtime.media.image import from_pil
+from deploykit.runtime.media.source import blaming
 
 
 def python_data(data: Data, keyword: str, most: int | None = None) -> PythonData | None:

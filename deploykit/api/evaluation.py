@@ -9,16 +9,16 @@ from typing import Any
 
 from deploykit.api.data import open_for_bundle
 from deploykit.api.opening import open_cascade
-from deploykit.bundle.reader import Bundle
-from deploykit.bundle.writer import update_manifest
-from deploykit.checks.evaluation import class_names, decide_all, warn_of_doubtful_labels
-from deploykit.datasets.dataset import how_to_label
-from deploykit.datasets.python_data import Data
+from deploykit.common.bundle.reader import Bundle
+from deploykit.common.bundle.writer import update_manifest
+from deploykit.common.datasets.dataset import how_to_label
+from deploykit.common.datasets.python_data import Data
+from deploykit.common.tasks import evaluation
+from deploykit.common.tasks.base import Decisions, Label, Task
+from deploykit.common.tasks.registry import with_threshold
+from deploykit.common.tasks.thresholds import ThresholdTask
 from deploykit.errors import BundleError, UsageError, naming_keywords
-from deploykit.tasks import evaluation
-from deploykit.tasks.base import Decisions, Label, Task
-from deploykit.tasks.registry import with_threshold
-from deploykit.tasks.thresholds import ThresholdTask
+from deploykit.runtime.checks.evaluation import class_names, decide_all, warn_of_doubtful_labels
 
 log = logging.getLogger(__name__)
 

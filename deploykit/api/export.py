@@ -8,14 +8,14 @@ from torch import nn
 
 from deploykit.api.arguments import Settings, StrPath, keywords_of, recipe_and_objects
 from deploykit.api.qat_export import qat_module_in, recipe_and_objects_of_qat
-from deploykit.checks.own_metric import MetricFunction
-from deploykit.core.outputs import TaskName
-from deploykit.core.precision import Quant, Target
-from deploykit.core.preprocessing import Alpha, Interpolation
-from deploykit.datasets.python_data import Data
+from deploykit.common.core.outputs import TaskName
+from deploykit.common.core.precision import Quant, Target
+from deploykit.common.core.preprocessing import Alpha, Interpolation
+from deploykit.common.datasets.python_data import Data
+from deploykit.compiler.export.steps import run_export
+from deploykit.compiler.sources.source import Transform
 from deploykit.errors import naming_keywords
-from deploykit.exporting.steps import run_export
-from deploykit.models.source import Transform
+from deploykit.runtime.checks.own_metric import MetricFunction
 
 
 @naming_keywords

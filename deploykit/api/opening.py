@@ -4,12 +4,12 @@ import logging
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from deploykit.core.limits import Limits
+from deploykit.common.core.limits import Limits
 
 if TYPE_CHECKING:
-    from deploykit.bundle.reader import Bundle
-    from deploykit.inference.cascade import Cascade
+    from deploykit.common.bundle.reader import Bundle
     from deploykit.predictor import Predictor
+    from deploykit.runtime.inference.cascade import Cascade
 
 log = logging.getLogger(__name__)
 
@@ -46,7 +46,7 @@ def open_cascade(
     bundle: "Bundle", runtime: str, frontend: str, device: str, precision: str, limits: Limits | None = None
 ) -> "Cascade":
     """Opens the cascade alone, for the commands that run it on threads of their own."""
-    from deploykit.inference.cascade import Cascade
+    from deploykit.runtime.inference.cascade import Cascade
 
     cascade = Cascade.open(bundle, runtime, frontend, device, precision, limits or Limits())
     engine, model = cascade.engine, bundle.manifest.model.name

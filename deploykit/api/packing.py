@@ -6,9 +6,9 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import cast, get_args
 
-from deploykit.bundle.packing import write_packed
-from deploykit.bundle.reader import Bundle
-from deploykit.core.precision import Precision, Target
+from deploykit.common.bundle.packing import write_packed
+from deploykit.common.bundle.reader import Bundle
+from deploykit.common.core.precision import Precision, Target
 from deploykit.errors import UsageError, naming_keywords, quoted
 
 log = logging.getLogger(__name__)

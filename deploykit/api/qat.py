@@ -9,23 +9,23 @@ from torch import nn
 
 from deploykit.api.arguments import Settings, StrPath, keywords_of, recipe_and_objects
 from deploykit.api.qat_export import qat_module_in
-from deploykit.config.sections import WeightSettings
-from deploykit.core.precision import Target
-from deploykit.datasets.python_data import Data
+from deploykit.common.config.sections import WeightSettings
+from deploykit.common.core.precision import Target
+from deploykit.common.datasets.python_data import Data
+from deploykit.compiler.graphs.capture import capture
+from deploykit.compiler.meaning.prepared import prepare_model
+from deploykit.compiler.planning.defaults import FEWEST_BITS_FOR_FROZEN_NORMS
+from deploykit.compiler.planning.plan import plan_export
+from deploykit.compiler.planning.training_checkpoints import RunHeader
+from deploykit.compiler.quant.layer import Layer, Norm
+from deploykit.compiler.sources.loading import bare_module
+from deploykit.compiler.sources.source import Transform
+from deploykit.compiler.training.calibrating import calibrated_simulation, find_table
+from deploykit.compiler.training.data import fitting_data, generated_data
+from deploykit.compiler.training.devices import torch_device
+from deploykit.compiler.training.qat_module import QatModule, QatOrigin
+from deploykit.compiler.training.seeding import seeded
 from deploykit.errors import UsageError, naming_keywords
-from deploykit.graphs.capture import capture
-from deploykit.models.loading import bare_module
-from deploykit.models.source import Transform
-from deploykit.preparing.data import fitting_data, generated_data
-from deploykit.preparing.defaults import FEWEST_BITS_FOR_FROZEN_NORMS
-from deploykit.preparing.model import prepare_model
-from deploykit.preparing.plan import plan_export
-from deploykit.preparing.qat_module import QatModule, QatOrigin
-from deploykit.preparing.seeding import seeded
-from deploykit.preparing.simulation import calibrated_simulation, find_table
-from deploykit.preparing.torch_devices import torch_device
-from deploykit.preparing.training_checkpoints import RunHeader
-from deploykit.quant.layer import Layer, Norm
 
 
 @naming_keywords

@@ -7,15 +7,15 @@ from typing import Any
 from torch import nn
 
 from deploykit.api.arguments import recipe_and_objects
-from deploykit.config.schema import Recipe
-from deploykit.config.sections import WeightSettings
-from deploykit.core.schema import Spec
+from deploykit.common.config.schema import Recipe
+from deploykit.common.config.sections import WeightSettings
+from deploykit.common.core.schema import Spec
+from deploykit.compiler.planning.given import Given
+from deploykit.compiler.planning.inheritance import QUANTIZATION_FIELDS
+from deploykit.compiler.planning.training_checkpoints import TrainingCheckpoint
+from deploykit.compiler.sources.loading import bare_module
+from deploykit.compiler.training.qat_module import QatModule
 from deploykit.errors import UsageError
-from deploykit.models.loading import bare_module
-from deploykit.preparing.following import QUANTIZATION_FIELDS
-from deploykit.preparing.given import Given
-from deploykit.preparing.qat_module import QatModule
-from deploykit.preparing.training_checkpoints import TrainingCheckpoint
 
 _SETTLED = (*QUANTIZATION_FIELDS, *WeightSettings.model_fields, "model", "model_args", "head", "calib")
 _RESIZES = ("resize", "resize_to", "letterbox")

@@ -8,9 +8,9 @@ from torch import nn
 
 from deploykit.api.arguments import Settings, StrPath, keywords_of, recipe_and_objects
 from deploykit.api.qat_export import qat_module_in
-from deploykit.datasets.python_data import Data
+from deploykit.common.datasets.python_data import Data
+from deploykit.compiler.training.train import TrainingResult, run_training
 from deploykit.errors import UsageError, naming_keywords
-from deploykit.training.train import TrainingResult, run_training
 
 _OF_THE_TRAIN_SECTION = ("epochs", "batch_size", "lr", "out")
 

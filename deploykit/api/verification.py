@@ -5,11 +5,11 @@ from dataclasses import replace
 from pathlib import Path
 
 from deploykit.api.data import open_for_bundle
-from deploykit.bundle.reader import Bundle
-from deploykit.checks import verification
-from deploykit.checks.verification import Verification
-from deploykit.datasets.python_data import Data
+from deploykit.common.bundle.reader import Bundle
+from deploykit.common.datasets.python_data import Data
 from deploykit.errors import naming_keywords
+from deploykit.runtime.checks import verification
+from deploykit.runtime.checks.verification import Verification
 
 
 @naming_keywords

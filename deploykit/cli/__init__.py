@@ -43,7 +43,7 @@ def make_app(wanted: str = "") -> "typer.Typer":
 def main() -> None:
     try:
         if sys.argv[1:2] == ["serve"]:  # before the slow imports, since a roll-out may come at any moment
-            from deploykit.host.hangups import note_hangups
+            from deploykit.common.host.hangups import note_hangups
 
             note_hangups()
         from deploykit.cli.process import exiting_on_error, set_up_process

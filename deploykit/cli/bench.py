@@ -9,10 +9,10 @@ import typer
 
 from deploykit.cli.options import BundleOption, DeviceOption, FrontEndOption, JsonOption, bundle_path
 from deploykit.cli.output import printable
-from deploykit.host.tables import table_lines
+from deploykit.common.host.tables import table_lines
 
 if TYPE_CHECKING:
-    from deploykit.profiling.bench import Benchmark
+    from deploykit.runtime.bench.bench import Benchmark
 
 
 def bench(

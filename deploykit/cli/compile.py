@@ -13,7 +13,7 @@ from deploykit.cli.output import print_table
 from deploykit.errors import UsageError, explaining
 
 if TYPE_CHECKING:
-    from deploykit.runtimes.tensorrt import TensorRtRuntime
+    from deploykit.runtime.engines.tensorrt import TensorRtRuntime
 
 
 def compile(
@@ -27,9 +27,9 @@ def compile(
 
     Example: deploykit compile --runtime tensorrt
     """
-    from deploykit.runtimes.openvino import OpenVinoRuntime
-    from deploykit.runtimes.registry import runtime_named
-    from deploykit.runtimes.tensorrt import TensorRtRuntime
+    from deploykit.runtime.engines.openvino import OpenVinoRuntime
+    from deploykit.runtime.engines.registry import runtime_named
+    from deploykit.runtime.engines.tensorrt import TensorRtRuntime
 
     kind = None if runtime == "auto" else runtime_named(runtime)
     if kind is OpenVinoRuntime:
@@ -44,10 +44,10 @@ def compile(
 
 
 def _compile_openvino(path: Path, runtime: str, device: str, precision: str) -> list[tuple[str, str]]:
-    from deploykit.bundle.reader import Bundle
-    from deploykit.core.limits import Limits
-    from deploykit.inference.cascade import Cascade
-    from deploykit.runtimes.openvino import OpenVinoRuntime
+    from deploykit.common.bundle.reader import Bundle
+    from deploykit.common.core.limits import Limits
+    from deploykit.runtime.engines.openvino import OpenVinoRuntime
+    from deploykit.runtime.inference.cascade import Cascade
 
     cascade = Cascade.open(Bundle.open(path), runtime, "cpu", device, precision, Limits())
     keys = []
@@ -62,10 +62,10 @@ def _compile_tensorrt(
     kind: type["TensorRtRuntime"], path: Path, runtime: str, device: str, precision: str, out: Path | None
 ) -> list[tuple[str, str]]:
     """Builds an engine for each variant. `out` gets the last variant's, which is the one that can stand alone."""
-    from deploykit.bundle.reader import Bundle
-    from deploykit.host.atomic import write_atomically
-    from deploykit.host.machine import Device
-    from deploykit.runtimes.registry import device_for, graph_for
+    from deploykit.common.bundle.reader import Bundle
+    from deploykit.common.host.atomic import write_atomically
+    from deploykit.common.host.machine import Device
+    from deploykit.runtime.engines.registry import device_for, graph_for
 
     if out:
         _check_replaceable(out)
@@ -96,7 +96,7 @@ def _compile_tensorrt(
 
 
 def _check_replaceable(out: Path) -> None:
-    from deploykit.bundle.graphs import sha256_of
+    from deploykit.common.bundle.graphs import sha256_of
 
     if not out.parent.is_dir():
         raise UsageError(f"There is no folder {out.parent}; make it, or choose another -o.")
@@ -108,6 +108,6 @@ def _check_replaceable(out: Path) -> None:
 
 def _receipt_for(sha256: str) -> Path:
     """A bare engine has no room for a signature, so an empty file in the cache shows that it is ours."""
-    from deploykit.host.locations import cache_dir
+    from deploykit.common.host.locations import cache_dir
 
     return cache_dir() / "written" / sha256

@@ -12,8 +12,8 @@ def default_bundle() -> Path:
     """Returns the folder of the default bundle in the cache, and builds it first if it is not there."""
     from filelock import FileLock
 
-    from deploykit.bundle.reader import Bundle
-    from deploykit.host.locations import cache_dir
+    from deploykit.common.bundle.reader import Bundle
+    from deploykit.common.host.locations import cache_dir
     from deploykit.version import __version__
 
     path = cache_dir() / "bundles" / f"default-{__version__}"

@@ -8,7 +8,7 @@ from deploykit.cli.options import JsonOption
 from deploykit.cli.output import print_table
 
 if TYPE_CHECKING:
-    from deploykit.profiling.doctor import Part
+    from deploykit.runtime.bench.doctor import Part
 
 
 def doctor(as_json: JsonOption = False) -> None:
@@ -16,7 +16,7 @@ def doctor(as_json: JsonOption = False) -> None:
 
     Example: deploykit doctor
     """
-    from deploykit.profiling.doctor import diagnose
+    from deploykit.runtime.bench.doctor import diagnose
 
     found = diagnose()
     if as_json:

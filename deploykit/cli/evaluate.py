@@ -81,7 +81,7 @@ def evaluate(
 
 
 def _print_report(report: dict[str, Any]) -> None:
-    from deploykit.tasks.base import title_of
+    from deploykit.common.tasks.base import title_of
 
     metrics = "  ".join(f"{title_of(name)} {value:.2%}" for name, value in report["metrics"].items())
     at = f", threshold {report['threshold']:.6g}" if "threshold" in report else ""

@@ -6,7 +6,7 @@ from typing import Annotated
 from typer import Argument, Context, Option
 
 from deploykit.cli.options import AllowPickleOption, BaselineOption, SettingsOption, StrictOption, ThresholdOption
-from deploykit.host.memory import keep_freed_memory
+from deploykit.common.host.memory import keep_freed_memory
 
 
 def export(
@@ -85,7 +85,7 @@ def export(
 
     Example: deploykit export resnet18.a1_in1k --quant pact --data photos/
     """
-    from deploykit.config.recipes import build_recipe
+    from deploykit.common.config.recipes import build_recipe
 
     # Each flag is the recipe field of its name. One that was not given must not override the recipe.
     flags = {name: value for name, value in context.params.items() if not _is_unset_switch_or_list(value)}
@@ -94,8 +94,8 @@ def export(
     overrides = flags.pop("settings", None) or ()
     built = build_recipe(recipe_name, flags, overrides)
 
-    from deploykit.exporting.steps import run_export  # only now: a wrong flag need not wait for torch
-    from deploykit.preparing.torch_devices import respect_quota
+    from deploykit.compiler.export.steps import run_export  # only now: a wrong flag need not wait for torch
+    from deploykit.compiler.training.devices import respect_quota
 
     keep_freed_memory()
     respect_quota()

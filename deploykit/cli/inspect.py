@@ -15,8 +15,8 @@ from deploykit.cli.output import print_table, printable
 from deploykit.errors import some
 
 if TYPE_CHECKING:
-    from deploykit.bundle.manifest import Manifest
-    from deploykit.core.preprocessing import Preprocessing
+    from deploykit.common.bundle.manifest import Manifest
+    from deploykit.common.core.preprocessing import Preprocessing
 
 
 def inspect(
@@ -46,7 +46,7 @@ def _is_checkpoint(address: str) -> bool:
 
 
 def _inspect_checkpoint(address: str, allow_pickle: bool, as_json: bool) -> None:
-    from deploykit.checkpoints.reading import read_checkpoint
+    from deploykit.compiler.checkpoints.reading import read_checkpoint
 
     checkpoint = read_checkpoint(address, allow_pickle)
     groups: dict[str, dict[str, dict[str, Any]]] = {}
@@ -85,7 +85,7 @@ def _tensor_lines(groups: dict[str, dict[str, dict[str, Any]]]) -> Iterator[str]
 
 
 def _inspect_bundle(path: Path, as_json: bool) -> None:
-    from deploykit.bundle.reader import Bundle
+    from deploykit.common.bundle.reader import Bundle
 
     opened = Bundle.open(path)
     opened.check_hashes()

@@ -9,10 +9,10 @@ import traceback
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from enum import StrEnum
 
+from deploykit.common.host.progress import say
+from deploykit.common.host.prompt_writer import PromptWriter
+from deploykit.common.host.tables import table_lines
 from deploykit.errors import InputError, writing
-from deploykit.host.progress import say
-from deploykit.host.prompt_writer import PromptWriter
-from deploykit.host.tables import table_lines
 from deploykit.results import Result
 
 # C0 and C1 controls, line separators, the marks that reorder text, and the stand-ins for undecodable bytes.

@@ -7,7 +7,7 @@ from typing import Annotated
 from typer import Option
 
 from deploykit.cli.options import BundleOption, JsonOption, bundle_path
-from deploykit.core.precision import Target
+from deploykit.common.core.precision import Target
 
 
 def pack(

@@ -9,20 +9,20 @@ from typing import TYPE_CHECKING
 
 from PIL import Image
 
-from deploykit.bundle.manifest import Manifest
 from deploykit.cli.picture_names import PictureNames
 from deploykit.cli.stdin import STDIN_NAME
+from deploykit.common.bundle.manifest import Manifest
+from deploykit.common.host.scratch import scratch_folder
 from deploykit.errors import UsageError, writing
-from deploykit.host.scratch import scratch_folder
-from deploykit.media.cpu import CpuFrontEnd
-from deploykit.media.drawing import drawn, mask_as_png, mask_of_each_frame
-from deploykit.media.resize import Picture
-from deploykit.media.signatures import is_signed, signed
-from deploykit.media.source import MediaError, blaming, may_be_video
 from deploykit.results import Result
+from deploykit.runtime.media.cpu import CpuFrontEnd
+from deploykit.runtime.media.drawing import drawn, mask_as_png, mask_of_each_frame
+from deploykit.runtime.media.resize import Picture
+from deploykit.runtime.media.signatures import is_signed, signed
+from deploykit.runtime.media.source import MediaError, blaming, may_be_video
 
 if TYPE_CHECKING:
-    from deploykit.media.video import FrameCursor
+    from deploykit.runtime.media.video import FrameCursor
 
 _LONGEST_JPEG_SIDE = 65_500
 
@@ -147,7 +147,7 @@ class _SourceReader:
         self._open_video.close()
 
     def _frame(self, input: str, frame: int) -> Image.Image:
-        from deploykit.media.video import Video  # PyAV is slow to import
+        from deploykit.runtime.media.video import Video  # PyAV is slow to import
 
         last_input, last_frame = self._last_taken
         if self._cursor is None or input != last_input or frame <= last_frame:

@@ -28,7 +28,7 @@ from deploykit.cli.output import OutputFormat, ResultWriter
 from deploykit.cli.predict_run import PredictRun
 from deploykit.cli.stdin import STDIN, listed_paths, piped, whole_input
 from deploykit.errors import DeploykitError, UsageError
-from deploykit.inference.streaming import AtRest
+from deploykit.runtime.inference.streaming import AtRest
 
 log = logging.getLogger(__name__)
 
@@ -89,7 +89,7 @@ def predict(
 
     Example: deploykit predict video.mp4 photos/ --topk 5
     """
-    from deploykit.bundle.reader import Bundle
+    from deploykit.common.bundle.reader import Bundle
 
     if not inputs and not from_list:
         raise UsageError("There is nothing to classify; name photos, videos or folders, or give --from-list.")
@@ -159,7 +159,7 @@ def predict(
 
 
 def _nothing_found(folders: list[str]) -> DeploykitError:
-    from deploykit.bundle.manifest import MANIFEST_FILE
+    from deploykit.common.bundle.manifest import MANIFEST_FILE
 
     for folder in folders:
         if Path(folder, MANIFEST_FILE).exists():
@@ -189,7 +189,7 @@ def _chosen_bundle(option: Path | None) -> Path:
 
 
 def _listed(path: Path, clips: bool) -> list[str]:
-    from deploykit.datasets.lists import read_list
+    from deploykit.common.datasets.lists import read_list
 
     files = read_list(path, None, clips)[0]
     if not files:
@@ -204,7 +204,7 @@ def _files(
 
     Only an argument means stdin: in a list or a folder, `-` is a file. A folder that has none joins `empty_folders`.
     """
-    from deploykit.datasets.folders import walk
+    from deploykit.common.datasets.folders import walk
 
     for name in inputs:
         if name == STDIN:

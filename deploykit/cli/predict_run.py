@@ -10,14 +10,14 @@ from typing import TYPE_CHECKING, Any
 from deploykit.api.opening import open_predictor
 from deploykit.cli.output import ResultWriter
 from deploykit.errors import InputError, UsageError
-from deploykit.inference.streaming import AtRest
 from deploykit.results import Result
+from deploykit.runtime.inference.streaming import AtRest
 
 if TYPE_CHECKING:
-    from deploykit.bulk.journal import JobRecord, Journal
     from deploykit.cli.pictures import PictureWriter
-    from deploykit.media.python_objects import Input
     from deploykit.predictor import Predictor
+    from deploykit.runtime.bulk.journal import JobRecord, Journal
+    from deploykit.runtime.media.python_objects import Input
 
 log = logging.getLogger(__name__)
 
@@ -53,8 +53,8 @@ class PredictRun:
 
     def to_file(self, names: list[str], output: Path) -> bool:
         """Writes the results to `output`, and returns whether any input failed, in this run or before it."""
-        from deploykit.bulk.journal import open_journal
-        from deploykit.host.progress import track
+        from deploykit.common.host.progress import track
+        from deploykit.runtime.bulk.journal import open_journal
 
         with open_journal(output, names, self._job_record(), self.resume) as journal:
             if journal.done:
@@ -71,7 +71,7 @@ class PredictRun:
 
     def to_array(self, names: list[str], output: Path, width: int) -> bool:
         """Like `to_file`, and then gathers the embeddings into `output`."""
-        from deploykit.bulk.vectors import lines_beside, write_vectors
+        from deploykit.runtime.bulk.vectors import lines_beside, write_vectors
 
         lines = lines_beside(output)
         if output.exists() and not (self.resume and lines.exists()):
@@ -82,9 +82,9 @@ class PredictRun:
         return failed
 
     def _job_record(self) -> "JobRecord":
-        from deploykit.bulk.journal import JobRecord
-        from deploykit.bundle.graphs import sha256_of
-        from deploykit.bundle.manifest import MANIFEST_FILE
+        from deploykit.common.bundle.graphs import sha256_of
+        from deploykit.common.bundle.manifest import MANIFEST_FILE
+        from deploykit.runtime.bulk.journal import JobRecord
 
         threshold, keyframes = self.options["threshold"], self.options["keyframes"]
         fits_format_1 = threshold is None and not keyframes
@@ -100,8 +100,8 @@ class PredictRun:
     def _lines(self, names: list[str], journal: "Journal") -> Generator[dict[str, object], None, None]:
         """Yields the line for each input, after telling the journal which precision answers."""
         if self.ray:
-            from deploykit.bulk.ray_job import predict_on_ray
-            from deploykit.bundle.reader import Bundle
+            from deploykit.common.bundle.reader import Bundle
+            from deploykit.runtime.bulk.ray_job import predict_on_ray
 
             bundle = Bundle.open(self.bundle)
             yield from predict_on_ray(bundle, names, self.ray, self.options, self.topk, journal.record_precision)

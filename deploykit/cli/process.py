@@ -11,8 +11,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from deploykit.cli.output import StderrHandler
+from deploykit.common.host.libraries import install_command
 from deploykit.errors import DeploykitError
-from deploykit.host.libraries import install_command
 
 log = logging.getLogger("deploykit")
 

@@ -31,7 +31,7 @@ def list_recipes() -> None:
 
     Example: deploykit recipes list
     """
-    from deploykit.config.recipes import build_recipe, shipped_recipes
+    from deploykit.common.config.recipes import build_recipe, shipped_recipes
 
     print_table([(name, build_recipe(path).description) for name, path in shipped_recipes().items()])
 
@@ -45,7 +45,7 @@ def copy(
 
     Example: deploykit recipes copy cifar10-resnet20 mine.yaml
     """
-    from deploykit.config.recipes import find_recipe
+    from deploykit.common.config.recipes import find_recipe
 
     source = find_recipe(name)
     target = destination / source.name if destination.is_dir() else destination
@@ -66,7 +66,7 @@ def validate(
 
     Example: deploykit recipes validate mine.yaml
     """
-    from deploykit.config.recipes import build_recipe
+    from deploykit.common.config.recipes import build_recipe
 
     failed = False
     for name in names:

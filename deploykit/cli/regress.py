@@ -25,7 +25,7 @@ def regress(
 
     Example: deploykit regress models.txt --val val/
     """
-    from deploykit.exporting.regression import read_cases, run_cases
+    from deploykit.compiler.export.regression import read_cases, run_cases
 
     flags = {"val": val, "device": device, "allow_pickle": allow_pickle or None}
     statuses = []

@@ -16,9 +16,9 @@ from deploykit.cli.options import (
     ThresholdOption,
     bundle_path,
 )
-from deploykit.core.tensor_names import MODEL_NAME, network_name
+from deploykit.common.core.tensor_names import MODEL_NAME, network_name
 from deploykit.errors import UsageError
-from deploykit.serving.settings import LogFormat, ServerSettings
+from deploykit.runtime.serving.settings import LogFormat, ServerSettings
 
 _USUAL_NAME = "model"
 _USUAL_IN_FLIGHT_MB = ServerSettings.max_in_flight_bytes / 1e6
@@ -77,10 +77,10 @@ def serve(
 
     Example: deploykit serve --port 8000
     """
-    from deploykit.bundle.reader import Bundle
-    from deploykit.inference.cascade import Cascade
-    from deploykit.serving.server import bound_socket, run
-    from deploykit.serving.service import Service
+    from deploykit.common.bundle.reader import Bundle
+    from deploykit.runtime.inference.cascade import Cascade
+    from deploykit.runtime.serving.server import bound_socket, run
+    from deploykit.runtime.serving.service import Service
 
     def open_bundle(path: Path) -> Cascade:
         # Resolved once, so that all files come from one version even if a link is moved during the load.

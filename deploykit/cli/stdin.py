@@ -20,7 +20,7 @@ def piped() -> BinaryIO:
 
 
 def whole_input() -> bytes:
-    from deploykit.media.source import NamedBytes
+    from deploykit.runtime.media.source import NamedBytes
 
     data = piped().read(_LARGEST_BYTES + 1)
     if len(data) > _LARGEST_BYTES:

@@ -7,7 +7,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from deploykit.cli.options import AllowPickleOption, SettingsOption
-from deploykit.host.memory import keep_freed_memory
+from deploykit.common.host.memory import keep_freed_memory
 
 
 def train(
@@ -28,13 +28,13 @@ def train(
 
     On several devices: torchrun --nproc-per-node 2 -m deploykit train RECIPE
     """
-    from deploykit.config.recipes import build_recipe
+    from deploykit.common.config.recipes import build_recipe
 
     flags = {"checkpoint": checkpoint, "data": data, "val": val, "device": device, "allow_pickle": allow_pickle or None}
     built = build_recipe(recipe, flags, settings or ())
 
-    from deploykit.preparing.torch_devices import respect_quota
-    from deploykit.training.train import run_training
+    from deploykit.compiler.training.devices import respect_quota
+    from deploykit.compiler.training.train import run_training
 
     keep_freed_memory()
     respect_quota()

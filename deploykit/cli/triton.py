@@ -21,8 +21,8 @@ def triton(
 
     Example: deploykit triton -o model_repository --name flowers
     """
-    from deploykit.bundle.reader import Bundle
-    from deploykit.triton_server.repository import write_repository
+    from deploykit.common.bundle.reader import Bundle
+    from deploykit.runtime.triton.repository import write_repository
 
     for model in write_repository(Bundle.open(bundle_path(bundle)), out, name, target == "gpu"):
         print(printable(str(out / model)))

@@ -26,7 +26,7 @@ def verify(
     Example: deploykit verify val/ -b bundle
     """
     from deploykit.api.verification import verify as check
-    from deploykit.checks import stage_table
+    from deploykit.runtime.checks import stage_table
 
     result = check(bundle_path(bundle), data, device=device, strict=strict, baseline=baseline)
     if as_json:

@@ -10,8 +10,8 @@ from torch.utils.data import DataLoader, IterableDataset, SubsetRandomSampler, T
 
 import deploykit
 from deploykit import InputError, Predictor, UsageError
-from deploykit.bundle.reader import Bundle
-from deploykit.datasets import python_data
+from deploykit.common.bundle.reader import Bundle
+from deploykit.common.datasets import python_data
 from tests.support import LABELS, PREPROCESSING, tiny_model
 
 

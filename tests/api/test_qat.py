@@ -14,7 +14,7 @@ from torch import distributed, nn
 
 import deploykit
 from deploykit import GateError, ModelError, Predictor, UsageError
-from deploykit.bundle.reader import Bundle
+from deploykit.common.bundle.reader import Bundle
 from tests.support import tiny_model
 
 

@@ -4,7 +4,7 @@ import json
 import pytest
 
 from deploykit.cli.export import export
-from deploykit.config.schema import Recipe
+from deploykit.common.config.schema import Recipe
 
 RANDOM = ["--allow-random-weights", "--set", "pretrained=false"]
 

@@ -8,11 +8,11 @@ from PIL import Image
 from PIL.PngImagePlugin import PngInfo
 
 from deploykit import Predictor
-from deploykit.bundle.reader import Bundle
 from deploykit.cli.picture_names import PictureNames
 from deploykit.cli.pictures import PictureWriter
-from deploykit.media.container import Opened
+from deploykit.common.bundle.reader import Bundle
 from deploykit.results import Result
+from deploykit.runtime.media.container import Opened
 from tests.support import all_frames, write_video
 
 FORMAT_1 = Path(__file__).parents[1] / "formats/1/bundle"

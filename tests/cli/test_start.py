@@ -17,7 +17,7 @@ main()
 """
 
 
-@pytest.mark.parametrize("module", ["deploykit.cli.output", "typer", "deploykit.inference.streaming"])
+@pytest.mark.parametrize("module", ["deploykit.cli.output", "typer", "deploykit.runtime.inference.streaming"])
 def test_ctrl_c_during_the_imports_exits_130_quietly(module):
     run = run_python("-c", CTRL_C_AT_IMPORT, module, "predict", "--help")
     assert run.stderr == ""

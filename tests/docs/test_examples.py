@@ -11,7 +11,7 @@ import pytest
 from typer.main import get_command
 
 from deploykit.cli import make_app
-from deploykit.config.recipes import build_recipe
+from deploykit.common.config.recipes import build_recipe
 from tests.docs.folders import BY_PAGE
 from tests.server import serving
 

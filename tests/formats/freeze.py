@@ -20,10 +20,10 @@ import yaml
 from PIL import Image
 
 import deploykit
-from deploykit.config.recipes import build_recipe
-from deploykit.core.inputs import InputSpec
-from deploykit.training.loop import InterruptedTrainingError, Trainer
-from deploykit.training.train import run_training
+from deploykit.common.config.recipes import build_recipe
+from deploykit.common.core.inputs import InputSpec
+from deploykit.compiler.training.loop import InterruptedTrainingError, Trainer
+from deploykit.compiler.training.train import run_training
 from tests import shapes, tints
 from tests.support import leaves
 

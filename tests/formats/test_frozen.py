@@ -9,9 +9,9 @@ import torch
 
 import deploykit
 from deploykit import Predictor
-from deploykit.bundle.manifest import FORMAT_VERSION
-from deploykit.config.recipes import build_recipe
-from deploykit.preparing import training_checkpoints
+from deploykit.common.bundle.manifest import FORMAT_VERSION
+from deploykit.common.config.recipes import build_recipe
+from deploykit.compiler.planning import training_checkpoints
 from tests.formats.freeze import JOB, MODEL
 
 FOLDERS = sorted(Path(__file__).parent.glob("[0-9]*"))

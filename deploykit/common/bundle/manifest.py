@@ -1,0 +1,170 @@
+"""The schema of `manifest.json`. A change to a released format needs a new version, and a step in `migration.py`."""
+
+from datetime import datetime
+from math import prod
+from typing import Final, Literal, Self
+
+from pydantic import Field, PositiveInt, model_validator
+
+from deploykit.common.bundle.graphs import FULL, FileName, Graph, GraphKind
+from deploykit.common.bundle.measurements import Acceleration, Accuracy, Check, GateLimits, GateOutcome, Speed, Verdict
+from deploykit.common.bundle.origin import Origin
+from deploykit.common.core.classes import Classes
+from deploykit.common.core.inputs import InputSpec
+from deploykit.common.core.outputs import Activation, Background, Meaning, OutputSpec, Score, TaskName
+from deploykit.common.core.precision import Quant, Target
+from deploykit.common.core.preprocessing import Preprocessing
+from deploykit.common.core.sampling import Sampling
+from deploykit.common.core.schema import Spec
+from deploykit.common.tasks.base import Task
+from deploykit.common.tasks.registry import make_task
+
+FORMAT: Final = "deploykit-bundle"
+FORMAT_VERSION = 3
+MANIFEST_FILE = "manifest.json"
+TABLE_FILE = "calibration.json"
+REPORT_FILE = "report.html"
+
+Learned = Literal["nothing", "thresholds", "thresholds and weights"]
+
+_OUTCOMES: dict[Verdict, GateOutcome] = {"pass": "passed", "warn": "undecided", "fail": "failed"}
+
+
+class FileRecord(Spec):
+    sha256: str
+    size: int
+
+
+class Variant(Spec):
+    """One network of the cascade. Each is tried in turn, until one is sure enough of its answer."""
+
+    name: FileName = FULL
+    description: str = ""
+    """How it differs from the reference, in words."""
+    input: InputSpec | None = None
+    preprocessing: Preprocessing | None = None
+    """This and `input` are None where they are the reference's."""
+    least_confidence: float | None = None
+    """Below this, it hands an input to the next variant. None for the last one, which always answers."""
+
+
+class Quantization(Spec):
+    method: Quant
+    target: Target
+    data: Literal["generated", "files", "table"] | None = None
+    """What the thresholds came from."""
+    learned: Learned = "nothing"
+    """What PACT changed in the bundle; nothing if the calibrated start did better."""
+    bits: dict[str, tuple[int, int]] = Field(default_factory=dict)
+    """The width of the weights and of the input, for each layer where one is below 8."""
+    float_layers: tuple[str, ...] = ()
+    """The layers that the recipe or the repair left in float."""
+
+
+class Packing(Spec):
+    target: Target
+    source_version: str
+    """The version of the whole bundle that it was packed from."""
+
+
+class Manifest(Spec):
+    format: Literal["deploykit-bundle"] = FORMAT
+    format_version: int = FORMAT_VERSION
+    """The version that the bundle was written in. In memory, every manifest has the newest shape."""
+    deploykit_version: str
+    created: datetime | None
+    """When the export began, in UTC. Format 1 did not record it."""
+    model: Origin
+
+    task: TaskName
+    score: Score
+    inside: Activation | None = None
+    """The function that the network ends in, if its outputs are already probabilities."""
+    threshold: float | None = Field(None, ge=0, le=1)
+    """From which score on a class counts as present. None stands for 0.5."""
+    outputs: tuple[OutputSpec, ...] = Field(min_length=1)
+    places: tuple[PositiveInt, ...] = ()
+    """The number of a detector's candidate boxes, or the rows and columns of a segmenter's logits."""
+    background: Background = "none"
+    nms: float | None = Field(None, ge=0, le=1)
+    """The IoU of a detector's non-maximum suppression. None if it needs none."""
+
+    reference: str | None
+    """The name of the graph that is the user's float model, untouched. None if `pack` has left it out."""
+    input: InputSpec
+    preprocessing: Preprocessing
+    """This and `input` are the reference's."""
+    sampling: Sampling
+
+    variants: tuple[Variant, ...] = Field((Variant(),), min_length=1)
+    quantization: Quantization
+    graphs: dict[str, Graph]
+    files: dict[FileName, FileRecord]
+    precisions: dict[Target, tuple[str, ...]] = Field(default_factory=dict)
+    """For each target, the precisions that keep the accuracy, with the one that the export found fastest first.
+    A target that is not listed has int8 alone, if there is such a graph."""
+    packed: Packing | None = None
+
+    gate: GateLimits = GateLimits()
+    checks: tuple[Check, ...] = ()
+    accuracy: Accuracy | None = None
+    speed: Speed | None = None
+    acceleration: Acceleration | None = None
+    classes: Classes
+    """Last, because it is by far the longest."""
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.reference not in self.graphs and (self.reference or not self.packed):
+            raise ValueError(f"its reference, {self.reference!r}, is not one of its graphs")
+        if not self.classes.labels and self.task != "embedding":
+            raise ValueError("it has no labels")
+        for variant in self.variants:
+            if all(graph.variant != variant.name for graph in self.graphs.values()):
+                raise ValueError(f"the variant {variant.name!r} has no graph")
+            if (variant.least_confidence is None) != (variant is self.variants[-1]):
+                raise ValueError("every variant needs a least_confidence, except the last")
+        return self
+
+    def make_task(self) -> Task:
+        width = prod(self.outputs[0].shape) // prod(self.places)
+        meaning = Meaning(
+            self.task, width, self.score, self.inside, self.threshold, self.places, self.background, self.nms
+        )
+        return make_task(self.classes, meaning)
+
+    @property
+    def last_variant(self) -> str:
+        """The name of the variant that answers when no other is sure."""
+        return self.variants[-1].name
+
+    def input_of(self, variant: str) -> tuple[InputSpec, Preprocessing]:
+        """What a variant's graphs take, and how a photo becomes that."""
+        for each in self.variants:
+            if each.name == variant:
+                return each.input or self.input, each.preprocessing or self.preprocessing
+        return self.input, self.preprocessing
+
+    def find_graph(self, kind: GraphKind, variant: str) -> str | None:
+        """The name of the variant's graph of this kind, if the bundle holds one."""
+        for name, graph in self.graphs.items():
+            if graph.kind == kind.of_file and graph.variant == variant:
+                return name
+        return None
+
+    def precisions_for(self, target: Target) -> tuple[str, ...]:
+        return self.precisions.get(target, ("int8",))
+
+    def offers(self, kind: GraphKind) -> bool:
+        """Whether `auto` may take a graph of this kind. Float32 and float16 are always there to fall back on."""
+        if kind.grid is None and not kind.in_bfloat16:
+            return True
+        return kind.label in self.precisions_for(kind.grid or "cpu")
+
+    def outcome_of(self, accuracy: Accuracy | None) -> GateOutcome:
+        """The verdict on this bundle's accuracy, in a word."""
+        # deploykit 0.1 could measure a quantized bundle with its float graph, which shows nothing.
+        answers_in_float = self.quantization.method == "none" or self.precisions_for("cpu")[0] == "float32"
+        if accuracy is None or (accuracy.precision == "float32" and not answers_in_float):
+            return "not measured"
+        return _OUTCOMES[accuracy.verdict]

@@ -1,0 +1,257 @@
+"""What an export asked for and measured, as the manifest stores it."""
+
+from collections.abc import Sequence
+from typing import Literal
+
+from pydantic import Field
+
+from deploykit.common.core.precision import Precision
+from deploykit.common.core.schema import Spec
+from deploykit.common.tasks.base import title_of
+
+Verdict = Literal["pass", "warn", "fail", "skipped"]
+GateOutcome = Literal["passed", "undecided", "failed", "not measured"]
+StageKind = Literal["front end", "adapter", "float engine", "simulation", "int8 engine"]
+"""In the order that an input passes through them."""
+EstimateKind = Literal["kept", "agreement", "cosine", "bound", "expected"]
+
+_LIKENESSES = {
+    "agreement": "gives float's class on {:.1%}",
+    "agreement on positives": "agrees on {:.1%} of float's positives",
+    "agreement on negatives": "agrees on {:.1%} of float's negatives",
+    "tag overlap": "shares {:.1%} of its tags with float",
+    "matched boxes": "shares {:.1%} of its boxes with float",
+    "equal pixels": "gives float's class on {:.1%} of the pixels",
+    "foreground overlap": "overlaps float's smaller regions by {:.1%}",
+    "cosine": "has a mean cosine of {:.2%} with float",
+}
+
+
+class Check(Spec):
+    """One comparison between two stages, on the same inputs."""
+
+    kind: StageKind
+    """Which part is checked: `front end`, `adapter`, `float engine`, `simulation` or `int8 engine`."""
+    stage: str
+    """The two things that were compared, in words."""
+    verdict: Verdict
+    """`pass`, `warn`, `fail` or `skipped`."""
+    error: float | None = None
+    """How far the two stages differ, or None where nothing could be measured."""
+    limit: float | None = None
+    """The limit that `error` is judged against, in the same unit."""
+    top1_agreement: float | None = None
+    """The fraction of the inputs on which both stages give the same result, where that was measured."""
+    note: str = ""
+    """The likely cause of a failure, or why the stage was skipped."""
+
+
+class Estimate(Spec):
+    """A fraction, with its 95% interval, against the least that is wanted."""
+
+    kind: EstimateKind
+    """`kept` is a metric on labels. `agreement` and `cosine` are likenesses to float, against the gate's settings of
+    those names. `bound` is an agreement so high that it would prove the metric kept, and `expected` is what the scores
+    suggest where nothing is proved."""
+    measure: str
+    """A metric followed by "kept", such as "top-1 kept", or a measure of likeness, such as "agreement"."""
+    metric: str | None = None
+    """For `kept` and `expected`, the title of the metric."""
+    value: float
+    """The measured fraction."""
+    interval: tuple[float, float]
+    """The lower and the upper end of the 95% interval."""
+    wanted: float
+    """The fraction that is wanted. To pass, the lower end of `interval` must reach it."""
+    inputs_to_decide: int | None = None
+    """If it is undecided: about how many inputs that fall as these did would decide it, unless that is millions."""
+    against: Literal["float", "baseline"] = "float"
+    """What the engine was compared with: `float` or `baseline`."""
+
+    @property
+    def verdict(self) -> Verdict:
+        """`pass` or `fail`, or `warn` if it is undecided because what is wanted lies inside the interval."""
+        low, high = self.interval
+        if low >= self.wanted:
+            return "pass"
+        if self.kind == "expected":
+            return "fail" if 1 - self.value > doubtful_loss(1 - self.wanted) else "warn"
+        return "fail" if high < self.wanted and self.kind != "bound" else "warn"
+
+    @property
+    def falls_short(self) -> bool:
+        """Whether it has failed, or is below what is wanted. An undecided metric is left to the `expected` one."""
+        return self.verdict == "fail" or (self.kind not in ("kept", "bound") and self.value < self.wanted)
+
+    @property
+    def setting(self) -> str:
+        """The field of the recipe's `gate` that holds what is wanted."""
+        return self.kind if self.kind in ("agreement", "cosine") else "kept"
+
+    def __str__(self) -> str:
+        low, high = self.interval
+        interval = f"95% interval {low:.1%} to {high:.1%}"
+        if self.kind == "bound":
+            return f"{_LIKENESSES[self.measure].format(self.value)} ({interval})"
+        if self.metric:
+            verb = "probably keeps" if self.kind == "expected" else "keeps"
+            whose = "float" if self.against == "float" else "the baseline's"
+            found = f"{verb} {self.value:.1%} of {whose} {self.metric}"
+        else:
+            found = _LIKENESSES[self.measure].format(self.value)
+        return f"{found} ({interval}; wanted {self.wanted:.1%})"
+
+
+def doubtful_loss(allowed: float) -> float:
+    """The least estimate of a loss at which an engine is probably bad. Such estimates are rough, so it has a margin."""
+    return 1.5 * allowed + 0.005
+
+
+def worst_of(estimates: Sequence[Estimate]) -> Estimate:
+    """The estimate that decides: the one with the worst verdict, and then the one that is furthest short."""
+    ranks = {"fail": 0, "warn": 1, "pass": 2}
+    return min(estimates, key=lambda each: (ranks[each.verdict], each.value - each.wanted))
+
+
+class Accuracy(Spec):
+    """The compiled engine against the reference, from file bytes."""
+
+    data: str | None = None
+    """The name of the folder or file, without the folders above it."""
+    count: int
+    """How many inputs were measured."""
+    runtime: str
+    """The library that ran the engine."""
+    precision: Precision
+    """The precision of the engine."""
+    top1_agreement: float
+    """The fraction of the inputs on which the engine and the reference give the same result."""
+    gate: Estimate
+    """The one of `gates` that decides."""
+    gates: tuple[Estimate, ...] = ()
+    """Everything that was judged. A float32 engine is the reference, so it is judged only against a baseline."""
+    failed: int = 0
+    """How many of the inputs the reference gave no answer for, such as unreadable files."""
+    threshold: float | None = None
+    """What the metrics were measured at. The bundle may have been given another threshold since."""
+    handed_on: int | None = None
+    """If a cascade was measured: how many of the inputs its last variant answered."""
+    metrics: dict[str, float] = Field(default_factory=dict)
+    """The task's metrics of the engine. It is empty without labels."""
+    float_metrics: dict[str, float] = Field(default_factory=dict)
+    """The task's metrics of the float reference. It is empty without labels."""
+    baseline_metrics: dict[str, float] = Field(default_factory=dict)
+    """The task's metrics of the baseline. It is empty without labels or without a baseline."""
+    top1: float | None = None
+    """A classifier's `metrics["top1"]`, under the key that it has in format 1."""
+    top5: float | None = None
+    """A classifier's `metrics["top5"]`, under the key that it has in format 1."""
+    float_top1: float | None = None
+    """A classifier's `float_metrics["top1"]`, under the key that it has in format 1."""
+    float_top5: float | None = None
+    """A classifier's `float_metrics["top5"]`, under the key that it has in format 1."""
+    simulated_top1: float | None = None
+    """The top-1 of the quantized simulation in PyTorch, if the export measured it."""
+    overlap: int = 0
+    """How many of the inputs were also there to be fitted on."""
+    graph: str | None = None
+    """The name of the graph that was measured. Format 1 did not record it."""
+    device: str | None = None
+    """Where the engine ran. Format 1 did not record it."""
+    float_near_chance: bool = False
+    """Whether the float model itself scores near chance, so that the gate can show no loss."""
+
+    @property
+    def verdict(self) -> Verdict:
+        """The worst of the gates. A float model that is no better than chance has no loss to show."""
+        verdict = self.gate.verdict if self.gates else "pass"
+        if verdict == "pass" and self.float_near_chance:
+            return "warn"
+        return verdict
+
+    @property
+    def doubt(self) -> str:
+        """Why the verdict is undecided, as a clause."""
+        if self.float_near_chance:
+            return "the float model itself scores near chance; check the class order, the preprocessing and the weights"
+        if self.gate.kind == "bound" and self.gate.value < self.gate.wanted:
+            return "without labels, nothing tells whether the answers that differ are worse; give a labelled --val"
+        too_few = f"{self.count} inputs are too few to tell" if self.count > 1 else "one input cannot tell"
+        needed = [gate.inputs_to_decide for gate in self.gates if gate.verdict == "warn" and gate.kind != "expected"]
+        if needed and all(needed):
+            return f"{too_few}; a --val of about {max(filter(None, needed)):,} would decide"
+        return f"{too_few}, so near to what is wanted; measure with a far larger --val"
+
+    def __str__(self) -> str:
+        parts = []
+        if self.metrics:
+            parts.append(", ".join(f"{title_of(name)} {value:.2%}" for name, value in self.metrics.items()))
+            if self.precision != "float32":
+                parts.append(f"float has {', '.join(f'{value:.2%}' for value in self.float_metrics.values())}")
+        if self.simulated_top1 is not None:
+            parts.append(f"the simulation has {self.simulated_top1:.2%}")
+        if self.gates:
+            parts.append(f"the engine {', and '.join(map(str, self.gates))}")
+        inputs = f"{self.count} inputs"
+        if self.failed:
+            inputs += f", {self.failed} of them unreadable"
+        if self.threshold is not None:
+            inputs += f", threshold {self.threshold:.4g}"
+        engine = f"{self.precision} on {self.runtime}"
+        if self.graph:
+            engine = f"{self.graph} graph in {engine}"
+        if self.handed_on is not None:
+            engine = f"a cascade that handed {self.handed_on} on to the {engine}"
+        return f"{'; '.join(parts) or 'no labels'} ({inputs}, {engine})"
+
+
+class Speed(Spec):
+    """Inputs a second of the network alone, on the machine that exported."""
+
+    runtime: str
+    hardware: str
+    precision: Precision
+    rate: float
+    float_rate: float
+    float_precision: Precision = "float32"
+    """What `float_rate` was measured in: the best that the device offers without quantizing."""
+
+    def __str__(self) -> str:
+        ratio = f"{self.precision} runs at {self.rate / self.float_rate:.2f} times the speed of {self.float_precision}"
+        return f"{ratio} ({self.rate:.1f} and {self.float_rate:.1f} inputs/s, {self.runtime}, {self.hardware})"
+
+
+class Acceleration(Spec):
+    """What `--accelerate` came to. Either it has a reason for adding no variant, or it has all the other fields."""
+
+    reason_for_none: str | None = None
+    speedup: float | None = None
+    """Of the cascade over the full int8 variant alone, from file to answer, on the machine that exported."""
+    handed_on: float | None = None
+    """The fraction of the timed inputs that the full variant answered."""
+    searched: int | None = None
+    """How many inputs the search saw. None of them is among the gate's."""
+    rejected: int | None = None
+    """How many faster plans the gate rejected before it accepted this one."""
+
+    def __str__(self) -> str:
+        if self.reason_for_none:
+            return f"none, since {self.reason_for_none}"
+        return (
+            f"{self.speedup:.2f} times as fast as plain int8 from file to answer, "
+            f"with {self.handed_on:.0%} of the inputs handed on to the full model"
+        )
+
+
+class GateLimits(Spec):
+    """What the accuracy gate asks for."""
+
+    kept: float = 0.99
+    agreement: float | None = None
+    """If it is set, it is all that counts without labels."""
+    cosine: float = 0.98
+
+    @property
+    def allowed_loss(self) -> float:
+        """The fraction of the float model's metric that may be lost, if no labels measure it."""
+        return 1 - min(self.kept, 1 if self.agreement is None else self.agreement)

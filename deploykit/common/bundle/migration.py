@@ -1,0 +1,67 @@
+"""Brings the manifest of an older bundle to the newest shape as it is read. The files on disk are never changed."""
+
+from typing import Any
+
+from deploykit.common.core.outputs import LOGITS
+
+RawManifest = dict[str, Any]
+
+# In format 1, a graph's name said what it was.
+_FORMAT_OF_GRAPH = {"float": "onnx", "cpu": "onnx", "gpu": "onnx", "torchscript": "torchscript", "program": "program"}
+_AGREEMENT_OF_FORMAT_2 = 0.9  # its default, which no user chose
+
+
+def migrated(raw: RawManifest) -> RawManifest:
+    """Raises KeyError, TypeError or AttributeError if the manifest is not of the format that it claims."""
+    if raw["format_version"] == 1:
+        raw = _from_format_1(raw)
+    if raw["format_version"] <= 2:
+        raw = _from_format_2(raw)
+    return raw
+
+
+def _from_format_1(raw: RawManifest) -> RawManifest:
+    """Format 1 held one classifier, and its float graph was the reference."""
+    graphs = {}
+    for name, graph in raw["graphs"].items():
+        grid = name if graph["precision"] == "int8" else None
+        graphs[name] = graph | {"format": _FORMAT_OF_GRAPH[name], "grid": grid}
+    return raw | {
+        "created": None,
+        "task": "classification",
+        "outputs": [{"name": LOGITS, "shape": [len(raw["classes"]["labels"])]}],
+        "reference": "float",
+        "graphs": graphs,
+        "accuracy": _accuracy_of_format_2(raw.get("accuracy")),
+    }
+
+
+def _accuracy_of_format_2(accuracy: dict[str, Any] | None) -> dict[str, Any] | None:
+    """Format 1 had one gate, which meant nothing for float32, and two metrics."""
+    if accuracy is None:
+        return None
+    accuracy = accuracy | {"gates": [] if accuracy["precision"] == "float32" else [accuracy["gate"]]}
+    if accuracy.get("top1") is None:
+        return accuracy
+    return accuracy | {
+        "metrics": {"top1": accuracy["top1"], "top5": accuracy["top5"]},
+        "float_metrics": {"top1": accuracy["float_top1"], "top5": accuracy["float_top5"]},
+    }
+
+
+def _from_format_2(raw: RawManifest) -> RawManifest:
+    """Format 2 told the kind of an estimate by its words, and always stored a least agreement."""
+    raw = dict(raw)
+    if accuracy := raw.get("accuracy"):
+        gates = [_estimate_of_format_3(each) for each in accuracy["gates"]]
+        raw["accuracy"] = accuracy | {"gate": _estimate_of_format_3(accuracy["gate"]), "gates": gates}
+    if raw.get("gate", {}).get("agreement") == _AGREEMENT_OF_FORMAT_2:
+        raw["gate"] = raw["gate"] | {"agreement": None}
+    return raw
+
+
+def _estimate_of_format_3(estimate: dict[str, Any]) -> dict[str, Any]:
+    measure = estimate["measure"]
+    if measure.endswith(" kept"):
+        return estimate | {"kind": "kept", "metric": measure.removesuffix(" kept")}
+    return estimate | {"kind": "cosine" if measure == "cosine" else "agreement"}

@@ -1,0 +1,176 @@
+"""Opens a bundle, and refuses one that is damaged or too new."""
+
+import hashlib
+import json
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from numbers import Real
+from pathlib import Path
+from typing import Self
+
+from pydantic import ValidationError
+
+from deploykit.common.bundle.graphs import GraphFile, GraphKind, StoredFile, damaged, sha256_of
+from deploykit.common.bundle.manifest import FORMAT, FORMAT_VERSION, MANIFEST_FILE, FileRecord, Manifest
+from deploykit.common.bundle.migration import RawManifest, migrated
+from deploykit.errors import BundleError, UnavailableError, UsageError, first_line
+
+_VERSION_DIGITS = 12
+
+
+@dataclass(frozen=True)
+class Bundle:
+    """Sizes are checked on opening and hashes on use, so that a start reads only the graph that it runs."""
+
+    folder: Path
+    manifest: Manifest
+    version: str = ""
+    """The start of the SHA-256 of its manifest, which holds the hash of every other file. Empty during an export."""
+
+    @classmethod
+    def open(cls, path: str | os.PathLike[str]) -> Self:
+        if not isinstance(path, str | os.PathLike):
+            raise UsageError(f"The bundle must be the path of a folder, not a {type(path).__name__}.")
+        folder = Path(path)
+        content = _manifest_bytes(folder)
+        manifest = _validated(_parsed(content, folder), folder)
+        for graph in manifest.graphs.values():
+            if graph.file not in manifest.files:
+                raise damaged(folder, f"{MANIFEST_FILE} does not list {graph.file}")
+        for name, record in manifest.files.items():
+            if not (folder / name).is_file():
+                raise damaged(folder, f"{name} is missing")
+            size = (folder / name).stat().st_size
+            if size != record.size:
+                raise damaged(folder, f"{name} has {size} bytes where {record.size} were written")
+        return cls(folder, manifest, hashlib.sha256(content).hexdigest()[:_VERSION_DIGITS])
+
+    def with_threshold(self, threshold: float | None) -> Self:
+        """The same bundle with another threshold, in memory only. None leaves the stored one.
+
+        Raises:
+            UsageError: The task has no threshold, or this one is no number from 0 to 1.
+        """
+        if threshold is None:
+            return self
+        if not isinstance(threshold, Real) or not 0 <= threshold <= 1:
+            raise UsageError(f"The threshold must be a number from 0 to 1, not {threshold!r}.")
+        manifest = self.manifest.model_copy(update={"threshold": float(threshold)})
+        manifest.make_task()
+        return replace(self, manifest=manifest)
+
+    def with_keyframes(self, wanted: bool) -> Self:
+        """If `wanted`, the same bundle taking keyframes of videos, in memory only. Raises UsageError if it cannot."""
+        if not wanted:
+            return self
+        if self.manifest.sampling.frames_per_segment > 1:
+            raise UsageError(
+                "This model takes neighbouring frames, and keyframes lie too far apart; leave out --keyframes."
+            )
+        sampling = self.manifest.sampling.model_copy(update={"keyframes": True})
+        return replace(self, manifest=self.manifest.model_copy(update={"sampling": sampling}))
+
+    def stored(self, name: str) -> StoredFile:
+        if name not in self.manifest.files:
+            raise damaged(self.folder, f"{MANIFEST_FILE} does not list {name}")
+        return StoredFile(self.folder / name, self.manifest.files[name].sha256)
+
+    def file(self, name: str) -> Path:
+        """The path of one of the bundle's files, once its hash has been checked."""
+        return self.stored(name).checked_path()
+
+    def check_hashes(self) -> None:
+        for name in self.manifest.files:
+            self.file(name)
+
+    def graph(self, name: str) -> GraphFile:
+        described = self.manifest.graphs[name]
+        spec, preprocessing = self.manifest.input_of(described.variant)
+        return GraphFile(
+            name=name,
+            kind=described.kind,
+            variant=described.variant,
+            file=self.stored(described.file),
+            input=spec,
+            preprocessing=preprocessing,
+            outputs=self.manifest.outputs,
+        )
+
+    def find_graph(self, kind: GraphKind, variant: str | None = None) -> GraphFile | None:
+        """A variant's graph of this kind, if the bundle holds one. The default variant is the cascade's last."""
+        name = self.manifest.find_graph(kind, variant or self.manifest.last_variant)
+        return None if name is None else replace(self.graph(name), kind=kind)
+
+    def first_graph(self, kinds: Iterable[GraphKind]) -> GraphFile | None:
+        """The last variant's graph of the first of these kinds that the bundle holds and offers, if there is one."""
+        for kind in filter(self.manifest.offers, kinds):
+            if graph := self.find_graph(kind):
+                return graph
+        return None
+
+    @property
+    def reference(self) -> GraphFile:
+        """The user's float model, untouched. Raises UnavailableError if `pack` has left it out."""
+        if self.manifest.reference is None:
+            raise UnavailableError(f"{self.folder} was packed without its float graph; use the whole bundle.")
+        return self.graph(self.manifest.reference)
+
+
+def record_of(path: Path) -> FileRecord:
+    return FileRecord(sha256=sha256_of(path), size=path.stat().st_size)
+
+
+def own_file_names(folder: Path) -> set[str]:
+    """The names of a bundle's manifest and of the files that it lists, whatever its format version.
+
+    Raises:
+        BundleError: The folder has no manifest that tells the bundle's files from the user's.
+    """
+    files = _parsed(_manifest_bytes(folder), folder).get("files", {})
+    if not isinstance(files, dict):
+        raise damaged(folder, f"{MANIFEST_FILE} does not list its files")
+    return {MANIFEST_FILE, *files}
+
+
+def _manifest_bytes(folder: Path) -> bytes:
+    if not folder.exists():
+        raise BundleError(f"There is no bundle at {folder}; make one with `deploykit export -o {folder}`.")
+    if not (folder / MANIFEST_FILE).is_file():
+        raise BundleError(f"{folder} is not a bundle: a bundle is a folder that holds {MANIFEST_FILE}.")
+    return (folder / MANIFEST_FILE).read_bytes()
+
+
+def _parsed(content: bytes, folder: Path) -> RawManifest:
+    try:
+        raw = json.loads(content)
+    except (ValueError, RecursionError) as error:
+        # Without its manifest, nothing tells the bundle's files from the user's, so no command will replace it.
+        cause = f"{MANIFEST_FILE} is not JSON ({first_line(error)})"
+        raise BundleError(
+            f"The bundle {folder} is damaged: {cause}; remove it, and copy or export it again."
+        ) from error
+    if not isinstance(raw, dict) or raw.get("format") != FORMAT:
+        raise BundleError(f"{folder} is not a bundle: its {MANIFEST_FILE} was not written by deploykit.")
+    return raw
+
+
+def _validated(raw: RawManifest, folder: Path) -> Manifest:
+    version = raw.get("format_version")
+    if not isinstance(version, int):
+        raise damaged(folder, f"{MANIFEST_FILE} has no format version")
+    if version > FORMAT_VERSION:
+        raise BundleError(
+            f"The bundle {folder} has format {version}, and this deploykit reads up to {FORMAT_VERSION}; "
+            "upgrade deploykit."
+        )
+    try:
+        raw = migrated(raw)
+    except (KeyError, TypeError, AttributeError) as error:
+        raise damaged(folder, f"{MANIFEST_FILE} is not of format {version} ({first_line(error)})") from error
+    try:
+        return Manifest.model_validate(raw)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        where = ".".join(map(str, problem["loc"])) or "its top level"
+        raise damaged(folder, f"{MANIFEST_FILE} is wrong at {where} ({problem['msg']})") from error

@@ -1,0 +1,211 @@
+"""Reads a YAML file or a `--set` into a `Document`, following `!include`."""
+
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from deploykit.common.config.document import Document, Key, Place, merged
+from deploykit.common.config.fields import takes_text
+from deploykit.common.host.locations import shipped
+from deploykit.common.host.textfiles import read_text
+from deploykit.errors import UsageError, quoted, shortened
+
+_LARGEST_MEGABYTES = 1
+_MOST_VALUES = 100_000
+_DEEPEST = 32
+_BAD_SCALAR = (ValueError, KeyError, IndexError)  # what PyYAML raises for a value that does not fit its type
+_VALUES_FOR_A_FILE = 500  # which bounds the number of includes
+
+
+class _Loader(yaml.SafeLoader):
+    """Departs from YAML 1.1, which reads `1e-4` as a string and `2024-01-31` as a date. No field is a date."""
+
+
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.value)
+_Loader.add_implicit_resolver(
+    "tag:yaml.org,2002:float", re.compile(r"^[+-]?(?:\d+\.?\d*|\.\d+)[eE][+-]?\d+$"), list("+-.0123456789")
+)
+
+
+@dataclass
+class _Budget:
+    """Limits a recipe's size, since aliases and includes let a few lines stand for billions of values."""
+
+    values: int = _MOST_VALUES
+
+    def spend_on(self, node: yaml.Node, where: str, around: tuple[yaml.Node, ...] = ()) -> None:
+        """Counts `node` and all that it holds. `around` is the nodes that it is nested in."""
+        self.values -= 1
+        if node in around:
+            raise UsageError(f"{where}, line {node.start_mark.line + 1}: this value refers to itself.")
+        if len(around) > _DEEPEST:
+            raise RecursionError
+        if self.values < 0:
+            raise UsageError(f"{where} holds over {_MOST_VALUES:,} values, with its aliases and includes written out.")
+        if isinstance(node, yaml.MappingNode):
+            for child in chain.from_iterable(node.value):
+                self.spend_on(child, where, (*around, node))
+        elif isinstance(node, yaml.SequenceNode):
+            for child in node.value:
+                self.spend_on(child, where, (*around, node))
+
+
+@contextmanager
+def _refusing_depth(where: str) -> Iterator[None]:
+    try:
+        yield
+    except RecursionError:
+        raise UsageError(f"{where} is nested more than {_DEEPEST} levels deep.") from None
+
+
+def read_document(path: Path) -> Document:
+    """Reads a recipe file and the files that it includes."""
+    places: dict[Key, Place] = {}
+    with _refusing_depth(str(path)):
+        values = _read(path, (), places, (), _Budget())
+    if not isinstance(values, dict):
+        raise UsageError(f"{path} is not a recipe: it should hold `key: value` lines.")
+    return Document(values, places)
+
+
+def read_setting(setting: str) -> Document:
+    """Reads one `--set KEY=VALUE`. The key may be dotted, and the value is YAML."""
+    dotted, equals, text = setting.partition("=")
+    if not equals or not dotted.strip():
+        raise UsageError(f"--set takes KEY=VALUE, such as train.steps=100, not {setting!r}.")
+    try:
+        with _refusing_depth(f"--set {dotted}"):
+            loader = _Loader(text)
+            root = loader.get_single_node()
+            value = None
+            if root is not None:
+                _Budget().spend_on(root, f"--set {dotted}")
+                value = root.value if _is_text(root, (dotted.strip(),)) else loader.construct_document(root)
+    except (yaml.YAMLError, *_BAD_SCALAR) as error:
+        raise UsageError(f"--set {shortened(setting, 120)}: the value is not valid YAML; put it in quotes.") from error
+    return one_value(dotted.strip(), value)
+
+
+def _is_text(node: yaml.Node, key: Key) -> bool:
+    """Tells whether a value stays as it is written. In a list of class names, even `null` does."""
+    is_class_name = len(key) == 2 and key[0] == "labels"
+    is_null_or_tagged = not node.tag.endswith((":str", ":bool", ":int", ":float", ":timestamp"))
+    return isinstance(node, yaml.ScalarNode) and (is_class_name or (takes_text(key) and not is_null_or_tagged))
+
+
+def one_value(dotted: str, value: Any) -> Document:
+    """Makes the document that sets only the key `dotted`, such as `train.steps`."""
+    key = tuple(dotted.split(".", _DEEPEST))
+    for part in reversed(key):
+        value = {part: value}
+    return Document(value, {key[:length]: Place(f"--set {dotted}") for length in range(1, len(key) + 1)})
+
+
+def _read(path: Path, at: Key, places: dict[Key, Place], including: tuple[Path, ...], budget: _Budget) -> Any:
+    """Reads one file into plain data.
+
+    Args:
+        path: The file.
+        at: The key under which the file is included, or () for the recipe itself.
+        places: Receives the place of each key.
+        including: The files whose includes led to this one.
+        budget: What is left of the limit on size, which all those files share.
+    """
+    if path.resolve() in (parent.resolve() for parent in including):
+        raise UsageError(f"Recipes include each other in a cycle: {' -> '.join(map(str, (*including, path)))}.")
+
+    try:
+        loader = _Loader(read_text(path, _LARGEST_MEGABYTES))
+        root = loader.get_single_node()
+        if root is None:
+            return None
+        budget.values -= _VALUES_FOR_A_FILE
+        budget.spend_on(root, str(path))
+        return _FileConverter(path, loader, places, including, budget).convert(root, at)
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        raise UsageError(f"{path}, line {line}: this is not valid YAML ({error.problem}).") from error
+    except yaml.YAMLError as error:
+        raise UsageError(f"{path} is not valid YAML: it holds a control character.") from error
+
+
+@dataclass
+class _FileConverter:
+    """Turns the YAML nodes of one file into plain data, and records each key's place in `places`."""
+
+    path: Path
+    loader: _Loader
+    places: dict[Key, Place]
+    including: tuple[Path, ...]
+    budget: _Budget
+
+    def convert(self, node: yaml.Node, key: Key) -> Any:
+        if node.tag == "!include":
+            return _read(self._included_file(node), key, self.places, (*self.including, self.path), self.budget)
+        if _is_text(node, key):
+            return node.value
+        if isinstance(node, yaml.ScalarNode) or not node.tag.endswith((":seq", ":map")):
+            return self._single_value(node)
+        if isinstance(node, yaml.SequenceNode):
+            return self._sequence(node, key)
+        return self._mapping(node, key)
+
+    def _where(self, node: yaml.Node) -> str:
+        return f"{self.path}, line {node.start_mark.line + 1}"
+
+    def _included_file(self, node: yaml.Node) -> Path:
+        if isinstance(node, yaml.ScalarNode):
+            # The shipped recipes come second, so that a copy of one still finds those that it builds on.
+            for folder in (self.path.parent, shipped("recipes")):
+                file = folder / str(node.value)
+                if os.path.isfile(file):  # noqa: PTH113 - pathlib's test raises on a name that is too long
+                    return file
+        raise UsageError(f"{self._where(node)}: !include needs the path of a file, relative to this one.")
+
+    def _single_value(self, node: yaml.Node) -> Any:
+        try:
+            return self.loader.construct_object(node, deep=True)  # the safe loader refuses Python tags
+        except _BAD_SCALAR:
+            raise UsageError(f"{self._where(node)}: {quoted(node.value)} cannot be read; put it in quotes.") from None
+
+    def _sequence(self, node: yaml.Node, key: Key) -> list[Any]:
+        items = []
+        for position, item in enumerate(node.value):
+            self.places[(*key, position)] = Place(self._where(item), self.path.parent)
+            items.append(self.convert(item, (*key, position)))
+        return items
+
+    def _mapping(self, node: yaml.Node, key: Key) -> dict[str, Any]:
+        # What `<<` brings in comes first, so that the mapping's own keys override it.
+        inherited = self._inherited(node, key)
+        own: dict[str, Any] = {}
+        for name, value in node.value:
+            if name.value == "<<":
+                continue
+            where = self._where(name)
+            if not isinstance(name, yaml.ScalarNode) or name.value in own:
+                raise UsageError(f"{where}: the key {quoted(name.value)} is given twice, or is not a plain word.")
+            self.places[(*key, name.value)] = Place(where, self.path.parent)
+            own[name.value] = self.convert(value, (*key, name.value))
+        return merged(inherited, own)
+
+    def _inherited(self, node: yaml.Node, key: Key) -> dict[str, Any]:
+        """Merges what the `<<` keys of a mapping bring in. A later one overrides an earlier one."""
+        result: dict[str, Any] = {}
+        for name, value in node.value:
+            if name.value != "<<":
+                continue
+            parts = value.value if isinstance(value, yaml.SequenceNode) else [value]
+            for part in parts:
+                base = self.convert(part, key)
+                if not isinstance(base, dict):
+                    raise UsageError(f"{self._where(name)}: `<<` takes `key: value` lines, or a file of them.")
+                result = merged(result, base)
+        return result

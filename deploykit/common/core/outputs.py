@@ -1,0 +1,108 @@
+"""What a network gives: arrays by name. The task says what they mean."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import PositiveInt
+
+from deploykit.common.core.schema import Spec
+
+Outputs: TypeAlias = dict[str, NDArray[np.float32]]
+"""The first axis of each array is the batch. They stand in the order of the graph's outputs."""
+
+LOGITS = "logits"
+"""The name of a classifier's one output."""
+
+EMBEDDING = "embedding"
+
+BOXES = "boxes"
+"""A detector's second output: x0, y0, x1 and y1 of each candidate, as fractions of the input's width and height."""
+
+TaskName = Literal["classification", "binary", "multilabel", "embedding", "detection", "segmentation"]
+
+BoxFormat = Literal["xyxy", "cxcywh", "xywh"]
+"""How a module writes a box: two corners, the centre and the size, or the top left corner and the size."""
+
+Background = Literal["first", "last", "none"]
+"""Which of a detector's scores stands for "no object"."""
+
+Score = Literal["softmax", "sigmoid", "none"]
+"""What turns a classifier's logits into the scores that users see."""
+
+
+Activation = Literal["softmax", "sigmoid"]
+
+
+@dataclass(frozen=True)
+class Meaning:
+    """What a network's output stands for. A task and its objective are both made from this."""
+
+    task: TaskName
+    width: int
+    """How many values the network gives for each input or, if it has `places`, for each of those."""
+    score: Score = "softmax"
+    inside: Activation | None = None
+    """The function that the network itself ends in, if its outputs are already probabilities."""
+    threshold: float | None = None
+    places: tuple[int, ...] = ()
+    """The number of a detector's candidate boxes, or the rows and columns of a segmenter's logits."""
+    background: Background = "none"
+    nms: float | None = None
+    """The IoU above which the weaker of two boxes of one class is dropped. None if the detector needs no such step."""
+
+    @property
+    def locates(self) -> bool:
+        """Whether the outputs say where things are."""
+        return bool(self.places)
+
+    @property
+    def class_count(self) -> int:
+        """A background that comes first has a label of its own, so that classes keep the model's own numbers."""
+        if self.task == "binary" or (self.task == "segmentation" and self.width == 1):
+            return 2
+        return self.width - 1 if self.background == "last" else self.width
+
+
+class OutputSpec(Spec):
+    """One float32 output of a graph."""
+
+    name: str
+    shape: tuple[PositiveInt, ...]
+    """The shape of the output for one input, without the batch axis."""
+
+
+def concatenated(batches: Sequence[Outputs]) -> Outputs:
+    """Joins the outputs of several calls along the batch axis."""
+    if len(batches) == 1:
+        return batches[0]
+    return {name: np.concatenate([batch[name] for batch in batches]) for name in batches[0]}
+
+
+def rows_of(outputs: Outputs, start: int, stop: int) -> Outputs:
+    """The outputs of a part of the batch."""
+    return {name: values[start:stop] for name, values in outputs.items()}
+
+
+def finite_rows(outputs: Outputs) -> NDArray[np.bool_]:
+    """For each row of the batch, whether all of its outputs are free of NaN and infinity."""
+    each_output = [np.isfinite(values).reshape(len(values), -1).all(axis=1) for values in outputs.values()]
+    return np.asarray(np.logical_and.reduce(each_output))
+
+
+def relative_error(actual: Outputs, expected: Outputs) -> float:
+    """The size of the difference, as a fraction of how far the expected values spread. The worst output counts."""
+    return max(_relative_error_of_one(actual[name], values) for name, values in expected.items())
+
+
+def _relative_error_of_one(actual: NDArray[np.float32], expected: NDArray[np.float32]) -> float:
+    if actual.shape != expected.shape or not np.isfinite(actual).all():
+        return float("inf")
+    wide = expected.astype(np.float64)
+    # A single logit is itself the difference between two classes, so it spreads around 0.
+    centre = wide.mean(axis=1, keepdims=True) if wide.shape[1] > 1 else 0
+    spread = np.linalg.norm(wide - centre)
+    floor = max(0.1 * np.linalg.norm(wide), 1e-12)  # for columns that barely differ
+    return float(np.linalg.norm(actual - wide) / max(spread, floor))

@@ -1,0 +1,120 @@
+"""How a picture becomes a network's input: the geometry of resize and crop, and the normalisation."""
+
+from typing import Annotated, Literal, NamedTuple, Self
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import Field, FiniteFloat, PositiveInt, model_validator
+
+from deploykit.common.core.inputs import InputSpec, Pixels
+from deploykit.common.core.schema import Positive, Spec
+
+Alpha = Literal["white", "black", "drop"]
+Interpolation = Literal["nearest", "bilinear", "bicubic", "lanczos", "box"]
+Level = Annotated[int, Field(ge=0, le=255)]
+
+
+class Window(NamedTuple):
+    """An image's size after the resize, and where the crop starts in it. A negative start lies in the border."""
+
+    height: int
+    width: int
+    top: int
+    left: int
+
+
+class Preprocessing(Spec):
+    """Resize, centre crop to the input size, then `(pixels / 255 - mean) / std`."""
+
+    resize: tuple[PositiveInt, PositiveInt]
+    """Height and width: the least that the image must cover or, without `keep_ratio`, its exact new size."""
+    keep_ratio: bool = True
+    interpolation: Interpolation
+    antialias: bool = True
+    reduced_decoding: bool = False
+    """Whether a JPEG of any size may be decoded at about the size of the resize. Otherwise only large ones shrink."""
+    # Libraries round differently, and half a pixel of shift changes answers. The defaults are torchvision's.
+    size_rounding: Literal["floor", "nearest", "nearest_by_ratio", "nearest_by_scale", "floor_by_scale"] = "floor"
+    """The last three divide first, as Pillow's `ImageOps.pad`, albumentations and DETR do, which can tip a pixel."""
+    offset_rounding: Literal["floor", "nearest"] = "nearest"
+    channel_order: Literal["rgb", "bgr"] = "rgb"
+    """The order that the network was trained on, which is also the order of `mean` and `std`."""
+    mean: tuple[FiniteFloat, ...]
+    std: tuple[Positive, ...]
+    alpha: Alpha = "white"
+    """What shows behind transparent parts. `drop` shows the colours stored there, as Pillow's `convert` does.
+
+    An export always sets it. The default is what a stored file without this field means.
+    """
+    border: tuple[Level, ...] | None = None
+    """An RGB colour. With one, the image fits inside `resize` and does not cover it, and the rest has this colour."""
+    border_rounding: Literal["floor", "nearest"] = "floor"
+    """How half of the border is rounded, to give its width at the top or the left."""
+    pad_at: Literal["centre", "corner"] = "centre"
+    """Where an image with a border lies. In the top left `corner`, the border is at the right and the bottom."""
+    inner_size: tuple[PositiveInt, PositiveInt] | None = None
+    """The height and width to which the graph itself then resizes, as a torchvision detector does. Usually None."""
+
+    @model_validator(mode="after")
+    def _same_length(self) -> Self:
+        if len(self.mean) != len(self.std):
+            raise ValueError(f"mean has {len(self.mean)} values and std has {len(self.std)}")
+        return self
+
+    def window(self, height: int, width: int, spec: InputSpec, place: float = 0.5) -> Window:
+        """Works out the resize and crop of an image. Every front end takes its geometry from here.
+
+        Args:
+            height: The height of the upright image.
+            width: The width of the upright image.
+            spec: The network's input, whose size is that of the crop.
+            place: Moves the crop from the start (0) to the end (1) of the side that has more to spare.
+        """
+        new_height, new_width = self._resized_size(height, width)
+        spare_rows = new_height - spec.height
+        spare_columns = new_width - spec.width
+        if spare_rows > spare_columns:
+            top = self._offset(spare_rows, place)
+            left = self._offset(spare_columns, 0.5)
+        else:
+            top = self._offset(spare_rows, 0.5)
+            left = self._offset(spare_columns, place)
+        return Window(new_height, new_width, top, left)
+
+    def _resized_size(self, height: int, width: int) -> tuple[int, int]:
+        new_height, new_width = self.resize
+        if not self.keep_ratio:
+            return new_height, new_width
+        is_wider = new_height * width >= new_width * height
+        # To cover `resize`, a wider image must match its height. To fit inside a border, a taller image must.
+        matches_height = is_wider if self.border is None else not is_wider
+        new, old = (new_height, height) if matches_height else (new_width, width)
+        return max(1, self._scaled(height, new, old)), max(1, self._scaled(width, new, old))
+
+    def _scaled(self, side: int, new: int, old: int) -> int:
+        """Returns the new length of one side, when a side goes from `old` to `new`."""
+        if self.size_rounding == "nearest_by_ratio":
+            return round(side / old * new)
+        if self.size_rounding == "nearest_by_scale":
+            return round(side * (new / old))
+        if self.size_rounding == "floor_by_scale":
+            return int(side * (new / old))
+        if self.size_rounding == "nearest":
+            return round(new * side / old)
+        return int(new * side / old)
+
+    def _offset(self, spare: int, place: float) -> int:
+        if spare < 0 and self.pad_at == "corner":
+            return 0
+        if spare < 0:
+            border = -spare
+            return -(border // 2) if self.border_rounding == "floor" else -round(border / 2)
+        if self.offset_rounding == "floor":
+            return int(spare * place)
+        return round(spare * place)
+
+    def normalise(self, pixels: Pixels) -> NDArray[np.float32]:
+        """Turns RGB uint8 pixels into the float batch that the bare network takes, with the channels second."""
+        ordered = pixels[..., ::-1] if self.channel_order == "bgr" else pixels
+        scaled = (ordered / np.float32(255) - np.array(self.mean, np.float32)) / np.array(self.std, np.float32)
+        return np.ascontiguousarray(np.moveaxis(scaled, -1, 1), dtype=np.float32)

@@ -1,0 +1,133 @@
+"""Turns what data calls a class (an index, a name, a WordNet id, a folder) into an output's index."""
+
+import logging
+import re
+import unicodedata
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from deploykit.common.core.classes import Classes
+from deploykit.errors import UsageError, did_you_mean, quoted, some
+
+log = logging.getLogger(__name__)
+
+WORDNET_ID = re.compile(r"n\d{8}")
+WHOLE_NUMBER = re.compile(r"([+-]?\d{1,18})(?:[.,]0+)?")  # spreadsheets write 3 as 3.0
+TRUTH_WORDS = {"false": 0, "no": 0, "true": 1, "yes": 1}
+MULTILABEL_ADVICE = "use a model exported with `--task multilabel`"
+
+
+def _plain(name: str) -> str:
+    """Spells a name in one way, so that `Guinea_Pig` equals `guinea pig`."""
+    return re.sub(r"[\s_-]+", " ", unicodedata.normalize("NFKC", name).casefold()).strip()
+
+
+def tag_matrix(tags: Sequence[Iterable[int]], classes: Classes) -> NDArray[np.uint8]:
+    """Turns the class indices of each input into a row of 0 and 1."""
+    matrix = np.zeros((len(tags), len(classes.labels)), np.uint8)
+    for row, indices in enumerate(tags):
+        matrix[row, list(indices)] = 1
+    return matrix
+
+
+class ClassIndex:
+    """Looks up a model's classes by index, label or alias."""
+
+    def __init__(self, classes: Classes) -> None:
+        self._classes = classes
+        # From the surest match to the loosest: labels as written, labels in any spelling, aliases.
+        self._exact: dict[str, list[int]] = {}
+        self._labels: dict[str, list[int]] = {}
+        self._aliases: dict[str, list[int]] = {}
+        for index, label in enumerate(classes.labels):
+            self._exact.setdefault(label, []).append(index)
+            self._labels.setdefault(_plain(label), []).append(index)
+        for index, aliases in enumerate(classes.aliases):
+            for alias in {_plain(alias) for alias in aliases}:
+                self._aliases.setdefault(alias, []).append(index)
+
+    def matches(self, name: str) -> list[int]:
+        """Returns the indices of the classes that go by this name. `n01443537_goldfish` goes by its WordNet id."""
+        return self._named(name) or self._marked(name)
+
+    def _marked(self, text: str) -> list[int]:
+        """Reads `index:2` and `name:2`, by which data says what it means where the labels are numbers."""
+        mark, _, value = text.partition(":")
+        if mark == "name":
+            return self._named(value)
+        number = WHOLE_NUMBER.fullmatch(value)
+        if mark == "index" and number and 0 <= int(number[1]) < len(self._classes.labels):
+            return [int(number[1])]
+        return []
+
+    def _named(self, name: str) -> list[int]:
+        plain = _plain(name)
+        wordnet = WORDNET_ID.match(plain)
+        if wordnet and plain not in self._labels:
+            plain = wordnet[0]
+        return self._exact.get(name) or self._labels.get(plain) or self._aliases.get(plain) or []
+
+    def of(self, text: str, where: str) -> int:
+        """Returns the index of the class that a list or an array names.
+
+        Args:
+            text: A class's name, a number, which is taken as an index, or `index:N` or `name:N`.
+            where: Where `text` was written, for the start of a message.
+
+        Raises:
+            UsageError: `text` names no class, or could mean more than one.
+        """
+        if (truth := self._truth(text)) is not None:
+            return truth
+        number = WHOLE_NUMBER.fullmatch(text)
+        if not number:
+            return self.by_name(text, where)
+        index = int(number[1])
+        labelled_so = self._exact.get(str(index))
+        if labelled_so and labelled_so != [index]:
+            raise UsageError(
+                f"{where}: {text} could be class index {index} or the class labelled {index}, which has index "
+                f"{labelled_so[0]}; say which, by writing each label as text in the form index:{index} or name:{index}."
+            )
+        count = len(self._classes.labels)
+        if not 0 <= index < count:
+            raise UsageError(f"{where}: class {index} is outside the model's 0 to {count - 1}.")
+        return index
+
+    def of_folders(self, names: Sequence[str], root: Path) -> dict[str, int]:
+        """Maps folders to class indices: by name where possible, and by sorted order only for a whole set."""
+        count = len(self._classes.labels)
+        if any(self.matches(name) for name in names):
+            return {name: self.by_name(name, str(root / name)) for name in names}
+        if all(name.isdecimal() or self._truth(name) is not None for name in names):
+            return {name: self.of(name, str(root / name)) for name in names}
+        if len(names) == count:
+            log.warning("No class of %s is named like a label, so their sorted order gives the indices.", root)
+            return {name: index for index, name in enumerate(names)}
+        raise UsageError(
+            f"The folders of {root} ({some(names)}) match none of the model's {count} labels "
+            f"({some(self._classes.labels)}); sort the files into one folder for each label, "
+            "or give a list of `path label` lines or a COCO file."
+        )
+
+    def _truth(self, text: str) -> int | None:
+        """Reads yes as 1 and no as 0, for a model of two classes that has no such word among its names."""
+        if len(self._classes.labels) != 2 or any(self._named(word) for word in TRUTH_WORDS):
+            return None
+        return TRUTH_WORDS.get(text.casefold())
+
+    def by_name(self, name: str, where: str) -> int:
+        """Returns the index of the one class that goes by `name`, or raises a UsageError that starts with `where`."""
+        found = self.matches(name)
+        if len(found) > 1:
+            raise UsageError(f"{where}: {name!r} names classes {some(found)}; use an index or a WordNet id.")
+        if not found:
+            hint = did_you_mean(name, self._classes.labels)
+            raise UsageError(
+                f"{where}: the model has no class {quoted(name)}{hint}; "
+                f"use one of its labels ({some(self._classes.labels)}) or an index."
+            )
+        return found[0]

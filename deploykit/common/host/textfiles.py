@@ -1,0 +1,55 @@
+"""Reads text in the encodings that editors and spreadsheets save."""
+
+import logging
+import re
+from pathlib import Path
+
+from deploykit.common.core.filetypes import is_media
+from deploykit.errors import UsageError
+
+log = logging.getLogger(__name__)
+
+_DOS_END_OF_FILE = b"\x1a"
+
+
+def read_text(path: Path, most_megabytes: int) -> str:
+    """Returns the text of a file, with each line ending in `\\n`.
+
+    Raises:
+        UsageError: The file cannot be read, is larger than `most_megabytes`, or is not text in a known encoding.
+    """
+    import chardet  # slow to import, and most commands read no text
+
+    data = _read_bytes(path, most_megabytes).rstrip(_DOS_END_OF_FILE)
+    encoding = chardet.detect(data, max_bytes=len(data) + 1, encoding_era=chardet.EncodingEra.MODERN_WEB)["encoding"]
+    if encoding is None:
+        kind = "a photo or video, not a text file" if is_media(path) else "not a text file; save it as UTF-8 text"
+        raise UsageError(f"{path} is {kind}.")
+    try:
+        text = data.decode(encoding)
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise UsageError(f"{path}, line {line}: this is not text in a known encoding; save it as UTF-8.") from error
+    if not encoding.lower().startswith("utf") and not data.isascii():
+        log.warning("%s is not UTF-8, so it was read as %s; if that is wrong, save it as UTF-8.", path, encoding)
+    return re.sub(r"\r+\n?", "\n", text.replace("\ufeff", ""))
+
+
+def _read_bytes(path: Path, most_megabytes: int) -> bytes:
+    limit = most_megabytes * 10**6
+    too_large = UsageError(f"{path} is over the limit of {most_megabytes:,} MB for such a file; check the path.")
+    try:
+        if path.stat().st_size > limit:
+            raise too_large
+        with path.open("rb") as file:
+            data = file.read(limit + 1)  # a pipe or a device has no size
+    except OSError as error:
+        raise UsageError(f"Cannot read {path}: {error.strerror}.") from error
+    if len(data) > limit:
+        raise too_large
+    return data
+
+
+def as_text(file_name: str) -> str:
+    """Returns a file's name as a manifest can hold it: bytes that are not UTF-8 are spelled out."""
+    return file_name.encode(errors="surrogateescape").decode(errors="backslashreplace")

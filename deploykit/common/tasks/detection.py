@@ -1,0 +1,244 @@
+"""A box and a class for each object. The network scores a fixed number of candidate boxes, and the best are kept."""
+
+import logging
+from collections import Counter
+from collections.abc import Sequence
+from functools import cache
+from itertools import chain
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from deploykit.common.core.annotations import TrueBoxes
+from deploykit.common.core.geometry import Framing, areas, ious
+from deploykit.common.core.outputs import BOXES, LOGITS, Outputs, OutputSpec
+from deploykit.common.tasks.average_precision import MatchedImages
+from deploykit.common.tasks.base import Decisions, Metrics, Scorecard, Served, Shown, Task, count_failed
+from deploykit.common.tasks.boxes import NOTHING_FOUND, Found, matched, non_max_suppression
+from deploykit.common.tasks.comparisons import Comparison, ExpectedLoss, Likeness, WholeSetMetric
+from deploykit.common.tasks.scores import Scores, logit, sigmoid, softmax
+from deploykit.common.tasks.thresholds import FAILED_SCORE, ThresholdTask
+from deploykit.errors import some
+from deploykit.results import Prediction
+
+log = logging.getLogger(__name__)
+
+Frames: TypeAlias = tuple[Found, ...]
+"""What was found in each sampled frame. A photo has one."""
+
+_LEAST_SCORE = 0.01  # AP hardly gains from weaker boxes
+_ENOUGH_FOR_AP = 300
+_MAX_DETECTIONS = 2000  # far above any crowd; it bounds the cost of a threshold near 0
+_SAME_OBJECT_IOU = 0.5
+_CLOSE_CALL = 0.8  # a box that misses the threshold, but has this fraction of it, still confirms the other model's
+_LOSS_FOR_EACH_SQUARE = 1.3  # of AP, for a mean shift of 1 - IoU; measured on DETR
+_NEAR_CHANCE_AP50 = 0.05
+_SERVED_COLUMNS = 7
+
+
+class _Candidates(NamedTuple):
+    """The pairs of a box and a class that have any chance, in no order. Most are too weak to be worth sorting."""
+
+    boxes: Scores
+    """All of the network's boxes, as fractions of its input."""
+    rows: NDArray[np.intp]
+    """For each pair, its row of `boxes`."""
+    classes: NDArray[np.intp]
+    scores: Scores
+    framing: Framing | None = None
+    frame: int | None = None
+
+    def from_score(self, min_score: float) -> Found:
+        """Returns the pairs that reach a score, best first, with their boxes in the source."""
+        strong = np.flatnonzero(self.scores >= np.float64(min_score))
+        strong = strong[np.argsort(-self.scores[strong], kind="stable")]
+        corners = self.boxes[self.rows[strong]].astype(np.float64)
+        corners = self.framing.boxes_in_source(corners) if self.framing else corners.clip(0, 1)
+        has_area = (corners[:, 2] > corners[:, 0]) & (areas(corners) > 0)  # one in the padding has none left
+        return Found(corners, self.classes[strong], self.scores[strong].astype(np.float64), self.frame).picked(has_area)
+
+
+_Answer: TypeAlias = tuple[_Candidates, ...]
+"""The candidates of each sampled frame."""
+
+
+class Detection(ThresholdTask):
+    """An answer holds candidates. They are sorted and suppressed only when it is shown or decided."""
+
+    name = "detection"
+    main_metric = "ap"
+    label_kind = "boxes"
+
+    @property
+    def outputs(self) -> tuple[OutputSpec, ...]:
+        (candidates,) = self.meaning.places
+        return (
+            OutputSpec(name=LOGITS, shape=(candidates, self.meaning.width)),
+            OutputSpec(name=BOXES, shape=(candidates, 4)),
+        )
+
+    @property
+    def served(self) -> Served:
+        return Served("detections", (-1, _SERVED_COLUMNS))
+
+    def answers(self, outputs: Outputs) -> list[_Candidates]:
+        return [self._candidates(*row) for row in zip(outputs[LOGITS], outputs[BOXES], strict=True)]
+
+    def _candidates(self, logits: Scores, boxes: Scores) -> _Candidates:
+        min_score = min(_LEAST_SCORE, self.threshold)
+        values = softmax(logits) if self.meaning.score == "softmax" else logits
+        values = values[:, : len(self.classes.labels)]  # without a background that comes last
+        needs_sigmoid = self.meaning.score == "sigmoid"
+        is_candidate = values >= (logit(min_score) if needs_sigmoid else min_score)
+        if self.meaning.background == "first":
+            is_candidate[:, 0] = False
+        if self.meaning.nms is None and "softmax" in (self.meaning.score, self.meaning.inside):
+            is_candidate &= values == (values * is_candidate).max(axis=1, keepdims=True)  # as in DETR: one class a box
+        rows, classes = np.divmod(np.flatnonzero(is_candidate), values.shape[1])
+        scores = sigmoid(values[rows, classes]) if needs_sigmoid else values[rows, classes]
+        return _Candidates(boxes.copy(), rows, classes, scores)
+
+    def merge(
+        self, answers: Sequence[_Candidates], framings: Sequence[Framing] = (), frames: Sequence[int] | None = None
+    ) -> _Answer:
+        return tuple(
+            candidates._replace(framing=framings[row] if framings else None, frame=frames[row] if frames else None)
+            for row, candidates in enumerate(answers)
+        )
+
+    def show(self, answers: Sequence[_Answer], topk: int) -> list[Shown]:
+        """Every box that reaches the threshold, frame by frame. `topk` counts classes, so it does not apply."""
+        return [self.picture_of(self._kept(frames, self.threshold)) for frames in answers]
+
+    def picture_of(self, decision: Frames) -> Shown:
+        predictions = []
+        for found in decision:
+            corners, classes, scores, frame = found.from_score(self.threshold)
+            for box, index, score in zip(corners.round(2).tolist(), classes.tolist(), scores.tolist(), strict=True):
+                predictions.append(Prediction(index, self.classes.labels[index], score, tuple(box), frame))
+        return Shown(tuple(predictions))
+
+    def as_array(self, answers: Sequence[_Answer]) -> NDArray[np.float32]:
+        """A row for each box: x0, y0, x1, y1, score, class and frame. Rows of -1 fill up the shorter answers."""
+        shown = [each.predictions for each in self.show(answers, topk=0)]
+        array = np.full((len(shown), max(1, *map(len, shown)), _SERVED_COLUMNS), -1, np.float32)
+        for rows, predictions in zip(array, shown, strict=True):
+            for row, each in zip(rows, predictions, strict=False):
+                row[:] = (*(each.box or ()), each.score, each.index, each.frame or 0)
+        return array
+
+    def decide(self, answers: Sequence[_Answer]) -> list[Frames]:
+        return [self._kept(frames, min(_LEAST_SCORE, self.threshold)) for frames in answers]
+
+    def _kept(self, frames: _Answer, min_score: float) -> Frames:
+        return tuple(self._detections(candidates, min_score) for candidates in frames)
+
+    def _detections(self, candidates: _Candidates, min_score: float) -> Found:
+        """Keeps every box that reaches the threshold, and fills up with weaker ones down to `min_score`."""
+        found = non_max_suppression(candidates.from_score(self.threshold), self.meaning.nms, _MAX_DETECTIONS + 1)
+        if len(found.scores) > _MAX_DETECTIONS:
+            _warn_of_limit()
+            return found.picked(np.arange(_MAX_DETECTIONS))
+        if min_score < self.threshold and len(found.scores) < _ENOUGH_FOR_AP:
+            return non_max_suppression(candidates.from_score(min_score), self.meaning.nms, _ENOUGH_FOR_AP)
+        return found
+
+    def agree(self, first: Frames, second: Frames) -> bool:
+        return self._likeness(first, second) == 1
+
+    def _likeness(self, first: Frames, second: Frames) -> float:
+        """Of the boxes that either model shows, the fraction that the other has too."""
+        confirmed = []
+        for one, other in [*zip(first, second, strict=True), *zip(second, first, strict=True)]:
+            witnesses = other.from_score(_CLOSE_CALL * self.threshold)
+            truth = TrueBoxes.of(witnesses.corners, witnesses.classes)
+            confirmed += matched(one.from_score(self.threshold), truth, np.array([_SAME_OBJECT_IOU])).is_hit[0].tolist()
+        return float(np.mean(confirmed)) if confirmed else 1.0
+
+    def metrics(self, decisions: Decisions, labels: Sequence[TrueBoxes]) -> Metrics:
+        by_class = list(_matched_images(decisions, labels).by_class().values())
+        return _metrics_of(np.mean(by_class, axis=0)) if by_class else {}
+
+    def by_class(self, decisions: Decisions, labels: Sequence[TrueBoxes]) -> dict[int, Scorecard]:
+        images, scorecards = _matched_images(decisions, labels), {}
+        for index, precisions in images.by_class().items():
+            own = [decisions[position] for position in images.images_with(index)]
+            scorecards[index] = Scorecard(len(own), count_failed(own), _metrics_of(precisions))
+        return scorecards
+
+    def scores_and_truth(self, decisions: Decisions, labels: Sequence[TrueBoxes]) -> tuple[Scores, NDArray[np.bool_]]:
+        """A detection is right at an IoU of 0.5. An object that none found is a positive without a score."""
+        images = _matched_images(decisions, labels)
+        scores, is_hit = images.at_half_overlap()
+        missed = images.object_count - int(is_hit.sum())
+        return np.append(scores, [FAILED_SCORE] * missed), np.append(is_hit, np.ones(missed, np.bool_))
+
+    def compare_on_labels(
+        self, ours: Decisions, theirs: Decisions, labels: Sequence[TrueBoxes], their_task: Task
+    ) -> list[Comparison]:
+        our_images, their_images = _matched_images(ours, labels), _matched_images(theirs, labels)
+        if not their_images.mean() > 0:
+            return []
+
+        def of_both(times_drawn: NDArray[np.int64]) -> tuple[float, float]:
+            return our_images.mean(times_drawn), their_images.mean(times_drawn)
+
+        return [WholeSetMetric("AP", of_both, len(labels), rarest=our_images.object_count)]
+
+    def compare_without_labels(self, ours: Decisions, theirs: Decisions) -> list[Likeness]:
+        """Inputs in which neither model shows a box prove nothing, so they are left out."""
+        values = []
+        for own, other in zip(ours, theirs, strict=True):
+            if other is None:
+                continue
+            if own is None:
+                values.append(0.0)
+            elif self.picture_of(own + other).predictions:
+                values.append(self._likeness(own, other))
+        return [Likeness("matched boxes", values or [1.0])]  # a single value leaves the gate undecided
+
+    def is_near_chance(self, metrics: Metrics, labels: Sequence[TrueBoxes]) -> bool:
+        return metrics.get("ap50", 1) < _NEAR_CHANCE_AP50
+
+    def doubt_about_labels(self, decisions: Decisions, labels: Sequence[TrueBoxes]) -> str | None:
+        doubt = super().doubt_about_labels(decisions, labels)
+        return doubt and f"{doubt} For a module of your own, also check `box_format` and `background`."
+
+    def expected_loss(self, ours: Sequence[Frames], theirs: Sequence[Frames]) -> ExpectedLoss:
+        """Measures how far the reference's boxes have moved in each image, each weighted by its score.
+
+        A shift adds to the model's own error as noise does, by its square.
+        """
+        losses, weights = [], []
+        for own, other in zip(chain(*ours), chain(*theirs), strict=True):
+            own, other = own.from_score(self.threshold / 5), other.from_score(self.threshold)
+            overlaps = ious(other.corners, own.corners) * (other.classes[:, None] == own.classes)
+            weights.append(other.scores.sum())
+            shift = other.scores @ (1 - overlaps.max(axis=1, initial=0)) / max(weights[-1], 1e-12)
+            losses.append(min(_LOSS_FOR_EACH_SQUARE * shift**2, 1))
+        return ExpectedLoss.of("AP", losses, weights)
+
+    def describe(self, decision: Frames, reference: Frames) -> str:
+        return _counted([each.label for each in self.picture_of(decision).predictions])
+
+    def describe_label(self, label: TrueBoxes, names: Sequence[str]) -> str:
+        return _counted([names[index] for index in label.classes[~label.is_ignored]])
+
+
+@cache  # once is enough
+def _warn_of_limit() -> None:
+    log.warning("Over %d boxes of an image reach the threshold, and only the best are kept; raise it.", _MAX_DETECTIONS)
+
+
+def _matched_images(decisions: Decisions, labels: Sequence[TrueBoxes]) -> MatchedImages:
+    return MatchedImages([frames[0] if frames else NOTHING_FOUND for frames in decisions], labels)
+
+
+def _metrics_of(precisions: NDArray[np.float64]) -> Metrics:
+    """Takes the AP at each least IoU, from 0.5 up."""
+    return {"ap": float(precisions.mean()), "ap50": float(precisions[0])}
+
+
+def _counted(names: Sequence[str]) -> str:
+    return some(f"{count} {name}" for name, count in sorted(Counter(names).items())) or "nothing"

@@ -1,0 +1,68 @@
+"""The one evaluator, and the one notion of agreement. Training, the stage checks, the gate and repair all use them."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from deploykit.common.core.geometry import Framing
+from deploykit.common.core.outputs import Outputs, finite_rows, rows_of
+from deploykit.common.tasks.base import Decision, Decisions, Label, Scorecard, Task, count_failed, title_of
+from deploykit.common.tasks.comparisons import ExpectedLoss
+
+
+def evaluate(task: Task, decisions: Decisions, labels: Sequence[Label]) -> Scorecard:
+    return Scorecard(len(decisions), count_failed(decisions), task.metrics(decisions, labels))
+
+
+def evaluate_each_class(task: Task, decisions: Decisions, labels: Sequence[Label]) -> dict[int, Scorecard]:
+    """An evaluation for each class that has inputs, the worst first."""
+    evaluations = task.by_class(decisions, labels)
+    worst_first = sorted(evaluations, key=lambda label: (next(iter(evaluations[label].metrics.values())), label))
+    return {label: evaluations[label] for label in worst_first}
+
+
+def decide_each(
+    task: Task, outputs: Outputs, rows_per_input: Sequence[int] | None = None, framings: Sequence[Framing] = ()
+) -> list[Decision | None]:
+    """The decision for each input of a batch, or None where its outputs are not finite.
+
+    Args:
+        task: what the outputs mean.
+        outputs: the outputs of the whole batch.
+        rows_per_input: how many rows each input fills, in order. By default, one each.
+        framings: where the source lies in each row. Boxes and masks need them to be compared with labels.
+    """
+    is_finite = finite_rows(outputs)
+    decisions: list[Decision | None] = []
+    start = 0
+    for count in rows_per_input or [1] * len(is_finite):
+        stop = start + count
+        if is_finite[start:stop].all():
+            answers = task.answers(rows_of(outputs, start, stop))
+            decisions += task.decide([task.merge(answers, framings[start:stop])])
+        else:
+            decisions.append(None)
+        start = stop
+    return decisions
+
+
+def agreements(task: Task, decisions: Decisions, reference: Decisions) -> list[bool]:
+    """For each input that the reference answers, whether the other model agrees. Giving no answer is disagreeing."""
+    pairs = zip(decisions, reference, strict=True)
+    return [ours is not None and task.agree(ours, theirs) for ours, theirs in pairs if theirs is not None]
+
+
+def agreement(task: Task, outputs: Outputs, reference: Outputs) -> float:
+    """The fraction of a batch's rows on which two models agree."""
+    agreed = agreements(task, decide_each(task, outputs), decide_each(task, reference))
+    return sum(agreed) / max(1, len(agreed))
+
+
+def expected_loss(task: Task, decisions: Decisions, reference: Decisions) -> ExpectedLoss:
+    """The task's estimate on the inputs that the reference answers. One that the other model fails on is lost."""
+    pairs = [(ours, theirs) for ours, theirs in zip(decisions, reference, strict=True) if theirs is not None]
+    answered = [pair for pair in pairs if pair[0] is not None]
+    if not answered:
+        return ExpectedLoss.of(title_of(task.main_metric), [1])
+    found = task.expected_loss(*zip(*answered, strict=True))
+    failed = 1 - len(answered) / len(pairs)
+    return replace(found, losses=failed + (1 - failed) * found.losses)

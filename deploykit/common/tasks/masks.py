@@ -1,0 +1,100 @@
+"""From a segmenter's coarse logits to a class for each pixel, and what evaluation keeps of that."""
+
+import zlib
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from deploykit.common.core.annotations import VOID, ClassMap, TrueMask
+from deploykit.common.core.geometry import Framing
+from deploykit.common.tasks.scores import Scores
+from deploykit.errors import UsageError
+
+_VALUES_AT_ONCE = 2**22
+
+
+class _Between(NamedTuple):
+    """For each pixel along one axis: the two nearest cells of the logits, and the second one's weight."""
+
+    first: NDArray[np.intp]
+    second: NDArray[np.intp]
+    weight: NDArray[np.float32]
+
+
+def class_map(logits: Scores, framing: Framing) -> ClassMap:
+    """The best class of each pixel of the source, once the logits (classes, rows, columns) are enlarged bilinearly.
+
+    That is `interpolate(logits, align_corners=False).argmax()` in PyTorch, without holding the enlarged logits.
+    """
+    row_centres, column_centres = framing.centres_in_input()
+    rows, columns = _between(row_centres, logits.shape[1]), _between(column_centres, logits.shape[2])
+    cells = np.ascontiguousarray(np.moveaxis(logits, 0, -1))
+    result = np.empty(framing.source, np.int16)
+    step = max(1, _VALUES_AT_ONCE // (len(logits) * max(len(column_centres), cells.shape[1])))
+    for start in range(0, len(result), step):
+        band = slice(start, start + step)
+        lines = _mixed(cells[rows.first[band]], cells[rows.second[band]], rows.weight[band, None, None])
+        result[band] = _across(lines, columns)
+    result[(row_centres < 0) | (row_centres > 1)] = VOID
+    result[:, (column_centres < 0) | (column_centres > 1)] = VOID
+    return result
+
+
+def _across(lines: Scores, columns: _Between) -> ClassMap:
+    """A class that wins in two neighbouring cells wins everywhere between them, so only borders are interpolated."""
+    winners = lines.argmax(axis=2).astype(np.int16)
+    result = winners[:, columns.first]
+    line, column = np.nonzero(result != winners[:, columns.second])
+    left, right = lines[line, columns.first[column]], lines[line, columns.second[column]]
+    result[line, column] = _mixed(left, right, columns.weight[column, None]).argmax(axis=1)
+    return np.asarray(result)
+
+
+def _mixed(first: Scores, second: Scores, weight: NDArray[np.float32]) -> Scores:
+    return first + (second - first) * weight
+
+
+def _between(centres: NDArray[np.float64], cells: int) -> _Between:
+    places = np.clip(centres * cells - 0.5, 0, cells - 1)
+    first = places.astype(np.intp)
+    return _Between(first, np.minimum(first + 1, cells - 1), (places - first).astype(np.float32))
+
+
+class PixelCounts(NamedTuple):
+    """For each class, in the last axis. Pixels whose label is void are not counted."""
+
+    right: NDArray[np.int64]
+    labelled: NDArray[np.int64]
+    predicted: NDArray[np.int64]
+
+
+def pixel_counts(predicted: ClassMap, truth: ClassMap, classes: int) -> PixelCounts:
+    is_labelled = truth != VOID
+    predicted, truth = predicted[is_labelled], truth[is_labelled]
+    return PixelCounts(
+        right=np.bincount(truth[predicted == truth], minlength=classes),
+        labelled=np.bincount(truth, minlength=classes),
+        predicted=np.bincount(predicted[predicted != VOID], minlength=classes),
+    )
+
+
+class PackedMasks:
+    """The masks of an input's frames, compressed: a validation set's would otherwise take gigabytes."""
+
+    def __init__(self, masks: ClassMap) -> None:
+        self._shape = masks.shape
+        self._data = zlib.compress(masks.tobytes(), level=1)
+        self._counts: dict[TrueMask, PixelCounts] = {}
+
+    def unpacked(self) -> ClassMap:
+        return np.frombuffer(zlib.decompress(self._data), np.int16).reshape(self._shape)
+
+    def counts_against(self, label: TrueMask, classes: int) -> PixelCounts:
+        """Remembers the counts, since every metric needs them and reading a label is slow."""
+        if label not in self._counts:
+            predicted, truth = self.unpacked(), label.read()
+            if predicted.shape != truth.shape:
+                raise UsageError(f"{label} has the shape {truth.shape} and its image {predicted.shape}; resize one.")
+            self._counts[label] = pixel_counts(predicted, truth, classes)
+        return self._counts[label]

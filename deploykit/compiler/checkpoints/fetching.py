@@ -1,0 +1,180 @@
+"""Turns a checkpoint's address into a local file.
+
+An address is a path or a URL, with options after `#`: `sha256=` or `md5=` of the file as it is stored, and `member=`
+for a file inside a tar or zip.
+"""
+
+import hashlib
+import logging
+import os
+import posixpath
+import re
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+from urllib.parse import quote, unquote, urlsplit
+
+from filelock import FileLock
+
+from deploykit.common.host.locations import cache_dir
+from deploykit.common.host.textfiles import as_text
+from deploykit.compiler.checkpoints.archives import decompressed, is_archive, is_compressed, unpacked
+from deploykit.errors import ModelError, UsageError
+from deploykit.redaction import without_secrets
+
+log = logging.getLogger(__name__)
+
+_HASH_LENGTHS = {"sha256": 64, "md5": 32}
+
+
+@dataclass(frozen=True)
+class Address:
+    location: str
+    hashes: dict[str, str]
+    member: str | None = None
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        location, mark, fragment = text.rpartition("#")
+        is_a_files_name = os.path.exists(text)  # noqa: PTH110 - Path.exists raises on a URL that is too long
+        if not mark or "=" not in fragment or is_a_files_name:
+            return cls(text, {})
+        options = {}
+        for option in fragment.split("&"):
+            name, _, value = option.partition("=")
+            options[name] = value
+        member = options.pop("member", None)
+        if member:
+            member = unquote(member)
+        for name, value in options.items():
+            if name not in _HASH_LENGTHS:
+                raise UsageError(f"A checkpoint takes #sha256=, #md5= and #member=, joined by &, not #{name}=.")
+            if not re.fullmatch(f"[0-9a-fA-F]{{{_HASH_LENGTHS[name]}}}", value):
+                raise UsageError(f"{value!r} is not a {name}, which has {_HASH_LENGTHS[name]} hexadecimal digits.")
+        return cls(location, {name: value.lower() for name, value in options.items()}, member)
+
+    @property
+    def is_url(self) -> bool:
+        return "://" in self.location
+
+    def __str__(self) -> str:
+        """Names the file for a log or a manifest: without a URL's password or signed query, or a file's folder."""
+        if self.is_url:
+            name = without_secrets(self.location).partition("#")[0]
+        else:
+            name = Path(self.location).name
+        if self.member:
+            name += f"#member={self.member}"
+        return as_text(name)
+
+    def beside(self, name: str) -> "Address":
+        """Returns the address of the file of this name in the same folder."""
+        if self.member:
+            return Address(self.location, self.hashes, posixpath.join(posixpath.dirname(self.member), name))
+        if self.is_url:
+            parts = urlsplit(self.location)
+            path = posixpath.join(posixpath.dirname(parts.path), quote(name))
+            return Address(parts._replace(path=path).geturl(), {})
+        return Address(str(Path(self.location).with_name(name)), {})
+
+    @property
+    def cached(self) -> Path:
+        key = hashlib.sha256(f"{self.location} {sorted(self.hashes.items())}".encode()).hexdigest()[:32]
+        return cache_dir() / "downloads" / key
+
+
+def fetch(address: Address) -> Path:
+    """Returns the local file for an address, after downloading, checking and unpacking it as needed.
+
+    Raises:
+        UsageError: There is no such file or member, or the URL is not http or https.
+        ModelError: The download fails, a hash differs, or an archive is damaged.
+    """
+    if address.is_url:
+        path = _download(address)
+    else:
+        path = Path(address.location).expanduser()
+        if path.is_dir():
+            raise UsageError(f"{path} is a folder; give the weights' file in it, or the index.json of its shards.")
+        if not path.is_file():
+            raise UsageError(f"There is no checkpoint file {path}.")
+        if wrong := _wrong_hash(path, address):
+            raise ModelError(f"The checkpoint {path} {wrong}.")
+    if is_compressed(path) and not is_archive(path):
+        path = decompressed(path, str(address))
+    if address.member or is_archive(path):
+        return unpacked(path, address.member, str(address))
+    return path
+
+
+def storable(text: str) -> str:
+    """Returns an address of a fetched checkpoint that holds no secret, and finds it again from any folder.
+
+    A URL may not work without its secrets, so the download is also entered in the cache under that address.
+    """
+    address = Address.parse(text)
+    if not address.is_url:
+        return str(Path(text).absolute())
+    if without_secrets(text) == text:
+        return text
+    path = _download(address)
+    with path.open("rb") as file:
+        sha256 = hashlib.file_digest(file, "sha256").hexdigest()
+    public = Address(without_secrets(address.location), {"sha256": sha256})
+    with suppress(OSError):  # it is there already, or the cache has no hard links
+        public.cached.hardlink_to(path)
+    member = f"&member={quote(address.member)}" if address.member else ""
+    return f"{public.location}#sha256={sha256}{member}"
+
+
+def forget(address: Address) -> None:
+    """Drops a download that proved unreadable. With no hash and no length, a cut-off one cannot be told sooner."""
+    if address.is_url and not address.hashes:
+        address.cached.unlink(missing_ok=True)
+
+
+def _wrong_hash(path: Path, address: Address) -> str | None:
+    """Returns a clause that says which hash differs, or None if all match."""
+    for name, expected in address.hashes.items():
+        with path.open("rb") as file:
+            actual = hashlib.file_digest(file, name).hexdigest()
+        if actual != expected:
+            return f"has the {name} {actual}, not {expected}"
+    return None
+
+
+def _download(address: Address) -> Path:
+    if urlsplit(address.location).scheme not in ("http", "https"):
+        raise UsageError(f"Cannot download {address}: only http and https are supported.")
+    path = address.cached
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_suffix(".partial")
+    with FileLock(path.with_suffix(".lock")):  # one download on this host; the other processes wait for it
+        if path.exists() and not _wrong_hash(path, address):
+            return path
+        log.info("Downloading %s.", address)
+        try:
+            from deploykit.compiler.checkpoints.downloading import (
+                download,  # a host with no network may lack `requests`
+            )
+
+            download(address.location, partial, str(address))
+            _check_download(partial, address)
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+    return path
+
+
+def _check_download(path: Path, address: Address) -> None:
+    """Checks the hashes. A server may compress what it sends, and then they are those of the content."""
+    wrong = _wrong_hash(path, address)
+    if wrong and is_compressed(path):
+        content = decompressed(path, str(address))
+        if not _wrong_hash(content, address):
+            content.replace(path)
+            return
+        content.unlink()
+    if wrong:
+        raise ModelError(f"The download of {address} {wrong}; check the address and the hash.")

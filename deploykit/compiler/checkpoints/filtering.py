@@ -1,0 +1,265 @@
+"""Loads checkpoints into a model through the recipe's filters, and accounts for every tensor on both sides."""
+
+import logging
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from deploykit.common.bundle.origin import WeightSource
+from deploykit.common.config.sections import WeightSettings
+from deploykit.compiler.checkpoints.applying import apply_state
+from deploykit.compiler.checkpoints.conversion import State, has_shape_of, in_current_layout
+from deploykit.compiler.checkpoints.folding import joined, spectral_keys, spectral_norm_folded, split_keys
+from deploykit.compiler.checkpoints.matching import ChosenWeights, Rule, choose_weights, unwrapped
+from deploykit.compiler.checkpoints.reading import Checkpoint
+from deploykit.errors import ModelError, UsageError, some
+
+log = logging.getLogger(__name__)
+
+_BOOKKEEPING = ("num_batches_tracked", "total_ops", "total_params")  # no part of what a model computes
+
+
+@dataclass
+class LoadReport:
+    reports: list[WeightSource] = field(default_factory=list)
+    unloaded: list[str] = field(default_factory=list)
+    """The model's tensors that no checkpoint filled."""
+    hint: str = ""
+    """The likeliest fix for the unloaded tensors, as a clause."""
+
+
+def tensors_of(module: nn.Module) -> dict[str, Tensor]:
+    """Returns the tensors that a model needs from a checkpoint."""
+    state = module.state_dict()
+    return {key: value for key, value in state.items() if isinstance(value, Tensor) and not key.endswith(_BOOKKEEPING)}
+
+
+def load_checkpoints(
+    module: nn.Module, checkpoints: Iterable[Checkpoint], settings: WeightSettings, aliases: Mapping[str, str]
+) -> LoadReport:
+    """Loads each checkpoint into `module` in turn, so that later ones overwrite earlier ones.
+
+    Args:
+        module: The model, which is changed in place.
+        checkpoints: What `read_checkpoint` returned for each file.
+        settings: Which set of weights to take, and which keys to rename or ignore.
+        aliases: Other names for the model's keys, each with the key that it stands for.
+
+    Returns:
+        What each checkpoint gave, and which of the model's tensors none of them filled.
+
+    Raises:
+        ModelError: A checkpoint does not fit the model, or holds NaN.
+        UsageError: A pattern is invalid, or the settings do not pick out one set of weights.
+    """
+    filler = _Filler(module, settings, aliases)
+    for checkpoint in checkpoints:
+        filler.load(checkpoint)
+    return filler.finish()
+
+
+def _compiled(pattern: str, flag: str, replacement: str = "") -> re.Pattern[str]:
+    try:
+        compiled = re.compile(pattern)
+        compiled.sub(replacement, "")
+    except (re.error, IndexError) as error:
+        raise UsageError(f"{flag} {pattern!r} is not a valid regular expression ({error}).") from error
+    return compiled
+
+
+class _Filler:
+    """Remembers, from one checkpoint to the next, which tensors are filled and which patterns have matched."""
+
+    def __init__(self, module: nn.Module, settings: WeightSettings, aliases: Mapping[str, str]) -> None:
+        self.module = module
+        self.settings = settings
+        self.wanted = tensors_of(module)
+        self.by_unwrapped = {unwrapped(key): key for key in self.wanted}
+        self.by_unwrapped |= {unwrapped(alias): key for alias, key in aliases.items() if key in self.wanted}
+        # The model computes these buffers itself, so a checkpoint's copy of one is not unexpected.
+        self.derived = {unwrapped(name) for name, _ in module.named_buffers()} - set(self.by_unwrapped)
+        self.ignores = [_compiled(pattern, "--ignore") for pattern in settings.ignore]
+        self.rules: list[Rule] = [(_compiled(old, "--rename", new), new) for old, new in settings.rename]
+        self.unused = {*self.ignores, *(pattern for pattern, _ in self.rules)}
+        self.filled: set[str] = set()
+        self.took_ema = False
+        self.outcome = LoadReport()
+
+    def load(self, checkpoint: Checkpoint) -> None:
+        if not self.rules:  # a user's rules are written for the keys as they are in the file
+            checkpoint = in_current_layout(checkpoint, self.module, self.wanted)
+        known_keys = self._known_keys()
+        choice = choose_weights(checkpoint, known_keys, self.rules, self.settings.ema, self.settings.checkpoint_key)
+        self.took_ema |= choice.is_ema
+        state, moved, ignored = self._filtered(checkpoint, choice)
+        state = joined(state, self.wanted)
+        state = spectral_norm_folded(state, self.wanted, self.module)
+
+        # PyTorch would cast integers to floats without a word. They are codes that need their scale.
+        misfits = {key for key, tensor in state.items() if key in self.wanted and _is_coded(tensor, self.wanted[key])}
+        extra_state, versions = _beside_tensors(checkpoint, choice)
+        if not versions and state.keys() <= self.wanted.keys():
+            versions = getattr(self.module.state_dict(), "_metadata", {})
+        given = {key: tensor for key, tensor in state.items() if key not in misfits}
+        applied = apply_state(self.module, given | extra_state, versions, checkpoint.name)
+        misfits |= applied.mismatched
+
+        self.wanted = tensors_of(self.module)  # a hook may have replaced them
+        loaded = [key for key in self.wanted if key not in applied.missing and key not in misfits]
+        self._refuse_nan(loaded, checkpoint.name)
+        self.filled.update(loaded)
+        accounted = {*loaded, *ignored, *misfits}
+        report = WeightSource(
+            source=checkpoint.name,
+            sha256=checkpoint.sha256 or None,
+            prefix=choice.prefix,
+            loaded=tuple(loaded),
+            renamed=moved,
+            ignored=tuple(ignored),
+            mismatched={key: _misfit(state[key], self.wanted[key]) for key in state if key in misfits},
+            missing=tuple(key for key in self.wanted if key not in accounted),
+            unexpected=tuple(key for key in state if key in applied.unexpected and unwrapped(key) not in self.derived),
+        )
+        self.outcome.reports.append(report)
+        log.info("%s", report)
+        for key in report.mismatched:
+            self._suggest_num_classes(key, state[key])
+        self._suggest_rename(report, state)
+        self._refuse_misfits(report)
+
+    def _known_keys(self) -> list[str]:
+        """Returns the model's keys, and for each way to save a tensor in parts, the key of one part."""
+        keys = list(self.by_unwrapped)
+        for key in self.by_unwrapped:
+            keys.extend(second for _, second, _ in split_keys(key))
+            keys.extend(v for _, _, v in spectral_keys(key))
+        return keys
+
+    def _filtered(self, checkpoint: Checkpoint, choice: ChosenWeights) -> tuple[State, dict[str, str], list[str]]:
+        """Returns the tensors under the model's keys where it has them, the renamed keys, and the ignored keys."""
+        state: State = {}
+        origins: dict[str, str] = {}
+        moved: dict[str, str] = {}
+        ignored: list[str] = []
+        for stored in choice.keys:
+            if stored.endswith(_BOOKKEEPING):
+                continue
+            old = stored.removeprefix(choice.prefix)
+            new = self._renamed(old)
+            key = new if new in self.wanted else self.by_unwrapped.get(unwrapped(new), new)
+            if new != old:
+                moved[old] = new
+            if self._is_ignored(stored, old, key):
+                ignored.append(key)
+            elif key in state and key in self.wanted:
+                raise UsageError(
+                    f"Both {origins[key]} and {old} of {checkpoint.name} would become {key}; --ignore one."
+                )
+            else:
+                state[key], origins[key] = checkpoint.tensors[stored], old
+        return state, moved, ignored
+
+    def finish(self) -> LoadReport:
+        for pattern in sorted(pattern.pattern for pattern in self.unused):
+            log.warning("The pattern %r matches no key.", pattern)
+        if self.settings.ema and not self.took_ema:
+            raise UsageError("--ema was given, but no checkpoint holds EMA weights; see `deploykit inspect FILE`.")
+        filled = {_identity(key, self.wanted[key]) for key in self.filled if key in self.wanted}
+        self.outcome.unloaded = [key for key, tensor in self.wanted.items() if _identity(key, tensor) not in filled]
+        return self.outcome
+
+    def _renamed(self, key: str) -> str:
+        for pattern, replacement in self.rules:
+            if pattern.search(key):
+                self.unused.discard(pattern)
+            key = pattern.sub(replacement, key)
+        return key
+
+    def _is_ignored(self, *spellings: str) -> bool:
+        """Tells whether an `--ignore` matches any spelling of a key, and marks each that does as used."""
+        is_ignored = False
+        for pattern in self.ignores:
+            if any(pattern.search(spelling) for spelling in spellings):
+                self.unused.discard(pattern)
+                is_ignored = True
+        return is_ignored
+
+    def _refuse_nan(self, keys: Iterable[str], source: str) -> None:
+        for key in keys:
+            if self.wanted[key].is_floating_point() and bool(torch.isnan(self.wanted[key]).any()):
+                raise ModelError(f"{key} of {source} holds NaN, so its training diverged; use an earlier checkpoint.")
+
+    def _suggest_num_classes(self, key: str, tensor: Tensor) -> None:
+        """Sets the hint if `key` is of the last layer and differs only in the number of outputs."""
+        head = list(self.wanted)[-1].rpartition(".")[0]
+        if key.rpartition(".")[0] == head and tensor.ndim and tensor.shape[1:] == self.wanted[key].shape[1:]:
+            self.outcome.hint = f"the checkpoint has {len(tensor)} classes, so pass --num-classes {len(tensor)}"
+
+    def _suggest_rename(self, report: WeightSource, state: State) -> None:
+        """Sets the hint, if there is none yet, when an unexpected tensor would fit in place of a missing one."""
+        if self.outcome.hint:
+            return
+        for missing in report.missing:
+            new_owner, _, name = missing.rpartition(".")
+            for stray in report.unexpected:
+                old_owner, _, stray_name = stray.rpartition(".")
+                if stray_name != name or not old_owner or not new_owner:
+                    continue
+                if not _misfit(state[stray], self.wanted[missing]):
+                    self.outcome.hint = f"try --rename '^{re.escape(old_owner)}\\.={new_owner}.'"
+                    return
+
+    def _refuse_misfits(self, report: WeightSource) -> None:
+        if report.mismatched and not self.settings.drop_mismatched:
+            key, misfit = next(iter(report.mismatched.items()))
+            remedy = self.outcome.hint or "check that this is the model that was trained"
+            raise ModelError(f"{report.source} does not fit the model: {key} is {misfit}; {remedy}.")
+        # A ResNet-34 holds every tensor of a ResNet-18, and loading those would give a ResNet-18 that looks whole.
+        parts = {key.partition(".")[0] for key in self.by_unwrapped if "." in key}
+        inside = [key for key in report.unexpected if unwrapped(key).partition(".")[0] in parts]
+        if inside:
+            remedy = self.outcome.hint or "check the model's name and arguments, or drop them with --ignore"
+            raise ModelError(f"{report.source} has weights that the model lacks ({some(inside, 3)}); {remedy}.")
+
+
+def _beside_tensors(checkpoint: Checkpoint, choice: ChosenWeights) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Returns what else a state dict gives to `load_state_dict`: modules' extra state, and their versions."""
+    container = checkpoint.containers[choice.keys[0]]
+    state_dict = checkpoint.dicts.get(container, {})
+    prefix = choice.prefix.removeprefix(container)
+    extra_state = {}
+    for key, value in state_dict.items():
+        if isinstance(key, str) and key.startswith(prefix) and key.endswith("_extra_state"):
+            extra_state[key.removeprefix(prefix)] = value
+    versions = {}
+    for module_path, version in getattr(state_dict, "_metadata", {}).items():
+        dotted = f"{module_path}."
+        if dotted.startswith(prefix):
+            versions[dotted.removeprefix(prefix).rstrip(".")] = version
+    return extra_state, versions
+
+
+def _identity(key: str, tensor: Tensor) -> object:
+    """Returns a value that is the same for tied weights, which are saved once."""
+    return key if nn.parameter.is_lazy(tensor) else tensor.data_ptr()
+
+
+def _is_coded(tensor: Tensor, wanted: Tensor) -> bool:
+    return wanted.is_floating_point() and not tensor.is_floating_point()
+
+
+def _misfit(tensor: Tensor, wanted: Tensor) -> str:
+    """Says how `tensor` differs from `wanted`, or returns "" if it fits."""
+    if not has_shape_of(tensor, wanted):
+        return f"{_size(tensor.shape)} in the file and {_size(wanted.shape)} in the model"
+    if _is_coded(tensor, wanted):
+        return f"{tensor.dtype} in the file and {wanted.dtype} in the model"
+    return ""
+
+
+def _size(shape: Sequence[int]) -> str:
+    return "x".join(map(str, shape)) or "a scalar"

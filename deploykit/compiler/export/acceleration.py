@@ -1,0 +1,128 @@
+"""The step of `--accelerate`: search, add the cheap variant, gate the cascade, and step back if it falls short."""
+
+import logging
+from dataclasses import replace
+
+from deploykit.common.bundle.measurements import Acceleration, Accuracy, Estimate
+from deploykit.common.bundle.probes import Probes
+from deploykit.common.core.limits import Limits
+from deploykit.common.host.machine import Device
+from deploykit.compiler.accelerate.exploring import Exploration, explore
+from deploykit.compiler.accelerate.search import LEAST_SPEEDUP, Choice
+from deploykit.compiler.export.cheap_variant import at_threshold, with_cheap_variant
+from deploykit.compiler.export.draft import Draft
+from deploykit.compiler.export.proving import measure_accuracy, timing_device
+from deploykit.errors import GateError, ModelError, first_line
+from deploykit.runtime.bench.cascade_timing import against_its_last_variant
+from deploykit.runtime.checks.pairings import open_tested
+from deploykit.runtime.engines.fastest import filled, network_rate
+from deploykit.runtime.engines.parity import failure
+from deploykit.runtime.engines.registry import open_runtime
+from deploykit.runtime.inference.cascade import Cascade
+
+log = logging.getLogger(__name__)
+
+
+class _NoGainError(Exception):
+    """Why the bundle stays plain int8, as a clause."""
+
+
+def accelerate(plain: Draft) -> Draft:
+    """Returns the draft with a cheap variant, or else as it was. Either way its manifest says what was found."""
+    if plain.has_failed:
+        return plain
+    try:
+        found = _explore(plain)
+        plain = replace(plain, exploration=found)
+        draft = _accelerated(plain, found)
+    except _NoGainError as reason:
+        for file in plain.folder.iterdir():
+            if file.name not in plain.manifest.files:
+                file.unlink()
+        log.warning("The bundle stays plain int8, since %s.", reason)
+        return plain.with_manifest(acceleration=Acceleration(reason_for_none=str(reason)))
+    log.info("Accelerated: %s.", draft.manifest.acceleration)
+    return draft
+
+
+def _explore(plain: Draft) -> Exploration:
+    data, minutes = plain.inputs.for_search, plain.plan.search_minutes
+    if data is None or minutes is None:
+        raise _NoGainError(
+            "--accelerate has no inputs to search on; give --data with several hundred that are not in --val"
+        )
+    has_labels = "with" if data.all_labels is not None else "without"
+    log.info("Searching for up to %g minutes, on %d inputs %s labels.", minutes, len(data), has_labels)
+    accuracy = plain.manifest.accuracy
+    assert accuracy is not None
+    return explore(plain.model, data, accuracy, _network_seconds(plain), plain.plan.gate.kept, 60 * minutes)
+
+
+def _network_seconds(plain: Draft) -> float:
+    """What the full int8 network takes for one image or clip, on one core."""
+    engine = open_runtime(plain.bundle, device="cpu")
+    batch = filled(Probes.of(plain.bundle).pixels, engine.batch_size)
+    return engine.tuning.threads / network_rate(engine, batch, seconds=1)
+
+
+def _accelerated(plain: Draft, found: Exploration) -> Draft:
+    searched, keep = len(found.search.reference), plain.plan.gate.kept
+    if not found.has_enough_data:
+        remedy = "give several hundred in --data, with many of the rarest class"
+        if searched < len(plain.inputs.for_search or ()):
+            remedy = "raise --search-minutes"
+        raise _NoGainError(
+            f"{searched} inputs are too few to show that anything keeps {keep:.1%}; {remedy}, or lower --keep"
+        )
+    if found.best is None:
+        raise _NoGainError(f"nothing that was tried is faster and keeps {keep:.1%}")
+
+    candidate = found.best.trial.candidate
+    log.info("Quantizing the fast variant: %s.", candidate)
+    try:
+        draft = with_cheap_variant(plain, candidate)
+    except (ModelError, GateError) as error:
+        raise _NoGainError(f"the fast variant cannot be exported ({first_line(error)})") from error
+    if draft.failed_stage:
+        raise _NoGainError(f"the fast variant fails a check ({failure(draft.failed_stage)})")
+    if len(open_tested(draft.bundle, Device.parse(plain.plan.device)).variants) == 1:
+        raise _NoGainError("no runtime here can measure the fast variant")
+
+    draft, choice, rejected = _first_that_holds(draft, plain, [found.best, *found.search.safer_than(found.best)])
+    assert plain.inputs.verdict is not None
+    cascade = Cascade.open(draft.bundle, "auto", "auto", timing_device(draft), "auto", Limits())
+    timed = against_its_last_variant(cascade, plain.inputs.verdict)
+    if timed.speedup < LEAST_SPEEDUP:
+        raise _NoGainError(f"the best cascade ran only {timed.speedup:.2f} times as fast from file to answer")
+    record = Acceleration(speedup=timed.speedup, handed_on=timed.handed_on, searched=searched, rejected=rejected)
+    return replace(draft, choice=choice).with_manifest(acceleration=record)
+
+
+def _first_that_holds(draft: Draft, plain: Draft, choices: list[Choice]) -> tuple[Draft, Choice, int]:
+    """Also returns how many choices the gate rejected before it."""
+    assert plain.manifest.accuracy is not None
+    for rejected, choice in enumerate(choices):
+        measured = measure_accuracy(at_threshold(draft, choice.least_confidence))
+        assert measured.manifest.accuracy is not None
+        short = shortfall(measured.manifest.accuracy, plain.manifest.accuracy, plain.plan.gate.kept, plain.plan.strict)
+        if short is None:
+            return measured, choice, rejected
+        log.info("With about %.0f%% handed on, the cascade %s. That is not enough.", 100 * choice.handed_on, short)
+    raise _NoGainError(f"on inputs that the search never saw, even its safest cascade only {short}")
+
+
+def shortfall(cascade: Accuracy, plain: Accuracy, keep: float, strict: bool) -> Estimate | None:
+    """The first measure that rules a cascade out. With plain int8 to fall back on, one that is merely short does."""
+    values_of_plain = {(each.measure, each.against): each.value for each in plain.gates}
+    for ours in cascade.gates:
+        of_plain = values_of_plain.get((ours.measure, ours.against), 1)
+        least = min(ours.wanted, of_plain)
+        if ours.kind == "bound":  # int8's own noise differs by more, so only what the cascade adds counts
+            least = of_plain - (1 - keep)
+        elif ours.kind == "expected":  # it is a rougher count of the same differences
+            least = 0
+        elif ours.kind == "agreement":  # that limit says nothing of `keep`
+            least = max(least, of_plain - (1 - keep))
+        if ours.value < least or ours.verdict == "fail" or (strict and ours.verdict != "pass"):
+            return ours
+    return None

@@ -1,0 +1,121 @@
+"""Divides an export's data into what is fitted on and what gives the verdict."""
+
+import logging
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from deploykit.common.datasets.dataset import Dataset
+from deploykit.common.datasets.fingerprints import is_recorded
+from deploykit.common.datasets.overlap import shared_inputs
+from deploykit.compiler.meaning.prepared import PreparedModel
+from deploykit.compiler.planning.plan import Plan
+from deploykit.compiler.training.data import FittingData, fitting_data, generated_data
+from deploykit.errors import GateError, UsageError
+from deploykit.runtime.checks.baseline import open_baseline
+from deploykit.runtime.checks.own_metric import OwnMetric
+from deploykit.runtime.inference.cascade import Cascade
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class ExportInputs:
+    verdict: Dataset | None
+    """What the accuracy gate measures on. Generated images show nothing about accuracy, so they never are."""
+    fitting: FittingData | None = None
+    """What calibration and PACT use. None unless the export is int8."""
+    for_repair: Dataset | None = None
+    """The inputs of `fitting` that do not give the verdict."""
+    for_search: Dataset | None = None
+    """For `--accelerate`: all the real inputs that do not give the verdict, with their labels if they have any."""
+    overlap: int = 0
+    """How many inputs of `verdict` are also fitted on."""
+    baseline: Cascade | None = None
+    metric: OwnMetric | None = None
+
+
+def open_inputs(plan: Plan, model: PreparedModel) -> ExportInputs:
+    inputs, metric = _divided(plan, model), plan.given.metric
+    if plan.search_minutes and inputs.for_search:
+        inputs = replace(inputs, for_search=_with_labels_if_any(inputs.for_search, plan, model))
+    if plan.baseline:
+        inputs = replace(inputs, baseline=open_baseline(plan.baseline, model.task, inputs.verdict, plan.device))
+    if metric is not None:
+        if not callable(metric):
+            raise UsageError(f"metric must be a function of the labels and the scores, not a {type(metric).__name__}.")
+        if inputs.verdict is None or inputs.verdict.all_labels is None:
+            raise UsageError("metric needs labelled data; give some as val.")
+        inputs = replace(inputs, metric=OwnMetric(metric))
+    if plan.strict and inputs.verdict is None:
+        raise GateError("With --strict, accuracy must be shown, and there is no data to measure it on; give --val.")
+    return inputs
+
+
+def _divided(plan: Plan, model: PreparedModel) -> ExportInputs:
+    val = model.open_labelled(plan.data.val) if plan.data.val else None
+    if not plan.quantization.is_int8:
+        return ExportInputs(val)
+    fitting = fitting_data(plan.data, model)
+    if fitting is None:
+        generated = generated_data(plan.data, model.spec, model.preprocessing, model.sampling)
+        return ExportInputs(val, generated, generated.fit)
+    if val is None:
+        verdict = _with_labels_if_any(fitting.unfitted, plan, model)
+        if not _was_trained_on(verdict, plan):
+            return ExportInputs(verdict, fitting, fitting.fit, fitting.fit)
+        val = _val_of_training(plan, model)
+        if val is None:
+            log.warning("Accuracy is measured on training data, so it may look better than it is; give --val.")
+            return ExportInputs(verdict, fitting, fitting.fit, fitting.fit, overlap=len(verdict))
+
+    everything = replace(fitting.fit, rows=[*fitting.fit.rows, *fitting.unfitted.rows])
+    in_fitting, in_val = shared_inputs(everything, val)
+    in_val.update(np.flatnonzero(is_recorded(val, plan.data.trained_on)).tolist())
+    if in_val:
+        message = "%d of the %d inputs of --val are also in --data, so accuracy may look better than it is."
+        log.warning(message, len(in_val), len(val))
+    others = fitting.fit.subset(position for position in range(len(fitting.fit)) if position not in in_fitting)
+    unseen = everything.subset(position for position in range(len(everything)) if position not in in_fitting)
+    return ExportInputs(val, fitting, others or None, unseen or None, overlap=len(in_val))
+
+
+def _was_trained_on(data: Dataset, plan: Plan) -> bool:
+    if plan.given.trained:  # the user's own loop held nothing out
+        return True
+    if plan.trained is None:
+        return False
+    if plan.data.trained_on:
+        return bool(is_recorded(data, plan.data.trained_on).all())
+    theirs = plan.trained.header.recipe.data  # before format 3, a checkpoint names only its folder
+    return theirs is not None and theirs.resolve() == data.path.resolve()
+
+
+def _val_of_training(plan: Plan, model: PreparedModel) -> Dataset | None:
+    """What the checkpoint's run was validated on, if that is still there."""
+    path = plan.trained.header.recipe.val if plan.trained else None
+    if path is None or not path.exists():
+        return None
+    log.info("The model was trained on all of --data, so accuracy is measured on the val of that run, %s.", path)
+    return model.open_labelled(path)
+
+
+def _with_labels_if_any(data: Dataset, plan: Plan, model: PreparedModel) -> Dataset:
+    """Returns those of the inputs that have labels, or all of them without labels if most have none."""
+    if data.all_labels is not None:
+        return data
+    try:
+        labelled = model.open_labelled(plan.data.source or data.path)
+    except UsageError as error:  # --data need not be sorted into this model's classes
+        log.warning("The labels of --data are not used. %s", error)
+        return data
+    if labelled.all_labels is None:
+        return data
+    if not isinstance(data.store, list):
+        return replace(labelled, rows=data.rows)
+    rows = dict(zip(labelled, labelled.rows, strict=True))  # by file, since one without a label may be left out
+    with_labels = replace(labelled, rows=[rows[file] for file in data if file in rows])
+    if 2 * len(with_labels) < len(data):
+        log.warning("The labels of --data are not used, since most of its inputs have none.")
+        return data
+    return with_labels

@@ -1,0 +1,177 @@
+"""Decides in which precisions a bundle may answer: those that keep the accuracy, with the fastest first."""
+
+import logging
+from dataclasses import replace
+
+from deploykit.common.bundle import graphs as kinds
+from deploykit.common.bundle.graphs import GraphKind
+from deploykit.common.bundle.measurements import Speed
+from deploykit.common.core.limits import Limits
+from deploykit.common.core.outputs import relative_error
+from deploykit.common.host.machine import CPU, hardware
+from deploykit.compiler.export.draft import Draft
+from deploykit.compiler.export.proving import timing_device
+from deploykit.errors import GateError, UnavailableError
+from deploykit.runtime.checks import gate
+from deploykit.runtime.checks.expected_loss import distance_for
+from deploykit.runtime.engines.base import Runtime
+from deploykit.runtime.engines.fastest import fastest_first, rates_in_turns
+from deploykit.runtime.engines.registry import open_checked, open_runtime
+from deploykit.runtime.inference.cascade import Cascade
+
+log = logging.getLogger(__name__)
+
+_AS_NOISY = 1.25  # the other target's graph is not gated, but stands if it is within this factor of the gated one
+_TRIFLING_SECONDS = 2e-4  # of one core; reading an input takes longer, so another precision could gain nothing
+_WORTH_GATING = 0.8  # of int8's speed; bfloat16 that is slower here will hardly win elsewhere
+
+
+def choose_precisions(draft: Draft) -> Draft:
+    """Times a quantized bundle, gates each further precision that may pay, and lists those that hold."""
+    if draft.failed_stage or draft.plan.quantization.method == "none":
+        return draft
+    draft = _without_a_doubtful_spare(draft)
+    if draft.quantized is None or draft.plan.quantization.target == "gpu":
+        return _with_speed(draft)
+    if draft.has_failed and not _may_do_without_int8(draft):
+        return draft
+    return _with_cpu_precisions(draft)
+
+
+def _with_cpu_precisions(draft: Draft) -> Draft:
+    int8 = open_runtime(draft.bundle, device="cpu", precision="int8")
+    is_bound = _is_bound_to_int8(draft)
+    others = (
+        [kinds.ONNX_FLOAT32] if is_bound else [kinds.ONNX_INT8_WITH_BFLOAT16, kinds.ONNX_BFLOAT16, kinds.ONNX_FLOAT32]
+    )
+    engines = [int8, *filter(None, (_open_like(draft, int8, kind) for kind in others))]
+    rates = dict(zip(engines, rates_in_turns(engines, draft.probes[0].pixels), strict=True))
+    ranked = fastest_first(engines, list(rates.values()))
+    if is_bound or (int8.tuning.threads / rates[int8] < _TRIFLING_SECONDS and not draft.has_failed):
+        ranked = [int8]
+
+    holding: dict[Runtime, Draft] = {}
+    for engine in ranked:
+        gains = ranked.index(engine) < ranked.index(int8)
+        if engine is int8:
+            judged = None if draft.has_failed else draft
+        elif engine.precision == "int8":
+            judged = _gated(draft, engine) if gains and not draft.has_failed else None
+        elif engine.precision == "bfloat16":
+            judged = _gated(draft, engine) if draft.has_failed or rates[engine] > _WORTH_GATING * rates[int8] else None
+        else:
+            judged = _as_float(draft) if draft.has_failed else draft
+        if judged:
+            holding[engine] = judged
+
+    best, chosen = next(iter(holding.items()))
+    if draft.has_failed:
+        assert draft.manifest.accuracy is not None
+        log.warning("In int8 the engine %s. So %s answers.", draft.manifest.accuracy.gate, best.precision)
+    timed = int8 if best.precision == "float32" else best
+    speed = Speed(
+        runtime=timed.name,
+        hardware=hardware(CPU),
+        precision=timed.precision,
+        rate=rates[timed],
+        float_rate=rates[engines[-1]],
+    )
+    labels = tuple(engine.graph.kind.label for engine in holding)
+    return chosen.with_manifest(precisions=chosen.manifest.precisions | {"cpu": labels}, speed=speed)
+
+
+def _is_bound_to_int8(draft: Draft) -> bool:
+    """Few bits, a network that the user has trained, and a cascade are what was asked for, whatever their speed."""
+    trained = draft.plan.trained
+    has_variants = len(draft.manifest.variants) > 1
+    return bool(draft.manifest.quantization.bits or (trained and trained.is_pact) or has_variants)
+
+
+def _may_do_without_int8(draft: Draft) -> bool:
+    """Leaving int8 out is the last step of repair. It cannot help against a baseline."""
+    accuracy = draft.manifest.accuracy
+    assert accuracy is not None
+    lost_to_float = all(each.against == "float" for each in accuracy.gates if each.verdict == "fail")
+    return lost_to_float and draft.plan.gate.repair and not draft.plan.strict and not _is_bound_to_int8(draft)
+
+
+def _open_like(draft: Draft, int8: Runtime, kind: GraphKind) -> Runtime | None:
+    graph = draft.bundle.find_graph(kind)
+    if graph is None or kind not in int8.takes["cpu"]:
+        return None
+    try:
+        return open_checked(type(int8), draft.bundle, graph, CPU)
+    except UnavailableError:  # this CPU has no bfloat16
+        return None
+    except GateError:
+        log.info("%s is not offered, since it changes the outputs too much.", kind.label)
+        return None
+
+
+def _gated(draft: Draft, engine: Runtime) -> Draft | None:
+    """Returns the draft with this engine's accuracy, or None if there is any reason to doubt the engine."""
+    label = engine.graph.kind.label
+    if draft.measured is None:
+        probes = draft.probes[-1]
+        distance = relative_error(engine.run(probes.pixels), probes.eager)
+        if distance <= distance_for(draft.manifest.gate.allowed_loss):
+            return draft
+        log.info("%s is not offered, since it has an error of %.2g against float.", label, distance)
+        return None
+    cascade = Cascade.of_one(draft.bundle, engine, "auto", Limits())
+    measured = gate.measure_again(cascade, draft.measured, draft.inputs.metric)
+    accuracy = measured.accuracy.model_copy(update={"overlap": draft.inputs.overlap})
+    short = [each for each in accuracy.gates if each.falls_short or (draft.plan.strict and each.verdict != "pass")]
+    if short:
+        log.info("%s is not offered, since it %s.", label, short[0])
+        return None
+    return replace(draft, measured=measured).with_manifest(accuracy=accuracy)
+
+
+def _as_float(draft: Draft) -> Draft:
+    """The draft with the float model's own accuracy, for when that answers in place of int8."""
+    assert draft.measured is not None
+    cascade = Cascade.open(draft.bundle, "auto", "auto", "cpu", "float32", Limits())
+    measured = gate.of_reference(cascade, draft.measured, draft.inputs.metric)
+    return replace(draft, measured=measured).with_manifest(accuracy=measured.accuracy)
+
+
+def _without_a_doubtful_spare(draft: Draft) -> Draft:
+    """Withdraws the other target's int8 graph if it is further from float than the gate has vouched for."""
+    probes, target = draft.probes[-1], draft.plan.quantization.target
+    if draft.quantized is None:
+        return draft
+    distances = {grid: relative_error(outputs, probes.eager) for grid, outputs in probes.simulated.items()}
+    vouched = 0 if draft.has_failed else _AS_NOISY * distances[target]
+    (spare,) = distances.keys() - {target}
+    if distances[spare] <= max(vouched, distance_for(draft.manifest.gate.allowed_loss)):
+        return draft
+    log.warning(
+        "The %s's int8 graph is much further from float than the gate has vouched for, so it does not answer by "
+        "default; export with --target %s to fit and gate it.",
+        *(spare.upper(), spare),
+    )
+    return draft.with_manifest(precisions=draft.manifest.precisions | {spare: ("float32",)})
+
+
+def _with_speed(draft: Draft) -> Draft:
+    """Times what `predict` would choose: int8 on a GPU against float16, and anything else against float32.
+
+    Float32 is not timed where it would need a slow build of its own.
+    """
+    engine = open_runtime(draft.bundle, device=timing_device(draft))
+    has_half = engine.device != CPU and draft.bundle.find_graph(kinds.ONNX_FLOAT16) is not None
+    against = "float16" if engine.precision == "int8" and has_half else "float32"
+    if against == "float32" and (engine.precision == "float32" or engine.builds_slowly):
+        return draft
+    float_engine = open_runtime(draft.bundle, engine.name, str(engine.device), against)
+    rate, float_rate = rates_in_turns([engine, float_engine], draft.probes[0].pixels)
+    speed = Speed(
+        runtime=engine.name,
+        hardware=hardware(engine.device),
+        precision=engine.precision,
+        rate=rate,
+        float_rate=float_rate,
+        float_precision=float_engine.precision,
+    )
+    return draft.with_manifest(speed=speed)

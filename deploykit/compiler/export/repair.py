@@ -1,0 +1,177 @@
+"""Returns to float the layers that close a shortfall at the least cost in time. It never looks at the gate's inputs."""
+
+import logging
+from bisect import bisect_left
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import cache
+from itertools import islice
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from deploykit.common.bundle.measurements import Estimate
+from deploykit.common.core.outputs import Outputs, relative_error
+from deploykit.common.core.precision import Target
+from deploykit.common.datasets.dataset import Dataset
+from deploykit.common.tasks.evaluation import decide_each, expected_loss
+from deploykit.compiler.export.draft import Draft, RepairAttempt
+from deploykit.compiler.export.proving import check_stages, measure_accuracy
+from deploykit.compiler.export.writing import write_int8_graphs
+from deploykit.compiler.meaning.prepared import FRAMES_IN_A_BATCH, PreparedModel
+from deploykit.compiler.objectives.base import as_arrays, concatenated_tensors
+from deploykit.compiler.quant.costs import by_noise_for_cost, layer_costs
+from deploykit.compiler.quant.sensitivity import profile
+from deploykit.compiler.quant.simulation import Simulation
+from deploykit.errors import some
+from deploykit.runtime.checks.expected_loss import distance_for
+from deploykit.runtime.engines.parity import LARGEST_INT8_LIMIT
+
+log = logging.getLogger(__name__)
+
+_SAFETY = 0.6  # of the loss that the gate allows, since other files will judge
+_PROFILED_BATCHES = 4
+_MOST_PRUNED = 12
+_MOST_OF_FEW_BITS = 0.25  # with more of its layers in float, it is no longer the low-bit network that was asked for
+
+
+class _Shortfall(NamedTuple):
+    finding: str
+    """What the engine does wrong, as a clause."""
+    tolerable: float
+    """The fraction of its present loss that it may keep."""
+    gate: Estimate | None = None
+
+
+def repaired(draft: Draft) -> Draft:
+    """Repairs a draft that falls short. A second round follows only if the first has helped, and not enough to pass."""
+    if shortfall := _shortfall_of(draft):
+        first = _repair(draft, shortfall)
+        if first.manifest is not draft.manifest and first.has_failed and (shortfall := _shortfall_of(first)):
+            return _repair(first, shortfall)
+        return first
+    return draft
+
+
+def _shortfall_of(draft: Draft) -> _Shortfall | None:
+    """What repair has to mend in an int8 draft, if anything."""
+    if draft.quantized is None:
+        return None
+    if accuracy := draft.manifest.accuracy:
+        short = [each for each in accuracy.gates if each.falls_short and each.against == "float"]
+        return min(map(_of_gate, short), key=lambda each: each.tolerable, default=None)
+    failed, probes = draft.failed_stage, draft.probes[-1]
+    distance = relative_error(probes.simulated[draft.plan.quantization.target], probes.eager)
+    allowed = distance_for(draft.manifest.gate.allowed_loss)
+    if failed and failed.kind == "int8 engine":  # so much noise alone can part an engine from its simulation
+        allowed = LARGEST_INT8_LIMIT / 2
+    elif failed and failed.kind != "simulation":
+        return None
+    if distance <= allowed:
+        return None
+    return _Shortfall(f"has an error of {distance:.2g} against float", _SAFETY * (allowed / distance) ** 2)
+
+
+def _of_gate(gate: Estimate) -> _Shortfall:
+    ratio = (1 - gate.wanted) / (1 - gate.value)
+    if gate.kind == "agreement":  # differences grow with the noise, and a loss with its square
+        ratio **= 2
+    return _Shortfall(str(gate), _SAFETY * ratio, gate)
+
+
+def _repair(draft: Draft, shortfall: _Shortfall) -> Draft:
+    """Chooses more layers to leave in float, then writes, checks and measures the int8 graphs again."""
+    quantized, inputs = draft.quantized, draft.inputs
+    assert quantized is not None
+    assert inputs.fitting is not None
+    if not draft.plan.gate.repair:
+        return replace(draft, repair=RepairAttempt("and repair is off"))
+    if inputs.for_repair is None:
+        return replace(draft, repair=RepairAttempt("and --data holds no other inputs to repair it on"))
+    log.info("The engine %s. Repairing, on other inputs.", shortfall.finding)
+    batches = _last_batches(draft.model, inputs.for_repair, draft.plan.gate.repair_inputs)
+    simulation, target = quantized.simulation, draft.plan.quantization.target
+    by_scores = shortfall.gate is not None and not inputs.fitting.generated
+    before = draft.manifest.quantization.float_layers
+    search = _Search(simulation, draft.model, batches, target, frozenset(before), by_scores)
+    added = search.cheapest_layers(shortfall.tolerable)
+    if not added:
+        reason = "only all of them would do" if added is None else "the other inputs show no need"
+        log.info("No layer is returned to float: %s.", reason)
+        return replace(draft, repair=RepairAttempt("and the repair found no layers that close the gap"))
+    layers = [*before, *added]
+    if simulation.has_few_bits and len(layers) > _MOST_OF_FEW_BITS * len(simulation.layers):
+        note = f"and it would take {len(layers)} of its {len(simulation.layers)} layers in float to repair it"
+        return replace(draft, repair=RepairAttempt(note))
+    log.warning("Repair returns %d of %d layers to float: %s.", len(added), len(simulation.layers), some(added, 8))
+    first_found = draft.repair.before if draft.repair else shortfall.gate
+    draft = replace(draft, repair=RepairAttempt(f"even with {len(layers)} layers in float", first_found))
+    return measure_accuracy(check_stages(write_int8_graphs(draft, quantized, also_float=layers)))
+
+
+class _Search(NamedTuple):
+    simulation: Simulation
+    model: PreparedModel
+    batches: Sequence[Tensor]
+    target: Target
+    in_float: frozenset[str]
+    by_scores: bool
+    """Whether the task can estimate the loss. Generated images are of no class, so there the outputs' error counts."""
+
+    def cheapest_layers(self, tolerable: float) -> list[str] | None:
+        """The layers that shrink the loss to this fraction of itself. None if nothing short of all of them would."""
+        simulation = self.simulation
+        sensitivity = profile(simulation, self.batches[:_PROFILED_BATCHES], self.target).sensitivity
+        for name in simulation.float_layers(self.target, self.in_float):
+            del sensitivity[name]
+        costs = layer_costs(simulation, self.batches[0])
+        reference = self._outputs(self.model.network)
+
+        @cache
+        def loss_with(added: frozenset[str]) -> float:
+            with simulation.simulating(self.target, self.in_float | added):
+                loss = self._loss(self._outputs(simulation), reference)
+            log.info("  %d more layers in float: a loss of %.2g", len(added), loss)
+            return loss
+
+        allowed = tolerable * loss_with(frozenset())
+        ranked = by_noise_for_cost(sensitivity, costs)
+        return cheapest(ranked, costs, lambda layers: loss_with(frozenset(layers)) <= allowed)
+
+    @torch.no_grad()
+    def _outputs(self, network: torch.nn.Module) -> Outputs:
+        return as_arrays(concatenated_tensors([self.model.objective.named(network(each)) for each in self.batches]))
+
+    def _loss(self, outputs: Outputs, reference: Outputs) -> float:
+        if not self.by_scores:
+            return relative_error(outputs, reference) ** 2
+        task = self.model.task
+        return expected_loss(task, decide_each(task, outputs), decide_each(task, reference)).value
+
+
+def cheapest(
+    ranked: Sequence[str], costs: Mapping[str, float], passes: Callable[[Sequence[str]], bool]
+) -> list[str] | None:
+    """The shortest start of `ranked` that passes, less those of its costliest members that prove unneeded."""
+    too_few, enough = -1, 0
+    while not passes(ranked[:enough]):
+        if enough >= len(ranked) - 1:
+            return None
+        too_few, enough = enough, min(max(1, 2 * enough), len(ranked) - 1)
+    shortest = bisect_left(range(enough), True, too_few + 1, key=lambda count: passes(ranked[:count]))
+    chosen = list(ranked[:shortest])
+    doubtful = chosen[:-1]  # the last one is needed, or the start would be shorter
+    for name in sorted(doubtful, key=costs.__getitem__, reverse=True)[:_MOST_PRUNED]:
+        without = [other for other in chosen if other != name]
+        if passes(without):
+            chosen = without
+    return chosen
+
+
+def _last_batches(model: PreparedModel, data: Dataset, most_frames: int) -> list[Tensor]:
+    """From the end of the data, where calibration has not looked if there is enough."""
+    # A batch of fewer frames is of larger images, and costs as much.
+    count = max(1, most_frames // max(FRAMES_IN_A_BATCH, model.batch_size * (model.spec.frames or 1)))
+    backwards = data.subset(reversed(range(len(data))))
+    return list(islice(model.reader.in_order(backwards, model.batch_size), count))

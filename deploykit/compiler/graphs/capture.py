@@ -1,0 +1,151 @@
+"""Captures a network with torch.export, with a dynamic batch, and writes what was captured as ONNX."""
+
+import logging
+import re
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, redirect_stderr
+from io import StringIO
+
+import onnx_ir as ir
+import torch
+from onnx_ir.passes.common import ClearMetadataAndDocStringPass, NameFixPass
+from torch import nn
+from torch.export import Dim, ExportedProgram
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+
+from deploykit.common.core.inputs import INPUT_NAME, InputSpec
+from deploykit.compiler.graphs.plain_operators import PlainOperators, SourceLine, constants_of
+from deploykit.compiler.sources.blame import offending_line
+from deploykit.errors import DeploykitError, GateError, ModelError, first_line
+
+OPSET = 20  # the first with Gelu
+_LARGEST_ONNX_BYTES = 2**31 - 2**24
+# torch.jit reads every attribute of a module, and transformers warns when its unused `loss_function` is read.
+_NOISY_LOGGERS = ("torch", "torch.onnx", "torch.export", "onnxscript", "onnx_ir", "transformers")
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """Silences torch's tracers, which warn about their own internals and print whole graphs when they fail."""
+    loggers = [logging.getLogger(name) for name in _NOISY_LOGGERS]
+    levels = [logger.level for logger in loggers]
+    for logger in loggers:
+        logger.setLevel(logging.CRITICAL)
+    try:
+        with warnings.catch_warnings(action="ignore"), redirect_stderr(StringIO()):
+            yield
+    finally:
+        for logger, level in zip(loggers, levels, strict=True):
+            logger.setLevel(level)
+
+
+def example_input(spec: InputSpec) -> torch.Tensor:
+    """Returns a batch of two, because torch.export treats a size of one as a constant."""
+    return torch.zeros(2, *spec.shape, dtype=getattr(torch, spec.dtype))
+
+
+def tracing_failure(cause: str) -> GateError:
+    return GateError(f"Parity failed at 'eager model -> traced graph': {cause}.")
+
+
+def capture(network: nn.Module, spec: InputSpec, functional: bool = False) -> ExportedProgram:
+    """Captures a network as a program in which no operator changes its input, so that nodes can be replaced.
+
+    Args:
+        network: Takes a batch as `spec` describes it.
+        spec: The shape and the type of the input.
+        functional: Says that no operator of the network changes its input, which saves a pass over the program.
+
+    Raises:
+        GateError: The network branches on its data, or fixes its batch size.
+        ModelError: torch.export fails for another reason.
+    """
+    example = example_input(spec)
+
+    def export(constants: Mapping[SourceLine, Sequence[object]]) -> ExportedProgram:
+        with PlainOperators(constants):
+            return torch.export.export(network, (example,), dynamic_shapes=({0: Dim.DYNAMIC},))
+
+    try:
+        with quietly():
+            try:
+                program = export({})
+            except GuardOnDataDependentSymNode:
+                program = export(constants_of(network, example))
+            return program if functional else program.run_decompositions({})
+    except DeploykitError:
+        raise
+    except GuardOnDataDependentSymNode as error:
+        raise tracing_failure(
+            f"it branches on its data{offending_line(error)}; a graph would keep one branch, so use torch.where"
+        ) from error
+    except Exception as error:
+        if re.search("specialized it to|Constraints violated", str(error)):
+            raise tracing_failure(
+                f"it fixes its batch size{offending_line(error)}; reshape with -1 or x.shape[0]"
+            ) from error
+        raise ModelError(f"The model cannot be captured{offending_line(error)}: {first_line(error)}.") from error
+
+
+def to_onnx(program: ExportedProgram, output_names: Sequence[str]) -> ir.Model:
+    """Converts a program to ONNX, with the first axis of its input and its outputs named `batch`.
+
+    Raises:
+        ModelError: The weights exceed 2 GB, or the exporter fails.
+    """
+    if sum(tensor.nbytes for tensor in program.state_dict.values()) > _LARGEST_ONNX_BYTES:
+        raise ModelError("The model's weights exceed the 2 GB that one ONNX file holds.")
+    try:
+        with quietly(), _copying_before_views(program):
+            exported = torch.onnx.export(
+                program, input_names=[INPUT_NAME], output_names=output_names, opset_version=OPSET, verbose=False
+            )
+    except Exception as error:
+        cause: BaseException = error
+        while cause.__cause__:
+            cause = cause.__cause__
+        if lacking := re.search(r"No ONNX function found for <OpOverload\(op='([\w.]+)'", str(cause)):
+            raise ModelError(
+                f"The model uses {lacking[1]}, which PyTorch's ONNX exporter lacks; "
+                "write that step with other operators."
+            ) from error
+        raise ModelError(f"The model cannot be written as ONNX: {first_line(cause)}.") from error
+    assert exported is not None
+    model = exported.model
+    # The exporter's notes hold stack traces, with the paths of the machine that exported.
+    ClearMetadataAndDocStringPass()(model)
+    NameFixPass()(model)  # it names values after operators, so an `nn.Embedding` clashes with the output `embedding`
+    for value in (*model.graph.inputs, *model.graph.outputs):
+        assert value.shape is not None
+        value.shape = ir.Shape(["batch", *value.shape[1:]])
+    return model
+
+
+@contextmanager
+def _copying_before_views(program: ExportedProgram) -> Iterator[None]:
+    """Puts a contiguous copy before each view of a transposed tensor, for as long as the ONNX exporter runs.
+
+    Capture makes a view of a reshape where the strides allow it. The exporter computes attention with a bias, as in
+    Swin and BEiT, with other strides. The copy leaves no trace in ONNX.
+    """
+    aten, graph = torch.ops.aten, program.graph
+    attentions = graph.find_nodes(op="call_function", target=aten.scaled_dot_product_attention.default)
+    has_bias = any(len(node.args) > 3 and node.args[3] is not None for node in attentions)
+    copies = []
+    for view in [node for node in graph.nodes if node.target in (aten.view.default, aten.reshape.default)]:
+        source = view.all_input_nodes[0]
+        if has_bias and source.target in (aten.transpose.int, aten.permute.default):
+            with graph.inserting_before(view):
+                copy = graph.call_function(aten.clone.default, (source,), {"memory_format": torch.contiguous_format})
+            copy.meta.update(source.meta)
+            view.replace_input_with(source, copy)
+            copies.append(copy)
+    program.graph_module.recompile()
+    try:
+        yield
+    finally:
+        for copy in copies:
+            copy.replace_all_uses_with(copy.all_input_nodes[0])
+            graph.erase_node(copy)
+        program.graph_module.recompile()

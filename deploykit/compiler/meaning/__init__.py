@@ -1,0 +1,1 @@
+"""Works out which task a model does, which classes it knows and how its outputs are read."""

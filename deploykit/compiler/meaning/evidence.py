@@ -1,0 +1,202 @@
+"""Decides whether bare values are logits, and of which kind, since a softmax or a sigmoid would take anything."""
+
+import logging
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+from torch import Tensor, nn
+
+from deploykit.common.config.sections import ModelSettings
+from deploykit.common.core.classes import Classes, LabelKind
+from deploykit.common.core.inputs import InputSpec
+from deploykit.common.core.outputs import Meaning
+from deploykit.common.core.preprocessing import Preprocessing
+from deploykit.common.datasets.dataset import Dataset, tag_names
+from deploykit.common.datasets.folders import class_folders
+from deploykit.common.datasets.label_files import read_label_file
+from deploykit.common.datasets.named import is_named
+from deploykit.common.datasets.python_data import DataSource, open_source
+from deploykit.compiler.objectives.base import Objective
+from deploykit.compiler.objectives.heads import head_name
+from deploykit.compiler.objectives.last_step import is_straight_from_a_layer, last_step_of
+from deploykit.compiler.objectives.registry import make_objective
+from deploykit.compiler.planning.plan import Plan
+from deploykit.compiler.sources.loading import LoadedModel
+from deploykit.errors import UsageError, some
+
+log = logging.getLogger(__name__)
+
+_LARGEST_IMBALANCE = 0.3  # the mean of a row of logits, as a fraction of their size
+_LARGEST_LOGIT = 15  # on a test image, which belongs to no class
+_FEW_VALUES = 4
+_TAG = re.compile(r"\w(?:[^,;|]*\w)?")  # without the brackets and quotes of a list
+_STRAY_SHARE = 0.05  # of the inputs of a list of classes may be listed twice by mistake
+
+
+def confirmed(
+    objective: Objective, returned: object, plan: Plan, model: LoadedModel, spec: InputSpec, steps: Preprocessing
+) -> Objective:
+    """Weighs the evidence on a task that was guessed from the shape of the outputs alone.
+
+    Args:
+        objective: The guess.
+        returned: What the model returned for a few inputs that require gradients.
+        plan: What the user said, and the data.
+        model: What the model's source knows.
+        spec, steps: The input, which the data is opened for.
+
+    Returns:
+        The guess, or a multi-label objective if the data has tags.
+
+    Raises:
+        UsageError: Nothing shows that the values are logits.
+    """
+    wanted, meaning = plan.model, objective.meaning
+    is_stated = wanted.task != "auto" or wanted.score is not None or model.own_labels
+    if is_stated or meaning.task == "detection" or meaning.inside or meaning.score == "none":
+        return objective
+    (values,) = objective.named(objective.outputs_of(returned)).values()
+    if last_step_of(values) == "log_softmax":
+        return objective
+
+    is_said = _is_said_to_classify(wanted, model, objective)
+    if is_said and (meaning.locates or meaning.width == 1):  # it cannot have tags
+        return objective
+
+    sources = [source for source in (plan.data.val, plan.data.source) if source is not None]
+    kinds = {_LabelledData(source, wanted, model, meaning, spec, steps).kind() for source in sources}
+    if "tags" in kinds and meaning.task != "multilabel":
+        log.warning("The task is multilabel, since inputs of the data have several tags; --task chooses another.")
+        return make_objective(replace(meaning, task="multilabel", score="sigmoid"), objective.head)
+    if is_said or any(kinds) or _look_like_logits(values, model):
+        return objective
+    raise UsageError(_question(values.detach(), meaning))
+
+
+def _is_said_to_classify(wanted: ModelSettings, model: LoadedModel, objective: Objective) -> bool:
+    counts = (objective.meaning.width, objective.meaning.class_count)
+    has_own_names = model.classes is not None and len(model.classes.labels) in counts
+    has_settings = wanted.labels is not None or wanted.threshold is not None
+    return has_settings or has_own_names or "logit" in head_name(objective.head)
+
+
+def _look_like_logits(values: Tensor, model: LoadedModel) -> bool:
+    """Whether the values mean nothing yet, or balance around 0 as training with a softmax leaves them.
+
+    Many classes also drift below 0 together, where measurements rarely lie. A few values get no such allowance.
+    """
+    is_small = bool(values.abs().max() <= _LARGEST_LOGIT)
+    is_untrained = _has_untrained_head(model.module) and (is_small or is_straight_from_a_layer(values))
+    if is_untrained or model.origin.random_weights:
+        return True
+    is_few = values[0].numel() <= _FEW_VALUES
+    if values.shape[1] == 1 or last_step_of(values) != "layer" or (is_few and not is_small):
+        return False
+    shared = values.mean(dim=1) if is_few else values.mean(dim=1).clamp(min=0)
+    return bool(shared.square().mean() <= _LARGEST_IMBALANCE**2 * values.square().mean())
+
+
+def _has_untrained_head(module: nn.Module) -> bool:
+    """Whether the last layer is as a library initialises it: its bias is 0, or all lies within PyTorch's bounds."""
+    layers = [part for part in module.modules() if isinstance(part, nn.Linear | nn.modules.conv._ConvNd)]
+    if not layers:
+        return False
+    weight, bias = layers[-1].weight, layers[-1].bias
+    if bias is not None and not bias.any():
+        return True
+    bound = weight[0].numel() ** -0.5
+    return all(tensor is None or bool(tensor.abs().max() <= bound) for tensor in (weight, bias))
+
+
+def _question(values: Tensor, meaning: Meaning) -> str:
+    if meaning.locates:
+        return (
+            f"The model gives a map with values from {values.min():.3g} to {values.max():.3g}, and nothing shows that "
+            "they are the logits of a mask; if they are, give --task segmentation or --labels FILE. Other maps, such "
+            "as depth or heat maps, cannot be exported."
+        )
+    tasks = "--task binary" if meaning.width == 1 else "--task classification, --task multilabel"
+    return (
+        f"The model gives {some(f'{value:.4g}' for value in values[0].tolist())} for a test image, and nothing shows "
+        f"that it gives logits; if it does, give {tasks} or --labels FILE. For features or measurements, "
+        "--task embedding --quant none returns the values as they are."
+    )
+
+
+class _LabelledData:
+    """Tries the readings of one source's labels. Why none fits is reported later, when the data is opened for use."""
+
+    def __init__(
+        self,
+        source: DataSource,
+        wanted: ModelSettings,
+        model: LoadedModel,
+        meaning: Meaning,
+        spec: InputSpec,
+        steps: Preprocessing,
+    ) -> None:
+        self._source, self._meaning, self._input = source, meaning, (spec, steps)
+        self._classes = Classes.numbered(meaning.class_count)
+        with suppress(UsageError, OSError), _silenced():
+            self._classes = _named_classes(source, wanted, model, meaning.class_count) or self._classes
+
+    def kind(self) -> Literal["class", "tags", "mask"] | None:
+        """Returns the kind of label that fits the model's outputs, or None if there are none that do."""
+        if self._meaning.locates:
+            return "mask" if self._opened("mask") else None
+        if isinstance(self._source, Path) and self._source.is_dir():
+            return "class" if 2 <= len(class_folders(self._source)) <= self._meaning.class_count else None
+        if isinstance(self._source, Path) and is_named(self._source):
+            return "class"
+        as_tags = self._opened("tags") if self._meaning.width > 1 else None
+        if as_tags is None:
+            return "class" if self._opened("class") else self._kind_of_names()
+        with_several = np.mean(as_tags.all_labels.sum(axis=1) > 1)
+        return "tags" if with_several > _STRAY_SHARE or (with_several and not self._opened("class")) else "class"
+
+    def _kind_of_names(self) -> Literal["class", "tags"] | None:
+        """Judges labels that are names which the model does not know."""
+        named = self._opened("identity")
+        names = [name for name in named.label_names if not _is_number(name)] if named else []
+        pieces = [piece for name in names for piece in _TAG.findall(name)]
+        if len(set(pieces)) < len(pieces) and len(set(pieces)) <= self._meaning.width:
+            return "tags"
+        return "class" if 2 <= len(names) <= self._meaning.class_count else None
+
+    def _opened(self, kind: LabelKind) -> Dataset | None:
+        if not isinstance(self._source, Path):  # it is drawn only once, so its errors and notices must show now
+            open_source(self._source, *self._input, None, kind)
+        with suppress(UsageError), _silenced():
+            data = open_source(self._source, *self._input, self._classes, kind)
+            return None if data.all_labels is None else data
+        return None
+
+
+def _named_classes(source: DataSource, wanted: ModelSettings, model: LoadedModel, count: int) -> Classes | None:
+    if isinstance(wanted.labels, Path):
+        return read_label_file(wanted.labels, count)
+    if not wanted.labels and model.classes and len(model.classes.labels) == count:
+        return model.classes
+    names = wanted.labels or (tag_names(source) if isinstance(source, Path) else None)
+    return Classes(labels=names) if names and len(names) == count else None
+
+
+def _is_number(name: str) -> bool:
+    return all(piece.replace(".", "", 1).isdecimal() for piece in _TAG.findall(name))
+
+
+@contextmanager
+def _silenced() -> Iterator[None]:
+    """Holds back the notices of a reading that is only tried."""
+    logger = logging.getLogger("deploykit.common.datasets")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)

@@ -1,0 +1,257 @@
+"""Recognises a detector or a segmenter by what it returns, and works out how its outputs are read."""
+
+import logging
+import re
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from deploykit.common.config.sections import ModelSettings
+from deploykit.common.core.inputs import InputSpec
+from deploykit.common.core.outputs import Activation, Background, BoxFormat, Meaning, Score
+from deploykit.common.datasets.label_files import read_label_file
+from deploykit.compiler.objectives.base import Objective
+from deploykit.compiler.objectives.detection import BoxReading, DetectionObjective
+from deploykit.compiler.objectives.heads import HeadPath, head_name, heads_of, is_rows
+from deploykit.compiler.objectives.registry import make_objective
+from deploykit.compiler.sources.loading import LoadedModel
+from deploykit.compiler.sources.source import KnownDetector
+from deploykit.errors import ModelError, UsageError, some
+
+log = logging.getLogger(__name__)
+
+_USUAL_NMS = 0.5
+_LARGEST_FRACTION = 2  # a box may reach beyond the input
+_LEAST_SHARE_OF_CORNERS = 0.99
+_SCORE_NAMES = ("logits", "pred_logits", "scores")
+_LIKE_SCORES = re.compile(r"score|logit|prob|conf|cls|class")
+_CHANGES_A_BOX = re.compile(r"obj|cent(er|re)ness|iou|quality|angle|theta|rot")
+_BOX_NAMES = ("boxes", "pred_boxes")
+_MASK_NAMES = ("logits", "out")
+_CONTRACT = (
+    "return boxes of shape (batch, candidates, 4) and scores of shape (batch, candidates, classes), from before "
+    "non-maximum suppression"
+)
+
+
+def locating_objective(
+    returned: object, wanted: ModelSettings, model: LoadedModel, spec: InputSpec
+) -> Objective | None:
+    """Returns None for a model of another task.
+
+    Raises:
+        UsageError: The user's settings do not fit the model, or leave open how it is read.
+        ModelError: The model seems to be a detector, but its outputs have no fixed shape.
+    """
+    outputs = {path: tensor.detach() for path, tensor in heads_of(returned)}
+    objective = None
+    if wanted.task == "detection" or (wanted.task == "auto" and wanted.head is None and _has_boxes(outputs)):
+        objective = _detection(outputs, wanted, model, spec)
+    elif wanted.task in ("segmentation", "auto"):
+        objective = _segmentation(outputs, wanted, model)
+    if objective is None:
+        _refuse_settings_of_detectors(wanted)
+        return None
+    if model.clip_axes or model.sampling.crops > 1:
+        raise UsageError("Boxes and masks belong to one whole image, so the model cannot take clips or several crops.")
+    return objective
+
+
+def _refuse_settings_of_detectors(wanted: ModelSettings) -> None:
+    for name in ("box_format", "background", "nms"):
+        if getattr(wanted, name) is not None:
+            raise UsageError(f"`{name}` is for detectors, and this model returns no boxes; leave it out.")
+
+
+def _has_boxes(outputs: dict[HeadPath, Tensor]) -> bool:
+    if _boxes_and_scores(outputs) is not None:
+        return True
+    is_classifier = ("logits",) in outputs and is_rows(outputs["logits",])  # which may also give one box
+    return not is_classifier and any("box" in head_name(path) for path in outputs)
+
+
+def _boxes_and_scores(outputs: dict[HeadPath, Tensor]) -> tuple[HeadPath, list[HeadPath]] | None:
+    """Finds the boxes, by their name or else by their shape, and every output that could be their scores."""
+    floats = {path: tensor for path, tensor in outputs.items() if tensor.is_floating_point()}
+    of_four = [path for path, tensor in floats.items() if tensor.ndim == 3 and tensor.shape[2] == 4]
+    for boxes in sorted(of_four, key=lambda path: (head_name(path) not in _BOX_NAMES, "box" not in head_name(path))):
+        beside = [path for path, tensor in floats.items() if tensor.shape[:2] == floats[boxes].shape[:2]]
+        scores = [path for path in beside if path != boxes and floats[path].ndim <= 3]
+        if scores:
+            return boxes, scores
+    return None
+
+
+def _choose_scores(choices: dict[HeadPath, Tensor], wanted: ModelSettings) -> HeadPath:
+    """Goes by `--head`, then by the names, and then by the number of classes."""
+    names = {path: head_name(path) for path in choices}
+    if wanted.head is not None:
+        likely = [path for path, name in names.items() if name == wanted.head]
+    elif usual := [path for path, name in names.items() if name in _SCORE_NAMES]:
+        return usual[0]
+    else:
+        likely = [path for path, name in names.items() if _LIKE_SCORES.search(name)] or list(choices)
+    if len(likely) > 1:
+        likely = [path for path in likely if _has_a_label_for_each(torch.atleast_3d(choices[path]).shape[2], wanted)]
+    if len(likely) != 1:
+        raise UsageError(
+            f"Any of the outputs {some(names.values())} could be the scores of the boxes; "
+            "name one with --task detection --head NAME."
+        )
+    return likely[0]
+
+
+def _refuse_what_changes_the_boxes(others: dict[HeadPath, Tensor], scores: Tensor) -> None:
+    """Refuses another output for each candidate that is likely part of its score or of its place."""
+    for path, tensor in others.items():
+        if tensor.shape[:2] != scores.shape[:2] or tensor.ndim > 3:
+            continue
+        name, width = head_name(path), torch.atleast_3d(tensor).shape[2]
+        if _LIKE_SCORES.search(name) and not _CHANGES_A_BOX.search(name) and _is_made_of(tensor, scores):
+            continue
+        is_one_value = width == 1 and (tensor.is_floating_point() or tensor.dtype == torch.bool)
+        is_other_scores = _LIKE_SCORES.search(name) and scores.shape[2] == 1
+        if is_one_value or is_other_scores or _CHANGES_A_BOX.search(name):
+            raise ModelError(
+                f"The model also returns {name} for each box, and leaving out an objectness, an angle or a second "
+                "score would change the answer; return only `boxes` and `scores`, with any objectness multiplied "
+                "into each class's probability. Rotated boxes are not supported."
+            )
+
+
+def _is_made_of(tensor: Tensor, scores: Tensor) -> bool:
+    """Whether it ranks the candidates as the scores do, as their probabilities or the best of them would."""
+    ours, theirs = (torch.atleast_3d(each).amax(dim=2).flatten() for each in (tensor.float(), scores))
+    return bool((ours[theirs.sort().indices].diff() >= -1e-6).all())
+
+
+def _name_left_out(others: dict[HeadPath, Tensor], model: LoadedModel) -> None:
+    """A library's other outputs are its inner states, which its own post-processing leaves out too."""
+    if others:
+        names = [f"{head_name(path)} of shape {('N', *each.shape[1:])}" for path, each in others.items()]
+        level = logging.INFO if model.original else logging.WARNING
+        log.log(level, "These outputs of the model are left out: %s.", ", ".join(names).replace("'", ""))
+
+
+def _detection(
+    outputs: dict[HeadPath, Tensor], wanted: ModelSettings, model: LoadedModel, spec: InputSpec
+) -> Objective:
+    paths = _boxes_and_scores(outputs)
+    has_picked_classes = any(not tensor.is_floating_point() and tensor.ndim == 2 for tensor in outputs.values())
+    if paths is None or (has_picked_classes and all(outputs[path].ndim == 2 for path in paths[1])):
+        shapes = some(f"{head_name(path)} of shape {tuple(tensor.shape)}" for path, tensor in outputs.items())
+        raise ModelError(f"The model returns {shapes or 'no tensor'}; a detector must {_CONTRACT}.")
+    box_path, choices = paths
+    score_path = _choose_scores({path: outputs[path] for path in choices}, wanted)
+    boxes, scores = outputs[box_path], torch.atleast_3d(outputs[score_path])
+    if scores.shape == boxes.shape and "box" not in head_name(box_path):
+        raise ModelError("Both outputs of the model could be its boxes; return a dict with `boxes` and `scores`.")
+    _, candidates, width = scores.shape
+
+    others = {path: tensor for path, tensor in outputs.items() if path not in (box_path, score_path)}
+    known, inside = model.detector, None
+    if known:
+        _refuse_other_reading(known, wanted, model.origin.name)
+        reading = BoxReading(box_path, known.box_format)
+        score, background, nms = known.score, wanted.background or known.background, known.nms
+    else:
+        _refuse_what_changes_the_boxes(others, scores)
+        is_in_pixels = float(boxes.abs().amax(dim=2).median()) > _LARGEST_FRACTION
+        whole = (spec.width, spec.height) if is_in_pixels else (1, 1)
+        reading = BoxReading(box_path, wanted.box_format or _box_format(boxes), whole)
+        inside = _activation_inside(scores, axis=2)
+        background = wanted.background or _background(width, inside, wanted)
+        score, nms = _score(inside, background, wanted), _USUAL_NMS
+        log.info(
+            "The task is detection, with %d boxes as %s in %s. The scores are %s, with `background: %s`.",
+            *(candidates, reading.format, "pixels" if is_in_pixels else "fractions"),
+            *("probabilities already" if inside else f"logits for a {score}", background),
+        )
+    _name_left_out(others, model)
+    if wanted.nms is not None:
+        nms = None if wanted.nms == 1 else wanted.nms
+    meaning = Meaning("detection", width, score, inside, wanted.threshold, (candidates,), background, nms)
+    return DetectionObjective(meaning, score_path, reading, known.loss if known else None)
+
+
+def _refuse_other_reading(known: KnownDetector, wanted: ModelSettings, name: str) -> None:
+    backgrounds = (known.background, "first" if known.may_skip_class_0 else None)
+    for setting, own in (("box_format", (known.box_format,)), ("score", (known.score,)), ("background", backgrounds)):
+        if getattr(wanted, setting) not in (None, *own):
+            raise UsageError(f"Its library says that {name} has `{setting}: {own[0]}`; leave out `{setting}`.")
+
+
+def _box_format(boxes: Tensor) -> BoxFormat:
+    """Only corners can be told from the values: the second lies below and to the right of the first."""
+    are_corners = (boxes[..., 2:] >= boxes[..., :2]).all(dim=2)
+    if are_corners.float().mean() < _LEAST_SHARE_OF_CORNERS:
+        raise UsageError(
+            "The model's boxes are not two corners; give --set box_format=cxcywh for a centre and a size, or "
+            "--set box_format=xywh for the top left corner and a size."
+        )
+    return "xyxy"
+
+
+def _activation_inside(values: Tensor, axis: int) -> Activation | None:
+    if values.min() < 0 or values.max() > 1:
+        return None
+    sums_to_one = values.shape[axis] > 1 and torch.allclose(values.sum(dim=axis), torch.tensor(1.0), atol=1e-4)
+    return "softmax" if sums_to_one else "sigmoid"
+
+
+def _background(width: int, inside: Activation | None, wanted: ModelSettings) -> Background:
+    """Scores that are each a sigmoid need no class for "no object". With any others, a guess would shift the labels."""
+    is_sigmoid = width == 1 or "sigmoid" in (inside, wanted.score)
+    if is_sigmoid or (inside is None and wanted.score is None and _has_a_label_for_each(width, wanted)):
+        return "none"
+    raise UsageError(
+        f"The model gives {width} scores for each box, and does not say whether one stands for no object; give "
+        "--set background=first or --set background=last, or --set background=none if a sigmoid scores each class."
+    )
+
+
+def _has_a_label_for_each(width: int, wanted: ModelSettings) -> bool:
+    if not isinstance(wanted.labels, Path):
+        return wanted.class_count == width
+    try:
+        read_label_file(wanted.labels, width)
+    except UsageError:  # a file that is wrong in another way is reported once the background is known
+        return False
+    return True
+
+
+def _score(inside: Activation | None, background: Background, wanted: ModelSettings) -> Score:
+    if inside:
+        return "none"
+    if wanted.score == "none":
+        raise UsageError("A detector needs scores from 0 to 1, and the model gives logits; leave out `score`.")
+    return wanted.score or ("sigmoid" if background == "none" else "softmax")
+
+
+def _segmentation(outputs: dict[HeadPath, Tensor], wanted: ModelSettings, model: LoadedModel) -> Objective | None:
+    is_asked_for, everything = wanted.task == "segmentation", outputs
+    if wanted.head is not None:
+        outputs = {path: tensor for path, tensor in outputs.items() if head_name(path) == wanted.head}
+    axes = (3, 4) if is_asked_for else (4,)
+    maps = {path: each for path, each in outputs.items() if each.is_floating_point() and each.ndim in axes}
+    maps = {path: tensor for path, tensor in maps.items() if not is_rows(tensor)}
+    if not is_asked_for and (model.is_headless or not maps or any(map(is_rows, outputs.values()))):
+        return None
+    if not maps:
+        raise UsageError("--task segmentation needs an output of shape (batch, classes, height, width); there is none.")
+    _refuse_settings_of_detectors(wanted)
+
+    path = min(maps, key=lambda path: head_name(path) not in _MASK_NAMES)
+    logits = maps[path] if maps[path].ndim == 4 else maps[path].unsqueeze(1)
+    _, width, *places = logits.shape
+    if not is_asked_for:
+        log.info("The task is segmentation, since the model gives %d values for each of %dx%d places.", width, *places)
+    _name_left_out({other: tensor for other, tensor in everything.items() if other != path}, model)
+    inside = _activation_inside(logits, axis=1)
+    if inside == "sigmoid" and width > 1:
+        log.warning("A sigmoid scores each class by itself, but a mask holds only the best class of each pixel.")
+    score: Score = "none" if inside or wanted.score == "none" else "softmax"
+    if width == 1 and wanted.score is None and not inside and (logits - 0.5).abs().max() < 1:
+        log.warning("The outputs lie near 0 to 1 and are taken as logits; if they are scores, give --set score=none.")
+    return make_objective(Meaning("segmentation", width, score, inside, wanted.threshold, tuple(places)), path)

@@ -1,0 +1,253 @@
+"""Loads the model of a plan, and settles its input, its classes and its task."""
+
+import logging
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from deploykit.common.bundle.origin import Origin
+from deploykit.common.config.sections import ModelSettings
+from deploykit.common.core.classes import Classes
+from deploykit.common.core.inputs import InputSpec, Pixels
+from deploykit.common.core.outputs import Meaning
+from deploykit.common.core.preprocessing import Preprocessing
+from deploykit.common.core.sampling import Sampling
+from deploykit.common.datasets.dataset import Dataset
+from deploykit.common.datasets.generated import dead_leaves
+from deploykit.common.datasets.python_data import DataSource, open_source
+from deploykit.common.tasks.base import Task
+from deploykit.common.tasks.registry import make_task
+from deploykit.compiler.graphs.capture import example_input, tracing_failure
+from deploykit.compiler.graphs.network import Network, at_inner_size, graph_input
+from deploykit.compiler.meaning.classes import name_classes
+from deploykit.compiler.meaning.evidence import confirmed
+from deploykit.compiler.meaning.locating import locating_objective
+from deploykit.compiler.meaning.reader import Reader
+from deploykit.compiler.meaning.task import read_meaning
+from deploykit.compiler.meaning.tensor_input import with_input_of_tensors
+from deploykit.compiler.objectives.base import Objective, as_arrays
+from deploykit.compiler.objectives.registry import make_objective
+from deploykit.compiler.planning.plan import Plan
+from deploykit.compiler.quant.table import Subject
+from deploykit.compiler.sources.blame import offending_line
+from deploykit.compiler.sources.loading import LoadedModel, load_model
+from deploykit.compiler.sources.originals import Original
+from deploykit.compiler.sources.settings import input_for_a_trial, settle_input, stated_input
+from deploykit.compiler.sources.source import KnownDetector, Transform
+from deploykit.compiler.sources.transforms import alpha_of, own_transform, reference_transform
+from deploykit.errors import DeploykitError, ModelError, UsageError, first_line
+from deploykit.runtime.media.cpu import CpuFrontEnd
+
+log = logging.getLogger(__name__)
+
+FRAMES_IN_A_BATCH = 8
+_LARGE_IMAGES_WITH_GRADIENTS = 2
+_TRIAL_INPUTS = 2
+
+
+@dataclass(frozen=True)
+class PreparedModel:
+    """The user's float model, with everything that is settled about what it takes and what it means."""
+
+    network: Network
+    origin: Origin
+    spec: InputSpec
+    preprocessing: Preprocessing
+    sampling: Sampling
+    task: Task
+    reader: Reader
+    transform: Transform | None
+    """The transform of training, which the front ends are checked against."""
+    has_own_transform: bool = False
+    """Whether the user named that transform."""
+    original: Original | None = None
+    """The model as it was given, if `network` holds an adapter of ours or its library has post-processing."""
+    detector: KnownDetector | None = None
+    drops_alpha_unasked: bool = False
+    """Whether `preprocessing` drops alpha only because that is the default."""
+
+    @property
+    def as_given(self) -> nn.Module:
+        """The user's module with its weights loaded, before any adapter."""
+        return self.original.module if self.original else self.network.model
+
+    @property
+    def objective(self) -> Objective:
+        return self.network.objective
+
+    @property
+    def classes(self) -> Classes:
+        return self.task.classes
+
+    @property
+    def takes_clips(self) -> bool:
+        return self.spec.frames is not None
+
+    @property
+    def batch_size(self) -> int:
+        """How many inputs to give a pass that keeps its activations."""
+        if self.task.meaning.locates:  # their inputs are large, and each holds many answers
+            return _LARGE_IMAGES_WITH_GRADIENTS
+        return max(1, FRAMES_IN_A_BATCH // (self.spec.frames or 1))
+
+    @property
+    def subject(self) -> Subject:
+        """What a calibration table must have been made for."""
+        steps = self.preprocessing
+        if self.drops_alpha_unasked:  # the tables that were made while the default was white stay valid
+            steps = steps.model_copy(update={"alpha": "white"})
+        return Subject.of(self.origin.weights_sha256, self.spec, steps)
+
+    def open_labelled(self, data: DataSource) -> Dataset:
+        return open_source(data, self.spec, self.preprocessing, self.classes, self.task.label_kind)
+
+    def open_unlabelled(self, data: DataSource) -> Dataset:
+        return open_source(data, self.spec, self.preprocessing, None, self.task.label_kind)
+
+    def graph_input(self, pixels: Pixels) -> Tensor:
+        return graph_input(pixels, self.spec, self.preprocessing)
+
+
+def prepare_model(plan: Plan) -> PreparedModel:
+    module = plan.given.model
+    log.info("Loading %s.", plan.model.model if module is None else type(module).__name__)
+    loaded = load_model(plan.model, module)
+    if plan.trained:  # what its run settled on counts as the model's own settings
+        header = plan.trained.header
+        settings = header.preprocessing.model_dump() | {"input_size": (header.input.height, header.input.width)}
+        loaded = loaded.with_settings(settings, header.classes)
+    transform = own_transform(plan.input, plan.given.transform)
+    if transform and plan.trained and loaded.inner_transform:
+        log.info("The transform is not read, since training has settled it together with the detector's own.")
+        transform = None
+    wanted = plan.input if transform or plan.trained else with_input_of_tensors(plan, loaded)
+    stated = stated_input(wanted, loaded, transform)
+    objective, returned = _first_reading(plan.model, loaded, *input_for_a_trial(stated, wanted, loaded))
+    locates = objective.meaning.locates
+    spec, preprocessing = settle_input(stated, wanted, loaded, plan.quantization.target == "gpu", locates)
+    reference = reference_transform(wanted, loaded, spec, preprocessing, transform, locates)
+    if reference and wanted.alpha is None and not plan.trained:
+        preprocessing = preprocessing.model_copy(update={"alpha": alpha_of(reference, preprocessing)})
+    objective = confirmed(objective, returned, plan, loaded, spec, preprocessing)
+    meaning = objective.meaning
+    _check_fit(plan, meaning, spec, preprocessing)
+    reader = Reader(CpuFrontEnd(spec, preprocessing, loaded.sampling))
+    network = Network(loaded.module, objective, spec, preprocessing, loaded.clip_axes).eval()
+    network.needs_pairs = _fails_on_one_input(network, spec)
+
+    unnamed = make_task(Classes.numbered(meaning.class_count), meaning)
+    best = _no_class if loaded.origin.random_weights else partial(_best_class, network, unnamed, reader)
+    classes = name_classes(plan.model, loaded, meaning, plan.data, best)
+    asked_alpha = wanted.alpha or (plan.trained.header.recipe.alpha if plan.trained else None)
+    return PreparedModel(
+        network=network,
+        origin=loaded.origin,
+        spec=spec,
+        preprocessing=preprocessing,
+        sampling=loaded.sampling,
+        task=make_task(classes, meaning),
+        reader=reader,
+        transform=reference,
+        has_own_transform=transform is not None,
+        original=loaded.original,
+        detector=loaded.detector,
+        drops_alpha_unasked=preprocessing.alpha == "drop" and asked_alpha is None,
+    )
+
+
+def _check_fit(plan: Plan, meaning: Meaning, spec: InputSpec, preprocessing: Preprocessing) -> None:
+    """Refuses a plan that the task cannot carry out."""
+    is_one_number = meaning.width == 1 and meaning.score == "none" and not (meaning.inside or meaning.locates)
+    if is_one_number and plan.quantization.is_int8:
+        raise UsageError(
+            "The model gives one number that is no score, so the accuracy gate could not see what int8 does to it; "
+            "use --quant none."
+        )
+    if not meaning.locates:
+        return
+    if plan.search_minutes:
+        raise UsageError(
+            "--accelerate has no rewrites for boxes or masks; leave it out, and try a smaller --input-size."
+        )
+    keeps_all = preprocessing.border or not preprocessing.keep_ratio
+    if not keeps_all or preprocessing.resize != (spec.height, spec.width):
+        log.warning(
+            "The centre crop hides the edges of an image from the model; --resize-to or --letterbox keeps them."
+        )
+
+
+def objective_for(
+    wanted: ModelSettings, model: LoadedModel, spec: InputSpec, preprocessing: Preprocessing
+) -> Objective:
+    """Runs the model once, and reads from what it returns which output is meant and what it stands for."""
+    return _first_reading(wanted, model, spec, preprocessing)[0]
+
+
+def _first_reading(
+    wanted: ModelSettings, model: LoadedModel, spec: InputSpec, preprocessing: Preprocessing
+) -> tuple[Objective, object]:
+    """Returns what `objective_for` does, and what the model returned."""
+    pixels = np.stack([dead_leaves(spec, seed) for seed in range(_TRIAL_INPUTS)])
+    batch = at_inner_size(torch.from_numpy(preprocessing.normalise(pixels)), preprocessing.inner_size)
+    if model.clip_axes == "tchw":
+        batch = batch.transpose(1, 2).contiguous()
+    try:
+        returned = _call_with_record(model.module, batch)
+    except DeploykitError:
+        raise
+    except Exception as error:
+        size = f"{len(batch)} {'clips' if spec.frames else 'images'} of {'x'.join(map(str, spec.normalised_shape))}"
+        grey = "; for one channel, give --set mean=M --set std=S" if "to have 1 channels" in str(error) else ""
+        raise ModelError(f"The model fails on {size}{offending_line(error)}: {first_line(error)}{grey}.") from error
+    objective = locating_objective(returned, wanted, model, spec)
+    if objective is None:
+        head, meaning = read_meaning(returned, wanted, model)
+        objective = make_objective(meaning, head)
+    rows = len(next(iter(objective.named(objective.outputs_of(returned)).values())))
+    if rows != len(batch):
+        raise tracing_failure(f"it gives {rows} answers for {len(batch)} inputs; look for a fixed batch size")
+    return objective, returned
+
+
+def _call_with_record(module: nn.Module, batch: Tensor) -> object:
+    """Has autograd record the way from the input alone, so that no tensor which the model keeps is tied to it."""
+    trainable = [weight for weight in module.parameters() if weight.requires_grad and not nn.parameter.is_lazy(weight)]
+    for weight in trainable:
+        weight.requires_grad_(False)
+    try:
+        with torch.enable_grad():
+            return module(batch.clone().requires_grad_().clone())
+    except RuntimeError:  # some operations refuse a tensor that requires gradients
+        with torch.no_grad():
+            return module(batch)
+    finally:
+        for weight in trainable:
+            weight.requires_grad_(True)
+
+
+@torch.no_grad()
+def _best_class(network: Network, task: Task, reader: Reader, file: Path) -> tuple[int, float] | None:
+    rows = reader.read(file)
+    if not rows:
+        return None
+    batch = graph_input(np.stack(rows), reader.frontend.spec, reader.frontend.preprocessing)
+    answer = task.merge(task.answers(as_arrays(network.objective.named(network(batch)))))
+    (shown,) = task.show([answer], topk=1)
+    return next(((best.index, best.score) for best in shown.predictions), None)
+
+
+def _no_class(_: Path) -> None:
+    return None
+
+
+@torch.no_grad()
+def _fails_on_one_input(network: Network, spec: InputSpec) -> bool:
+    try:
+        outputs = network.objective.named(network(example_input(spec)[:1]))
+    except Exception:
+        return True
+    return any(len(output) != 1 for output in outputs.values())

@@ -1,0 +1,116 @@
+"""Reads the inputs of calibration and training."""
+
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from itertools import islice
+from pathlib import Path
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+from torch import Tensor
+
+from deploykit.common.core.geometry import Framing
+from deploykit.common.core.inputs import Pixels
+from deploykit.common.datasets.dataset import Dataset
+from deploykit.compiler.graphs.network import graph_input
+from deploykit.errors import DeploykitError, InputError
+from deploykit.runtime.media.cpu import CpuFrontEnd
+from deploykit.runtime.media.resize import Picture, fit
+from deploykit.runtime.media.source import blaming
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+
+class WholeInputs(NamedTuple):
+    """A batch in which an input may fill several rows, as a video does."""
+
+    positions: list[int]
+    """Where each input stands in its dataset. Those that cannot be read are left out."""
+    rows_per_input: list[int]
+    pixels: Pixels
+    framings: list[Framing]
+    """Where the source lies in each row, for a model that takes images and one crop of each."""
+
+
+class Reader:
+    """Decodes as the CPU front end does, and names each unreadable file once."""
+
+    def __init__(self, frontend: CpuFrontEnd) -> None:
+        self.frontend = frontend
+        self._middle = CpuFrontEnd.like(frontend, clips=1, crops=1)
+        self._reported: set[str] = set()
+
+    def read(self, source: Path | Pixels) -> list[Pixels]:
+        """The rows that a prediction would average. Empty if it cannot be read."""
+        return self._read(self.frontend, source)
+
+    def draw(self, source: Path | Pixels, seed: int, whole: bool) -> Pixels | None:
+        """One image or clip, from a random place in a video: at the input size, or `whole`."""
+        return self._leaving_out(partial(self._draw, source, seed, whole))
+
+    def rows(self, data: Dataset) -> Iterator[Pixels]:
+        """Each image or clip once, unaugmented."""
+        found = False
+        for source in data:
+            for row in self._read(self._middle, source):
+                found = True
+                yield row
+        if not found:
+            raise DeploykitError(f"None of the {len(data)} inputs taken from {data.path} can be read.")
+
+    def in_order(self, data: Dataset, batch_size: int) -> Iterator[Tensor]:
+        """Yields the images or clips of `rows` in batches, as a graph takes them."""
+        rows = self.rows(data)
+        while batch := list(islice(rows, batch_size)):
+            yield graph_input(np.stack(batch), self.frontend.spec, self.frontend.preprocessing)
+
+    def whole_inputs(self, data: Dataset, inputs_per_batch: int) -> Iterator[WholeInputs]:
+        """Each input with all the rows that a prediction would average."""
+        for start in range(0, len(data), inputs_per_batch):
+            positions = range(start, min(start + inputs_per_batch, len(data)))
+            outcomes = {at: self._leaving_out(partial(self.frontend.read, data[at])) for at in positions}
+            readable = {position: read for position, read in outcomes.items() if read}
+            if readable:
+                yield WholeInputs(
+                    list(readable),
+                    [len(read.rows) for read in readable.values()],
+                    np.stack([row for read in readable.values() for row in read.rows]),
+                    self.frontend.framings(size for read in readable.values() for size in read.sizes),
+                )
+
+    def _read(self, frontend: CpuFrontEnd, source: Path | Pixels) -> list[Pixels]:
+        return self._leaving_out(lambda: frontend.read(source).rows) or []
+
+    def _leaving_out(self, read: Callable[[], T]) -> T | None:
+        try:
+            return read()
+        except InputError as error:
+            if str(error) not in self._reported:
+                self._reported.add(str(error))
+                log.warning("Left out %s.", error)
+            return None
+
+    def _draw(self, source: Path | Pixels, seed: int, whole: bool) -> Pixels:
+        frontend, length = self.frontend, self.frontend.spec.frames
+
+        def choose(count: int) -> Sequence[int]:
+            random = np.random.default_rng(seed)
+            return frontend.sampling.indices(count, random.random) if length else [int(random.integers(count))]
+
+        def finish(picture: Picture) -> Pixels:
+            return self._whole(picture) if whole else fit(picture, frontend.preprocessing, frontend.spec)
+
+        reduce_for = None if whole else frontend.preprocessing  # a small crop needs every pixel
+        with blaming(source):
+            if (picture := frontend.still(source, reduce_for)) is not None:
+                frames = [finish(picture)] * (length or 1)
+            else:
+                frames, _ = frontend.frames(source, choose, finish, reduce_for)
+            return np.stack(frames) if length else frames[0]
+
+    def _whole(self, picture: Picture) -> Pixels:
+        image = picture.as_shown()
+        return np.asarray(image.convert("L"))[..., None] if self.frontend.spec.channels == 1 else np.asarray(image)

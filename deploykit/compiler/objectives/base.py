@@ -1,0 +1,84 @@
+"""What calibration, training and repair may ask about a module's outputs. It is the torch side of a task."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import TypeAlias
+
+import torch
+from torch import Tensor
+
+from deploykit.common.core.outputs import Meaning, Outputs
+from deploykit.compiler.objectives.heads import HeadPath, head_at
+
+Tensors: TypeAlias = dict[str, Tensor]
+"""Named outputs that gradients can flow through. The first axis of each is the batch."""
+
+GraphOutputs: TypeAlias = Tensor | tuple[Tensor, ...]
+"""Outputs as a traced graph returns them: by position, and as a bare tensor if there is only one."""
+
+
+class Objective(ABC):
+    output_names: tuple[str, ...]
+    has_steady_distance = True
+    """Whether `distance` on a few inputs tells more of the accuracy than the results on them do."""
+
+    def __init__(self, meaning: Meaning, head: HeadPath = ()) -> None:
+        self.meaning = meaning
+        self.head = head
+
+    def outputs_of(self, returned: object) -> GraphOutputs:
+        """Picks the task's outputs out of whatever the user's module returns. Raises ModelError if they do not fit."""
+        return head_at(returned, self.head)
+
+    @abstractmethod
+    def distance(self, student: Tensors, teacher: Tensors, temperature: float = 1) -> Tensor:
+        """For each input, how far the student's answer is from the teacher's. Zero where they are equal."""
+
+    def check_supervised(self) -> None:  # noqa: B027
+        """Raises UsageError if this model has no `supervised_loss`."""
+
+    @abstractmethod
+    def supervised_loss(
+        self, outputs: Tensors, labels: Tensor, smoothing: float = 0, class_weights: Tensor | None = None
+    ) -> Tensor:
+        """For each input, how far the answer is from its label. `class_weights` holds a factor for each class."""
+
+    @abstractmethod
+    def margin(self, outputs: Tensors) -> Tensor:
+        """How far the outputs are from giving another answer, summed over the batch.
+
+        Its gradient tells the quantizer which rounding errors matter.
+        """
+
+    def to_linear(self, outputs: Tensors) -> Tensor:
+        """The outputs as the model's last linear layer gives them, which is what a new head is fitted to."""
+        (values,) = outputs.values()
+        return values
+
+    def from_linear(self, values: Tensor) -> GraphOutputs:
+        """The reverse of `to_linear`."""
+        return values
+
+    def hardened(self, values: Tensor) -> Tensor:
+        """Rows of `to_linear` that keep each input's decision, and nothing else that is particular to that input."""
+        return values
+
+    def named(self, outputs: GraphOutputs) -> Tensors:
+        tensors = (outputs,) if isinstance(outputs, Tensor) else outputs
+        return dict(zip(self.output_names, tensors, strict=True))
+
+
+def as_arrays(tensors: Tensors) -> Outputs:
+    """The outputs in the form that a task takes."""
+    return {name: tensor.detach().float().cpu().numpy() for name, tensor in tensors.items()}
+
+
+def concatenated_tensors(batches: Sequence[Tensors]) -> Tensors:
+    """Joins the outputs of several calls along the batch axis, on the CPU."""
+    return {name: torch.cat([batch[name] for batch in batches]).cpu() for name in batches[0]}
+
+
+def random_signs(like: Tensor) -> Tensor:
+    """The same at every call. A sum with these signs has, on average, the squared error of all its terms together."""
+    signs = torch.randint(2, like.shape, generator=torch.Generator().manual_seed(0)) * 2 - 1
+    return signs.to(like.device, like.dtype)

@@ -1,0 +1,124 @@
+"""How a detector's outputs are read, and its losses."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TypeAlias
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from deploykit.common.core.outputs import BOXES, LOGITS, BoxFormat, Meaning
+from deploykit.compiler.objectives.base import GraphOutputs, Tensors, random_signs
+from deploykit.compiler.objectives.classification import ClassificationObjective
+from deploykit.compiler.objectives.heads import HeadPath, tensor_at
+from deploykit.errors import UsageError
+
+DetectorLoss: TypeAlias = Callable[[Tensor, Tensor, list[dict[str, Tensor]]], Tensor]
+"""Takes a batch's logits and boxes, and each image's `boxes` and `labels`. All boxes are fractions of the input."""
+
+_SHIFT_AS_LOGIT = 10  # a side that moves by a tenth of its box counts like a change of 1 in a logit
+_SMALLEST_SIDE = 0.02
+
+
+@dataclass(frozen=True)
+class BoxReading:
+    """Where a module returns its boxes, and in which form."""
+
+    path: HeadPath
+    format: BoxFormat = "xyxy"
+    whole: tuple[float, float] = (1, 1)
+    """The width and the height of the input, in the boxes' own unit."""
+
+    def fractions(self, returned: object) -> Tensor:
+        """The boxes as x0, y0, x1, y1, in fractions of the input."""
+        boxes = tensor_at(returned, self.path)
+        if self.whole != (1, 1):
+            boxes = boxes * boxes.new_tensor([1 / side for side in self.whole] * 2)
+        if self.format == "xyxy":
+            return boxes
+        place, size = boxes[..., :2], boxes[..., 2:]
+        if self.format == "xywh":
+            return torch.cat([place, place + size], dim=-1)
+        return torch.cat([place - size / 2, place + size / 2], dim=-1)
+
+    def in_own_form(self, fractions: Tensor) -> Tensor:
+        """The reverse of `fractions`."""
+        corners = fractions * fractions.new_tensor(self.whole * 2)
+        start, end = corners[..., :2], corners[..., 2:]
+        if self.format == "xyxy":
+            return corners
+        return torch.cat([start if self.format == "xywh" else (start + end) / 2, end - start], dim=-1)
+
+
+class DetectionObjective(ClassificationObjective):
+    """Each candidate box has a classifier's logits. `head` leads to those."""
+
+    output_names = (LOGITS, BOXES)
+    has_steady_distance = False  # it leaps when an object passes from one candidate to another, which changes no result
+
+    def __init__(self, meaning: Meaning, head: HeadPath, boxes: BoxReading, loss: DetectorLoss | None = None) -> None:
+        super().__init__(meaning, head)
+        self._boxes = boxes
+        self._loss = loss
+
+    def outputs_of(self, returned: object) -> GraphOutputs:
+        logits = tensor_at(returned, self.head)
+        if logits.ndim != 3:  # one score for each candidate
+            logits = logits.unsqueeze(2)
+        return logits, self._boxes.fractions(returned)
+
+    def as_returned(self, outputs: Tensors) -> dict[HeadPath, Tensor]:
+        """The scores and the boxes in the module's own form, by their places in what it returns."""
+        return {self.head: outputs[LOGITS], self._boxes.path: self._boxes.in_own_form(outputs[BOXES])}
+
+    def distance(self, student: Tensors, teacher: Tensors, temperature: float = 1) -> Tensor:
+        """The divergence of each candidate's scores and the shift of its box, for each object that the teacher sees."""
+        ours, theirs = ({LOGITS: each[LOGITS].flatten(0, 1)} for each in (student, teacher))
+        divergence = super().distance(ours, theirs, temperature).view(len(teacher[LOGITS]), -1)
+        chance = self._chance_of_object(teacher)
+        shift = _in_logits(student[BOXES] - teacher[BOXES], teacher[BOXES])
+        box_error = functional.smooth_l1_loss(shift, torch.zeros_like(shift), reduction="none").sum(dim=2)
+        return (divergence + chance * box_error).sum(dim=1) / chance.sum(dim=1).clamp(min=1)
+
+    def check_supervised(self) -> None:
+        if self._loss is None:
+            raise UsageError(
+                "Only SSD and RetinaNet can learn from labelled boxes here; train this detector with its own code. "
+                "--quant pact needs no labels, as long as train.distill stays at 1."
+            )
+
+    def supervised_loss(
+        self, outputs: Tensors, labels: Tensor, smoothing: float = 0, class_weights: Tensor | None = None
+    ) -> Tensor:
+        """`labels` has a row for each object: its box and its class. Rows of -1 fill it up.
+
+        The detector's own loss is one number for the batch, so every input gets that.
+        """
+        assert self._loss is not None
+        objects = [rows[rows[:, 4] >= 0] for rows in labels]
+        targets = [{"boxes": rows[:, :4], "labels": rows[:, 4].long()} for rows in objects]
+        return self._loss(outputs[LOGITS], outputs[BOXES], targets).expand(len(labels))
+
+    def margin(self, outputs: Tensors) -> Tensor:
+        """A score counts the more, the less sure it is, and a box the more, the likelier it holds an object."""
+        logits, boxes = self.logits(outputs), outputs[BOXES]
+        scores, chance = self.scores(outputs), self._chance_of_object(outputs)[..., None]
+        of_scores = logits * random_signs(logits) * 2 * (scores * (1 - scores) * chance).sqrt()
+        of_boxes = _in_logits(boxes, boxes) * random_signs(boxes) * chance
+        return of_scores.sum() + of_boxes.sum()
+
+    def scores(self, outputs: Tensors) -> Tensor:
+        """The probability of each class for each candidate, the background among them."""
+        logits = self.logits(outputs).detach()
+        return logits.softmax(dim=2) if self._activation == "softmax" else logits.sigmoid()
+
+    def _chance_of_object(self, outputs: Tensors) -> Tensor:
+        first = 1 if self.meaning.background == "first" else 0
+        return self.scores(outputs)[..., first : self.meaning.class_count].amax(dim=2)
+
+
+def _in_logits(shifts: Tensor, boxes: Tensor) -> Tensor:
+    """Measures the shift of each side against the size of its box, since that is what IoU goes by."""
+    sides = (boxes[..., 2:] - boxes[..., :2]).detach().clamp(min=_SMALLEST_SIDE)
+    return _SHIFT_AS_LOGIT * shifts / sides.repeat(1, 1, 2)

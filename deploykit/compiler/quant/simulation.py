@@ -1,0 +1,152 @@
+"""The captured network with fake quantizers: what calibration measures, PACT trains and lowering reads."""
+
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.export import ExportedProgram
+
+from deploykit.common.core.precision import Target
+from deploykit.compiler.objectives.base import GraphOutputs, Objective, Tensors
+from deploykit.compiler.quant.folding import fold
+from deploykit.compiler.quant.layer import Layer
+from deploykit.compiler.quant.narrow_layers import narrow_layers
+from deploykit.compiler.quant.pact import Quantizer, Site
+from deploykit.compiler.quant.placement import place
+from deploykit.compiler.quant.smoothing import add_gains
+from deploykit.compiler.quant.widths import WidthRules
+from deploykit.errors import ModelError, first_line
+
+
+class Simulation(nn.Module):
+    """A trainable copy of a network, which computes in float except inside `with simulation.simulating(target)`.
+
+    Args:
+        program: The captured network. The simulation shares no tensor with it.
+        objective: Names the outputs, and gives the margin by which quantization errors are weighed.
+        rules: Give each layer its bit widths, or leave it in float.
+
+    Raises:
+        ModelError: The network has no layer to quantize.
+        UsageError: A pattern of the rules matches no layer.
+    """
+
+    is_sensitive: Tensor
+    """For each layer, 1 if it is one of `sensitive_layers`, so that a trained state carries those along."""
+
+    def __init__(self, program: ExportedProgram, objective: Objective, rules: WidthRules) -> None:
+        super().__init__()
+        self.objective = objective
+        self.body = fold(program)
+        if not self.layers:
+            raise ModelError("The model has no convolution or linear layer to quantize; use --quant none.")
+        self.widths = rules.widths_of([layer.name for layer in self.layers])
+        for layer in self.layers:
+            layer.bits = self.widths[layer.name].weights
+        place(self.body, {name: widths.activations for name, widths in self.widths.items()})
+        add_gains(self.body)
+        self.kept_in_float = rules.float_layers_of(self.widths)
+        """The layers that the user has asked never to quantize."""
+        self.sensitive_layers: tuple[str, ...] = ()
+        """The layers that calibration has left in float."""
+        self.register_buffer("is_sensitive", torch.zeros(len(self.layers)))
+        self.eval()
+
+    def forward(self, x: Tensor) -> GraphOutputs:
+        outputs: GraphOutputs = self.body(x.to(self.device))
+        return outputs
+
+    def named_outputs(self, x: Tensor) -> Tensors:
+        return self.objective.named(self(x))
+
+    def margin_gradients(self, outputs: Tensors, tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:
+        """The gradient of the objective's margin at each tensor. Raises ModelError if an operator has none."""
+        try:
+            return torch.autograd.grad(self.objective.margin(outputs), tensors, materialize_grads=True)
+        except RuntimeError as error:
+            if "derivative for" not in str(error):
+                raise
+            raise ModelError(
+                f"Quantizing needs the model's gradients, and the {first_line(error)}; write that step with other "
+                "operators, or use --quant none."
+            ) from error
+
+    @property
+    def has_few_bits(self) -> bool:
+        return any(min(widths) < 8 for widths in self.widths.values())
+
+    @property
+    def device(self) -> torch.device:
+        return next(self.parameters()).device
+
+    @property
+    def layers(self) -> list[Layer]:
+        return [module for module in self.modules() if isinstance(module, Layer)]
+
+    @property
+    def sites(self) -> list[Site]:
+        return [module for module in self.modules() if isinstance(module, Site)]
+
+    @property
+    def quantizers(self) -> list[Quantizer]:
+        return [module for module in self.modules() if isinstance(module, Quantizer)]
+
+    def leave_in_float(self, names: Collection[str]) -> None:
+        """Sets `sensitive_layers`."""
+        self.sensitive_layers = tuple(layer.name for layer in self.layers if layer.name in names)
+        self.is_sensitive.copy_(torch.tensor([layer.name in names for layer in self.layers]))
+
+    def float_layers(self, target: Target, also_float: Collection[str] = ()) -> frozenset[str]:
+        """The layers that a target computes in float. A GPU's narrow ones are among them."""
+        layers = self.kept_in_float.union(self.sensitive_layers, also_float)
+        if target == "gpu":
+            return layers | narrow_layers(self.layers, self.widths)
+        return layers
+
+    def simulate(self, target: Target, also_float: Collection[str] = ()) -> None:
+        """Computes with a target's integers from now on, except in its `float_layers`."""
+        in_float = self.float_layers(target, also_float)
+        for layer in self.layers:
+            layer.target = None if layer.name in in_float else target
+        for site in self.sites:
+            site.target = target if site.applies(target, in_float) else None
+
+    @contextmanager
+    def simulating(self, target: Target, also_float: Collection[str] = ()) -> Iterator[None]:
+        """Like `simulate`, but only inside the block."""
+        modules: list[Layer | Site] = [*self.layers, *self.sites]
+        before = [module.target for module in modules]
+        self.simulate(target, also_float)
+        try:
+            yield
+        finally:
+            for module, earlier_target in zip(modules, before, strict=True):
+                module.target = earlier_target
+
+    def move(self, device: torch.device) -> None:
+        """Like `to`, and also for the tensors that the graph creates: capture bakes their device in."""
+        self.to(device)
+        for node in self.body.graph.nodes:
+            if "device" in node.kwargs:
+                node.update_kwarg("device", device)
+        self.body.recompile()
+
+    def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *others: Any) -> None:
+        if f"{prefix}is_sensitive" not in state and any(key.startswith(prefix) for key in state):
+            self._migrate(state, prefix)
+        super()._load_from_state_dict(state, prefix, *others)
+        flags = self.is_sensitive.tolist()
+        self.leave_in_float({layer.name for layer, flag in zip(self.layers, flags, strict=True) if flag > 0.5})
+
+    def _migrate(self, state: dict[str, Tensor], prefix: str) -> None:
+        """Completes a state of deploykit 0.1 or 0.2, which had fewer gains, and thresholds at more sites."""
+        own = self.state_dict(prefix=prefix)
+        for key in state.keys() - own.keys():
+            if key.startswith(f"{prefix}body.site_"):
+                del state[key]
+        neutral = {"gain": 1, "bias_correction": 0, "is_sensitive": 0}
+        for key in own.keys() - state.keys():
+            if (kind := key.rpartition(".")[2]) in neutral:
+                state[key] = torch.full_like(own[key], neutral[kind])

@@ -1,0 +1,128 @@
+"""Finds the source that a model's name points to, and has it build the model."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import replace
+
+from deploykit.common.config.sections import ModelSettings
+from deploykit.compiler.checkpoints.filtering import tensors_of
+from deploykit.compiler.checkpoints.reading import Checkpoint
+from deploykit.compiler.sources import (
+    cifar,
+    factories,
+    hf_models,
+    on_backbones,
+    temporal,
+    timm_models,
+    torchvision_models,
+)
+from deploykit.compiler.sources.blame import offending_line
+from deploykit.compiler.sources.headless import without_head
+from deploykit.compiler.sources.paths import refuse_a_path
+from deploykit.compiler.sources.source import ModelRequest, SourceModel
+from deploykit.errors import DeploykitError, ModelError, UnavailableError, first_line
+
+log = logging.getLogger(__name__)
+
+
+Builder = Callable[[ModelRequest], SourceModel]
+
+_ON_BACKBONES: dict[str, Builder] = {"ssd": on_backbones.build_ssd, "fcn": on_backbones.build_fcn}
+
+
+def build_model(wanted: ModelSettings) -> tuple[SourceModel, list[Checkpoint] | None]:
+    """Builds the named model, with its source's pretrained weights unless the user has a checkpoint or wants none.
+
+    Returns:
+        The model and None. Pretrained weights that need filtering come back as a checkpoint instead, beside a model
+        without them.
+    """
+    kind, _, backbone = wanted.model.partition(":")
+    if kind in temporal.KINDS:
+        arguments = dict(wanted.model_args)
+        divisor = arguments.pop("shift_div", 8) if kind == "tsm" else None
+        built, checkpoints = build_model(wanted.model_copy(update={"model": backbone, "model_args": arguments}))
+        frames = wanted.sampling.over(built.sampling).frames
+        return temporal.over_time(built, kind, frames, divisor), checkpoints
+    build, name = source_of(wanted.model)
+    if build is not factories.build:
+        wanted = _with_class_count(wanted)
+    empty = ModelRequest(name, pretrained=False, num_classes=wanted.num_classes, arguments=wanted.model_args)
+    if wanted.wants_no_head or wanted.num_classes:  # otherwise the source decides whether there is a head
+        empty = replace(empty, headless=wanted.wants_no_head)
+    if wanted.checkpoint or not wanted.pretrained or build is cifar.build:
+        return _built(build, empty), None
+    if build is factories.build or build in _ON_BACKBONES.values():
+        return _built(build, replace(empty, pretrained=True)), None
+    return _with_library_weights(build, empty, wanted)
+
+
+def _with_library_weights(
+    build: Builder, empty: ModelRequest, wanted: ModelSettings
+) -> tuple[SourceModel, list[Checkpoint] | None]:
+    """Does `build_model`'s work for a library's pretrained model. `empty` asks for that model without weights."""
+    try:
+        pretrained = _built(build, replace(empty, pretrained=True, num_classes=None))
+    except ModelError as error:
+        if not wanted.allow_random_weights:
+            raise
+        log.warning("%s Going on without pretrained weights.", error)
+        return _built(build, empty), None
+    needs_filtering = wanted.num_classes or wanted.ignore or wanted.rename
+    if pretrained.weights is not None and needs_filtering:
+        tensors = {key: value for key, value in tensors_of(pretrained.module).items() if key not in pretrained.random}
+        weights = Checkpoint(pretrained.weights, "", tensors, dict.fromkeys(tensors, ""), {})
+        return _built(build, replace(empty, headless=pretrained.is_headless)), [weights]
+    if wanted.num_classes:  # the library has no weights for it, and built it with its own number of classes
+        return _built(build, empty), None
+    return pretrained, None
+
+
+def _with_class_count(wanted: ModelSettings) -> ModelSettings:
+    """Treats a class count among the model's arguments as `--num-classes`. A library would put in a random head."""
+    arguments = dict(wanted.model_args)
+    count = wanted.num_classes
+    for key in ("num_classes", "num_labels"):
+        if arguments.get(key):
+            own = arguments.pop(key)
+            count = count or own
+    return wanted.model_copy(update={"model_args": arguments, "num_classes": count})
+
+
+def source_of(model: str) -> tuple[Builder, str]:
+    """Returns the function that builds this model, and the name to ask it for."""
+    refuse_a_path(model)
+    if model in cifar.DEPTHS:
+        return cifar.build, model
+    scheme, colon, rest = model.partition(":")
+    if not colon or scheme in timm_models.SCHEMES:
+        return timm_models.build, model
+    if scheme in _ON_BACKBONES:
+        return _ON_BACKBONES[scheme], rest
+    if scheme == "torchvision":
+        return torchvision_models.build, rest
+    if scheme != "hf":
+        return factories.build, model
+    if not rest.startswith("timm/"):
+        return hf_models.build, rest
+    name = rest.removeprefix("timm/")
+    if timm_models.is_known(name):
+        return timm_models.build, name
+    return timm_models.build, f"hf-hub:{rest}"
+
+
+def _built(build: Builder, request: ModelRequest) -> SourceModel:
+    """Calls `build`, and turns any failure into an error of ours."""
+    try:
+        built = build(request)
+    except UnavailableError as error:
+        raise UnavailableError(f"Cannot load {request.name}: {error}.") from error
+    except DeploykitError:
+        raise
+    except Exception as error:
+        where = offending_line(error) if build is factories.build else ""
+        advice = "; install it, or run from the folder that holds it" if isinstance(error, ModuleNotFoundError) else ""
+        raise ModelError(f"Cannot load {request.name}{where}: {first_line(error)}{advice}.") from error
+    if request.headless and build in (torchvision_models.build, cifar.build):  # the other libraries do it themselves
+        return without_head(built)
+    return built

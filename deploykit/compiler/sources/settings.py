@@ -1,0 +1,188 @@
+"""Settles the input and the preprocessing: the model's own, overridden by the transform and the recipe."""
+
+import logging
+from typing import Any
+
+from PIL import Image
+from pydantic import ValidationError
+
+from deploykit.common.config.sections import InputSettings
+from deploykit.common.config.transform_ops import settings_of
+from deploykit.common.core.inputs import InputSpec
+from deploykit.common.core.preprocessing import Preprocessing
+from deploykit.compiler.sources.loading import LoadedModel
+from deploykit.compiler.sources.pipeline_settings import settings_of_pipeline
+from deploykit.compiler.sources.source import Transform
+from deploykit.errors import UsageError
+
+log = logging.getLogger(__name__)
+
+_IMAGES_THAT_FILL_A_GPU = 128
+_LARGE_IMAGES_IN_A_BATCH = 8
+_PILLOWS_LETTERBOX = {
+    "keep_ratio": True,
+    "border": (0, 0, 0),
+    "size_rounding": "nearest_by_ratio",
+    "border_rounding": "nearest",
+    "pad_at": "centre",
+}
+_NOT_NORMALISED = {"mean": (0.0,) * 3, "std": (1.0,) * 3}
+
+
+def resolve_input(
+    wanted: InputSettings, model: LoadedModel, transform: Transform | None = None
+) -> tuple[InputSpec, Preprocessing]:
+    """Runs `stated_input` and then `settle_input`, for a model that is known to give no boxes or masks."""
+    return settle_input(stated_input(wanted, model, transform), wanted, model)
+
+
+def stated_input(wanted: InputSettings, model: LoadedModel, transform: Transform | None) -> dict[str, Any]:
+    """Gathers all that is said about the input: fields of `Preprocessing`, and `input_size`.
+
+    What can be read from the user's `transform` overrides the model's own settings, and the recipe overrides both.
+    With a transform, a torchvision detector then normalises and resizes once more, as its own `forward` does.
+
+    Raises:
+        UsageError: Nothing gives the size, mean or deviation, the settings conflict, or the transform is random.
+    """
+    _refuse_two_resizes(wanted)
+    read = {}
+    if transform is not None and not wanted.transform_ops:
+        read = settings_of_pipeline(transform, wanted, model)
+    inner = None if transform is None else model.inner_transform
+    own = model.settings | (_NOT_NORMALISED if inner else {}) | read
+    if wanted.transform_ops:
+        own = settings_of(wanted.transform_ops)
+    random = [operator.name for operator in wanted.transform_ops if operator.name.startswith("Rand")]
+    if random:
+        log.info("Predictions are not random, so they leave out %s.", " and ".join(random))
+    settings = {"alpha": "drop"} | own | _overrides(wanted, own)  # as ImageFolder and timm open a photo
+    _refuse_to_guess(settings, source="transform_ops" if wanted.transform_ops else model.origin.name)
+    if wanted.letterbox:
+        settings["resize"] = settings["input_size"]
+        if not (read.get("border") and read["keep_ratio"]):  # a letterbox that was read keeps its colour and rounding
+            settings |= _PILLOWS_LETTERBOX
+    if wanted.pad_colour:
+        settings["border"] = _border(wanted.pad_colour, settings)
+    if inner:
+        settings = inner.after(settings)
+        log.info("The detector then normalises and resizes as its own `transform` says, and so does the bundle.")
+    return settings
+
+
+def input_for_a_trial(
+    stated: dict[str, Any], wanted: InputSettings, model: LoadedModel
+) -> tuple[InputSpec, Preprocessing]:
+    """Settles enough to run the model once. What it returns decides how an unknown resize is filled in."""
+    return settle_input({"resize": stated["input_size"], "interpolation": "bilinear"} | stated, wanted, model)
+
+
+def settle_input(
+    stated: dict[str, Any], wanted: InputSettings, model: LoadedModel, for_gpu: bool = False, locates: bool = False
+) -> tuple[InputSpec, Preprocessing]:
+    """Fills in what `stated_input` left open. A model that `locates` things should see the whole image."""
+    settings = dict(stated)
+    height, width = settings.pop("input_size")
+    settings = _with_default_resizing(settings, height, width, locates)
+    if settings.get("border") and len(settings["border"]) != len(settings["mean"]):  # the recipe has made it grey
+        settings["border"] = settings["border"][:1] * len(settings["mean"])
+    preprocessing = _validated(settings, model.origin.name)
+    if not preprocessing.border and (preprocessing.resize[0] < height or preprocessing.resize[1] < width):
+        flag = "--resize-to" if wanted.resize_to else "--resize"
+        raise UsageError(f"A {height}x{width} crop does not fit in a resize to {preprocessing.resize}; raise {flag}.")
+    channels: Any = len(preprocessing.mean)
+    frames = model.sampling.frames if model.clip_axes else None
+    max_batch = wanted.max_batch
+    if "max_batch" not in wanted.model_fields_set:
+        if locates:
+            max_batch = _LARGE_IMAGES_IN_A_BATCH
+        elif for_gpu and not frames:
+            max_batch = _IMAGES_THAT_FILL_A_GPU
+    spec = InputSpec(
+        height=height, width=width, channels=channels, frames=frames, layout=wanted.layout, max_batch=max_batch
+    )
+    return spec, preprocessing
+
+
+def _refuse_two_resizes(wanted: InputSettings) -> None:
+    given = [key for key in ("resize", "resize_to", "letterbox") if getattr(wanted, key)]
+    if len(given) > 1:
+        flags = " and ".join(f"--{key.replace('_', '-')}" for key in given)
+        raise UsageError(f"{flags} are different resizes; give one, and clear a recipe's with --set {given[0]}=null.")
+
+
+def _border(colour: tuple[int, int, int], settings: dict[str, Any]) -> tuple[int, ...]:
+    """Returns `pad_colour` with as many channels as the network takes."""
+    if not settings.get("border"):
+        raise UsageError("--pad-colour is given, but nothing is padded; add --letterbox.")
+    if len(settings["mean"]) == 1:
+        return tuple(Image.new("RGB", (1, 1), colour).convert("L").tobytes())
+    return colour
+
+
+def _refuse_to_guess(settings: dict[str, Any], source: str) -> None:
+    needed = {"input_size": "--input-size H W", "mean": "--mean R G B", "std": "--std R G B"}
+    missing = [flag for key, flag in needed.items() if key not in settings]
+    if missing:
+        raise UsageError(
+            f"{source} does not say how its input is prepared, and a guess would cost accuracy; "
+            f"give {', '.join(missing)} as in training, with --interpolation and --resize, --resize-to or --letterbox "
+            "if it resized. Or give a torchvision or albumentations pipeline as --transform. "
+            "For `train`, these are fields of the recipe."
+        )
+
+
+def _with_default_resizing(settings: dict[str, Any], height: int, width: int, locates: bool) -> dict[str, Any]:
+    """Fills in `resize` and `interpolation` where they are unknown, and warns that it did."""
+    unknown = [key for key in ("resize", "interpolation") if key not in settings]
+    if not unknown:
+        return settings
+    settings = {"resize": (height, width), "interpolation": "bilinear"} | settings
+    if locates and "resize" in unknown:
+        log.warning("Images will be stretched to %dx%d; if training did otherwise, give --letterbox.", height, width)
+        return settings | {"keep_ratio": False}
+    if settings.get("border") or not settings.get("keep_ratio", True):
+        log.warning("Images will be resized with the bilinear filter; if training did otherwise, give --interpolation.")
+        return settings
+    log.warning(
+        "Images will be resized to cover %dx%d (%s) and centre-cropped; if training did otherwise, give --%s.",
+        *settings["resize"],
+        settings["interpolation"],
+        " and --".join(unknown),
+    )
+    return settings
+
+
+def _validated(settings: dict[str, Any], model_name: str) -> Preprocessing:
+    try:
+        preprocessing = Preprocessing(**settings)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        what = " ".join([*map(str, problem["loc"]), problem["msg"].removeprefix("Value error, ")])
+        raise UsageError(f"The preprocessing of {model_name} cannot be used: {what}.") from error
+    if len(preprocessing.mean) not in (1, 3):
+        raise UsageError(f"mean has {len(preprocessing.mean)} values; give three for colour or one for grey.")
+    return preprocessing
+
+
+def _overrides(wanted: InputSettings, own: dict[str, Any]) -> dict[str, Any]:
+    """Returns the settings that the recipe puts in place of the model's `own`."""
+    given = wanted.model_dump(
+        include={"input_size", "interpolation", "antialias", "channel_order", "alpha", "mean", "std"}, exclude_none=True
+    )
+    if "inner_size" in own and (wanted.input_size or wanted.resize_to) not in (None, own["input_size"]):
+        given["inner_size"] = None  # that of a training run was for its own size
+    if wanted.letterbox is False:
+        given["border"] = None
+    if wanted.resize_to:
+        given |= {"resize": wanted.resize_to, "keep_ratio": False, "border": None}
+        given.setdefault("input_size", wanted.resize_to)
+    elif isinstance(wanted.resize, int):
+        given |= {"resize": (wanted.resize, wanted.resize), "keep_ratio": True}
+    elif wanted.resize:
+        given |= {"resize": wanted.resize, "keep_ratio": False, "border": None}
+    elif wanted.input_size and "resize" in own and "input_size" in own:
+        # The crop keeps the share of the image that the model was evaluated with.
+        sides = zip(wanted.input_size, own["resize"], own["input_size"], strict=True)
+        given["resize"] = tuple(new * resized // cropped for new, resized, cropped in sides)
+    return given

@@ -1,0 +1,111 @@
+"""`deploykit train`: a run in float or with PACT, which can be stopped and resumed."""
+
+import logging
+import shlex
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from pathlib import Path
+
+from torch import nn
+
+from deploykit.common.config.schema import Recipe
+from deploykit.common.core.curves import Curves
+from deploykit.compiler.graphs.capture import capture
+from deploykit.compiler.meaning.prepared import PreparedModel, prepare_model
+from deploykit.compiler.planning.given import NOTHING, Given
+from deploykit.compiler.planning.plan import Plan, plan_training
+from deploykit.compiler.planning.training_checkpoints import TrainingCheckpoint
+from deploykit.compiler.sources.loading import is_factory
+from deploykit.compiler.training.calibrating import calibrated_simulation, find_table
+from deploykit.compiler.training.data import fitting_data
+from deploykit.compiler.training.loop import Trainer
+from deploykit.compiler.training.run_folder import claimed, last_of
+from deploykit.compiler.training.saving import check_resumable, header_of, saving_to
+from deploykit.compiler.training.seeding import seeded
+from deploykit.compiler.training.setup import make_loader, make_setup
+from deploykit.compiler.training.world import World, joined
+from deploykit.errors import UsageError
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class TrainingResult:
+    """What `train` came to."""
+
+    checkpoint: Path
+    """The best checkpoint, which `export` takes."""
+    best_step: int
+    """The step at which `checkpoint` was saved. 0 means that no step beat the start."""
+    steps: int
+    """The length of the whole run, in optimizer steps."""
+    curves: Curves
+    """The losses and the held-out metric by name, each as pairs of a step and a value."""
+
+    def to_dict(self) -> dict[str, object]:
+        """Returns the fields as plain data that JSON can hold."""
+        curves = {name: [list(point) for point in points] for name, points in self.curves.items()}
+        return {"checkpoint": str(self.checkpoint), "best_step": self.best_step, "steps": self.steps, "curves": curves}
+
+
+def run_training(
+    recipe: Recipe, resume: bool, usual_folder: Path = Path("runs"), given: Given = NOTHING
+) -> TrainingResult:
+    """`train.out` overrides `usual_folder`."""
+    with joined(recipe.device) as world, seeded(recipe.seed):
+        if not world.leads:
+            logging.getLogger("deploykit").setLevel(logging.ERROR)
+        folder = recipe.train.out or usual_folder
+        with claimed(folder) if world.leads else nullcontext():
+            last = last_of(folder, resume)
+            plan = plan_training(recipe, folder, given, last.header.recipe if last else None)
+            return _train(plan, folder, last, world)
+
+
+def _train(plan: Plan, folder: Path, last: TrainingCheckpoint | None, world: World) -> TrainingResult:
+    model = prepare_model(plan)
+    val = model.open_labelled(plan.data.val) if plan.data.val else None
+    data = fitting_data(plan.data, model, val)
+    if data is None:
+        raise UsageError("There is nothing to train on; set `data` in the recipe, or pass --data.")
+    loader = make_loader(plan.training, plan.seed, data, model, world)
+
+    network: nn.Module = model.network
+    weights, table = model.network.model, None
+    arithmetic: AbstractContextManager[None] = nullcontext()
+    if plan.quantization.method == "pact":
+        table = last.header.table if last else find_table(plan.quantization.table, model.subject)
+        program = capture(model.network, model.spec)
+        simulation, table = calibrated_simulation(plan.quantization, model, program, data, table, world.device)
+        network = weights = simulation
+        arithmetic = simulation.simulating(plan.quantization.target)
+
+    setup = make_setup(plan, model, network, data, loader, world, by_metric=True)
+    header = header_of(plan, model, data, setup, table)
+    if last:
+        check_resumable(last.header, header)
+        weights.load_state_dict(last.state)
+        setup.curves.update(last.header.curves)
+    log.info("Training %s on %s, into %s.", "with PACT" if table else "in float", world.device, folder)
+    trainer = Trainer(saving_to(folder, setup, weights, header), last.progress if last else None)
+    with arithmetic:
+        trainer.run()
+    _announce_result(plan, model, trainer.best_step, folder / "best.pt")
+    return TrainingResult(folder / "best.pt", trainer.best_step, trainer.total, setup.curves)
+
+
+def _announce_result(plan: Plan, model: PreparedModel, best_step: int, best: Path) -> None:
+    if best_step and plan.given.model is not None:
+        log.info("The best step was %d. Export it with `export(model, checkpoint=%r)`.", best_step, str(best))
+        return
+    if best_step:
+        own_model = [plan.model.model] if is_factory(plan.model.model) else []
+        command = shlex.join(["deploykit", "export", *own_model, "--checkpoint", str(best)])
+        log.info("The best step was %d. Export it with `%s`.", best_step, command)
+        return
+    log.warning(
+        "Training did not help: no step beat the start on the held-out inputs, so %s holds %s. "
+        "Check the labels, or change train.lr or train.epochs.",
+        best,
+        "weights that are still random" if model.origin.random_weights else "the weights that it started with",
+    )

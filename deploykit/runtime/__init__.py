@@ -1,0 +1,1 @@
+"""From a bundle to answers. This half needs no torch."""

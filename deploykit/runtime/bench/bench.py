@@ -1,0 +1,127 @@
+"""`deploykit bench`: what a bundle costs on this machine."""
+
+import logging
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
+
+import numpy as np
+
+from deploykit.common.bundle.probes import Probes
+from deploykit.common.bundle.reader import Bundle
+from deploykit.common.core.inputs import Pixels
+from deploykit.common.datasets.dataset import Dataset
+from deploykit.common.host.cpu import cores
+from deploykit.common.host.machine import Device, hardware
+from deploykit.errors import GateError, UnavailableError
+from deploykit.runtime.bench.file_to_answer import FileToAnswer, time_file_to_answer
+from deploykit.runtime.engines.base import Runtime
+from deploykit.runtime.engines.fastest import filled, network_rate
+from deploykit.runtime.engines.registry import BEST_FIRST, devices, load, open_runtime, runtime_named
+from deploykit.runtime.engines.tuning import Tuning
+
+log = logging.getLogger(__name__)
+
+_LEAST_CALLS = 5
+
+
+@dataclass(frozen=True)
+class NetworkRow:
+    """The speed of the network alone. Throughput is with every stream busy; latency is of one batch at a time."""
+
+    runtime: str
+    """The library that ran the network."""
+    device: str
+    """Where the network ran, such as `cpu` or `cuda:0`."""
+    precision: str
+    """The precision of the graph that ran."""
+    batch_size: int
+    """How many inputs each call had."""
+    per_second: float
+    """The throughput, in inputs a second."""
+    p50_ms: float
+    """The median time of one call, in milliseconds."""
+    p99_ms: float
+    """The 99th percentile of the time of one call, in milliseconds."""
+    calls: int
+    """How many calls were timed for the percentiles."""
+
+
+@dataclass(frozen=True)
+class Benchmark:
+    """What `bench` measured."""
+
+    hardware: str
+    """The CPU or the GPU that was measured, with its features or its CUDA version."""
+    cores: int
+    """How many CPU cores this process may use."""
+    network: tuple[NetworkRow, ...]
+    """The speed of the network alone, for each runtime and batch size."""
+    whole: FileToAnswer
+    """The speed of the whole way from a file to its answer."""
+    unusable: Mapping[str, str]
+    """For each runtime that was passed over, the reason."""
+    tuned: Mapping[str, Tuning] | None = None
+    """With `tune`, the settings that were stored for each runtime, the fastest first. Otherwise it is None."""
+
+    def to_dict(self) -> dict[str, object]:
+        """Returns what `bench --json` prints."""
+        report = asdict(self)
+        if self.tuned is None:
+            del report["tuned"]
+        return report | {"network": list(report["network"])}
+
+
+def usable_engines(bundle: Bundle, runtime: str, device: str, unusable: dict[str, str]) -> Iterator[Runtime]:
+    """Yields each runtime that passes its self-check, on the device that `predict` would take.
+
+    For each of the others, it records the reason in `unusable`.
+    """
+    if runtime != "auto":
+        yield open_runtime(bundle, runtime_named(runtime).name, device)
+        return
+    place = devices(Device.parse(device))[0]
+    for kind in BEST_FIRST[place.kind]:
+        try:
+            yield open_runtime(bundle, kind.name, str(place))
+        except (UnavailableError, GateError) as error:
+            unusable[kind.name] = str(error)
+
+
+def bench(
+    bundle: Bundle,
+    data: Dataset | None,
+    runtime: str,
+    frontend: str,
+    device: str,
+    batch_sizes: Sequence[int],
+    seconds: float,
+) -> Benchmark:
+    """Times the network alone on each runtime and batch size, then the whole way from file to answer."""
+    pixels = Probes.of(bundle).pixels
+    rows = []
+    unusable: dict[str, str] = {}
+    for usual in usable_engines(bundle, runtime, device, unusable):
+        for size in batch_sizes:
+            log.info("Timing %s with batches of %d.", usual.name, size)
+            tuning = replace(usual.tuning, batch_size=size)
+            if tuning == usual.tuning:
+                engine = usual
+            else:
+                engine = load(type(usual), usual.graph, usual.device, tuning)
+            rows.append(_network_row(engine, filled(pixels, size), seconds))
+    log.info("Timing the whole way.")
+    engine = open_runtime(bundle, runtime, device)
+    whole = time_file_to_answer(bundle, engine, data, frontend, seconds)
+    return Benchmark(hardware(engine.device), cores(), tuple(rows), whole, unusable)
+
+
+def _network_row(engine: Runtime, batch: Pixels, seconds: float) -> NetworkRow:
+    rate = network_rate(engine, batch, seconds)  # which also warms the engine up
+    times: list[float] = []
+    while len(times) < _LEAST_CALLS or sum(times) < seconds:
+        start = time.perf_counter()
+        engine.run(batch)
+        times.append(time.perf_counter() - start)
+    p50, p99 = (1000 * np.percentile(times, (50, 99))).tolist()
+    return NetworkRow(engine.name, str(engine.device), engine.precision, len(batch), rate, p50, p99, len(times))

@@ -1,0 +1,71 @@
+"""Runs a dataset through a cascade, from file bytes, and keeps what the task's metrics need."""
+
+import logging
+import math
+import time
+from collections import Counter
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from deploykit.common.datasets.dataset import Dataset
+from deploykit.common.host.progress import track
+from deploykit.common.tasks.base import Answer, Decision, Label, Task
+from deploykit.errors import InputError
+from deploykit.runtime.inference.cascade import Answered, Cascade
+from deploykit.runtime.inference.streaming import AtRest
+from deploykit.runtime.inference.workers import Workers
+
+log = logging.getLogger(__name__)
+
+_FEWEST_INPUTS = 48  # that are judged however long they take
+
+
+class Judged(NamedTuple):
+    """For each input; None where it failed."""
+
+    decisions: list[Decision | None]
+    answers: list[Answer | None]
+    """Empty unless they were asked for."""
+    answered_by: Counter[str]
+    """How many of the inputs each variant answered."""
+
+
+def decide_all(cascade: Cascade, data: Dataset, keep_answers: bool = False, seconds: float = math.inf) -> Judged:
+    """Judges the inputs in order, until they or the `seconds` run out. An input that fails is named in a warning."""
+    deadline = time.monotonic() + seconds
+
+    def decide(_: Sequence[str], answered: Sequence[Answered]) -> list[tuple[Decision, Answered]]:
+        return list(zip(cascade.task.decide([each.answer for each in answered]), answered, strict=True))
+
+    judged = Judged([], [], Counter())
+    workers = Workers(cascade)
+    try:
+        outcomes = workers.stream(AtRest(data), decide)
+        for outcome in track(outcomes, f"Evaluating {cascade.engine.precision}", len(data)):
+            decision = answer = None
+            if isinstance(outcome, InputError):
+                log.warning("%s", outcome)
+            else:
+                decision, (answer, _, variant) = outcome
+                judged.answered_by[variant] += 1
+            judged.decisions.append(decision)
+            if keep_answers:
+                judged.answers.append(answer)
+            if len(judged.decisions) >= _FEWEST_INPUTS and time.monotonic() > deadline:
+                break
+    finally:
+        workers.close(cancel=True)
+    return judged
+
+
+def class_names(task: Task, data: Dataset) -> Sequence[str]:
+    """A model that gives embeddings has no classes, so there the data names its own."""
+    return task.classes.labels or data.label_names
+
+
+def warn_of_doubtful_labels(
+    who: str, task: Task, decisions: Sequence[Decision | None], labels: Sequence[Label]
+) -> None:
+    """`who` is the subject of the warning, such as "The float model"."""
+    if doubt := task.doubt_about_labels(decisions, labels):
+        log.warning("%s %s", who, doubt)

@@ -1,0 +1,194 @@
+"""The accuracy gate: what will ship, in its own precision, against the untouched float model on the same files."""
+
+import logging
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from deploykit.common.bundle.measurements import Accuracy, Estimate, GateLimits, worst_of
+from deploykit.common.datasets.dataset import Dataset
+from deploykit.common.host.textfiles import as_text
+from deploykit.common.tasks.base import Decisions, Metrics, Task, title_of
+from deploykit.common.tasks.comparisons import Comparison, ExpectedLoss, Likeness
+from deploykit.common.tasks.evaluation import agreements, expected_loss
+from deploykit.common.tasks.thresholds import ThresholdTask
+from deploykit.errors import DeploykitError, UsageError
+from deploykit.runtime.checks.evaluation import Judged, decide_all, warn_of_doubtful_labels
+from deploykit.runtime.checks.expected_loss import expected_kept
+from deploykit.runtime.checks.intervals import estimate
+from deploykit.runtime.checks.own_metric import OwnMetric
+from deploykit.runtime.inference.cascade import Cascade
+
+log = logging.getLogger(__name__)
+
+_LOSS_FOR_EACH_DIFFERENCE = 0.25  # most answers that change are close calls, of which nearly as many are gained
+
+
+@dataclass(frozen=True)
+class Standard:
+    """A model that the engine is held against, with what it made of the data."""
+
+    task: Task
+    judged: Judged
+
+
+@dataclass(frozen=True)
+class Measured:
+    accuracy: Accuracy
+    data: Dataset
+    """The inputs that there was time for."""
+    engine: Judged
+    reference: Standard
+    baseline: Standard | None
+
+
+def measure(
+    tested: Cascade,
+    reference: Cascade,
+    data: Dataset,
+    baseline: Cascade | None = None,
+    metric: OwnMetric | None = None,
+    seconds: float = math.inf,
+) -> Measured:
+    """Runs the data through each cascade, and judges the first against the others.
+
+    Args:
+        tested: What will ship.
+        reference: The float model. For a float bundle, pass `tested` again; it then runs once.
+        data: The inputs. Without labels, the gate judges likeness to the reference.
+        baseline: The bundle in production.
+        metric: A metric to judge beside the task's own.
+        seconds: How long the float model may take. The inputs that it has not reached by then are left out.
+    """
+    keep_answers = metric is not None
+    theirs = decide_all(reference, data, keep_answers, seconds)
+    if len(theirs.decisions) < len(data):
+        log.info(
+            "The gate had time for %d of %d inputs; raise gate.minutes for more.", len(theirs.decisions), len(data)
+        )
+        data = data.subset(range(len(theirs.decisions)))
+    ours = theirs if reference is tested else decide_all(tested, data, keep_answers)
+    if (labels := data.labels) is not None:
+        warn_of_doubtful_labels("The float model", tested.task, theirs.decisions, labels)
+    in_production = Standard(baseline.task, decide_all(baseline, data, keep_answers)) if baseline else None
+    return _judge(tested, data, ours, Standard(reference.task, theirs), in_production, metric)
+
+
+def measure_again(tested: Cascade, earlier: Measured, metric: OwnMetric | None = None) -> Measured:
+    """Measures a changed engine against what the others made of the same data earlier."""
+    ours = decide_all(tested, earlier.data, keep_answers=metric is not None)
+    return _judge(tested, earlier.data, ours, earlier.reference, earlier.baseline, metric)
+
+
+def of_reference(reference: Cascade, earlier: Measured, metric: OwnMetric | None = None) -> Measured:
+    """Gives the float model's own accuracy, from an earlier measurement against it."""
+    return _judge(reference, earlier.data, earlier.reference.judged, earlier.reference, earlier.baseline, metric)
+
+
+def _judge(
+    tested: Cascade,
+    data: Dataset,
+    ours: Judged,
+    reference: Standard,
+    baseline: Standard | None,
+    metric: OwnMetric | None,
+) -> Measured:
+    task, engine = tested.task, tested.engine
+    agreed = agreements(task, ours.decisions, reference.judged.decisions)
+    if not agreed:
+        raise DeploykitError(f"None of the {len(data)} inputs of {data.path} gave an answer.")
+
+    on_labels = _on_labels(task, data, ours, reference, metric)
+    if data.labels is not None and not on_labels:
+        log.warning("These labels give the float model no metric to keep, so the gate judges likeness to it.")
+    # A cheap variant is another network, so its scores say nothing of the answers that it loses.
+    by_scores = len(tested.variants) == 1 and ours is not reference.judged
+    estimates = against_float(
+        task, ours.decisions, reference.judged.decisions, on_labels, tested.manifest.gate, by_scores
+    )
+    gates = [] if ours is reference.judged else list(estimates)
+    if baseline:
+        gates += _against_baseline(tested, data, ours, baseline, metric)
+
+    metrics = _metrics(Standard(task, ours), data, metric)
+    float_metrics = _metrics(reference, data, metric)
+    labels = data.labels
+    accuracy = Accuracy(
+        data=as_text(data.path.resolve().name),
+        count=len(data),
+        failed=len(data) - len(agreed),
+        graph=engine.graph.name,
+        runtime=engine.name,
+        device=str(engine.device),
+        precision=engine.precision,
+        threshold=task.threshold if isinstance(task, ThresholdTask) else task.meaning.threshold,
+        handed_on=ours.answered_by[engine.graph.variant] if len(tested.variants) > 1 else None,
+        top1_agreement=sum(agreed) / len(agreed),
+        gate=worst_of(gates or estimates),
+        gates=tuple(gates),
+        metrics=metrics,
+        float_metrics=float_metrics,
+        baseline_metrics=_metrics(baseline, data, metric) if baseline else {},
+        top1=metrics.get("top1"),
+        top5=metrics.get("top5"),
+        float_top1=float_metrics.get("top1"),
+        float_top5=float_metrics.get("top5"),
+        float_near_chance=labels is not None and task.is_near_chance(float_metrics, labels),
+    )
+    return Measured(accuracy, data, ours, reference, baseline)
+
+
+def against_float(
+    task: Task,
+    ours: Decisions,
+    theirs: Decisions,
+    on_labels: Sequence[Comparison],
+    limits: GateLimits,
+    by_scores: bool = True,
+) -> list[Estimate]:
+    """Judges the comparisons on labels or, without any, the likeness. The scores judge what those leave undecided."""
+    comparisons = on_labels or task.compare_without_labels(ours, theirs)
+    estimates = [estimate(each, limits, len(ours)) for each in comparisons]
+    if any(each.verdict == "warn" and each.setting == "kept" for each in estimates):
+        if by_scores:
+            estimates.append(expected_kept(expected_loss(task, ours, theirs), estimates, limits.kept))
+        elif not on_labels:
+            losses = _LOSS_FOR_EACH_DIFFERENCE * ~np.array(agreements(task, ours, theirs))
+            estimates.append(expected_kept(ExpectedLoss.of(title_of(task.main_metric), losses), [], limits.kept))
+    return estimates
+
+
+def _against_baseline(
+    tested: Cascade, data: Dataset, ours: Judged, baseline: Standard, metric: OwnMetric | None
+) -> list[Estimate]:
+    """Only metrics count. Another model need not give the same answers, nor vectors in the same space."""
+    comparisons = _on_labels(tested.task, data, ours, baseline, metric)
+    estimates = [
+        estimate(each, tested.manifest.gate, len(data)) for each in comparisons if not isinstance(each, Likeness)
+    ]
+    if not estimates:
+        raise UsageError(f"The labels of {data.path} give the baseline no metric to compare; give a larger --val.")
+    return [each.model_copy(update={"against": "baseline"}) for each in estimates]
+
+
+def _on_labels(task: Task, data: Dataset, ours: Judged, other: Standard, metric: OwnMetric | None) -> list[Comparison]:
+    labels = data.labels
+    if labels is None:
+        return []
+    comparisons = task.compare_on_labels(ours.decisions, other.judged.decisions, labels, other.task)
+    if metric:
+        comparisons.append(metric.compare(task, ours.answers, other.judged.answers, labels))
+    return comparisons
+
+
+def _metrics(model: Standard, data: Dataset, metric: OwnMetric | None) -> Metrics:
+    labels = data.labels
+    if labels is None:
+        return {}
+    metrics = model.task.metrics(model.judged.decisions, labels)
+    if metric:
+        own = metric.compare(model.task, model.judged.answers, model.judged.answers, labels)
+        metrics[metric.name] = float(own.of_both(np.ones(own.inputs, np.int64))[0])
+    return metrics

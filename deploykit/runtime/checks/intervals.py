@@ -1,0 +1,146 @@
+"""The gate's statistics: a fraction, its 95% interval, and how many inputs would put the interval on one side.
+
+Every interval is paired: both models see the same resampled inputs, so only their differences add to its width. Each
+also allows for half an input more that the engine loses, and half an input that it gains. That is Jeffreys' prior, and
+it keeps a few inputs on which the models happen to agree from counting as proof.
+"""
+
+from collections import Counter
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from deploykit.common.bundle.measurements import Estimate, GateLimits
+from deploykit.common.tasks.comparisons import Comparison, Likeness, RightAnswers, WholeSetMetric
+
+_LEAST_ACCURACY = 0.5  # without labels, the float model is taken to be right at least this often
+_DRAWS = 20_000
+_RESAMPLINGS = 300
+_PRIOR = 0.5
+_MOST_INPUTS = 10**6
+_GROWTH = 1.15
+_ONE_STANDARD_ERROR_BELOW = 0.16
+
+Draws: TypeAlias = Callable[[float], NDArray[np.float64]]
+"""Gives plausible values of a fraction, as if there had been this many times as many inputs that fell alike."""
+
+
+def estimate(comparison: Comparison, limits: GateLimits, inputs: int) -> Estimate:
+    """`inputs` is the size of the whole data, of which the comparison may use only a part."""
+    asked = _asked_of(comparison, limits)
+    value, draws = _value_and_draws(comparison)
+
+    def estimate_on(total: int) -> Estimate:
+        low, high = np.quantile(draws(total / inputs), (0.025, 0.975))
+        return Estimate(value=value, interval=(min(low, value), max(high, value)), **asked)
+
+    found = estimate_on(inputs)
+    if found.verdict != "warn" or (found.kind == "bound" and value <= found.wanted):
+        return found
+    total = _rounded_up(inputs * _GROWTH)
+    while total <= _MOST_INPUTS:
+        if estimate_on(total).verdict != "warn":
+            return found.model_copy(update={"inputs_to_decide": total})
+        total = _rounded_up(total * _GROWTH)
+    return found
+
+
+def _asked_of(comparison: Comparison, limits: GateLimits) -> dict[str, Any]:
+    """The fields of an estimate that say what is measured and what it must reach."""
+    if not isinstance(comparison, Likeness):
+        metric = comparison.metric
+        return {"kind": "kept", "measure": f"{metric} kept", "metric": metric, "wanted": limits.kept}
+    if (wanted := getattr(limits, comparison.limit)) is not None:
+        return {"kind": comparison.limit, "measure": comparison.measure, "wanted": wanted}
+    # Were every answer that differs a right one lost, the metric would still be kept.
+    return {"kind": "bound", "measure": comparison.measure, "wanted": 1 - _LEAST_ACCURACY * (1 - limits.kept)}
+
+
+def value_of(comparison: Comparison) -> float:
+    """The fraction alone, which costs far less than its interval."""
+    if isinstance(comparison, Likeness):
+        return _mean_likeness(comparison)[0]
+    if isinstance(comparison, RightAnswers):
+        return _kept_answers(comparison)[0]
+    ours, theirs = comparison.of_both(np.ones(comparison.inputs, np.int64))
+    return ours / theirs if theirs else 1.0  # nothing can be lost of nothing
+
+
+def cautious_value(comparison: Comparison) -> float:
+    """The fraction less one standard error."""
+    return float(np.quantile(_value_and_draws(comparison)[1](1), _ONE_STANDARD_ERROR_BELOW))
+
+
+def _value_and_draws(comparison: Comparison) -> tuple[float, Draws]:
+    if isinstance(comparison, Likeness):
+        return _mean_likeness(comparison)
+    if isinstance(comparison, RightAnswers):
+        return _kept_answers(comparison)
+    return _kept_metric(comparison)
+
+
+def _kept_answers(answers: RightAnswers) -> tuple[float, Draws]:
+    """What decides is the inputs that only one of the two models gets right."""
+    weights = answers.weights or [1.0] * len(answers.ours)
+    groups = Counter(zip(answers.ours, answers.theirs, weights, strict=True))
+    kinds = {"both": (True, True), "gained": (True, False), "lost": (False, True)}
+    totals, squares = dict.fromkeys(kinds, 0.0), dict.fromkeys(kinds, 0.0)
+    for name, kind in kinds.items():
+        for (ours, theirs, weight), count in groups.items():
+            if (ours, theirs) == kind:
+                totals[name] += count * weight
+                squares[name] += count * weight**2
+
+    def draws(times: float) -> NDArray[np.float64]:
+        random, heaviest = np.random.default_rng(0), max(weights)
+        drawn = {}
+        for name in kinds:  # each sum is drawn from the gamma distribution that has its mean and variance
+            mean = times * totals[name] + _PRIOR * heaviest
+            variance = times * squares[name] + _PRIOR * heaviest**2
+            drawn[name] = random.gamma(mean**2 / variance, variance / mean, _DRAWS)
+        return (drawn["both"] + drawn["gained"]) / (drawn["both"] + drawn["lost"])
+
+    return (totals["both"] + totals["gained"]) / (totals["both"] + totals["lost"]), draws
+
+
+def _kept_metric(metric: WholeSetMetric) -> tuple[float, Draws]:
+    """By the bootstrap. More inputs would narrow its spread by their square root."""
+    value = value_of(metric)
+    random = np.random.default_rng(0)
+    resamplings = (random.multinomial(metric.inputs, [1 / metric.inputs] * metric.inputs) for _ in range(_RESAMPLINGS))
+    pairs = [metric.of_both(times_drawn) for times_drawn in resamplings]
+    ratios = [own / other for own, other in pairs if other > 0 and np.isfinite(own)]
+    spread = random.choice(np.array(ratios or [value]) - value, _DRAWS)
+    gained, lost = random.gamma(_PRIOR, size=(2, _DRAWS))
+
+    def draws(times: float) -> NDArray[np.float64]:
+        inputs = times * metric.rarest
+        return np.asarray((value + spread / np.sqrt(times)) * (inputs + gained) / (inputs + lost))
+
+    return value, draws
+
+
+def _mean_likeness(likeness: Likeness) -> tuple[float, Draws]:
+    values = np.clip(np.array(likeness.values, np.float64), 0, 1)
+    alike, unlike = values.sum(), (1 - values).sum()
+    mean = float(values.mean())
+    # Values between 0 and 1 vary less than a yes or no of the same mean does, so each tells as much as several.
+    worth = 1.0
+    if 0 < mean < 1 and len(values) > 1:
+        worth = mean * (1 - mean) / max(values.var(), mean * (1 - mean) / len(values))
+
+    def draws(times: float) -> NDArray[np.float64]:
+        random = np.random.default_rng(0)
+        agreeing, differing = (random.gamma(times * worth * total, 1 / worth, _DRAWS) for total in (alike, unlike))
+        prior_agreeing, prior_differing = random.gamma(_PRIOR, size=(2, _DRAWS))
+        return np.asarray((agreeing + prior_agreeing) / (agreeing + differing + prior_agreeing + prior_differing))
+
+    return mean, draws
+
+
+def _rounded_up(count: float) -> int:
+    """To two significant digits."""
+    step: int = 10 ** max(0, len(str(int(count))) - 2)
+    return (int(count) // step + 1) * step

@@ -1,0 +1,137 @@
+"""The stage table's rows for the front ends, and the likely cause when pixels differ."""
+
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import NDArray
+
+from deploykit.common.bundle.measurements import Check
+from deploykit.common.bundle.probes import Probes
+from deploykit.common.bundle.reader import Bundle
+from deploykit.common.core.device_pixels import on_host
+from deploykit.common.core.inputs import Pixels
+from deploykit.common.core.limits import Limits
+from deploykit.common.core.outputs import Outputs
+from deploykit.common.host.machine import CPU, Device
+from deploykit.common.tasks.evaluation import agreement
+from deploykit.errors import UnavailableError
+from deploykit.runtime.checks.padding import padding_cause
+from deploykit.runtime.engines.base import Runtime
+from deploykit.runtime.engines.onnxruntime import OnnxRuntime
+from deploykit.runtime.engines.parity import Stage
+from deploykit.runtime.engines.registry import devices, load
+from deploykit.runtime.media.frontend import Loaded
+from deploykit.runtime.media.registry import FRONT_ENDS, open_frontend
+
+Levels = NDArray[np.float32]
+"""RGB from 0 to 255, not rounded."""
+
+PIXEL_LIMIT = {"cpu": 2.0, "cuda": 4.0}  # on average; GPU decoders upsample colour in their own way
+
+
+class PixelJudge:
+    """Tells whether the reference model gives the same answers for two sets of pixels. It loads on first use."""
+
+    def __init__(self, bundle: Bundle) -> None:
+        self._bundle = bundle
+
+    def agreement(self, ours: Pixels, theirs: Levels) -> float | None:
+        rounded = np.rint(theirs).clip(0, 255).astype(np.uint8)
+        try:
+            return agreement(self._bundle.manifest.make_task(), self._run(ours), self._run(rounded))
+        except Exception:  # a graph that does not run has a row of its own, and a packed bundle may lack it
+            return None
+
+    @cached_property
+    def _engine(self) -> Runtime:
+        return load(OnnxRuntime, self._bundle.reference, CPU)
+
+    def _run(self, pixels: Pixels) -> Outputs:
+        frames = self._bundle.manifest.input.frames
+        if frames and pixels.ndim == 4:  # a photo becomes a clip in which nothing moves
+            pixels = pixels[:, None].repeat(frames, 1)
+        return self._engine.run(pixels)
+
+
+def check_front_ends(bundle: Bundle, sets: Sequence[Probes], device: Device) -> Iterator[Check]:
+    """The training transform against each front end, on photos. A video's frames take the same resize."""
+    manifest, judge = bundle.manifest, PixelJudge(bundle)
+    sets = [probes for probes in sets if probes.files]
+    one_photo = manifest.input.model_copy(update={"frames": None})
+    for name, place in front_ends(device):
+        where = "" if place == CPU else f" ({place})"
+        stage = Stage("front end", f"training transform -> {name} front end{where}")
+        if not sets:
+            yield stage.judged("skipped", "there is no reference for this resize; name your own with --transform")
+            continue
+        try:
+            frontend = open_frontend(name, one_photo, manifest.preprocessing, manifest.sampling, place, Limits())
+        except UnavailableError as error:
+            yield stage.judged("skipped", str(error).rstrip("."))
+            continue
+        actual = [host_rows(frontend.load(probes.files)) for probes in sets]
+        yield compare_pixels(stage, actual, [probes.transformed for probes in sets], PIXEL_LIMIT[place.kind], judge)
+
+
+def front_ends(device: Device) -> list[tuple[str, Device]]:
+    """Each front end with the device that it would use, the CPU's first."""
+    return [(name, CPU if name == "cpu" else devices(device)[0]) for name in sorted(FRONT_ENDS)]
+
+
+def host_rows(loaded: Loaded) -> Pixels:
+    """The loaded pixels as one array, in the order of the inputs. Raises the error of an input that failed."""
+    if loaded.errors:
+        raise next(iter(loaded.errors.values()))
+    pixels = np.concatenate([on_host(block.pixels) for block in loaded.blocks])
+    owners = [owner for block in loaded.blocks for owner in block.owners]
+    return pixels[sorted(range(len(owners)), key=owners.__getitem__)]
+
+
+def compare_pixels(
+    stage: Stage, actual: Sequence[Pixels], expected: Sequence[Levels], limit: float, judge: PixelJudge
+) -> Check:
+    """The worst set gives the verdict. Agreement is that of the last, which is the real files if there are any."""
+    if actual[0].shape != expected[0].shape:
+        note = f"the front end gives pixels of shape {actual[0].shape[1:]} and the reference {expected[0].shape[1:]}"
+        return stage.judged("fail", f"{note}; check --input-size")
+    ours, theirs = max(zip(actual, expected, strict=True), key=lambda pair: _distance(*pair))
+    error, agreed = _distance(ours, theirs), judge.agreement(actual[-1], expected[-1])
+    if error <= limit:
+        return stage.judged("pass", error=error, limit=limit, top1_agreement=agreed)
+    cause = (
+        _colour_cause(ours.astype(np.float32), theirs, limit)
+        or padding_cause(actual[0].astype(np.float32), expected[0])  # real files may have flat edges of their own
+        or "the resize or the crop differs; check --resize, --interpolation and antialias, "
+        "or give --resize-to H W if the transform stretches"
+    )
+    return stage.judged("fail", cause, error=error, limit=limit, top1_agreement=agreed)
+
+
+def _distance(ours: Pixels | Levels, theirs: Levels) -> float:
+    return float(np.abs(ours - theirs).mean())
+
+
+def _colour_cause(ours: Levels, theirs: Levels, limit: float) -> str | None:
+    if _correlation(ours[..., ::-1], theirs) > max(0.99, _correlation(ours, theirs)):
+        return "red and blue are swapped; check channel_order"
+    ours, theirs = _centred(ours), _centred(theirs)
+    if _distance(ours, theirs) <= limit:
+        return "each channel is off by a constant; check --mean"
+    gain = theirs.std(axis=0) / (ours.std(axis=0) + 1e-9)
+    if _distance(ours * gain, theirs) <= limit:
+        return "each channel is off by a factor; check --std and --mean"
+    return None
+
+
+def _centred(levels: Levels) -> Levels:
+    """One row for each pixel, less the mean of each channel."""
+    flat = levels.reshape(-1, levels.shape[-1])
+    return np.asarray(flat - flat.mean(axis=0))
+
+
+def _correlation(first: Levels, second: Levels) -> float:
+    """The lowest correlation between a channel of the first and the same channel of the second."""
+    first, second = _centred(first), _centred(second)
+    by_channel = (first * second).mean(axis=0) / (first.std(axis=0) * second.std(axis=0) + 1e-9)
+    return float(by_channel.min())

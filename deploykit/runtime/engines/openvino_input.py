@@ -1,0 +1,67 @@
+"""Spares OpenVINO two copies of every image.
+
+A graph transposes its pixels to NCHW and then normalises them, and OpenVINO turns them back to NHWC for the first
+convolution. That is a tenth of a MobileNet's time. If the transpose comes last, OpenVINO cancels it against its own.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from deploykit.common.host.libraries import import_openvino
+
+_ELEMENTWISE = ("Convert", "Subtract", "Multiply", "FakeQuantize")
+_TO_NCHW = [0, 3, 1, 2]
+
+
+def transpose_last(model: Any) -> None:
+    """Moves the transpose of a model of static shape behind the normalisation. Any other model is left as it is."""
+    pixels = model.get_parameters()[0]
+    cast = _only_reader(pixels)
+    transpose = cast and _only_reader(cast)
+    if not transpose or (cast.get_type_name(), transpose.get_type_name()) != ("Convert", "Transpose"):
+        return
+    steps = [transpose]
+    while (step := _only_reader(steps[-1])) and step.get_type_name() in _ELEMENTWISE and _reads_only(step, steps[-1]):
+        steps.append(step)
+    if len(steps) == 1 or _constant_of(transpose.input(1)).tolist() != _TO_NCHW:
+        return
+
+    ops = import_openvino().opset13
+    batch, height, width, channels = pixels.get_output_shape(0)
+    readers = list(steps[-1].output(0).get_target_inputs())
+    # A whole row of pixels is one axis, since SIMD gains nothing on an axis of three.
+    cast.input(0).replace_source_output(ops.reshape(pixels, [batch, height, width * channels], False).output(0))
+    steps[1].input(0).replace_source_output(cast.output(0))
+    for step in steps[1:]:
+        for operand in step.inputs()[1:]:
+            values = _constant_of(operand).ravel()
+            if len(values) > 1:
+                operand.replace_source_output(ops.constant(np.tile(values, width)).output(0))
+    for step in (cast, *steps[1:]):
+        step.validate_and_infer_types()
+    as_images = ops.reshape(steps[-1], [batch, height, width, channels], False)
+    transposed = ops.transpose(as_images, _TO_NCHW)
+    for reader in readers:
+        reader.replace_source_output(transposed.output(0))
+    model.validate_nodes_and_infer_types()
+
+
+def _only_reader(node: Any) -> Any:
+    readers = node.output(0).get_target_inputs()
+    return next(iter(readers)).get_node() if len(readers) == 1 else None
+
+
+def _reads_only(step: Any, source: Any) -> bool:
+    """Says whether all that a step takes beside `source` is single values or one for each channel."""
+    channels = source.get_output_shape(0)[1]
+    operands = [_constant_of(operand) for operand in step.inputs()[1:]]
+    return all(each is not None and (each.size == 1 or each.shape[-3:] == (channels, 1, 1)) for each in operands)
+
+
+def _constant_of(operand: Any) -> Any:
+    """Returns an input's values, or None unless it is a constant or the cast of one."""
+    source = operand.get_source_output().get_node()
+    if source.get_type_name() == "Convert":
+        return _constant_of(source.input(0))
+    return source.get_data() if source.get_type_name() == "Constant" else None

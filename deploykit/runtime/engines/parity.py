@@ -1,0 +1,124 @@
+"""Whether an engine computes what the stage before it did, judged on the probes."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple, Self, get_args
+
+import numpy as np
+
+from deploykit.common.bundle.graphs import FULL, GraphFile, GraphKind
+from deploykit.common.bundle.measurements import Check, StageKind, Verdict
+from deploykit.common.bundle.probes import Probes
+from deploykit.common.core.inputs import Pixels
+from deploykit.common.core.outputs import Outputs, concatenated, relative_error, rows_of
+from deploykit.common.host.machine import Device
+from deploykit.common.tasks.base import Task
+from deploykit.common.tasks.evaluation import agreement
+from deploykit.errors import first_line
+
+FLOAT32_LIMIT = {"cpu": 2e-3, "cuda": 2e-2}  # GPUs may compute float32 convolutions with a 10-bit mantissa
+_FLOAT16_LIMIT = 5e-2
+_BFLOAT16_LIMIT = 0.3  # with 8 bits of precision, it is as noisy as int8
+LARGEST_INT8_LIMIT = 0.7  # an engine that ignores its input has an error of about 1
+_LIKELY_CAUSES = {
+    "float32": "the graph does not compute what the model does; look for randomness, or a branch that tracing fixed",
+    "float16": "its values may overflow float16, so use --quant none",
+    "bfloat16": "it has too few digits for this model, so use another --precision",
+    "int8": "the engine does not compute what was simulated, so use another runtime or --quant none",
+}
+_IN_BATCHES = "an input's answer changes with its batch; look for a fixed batch size, or a step across the batch"
+
+
+class Stage(NamedTuple):
+    """A row of the stage table, before its verdict."""
+
+    kind: StageKind
+    name: str
+
+    @classmethod
+    def of_engine(cls, graph: GraphFile, engine: str, on_files: bool = False) -> Self:
+        """On a user's files there is no eager model or simulation, so ONNX Runtime gives the expected outputs."""
+        is_int8 = graph.precision == "int8"
+        tested = f"{graph.name} graph ({graph.kind.label}) on {engine}"
+        if on_files:
+            name = f"{graph.kind.grid or 'float'} graph on onnxruntime -> {tested}, on your files"
+        elif is_int8:
+            name = f"simulation -> {tested}"
+        else:
+            name = f"eager model -> {tested}"
+        return cls("int8 engine" if is_int8 else "float engine", name).of_variant(graph.variant)
+
+    def of_variant(self, variant: str) -> Self:
+        if variant == FULL:
+            return self
+        return self._replace(name=f"{variant}: {self.name}")
+
+    def judged(self, verdict: Verdict, note: str = "", **measured: float | None) -> Check:
+        return Check(kind=self.kind, stage=self.name, verdict=verdict, note=note, **measured)
+
+
+class _Distance(NamedTuple):
+    error: float
+    limit: float
+    error_of_first_input: float
+    """The first input runs in a batch of its own."""
+
+
+def replay(
+    task: Task,
+    sets: Sequence[Probes],
+    kind: GraphKind,
+    device: Device,
+    run: Callable[[Pixels], Outputs],
+    stage: Stage,
+) -> Check:
+    """Runs each set as a batch of 1 and a batch of the rest, where 2 was traced. The worst set gives the verdict."""
+    try:
+        actual = [concatenated([run(probes.pixels[:1]), run(probes.pixels[1:])]) for probes in sets]
+    except Exception as error:  # each library has its own exception types
+        return stage.judged("fail", f"the graph does not run ({first_line(error)})")
+    distances = [_distance(outputs, probes, kind, device) for outputs, probes in zip(actual, sets, strict=True)]
+    worst = max(distances, key=lambda distance: distance.error / distance.limit)
+    cause = _LIKELY_CAUSES[kind.precision]
+    if not np.isfinite(worst.error):
+        return stage.judged("fail", f"its output is not finite, or of another shape; {cause}")
+
+    expected = concatenated([probes.expected_of(kind) for probes in sets])
+    agreed = agreement(task, concatenated(actual), expected)
+    measured = {"error": worst.error, "limit": worst.limit, "top1_agreement": agreed}
+    if worst.error <= worst.limit:
+        return stage.judged("pass", "", **measured)
+    if worst.error_of_first_input <= worst.limit and kind.precision == "float32":
+        cause = _IN_BATCHES
+    return stage.judged("fail", cause, **measured)
+
+
+def _distance(actual: Outputs, probes: Probes, kind: GraphKind, device: Device) -> _Distance:
+    expected = probes.expected_of(kind)
+    first = relative_error(rows_of(actual, 0, 1), rows_of(expected, 0, 1))
+    return _Distance(relative_error(actual, expected), _limit(probes, kind, device), first)
+
+
+def _limit(probes: Probes, kind: GraphKind, device: Device) -> float:
+    if kind.precision == "float32":
+        return FLOAT32_LIMIT[device.kind]
+    if kind.precision == "float16":
+        return _FLOAT16_LIMIT
+    if kind.precision == "bfloat16":
+        return _BFLOAT16_LIMIT
+    # One rounding that falls the other way spreads, until the two differ like two draws of the same noise.
+    # Few values measure that noise poorly, so both grids' noise counts and the margin widens.
+    noise = max(relative_error(simulated, probes.eager) for simulated in probes.simulated.values())
+    values = min(output.size for output in probes.eager.values())
+    least = _BFLOAT16_LIMIT if kind.in_bfloat16 else _FLOAT16_LIMIT
+    return float(np.clip((2 + 2 / np.sqrt(values)) * noise, least, LARGEST_INT8_LIMIT))
+
+
+def in_order(checks: Iterable[Check]) -> list[Check]:
+    """Sorts the rows as an input passes through the stages, so that the earliest fault is the first."""
+    return sorted(checks, key=lambda check: get_args(StageKind).index(check.kind))
+
+
+def failure(check: Check) -> str:
+    """The message for a stage that failed."""
+    measured = "" if check.error is None else f"the error is {check.error:.3g} and the limit {check.limit:.3g}; "
+    return f"Parity failed at '{check.stage}': {measured}{check.note}."

@@ -1,0 +1,194 @@
+"""Chooses a runtime, a device and a graph. Only `auto` moves on after a failure, and it says so."""
+
+import logging
+from collections.abc import Iterator
+from typing import get_args
+
+from deploykit.common.bundle.graphs import MADE_FOR_A_GPU, GraphFile
+from deploykit.common.bundle.reader import Bundle
+from deploykit.common.core.precision import Precision
+from deploykit.common.host import machine
+from deploykit.common.host.forks import claim
+from deploykit.common.host.machine import CPU, Device, has_bfloat16
+from deploykit.errors import GateError, UnavailableError, UsageError, did_you_mean, explaining
+from deploykit.runtime.engines.base import Runtime
+from deploykit.runtime.engines.fastest import fastest_graph
+from deploykit.runtime.engines.onnxruntime import OnnxRuntime
+from deploykit.runtime.engines.openvino import OpenVinoRuntime
+from deploykit.runtime.engines.self_check import self_check
+from deploykit.runtime.engines.tensorrt import TensorRtRtxRuntime, TensorRtRuntime
+from deploykit.runtime.engines.torch import TorchRuntime
+from deploykit.runtime.engines.torch_tensorrt import TorchTensorRtRuntime
+from deploykit.runtime.engines.torchscript import TorchScriptRuntime
+from deploykit.runtime.engines.tuning import Tuning, tuned
+
+log = logging.getLogger(__name__)
+
+BEST_FIRST: dict[str, tuple[type[Runtime], ...]] = {
+    "cuda": (TensorRtRuntime, TensorRtRtxRuntime, TorchTensorRtRuntime, TorchRuntime, OnnxRuntime, TorchScriptRuntime),
+    "cpu": (OpenVinoRuntime, OnnxRuntime, TorchRuntime, TorchScriptRuntime),
+}
+"""For each kind of device, its runtimes in the order that `auto` tries them at the same precision."""
+
+RUNTIMES = {runtime.name: runtime for runtimes in BEST_FIRST.values() for runtime in runtimes}
+
+_FASTEST_FIRST: tuple[Precision, ...] = ("int8", "bfloat16", "float16", "float32")
+
+
+def open_runtime(bundle: Bundle, name: str = "auto", device: str = "auto", precision: str = "auto") -> Runtime:
+    """A self-checked engine for the last variant of the bundle, which is the one that always answers."""
+    wanted = Device.parse(device)
+    if name == "auto":
+        engine = _open_best(bundle, wanted, precision)
+    else:
+        runtime = runtime_named(name)
+        place = device_for(runtime, wanted)
+        engine = _open_in(precision, runtime, bundle, place)
+    if precision == "auto":
+        _warn_if_slower_than_exported(bundle, engine)
+    elif not bundle.manifest.offers(engine.graph.kind):
+        log.warning("The export has not shown that %s keeps the accuracy; measure it with `deploykit eval`.", precision)
+    return engine
+
+
+def open_checked(runtime: type[Runtime], bundle: Bundle, graph: GraphFile, device: Device) -> Runtime:
+    """Loads a graph with the stored tuning. Raises GateError if the engine fails its self-check."""
+    engine = load_tuned(runtime, bundle, graph, device)
+    self_check(bundle, engine)
+    return engine
+
+
+def load_tuned(runtime: type[Runtime], bundle: Bundle, graph: GraphFile, device: Device) -> Runtime:
+    """Like `load`, with the settings that `bench --tune` stored for this bundle, if there are any."""
+    with explaining(f"{runtime.name} cannot run on {device}"):
+        tuning = tuned(bundle, device).get(runtime.name)
+    return load(runtime, graph, device, tuning)
+
+
+def load(runtime: type[Runtime], graph: GraphFile, device: Device, tuning: Tuning | None = None) -> Runtime:
+    """Loads a graph without checking its answers. Whatever the library raises becomes an UnavailableError."""
+    with explaining(f"{runtime.name} cannot run on {device}"):
+        if not runtime.survives_fork:
+            claim(runtime.name)
+        runtime.require_for(graph.kind, device)
+        return runtime(graph, device, tuning)
+
+
+def runtime_named(name: str) -> type[Runtime]:
+    if name not in RUNTIMES:
+        raise UsageError(f"Unknown runtime {name!r}{did_you_mean(name, RUNTIMES)}: use auto, {', '.join(RUNTIMES)}.")
+    return RUNTIMES[name]
+
+
+def devices(wanted: Device) -> list[Device]:
+    """The devices to try, best first."""
+    if wanted.kind != "auto":
+        return [wanted]
+    if machine.cuda().gpus:
+        return [Device("cuda"), CPU]
+    return [CPU]
+
+
+def device_for(runtime: type[Runtime], wanted: Device) -> Device:
+    """A named runtime gets one device: a GPU if there is one and it can use it."""
+    for device in devices(wanted):
+        if device.kind in runtime.takes:
+            return device
+    if wanted.kind != "auto":
+        raise UnavailableError(f"{runtime.name} does not run on {wanted}; choose another --runtime or --device.")
+    return Device("cuda")  # so that loading says why there is no GPU
+
+
+def graphs_for(runtime: type[Runtime], bundle: Bundle, device: Device, precision: str = "auto") -> list[GraphFile]:
+    """The last variant's graphs that the runtime takes on this device, best first.
+
+    A precision that is named may also be one that the export has not found to keep the accuracy.
+    """
+    found = [graph for kind in runtime.takes.get(device.kind, ()) if (graph := bundle.find_graph(kind))]
+    wanted = [graph for graph in found if precision in ("auto", graph.precision)]
+    offered = [graph for graph in wanted if bundle.manifest.offers(graph.kind)]
+    return offered if offered or precision == "auto" else wanted[:1]
+
+
+def graph_for(runtime: type[Runtime], bundle: Bundle, device: Device, precision: str) -> GraphFile:
+    """The best graph of the last variant that the runtime takes in this precision."""
+    if precision not in ("auto", *get_args(Precision)):
+        raise UsageError(f"Unknown precision {precision!r}: use auto, {', '.join(get_args(Precision))}.")
+    if graphs := graphs_for(runtime, bundle, device, precision):
+        return _fastest_on_a_cpu(runtime, bundle, graphs) if device == CPU else graphs[0]
+    offered = " or ".join(dict.fromkeys(graph.precision for graph in graphs_for(runtime, bundle, device)))
+    if not offered:
+        needs_program = all(kind.format == "program" for kind in runtime.takes[device.kind])
+        remedy = "export it with --target gpu" if needs_program else "choose another --runtime"
+        raise UnavailableError(f"{bundle.folder} holds no graph for {runtime.name}; {remedy}.")
+    raise UnavailableError(
+        f"{runtime.name} on {device} runs this bundle in {offered}, not in {precision}; "
+        "choose another --runtime, --device or --precision."
+    )
+
+
+def _fastest_on_a_cpu(runtime: type[Runtime], bundle: Bundle, graphs: list[GraphFile]) -> GraphFile:
+    """Of the ONNX graphs that the manifest lists, the fastest here. A runtime of PyTorch's only imitates int8."""
+    usable = [graph for graph in graphs if has_bfloat16() or not graph.kind.in_bfloat16]
+    by_label = {graph.kind.label: graph for graph in usable if graph.kind.format == "onnx"}
+    listed = [by_label[label] for label in bundle.manifest.precisions_for("cpu") if label in by_label]
+    if not listed:
+        return next(iter(by_label.values()), graphs[0])
+    return fastest_graph(bundle, runtime.name, listed, lambda graph: load_tuned(runtime, bundle, graph, CPU))
+
+
+def _open_in(precision: str, runtime: type[Runtime], bundle: Bundle, device: Device) -> Runtime:
+    """An exported program may be of another torch's, so a second file of the same precision can take its place."""
+    best = graph_for(runtime, bundle, device, precision)
+    others = [graph for graph in graphs_for(runtime, bundle, device, best.precision) if graph.file != best.file]
+    try:
+        return open_checked(runtime, bundle, best, device)
+    except UnavailableError as error:
+        if not others:
+            raise
+        engine = open_checked(runtime, bundle, others[0], device)
+        log.warning("%s So it runs the %s graph.", error, others[0].name)
+        return engine
+
+
+def _open_best(bundle: Bundle, wanted: Device, precision: str) -> Runtime:
+    if wanted.kind == "cuda":
+        with explaining(f"Nothing can run on {wanted}"):
+            machine.require_gpu(wanted)
+    reasons: list[str] = []
+    for runtime, device in _candidates(bundle, wanted):
+        try:
+            engine = _open_in(precision, runtime, bundle, device)
+        except (UnavailableError, GateError) as error:
+            reasons.append(str(error))
+            continue
+        for reason in reasons:
+            log.warning("Passed over: %s", reason)
+        return engine
+    raise UnavailableError(f"No runtime can run {bundle.folder} here. {' '.join(reasons)}")
+
+
+def _candidates(bundle: Bundle, wanted: Device) -> Iterator[tuple[type[Runtime], Device]]:
+    """In the order that `auto` tries them: by device, then by precision, then by tuned or usual speed."""
+    for device in devices(wanted):
+        by_speed = dict.fromkeys([*tuned(bundle, device), *(runtime.name for runtime in BEST_FIRST[device.kind])])
+        runtimes = [RUNTIMES[name] for name in by_speed if name in RUNTIMES and device.kind in RUNTIMES[name].takes]
+        ranks = {runtime: _precision_rank(graphs_for(runtime, bundle, device)) for runtime in runtimes}
+        for runtime in sorted(runtimes, key=ranks.__getitem__):
+            yield runtime, device
+
+
+def _precision_rank(graphs: list[GraphFile]) -> int:
+    """Lower is faster. A runtime without a graph comes last, where it only adds its reason to the error."""
+    if not graphs:
+        return len(_FASTEST_FIRST)
+    return _FASTEST_FIRST.index(graphs[0].precision)
+
+
+def _warn_if_slower_than_exported(bundle: Bundle, engine: Runtime) -> None:
+    exported = bundle.first_graph(MADE_FOR_A_GPU)
+    was_chosen = engine.device == CPU and engine.graph.kind.label in bundle.manifest.precisions_for("cpu")
+    if exported and engine.precision != exported.precision and not was_chosen:
+        log.warning(
+            "%s on %s has no %s, so %s answers.", engine.name, engine.device, exported.precision, engine.precision
+        )

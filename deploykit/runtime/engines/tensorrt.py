@@ -1,0 +1,97 @@
+"""TensorRT and TensorRT for RTX. They differ in their module, and in what an engine is tied to."""
+
+import hashlib
+import platform
+from typing import Any, ClassVar
+
+from numpy.typing import NDArray
+
+from deploykit.common.bundle.graphs import ONNX_FASTEST_FIRST, GraphFile
+from deploykit.common.core.device_pixels import InputBatch
+from deploykit.common.host.libraries import import_library
+from deploykit.common.host.machine import Device, require_cuda_13, require_gpu
+from deploykit.errors import UnavailableError
+from deploykit.runtime.engines.base import Runtime
+from deploykit.runtime.engines.engine_cache import EngineKey, SerializedEngine, cached_engine
+from deploykit.runtime.engines.polygraphy_runner import Runner, import_polygraphy, select_gpu
+from deploykit.runtime.engines.tensorrt_build import build_engine, logger_for
+from deploykit.runtime.engines.tuning import Tuning
+
+
+class TensorRtRuntime(Runtime):
+    name = "tensorrt"
+    takes = {"cuda": ONNX_FASTEST_FIRST["gpu"]}  # noqa: RUF012
+    install = "pip install polygraphy tensorrt"
+    builds_slowly = True
+    module: ClassVar[str] = "tensorrt"
+    portable: ClassVar[bool] = False
+    """Whether an engine is built without a GPU and specialised when it is loaded. Such a build times no kernels."""
+
+    @classmethod
+    def require(cls, device: Device) -> None:
+        import_library(cls.module, cls.install)
+        import_library("polygraphy", cls.install)
+        require_cuda_13(device)
+
+    @classmethod
+    def engine_key(cls, graph: GraphFile, device: Device) -> EngineKey:
+        version = import_library(cls.module, cls.install).__version__
+        hardware = f"{'any RTX GPU' if cls.portable else require_gpu(device)}, {platform.system()} {platform.machine()}"
+        return EngineKey(graph.file.sha256, graph.input.max_batch, cls.name, version, hardware)
+
+    @classmethod
+    def compile(cls, graph: GraphFile, device: Device, rejected: SerializedEngine | None = None) -> SerializedEngine:
+        key = cls.engine_key(graph, device)
+
+        def build() -> SerializedEngine:
+            timings = None
+            if not cls.portable:
+                import_polygraphy(cls.module, cls.install)
+                select_gpu(device.index)
+                name = hashlib.sha256(f"{key.version} {key.hardware}".encode()).hexdigest()[:16]
+                timings = key.path.with_name(f"{cls.name}-{name}.timings")
+            trt = import_library(cls.module, cls.install)
+            return build_engine(trt, graph.file.checked_path(), graph.input, timings)
+
+        return cached_engine(key, build, rejected)
+
+    def __init__(self, graph: GraphFile, device: Device, tuning: Tuning | None = None) -> None:
+        super().__init__(graph, device, tuning)
+        trt = import_library(self.module, self.install)
+        self.version = trt.__version__
+        backend = import_polygraphy(self.module, self.install)  # before anything else of Polygraphy's is imported
+        select_gpu(device.index)
+        logger = logger_for(trt)
+        loader = trt.Runtime(logger)
+
+        def load(engine: SerializedEngine) -> Any:
+            logger.errors = []
+            return loader.deserialize_cuda_engine(engine.plan)
+
+        cached = self.compile(graph, device)
+        loaded = load(cached)
+        if loaded is None:
+            loaded = load(self.compile(graph, device, rejected=cached))
+        if loaded is None:
+            raise UnavailableError(f"its engine does not load on this GPU ({''.join(logger.errors[:1])})")
+        self._runner = Runner(backend, loaded, loader, device.index)
+
+    def _infer(self, batch: InputBatch) -> list[NDArray[Any]]:
+        return self._runner.infer(batch, self.graph.output_names)
+
+
+class TensorRtRtxRuntime(TensorRtRuntime):
+    name = "tensorrt-rtx"
+    install = "pip install polygraphy tensorrt-rtx"
+    module = "tensorrt_rtx"
+    portable = True
+
+    @classmethod
+    def require(cls, device: Device) -> None:
+        super().require(device)
+        gpu = require_gpu(device)
+        if gpu.capability not in ((8, 0), (8, 6), (8, 9)) and gpu.capability < (12, 0):
+            raise UnavailableError(
+                f"its engines are for compute capability 8.0, 8.6, 8.9, or 12.0 and up, and this GPU is {gpu}; "
+                f"use --runtime tensorrt, after `{TensorRtRuntime.install}`"
+            )

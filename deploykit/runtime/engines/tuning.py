@@ -1,0 +1,58 @@
+"""The settings that `deploykit bench --tune` found best for a bundle on this machine. They live in the cache."""
+
+import hashlib
+import json
+import logging
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from deploykit.common.bundle.reader import Bundle
+from deploykit.common.host.atomic import write_atomically
+from deploykit.common.host.cpu import cores
+from deploykit.common.host.locations import cache_dir
+from deploykit.common.host.machine import Device, hardware
+
+log = logging.getLogger(__name__)
+
+_FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Tuning:
+    """How a runtime shares out its work."""
+
+    threads: int
+    """How many CPU threads the runtime uses in all."""
+    streams: int
+    """How many calls run side by side, sharing the threads."""
+    batch_size: int
+    """How many inputs a predictor gives to each call."""
+
+
+def tuned(bundle: Bundle, device: Device) -> dict[str, Tuning]:
+    """Returns the settings by runtime, fastest first, or none if the bundle was never tuned here."""
+    path = _path(bundle, device)
+    if not path.exists():
+        return {}
+    try:
+        stored = {name: Tuning(**fields) for name, fields in json.loads(path.read_bytes()).items()}
+        if all(type(value) is int and value > 0 for each in stored.values() for value in asdict(each).values()):
+            return stored
+    except (OSError, ValueError, TypeError, AttributeError, RecursionError):
+        pass
+    log.warning("The tuning in %s is damaged and not used; run `deploykit bench --tune` again.", path)
+    return {}
+
+
+def store(bundle: Bundle, device: Device, best_first: dict[str, Tuning]) -> Path:
+    path = _path(bundle, device)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    write_atomically(path, json.dumps({name: asdict(each) for name, each in best_first.items()}).encode())
+    return path
+
+
+def _path(bundle: Bundle, device: Device) -> Path:
+    manifest = bundle.manifest
+    digests = [manifest.files[graph.file].sha256 for graph in manifest.graphs.values() if graph.format == "onnx"]
+    key = repr([_FORMAT, digests, manifest.input.max_batch, hardware(device), cores()])
+    return cache_dir() / "tuning" / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.json"

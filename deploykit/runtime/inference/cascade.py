@@ -1,0 +1,203 @@
+"""From inputs to answers: each variant's front end and engine in turn, and the task that reads their outputs.
+
+`Predictor`, the server and the accuracy gate put their own threads on a cascade. Most bundles hold one variant.
+"""
+
+import logging
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Self
+
+from deploykit.common.bundle.manifest import Manifest, Variant
+from deploykit.common.bundle.reader import Bundle
+from deploykit.common.core.geometry import ImageSize
+from deploykit.common.core.limits import Limits
+from deploykit.common.core.outputs import Outputs, finite_rows
+from deploykit.common.tasks.base import Answer, Task
+from deploykit.errors import InputError
+from deploykit.results import Result
+from deploykit.runtime.engines.base import Runtime
+from deploykit.runtime.engines.registry import open_checked, open_runtime
+from deploykit.runtime.media.frontend import FrontEnd, Loaded
+from deploykit.runtime.media.registry import open_frontend
+from deploykit.runtime.media.shared_batch import SharedBatch
+from deploykit.runtime.media.source import Source, name_of
+
+log = logging.getLogger(__name__)
+
+
+class Answered(NamedTuple):
+    answer: Answer
+    frames: tuple[int, ...] | None
+    """For a video, the frames that the answer comes from."""
+    variant: str
+
+
+@dataclass(frozen=True)
+class OpenVariant:
+    """One variant, ready to run."""
+
+    frontend: FrontEnd
+    engine: Runtime
+    least_confidence: float | None = None
+
+    def answer(self, task: Task, sources: Sequence[Source], loaded: Loaded) -> Iterator[Answered | InputError]:
+        """Yields an outcome for each source, from what this variant's front end has `loaded`."""
+        rows: dict[int, list[Answer | None]] = {}
+        for block in loaded.blocks:
+            answers = answers_or_none(task, self.engine.run(block.pixels))
+            for position, answer in zip(block.owners, answers, strict=True):
+                rows.setdefault(position, []).append(answer)
+        for position, source in enumerate(sources):
+            if position in loaded.errors:
+                yield loaded.errors[position]
+            else:
+                yield self.merged(task, source, rows[position], loaded.frames.get(position), loaded.sizes[position])
+
+    def merged(
+        self,
+        task: Task,
+        source: Source,
+        rows: Sequence[Answer | None],
+        frames: tuple[int, ...] | None,
+        sizes: Sequence[ImageSize],
+    ) -> Answered | InputError:
+        """One input's answer, from the answers for its frames, clips or crops."""
+        for row in rows:
+            if row is None:
+                return InputError(name_of(source), f"the network's output is not finite in {self.engine.precision}")
+        framings = self.frontend.framings(sizes) if task.meaning.locates else ()
+        return Answered(task.merge(rows, framings, frames), frames, self.engine.graph.variant)
+
+    def is_unsure(self, task: Task, outcome: Answered | InputError) -> bool:
+        """Whether the next variant should have a try. It gets errors too, since only this network may have failed."""
+        if self.least_confidence is None:
+            return False
+        return isinstance(outcome, InputError) or task.confidence(outcome.answer) < self.least_confidence
+
+
+@dataclass(frozen=True)
+class Cascade:
+    """Safe to share between threads."""
+
+    manifest: Manifest
+    task: Task
+    variants: tuple[OpenVariant, ...]
+    version: str
+    """The version of its bundle."""
+
+    @classmethod
+    def open(cls, bundle: Bundle, runtime: str, frontend: str, device: str, precision: str, limits: Limits) -> Self:
+        """Takes the choices of `Predictor`, each of which may be `auto`."""
+        return cls.ending_in(bundle, open_runtime(bundle, runtime, device, precision), frontend, limits)
+
+    @classmethod
+    def ending_in(cls, bundle: Bundle, last: Runtime, frontend: str, limits: Limits) -> Self:
+        """The bundle's cascade. The cheaper variants run on the runtime, device and precision of the `last` engine."""
+        variants = []
+        for variant in bundle.manifest.variants[:-1]:
+            if engine := _open_like(bundle, variant, last):
+                variants.append(_open_variant(bundle, engine, frontend, limits, variant.least_confidence))
+        variants.append(_open_variant(bundle, last, frontend, limits))
+        return cls(bundle.manifest, bundle.manifest.make_task(), tuple(variants), bundle.version)
+
+    @classmethod
+    def of_one(cls, bundle: Bundle, engine: Runtime, frontend: str, limits: Limits) -> Self:
+        """A cascade in which this engine answers everything, whatever variants the bundle has."""
+        variant = _open_variant(bundle, engine, frontend, limits)
+        return cls(bundle.manifest, bundle.manifest.make_task(), (variant,), bundle.version)
+
+    @property
+    def engine(self) -> Runtime:
+        """The last variant's engine. It also runs pixels that a caller has prepared, and timelines."""
+        return self.variants[-1].engine
+
+    @property
+    def frontend(self) -> FrontEnd:
+        """The last variant's front end."""
+        return self.variants[-1].frontend
+
+    @property
+    def batch_size(self) -> int:
+        """How many inputs to give each call of `answer`. The first variant sees them all, so it decides."""
+        first = self.variants[0]
+        return max(first.engine.batch_size, first.frontend.batch_size)
+
+    @property
+    def workers(self) -> int:
+        """Twice the lanes: while one worker waits for the engine, another decodes its next input."""
+        return max(2 * self.engine.lanes, self.engine.tuning.threads)
+
+    def warm_up(self) -> None:
+        """Runs a whole batch on each engine. After that, the bundle's files may be replaced or removed."""
+        for variant in self.variants:
+            variant.engine.warm_up()
+
+    def with_threshold(self, threshold: float | None) -> Self:
+        """The same engines at another threshold. None leaves it. Raises UsageError if the task has none."""
+        if threshold is None:
+            return self
+        manifest = self.manifest.model_copy(update={"threshold": threshold})
+        return replace(self, manifest=manifest, task=manifest.make_task())
+
+    def answer(self, sources: Sequence[Source]) -> Iterator[Answered | InputError]:
+        """Gives an outcome for each input, from the first variant that is sure of it.
+
+        A mask is enlarged only when its turn comes, so a caller need not hold those of a whole batch.
+        """
+        first = self.variants[0]
+        if len(self.variants) == 1:
+            return first.answer(self.task, sources, first.frontend.load(sources))
+
+        batch = SharedBatch(sources, [variant.frontend for variant in self.variants])
+        outcomes: dict[int, Answered | InputError] = {}
+        waiting = list(range(len(sources)))
+        for turn, variant in enumerate(self.variants):
+            answered = variant.answer(self.task, [sources[position] for position in waiting], batch.load(turn, waiting))
+            outcomes.update(zip(waiting, answered, strict=True))
+            waiting = [position for position in waiting if variant.is_unsure(self.task, outcomes[position])]
+            if not waiting:
+                break
+        return iter(outcomes.values())
+
+    def results(self, names: Sequence[str], answered: Sequence[Answered], topk: int) -> list[Result]:
+        shown = self.task.show([each.answer for each in answered], topk)
+        has_several = len(self.manifest.variants) > 1
+        return [
+            Result(
+                name,
+                own.predictions,
+                each.frames,
+                embedding=own.embedding,
+                variant=each.variant if has_several else None,
+                mask=own.mask,
+            )
+            for name, own, each in zip(names, shown, answered, strict=True)
+        ]
+
+    def result(self, name: str, answered: Answered, topk: int) -> Result:
+        return self.results([name], [answered], topk)[0]
+
+
+def answers_or_none(task: Task, outputs: Outputs) -> Sequence[Answer | None]:
+    """The answer for each row of a batch, or None where the row's outputs are not finite."""
+    is_finite = finite_rows(outputs)
+    if is_finite.all():
+        return task.answers(outputs)
+    answers = iter(task.answers({name: values[is_finite] for name, values in outputs.items()}))
+    return [next(answers) if row_is_finite else None for row_is_finite in is_finite]
+
+
+def _open_variant(
+    bundle: Bundle, engine: Runtime, frontend: str, limits: Limits, least_confidence: float | None = None
+) -> OpenVariant:
+    graph = engine.graph
+    opened = open_frontend(frontend, graph.input, graph.preprocessing, bundle.manifest.sampling, engine.device, limits)
+    return OpenVariant(opened, engine, least_confidence)
+
+
+def _open_like(bundle: Bundle, variant: Variant, last: Runtime) -> Runtime | None:
+    if graph := bundle.find_graph(last.graph.kind, variant.name):
+        return open_checked(type(last), bundle, graph, last.device)
+    log.warning("The variant %s has no %s graph for %s, so it is left out.", variant.name, last.precision, last.name)
+    return None

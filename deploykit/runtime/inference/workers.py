@@ -1,0 +1,90 @@
+"""A cascade on a pool of threads, so that decoding and inference overlap."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
+from typing import TypeAlias, TypeVar
+
+from deploykit.common.host.cancellation import Cancellation, Cancelled
+from deploykit.common.host.machine import CPU
+from deploykit.errors import InputError, UsageError
+from deploykit.runtime.inference.cascade import Answered, Cascade
+from deploykit.runtime.inference.streaming import Streamer, is_at_rest
+from deploykit.runtime.media.cpu import CpuFrontEnd
+from deploykit.runtime.media.snapshots import snapshot
+from deploykit.runtime.media.source import Source, may_be_video, name_of
+
+Kept = TypeVar("Kept")
+Keep: TypeAlias = Callable[[Sequence[str], Sequence[Answered]], Sequence[Kept]]
+"""Takes a batch's names and answers, and returns what the caller wants of each: a Result, or a decision."""
+
+CLOSED = "This Predictor is closed."
+
+
+class Workers:
+    """Safe to share between threads."""
+
+    def __init__(self, cascade: Cascade) -> None:
+        self.cascade = cascade
+        self._pool = ThreadPoolExecutor(cascade.workers, thread_name_prefix="deploykit")
+        self._everything = Cancellation()
+        self._closed = False
+
+    def run(self, sources: Sequence[Source | InputError], keep: Keep[Kept]) -> list[Kept | InputError]:
+        """Runs one batch on the caller's thread. An input that is already an error stays one."""
+        readable = [source for source in sources if not isinstance(source, InputError)]
+        outcomes = list(self.cascade.answer(readable))
+        names, answered = [], []
+        for source, outcome in zip(readable, outcomes, strict=True):
+            if isinstance(outcome, Answered):
+                names.append(name_of(source))
+                answered.append(outcome)
+        kept = keep(names, answered) if answered else []
+        return _among_errors(_among_errors(kept, outcomes), sources)
+
+    def stream(self, inputs: Iterable[Source | InputError], keep: Keep[Kept]) -> Iterator[Kept | InputError]:
+        """One outcome for each input, in order. Work that nobody waits for any longer is cancelled."""
+        cancellation = Cancellation(self._everything)
+        submit = partial(self._submit, cancellation, keep)
+        size = self.cascade.batch_size
+        if size > 1 and self.cascade.engine.device == CPU:  # fewer hand-overs gain a small network 5%
+            size *= 2
+        streamer = Streamer(submit, size, self.cascade.workers, is_slow=may_be_video)
+        try:
+            if is_at_rest(inputs):
+                yield from streamer.at_rest(inputs)
+            else:
+                reader = CpuFrontEnd.like(self.cascade.frontend)
+                yield from streamer.live((snapshot(source, reader) for source in inputs), self._check_open)
+        except Cancelled:
+            raise UsageError(CLOSED) from None
+        finally:
+            cancellation.cancel()
+
+    def close(self, cancel: bool = False) -> None:
+        """Waits for the work in flight, which `cancel` cuts short."""
+        self._closed = True
+        try:
+            self._pool.shutdown(wait=not cancel)
+        finally:  # also when Ctrl-C ends that wait
+            self._everything.cancel()
+            self._pool.shutdown()
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise UsageError(CLOSED)
+
+    def _submit(
+        self, cancellation: Cancellation, keep: Keep[Kept], batch: Sequence[Source | InputError]
+    ) -> Future[list[Kept | InputError]]:
+        try:
+            return self._pool.submit(cancellation.run, self.run, batch, keep)
+        except RuntimeError:
+            self._check_open()
+            raise
+
+
+def _among_errors(values: Sequence[Kept], places: Sequence[object]) -> list[Kept | InputError]:
+    """The errors of `places`, with `values` in the other places, in order."""
+    remaining = iter(values)
+    return [place if isinstance(place, InputError) else next(remaining) for place in places]

@@ -1,0 +1,160 @@
+"""Opens a video's container, and reads its packets and frames."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass, field
+from fractions import Fraction
+from typing import Any
+
+import av
+import numpy as np
+from av.container import InputContainer
+from av.stream import Disposition
+
+from deploykit.common.core.filetypes import HEADER_BYTES, VIDEO_FORMATS, video_format
+from deploykit.common.core.limits import Limits, variable_of
+from deploykit.common.host.cancellation import stop_if_cancelled
+from deploykit.common.host.cpu import cores
+from deploykit.runtime.media.image import Turn
+from deploykit.runtime.media.source import Encoded, MediaError, check_limit, open_encoded
+
+_AUDIO_DEMUXERS = ("mp3", "wav", "flac", "aac", "aiff")  # allowed so that such a file can be named as audio
+_OPTIONS = {
+    "format_whitelist": ",".join([*(format.name for format in VIDEO_FORMATS), *_AUDIO_DEMUXERS]),
+    "protocol_whitelist": "none",
+}
+# Before version 19, PyAV refuses a file whose tags are not UTF-8 unless it is told otherwise.
+_PYAV_MAJOR = int(av.__version__.partition(".")[0])
+_LENIENT_TAGS: dict[str, Any] = {"metadata_errors": "replace"} if _PYAV_MAJOR < 19 else {}
+_ALIGNMENT_ROOM = 2**20  # decoders count their padding against FFmpeg's own limit
+_MOST_THREADS = 16
+_WIDEST_PIXEL = 16
+# In these only the codec says what shape a pixel has, and it may say so late, or say something else later on.
+_FORMATS_WITHOUT_ASPECT = ("mpegts", "mpeg", "h264", "hevc", "mpegvideo")
+_STREAM_PROBE_MICROSECONDS = "500000"  # by default FFmpeg watches a stream for five seconds before its first frame
+
+
+@dataclass
+class Opened:
+    """An open video. All reads go through its methods, so that each can be cancelled and survives a bad packet."""
+
+    container: InputContainer
+    stream: av.VideoStream
+    bad_packets: set[int | None]
+    """Where each packet that could not be decoded lies in the file."""
+    limits: Limits
+    _aspects: dict[tuple[int, int], Fraction | None] = field(default_factory=dict, init=False)
+    """The codec's pixel shape for each size of frame. PyAV has none on a frame, and frames lag behind the codec."""
+
+    def packets(self) -> Iterator["av.Packet[Any]"]:
+        for packet in self.container.demux(self.stream):
+            stop_if_cancelled()
+            yield packet
+
+    def decode(self, packet: "av.Packet[Any]") -> list[av.VideoFrame]:
+        """Returns the frames that a packet completes. A damaged packet is noted and passed over, as a player does."""
+        context = self.stream.codec_context
+        try:
+            frames = self.stream.decode(packet)
+        except av.FFmpegError as error:  # each decoder has its own error for damage, and many have "not permitted"
+            self._raise_unless_damage(error)
+            self.bad_packets.add(packet.pos)
+            return []
+        self._aspects[context.height, context.width] = context.sample_aspect_ratio
+        return frames
+
+    def _raise_unless_damage(self, error: av.FFmpegError) -> None:
+        """A frame over the limit fails as a damaged one does. The decoder then holds its size, or no size at all."""
+        context = self.stream.codec_context
+        check_limit(self.limits, "frame_pixels", context.height * context.width)
+        if isinstance(error, av.ArgumentError) and not context.width:
+            raise MediaError(
+                f"has a damaged header, or frames over the limit of {self.limits.frame_pixels:,.0f} pixels; "
+                f"for those, raise {variable_of('frame_pixels')}"
+            ) from error
+        if isinstance(error, MemoryError):
+            raise error
+
+    def shown_width(self, frame: av.VideoFrame) -> int:
+        """Returns a frame's width in square pixels. Raises MediaError if that takes it over the limit."""
+        aspect = self._aspects.get((frame.height, frame.width))
+        if self.container.format.name not in _FORMATS_WITHOUT_ASPECT:
+            aspect = self.stream.sample_aspect_ratio or aspect
+        width = max(1, round(frame.width * min(max(float(aspect or 1), 1 / _WIDEST_PIXEL), _WIDEST_PIXEL)))
+        check_limit(self.limits, "frame_pixels", frame.height * width)
+        return width
+
+    def frames(self) -> Iterator[av.VideoFrame]:
+        for packet in self.packets():
+            yield from self.decode(packet)
+
+
+@contextmanager
+def open_video(source: Encoded, limits: Limits, bad_packets: set[int | None] | None = None) -> Iterator[Opened]:
+    """Opens the main video stream of a file.
+
+    FFmpeg gets an open file and never a name, which it might take for a URL or a pattern.
+
+    Args:
+        source: The video's path or bytes.
+        limits: The largest frame and the longest duration that are accepted.
+        bad_packets: Collects the positions of damaged packets, across several openings of one video.
+
+    Raises:
+        MediaError: The file holds no video that can be decoded, or is over a limit.
+    """
+    with open_encoded(source) as file:
+        header = file.read(HEADER_BYTES)
+        file.seek(0)
+        with _opened(file, header, limits, _OPTIONS, set() if bad_packets is None else bad_packets) as video:
+            check_limit(limits, "video_seconds", (video.container.duration or 0) / av.time_base)
+            yield video
+
+
+def open_stream(pipe: Any, header: bytes, limits: Limits) -> AbstractContextManager[Opened]:
+    """Like `open_video`, for an object that can only `read`, and whose first bytes are `header`. It may be endless."""
+    return _opened(pipe, header, limits, _OPTIONS | {"analyzeduration": _STREAM_PROBE_MICROSECONDS}, set())
+
+
+@contextmanager
+def _opened(
+    file: Any, header: bytes, limits: Limits, options: dict[str, str], bad_packets: set[int | None]
+) -> Iterator[Opened]:
+    # This limit also holds while FFmpeg probes the file, and when the size changes in mid-stream.
+    guard = {"max_pixels": str(int(min(limits.frame_pixels + _ALIGNMENT_ROOM, 2**31 - 1)))}
+    demuxer = "mjpeg" if video_format(header) == "mjpeg" else None  # FFmpeg's own probe would take it for a photo
+    try:
+        container = av.open(file, "r", demuxer, options=guard, container_options=dict(options), **_LENIENT_TAGS)
+    except av.FFmpegError as error:
+        raise MediaError("is not a photo or video in a known format, or its header is damaged") from error
+    with container:
+        stream = _main_stream(container)
+        check_limit(limits, "frame_pixels", stream.codec_context.height * stream.codec_context.width)
+        stream.codec_context.options = guard
+        stream.codec_context.thread_count = min(cores(), _MOST_THREADS)
+        yield Opened(container, stream, bad_packets, limits)
+
+
+def _main_stream(container: InputContainer) -> av.VideoStream:
+    streams = [stream for stream in container.streams.video if not stream.disposition & Disposition.attached_pic]
+    if not streams:
+        raise MediaError("holds audio only, no video" if container.streams.audio else "holds no video")
+    decodable = [stream for stream in streams if stream.codec_context]
+    if not decodable:
+        raise MediaError("is a video in a codec that FFmpeg cannot decode")
+    for stream in decodable:
+        if stream.disposition & Disposition.default:
+            return stream
+    return decodable[0]
+
+
+def turn_of(frame: av.VideoFrame) -> Turn:
+    """Returns what a frame's display matrix asks for: the nearest quarter turn, and its mirror if it has one."""
+    matrix = frame.side_data.get("DISPLAYMATRIX")
+    if matrix is None:
+        return Turn()
+    # The matrix is 3x3, and its top left corner [[a, b], [c, d]] rotates and mirrors.
+    a, b, _, c, d = np.frombuffer(bytes(matrix), np.int32)[:5].tolist()
+    if abs(b) > abs(a):
+        return Turn(swap=True, rows_back=b < 0, columns_back=c < 0)
+    return Turn(rows_back=d < 0, columns_back=a < 0)

@@ -1,0 +1,229 @@
+"""The DALI front end. On a GPU it decodes there and leaves the pixels for the engine."""
+
+import logging
+import threading
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from math import prod
+from typing import get_args
+
+import numpy as np
+
+from deploykit.common.core.device_pixels import DevicePixels, on_host
+from deploykit.common.core.inputs import InputSpec, Pixels
+from deploykit.common.core.limits import Limits
+from deploykit.common.core.preprocessing import Preprocessing
+from deploykit.common.core.sampling import Sampling
+from deploykit.common.host import machine
+from deploykit.common.host.cpu import cores
+from deploykit.common.host.libraries import import_library
+from deploykit.common.host.machine import Device, require_gpu
+from deploykit.errors import InputError, UnavailableError, first_line
+from deploykit.runtime.media.colour_standards import ColourStandard
+from deploykit.runtime.media.cpu import CpuFrontEnd
+from deploykit.runtime.media.dali_pipeline import PipelinePool, define_pipeline, feed, lacking_step
+from deploykit.runtime.media.dali_requests import (
+    MOST_BYTES_HELD,
+    DecodeRequest,
+    NotForDali,
+    request_for,
+    request_for_ordinary_jpeg,
+    request_for_photo,
+)
+from deploykit.runtime.media.dali_trials import trial_photo, trial_video
+from deploykit.runtime.media.frontend import Block, FrontEnd, Loaded
+from deploykit.runtime.media.source import Source, name_of, outcome_of
+
+log = logging.getLogger(__name__)
+
+_PHOTO_PIPELINES = 3
+_MOST_PIXELS_DECODED = 200e6  # in one call; DALI holds every photo of a batch at its full size
+# How far a trial may be off, in levels of 255 on average. GPU decoders upsample colour in their own way.
+_PHOTO_TRIAL_LIMIT = 4
+_VIDEO_TRIAL_LIMIT = 2.5
+
+
+@dataclass
+class _Photos:
+    """Photos that wait to be decoded together, by their positions among the inputs."""
+
+    requests: dict[int, DecodeRequest] = field(default_factory=dict)
+    bytes_held: int = 0
+    pixels: int = 0
+
+    def add(self, position: int, request: DecodeRequest) -> None:
+        self.requests[position] = request
+        self.bytes_held += len(request.data)
+        self.pixels += request.height * request.width
+
+    def is_full(self, batch_size: int) -> bool:
+        is_large = self.bytes_held >= MOST_BYTES_HELD or self.pixels >= _MOST_PIXELS_DECODED
+        return is_large or len(self.requests) == batch_size
+
+
+@dataclass
+class _Work:
+    """The state of one call of `load`."""
+
+    loaded: Loaded = field(default_factory=Loaded)
+    for_the_cpu: dict[int, str] = field(default_factory=dict)
+    """The positions of the inputs that DALI does not take, each with the reason."""
+
+
+class DaliFrontEnd(FrontEnd):
+    """A file that DALI cannot decode, or would decode otherwise than a viewer, goes through the CPU front end."""
+
+    name = "dali"
+    install = "pip install nvidia-dali-cuda120"
+
+    @classmethod
+    def install_here(cls) -> str:
+        """The build for CUDA 13 shares its libraries with today's PyTorch and TensorRT, but needs a new driver."""
+        driver_version = machine.cuda().version or "0"
+        return "pip install nvidia-dali-cuda130" if float(driver_version) >= 13 else cls.install
+
+    @classmethod
+    def require(cls, device: Device) -> None:
+        import_library("nvidia.dali", cls.install_here())
+        if device.kind == "cuda":
+            require_gpu(device)
+
+    def __init__(
+        self,
+        spec: InputSpec,
+        preprocessing: Preprocessing,
+        sampling: Sampling,
+        device: Device,
+        limits: Limits | None = None,
+    ) -> None:
+        super().__init__(spec, preprocessing, sampling, device, limits)
+        if step := lacking_step(preprocessing):
+            raise UnavailableError(f"it has no {step}; use --frontend cpu")
+        self.batch_size = spec.max_batch
+        self._cpu = CpuFrontEnd.like(self)
+        define = partial(define_pipeline, spec, preprocessing, device)
+        self._pools: dict[ColourStandard | None, PipelinePool] = {
+            None: PipelinePool(partial(define, None), _PHOTO_PIPELINES),
+            **{standard: PipelinePool(partial(define, standard), cores()) for standard in get_args(ColourStandard)},
+        }
+        self._video_faults: dict[ColourStandard, str | None] = {}
+        self._one_trial = threading.Lock()
+        self._reported: set[str] = set()
+        if fault := self._photo_fault():  # it would otherwise send every file to the CPU front end
+            raise UnavailableError(f"{fault}; use --frontend cpu")
+
+    def load(self, sources: Sequence[Source]) -> Loaded:
+        work, photos = _Work(), _Photos()
+        for position, source in enumerate(sources):
+            request = self._request_for(source)
+            if isinstance(request, InputError):
+                work.loaded.errors[position] = request
+            elif isinstance(request, NotForDali):
+                work.for_the_cpu[position] = request.reason
+            elif request.standard:
+                self._decode_video(position, request, request.standard, work)
+            else:
+                photos.add(position, request)
+                if photos.is_full(self.batch_size):
+                    self._decode_photos(photos.requests, work)
+                    photos = _Photos()
+        if photos.requests:
+            self._decode_photos(photos.requests, work)
+        if work.for_the_cpu:
+            self._decode_on_cpu(sources, work)
+        return work.loaded
+
+    def _request_for(self, source: Source) -> DecodeRequest | NotForDali | InputError:
+        if not self.spec.frames and (ordinary := request_for_ordinary_jpeg(source, self.limits)):
+            return ordinary
+        return outcome_of(source, lambda: request_for(source, self))
+
+    def _decode_photos(self, requests: dict[int, DecodeRequest], work: _Work) -> None:
+        """One bad sample fails DALI's whole batch, so a failed batch is halved until the sample stands alone."""
+        try:
+            work.loaded.blocks.append(Block(self._run(list(requests.values())), list(requests)))
+            work.loaded.sizes |= {position: [(each.height, each.width)] for position, each in requests.items()}
+        except RuntimeError:
+            entries, middle = list(requests.items()), len(requests) // 2
+            if len(entries) == 1:
+                work.for_the_cpu |= dict.fromkeys(requests, "DALI failed on it")
+            else:
+                self._decode_photos(dict(entries[:middle]), work)
+                self._decode_photos(dict(entries[middle:]), work)
+
+    def _decode_video(self, position: int, request: DecodeRequest, standard: ColourStandard, work: _Work) -> None:
+        assert request.frames is not None
+        if fault := self._video_fault(standard):
+            work.for_the_cpu[position] = f"on a trial of {standard} video, {fault}"
+            return
+        try:
+            crops = [self._run([request._replace(place=place)]) for place in self.sampling.places]
+        except RuntimeError:
+            work.for_the_cpu[position] = "DALI failed on it"
+            return
+        work.loaded.blocks += [Block(pixels, [position] * len(pixels)) for pixels in crops]
+        work.loaded.frames[position] = request.frames
+        work.loaded.sizes[position] = [(request.height, request.width)] * len(request.frames)
+
+    def _run(self, requests: Sequence[DecodeRequest]) -> Pixels | DevicePixels:
+        """Decodes a batch of photos, or one video."""
+        tensor = self._pools[requests[0].standard].run(feed(requests, self.spec, self.preprocessing))
+        shape: tuple[int, ...] = (len(requests), *self.spec.frame_shape)
+        if frames := requests[0].frames:
+            shape = (len(frames) // (self.spec.frames or 1), *self.spec.pixel_shape)
+        if prod(tensor.shape()) != prod(shape):
+            raise RuntimeError(f"DALI gave pixels of shape {tensor.shape()}")
+
+        def to_host() -> Pixels:
+            return np.array(tensor.as_cpu()).reshape(shape)
+
+        if self.device.kind == "cuda":
+            return DevicePixels(tensor.data_ptr(), shape, to_host)
+        return to_host()
+
+    def _decode_on_cpu(self, sources: Sequence[Source], work: _Work) -> None:
+        loaded, positions = work.loaded, sorted(work.for_the_cpu)
+        own = self._cpu.load([sources[position] for position in positions])
+        loaded.blocks += [Block(block.pixels, [positions[owner] for owner in block.owners]) for block in own.blocks]
+        loaded.errors |= {positions[index]: error for index, error in own.errors.items()}
+        loaded.frames |= {positions[index]: frames for index, frames in own.frames.items()}
+        loaded.sizes |= {positions[index]: sizes for index, sizes in own.sizes.items()}
+        for position, reason in work.for_the_cpu.items():
+            if position not in loaded.errors and reason not in self._reported:
+                self._reported.add(reason)
+                name = name_of(sources[position])
+                log.warning("%s and inputs like it go through the CPU front end: %s.", name, reason)
+
+    def _photo_fault(self) -> str | None:
+        data = trial_photo()
+        return self._fault_on(data, request_for_photo(data, Limits()), _PHOTO_TRIAL_LIMIT)
+
+    def _video_fault(self, standard: ColourStandard) -> str | None:
+        """Each standard is tried once, when the first video of it comes."""
+        with self._one_trial:
+            if standard not in self._video_faults:
+                data = trial_video(standard)
+                self._video_faults[standard] = self._fault_on(
+                    data, request_for(data, self._unlimited), _VIDEO_TRIAL_LIMIT
+                )
+            return self._video_faults[standard]
+
+    @property
+    def _unlimited(self) -> CpuFrontEnd:
+        """The CPU front end for the trials: one crop, and none of the user's limits."""
+        in_full = self.preprocessing.model_copy(update={"reduced_decoding": False})  # as DALI decodes
+        return CpuFrontEnd(self.spec, in_full, self.sampling.model_copy(update={"crops": 1}))
+
+    def _fault_on(self, data: bytes, request: DecodeRequest | NotForDali, limit: float) -> str | None:
+        """What DALI gets wrong on a trial file, if anything."""
+        assert isinstance(request, DecodeRequest)
+        try:
+            actual = on_host(self._run([request]))[0]
+        except RuntimeError as error:
+            return f"its pipeline fails ({first_line(error)})"
+        rows = self._unlimited.read(data).rows
+        difference = np.abs(actual.astype(int) - rows[0]).mean()
+        if difference > limit:
+            return f"its pixels are off by {difference:.1f} of 255"
+        return None

@@ -1,0 +1,94 @@
+"""What every front end delivers."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import ClassVar, Self
+
+import numpy as np
+
+from deploykit.common.core.device_pixels import DevicePixels
+from deploykit.common.core.geometry import Framing, ImageSize
+from deploykit.common.core.inputs import InputSpec, Pixels
+from deploykit.common.core.limits import Limits
+from deploykit.common.core.preprocessing import Preprocessing
+from deploykit.common.core.sampling import Sampling
+from deploykit.common.host.machine import CPU, Device
+from deploykit.errors import InputError
+from deploykit.runtime.media.source import Read, Source
+
+
+@dataclass(frozen=True)
+class Block:
+    """Ready pixels for one call of a runtime."""
+
+    pixels: Pixels | DevicePixels
+    owners: Sequence[int]
+    """For each row, the position of the input that it came from. A video may own several rows."""
+
+
+@dataclass
+class Loaded:
+    """What a front end made of some inputs. Each input's position is either in `errors` or owns rows in `blocks`."""
+
+    blocks: list[Block] = field(default_factory=list)
+    errors: dict[int, InputError] = field(default_factory=dict)
+    frames: dict[int, tuple[int, ...]] = field(default_factory=dict)
+    """For the position of each video, the indices of the frames that were taken from it."""
+    sizes: dict[int, Sequence[ImageSize]] = field(default_factory=dict)
+    """For the position of each input, the upright size of the photo or of each frame."""
+
+    @classmethod
+    def of(cls, outcomes: Iterable[Read | InputError]) -> Self:
+        """Gathers the rows of inputs that were read one by one into one block."""
+        loaded = cls()
+        rows: list[Pixels] = []
+        owners: list[int] = []
+        for position, outcome in enumerate(outcomes):
+            if isinstance(outcome, InputError):
+                loaded.errors[position] = outcome
+                continue
+            images, frames, loaded.sizes[position] = outcome
+            rows += images
+            owners += [position] * len(images)
+            if frames is not None:
+                loaded.frames[position] = frames
+        if rows:
+            loaded.blocks.append(Block(np.stack(rows), owners))
+        return loaded
+
+
+class FrontEnd(ABC):
+    """Turns photos and videos into pixels at the network's input size."""
+
+    name: ClassVar[str]
+    install: ClassVar[str]
+
+    @classmethod
+    @abstractmethod
+    def require(cls, device: Device) -> None:
+        """Raises UnavailableError, with the remedy, unless this front end can feed the device on this machine."""
+
+    def __init__(
+        self,
+        spec: InputSpec,
+        preprocessing: Preprocessing,
+        sampling: Sampling,
+        device: Device = CPU,
+        limits: Limits | None = None,
+    ) -> None:
+        self.limits = limits or Limits()
+        self.spec = spec
+        self.preprocessing = preprocessing
+        self.sampling = sampling
+        self.device = device
+        self.batch_size = 1
+        """The least number of inputs that this front end wants in each call of `load`."""
+
+    def framings(self, sizes: Iterable[ImageSize]) -> list[Framing]:
+        """Where sources of these sizes lie in the pixels that this front end makes of them."""
+        return [Framing(size, self.spec, self.preprocessing) for size in sizes]
+
+    @abstractmethod
+    def load(self, sources: Sequence[Source]) -> Loaded:
+        """Decodes, resizes and crops. Safe to call from several threads; a bad input costs only itself."""

@@ -1,0 +1,142 @@
+"""Resize and crop with SIMD kernels, computing only the pixels that the crop keeps."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+from cykooz_resizer import Algorithm, CropBox, FilterType, ImageData, PixelType, ResizeOptions, Resizer
+from numpy.typing import NDArray
+from PIL import Image
+
+from deploykit.common.core.inputs import InputSpec, Pixels
+from deploykit.common.core.preprocessing import Preprocessing, Window
+
+_WIDEST_KERNEL = 3  # Lanczos reaches this many output pixels to each side
+LARGE_PIXELS = 900_000
+_REDUCTION_MARGIN = 1.5
+_LEAST_MARGIN = 0.85  # a little under 1, so that a photo just short of twice the resize is halved too
+_FILTERS = {
+    "bilinear": FilterType.bilinear,
+    "bicubic": FilterType.catmull_rom,  # Pillow's bicubic: a = -0.5
+    "lanczos": FilterType.lanczos3,
+    "box": FilterType.box,
+}
+
+
+@dataclass(frozen=True)
+class Picture:
+    """Upright RGB. Its own pixels need not be square, nor as many as a viewer shows."""
+
+    rgb: Pixels
+    height: int
+    width: int
+    """`height` and `width` are the size that a viewer shows. The geometry of resize and crop comes from them."""
+    box: tuple[float, float, float, float] | None = None
+    """The top, left, rows and columns of `rgb` that the picture covers, where a reduced decode rounded its size up."""
+
+    @classmethod
+    def of(cls, rgb: Pixels) -> "Picture":
+        return cls(rgb, *rgb.shape[:2])
+
+    @property
+    def size(self) -> tuple[int, int]:
+        return self.height, self.width
+
+    def as_shown(self) -> Image.Image:
+        """The whole picture, at the size that a viewer shows."""
+        return Image.fromarray(self.rgb).resize((self.width, self.height))
+
+
+def reduction(height: int, width: int, preprocessing: Preprocessing | None) -> float:
+    """Returns the factor by which a decoder may shrink an image, and still leave the last step to the resize.
+
+    The factor is the same whether the image is upright or not.
+    """
+    if not preprocessing or not preprocessing.antialias or preprocessing.interpolation == "nearest":
+        return 1  # these pick single pixels, which a reduced image no longer has
+    if preprocessing.reduced_decoding:
+        return max(1, min(height, width) / (_LEAST_MARGIN * max(preprocessing.resize)))
+    if height * width < LARGE_PIXELS:
+        return 1
+    return max(1, min(height, width) / (_REDUCTION_MARGIN * max(preprocessing.resize)))
+
+
+def fit(picture: Picture, preprocessing: Preprocessing, spec: InputSpec, place: float = 0.5) -> Pixels:
+    """Resizes and crops a picture to the network's input size, with a border if the preprocessing has one.
+
+    `place` moves the crop from the start (0) to the end (1) of the side that has more to spare.
+
+    Returns:
+        Pixels of the shape `spec.frame_shape`. Where no resize is needed, they may be a view of the picture's own.
+    """
+    window = preprocessing.window(picture.height, picture.width, spec, place)
+    if preprocessing.border is None:
+        return _resized_crop(picture, window, preprocessing, spec)
+    rows, columns = min(spec.height, window.height), min(spec.width, window.width)
+    inner_window = window._replace(top=max(0, window.top), left=max(0, window.left))
+    inner_spec = spec.model_copy(update={"height": rows, "width": columns})
+    top, left = max(0, -window.top), max(0, -window.left)
+    framed = np.full(spec.frame_shape, preprocessing.border, np.uint8)
+    framed[top : top + rows, left : left + columns] = _resized_crop(picture, inner_window, preprocessing, inner_spec)
+    return framed
+
+
+def _resized_crop(picture: Picture, window: Window, preprocessing: Preprocessing, spec: InputSpec) -> Pixels:
+    rgb = picture.rgb
+    if spec.channels == 1:
+        rgb = np.asarray(Image.fromarray(rgb).convert("L"))[..., None]
+    height, width = rgb.shape[:2]
+    box = picture.box or (0, 0, height, width)
+    if box == (0, 0, window.height, window.width):
+        return rgb[window.top : window.top + spec.height, window.left : window.left + spec.width]
+
+    if preprocessing.interpolation == "nearest":
+        picked_rows = _nearest(window.top, spec.height, window.height, height)
+        picked_columns = _nearest(window.left, spec.width, window.width, width)
+        return rgb[picked_rows[:, None], picked_columns]
+
+    covered_top, covered_left, covered_rows, covered_columns = box
+    top, box_height = _source_span(window.top, spec.height, window.height, covered_top, covered_rows)
+    left, box_width = _source_span(window.left, spec.width, window.width, covered_left, covered_columns)
+    # Across first and then down, with 8 bits in between, as Pillow does. In one call the resizer would go down
+    # first, and the other rounding is enough to flip close calls.
+    reach = math.ceil(_WIDEST_KERNEL * max(1, height / window.height)) + 1
+    first = max(0, int(top) - reach)
+    last = min(height, math.ceil(top + box_height) + reach)
+    pixel_type = PixelType.U8 if spec.channels == 1 else PixelType.U8x3
+    rows = ImageData(width, last - first, pixel_type, rgb[first:last].tobytes())
+    narrowed = ImageData(spec.width, last - first, pixel_type)
+    result = ImageData(spec.width, spec.height, pixel_type)
+    resizer = Resizer()
+    resizer.resize(rows, narrowed, _options(CropBox(left, 0, box_width, last - first), preprocessing))
+    resizer.resize(narrowed, result, _options(CropBox(0, top - first, spec.width, box_height), preprocessing))
+    return np.frombuffer(result.get_buffer(), np.uint8).reshape(spec.frame_shape)
+
+
+def _options(box: CropBox, preprocessing: Preprocessing) -> ResizeOptions:
+    options = ResizeOptions(crop_box=box)
+    # The wrapper has no constructor for the algorithm without antialiasing.
+    algorithm = Algorithm.convolution if preprocessing.antialias else Algorithm.interpolation
+    kernel = _FILTERS[preprocessing.interpolation]
+    options.rust_options = options.rust_options.set_resize_alg(algorithm.value, kernel.value, 0)
+    return options
+
+
+def _nearest(offset: int, length: int, resized: int, original: int) -> NDArray[np.int64]:
+    """Returns the source pixel that is nearest to each pixel of the crop, along one axis.
+
+    Pillow adds its step up pixel by pixel, and that sum's rounding decides between two that are equally near.
+    """
+    step = original / resized
+    skipped = max(0, offset - 2**16)  # bounds the length of the sum for a very long image
+    places = np.cumsum([step * (skipped + 0.5)] + [step] * (offset - skipped + length - 1))
+    return np.minimum(places[-length:].astype(np.int64), original - 1)
+
+
+def _source_span(offset: int, length: int, resized: int, origin: float, original: float) -> tuple[float, float]:
+    """Returns the start and size of the crop along one axis, in the source's coordinates."""
+    start = offset * original / resized
+    size = length * original / resized
+    if origin + start != 0:
+        size = min(size, original - start - 1e-9)  # rounding must not carry the crop past the edge
+    return origin + start, size

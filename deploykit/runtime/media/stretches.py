@@ -1,0 +1,107 @@
+"""Finds the time of each frame of a video, and cuts the frames into stretches of so many seconds."""
+
+import math
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+import av
+
+from deploykit.runtime.media.container import Opened
+from deploykit.runtime.media.source import MediaError
+from deploykit.runtime.media.timeline import NotSeekableError, Timeline
+
+NO_FRAME = "is a video with no frame that can be decoded"
+
+
+class Span(NamedTuple):
+    """The start and end of a stretch, in seconds from the video's first frame."""
+
+    start: float
+    end: float
+
+
+class Clock:
+    """Counts the seconds from a video's first frame. They only ever rise."""
+
+    def __init__(self, frame_seconds: float) -> None:
+        self._frame_seconds = frame_seconds
+        self._origin: float | None = None
+        self._elapsed = 0.0
+
+    def elapsed_at(self, time: float) -> float:
+        """Takes the time of each frame in turn."""
+        if self._origin is None:
+            self._origin = time
+        elif time - self._origin <= self._elapsed:  # the time jumped back, as where two recordings are joined
+            self._origin = time - self._elapsed - self._frame_seconds
+        self._elapsed = time - self._origin
+        return self._elapsed
+
+
+def frame_rate(video: Opened) -> float:
+    """Returns the frames per second that FFmpeg guesses, or 25 if it has no guess."""
+    return float(video.stream.guessed_rate or 25)
+
+
+def listed_times(video: Opened, timeline: Timeline) -> Iterator[float]:
+    """Yields the time of each frame in seconds, without decoding."""
+    try:
+        for index in range(timeline.count):
+            yield _as_seconds(video, timeline.locate(index).pts)
+    except NotSeekableError:
+        raise MediaError("is damaged: its index does not match its frames") from None
+
+
+def decoded_times(video: Opened) -> Iterator[float]:
+    """Yields the time of each frame in seconds, by decoding the whole video."""
+    for index, frame in enumerate(video.frames()):
+        yield frame_time(video, frame, index)
+
+
+def frame_time(video: Opened, frame: av.VideoFrame, index: int) -> float:
+    # An AVI has no presentation times, and those that FFmpeg makes up for it are out of order.
+    ticks = frame.dts if video.container.format.name == "avi" else frame.pts
+    if ticks is None:
+        return index / frame_rate(video)
+    return _as_seconds(video, ticks)
+
+
+def _as_seconds(video: Opened, ticks: int) -> float:
+    return float(ticks * (video.stream.time_base or 0))
+
+
+def stretches(times: Iterable[float], seconds: float, frame_seconds: float) -> Iterator[tuple[Span, int, int]]:
+    """Yields the span, the first frame's index and the number of frames of each stretch in which a frame starts.
+
+    Args:
+        times: The time of each frame, in seconds.
+        seconds: The length of a stretch.
+        frame_seconds: How long one frame shows.
+
+    Raises:
+        MediaError: There are no frames.
+    """
+    clock = Clock(frame_seconds)
+    elapsed = 0.0
+    stretch = 0
+    first_index = 0
+    frame_count = 0
+    for index, time in enumerate(times):
+        elapsed = clock.elapsed_at(time)
+        stretch_of_frame = stretch_at(elapsed, seconds)
+        if stretch_of_frame > stretch:
+            yield span_of(stretch, seconds), first_index, index - first_index
+            stretch = stretch_of_frame
+            first_index = index
+        frame_count += 1
+    if frame_count == 0:
+        raise MediaError(NO_FRAME)
+    yield span_of(stretch, seconds, elapsed + frame_seconds), first_index, frame_count - first_index
+
+
+def stretch_at(elapsed: float, seconds: float) -> int:
+    return int(elapsed / seconds + 1e-6)
+
+
+def span_of(stretch: int, seconds: float, end_of_video: float = math.inf) -> Span:
+    return Span(round(stretch * seconds, 6), round(min((stretch + 1) * seconds, end_of_video), 6))

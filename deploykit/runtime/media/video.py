@@ -1,0 +1,227 @@
+"""Decodes chosen frames of a video: by seeking where that is exact, and from the start otherwise.
+
+Either way, frame n is the one that a full decode would give as its n-th.
+"""
+
+import logging
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field
+from itertools import groupby
+from typing import Generic, TypeVar
+
+import av
+
+from deploykit.common.core.limits import Limits
+from deploykit.common.core.preprocessing import Preprocessing
+from deploykit.common.host.cancellation import Cancellation, current_cancellation
+from deploykit.common.host.cpu import cores
+from deploykit.runtime.media.container import Opened, open_video
+from deploykit.runtime.media.conversion import Converter
+from deploykit.runtime.media.frame_readers import InOrder, Seeker
+from deploykit.runtime.media.resize import Picture
+from deploykit.runtime.media.source import Encoded, MediaError, name_of, open_encoded, warn_of_flaw
+from deploykit.runtime.media.stretches import NO_FRAME, Span, decoded_times, frame_rate, listed_times, stretches
+from deploykit.runtime.media.timeline import NotSeekableError, Spot, Timeline, count_packets, read_timeline
+from deploykit.runtime.media.truncation import check_complete
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+Choose = Callable[[int], Sequence[int]]
+"""Takes a number of frames and returns the indices that are wanted, in any order and with repeats."""
+
+_MOST_DECODERS = 4  # each holds a dozen frames or more
+_MOST_DAMAGE = 0.25  # the share of packets that may be bad in a video that still gets an answer
+
+
+@dataclass(frozen=True)
+class Video(Generic[T]):
+    """A video to take frames from. Making one raises MediaError if the file was cut short."""
+
+    source: Encoded
+    limits: Limits
+    finish: Callable[[Picture], T]
+    """Gives what is kept of a frame, so that no more than one is held at its full size."""
+    reduce_for: Preprocessing | None = None
+    keyframes: bool = False
+    """Whether to take the keyframe nearest to each chosen frame in its place."""
+    _bad_packets: set[int | None] = field(default_factory=set, init=False)
+
+    def __post_init__(self) -> None:
+        with open_encoded(self.source) as file:
+            check_complete(file)
+
+    def sample(self, choose: Choose) -> tuple[list[T], tuple[int, ...]]:
+        """Returns the chosen frames, and their indices.
+
+        Raises:
+            MediaError: The video is over a limit, or too damaged for an answer. Slight damage only gets a notice.
+        """
+        sampled = self._sample_by_seeking(choose)
+        if sampled is None:
+            self._say_if_keyframes_are_unknown()
+            sampled = self._sample_in_order(choose)
+        self._report_damage()
+        return sampled
+
+    def _sample_by_seeking(self, choose: Choose) -> tuple[list[T], tuple[int, ...]] | None:
+        """Returns None for a video in which seeking is not exact."""
+        with suppress(NotSeekableError), self._open() as video:
+            timeline = read_timeline(video, self.limits)
+            indices = self._moved(timeline, choose(timeline.count), range(timeline.count))
+            frames = self._seek_side_by_side(video, _spots(timeline, indices))
+            return [frames[index] for index in indices], indices
+        return None
+
+    def _sample_in_order(self, choose: Choose) -> tuple[list[T], tuple[int, ...]]:
+        with self._open() as video:
+            count = count_packets(video, self.limits)
+        # Packets are only a guess at the number of frames. If it was wrong, a second pass has the true number.
+        for _ in range(2):
+            if count == 0:
+                break
+            indices = tuple(choose(count))
+            with self._open() as video:
+                reader = InOrder(video, self._finisher(video))
+                frames = reader.take(indices)
+                decoded = reader.count()
+            if len(self._bad_packets) > max(1, _MOST_DAMAGE * count):
+                raise MediaError(f"is damaged: {len(self._bad_packets)} of its {count} packets cannot be decoded")
+            if decoded == count:
+                return [frames[index] for index in indices], indices
+            count = decoded
+        if count == 0:
+            raise MediaError(NO_FRAME)
+        raise MediaError("changed while it was read")
+
+    def windows(self, seconds: float, choose: Choose) -> Generator[tuple[Span, list[T], tuple[int, ...]], None, None]:
+        """Samples each stretch of so many seconds by itself. One in which no frame starts is left out.
+
+        Yields:
+            The span of a stretch, its chosen frames, and their indices in the whole video.
+        """
+        with self.cursor() as cursor:
+            for span, first, count in cursor.stretches(seconds):
+                chosen = [first + index for index in choose(count)]
+                frames, indices = cursor.take(chosen, within=range(first, first + count))
+                yield span, frames, indices
+        self._report_damage()
+
+    @contextmanager
+    def cursor(self) -> Iterator["FrameCursor[T]"]:
+        """Opens the video for any number of reads that go forward, which together cost one pass at most."""
+        with ExitStack() as stack:
+            yield FrameCursor(self, lambda: stack.enter_context(self._open()))
+
+    def _moved(self, timeline: Timeline, indices: Iterable[int], within: range) -> tuple[int, ...]:
+        """With `keyframes`, moves each frame to its nearest keyframe, unless that would leave its stretch."""
+        if not self.keyframes:
+            return tuple(indices)
+        nearest = ((index, timeline.nearest_keyframe(index)) for index in indices)
+        return tuple(keyframe if keyframe in within else index for index, keyframe in nearest)
+
+    def _say_if_keyframes_are_unknown(self) -> None:
+        if self.keyframes:
+            log.warning(
+                "%s does not allow seeking, so its exact frames are taken and not keyframes.", name_of(self.source)
+            )
+
+    def _open(self) -> AbstractContextManager[Opened]:
+        return open_video(self.source, self.limits, self._bad_packets)
+
+    def _report_damage(self) -> None:
+        if self._bad_packets:
+            warn_of_flaw(self.source, f"has damaged packets ({len(self._bad_packets)})")
+
+    def _finisher(self, video: Opened) -> Callable[[av.VideoFrame], T]:
+        convert = Converter(video, self.reduce_for)
+        return lambda frame: self.finish(convert(frame))
+
+    def _seek_side_by_side(self, video: Opened, spots: Mapping[int, Spot]) -> dict[int, T]:
+        """Decodes frames on several threads. Those that follow different keyframes need nothing of each other."""
+        groups = _grouped_by_keyframe(spots)
+        helpers = min(cores(), _MOST_DECODERS, len(groups)) - 1
+        # Longest first, and each decoder takes the next when it is free. Threads can share a list's iterator.
+        waiting = iter(sorted(groups, key=_ticks_to_decode, reverse=True))
+
+        def work(own: Opened) -> dict[int, T]:
+            if helpers:
+                own.stream.codec_context.thread_count = 1
+            seeker = Seeker(own, self._finisher(own))
+            taken: dict[int, T] = {}
+            for group in waiting:
+                taken |= seeker.take(group)
+            return taken
+
+        def help_out() -> dict[int, T]:
+            with self._open() as own:
+                return work(own)
+
+        helping = Cancellation(current_cancellation())
+        with ThreadPoolExecutor(max(1, helpers)) as pool:
+            try:
+                futures = [pool.submit(helping.run, help_out) for _ in range(helpers)]
+                frames = work(video)
+                for future in futures:
+                    frames |= future.result()
+            finally:
+                helping.cancel()
+        return frames
+
+
+class FrameCursor(Generic[T]):
+    """Takes frames from a video, each time later ones. It seeks for as long as that is exact. See `Video.cursor`."""
+
+    def __init__(self, video: Video[T], reopen: Callable[[], Opened]) -> None:
+        self._video = video
+        self._reopen = reopen
+        self._scout = reopen()  # a timeline moves its container's position, so it gets a container of its own
+        self._timeline: Timeline | None = None
+        with suppress(NotSeekableError):
+            self._timeline = read_timeline(self._scout, video.limits)
+        opened = reopen()
+        self._seeker = Seeker(opened, video._finisher(opened))
+        self._in_order: InOrder[T] | None = None
+        """Once seeking has failed, this reads all the frames that are left."""
+
+    def stretches(self, seconds: float) -> Iterator[tuple[Span, int, int]]:
+        """Yields the span, the first frame's index and the number of frames of each stretch of so many seconds."""
+        times = decoded_times(self._reopen()) if self._timeline is None else listed_times(self._scout, self._timeline)
+        return stretches(times, seconds, 1 / frame_rate(self._scout))
+
+    def take(self, chosen: Sequence[int], within: range = range(0)) -> tuple[list[T], tuple[int, ...]]:
+        """Returns the chosen frames, and their indices. A keyframe takes a frame's place only if it lies `within`.
+
+        Raises:
+            MediaError: The video ends before one of the frames.
+        """
+        if self._timeline is not None and self._in_order is None and max(chosen) < self._timeline.count:
+            with suppress(NotSeekableError):
+                indices = self._video._moved(self._timeline, chosen, within)
+                frames = self._seeker.take(_spots(self._timeline, indices))
+                return [frames[index] for index in indices], indices
+        if self._in_order is None:
+            self._video._say_if_keyframes_are_unknown()
+            from_start = self._reopen()
+            self._in_order = InOrder(from_start, self._video._finisher(from_start))
+        frames = self._in_order.take(chosen)
+        if missing := set(chosen) - frames.keys():
+            raise MediaError(f"is damaged before its frame {min(missing)}")
+        return [frames[index] for index in chosen], tuple(chosen)
+
+
+def _spots(timeline: Timeline, indices: Iterable[int]) -> dict[int, Spot]:
+    return {index: timeline.locate(index) for index in sorted(set(indices))}
+
+
+def _grouped_by_keyframe(spots: Mapping[int, Spot]) -> list[dict[int, Spot]]:
+    runs = groupby(spots.items(), key=lambda entry: entry[1].keyframe_pts)
+    return [dict(run) for _, run in runs]
+
+
+def _ticks_to_decode(group: Mapping[int, Spot]) -> int:
+    """Returns the time from a group's keyframe to its last wanted frame."""
+    last = max(group.values())
+    return last.pts - last.keyframe_pts

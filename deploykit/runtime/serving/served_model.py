@@ -1,0 +1,169 @@
+"""One version of one model behind its queues: one for photos, one for videos and one for ready pixels."""
+
+import asyncio
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from deploykit.common.core.outputs import Outputs, rows_of
+from deploykit.common.host.cancellation import Cancellation, Cancelled
+from deploykit.errors import InputError
+from deploykit.runtime.inference.cascade import Answered, Cascade
+from deploykit.runtime.media.image import pixels_in_photo
+from deploykit.runtime.media.source import Encoded
+from deploykit.runtime.serving.budgets import PixelBudget
+from deploykit.runtime.serving.metrics import ServerMetrics
+from deploykit.runtime.serving.queues import Batcher, Places
+from deploykit.runtime.serving.settings import RefusedError, ServerSettings
+from deploykit.runtime.serving.uploads import Upload
+
+Kept = TypeVar("Kept")
+
+
+@dataclass(frozen=True)
+class _Question:
+    """One file of a request."""
+
+    name: str
+    source: Encoded
+    threshold: float | None
+    keep: Callable[[str, Answered], object]
+    cancellation: Cancellation
+
+
+class ServedModel:
+    """A request stays with one of these from its start to its end, whatever is loaded in the meantime."""
+
+    def __init__(
+        self,
+        name: str,
+        cascade: Cascade,
+        settings: ServerSettings,
+        video_places: Places,
+        pixels: PixelBudget,
+        metrics: ServerMetrics,
+    ) -> None:
+        self.name = name
+        self.cascade = cascade
+        self.version = cascade.version
+        self._limits = settings.limits
+        self._video_places = video_places
+        self._pixel_budget = pixels
+        self._metrics = metrics
+        self._closing = Cancellation()
+
+        engine, wait_seconds = cascade.engine, settings.max_wait_seconds
+        self._photos = Batcher(self._answer, cascade.batch_size, cascade.workers, wait_seconds)
+        self._videos = Batcher(self._answer_video, 1, max(1, engine.lanes // 4), 0)  # each decodes on several threads
+        self._pixels = Batcher(self._run, engine.batch_size, engine.lanes, wait_seconds)
+
+    def describe(self) -> dict[str, str]:
+        engine = self.cascade.engine
+        return {
+            "name": self.name,
+            "version": self.version,
+            "network": self.cascade.manifest.model.name,
+            "task": self.cascade.task.name,
+            "precision": engine.precision,
+            "runtime": engine.name,
+        }
+
+    async def answer(
+        self,
+        uploads: Sequence[Upload],
+        keep: Callable[[str, Answered], Kept],
+        threshold: float | None = None,
+    ) -> list[Kept | InputError]:
+        """Returns what is kept of each upload's answer, or its error. The caller must hold a place for each.
+
+        Args:
+            uploads: The files. An error has the upload's name, never that of its temporary file.
+            keep: Takes a name and its answer. It runs on a worker as soon as the answer is there, so that a mask
+                neither holds up the event loop nor waits in memory for the other files. It may refuse the request.
+            threshold: The one to answer at, in place of the model's.
+        """
+        slow = [upload.is_slow for upload in uploads]
+        cancellation = Cancellation(self._closing)
+        with self._video_places.take(sum(slow)):
+            questions = [_Question(each.name, each.source, threshold, keep, cancellation) for each in uploads]
+            futures = [
+                (self._videos if is_slow else self._photos).submit(each)
+                for each, is_slow in zip(questions, slow, strict=True)
+            ]
+            try:
+                outcomes = await _wait_for_all(futures)
+            finally:
+                cancellation.cancel()
+        for outcome in outcomes:
+            if isinstance(outcome, RefusedError):
+                raise outcome
+        return outcomes
+
+    async def outputs(self, batch: NDArray[Any]) -> list[Outputs]:
+        """Runs the network on ready pixels, and returns a batch of one for each row. Requests may share a run."""
+        return await _wait_for_all([self._pixels.submit(row) for row in batch])
+
+    def close(self) -> None:
+        self._closing.cancel()
+        for queue in (self._photos, self._videos, self._pixels):
+            queue.close()
+        del self._photos, self._videos, self._pixels  # they refer back to this, which would keep its engines loaded
+
+    def _answer(self, batch: Sequence[_Question]) -> list[object]:
+        """Returns an outcome for each question. Those at one threshold run together."""
+        self._metrics.batches.observe(len(batch))
+        outcomes: list[object] = [InputError(question.name, "was cancelled") for question in batch]
+        for threshold in {question.threshold for question in batch}:
+            questions = {
+                position: question
+                for position, question in enumerate(batch)
+                if question.threshold == threshold and not question.cancellation.cancelled
+            }
+            sources = [question.source for question in questions.values()]
+            largest = max((pixels_in_photo(source, self._limits) for source in sources), default=0)
+            with self._pixel_budget.take(largest):  # they are decoded, and their masks enlarged, one after another
+                answers = self.cascade.with_threshold(threshold).answer(sources)
+                for position, question in questions.items():
+                    outcomes[position] = self._outcome(question, next(answers))
+        return outcomes
+
+    def _answer_video(self, batch: Sequence[_Question]) -> list[object]:
+        (question,) = batch
+        try:
+            return question.cancellation.run(self._answer, batch)
+        except Cancelled:
+            return [InputError(question.name, "was cancelled")]
+
+    def _outcome(self, question: _Question, answered: Answered | InputError) -> object:
+        if isinstance(answered, InputError):
+            self._metrics.inputs.labels("refused").inc()
+            return InputError(question.name, answered.reason)
+        try:
+            kept = question.keep(question.name, answered)
+        except RefusedError as refusal:  # returned, or the batcher would run the whole batch again
+            question.cancellation.cancel()
+            return RefusedError(refusal.status, str(refusal))  # without the traceback, which holds the answer
+        self._metrics.inputs.labels("answered").inc()
+        self._metrics.answers.labels(self.name, self.version, answered.variant).inc()
+        return kept
+
+    def _run(self, rows: Sequence[NDArray[Any]]) -> list[Outputs]:
+        self._metrics.batches.observe(len(rows))
+        outputs = self.cascade.engine.run(np.stack(rows))
+        return [rows_of(outputs, row, row + 1) for row in range(len(rows))]
+
+
+async def _wait_for_all(futures: Sequence[asyncio.Future[Any]]) -> list[Any]:
+    """Returns the futures' results.
+
+    It raises only when all have ended, so that none is still reading a file that is then removed.
+    """
+    try:
+        await asyncio.wait(futures)
+    finally:
+        for future in futures:
+            future.cancel()
+    return [future.result() for future in futures]

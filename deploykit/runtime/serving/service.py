@@ -1,0 +1,61 @@
+"""What all routes share: the models, the places in the queue, the metrics and the log."""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from pathlib import Path
+
+from deploykit.common.host.cpu import cores
+from deploykit.runtime.inference.cascade import Cascade
+from deploykit.runtime.serving.budgets import ByteBudget, PixelBudget
+from deploykit.runtime.serving.metrics import ServerMetrics
+from deploykit.runtime.serving.queues import Places
+from deploykit.runtime.serving.request_log import RequestLog
+from deploykit.runtime.serving.rollout import Slot
+from deploykit.runtime.serving.served_model import ServedModel
+from deploykit.runtime.serving.settings import RefusedError, ServerSettings
+from deploykit.runtime.serving.uploads import remove_abandoned_uploads
+
+
+class Service:
+    """Making one loads every model, and raises if any of them fails.
+
+    Args:
+        bundles: The path of each model's bundle, by its name. The first one answers `/predict`.
+        open_cascade: Opens and self-checks the bundle at a path.
+        settings: The limits, which hold for all models together.
+    """
+
+    def __init__(
+        self, bundles: Mapping[str, Path], open_cascade: Callable[[Path], Cascade], settings: ServerSettings
+    ) -> None:
+        self.settings = settings
+        self.draining = False
+        self.places = Places(settings.max_queue, "inputs")
+        self.bytes = ByteBudget(settings.max_in_flight_bytes)
+        self.metrics = ServerMetrics()
+        self.metrics.queued.set_function(lambda: self.places.taken)
+        self.metrics.held_bytes.set_function(lambda: self.bytes.taken)
+        self._pixels = PixelBudget(cores())
+        self._open_cascade = open_cascade
+        self._video_places = Places(settings.max_videos, "videos")
+        self.slots = {name: Slot(path, partial(self._load, name), self.metrics) for name, path in bundles.items()}
+        self.log = RequestLog(settings.log_format, self.metrics.dropped_lines.inc)
+        remove_abandoned_uploads()
+
+    def slot(self, name: str | None = None) -> Slot:
+        """The first by default. A client's `name` is only ever looked up, and never taken for a path."""
+        if name is None:
+            return next(iter(self.slots.values()))
+        if name not in self.slots:
+            raise RefusedError(404, f"There is no such model; this server has {', '.join(self.slots)}.")
+        return self.slots[name]
+
+    def close(self) -> None:
+        for slot in self.slots.values():
+            slot.close()
+        self.log.close()
+
+    def _load(self, name: str, path: Path) -> ServedModel:
+        cascade = self._open_cascade(path)
+        cascade.warm_up()
+        return ServedModel(name, cascade, self.settings, self._video_places, self._pixels, self.metrics)

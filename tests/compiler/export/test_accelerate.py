@@ -1,0 +1,185 @@
+"""`export --accelerate` on a task with much slack: telling three tints apart. Only the clock is stood in for."""
+
+import csv
+import json
+import shutil
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+
+import deploykit
+from deploykit import Predictor, UsageError
+from deploykit.common.bundle.reader import Bundle
+from deploykit.common.core.limits import Limits
+from deploykit.compiler.accelerate import trials
+from deploykit.runtime.inference.cascade import Cascade
+from deploykit.runtime.media import cpu
+from deploykit.runtime.media.video import Video
+from tests.server import serving
+from tests.support import leaves, need, write_video
+from tests.tints import FLAGS, stand_in_for_the_clock, tint_model, write_tints
+
+
+@pytest.fixture(scope="module")
+def model():
+    return tint_model()
+
+
+@pytest.fixture(scope="module")
+def data(tmp_path_factory):
+    return write_tints(tmp_path_factory.mktemp("tints"))
+
+
+@pytest.fixture(scope="module")
+def accelerated(model, data, tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        stand_in_for_the_clock(patch)
+        return deploykit.export(model, **FLAGS, **data, out=tmp_path_factory.mktemp("accelerated") / "bundle")
+
+
+@pytest.fixture(scope="module")
+def cascade(accelerated, data, tmp_path_factory):
+    """The same bundle, with a threshold at which half of the inputs are handed on."""
+    with Predictor(accelerated) as predictor:
+        scores = [result.predictions[0].score for result in predictor.predict_many(sorted(data["val"].glob("*/*")))]
+    folder = shutil.copytree(accelerated, tmp_path_factory.mktemp("cascade") / "bundle")
+    manifest = json.loads((folder / "manifest.json").read_text())
+    manifest["variants"][0]["least_confidence"] = float(np.median(scores))
+    (folder / "manifest.json").write_text(json.dumps(manifest))
+    return folder
+
+
+def test_the_bundle_gets_a_smaller_and_shorter_variant_that_keeps_accuracy(cli, accelerated, data):
+    manifest = Bundle.open(accelerated).manifest
+    fast, full = manifest.variants
+    assert (fast.name, full.name) == ("fast", "full")
+    assert fast.input.height < 32
+    assert "a new head after" in fast.description
+    assert {graph.precision for graph in manifest.graphs.values() if graph.variant == "fast"} == {"int8"}
+    assert manifest.files["cpu.fast.onnx"].size < 0.7 * manifest.files["cpu.onnx"].size
+    assert manifest.accuracy.gate.value >= 0.99
+    assert (manifest.acceleration.searched, manifest.accuracy.count, manifest.accuracy.overlap) == (150, 90, 0)
+    assert 'aria-label="Speed against accuracy"' in (accelerated / "report.html").read_text()
+    assert cli("verify", data["val"], "-b", accelerated).status == 0
+    assert "times as fast as plain int8" in cli("inspect", accelerated).out
+
+
+def test_every_way_to_predict_says_which_variant_answered(cli, cascade, data):
+    need("tritonclient", "dev")
+    import tritonclient.http as triton
+
+    files = sorted(data["val"].glob("*/*"))[::4]
+    with Predictor(cascade) as predictor:
+        expected = [result.variant for result in predictor.predict_many(files)]
+        assert [predictor.predict(file).variant for file in files] == expected  # whatever its neighbours are
+    assert set(expected) == {"fast", "full"}
+
+    table = csv.DictReader(cli("predict", *files, "-b", cascade, "--format", "csv", "--topk", 1).out.splitlines())
+    assert [row["variant"] for row in table] == expected
+    assert cli("predict", *files, "-b", cascade, "--output", "all.jsonl").status == 0
+    assert [json.loads(line)["variant"] for line in Path("all.jsonl").read_text().splitlines()] == expected
+    with serving(cascade) as server:
+        assert [server.request("/predict", file.read_bytes()).json["variant"] for file in files] == expected
+        rows = np.array([file.read_bytes() for file in files], object)
+        request = triton.InferInput("encoded", [len(rows)], "BYTES").set_data_from_numpy(rows)
+        response = triton.InferenceServerClient(f"127.0.0.1:{server.port}").infer("model", [request]).get_response()
+        assert response["parameters"]["variants"].split(",") == expected
+
+
+def test_eval_and_verify_count_what_was_handed_on(cli, cascade, data):
+    assert json.loads(cli("eval", data["val"], "-b", cascade, "--json").out)["variants"] == {"fast": 45, "full": 45}
+    assert "a cascade that handed 45 on" in cli("verify", data["val"], "-b", cascade).out
+
+
+@pytest.mark.parametrize("options", [{"runtime": "onnxruntime"}, {"frontend": "dali"}])
+def test_the_cascade_runs_on_the_other_runtime_and_front_end(cascade, data, options):
+    need("nvidia.dali", "dali")
+    files = sorted(data["val"].glob("*/*"))
+    with Predictor(cascade, **options) as predictor:
+        results = list(predictor.predict_many(files))
+    assert {result.variant for result in results} == {"fast", "full"}
+    assert [result.predictions[0].label for result in results] == [file.parent.name for file in files]
+
+
+def test_what_takes_no_int8_graph_gets_the_full_model_with_a_notice(cli, accelerated, data):
+    need("nvidia.dali", "dali")
+    run = cli("predict", next(data["val"].glob("*/*")), "-b", accelerated, "--runtime", "torch")
+    assert "The variant fast has no float32 graph for torch" in run.err
+    assert "by the full variant" in run.out
+    assert "Triton gets the full variant alone" in cli("triton", "-b", accelerated, "--target", "cpu").err
+
+
+def test_a_photo_is_read_once_and_a_large_one_or_a_video_is_decoded_once(accelerated, tmp_path, monkeypatch):
+    opened = Cascade.open(Bundle.open(accelerated), "auto", "cpu", "cpu", "auto", Limits())
+    never_sure = replace(opened, variants=(replace(opened.variants[0], least_confidence=2), opened.variants[1]))
+    small, large, video = tmp_path / "small.jpg", tmp_path / "large.jpg", write_video(tmp_path / "clip.mp4")
+    Image.fromarray(leaves(1)[0]).resize((90, 70)).save(small)
+    Image.fromarray(leaves(1)[0]).resize((1200, 900)).save(large)
+    alone = replace(opened, variants=opened.variants[1:]).answer([small, large, video])
+
+    decoded, decode, sample = [], cpu.decode_image, Video.sample
+
+    def decode_and_remove(data, *others):
+        decoded.append(Path(others[-1].name))
+        decoded[-1].unlink(missing_ok=True)  # so that a second read would fail
+        return decode(data, *others)
+
+    monkeypatch.setattr(cpu, "decode_image", decode_and_remove)
+    monkeypatch.setattr(Video, "sample", lambda own, choose: decoded.append(own.source) or sample(own, choose))
+    for ours, expected in zip(never_sure.answer([small, large, video]), alone, strict=True):
+        np.testing.assert_allclose(ours.answer, expected.answer, atol=1e-6)
+    assert (decoded.count(large), decoded.count(video)) == (1, 1)
+    assert decoded.count(small) == 1 + opened.variants[0].frontend.preprocessing.reduced_decoding
+
+
+def test_a_variant_that_the_gate_rejects_leaves_plain_int8(model, data, tmp_path, monkeypatch, caplog):
+    """The planted fault is a head that did well in the search, and is ruined in the bundle."""
+    fit_head = trials.fit_head
+
+    def ruined_head(*given):
+        head, left_out = fit_head(*given)
+        head.weight.data = head.weight.data.roll(1, dims=0)
+        return head, left_out
+
+    stand_in_for_the_clock(monkeypatch)
+    monkeypatch.setattr(trials, "fit_head", ruined_head)
+    caplog.set_level("INFO", "deploykit")
+    bundle = deploykit.export(model, **FLAGS, **data, out=tmp_path / "b")
+    manifest = Bundle.open(bundle).manifest
+    assert caplog.text.count("That is not enough") == 3
+    assert "even its safest cascade only keeps" in manifest.acceleration.reason_for_none
+    assert [variant.name for variant in manifest.variants] == ["full"]
+    assert manifest.accuracy.gate.value >= 0.99
+    assert {file.name for file in bundle.iterdir()} == {"manifest.json", *manifest.files}
+
+
+def test_a_cascade_that_is_no_faster_when_timed_is_not_shipped(model, data, tmp_path, monkeypatch):
+    stand_in_for_the_clock(monkeypatch, speedup=1.01)
+    manifest = Bundle.open(deploykit.export(model, **FLAGS, data=data["data"], out=tmp_path / "b")).manifest
+    assert "ran only 1.01 times as fast" in manifest.acceleration.reason_for_none
+    assert manifest.accuracy.count == 50  # without --val, a third is held out
+
+
+@pytest.mark.parametrize(("has_data", "said"), [(False, "no inputs to search on"), (True, "20 inputs are too few")])
+def test_too_little_data_or_none_is_said(model, photos, tmp_path, caplog, has_data, said):
+    bundle = deploykit.export(model, **FLAGS, data=photos if has_data else None, out=tmp_path / "b")
+    assert said in caplog.text
+    assert said in (bundle / "report.html").read_text()
+    assert Bundle.open(bundle).manifest.quantization.method == "ptq"
+
+
+def test_a_float_export_cannot_be_accelerated(model, tmp_path):
+    with pytest.raises(UsageError, match='`accelerate=True` has no use with `quant="fp16"`'):
+        deploykit.export(model, **FLAGS, quant="fp16", out=tmp_path / "b")
+
+
+@pytest.mark.parametrize("runtime", ["openvino", "tensorrt-rtx"])
+def test_compile_builds_every_variant(cli, accelerated, runtime, tmp_path, monkeypatch):
+    need("tensorrt_rtx", "tensorrt-rtx")
+    monkeypatch.setenv("DEPLOYKIT_CACHE", str(tmp_path / "cache"))
+    assert cli("compile", "-b", accelerated, "--runtime", runtime).status == 0
+    for_each_variant = 2 if runtime == "openvino" else 1  # OpenVINO has one for a lone input, and one for batches
+    assert len(list((tmp_path / "cache/engines").glob("*.engine"))) == 2 * for_each_variant
