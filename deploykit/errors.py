@@ -2,18 +2,12 @@
 
 import difflib
 import errno
-import functools
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import ParamSpec, TypeVar
 
-from deploykit.keywords import with_keywords
 from deploykit.redaction import without_secrets
-
-Arguments = ParamSpec("Arguments")
-Returned = TypeVar("Returned")
 
 # OpenVINO puts a line for each of its layers before the cause.
 _ONLY_A_PLACE = re.compile(r"(Exception from|Check '.*' failed at) \S+:\d+:")
@@ -31,12 +25,9 @@ class DeploykitError(Exception):
     """
 
     exit_code = 1
-    names_keywords = False
-    """Messages are written with flags. One that leaves a public function shows them as keywords."""
 
     def __str__(self) -> str:
-        message = shortened(without_secrets(super().__str__()), _LONGEST_MESSAGE)
-        return with_keywords(message) if self.names_keywords else message
+        return shortened(without_secrets(super().__str__()), _LONGEST_MESSAGE)
 
 
 class UsageError(DeploykitError):
@@ -105,20 +96,6 @@ class WriteError(DeploykitError, OSError):
         self.errno = number
 
 
-def naming_keywords(function: Callable[Arguments, Returned]) -> Callable[Arguments, Returned]:
-    """Decorates a public function, so that its errors name keywords and not flags."""
-
-    @functools.wraps(function)
-    def decorated(*positional: Arguments.args, **named: Arguments.kwargs) -> Returned:
-        try:
-            return function(*positional, **named)
-        except DeploykitError as error:
-            error.names_keywords = True
-            raise
-
-    return decorated
-
-
 @contextmanager
 def writing(path: object, advice: str = "") -> Iterator[None]:
     """Turns the error of a full or read-only disk into a WriteError that names the path, as the system's does not.
@@ -184,7 +161,7 @@ def did_you_mean(word: str, choices: Iterable[str]) -> str:
     return f" (did you mean {nearest[0]!r}?)" if nearest else ""
 
 
-def some(names: Iterable[object], limit: int = 4) -> str:
+def join_first(names: Iterable[object], limit: int = 4) -> str:
     """Lists the first `limit` names and counts the rest, as in "a, b and 3 more"."""
     listed = [shortened(str(name), 200) for name in names]
     text = ", ".join(listed[:limit])

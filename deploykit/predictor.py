@@ -19,7 +19,7 @@ from deploykit.common.core.limits import Limits
 from deploykit.common.core.outputs import LOGITS, Outputs
 from deploykit.common.core.tensors import is_tensor
 from deploykit.common.host.forks import keep_for_ever
-from deploykit.errors import InputError, UsageError, naming_keywords
+from deploykit.errors import InputError, UsageError
 from deploykit.results import Result
 from deploykit.runtime.inference.cascade import Cascade, answers_or_none
 from deploykit.runtime.inference.streaming import AtRest, is_at_rest
@@ -81,7 +81,6 @@ class Predictor:
         ...     best = predictor.predict("photo.jpg").predictions[0]
     """
 
-    @naming_keywords
     def __init__(
         self,
         bundle: str | os.PathLike[str],

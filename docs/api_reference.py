@@ -23,10 +23,10 @@ GROUPS = {
 }
 PARTS = {
     "Evaluation": {"api/evaluation.py": ("ClassEvaluation", "Confusion")},
-    "Verification": {"bundle/measurements.py": ("Check", "Accuracy", "Estimate")},
+    "Verification": {"common/bundle/measurements.py": ("Check", "Accuracy", "Estimate")},
     "Benchmark": {
-        "profiling/bench.py": ("NetworkRow",),
-        "profiling/file_to_answer.py": ("FileToAnswer",),
+        "runtime/bench/bench.py": ("NetworkRow",),
+        "runtime/bench/file_to_answer.py": ("FileToAnswer",),
         "runtimes/tuning.py": ("Tuning",),
     },
 }

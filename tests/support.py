@@ -22,7 +22,7 @@ from deploykit.common.core.inputs import InputSpec
 from deploykit.common.core.outputs import Meaning, relative_error
 from deploykit.common.core.preprocessing import Preprocessing
 from deploykit.common.datasets.generated import dead_leaves
-from deploykit.common.tasks.comparisons import Likeness, RightAnswers
+from deploykit.common.tasks.comparisons import Agreement, RightAnswers
 from deploykit.compiler.graphs.capture import capture
 from deploykit.compiler.graphs.network import Network
 from deploykit.compiler.objectives.classification import ClassificationObjective
@@ -121,7 +121,7 @@ def kept_gate(right, float_right, limits):
 
 
 def agreement_gate(same, limits):
-    return estimate(Likeness("agreement", same), limits, len(same))
+    return estimate(Agreement("agreement", same), limits, len(same))
 
 
 def logit_error(actual, expected):

@@ -1,7 +1,6 @@
 """Rules of the design that import-linter cannot express."""
 
 import ast
-from collections import defaultdict
 from pathlib import Path
 
 from tests.support import run_python

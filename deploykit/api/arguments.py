@@ -12,6 +12,7 @@ from deploykit.common.config.schema import Recipe
 from deploykit.common.datasets.python_data import name_of_data
 from deploykit.compiler.planning.given import Given
 from deploykit.errors import UsageError
+from deploykit.spelling import flag
 
 StrPath: TypeAlias = str | os.PathLike[str]
 Settings: TypeAlias = Mapping[str, Any] | Sequence[str]
@@ -32,7 +33,7 @@ def recipe_and_objects(keywords: Mapping[str, Any], trains: bool = False) -> tup
     flags = dict(keywords)
     base, settings, metric = flags.pop("recipe", None), flags.pop("set", ()), flags.pop("metric", None)
     if not isinstance(base, str | os.PathLike | None):
-        raise UsageError(f"--recipe must be a name or a file, not a {type(base).__name__}.")
+        raise UsageError(f"{flag('recipe')} must be a name or a file, not a {type(base).__name__}.")
     if not isinstance(flags.get("model"), str | nn.Module | None):
         raise UsageError(f"The model must be a name or a torch.nn.Module, not a {type(flags['model']).__name__}.")
     module = flags.pop("model") if isinstance(flags.get("model"), nn.Module) else None

@@ -10,16 +10,16 @@ from deploykit.api.data import open_for_bundle
 from deploykit.common.bundle.reader import Bundle
 from deploykit.common.datasets.python_data import Data
 from deploykit.common.host.machine import Device
-from deploykit.errors import UsageError, naming_keywords
+from deploykit.errors import UsageError
 from deploykit.runtime.bench.bench import Benchmark
 from deploykit.runtime.bench.bench import bench as measure
 from deploykit.runtime.bench.tune import tune as search
 from deploykit.runtime.engines.registry import devices
+from deploykit.spelling import flag
 
 _MOST_INPUTS = 1000
 
 
-@naming_keywords
 def bench(
     bundle: str | os.PathLike[str],
     data: Data | None = None,
@@ -54,7 +54,7 @@ def bench(
         >>> bench("bundle", "photos/").whole.per_second
     """
     if not 0.01 <= seconds <= 3600:
-        raise UsageError(f"--seconds must be from 0.01 to 3600, not {seconds}.")
+        raise UsageError(f"{flag('seconds')} must be from 0.01 to 3600, not {seconds}.")
     opened = Bundle.open(bundle)
     dataset = None if data is None else open_for_bundle(data, opened.manifest, labelled=False, most=_MOST_INPUTS)
     sizes = _batch_sizes(batch_size, opened.manifest.input.max_batch, device)
@@ -70,7 +70,7 @@ def _batch_sizes(given: int | Sequence[int] | None, largest: int, device: str) -
             usual.add(largest)
         return sorted(usual)
     if min(sizes) < 1:
-        raise UsageError(f"--batch-size must be at least 1, not {min(sizes)}.")
+        raise UsageError(f"{flag('batch_size')} must be at least 1, not {min(sizes)}.")
     if max(sizes) > largest:
-        raise UsageError(f"This bundle takes batches of up to {largest}; export it with a larger --max-batch.")
+        raise UsageError(f"This bundle takes batches of up to {largest}; export it with a larger {flag('max_batch')}.")
     return sizes

@@ -17,8 +17,9 @@ from deploykit.common.tasks import evaluation
 from deploykit.common.tasks.base import Decisions, Label, Task
 from deploykit.common.tasks.registry import with_threshold
 from deploykit.common.tasks.thresholds import ThresholdTask
-from deploykit.errors import BundleError, UsageError, naming_keywords
+from deploykit.errors import BundleError, UsageError
 from deploykit.runtime.checks.evaluation import class_names, decide_all, warn_of_doubtful_labels
+from deploykit.spelling import flag
 
 log = logging.getLogger(__name__)
 
@@ -90,7 +91,6 @@ class Evaluation:
         return report
 
 
-@naming_keywords
 def evaluate(
     bundle: str | os.PathLike[str],
     data: Data,
@@ -136,24 +136,32 @@ def evaluate(
     """
     picks = min_recall is not None or min_precision is not None
     if picks and threshold is not None:
-        raise UsageError("Give either --threshold, or --min-recall and --min-precision to pick one.")
+        raise UsageError(
+            f"Give either {flag('threshold')}, or {flag('min_recall')} and {flag('min_precision')} to pick one."
+        )
     if save and not picks and threshold is None:
-        raise UsageError("--save stores a threshold; give --threshold, --min-recall or --min-precision.")
-    for flag, wanted in (("--min-recall", min_recall), ("--min-precision", min_precision)):
+        raise UsageError(
+            f"{flag('save', True)} stores a threshold; "
+            f"give {flag('threshold')}, {flag('min_recall')} or {flag('min_precision')}."
+        )
+    for name, wanted in (("min_recall", min_recall), ("min_precision", min_precision)):
         if wanted is not None and not 0 <= wanted <= 1:
-            raise UsageError(f"{flag} must be from 0 to 1, not {wanted}.")
+            raise UsageError(f"{flag(name)} must be from 0 to 1, not {wanted}.")
     if confusions < 0:
-        raise UsageError(f"--confusions must be at least 0, not {confusions}.")
+        raise UsageError(f"{flag('confusions')} must be at least 0, not {confusions}.")
     opened = Bundle.open(bundle).with_threshold(threshold)
     task = opened.manifest.make_task()
     if picks:
         with_threshold(task)  # refuses a task that has no threshold, before the data is read
     if confusions and task.label_kind != "class":
-        raise UsageError(f"--confusions needs one class for each input, and the task is {task.name}; use --by-class.")
+        raise UsageError(
+            f"{flag('confusions')} needs one class for each input, and the task is {task.name}; "
+            f"use {flag('by_class', True)}."
+        )
     manifest = opened.manifest
     if reduce_labels is not None:
         if task.label_kind != "mask":
-            raise UsageError(f"--reduce-labels is for masks, and the task is {task.name}; leave it out.")
+            raise UsageError(f"{flag('reduce_labels')} is for masks, and the task is {task.name}; leave it out.")
         classes = manifest.classes.model_copy(update={"reduce_labels": reduce_labels})
         manifest = manifest.model_copy(update={"classes": classes})
     dataset = open_for_bundle(data, manifest)

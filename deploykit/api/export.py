@@ -14,11 +14,9 @@ from deploykit.common.core.preprocessing import Alpha, Interpolation
 from deploykit.common.datasets.python_data import Data
 from deploykit.compiler.export.steps import run_export
 from deploykit.compiler.sources.source import Transform
-from deploykit.errors import naming_keywords
 from deploykit.runtime.checks.own_metric import MetricFunction
 
 
-@naming_keywords
 def export(
     model: str | nn.Module | None = None,
     *,

@@ -9,7 +9,8 @@ from typing import cast, get_args
 from deploykit.common.bundle.packing import write_packed
 from deploykit.common.bundle.reader import Bundle
 from deploykit.common.core.precision import Precision, Target
-from deploykit.errors import UsageError, naming_keywords, quoted
+from deploykit.errors import UsageError, quoted
+from deploykit.spelling import flag
 
 log = logging.getLogger(__name__)
 
@@ -34,7 +35,6 @@ class PackedBundle:
         return asdict(self) | {"path": str(self.path)}
 
 
-@naming_keywords
 def pack(
     bundle: str | os.PathLike[str],
     out: str | os.PathLike[str],
@@ -61,7 +61,7 @@ def pack(
         >>> pack("bundle", "packed").size_bytes
     """
     if target not in (None, *get_args(Target)):
-        raise UsageError(f"--target must be cpu or gpu, not {quoted(target)}.")
+        raise UsageError(f"{flag('target')} must be cpu or gpu, not {quoted(target)}.")
     whole = Bundle.open(bundle)
     target = target or (whole.manifest.packed or whole.manifest.quantization).target
     write_packed(whole, Path(out), target, precision)

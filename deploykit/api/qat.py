@@ -25,10 +25,10 @@ from deploykit.compiler.training.data import fitting_data, generated_data
 from deploykit.compiler.training.devices import torch_device
 from deploykit.compiler.training.qat_module import QatModule, QatOrigin
 from deploykit.compiler.training.seeding import seeded
-from deploykit.errors import UsageError, naming_keywords
+from deploykit.errors import UsageError
+from deploykit.spelling import flag
 
 
-@naming_keywords
 def prepare_qat(
     model: str | nn.Module,
     *,
@@ -83,7 +83,9 @@ def prepare_qat(
     built, given = recipe_and_objects(keywords)
     plan = plan_export(built, given)
     if plan.quantization.method != "pact" or (plan.trained and plan.trained.is_pact):
-        raise UsageError("prepare_qat starts PACT from float weights; leave out --quant, and any PACT checkpoint.")
+        raise UsageError(
+            f"prepare_qat starts PACT from float weights; leave out {flag('quant')}, and any PACT checkpoint."
+        )
     with seeded(plan.seed), torch.inference_mode(False):
         prepared = prepare_model(plan)
         table = find_table(plan.quantization.table, prepared.subject)

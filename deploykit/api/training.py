@@ -10,12 +10,12 @@ from deploykit.api.arguments import Settings, StrPath, keywords_of, recipe_and_o
 from deploykit.api.qat_export import qat_module_in
 from deploykit.common.datasets.python_data import Data
 from deploykit.compiler.training.train import TrainingResult, run_training
-from deploykit.errors import UsageError, naming_keywords
+from deploykit.errors import UsageError
+from deploykit.spelling import flag
 
 _OF_THE_TRAIN_SECTION = ("epochs", "batch_size", "lr", "out")
 
 
-@naming_keywords
 def train(
     recipe: StrPath | None = None,
     *,
@@ -68,7 +68,8 @@ def train(
         raise UsageError("The first argument of train is a recipe; give the module as `model`.")
     if qat_module_in(model) is not None:
         raise UsageError(
-            "A module from prepare_qat trains in your own loop; give train the float one, with --quant pact."
+            "A module from prepare_qat trains in your own loop; "
+            f"give train the float one, with {flag('quant', 'pact')}."
         )
     del keywords["resume"]
     section = {name: keywords.pop(name) for name in _OF_THE_TRAIN_SECTION if name in keywords}

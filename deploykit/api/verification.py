@@ -7,12 +7,10 @@ from pathlib import Path
 from deploykit.api.data import open_for_bundle
 from deploykit.common.bundle.reader import Bundle
 from deploykit.common.datasets.python_data import Data
-from deploykit.errors import naming_keywords
 from deploykit.runtime.checks import verification
 from deploykit.runtime.checks.verification import Verification
 
 
-@naming_keywords
 def verify(
     bundle: str | os.PathLike[str],
     data: Data | None = None,

@@ -12,7 +12,7 @@ import typer
 
 from deploykit.cli.options import AllowPickleOption, BundleOption, JsonOption, bundle_path
 from deploykit.cli.output import print_table, printable
-from deploykit.errors import some
+from deploykit.errors import join_first
 
 if TYPE_CHECKING:
     from deploykit.common.bundle.manifest import Manifest
@@ -110,7 +110,7 @@ def _bundle_rows(manifest: "Manifest", version: str) -> Iterator[tuple[str, str]
     for weights in manifest.model.weights:
         yield "weights", str(weights)
     if manifest.model.random_weights:
-        yield "RANDOM", some(manifest.model.random_weights)
+        yield "RANDOM", join_first(manifest.model.random_weights)
     yield "input", f"{spec.dtype} (batch, {', '.join(map(str, spec.shape))}), batches up to {spec.max_batch}"
     yield "resize", _describe_resize(steps)
     yield "alpha", steps.alpha
@@ -118,7 +118,7 @@ def _bundle_rows(manifest: "Manifest", version: str) -> Iterator[tuple[str, str]
     yield "sampling", ", ".join(f"{name.replace('_', ' ')} {value}" for name, value in manifest.sampling)
     if labels := manifest.classes.labels:
         score = f"the network's own {manifest.inside}" if manifest.inside else manifest.score
-        yield "classes", f"{len(labels)}, scored by {score}: {some(labels)}"
+        yield "classes", f"{len(labels)}, scored by {score}: {join_first(labels)}"
     else:
         yield "vector", f"{manifest.outputs[0].shape[0]} values"
     if manifest.places:

@@ -13,6 +13,7 @@ from contextlib import contextmanager
 from deploykit.cli.output import StderrHandler
 from deploykit.common.host.libraries import install_command
 from deploykit.errors import DeploykitError
+from deploykit.spelling import on_command_line
 
 log = logging.getLogger("deploykit")
 
@@ -40,11 +41,11 @@ def set_up_process() -> None:
 @contextmanager
 def exiting_on_error() -> Iterator[None]:
     try:
-        yield
+        with on_command_line():
+            yield
     except DeploykitError as error:
         if os.environ.get("DEPLOYKIT_DEBUG"):
             raise
-        error.names_keywords = False  # commands call the public functions too
         log.error("%s", error)
         sys.exit(error.exit_code)
     except ModuleNotFoundError as error:  # as on a host that has the serving requirements only

@@ -12,7 +12,6 @@ import typer
 import deploykit
 from deploykit import GateError, UsageError
 from deploykit.cli import make_app
-from deploykit.keywords import with_keywords
 from tests.support import tiny_model
 
 
@@ -94,19 +93,3 @@ def test_the_same_error_names_a_flag_on_the_command_line(cli, float_bundle, npz)
     with pytest.raises(UsageError, match="give `threshold`, `min_recall` or"):
         deploykit.evaluate(float_bundle, npz, save=True)
     assert "give --threshold, --min-recall or" in cli("eval", npz, "-b", float_bundle, "--save").err
-
-
-@pytest.mark.parametrize(
-    ("message", "reworded"),
-    [
-        ("give --mean R G B, or --num-classes 5.", "give `mean=(R, G, B)`, or `num_classes=5`."),
-        ("pass --allow-pickle yourself", "pass `allow_pickle=True` yourself"),
-        ("accept it with --set gate.kept=SHARE.", 'accept it with `set=["gate.kept=SHARE"]`.'),
-        ("exported with `--task multilabel`.", 'exported with `task="multilabel"`.'),
-        ("--task segmentation needs a map.", '`task="segmentation"` needs a map.'),
-        ("run `deploykit export --quant ptq`", "run `deploykit export --quant ptq`"),
-        ("models--timm/a--data.pt is missing", "models--timm/a--data.pt is missing"),
-    ],
-)
-def test_flags_become_keywords_and_commands_and_paths_stay(message, reworded):
-    assert with_keywords(message) == reworded

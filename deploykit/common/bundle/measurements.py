@@ -8,6 +8,7 @@ from pydantic import Field
 from deploykit.common.core.precision import Precision
 from deploykit.common.core.schema import Spec
 from deploykit.common.tasks.base import title_of
+from deploykit.spelling import flag
 
 Verdict = Literal["pass", "warn", "fail", "skipped"]
 GateOutcome = Literal["passed", "undecided", "failed", "not measured"]
@@ -50,7 +51,7 @@ class Estimate(Spec):
     """A fraction, with its 95% interval, against the least that is wanted."""
 
     kind: EstimateKind
-    """`kept` is a metric on labels. `agreement` and `cosine` are likenesses to float, against the gate's settings of
+    """`kept` is a metric on labels. `agreement` and `cosine` are agreements to float, against the gate's settings of
     those names. `bound` is an agreement so high that it would prove the metric kept, and `expected` is what the scores
     suggest where nothing is proved."""
     measure: str
@@ -175,12 +176,15 @@ class Accuracy(Spec):
         if self.float_near_chance:
             return "the float model itself scores near chance; check the class order, the preprocessing and the weights"
         if self.gate.kind == "bound" and self.gate.value < self.gate.wanted:
-            return "without labels, nothing tells whether the answers that differ are worse; give a labelled --val"
+            return (
+                "without labels, nothing tells whether the answers that differ are worse; "
+                f"give a labelled {flag('val')}"
+            )
         too_few = f"{self.count} inputs are too few to tell" if self.count > 1 else "one input cannot tell"
         needed = [gate.inputs_to_decide for gate in self.gates if gate.verdict == "warn" and gate.kind != "expected"]
         if needed and all(needed):
-            return f"{too_few}; a --val of about {max(filter(None, needed)):,} would decide"
-        return f"{too_few}, so near to what is wanted; measure with a far larger --val"
+            return f"{too_few}; a {flag('val')} of about {max(filter(None, needed)):,} would decide"
+        return f"{too_few}, so near to what is wanted; measure with a far larger {flag('val')}"
 
     def __str__(self) -> str:
         parts = []

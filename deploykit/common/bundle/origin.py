@@ -3,7 +3,7 @@
 from pydantic import Field
 
 from deploykit.common.core.schema import Spec
-from deploykit.errors import some
+from deploykit.errors import join_first
 
 
 class WeightSource(Spec):
@@ -27,7 +27,7 @@ class WeightSource(Spec):
             "missing": self.missing,
             "unexpected": self.unexpected,
         }
-        parts = [f"{len(keys)} {fate} ({some(keys, 3)})" for fate, keys in named.items() if keys]
+        parts = [f"{len(keys)} {fate} ({join_first(keys, 3)})" for fate, keys in named.items() if keys]
         if not self.loaded and not parts:
             return self.source
         under = f", under {self.prefix.rstrip('.')!r}" if self.prefix else ""

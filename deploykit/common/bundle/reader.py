@@ -15,6 +15,7 @@ from deploykit.common.bundle.graphs import GraphFile, GraphKind, StoredFile, dam
 from deploykit.common.bundle.manifest import FORMAT, FORMAT_VERSION, MANIFEST_FILE, FileRecord, Manifest
 from deploykit.common.bundle.migration import RawManifest, migrated
 from deploykit.errors import BundleError, UnavailableError, UsageError, first_line
+from deploykit.spelling import flag
 
 _VERSION_DIGITS = 12
 
@@ -66,7 +67,7 @@ class Bundle:
             return self
         if self.manifest.sampling.frames_per_segment > 1:
             raise UsageError(
-                "This model takes neighbouring frames, and keyframes lie too far apart; leave out --keyframes."
+                f"This model takes neighbouring frames, and keyframes lie too far apart; leave out {flag('keyframes')}."
             )
         sampling = self.manifest.sampling.model_copy(update={"keyframes": True})
         return replace(self, manifest=self.manifest.model_copy(update={"sampling": sampling}))

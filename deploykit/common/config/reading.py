@@ -16,6 +16,7 @@ from deploykit.common.config.fields import takes_text
 from deploykit.common.host.locations import shipped
 from deploykit.common.host.textfiles import read_text
 from deploykit.errors import UsageError, quoted, shortened
+from deploykit.spelling import flag, override
 
 _LARGEST_MEGABYTES = 1
 _MOST_VALUES = 100_000
@@ -79,17 +80,18 @@ def read_setting(setting: str) -> Document:
     """Reads one `--set KEY=VALUE`. The key may be dotted, and the value is YAML."""
     dotted, equals, text = setting.partition("=")
     if not equals or not dotted.strip():
-        raise UsageError(f"--set takes KEY=VALUE, such as train.steps=100, not {setting!r}.")
+        raise UsageError(f"{flag('set')} takes KEY=VALUE, such as train.steps=100, not {setting!r}.")
     try:
-        with _refusing_depth(f"--set {dotted}"):
+        with _refusing_depth(override(dotted)):
             loader = _Loader(text)
             root = loader.get_single_node()
             value = None
             if root is not None:
-                _Budget().spend_on(root, f"--set {dotted}")
+                _Budget().spend_on(root, override(dotted))
                 value = root.value if _is_text(root, (dotted.strip(),)) else loader.construct_document(root)
     except (yaml.YAMLError, *_BAD_SCALAR) as error:
-        raise UsageError(f"--set {shortened(setting, 120)}: the value is not valid YAML; put it in quotes.") from error
+        where = override(shortened(setting, 120))
+        raise UsageError(f"{where}: the value is not valid YAML; put it in quotes.") from error
     return one_value(dotted.strip(), value)
 
 
@@ -105,7 +107,7 @@ def one_value(dotted: str, value: Any) -> Document:
     key = tuple(dotted.split(".", _DEEPEST))
     for part in reversed(key):
         value = {part: value}
-    return Document(value, {key[:length]: Place(f"--set {dotted}") for length in range(1, len(key) + 1)})
+    return Document(value, {key[:length]: Place(override(dotted)) for length in range(1, len(key) + 1)})
 
 
 def _read(path: Path, at: Key, places: dict[Key, Place], including: tuple[Path, ...], budget: _Budget) -> Any:

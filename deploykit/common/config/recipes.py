@@ -15,6 +15,7 @@ from deploykit.common.config.reading import one_value, read_document, read_setti
 from deploykit.common.config.schema import Recipe
 from deploykit.common.host.locations import shipped
 from deploykit.errors import UsageError, did_you_mean
+from deploykit.spelling import flag
 
 
 def shipped_recipes() -> dict[str, Path]:
@@ -58,9 +59,9 @@ def build_recipe(
         _anchor_paths(document.values, (), document)
     if document.values.get("allow_pickle"):
         where = document.place_of(("allow_pickle",)).text
-        raise UsageError(f"{where}: a file cannot grant allow_pickle; pass --allow-pickle yourself.")
+        raise UsageError(f"{where}: a file cannot grant allow_pickle; pass {flag('allow_pickle', True)} yourself.")
     given = {name: value for name, value in (flags or {}).items() if value is not None}
-    document.override(Document(given, {(name,): Place(f"--{name.replace('_', '-')}") for name in given}))
+    document.override(Document(given, {(name,): Place(flag(name)) for name in given}))
     for setting in _setting_documents(settings):
         document.override(setting)
     try:

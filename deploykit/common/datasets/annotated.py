@@ -14,7 +14,7 @@ from deploykit.common.datasets.masks import read_masks
 from deploykit.common.datasets.pairing import speaks_of_labels
 from deploykit.common.datasets.tables import MEDIA_NAME, Table, read_table
 from deploykit.common.datasets.voc import find_voc, voc_boxes
-from deploykit.errors import UsageError, quoted, some
+from deploykit.errors import UsageError, join_first, quoted
 
 log = logging.getLogger(__name__)
 
@@ -38,14 +38,16 @@ def _open_folder(root: Path, classes: Classes | None, kind: LabelKind) -> tuple[
     found = find_masks(root)
     label_files, orphans = find_voc(root, found.photos) if kind == "boxes" else (found.masks, found.orphans)
     if classes and orphans:
-        raise UsageError(f"{root} has no image for {some(orphans, 3)}; give each the name of its image, or remove it.")
+        raise UsageError(
+            f"{root} has no image for {join_first(orphans, 3)}; give each the name of its image, or remove it."
+        )
     if label_files and (classes or kind == "boxes"):
         if unlabelled := [photo.relative_to(root) for photo in found.photos if photo not in label_files]:
             message = "%d images of %s have no %s, and are left out: %s."
-            log.warning(message, len(unlabelled), root, _FILE_OF_KIND[kind], some(unlabelled))
+            log.warning(message, len(unlabelled), root, _FILE_OF_KIND[kind], join_first(unlabelled))
         return list(label_files), _labels(label_files, root, classes, kind) if classes else None
     if classes and (unread := [entry for entry in root.iterdir() if speaks_of_labels(entry.name) or is_coco(entry)]):
-        log.warning("No labels were read from %s, so %s is unlabelled.", some(sorted(unread), 2), root)
+        log.warning("No labels were read from %s, so %s is unlabelled.", join_first(sorted(unread), 2), root)
     return (found.photos, None) if found.masks or found.orphans else None
 
 

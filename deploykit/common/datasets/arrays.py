@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from deploykit.common.core.classes import Classes
-from deploykit.common.datasets.labels import MULTILABEL_ADVICE, ClassIndex, tag_matrix
+from deploykit.common.datasets.labels import ClassIndex, multilabel_advice, tag_matrix
 from deploykit.common.datasets.tag_cells import TagReader
 from deploykit.common.datasets.tag_lists import wrong_mark
 from deploykit.common.host.memory import memory_bytes
@@ -36,7 +36,7 @@ def array_names(labels: Any, count: int, path: Path) -> list[str]:
     if labels.shape not in ((count,), (count, 1)):
         advice = "give one for each"
         if labels.ndim == 2 and len(labels) == count:
-            advice += f", or {MULTILABEL_ADVICE}"
+            advice += f", or {multilabel_advice()}"
         raise UsageError(f"{path} has {count} images but labels of shape {labels.shape}; {advice}.")
     return [_text(label) for label in labels.ravel()]
 

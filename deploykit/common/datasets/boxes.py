@@ -11,7 +11,7 @@ import numpy as np
 from deploykit.common.core.annotations import TrueBoxes
 from deploykit.common.core.geometry import ImageSize, areas
 from deploykit.common.datasets.image_sizes import upright_size_of
-from deploykit.errors import UsageError, quoted, some
+from deploykit.errors import UsageError, join_first, quoted
 
 log = logging.getLogger(__name__)
 
@@ -97,11 +97,11 @@ def true_boxes(images: Sequence[WrittenImage]) -> list[TrueBoxes]:
             )
         )
     if clipped:
-        log.warning("%d boxes reach outside their images, and were clipped: %s.", len(clipped), some(clipped, 3))
+        log.warning("%d boxes reach outside their images, and were clipped: %s.", len(clipped), join_first(clipped, 3))
     if len(clipped) > _MOST_CLIPPED_BY_ACCIDENT * len(written):
         log.warning("Check how the boxes are written: COCO has x, y, width and height, and VOC two corners.")
     if empty:
-        log.warning("%d boxes have no area, and were left out: %s.", len(empty), some(empty, 3))
+        log.warning("%d boxes have no area, and were left out: %s.", len(empty), join_first(empty, 3))
     return labels
 
 

@@ -13,7 +13,7 @@ from deploykit.common.datasets.boxes import WrittenBox, WrittenImage, is_set, tr
 from deploykit.common.datasets.labels import WHOLE_NUMBER, ClassIndex
 from deploykit.common.datasets.listed_files import dataset_folder, find_files
 from deploykit.common.host.textfiles import read_text
-from deploykit.errors import UsageError, quoted, some
+from deploykit.errors import UsageError, join_first, quoted
 
 log = logging.getLogger(__name__)
 
@@ -112,14 +112,15 @@ class Coco:
         unknown = [name for key, name in categories.items() if key in used and key not in by_name]
         if len(set(by_name.values())) == count or (classes.named and by_name and not unknown):
             if unknown:
-                log.warning("%s: ignored the categories that the model lacks (%s).", self._path, some(unknown))
+                log.warning("%s: ignored the categories that the model lacks (%s).", self._path, join_first(unknown))
             return by_name
         if len(categories) == count and (not classes.named or by_name.items() <= by_order.items()):
             log.warning("The categories of %s are not named like the labels, so their ids give the order.", self._path)
             return by_order
         raise UsageError(
-            f"{self._path} has {len(categories)} categories, of which {some(unknown or categories.values())} match "
-            f"none of the model's {count} labels ({some(classes.labels)}); give the categories the labels' names."
+            f"{self._path} has {len(categories)} categories, of which {join_first(unknown or categories.values())} "
+            f"match none of the model's {count} labels ({join_first(classes.labels)}); "
+            "give the categories the labels' names."
         )
 
     def _values(self, section: str, field: str) -> list[Any]:

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from deploykit.common.core.filetypes import PHOTO_SUFFIXES, is_media, numbered_frames
-from deploykit.errors import DeploykitError, some
+from deploykit.errors import DeploykitError, join_first
 
 log = logging.getLogger(__name__)
 
@@ -61,7 +61,7 @@ def walk(folder: Path, clips: bool = False) -> Iterator[Path]:
 
     yield from visit(folder, ())
     if skipped:
-        kinds = some(kind for kind, _ in skipped.most_common())
+        kinds = join_first(kind for kind, _ in skipped.most_common())
         log.info("Skipped %d hidden or non-media files in %s (%s).", skipped.total(), folder, kinds)
 
 

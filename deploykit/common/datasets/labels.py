@@ -10,14 +10,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from deploykit.common.core.classes import Classes
-from deploykit.errors import UsageError, did_you_mean, quoted, some
+from deploykit.errors import UsageError, did_you_mean, join_first, quoted
+from deploykit.spelling import flag
 
 log = logging.getLogger(__name__)
 
 WORDNET_ID = re.compile(r"n\d{8}")
 WHOLE_NUMBER = re.compile(r"([+-]?\d{1,18})(?:[.,]0+)?")  # spreadsheets write 3 as 3.0
 TRUTH_WORDS = {"false": 0, "no": 0, "true": 1, "yes": 1}
-MULTILABEL_ADVICE = "use a model exported with `--task multilabel`"
 
 
 def _plain(name: str) -> str:
@@ -108,8 +108,8 @@ class ClassIndex:
             log.warning("No class of %s is named like a label, so their sorted order gives the indices.", root)
             return {name: index for index, name in enumerate(names)}
         raise UsageError(
-            f"The folders of {root} ({some(names)}) match none of the model's {count} labels "
-            f"({some(self._classes.labels)}); sort the files into one folder for each label, "
+            f"The folders of {root} ({join_first(names)}) match none of the model's {count} labels "
+            f"({join_first(self._classes.labels)}); sort the files into one folder for each label, "
             "or give a list of `path label` lines or a COCO file."
         )
 
@@ -123,11 +123,15 @@ class ClassIndex:
         """Returns the index of the one class that goes by `name`, or raises a UsageError that starts with `where`."""
         found = self.matches(name)
         if len(found) > 1:
-            raise UsageError(f"{where}: {name!r} names classes {some(found)}; use an index or a WordNet id.")
+            raise UsageError(f"{where}: {name!r} names classes {join_first(found)}; use an index or a WordNet id.")
         if not found:
             hint = did_you_mean(name, self._classes.labels)
             raise UsageError(
                 f"{where}: the model has no class {quoted(name)}{hint}; "
-                f"use one of its labels ({some(self._classes.labels)}) or an index."
+                f"use one of its labels ({join_first(self._classes.labels)}) or an index."
             )
         return found[0]
+
+
+def multilabel_advice() -> str:
+    return f"use a model exported with {flag('task', 'multilabel')}"

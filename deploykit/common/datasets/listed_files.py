@@ -12,7 +12,7 @@ from typing import NamedTuple
 from deploykit.common.core.filetypes import MEDIA_SUFFIXES
 from deploykit.common.datasets.folders import files_under
 from deploykit.common.datasets.pairing import speaks_of_labels, words_in
-from deploykit.errors import UsageError, quoted, some
+from deploykit.errors import UsageError, join_first, quoted
 
 log = logging.getLogger(__name__)
 
@@ -139,7 +139,7 @@ def _one_each(matches: dict[str, list[_Match]], listing: Path) -> dict[str, _Mat
     names_of_files: dict[Path, str] = {}
     for name, own in matches.items():
         if len(own) > 1:
-            rivals = some(match.file for match in own)
+            rivals = join_first(match.file for match in own)
             raise UsageError(
                 f"{listing}: {quoted(name)} could be any of {rivals}; write its path from the list's folder."
             )

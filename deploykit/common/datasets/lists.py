@@ -6,7 +6,7 @@ from pathlib import Path
 
 from deploykit.common.core.classes import Classes
 from deploykit.common.datasets.coco import Coco, is_coco
-from deploykit.common.datasets.labels import MULTILABEL_ADVICE, ClassIndex
+from deploykit.common.datasets.labels import ClassIndex, multilabel_advice
 from deploykit.common.datasets.tables import Table, read_table
 from deploykit.common.datasets.tag_cells import tag_words
 from deploykit.errors import UsageError, quoted
@@ -34,13 +34,13 @@ def read_list(path: Path, classes: Classes | None, clips: bool = False) -> tuple
     for row, text in zip(table.rows, _label_texts(table), strict=True):
         if not index.matches(text) and sum(bool(index.matches(word[0])) for word in tag_words(text)) > 1:
             raise UsageError(
-                f"{table.where(row)}: {quoted(text)} holds several tags; give one, or {MULTILABEL_ADVICE}."
+                f"{table.where(row)}: {quoted(text)} holds several tags; give one, or {multilabel_advice()}."
             )
         labels.append(index.of(text, table.where(row)))
     files = table.files()
     last_labels = dict(zip(files, labels, strict=True))
     if twice := next((file for file, label in zip(files, labels, strict=True) if last_labels[file] != label), None):
-        log.warning("%s: %s has two labels; if both are meant, %s.", path, twice.name, MULTILABEL_ADVICE)
+        log.warning("%s: %s has two labels; if both are meant, %s.", path, twice.name, multilabel_advice())
     return files, labels
 
 
@@ -60,7 +60,9 @@ def read_list_names(path: Path, clips: bool) -> tuple[list[Path], list[str] | No
 def _only_labels(tags: Sequence[Set[int]], files: list[Path], path: Path) -> list[int]:
     for file, own in zip(files, tags, strict=True):
         if len(own) != 1:
-            raise UsageError(f"In {path}, {file.name} has {len(own)} categories; give it one, or {MULTILABEL_ADVICE}.")
+            raise UsageError(
+                f"In {path}, {file.name} has {len(own)} categories; give it one, or {multilabel_advice()}."
+            )
     return [min(own) for own in tags]
 
 
@@ -72,12 +74,12 @@ def _label_texts(table: Table) -> list[str]:
         cells = [cell for cell in row.filled(columns) if cell]
         if not cells:
             raise UsageError(
-                f"{table.where(row)}: {quoted(row.line.text)} has no label; give it one, or {MULTILABEL_ADVICE}."
+                f"{table.where(row)}: {quoted(row.line.text)} has no label; give it one, or {multilabel_advice()}."
             )
         if len(cells) > 1 and (has_several or any(cell[0].isdigit() for cell in cells)):
             raise UsageError(
                 f"{table.where(row)}: several columns could be the label; head the right one `label`, "
-                f"or {MULTILABEL_ADVICE}."
+                f"or {multilabel_advice()}."
             )
         texts.append(", ".join(cells))
     return texts

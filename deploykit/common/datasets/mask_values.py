@@ -15,7 +15,8 @@ from PIL import Image, ImageOps
 from deploykit.common.core.annotations import VOID, ClassMap
 from deploykit.common.core.classes import Classes
 from deploykit.common.datasets.labels import ClassIndex
-from deploykit.errors import UsageError, first_line, some
+from deploykit.errors import UsageError, first_line, join_first
+from deploykit.spelling import flag
 
 log = logging.getLogger(__name__)
 
@@ -81,7 +82,9 @@ def numbering_of(survey: MaskSurvey, classes: Classes, names: Mapping[int, str],
         return Numbering(from_one, rival=from_zero)
     is_guess = count in values and len(names) != count
     if is_guess:
-        log.warning("Took %d in the masks of %s as void; if 0 is void instead, give --reduce-labels.", count, where)
+        log.warning(
+            f"Took %d in the masks of %s as void; if 0 is void instead, give {flag('reduce_labels')}.", count, where
+        )
     return Numbering(from_zero, rival=from_one, is_guess=is_guess)
 
 
@@ -149,8 +152,8 @@ def _named_values(names: Mapping[int, str], classes: Classes, where: Path) -> li
     values = [value for _, value in sorted([*by_name.items(), *zip(unnamed, left, strict=False)])]
     if unnamed and (len(left) != len(unnamed) or (len(unnamed) > 1 and values != sorted(values))):
         raise UsageError(
-            f"The class names of {where} lack the model's {some(classes.labels[number] for number in unnamed)}, and "
-            "have another order than its own; give them the model's names."
+            f"The class names of {where} lack the model's {join_first(classes.labels[number] for number in unnamed)}, "
+            "and have another order than its own; give them the model's names."
         )
     if max(names) >= _VALUES:
         raise UsageError(f"The class names of {where} have the value {max(names)}; a mask holds up to {_VALUES - 1}.")

@@ -11,7 +11,7 @@ from deploykit.common.core.classes import Classes
 from deploykit.common.datasets.image_sizes import upright_size_of
 from deploykit.common.datasets.label_files import read_numbered_names
 from deploykit.common.datasets.mask_values import NO_CLASS, Numbering, numbering_of, survey_masks, values_in
-from deploykit.errors import UsageError, some
+from deploykit.errors import UsageError, join_first
 
 _NAMES_FILES = ("classes.txt", "_classes.csv")  # the second is Roboflow's
 
@@ -55,7 +55,9 @@ def read_masks(masks: Mapping[Path, Path], root: Path, classes: Classes) -> list
         if theirs and own and own != theirs:
             wrong.append(f"{mask} is {own[1]}x{own[0]} and its image {theirs[1]}x{theirs[0]}")
     if wrong:
-        raise UsageError(f"A mask must have the size of its upright image, but {some(wrong, 3)}; resize or remove it.")
+        raise UsageError(
+            f"A mask must have the size of its upright image, but {join_first(wrong, 3)}; resize or remove it."
+        )
     survey = survey_masks(list(masks.values()), len(classes.labels))
     numbering = numbering_of(survey, classes, mask_names(root), root)
     for value, file in survey.first_files.items():

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from itertools import product
 from pathlib import Path
 
-from deploykit.errors import UsageError, some
+from deploykit.errors import UsageError, join_first
 
 _PHOTO_WORD = re.compile(r"(jpeg)?(image|img|photo)s?|leftimg8bit")
 _LABEL_WORD = re.compile(r"(mask|label|xml|ann|gt|seg|trimap)s?|\w*annot\w*|segmentation\w*|groundtruth|gtfine")
@@ -47,7 +47,9 @@ def pair_by_name(label_files: Sequence[Path], photos: Sequence[Path]) -> dict[Pa
     owners: dict[Path, Path] = {}
     for file, own in best.items():
         if len(own) > 1:
-            raise UsageError(f"{some(own)} have the same name, so {file} could mean either; move all but one away.")
+            raise UsageError(
+                f"{join_first(own)} have the same name, so {file} could mean either; move all but one away."
+            )
         if owners.setdefault(own[0], file) != file:
             raise UsageError(f"{owners[own[0]]} and {file} could both be the label of {own[0]}; move one away.")
     return {file: photo for photo, file in owners.items()}

@@ -20,6 +20,7 @@ from deploykit.common.datasets.python_labels import read_labels
 from deploykit.common.datasets.spool import Spool, SpoolStore
 from deploykit.common.host.progress import track
 from deploykit.errors import UsageError
+from deploykit.spelling import flag
 
 log = logging.getLogger(__name__)
 
@@ -157,7 +158,7 @@ class PythonData:
         if reason := tensors.wrong_normalisation(sample, preprocessing):
             raise UsageError(
                 f"{self._keyword} {reason}; normalise it as the model's images are, or give uint8 pixels. "
-                "If the model was trained with these tensors, export it with their --mean and --std."
+                f"If the model was trained with these tensors, export it with their {flag('mean')} and {flag('std')}."
             )
         if reason := tensors.doubtful_normalisation(sample, preprocessing):
             log.warning("%s %s; check its mean and std.", self._keyword, reason)

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from deploykit.common.core import tensors
-from deploykit.errors import UsageError, some
+from deploykit.errors import UsageError, join_first
 
 _IMAGE_KEYS = ("pixel_values", "image", "images", "img")
 _LABEL_KEYS = ("label", "labels", "target")
@@ -72,7 +72,7 @@ def _input_and_label(element: Any, keyword: str) -> tuple[Any, Any]:
     if isinstance(element, Mapping):
         image_key = next((key for key in _IMAGE_KEYS if key in element), None)
         if image_key is None:
-            raise UsageError(f"An item of {keyword} has the keys {some(element)}; name its image 'image'.")
+            raise UsageError(f"An item of {keyword} has the keys {join_first(element)}; name its image 'image'.")
         return element[image_key], next((element[key] for key in _LABEL_KEYS if key in element), None)
     if isinstance(element, list | tuple) and element:
         return element[0], element[1] if len(element) > 1 else None

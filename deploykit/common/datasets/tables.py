@@ -13,7 +13,7 @@ from typing import NamedTuple
 from deploykit.common.core.filetypes import MEDIA_SUFFIXES
 from deploykit.common.datasets.listed_files import find_files, located
 from deploykit.common.datasets.text_rows import SEPARATORS, Line, cells, heading, is_comment, read_lines, unquoted
-from deploykit.errors import UsageError, quoted, some
+from deploykit.errors import UsageError, join_first, quoted
 
 log = logging.getLogger(__name__)
 
@@ -85,7 +85,7 @@ class Table(NamedTuple):
             return [column for column in range(len(widest.cells)) if column != self.path_column]
         columns = self.other_columns() if len(self.header) == 2 else self.headed(headings) or self.content_columns()
         if not columns:
-            raise UsageError(f"No column of {self.path} ({some(self.header)}) holds labels; {_HEAD_IT}.")
+            raise UsageError(f"No column of {self.path} ({join_first(self.header)}) holds labels; {_HEAD_IT}.")
         if columns[-1] == len(self.header) - 1:  # unquoted separators spill over the last column
             return [*columns, *range(len(self.header), len(widest.cells))]
         self.check_width()

@@ -8,7 +8,7 @@ from deploykit.common.core.classes import Classes
 from deploykit.common.datasets.labels import TRUTH_WORDS, ClassIndex
 from deploykit.common.datasets.tables import Table, read_table
 from deploykit.common.datasets.tag_cells import TagReader, tag_words
-from deploykit.errors import UsageError, quoted, some
+from deploykit.errors import UsageError, join_first, quoted
 
 log = logging.getLogger(__name__)
 
@@ -48,7 +48,7 @@ def _tags(table: Table, classes: Classes) -> list[frozenset[int]]:
     one_hot = _class_columns(table, classes)
     columns = one_hot or table.label_columns(_TAG_HEADINGS)
     if ignored := [table.header[column] for column in table.other_columns() if column not in columns]:
-        log.info("%s: ignored the columns %s.", table.path, some(filter(None, ignored)))
+        log.info("%s: ignored the columns %s.", table.path, join_first(filter(None, ignored)))
     if one_hot:
         table.check_width()
         marks = [[row.cell(column) for column in columns] for row in table.rows]
@@ -76,9 +76,9 @@ def _class_columns(table: Table, classes: Classes) -> list[int]:
     if len(named) == count:
         return [named[number] for number in range(count)]
     marked = mark_columns(table)
-    names = some(table.header[column] for column in marked)
+    names = join_first(table.header[column] for column in marked)
     if marked and (classes.named or len(marked) != count):
-        missing = some(label for number, label in enumerate(classes.labels) if number not in named)
+        missing = join_first(label for number, label in enumerate(classes.labels) if number not in named)
         raise UsageError(
             f"The columns of 0 and 1 in {table.path} ({names}) do not match the model's {count} classes, with no "
             f"column for {missing}; head one with the name of each class, or head a column of indices `tags`."

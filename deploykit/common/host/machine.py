@@ -9,6 +9,7 @@ from typing import Literal
 
 from deploykit.common.host.cpu import cpu_features, cpu_name
 from deploykit.errors import UnavailableError, UsageError
+from deploykit.spelling import flag
 
 _LEAST_CUDA = 13
 _LEAST_CAPABILITY = (7, 5)
@@ -126,10 +127,13 @@ def require_cuda_13(device: Device) -> Gpu:
     version = cuda().version or "0"
     if _major(version) < _LEAST_CUDA:
         raise UnavailableError(
-            f"it needs CUDA 13, and this driver has {version}; install NVIDIA driver 580 or newer, or use --device cpu"
+            f"it needs CUDA 13, and this driver has {version}; "
+            f"install NVIDIA driver 580 or newer, or use {flag('device', 'cpu')}"
         )
     if gpu.capability < _LEAST_CAPABILITY:
-        raise UnavailableError(f"it needs compute capability 7.5 or more, and this GPU is {gpu}; use --device cpu")
+        raise UnavailableError(
+            f"it needs compute capability 7.5 or more, and this GPU is {gpu}; use {flag('device', 'cpu')}"
+        )
     return gpu
 
 

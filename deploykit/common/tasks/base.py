@@ -10,8 +10,9 @@ from numpy.typing import NDArray
 from deploykit.common.core.classes import Classes, LabelKind
 from deploykit.common.core.geometry import Framing
 from deploykit.common.core.outputs import Meaning, Outputs, OutputSpec, TaskName
-from deploykit.common.tasks.comparisons import Comparison, ExpectedLoss, Likeness
+from deploykit.common.tasks.comparisons import Agreement, Comparison, ExpectedLoss
 from deploykit.results import Prediction
+from deploykit.spelling import flag
 
 Answer: TypeAlias = Any
 """All that the network says about one input, in a form of the task's own. For a classifier, every class's score."""
@@ -27,11 +28,6 @@ Label: TypeAlias = Any
 
 Metrics: TypeAlias = dict[str, float]
 """A metric that the data leaves undefined, such as AUC without any positives, is absent."""
-
-CAUSES_OF_CHANCE = (
-    "The likely causes are the class order (--labels), the preprocessing (--mean, --std, --resize; "
-    "check it with --transform) and the weights."
-)
 
 METRIC_TITLES = {
     "top1": "top-1",
@@ -170,7 +166,7 @@ class Task(ABC):
         """
 
     @abstractmethod
-    def compare_without_labels(self, ours: Decisions, theirs: Decisions) -> list[Likeness]:
+    def compare_without_labels(self, ours: Decisions, theirs: Decisions) -> list[Agreement]:
         """What the gate judges otherwise. It leaves out the inputs that the reference, `theirs`, failed on."""
 
     @abstractmethod
@@ -184,7 +180,7 @@ class Task(ABC):
             return None
         return (
             f"scores {metrics[self.main_metric]:.1%} in {title_of(self.main_metric)} on these {len(labels)} inputs, "
-            f"which is near chance. {CAUSES_OF_CHANCE}"
+            f"which is near chance. {causes_of_chance()}"
         )
 
     @abstractmethod
@@ -223,3 +219,10 @@ def positions_by_label(labels: Sequence[int]) -> dict[int, list[int]]:
     for position, label in enumerate(labels):
         positions.setdefault(label, []).append(position)
     return positions
+
+
+def causes_of_chance() -> str:
+    return (
+        f"The likely causes are the class order ({flag('labels')}), the preprocessing ({flag('mean')}, {flag('std')}, "
+        f"{flag('resize')}; check it with {flag('transform')}) and the weights."
+    )

@@ -7,12 +7,13 @@ from numpy.typing import NDArray
 
 from deploykit.common.core.outputs import Outputs
 from deploykit.common.tasks.base import Decisions, Metrics, Scorecard, Shown, Task, count_failed, positions_by_label
-from deploykit.common.tasks.comparisons import Comparison, ExpectedLoss, Likeness, RightAnswers, WholeSetMetric
+from deploykit.common.tasks.comparisons import Agreement, Comparison, ExpectedLoss, RightAnswers, WholeSetMetric
 from deploykit.common.tasks.curves import ScoreRanking, point_at
 from deploykit.common.tasks.score_shift import log_odds, score_shifts
 from deploykit.common.tasks.scores import NEAR_CHANCE, Scores, ScoringTask
 from deploykit.common.tasks.thresholds import FAILED_SCORE, ThresholdTask
 from deploykit.results import Prediction
+from deploykit.spelling import flag
 
 
 class Binary(ScoringTask, ThresholdTask):
@@ -87,13 +88,13 @@ class Binary(ScoringTask, ThresholdTask):
                 comparisons.append(RightAnswers(metric, our_right, their_right))
         return comparisons
 
-    def compare_without_labels(self, ours: Decisions, theirs: Decisions) -> list[Likeness]:
+    def compare_without_labels(self, ours: Decisions, theirs: Decisions) -> list[Agreement]:
         """Each class is judged alone, so that the rare one cannot hide behind the other."""
         pairs = [(self.class_of(own), self.class_of(other)) for own, other in zip(ours, theirs, strict=True)]
         comparisons = []
         for label, measure in ((1, "agreement on positives"), (0, "agreement on negatives")):
             if agreed := [own == label for own, other in pairs if other == label]:
-                comparisons.append(Likeness(measure, agreed))
+                comparisons.append(Agreement(measure, agreed))
         return comparisons
 
     def is_near_chance(self, metrics: Metrics, labels: Sequence[int]) -> bool:
@@ -104,7 +105,8 @@ class Binary(ScoringTask, ThresholdTask):
         if auc < 0.5 - NEAR_CHANCE / 2:
             return (
                 f"has an AUC of {auc:.1%}, so its high scores mean the class that was taken as the negative. Export it "
-                "with --labels and a file that names both classes as the data does, with that of the high scores last."
+                f"with {flag('labels')} and a file that names both classes as the data does, with that of the high "
+                "scores last."
             )
         return super().doubt_about_labels(decisions, labels)
 

@@ -8,18 +8,19 @@ import numpy as np
 from numpy.typing import NDArray
 
 from deploykit.common.tasks.base import (
-    CAUSES_OF_CHANCE,
     Decisions,
     Metrics,
     Scorecard,
     Shown,
     Task,
+    causes_of_chance,
     count_failed,
     positions_by_label,
 )
-from deploykit.common.tasks.comparisons import Comparison, ExpectedLoss, Likeness, RightAnswers
+from deploykit.common.tasks.comparisons import Agreement, Comparison, ExpectedLoss, RightAnswers
 from deploykit.common.tasks.score_shift import Logits, log_odds, log_scores, score_shifts
 from deploykit.common.tasks.scores import NEAR_CHANCE, Scores, ScoringTask, best_classes
+from deploykit.spelling import flag
 
 _RANKED_CLASSES = 5
 
@@ -71,9 +72,9 @@ class Classification(ScoringTask):
             comparisons.append(RightAnswers("mean recall", our_right, their_right, weights))
         return comparisons
 
-    def compare_without_labels(self, ours: Decisions, theirs: Decisions) -> list[Likeness]:
+    def compare_without_labels(self, ours: Decisions, theirs: Decisions) -> list[Agreement]:
         pairs = zip(ours, theirs, strict=True)
-        return [Likeness("agreement", [bool(own and self.agree(own, other)) for own, other in pairs if other])]
+        return [Agreement("agreement", [bool(own and self.agree(own, other)) for own, other in pairs if other])]
 
     def is_near_chance(self, metrics: Metrics, labels: Sequence[int]) -> bool:
         chance = 1 / len(self.classes.labels)
@@ -89,13 +90,14 @@ class Classification(ScoringTask):
         if 1 - top1_as_text < (1 - top1) / 2:
             return (
                 f"scores {top1:.1%}, but {top1_as_text:.1%} if the class order is that of the numbers sorted as text "
-                "(0, 1, 10, 11, 2, ...), as ImageFolder sorts them. Export it with --labels and a file that lists "
+                "(0, 1, 10, 11, 2, ...), as ImageFolder sorts them. "
+                f"Export it with {flag('labels')} and a file that lists "
                 "the numbers in that order."
             )
         if self.is_near_chance(metrics, labels):
             return (
                 f"scores {top1:.1%} on these {len(labels)} inputs, which is near chance ({1 / count:.1%}). "
-                f"{CAUSES_OF_CHANCE}"
+                f"{causes_of_chance()}"
             )
         return None
 

@@ -32,7 +32,7 @@ class WholeSetMetric:
 
 
 @dataclass(frozen=True)
-class Likeness:
+class Agreement:
     """For each input, how like the reference's answer ours is, from 0 to 1. It needs no labels."""
 
     measure: str
@@ -60,4 +60,4 @@ class ExpectedLoss:
         return float(self.losses @ self.weights / total) if total else 0.0
 
 
-Comparison: TypeAlias = RightAnswers | WholeSetMetric | Likeness
+Comparison: TypeAlias = RightAnswers | WholeSetMetric | Agreement

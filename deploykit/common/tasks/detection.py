@@ -16,10 +16,10 @@ from deploykit.common.core.outputs import BOXES, LOGITS, Outputs, OutputSpec
 from deploykit.common.tasks.average_precision import MatchedImages
 from deploykit.common.tasks.base import Decisions, Metrics, Scorecard, Served, Shown, Task, count_failed
 from deploykit.common.tasks.boxes import NOTHING_FOUND, Found, matched, non_max_suppression
-from deploykit.common.tasks.comparisons import Comparison, ExpectedLoss, Likeness, WholeSetMetric
+from deploykit.common.tasks.comparisons import Agreement, Comparison, ExpectedLoss, WholeSetMetric
 from deploykit.common.tasks.scores import Scores, logit, sigmoid, softmax
 from deploykit.common.tasks.thresholds import FAILED_SCORE, ThresholdTask
-from deploykit.errors import some
+from deploykit.errors import join_first
 from deploykit.results import Prediction
 
 log = logging.getLogger(__name__)
@@ -186,7 +186,7 @@ class Detection(ThresholdTask):
 
         return [WholeSetMetric("AP", of_both, len(labels), rarest=our_images.object_count)]
 
-    def compare_without_labels(self, ours: Decisions, theirs: Decisions) -> list[Likeness]:
+    def compare_without_labels(self, ours: Decisions, theirs: Decisions) -> list[Agreement]:
         """Inputs in which neither model shows a box prove nothing, so they are left out."""
         values = []
         for own, other in zip(ours, theirs, strict=True):
@@ -196,7 +196,7 @@ class Detection(ThresholdTask):
                 values.append(0.0)
             elif self.picture_of(own + other).predictions:
                 values.append(self._likeness(own, other))
-        return [Likeness("matched boxes", values or [1.0])]  # a single value leaves the gate undecided
+        return [Agreement("matched boxes", values or [1.0])]  # a single value leaves the gate undecided
 
     def is_near_chance(self, metrics: Metrics, labels: Sequence[TrueBoxes]) -> bool:
         return metrics.get("ap50", 1) < _NEAR_CHANCE_AP50
@@ -241,4 +241,4 @@ def _metrics_of(precisions: NDArray[np.float64]) -> Metrics:
 
 
 def _counted(names: Sequence[str]) -> str:
-    return some(f"{count} {name}" for name, count in sorted(Counter(names).items())) or "nothing"
+    return join_first(f"{count} {name}" for name, count in sorted(Counter(names).items())) or "nothing"

@@ -18,7 +18,7 @@ from deploykit.common.tasks.base import (
     count_failed,
     positions_by_label,
 )
-from deploykit.common.tasks.comparisons import Comparison, ExpectedLoss, Likeness, RightAnswers
+from deploykit.common.tasks.comparisons import Agreement, Comparison, ExpectedLoss, RightAnswers
 from deploykit.common.tasks.scores import NEAR_CHANCE
 
 Vector: TypeAlias = NDArray[np.float32]
@@ -79,9 +79,9 @@ class Embedding(Task):
             return [recall]
         return [recall, *self.compare_without_labels(ours, theirs)]
 
-    def compare_without_labels(self, ours: Decisions, theirs: Decisions) -> list[Likeness]:
+    def compare_without_labels(self, ours: Decisions, theirs: Decisions) -> list[Agreement]:
         pairs = [(own, other) for own, other in zip(ours, theirs, strict=True) if other is not None]
-        return [Likeness("cosine", [0 if own is None else _cosine(own, other) for own, other in pairs], "cosine")]
+        return [Agreement("cosine", [0 if own is None else _cosine(own, other) for own, other in pairs], "cosine")]
 
     def is_near_chance(self, metrics: Metrics, labels: Sequence[int]) -> bool:
         if "recall_at_1" not in metrics:

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from deploykit.common.tasks.base import Decisions, Metrics, Scorecard, Shown, Task, count_failed
 from deploykit.common.tasks.classification import rankings, top_metrics
-from deploykit.common.tasks.comparisons import Comparison, ExpectedLoss, Likeness, WholeSetMetric
+from deploykit.common.tasks.comparisons import Agreement, Comparison, ExpectedLoss, WholeSetMetric
 from deploykit.common.tasks.curves import ScoreRanking, point_at
 from deploykit.common.tasks.scores import NEAR_CHANCE, Scores, ScoringTask
 from deploykit.common.tasks.thresholds import FAILED_SCORE, ThresholdTask
@@ -76,13 +76,13 @@ class MultiLabel(ScoringTask, ThresholdTask):
 
         return [WholeSetMetric("mAP", of_both, len(labels), rarest=int(np.sum(labels)))]
 
-    def compare_without_labels(self, ours: Decisions, theirs: Decisions) -> list[Likeness]:
+    def compare_without_labels(self, ours: Decisions, theirs: Decisions) -> list[Agreement]:
         """Inputs that neither model tags are left out, or they would hide the loss of rare tags."""
         answered = [decision is not None for decision in theirs]
         our_tags, their_tags = (self._matrix(each)[answered] >= self.threshold for each in (ours, theirs))
         both, either = (our_tags & their_tags).sum(axis=1), (our_tags | their_tags).sum(axis=1)
         overlaps = (both[either > 0] / either[either > 0]).tolist()
-        return [Likeness("tag overlap", overlaps or [1.0])]  # a single value leaves the gate undecided
+        return [Agreement("tag overlap", overlaps or [1.0])]  # a single value leaves the gate undecided
 
     def is_near_chance(self, metrics: Metrics, labels: Sequence[Tags]) -> bool:
         """Guessing has an average precision of about the tag's frequency."""

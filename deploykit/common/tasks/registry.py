@@ -11,6 +11,7 @@ from deploykit.common.tasks.multilabel import MultiLabel
 from deploykit.common.tasks.segmentation import Segmentation
 from deploykit.common.tasks.thresholds import ThresholdTask
 from deploykit.errors import UsageError
+from deploykit.spelling import flag
 
 _TASKS: tuple[type[Task], ...] = (Classification, Binary, MultiLabel, Embedding, Detection, Segmentation)
 _BY_NAME = {task.name: task for task in _TASKS}
@@ -31,14 +32,17 @@ def _marks_a_foreground(task: Task) -> bool:
 def with_threshold(task: Task) -> ThresholdTask:
     """Raises UsageError unless the task has a threshold, and keeps the scores from which one can be picked."""
     if _marks_a_foreground(task):
-        raise UsageError("A segmenter's threshold cannot be picked; measure some with --threshold, and --save one.")
+        raise UsageError(
+            "A segmenter's threshold cannot be picked; "
+            f"measure some with {flag('threshold')}, and {flag('save', True)} one."
+        )
     if not isinstance(task, ThresholdTask):
         advice = "leave it out"
         is_classifier = isinstance(task, Classification)
         if is_classifier and len(task.classes.labels) == 2:
-            advice = "export it with --task binary"
+            advice = f"export it with {flag('task', 'binary')}"
         elif is_classifier:
-            advice += ", or export with --task multilabel if an input can have several classes"
+            advice += f", or export with {flag('task', 'multilabel')} if an input can have several classes"
         raise UsageError(
             "A threshold is for binary, multilabel and detection models, and for segmenters of two classes, and this "
             f"one's task is {task.name}; {advice}."

@@ -10,11 +10,12 @@ from deploykit.common.core.annotations import VOID, ClassMap, TrueMask
 from deploykit.common.core.geometry import Framing
 from deploykit.common.core.outputs import LOGITS, Outputs, OutputSpec
 from deploykit.common.tasks.base import Decisions, Metrics, Scorecard, Served, Shown, Task, count_failed
-from deploykit.common.tasks.comparisons import Comparison, ExpectedLoss, Likeness, WholeSetMetric
+from deploykit.common.tasks.comparisons import Agreement, Comparison, ExpectedLoss, WholeSetMetric
 from deploykit.common.tasks.masks import PackedMasks, PixelCounts, class_map, pixel_counts
 from deploykit.common.tasks.scores import Scores, best_classes, logit
 from deploykit.errors import UsageError
 from deploykit.results import Prediction
+from deploykit.spelling import flag
 
 _SAME_PIXELS = 0.98  # two models never draw every border alike
 _USUAL_ERROR = 0.2  # how far a good model's masks are from the true ones, as 1 - Dice's coefficient
@@ -132,17 +133,17 @@ class Segmentation(Task):
         regions = int(np.count_nonzero(their_counts.labelled))  # each class in each image
         return [WholeSetMetric("mIoU", of_both, len(labels), rarest=regions)]
 
-    def compare_without_labels(self, ours: Decisions, theirs: Decisions) -> list[Likeness]:
+    def compare_without_labels(self, ours: Decisions, theirs: Decisions) -> list[Agreement]:
         """Equal pixels alone would pass a model that has lost a small class, so each class also counts by itself."""
         equal, overlaps = [], []
         for own, other in zip(ours, theirs, strict=True):
             if other is not None:
                 equal.append(0 if own is None else _equal_pixels(own, other))
                 overlaps.append(0 if own is None else self._overlap_beside_largest(own, other))
-        likenesses = [Likeness("equal pixels", equal)]
+        agreements = [Agreement("equal pixels", equal)]
         if known := [overlap for overlap in overlaps if not np.isnan(overlap)]:
-            likenesses.append(Likeness("foreground overlap", known))
-        return likenesses
+            agreements.append(Agreement("foreground overlap", known))
+        return agreements
 
     def _overlap_beside_largest(self, ours: PackedMasks, theirs: PackedMasks) -> float:
         """Dice's coefficient of all classes but the reference's largest, which is usually the background."""
@@ -168,7 +169,8 @@ class Segmentation(Task):
             if well_found > 1 and _mean_iou(other) > 2 * _mean_iou(own):
                 raise UsageError(
                     f"The model's mIoU on these masks is {_mean_iou(own):.1%}, and {_mean_iou(other):.1%} if their "
-                    "values are shifted by one; turn --reduce-labels on if classes count from 1, or off if from 0."
+                    "values are shifted by one; "
+                    f"turn {flag('reduce_labels')} on if classes count from 1, or off if from 0."
                 )
         return super().doubt_about_labels(decisions, labels)
 

@@ -14,6 +14,7 @@ from deploykit.compiler.accelerate.search import Choice, Search, Trial
 from deploykit.compiler.accelerate.trials import CUTS, INPUTS_FOR_EACH_OUTPUT, Trials, survey_of
 from deploykit.compiler.meaning.prepared import PreparedModel
 from deploykit.errors import ModelError
+from deploykit.spelling import flag
 
 log = logging.getLogger(__name__)
 
@@ -66,7 +67,9 @@ def explore(
         if trials.allow_for_training_inputs():
             log.info("  The model seems to have been trained on these inputs, so each candidate gets a new head.")
         else:
-            log.warning("The model seems to have been trained on --data; inputs that are new to it would find more.")
+            log.warning(
+                f"The model seems to have been trained on {flag('data')}; inputs that are new to it would find more."
+            )
     search = Search(model.task, trials.reference.decisions, trials.data.labels, keep)
     found = Exploration(search, search.can_show_keep())
     if found.has_enough_data:
@@ -138,7 +141,7 @@ class _Explorer:
     def _try(self, candidate: Candidate) -> bool | None:
         """Returns whether it keeps enough at some threshold, or None if it was not tried."""
         if time.monotonic() + self.trials.seconds_of_a_full_pass * self._side_of(candidate) ** 2 > self.deadline:
-            self.found.skip(candidate, "the time was up; raise --search-minutes")
+            self.found.skip(candidate, f"the time was up; raise {flag('search_minutes')}")
             return None
         try:
             keeps_enough = self.found.add(self.trials.of(candidate))

@@ -32,16 +32,16 @@ class Trial:
 
 @dataclass(frozen=True)
 class Choice:
-    """A candidate that hands the inputs below `least_confidence` on to the full model."""
+    """A candidate that hands the inputs below `min_confidence` on to the full model."""
 
     trial: Trial
-    least_confidence: float
+    min_confidence: float
     kept: float
     """The least of the gated measures, on the search's inputs."""
 
     @property
     def is_handed_on(self) -> NDArray[np.bool_]:
-        return self.trial.confidences < self.least_confidence
+        return self.trial.confidences < self.min_confidence
 
     @property
     def handed_on(self) -> float:
@@ -93,11 +93,11 @@ class Search:
         """The same candidate with more inputs handed on, for when the gate rejects `choice`."""
         trial = choice.trial
         thresholds = sorted({_threshold(trial, min(1, choice.handed_on + more)) for more in _MORE_HANDED_ON})
-        higher = [threshold for threshold in thresholds if threshold > choice.least_confidence]
+        higher = [threshold for threshold in thresholds if threshold > choice.min_confidence]
         return [self._at(trial, threshold) for threshold in higher if _is_faster(trial, threshold)]
 
-    def _at(self, trial: Trial, least_confidence: float) -> Choice:
-        choice = Choice(trial, least_confidence, kept=0)
+    def _at(self, trial: Trial, min_confidence: float) -> Choice:
+        choice = Choice(trial, min_confidence, kept=0)
         return replace(choice, kept=min(map(value_of, self._compare(self._decisions(choice)))))
 
     def _decisions(self, choice: Choice) -> Decisions:
@@ -123,8 +123,8 @@ def _threshold(trial: Trial, share: float) -> float:
     return float(np.quantile(trial.confidences, share))
 
 
-def _is_faster(trial: Trial, least_confidence: float) -> bool:
-    return Choice(trial, least_confidence, kept=0).speedup >= LEAST_SPEEDUP
+def _is_faster(trial: Trial, min_confidence: float) -> bool:
+    return Choice(trial, min_confidence, kept=0).speedup >= LEAST_SPEEDUP
 
 
 def _complexity(choice: Choice) -> int:

@@ -78,7 +78,7 @@ class Trials:
         """
         if not self.at_full_size():
             return False
-        self._wanted = self._model.objective.hardened(self._wanted)
+        self._wanted = self._model.objective.to_hard_labels(self._wanted)
         deepest = self.at_full_size()[-1]
         self.reference = replace(self.reference, decisions=deepest.decisions, confidences=deepest.confidences)
         self._trusts_own_head = False

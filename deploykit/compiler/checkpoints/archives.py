@@ -20,7 +20,7 @@ from filelock import FileLock
 
 from deploykit.common.bundle.graphs import sha256_of
 from deploykit.common.host.locations import cache_dir
-from deploykit.errors import ModelError, UsageError, did_you_mean, first_line, some, writing
+from deploykit.errors import ModelError, UsageError, did_you_mean, first_line, join_first, writing
 
 SUFFIXES = (".pt", ".pth", ".th", ".bin", ".ckpt", ".pth.tar", ".safetensors")
 _DECOMPRESSORS: dict[bytes, Callable[[Path], Any]] = {b"\x1f\x8b": gzip.open, b"BZh": bz2.open, b"\xfd7zXZ": lzma.open}
@@ -119,10 +119,12 @@ def _members(path: Path, stack: ExitStack) -> dict[str, Callable[[], IO[bytes] |
 def _chosen(names: list[str], member: str | None, archive: str) -> str:
     if member:
         if posixpath.normpath(member) not in names:
-            raise UsageError(f"{archive} is not there{did_you_mean(member, names)}; the archive holds {some(names)}.")
+            raise UsageError(
+                f"{archive} is not there{did_you_mean(member, names)}; the archive holds {join_first(names)}."
+            )
         return posixpath.normpath(member)
     found = [name for name in names if name.lower().endswith(SUFFIXES) and not posixpath.basename(name).startswith(".")]
     if len(found) != 1:
-        holds = f"{len(found)} checkpoints among {some(found or names) or 'no files'}"
+        holds = f"{len(found)} checkpoints among {join_first(found or names) or 'no files'}"
         raise UsageError(f"The archive {archive} holds {holds}; name one with #member=PATH.")
     return found[0]

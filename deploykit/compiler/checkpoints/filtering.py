@@ -16,7 +16,8 @@ from deploykit.compiler.checkpoints.conversion import State, has_shape_of, in_cu
 from deploykit.compiler.checkpoints.folding import joined, spectral_keys, spectral_norm_folded, split_keys
 from deploykit.compiler.checkpoints.matching import ChosenWeights, Rule, choose_weights, unwrapped
 from deploykit.compiler.checkpoints.reading import Checkpoint
-from deploykit.errors import ModelError, UsageError, some
+from deploykit.errors import ModelError, UsageError, join_first
+from deploykit.spelling import flag
 
 log = logging.getLogger(__name__)
 
@@ -82,8 +83,8 @@ class _Filler:
         self.by_unwrapped |= {unwrapped(alias): key for alias, key in aliases.items() if key in self.wanted}
         # The model computes these buffers itself, so a checkpoint's copy of one is not unexpected.
         self.derived = {unwrapped(name) for name, _ in module.named_buffers()} - set(self.by_unwrapped)
-        self.ignores = [_compiled(pattern, "--ignore") for pattern in settings.ignore]
-        self.rules: list[Rule] = [(_compiled(old, "--rename", new), new) for old, new in settings.rename]
+        self.ignores = [_compiled(pattern, flag("ignore")) for pattern in settings.ignore]
+        self.rules: list[Rule] = [(_compiled(old, flag("rename"), new), new) for old, new in settings.rename]
         self.unused = {*self.ignores, *(pattern for pattern, _ in self.rules)}
         self.filled: set[str] = set()
         self.took_ema = False
@@ -157,7 +158,7 @@ class _Filler:
                 ignored.append(key)
             elif key in state and key in self.wanted:
                 raise UsageError(
-                    f"Both {origins[key]} and {old} of {checkpoint.name} would become {key}; --ignore one."
+                    f"Both {origins[key]} and {old} of {checkpoint.name} would become {key}; {flag('ignore')} one."
                 )
             else:
                 state[key], origins[key] = checkpoint.tensors[stored], old
@@ -167,7 +168,9 @@ class _Filler:
         for pattern in sorted(pattern.pattern for pattern in self.unused):
             log.warning("The pattern %r matches no key.", pattern)
         if self.settings.ema and not self.took_ema:
-            raise UsageError("--ema was given, but no checkpoint holds EMA weights; see `deploykit inspect FILE`.")
+            raise UsageError(
+                f"{flag('ema', True)} was given, but no checkpoint holds EMA weights; see `deploykit inspect FILE`."
+            )
         filled = {_identity(key, self.wanted[key]) for key in self.filled if key in self.wanted}
         self.outcome.unloaded = [key for key, tensor in self.wanted.items() if _identity(key, tensor) not in filled]
         return self.outcome
@@ -197,7 +200,7 @@ class _Filler:
         """Sets the hint if `key` is of the last layer and differs only in the number of outputs."""
         head = list(self.wanted)[-1].rpartition(".")[0]
         if key.rpartition(".")[0] == head and tensor.ndim and tensor.shape[1:] == self.wanted[key].shape[1:]:
-            self.outcome.hint = f"the checkpoint has {len(tensor)} classes, so pass --num-classes {len(tensor)}"
+            self.outcome.hint = f"the checkpoint has {len(tensor)} classes, so pass {flag('num_classes', len(tensor))}"
 
     def _suggest_rename(self, report: WeightSource, state: State) -> None:
         """Sets the hint, if there is none yet, when an unexpected tensor would fit in place of a missing one."""
@@ -210,7 +213,7 @@ class _Filler:
                 if stray_name != name or not old_owner or not new_owner:
                     continue
                 if not _misfit(state[stray], self.wanted[missing]):
-                    self.outcome.hint = f"try --rename '^{re.escape(old_owner)}\\.={new_owner}.'"
+                    self.outcome.hint = "try " + flag("rename", f"^{re.escape(old_owner)}\\.={new_owner}.")
                     return
 
     def _refuse_misfits(self, report: WeightSource) -> None:
@@ -222,8 +225,8 @@ class _Filler:
         parts = {key.partition(".")[0] for key in self.by_unwrapped if "." in key}
         inside = [key for key in report.unexpected if unwrapped(key).partition(".")[0] in parts]
         if inside:
-            remedy = self.outcome.hint or "check the model's name and arguments, or drop them with --ignore"
-            raise ModelError(f"{report.source} has weights that the model lacks ({some(inside, 3)}); {remedy}.")
+            remedy = self.outcome.hint or f"check the model's name and arguments, or drop them with {flag('ignore')}"
+            raise ModelError(f"{report.source} has weights that the model lacks ({join_first(inside, 3)}); {remedy}.")
 
 
 def _beside_tensors(checkpoint: Checkpoint, choice: ChosenWeights) -> tuple[dict[str, Any], dict[str, Any]]:

@@ -13,7 +13,8 @@ from dataclasses import dataclass
 import torch
 
 from deploykit.compiler.checkpoints.reading import Checkpoint
-from deploykit.errors import ModelError, UsageError, some
+from deploykit.errors import ModelError, UsageError, join_first
+from deploykit.spelling import flag
 
 log = logging.getLogger(__name__)
 
@@ -108,7 +109,7 @@ def _fullest(prefixes: list[str], sets: _WeightSets, checkpoint: Checkpoint) -> 
     if rivals:
         raise UsageError(
             f"{checkpoint.name} holds several sets of weights for this model ({_listed([chosen, *rivals])}); "
-            "choose one with --checkpoint-key."
+            f"choose one with {flag('checkpoint_key')}."
         )
     return chosen
 
@@ -117,7 +118,8 @@ def _warn_of_choice(chosen: str, sets: _WeightSets, checkpoint: Checkpoint) -> N
     others = [prefix for prefix in sets if prefix != chosen]
     if not others and "teacher" not in _words(chosen):
         return
-    also = f" It also holds {_listed(others)}; choose with --ema or --checkpoint-key." if others else ""
+    remedy = f"choose with {flag('ema', True)} or {flag('checkpoint_key')}"
+    also = f" It also holds {_listed(others)}; {remedy}." if others else ""
     kind = "EMA" if _is_ema(chosen, checkpoint) else "raw"
     log.warning("Took the %s weights under %s of %s.%s", kind, _listed([chosen]), checkpoint.name, also)
 
@@ -158,13 +160,15 @@ def _same(checkpoint: Checkpoint, first: Mapping[str, str], second: Mapping[str,
 
 
 def _listed(prefixes: Collection[str]) -> str:
-    return some(repr(prefix.rstrip(".")) if prefix else "the top level" for prefix in prefixes)
+    return join_first(repr(prefix.rstrip(".")) if prefix else "the top level" for prefix in prefixes)
 
 
 def _no_match(checkpoint: Checkpoint, model_keys: Collection[str]) -> str:
     theirs = next(iter(checkpoint.tensors))
     bare = unwrapped(theirs.removeprefix(checkpoint.containers[theirs]))
     longer = next((key for key in model_keys if key.endswith(f".{bare}")), None)
-    remedy = f"try --rename '^={longer.removesuffix(bare)}'" if longer else "check the model, or use --rename OLD=NEW"
+    remedy = f"check the model, or use {flag('rename', like='OLD=NEW')}"
+    if longer:
+        remedy = "try " + flag("rename", f"^={longer.removesuffix(bare)}")
     ours = next(iter(model_keys), "none")
     return f"No key of {checkpoint.name} (such as {theirs}) is one of the model's (such as {ours}); {remedy}."

@@ -17,6 +17,7 @@ from deploykit.compiler.checkpoints.graph_files import kind_of_graph
 from deploykit.compiler.checkpoints.unpickling import RunsCodeError, load_fully, load_inertly
 from deploykit.errors import DeploykitError, ModelError, first_line
 from deploykit.redaction import without_secrets
+from deploykit.spelling import flag
 
 _DEEPEST = 5
 
@@ -73,7 +74,11 @@ def read_checkpoint(text: str, allow_pickle: bool = False) -> Checkpoint:
                 tensors[name] = value.detach()
                 containers[name] = container
     if not tensors:
-        remedy = "" if allow_pickle else "; if it is a whole pickled model that you trust, pass --allow-pickle"
+        remedy = (
+            ""
+            if allow_pickle
+            else (f"; if it is a whole pickled model that you trust, pass {flag('allow_pickle', True)}")
+        )
         raise ModelError(f"{address} holds no named tensors{remedy}.")
     return Checkpoint(
         name=str(address),
@@ -146,7 +151,7 @@ def _refuse_other_files(path: Path, header: bytes, name: str, allow_pickle: bool
     if graph == "a TorchScript program":
         if allow_pickle:
             return
-        remedy += "; to take its weights all the same, pass --allow-pickle"
+        remedy += f"; to take its weights all the same, pass {flag('allow_pickle', True)}"
     raise ModelError(f"{name} is {graph}, not a checkpoint; {remedy}.")
 
 

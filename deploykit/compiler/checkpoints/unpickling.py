@@ -16,7 +16,8 @@ import numpy as np
 import torch
 from torch import nn
 
-from deploykit.errors import ModelError, first_line, some
+from deploykit.errors import ModelError, first_line, join_first
+from deploykit.spelling import flag
 
 log = logging.getLogger(__name__)
 
@@ -56,7 +57,8 @@ def load_inertly(path: Path, name: str, is_torch: bool) -> object:
             if "not in the zipfile format" in message and (is_torch or tarfile.is_tarfile(path)):
                 raise RunsCodeError(
                     f"{name} has the format of PyTorch before 1.6, which PyTorch {torch.__version__} reads only with "
-                    "the full unpickler, and that can run code; if you trust the file, pass --allow-pickle."
+                    "the full unpickler, and that can run code; "
+                    f"if you trust the file, pass {flag('allow_pickle', True)}."
                 ) from error
             is_checkpoint = is_torch or "legacy .tar" in message
             if not is_checkpoint or "weights_only" not in message:
@@ -90,11 +92,13 @@ def load_fully(path: Path, name: str) -> object:
         if not missing:
             raise
         raise RunsCodeError(
-            f"{name} needs {some(dict.fromkeys(missing))}, which cannot be imported here ({first_line(error)}); run "
-            "from the folder that holds that code, or save model.state_dict() where the model was trained."
+            f"{name} needs {join_first(dict.fromkeys(missing))}, which cannot be imported here ({first_line(error)}); "
+            "run from the folder that holds that code, or save model.state_dict() where the model was trained."
         ) from error
     if missing:
-        log.info("Only the tensors of %s are read, since %s cannot be imported.", name, some(dict.fromkeys(missing)))
+        log.info(
+            "Only the tensors of %s are read, since %s cannot be imported.", name, join_first(dict.fromkeys(missing))
+        )
     return content
 
 
@@ -116,7 +120,9 @@ def _deque_as_list(items: Iterable[object] = (), maxlen: int | None = None) -> l
 
 
 def _refusal(name: str, what: str) -> RunsCodeError:
-    return RunsCodeError(f"Reading {name} would {what}, which can run code; if you trust it, pass --allow-pickle.")
+    return RunsCodeError(
+        f"Reading {name} would {what}, which can run code; if you trust it, pass {flag('allow_pickle', True)}."
+    )
 
 
 def _stand_in(qualified: str, checkpoint: str) -> type:

@@ -19,6 +19,7 @@ from deploykit.runtime.engines.fastest import filled, network_rate
 from deploykit.runtime.engines.parity import failure
 from deploykit.runtime.engines.registry import open_runtime
 from deploykit.runtime.inference.cascade import Cascade
+from deploykit.spelling import flag
 
 log = logging.getLogger(__name__)
 
@@ -49,7 +50,8 @@ def _explore(plain: Draft) -> Exploration:
     data, minutes = plain.inputs.for_search, plain.plan.search_minutes
     if data is None or minutes is None:
         raise _NoGainError(
-            "--accelerate has no inputs to search on; give --data with several hundred that are not in --val"
+            f"{flag('accelerate', True)} has no inputs to search on; "
+            f"give {flag('data')} with several hundred that are not in {flag('val')}"
         )
     has_labels = "with" if data.all_labels is not None else "without"
     log.info("Searching for up to %g minutes, on %d inputs %s labels.", minutes, len(data), has_labels)
@@ -68,11 +70,11 @@ def _network_seconds(plain: Draft) -> float:
 def _accelerated(plain: Draft, found: Exploration) -> Draft:
     searched, keep = len(found.search.reference), plain.plan.gate.kept
     if not found.has_enough_data:
-        remedy = "give several hundred in --data, with many of the rarest class"
+        remedy = f"give several hundred in {flag('data')}, with many of the rarest class"
         if searched < len(plain.inputs.for_search or ()):
-            remedy = "raise --search-minutes"
+            remedy = f"raise {flag('search_minutes')}"
         raise _NoGainError(
-            f"{searched} inputs are too few to show that anything keeps {keep:.1%}; {remedy}, or lower --keep"
+            f"{searched} inputs are too few to show that anything keeps {keep:.1%}; {remedy}, or lower {flag('keep')}"
         )
     if found.best is None:
         raise _NoGainError(f"nothing that was tried is faster and keeps {keep:.1%}")
@@ -102,7 +104,7 @@ def _first_that_holds(draft: Draft, plain: Draft, choices: list[Choice]) -> tupl
     """Also returns how many choices the gate rejected before it."""
     assert plain.manifest.accuracy is not None
     for rejected, choice in enumerate(choices):
-        measured = measure_accuracy(at_threshold(draft, choice.least_confidence))
+        measured = measure_accuracy(at_threshold(draft, choice.min_confidence))
         assert measured.manifest.accuracy is not None
         short = shortfall(measured.manifest.accuracy, plain.manifest.accuracy, plain.plan.gate.kept, plain.plan.strict)
         if short is None:

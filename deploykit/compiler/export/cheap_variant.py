@@ -52,6 +52,6 @@ def with_cheap_variant(draft: Draft, candidate: Candidate) -> Draft:
     return draft.with_manifest(checks=tuple(in_order([*draft.manifest.checks, *checks])))
 
 
-def at_threshold(draft: Draft, least_confidence: float) -> Draft:
+def at_threshold(draft: Draft, min_confidence: float) -> Draft:
     cheap, full = draft.manifest.variants
-    return draft.with_manifest(variants=(cheap.model_copy(update={"least_confidence": least_confidence}), full))
+    return draft.with_manifest(variants=(cheap.model_copy(update={"least_confidence": min_confidence}), full))

@@ -15,6 +15,7 @@ from deploykit.errors import GateError, UsageError
 from deploykit.runtime.checks.baseline import open_baseline
 from deploykit.runtime.checks.own_metric import OwnMetric
 from deploykit.runtime.inference.cascade import Cascade
+from deploykit.spelling import flag
 
 log = logging.getLogger(__name__)
 
@@ -48,7 +49,10 @@ def open_inputs(plan: Plan, model: PreparedModel) -> ExportInputs:
             raise UsageError("metric needs labelled data; give some as val.")
         inputs = replace(inputs, metric=OwnMetric(metric))
     if plan.strict and inputs.verdict is None:
-        raise GateError("With --strict, accuracy must be shown, and there is no data to measure it on; give --val.")
+        raise GateError(
+            f"With {flag('strict', True)}, accuracy must be shown, and there is no data to measure it on; "
+            f"give {flag('val')}."
+        )
     return inputs
 
 
@@ -66,14 +70,16 @@ def _divided(plan: Plan, model: PreparedModel) -> ExportInputs:
             return ExportInputs(verdict, fitting, fitting.fit, fitting.fit)
         val = _val_of_training(plan, model)
         if val is None:
-            log.warning("Accuracy is measured on training data, so it may look better than it is; give --val.")
+            log.warning(f"Accuracy is measured on training data, so it may look better than it is; give {flag('val')}.")
             return ExportInputs(verdict, fitting, fitting.fit, fitting.fit, overlap=len(verdict))
 
     everything = replace(fitting.fit, rows=[*fitting.fit.rows, *fitting.unfitted.rows])
     in_fitting, in_val = shared_inputs(everything, val)
     in_val.update(np.flatnonzero(is_recorded(val, plan.data.trained_on)).tolist())
     if in_val:
-        message = "%d of the %d inputs of --val are also in --data, so accuracy may look better than it is."
+        message = (
+            f"%d of the %d inputs of {flag('val')} are also in {flag('data')}, so accuracy may look better than it is."
+        )
         log.warning(message, len(in_val), len(val))
     others = fitting.fit.subset(position for position in range(len(fitting.fit)) if position not in in_fitting)
     unseen = everything.subset(position for position in range(len(everything)) if position not in in_fitting)
@@ -96,7 +102,9 @@ def _val_of_training(plan: Plan, model: PreparedModel) -> Dataset | None:
     path = plan.trained.header.recipe.val if plan.trained else None
     if path is None or not path.exists():
         return None
-    log.info("The model was trained on all of --data, so accuracy is measured on the val of that run, %s.", path)
+    log.info(
+        f"The model was trained on all of {flag('data')}, so accuracy is measured on the val of that run, %s.", path
+    )
     return model.open_labelled(path)
 
 
@@ -107,7 +115,7 @@ def _with_labels_if_any(data: Dataset, plan: Plan, model: PreparedModel) -> Data
     try:
         labelled = model.open_labelled(plan.data.source or data.path)
     except UsageError as error:  # --data need not be sorted into this model's classes
-        log.warning("The labels of --data are not used. %s", error)
+        log.warning(f"The labels of {flag('data')} are not used. %s", error)
         return data
     if labelled.all_labels is None:
         return data
@@ -116,6 +124,6 @@ def _with_labels_if_any(data: Dataset, plan: Plan, model: PreparedModel) -> Data
     rows = dict(zip(labelled, labelled.rows, strict=True))  # by file, since one without a label may be left out
     with_labels = replace(labelled, rows=[rows[file] for file in data if file in rows])
     if 2 * len(with_labels) < len(data):
-        log.warning("The labels of --data are not used, since most of its inputs have none.")
+        log.warning(f"The labels of {flag('data')} are not used, since most of its inputs have none.")
         return data
     return with_labels

@@ -21,6 +21,7 @@ from deploykit.errors import UsageError
 from deploykit.runtime.checks.pixel_stages import PIXEL_LIMIT, Levels
 from deploykit.runtime.engines.parity import Stage
 from deploykit.runtime.media.levels import as_rgb
+from deploykit.spelling import flag
 
 _FILES_LOOKED_AT = 200
 _FILES_OF_A_KIND = 4
@@ -28,8 +29,7 @@ _TRANSPARENT = "transparent files"
 _DEEP = "files of more than 8 bits"
 _OTHER_COLOURS = "files in other colour spaces"
 _ADVICE = {
-    _TRANSPARENT: "their transparent parts are not filled as your transform fills them; "
-    "give --alpha white, --alpha black or --alpha drop",
+    _TRANSPARENT: "their transparent parts are not filled as your transform fills them",
     _DEEP: "deploykit scales their values to 8 bits, where Pillow's convert, which ImageFolder "
     "and timm use, clips them at 255; if training clipped them, save them as 8-bit files",
     _OTHER_COLOURS: "deploykit applies their colour profile, and Pillow's convert does not; "
@@ -49,7 +49,10 @@ def check_odd_files(model: PreparedModel, datasets: Sequence[Dataset | None]) ->
         if error <= limit:
             yield stage.judged("pass", error=error, limit=limit)
         else:
-            yield stage.judged("fail" if is_certain else "warn", _ADVICE[kind], error=error, limit=limit)
+            advice = _ADVICE[kind]
+            if kind == _TRANSPARENT:
+                advice += "; give " + " or ".join(flag("alpha", ground) for ground in ("white", "black", "drop"))
+            yield stage.judged("fail" if is_certain else "warn", advice, error=error, limit=limit)
 
 
 def _odd_files(model: PreparedModel, datasets: Sequence[Dataset | None]) -> dict[str, list[tuple[Path, Image.Image]]]:

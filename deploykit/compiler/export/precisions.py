@@ -18,6 +18,7 @@ from deploykit.runtime.engines.base import Runtime
 from deploykit.runtime.engines.fastest import fastest_first, rates_in_turns
 from deploykit.runtime.engines.registry import open_checked, open_runtime
 from deploykit.runtime.inference.cascade import Cascade
+from deploykit.spelling import flag
 
 log = logging.getLogger(__name__)
 
@@ -148,8 +149,8 @@ def _without_a_doubtful_spare(draft: Draft) -> Draft:
         return draft
     log.warning(
         "The %s's int8 graph is much further from float than the gate has vouched for, so it does not answer by "
-        "default; export with --target %s to fit and gate it.",
-        *(spare.upper(), spare),
+        "default; export with %s to fit and gate it.",
+        *(spare.upper(), flag("target", spare)),
     )
     return draft.with_manifest(precisions=draft.manifest.precisions | {spare: ("float32",)})
 

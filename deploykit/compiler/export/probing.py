@@ -27,6 +27,7 @@ from deploykit.compiler.sources.transforms import as_levels
 from deploykit.errors import GateError
 from deploykit.runtime.engines.parity import FLOAT32_LIMIT
 from deploykit.runtime.media.image import open_image, read_photo
+from deploykit.spelling import flag
 
 _PHOTO_SHAPES = ((2.3, 3.1), (2.9, 2.2))  # in sizes of the resize: one wide and one tall
 _GRAIN = 20
@@ -96,7 +97,9 @@ def _count(model: PreparedModel, usual: int) -> int:
 def _probes(model: PreparedModel, pixels: Pixels, files: Sequence[bytes]) -> Probes:
     eager = eager_outputs(model, pixels)
     if not finite_rows(eager).all():
-        raise GateError("The model itself returns NaN or infinity; check its weights, --mean and --std.")
+        raise GateError(
+            f"The model itself returns NaN or infinity; check its weights, {flag('mean')} and {flag('std')}."
+        )
     if not model.transform or not files:
         return Probes(pixels, eager)
     images = (ImageOps.exif_transpose(open_image(data, model.reader.frontend.limits)) for data in files)

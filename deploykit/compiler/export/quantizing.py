@@ -24,6 +24,7 @@ from deploykit.compiler.quant.widths import Widths
 from deploykit.compiler.training.calibrating import calibrated_simulation, find_table
 from deploykit.compiler.training.data import FittingData
 from deploykit.errors import ModelError, UsageError, first_line
+from deploykit.spelling import flag
 
 if TYPE_CHECKING:
     from deploykit.compiler.training.in_export import PactRun
@@ -71,7 +72,7 @@ def prepare_quantizing(
         elif plan.trained.header.table.subject != model.subject:
             raise UsageError(
                 "The PACT checkpoint started from other weights or preprocessing; give those weights as a "
-                "--checkpoint before it, and leave its preprocessing as it was."
+                f"{flag('checkpoint')} before it, and leave its preprocessing as it was."
             )
         return Quantizing(plan.quantization, model, data, device, plan.trained.header.table, plan.trained.state)
     if plan.quantization.method == "ptq":

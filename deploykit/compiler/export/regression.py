@@ -16,6 +16,7 @@ from deploykit.common.config.recipes import build_recipe
 from deploykit.common.datasets.text_rows import SEPARATORS, cells, heading, is_comment, read_lines
 from deploykit.compiler.export.steps import run_export
 from deploykit.errors import DeploykitError, UsageError, first_line, quoted
+from deploykit.spelling import flag
 
 log = logging.getLogger(__name__)
 
@@ -128,7 +129,7 @@ def _measure_top1(case: Case, flags: Mapping[str, Any], settings: Sequence[str])
         own_out = f"out={json.dumps(str(Path(folder, 'bundle')))}"  # last, so that no setting overrides it
         recipe = build_recipe(case.recipe, {**flags, "checkpoint": case.checkpoint}, [*settings, own_out])
         if recipe.val is None:
-            raise UsageError(f"The recipe {case.recipe} has no `val`; add one, or pass --val.")
+            raise UsageError(f"The recipe {case.recipe} has no `val`; add one, or pass {flag('val')}.")
         accuracy = Bundle.open(run_export(recipe)).manifest.accuracy
     if accuracy is None or accuracy.top1 is None:
         raise UsageError(f"{recipe.val} has no labels.")

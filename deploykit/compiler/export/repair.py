@@ -24,9 +24,10 @@ from deploykit.compiler.objectives.base import as_arrays, concatenated_tensors
 from deploykit.compiler.quant.costs import by_noise_for_cost, layer_costs
 from deploykit.compiler.quant.sensitivity import profile
 from deploykit.compiler.quant.simulation import Simulation
-from deploykit.errors import some
+from deploykit.errors import join_first
 from deploykit.runtime.checks.expected_loss import distance_for
 from deploykit.runtime.engines.parity import LARGEST_INT8_LIMIT
+from deploykit.spelling import flag
 
 log = logging.getLogger(__name__)
 
@@ -88,7 +89,7 @@ def _repair(draft: Draft, shortfall: _Shortfall) -> Draft:
     if not draft.plan.gate.repair:
         return replace(draft, repair=RepairAttempt("and repair is off"))
     if inputs.for_repair is None:
-        return replace(draft, repair=RepairAttempt("and --data holds no other inputs to repair it on"))
+        return replace(draft, repair=RepairAttempt(f"and {flag('data')} holds no other inputs to repair it on"))
     log.info("The engine %s. Repairing, on other inputs.", shortfall.finding)
     batches = _last_batches(draft.model, inputs.for_repair, draft.plan.gate.repair_inputs)
     simulation, target = quantized.simulation, draft.plan.quantization.target
@@ -104,7 +105,9 @@ def _repair(draft: Draft, shortfall: _Shortfall) -> Draft:
     if simulation.has_few_bits and len(layers) > _MOST_OF_FEW_BITS * len(simulation.layers):
         note = f"and it would take {len(layers)} of its {len(simulation.layers)} layers in float to repair it"
         return replace(draft, repair=RepairAttempt(note))
-    log.warning("Repair returns %d of %d layers to float: %s.", len(added), len(simulation.layers), some(added, 8))
+    log.warning(
+        "Repair returns %d of %d layers to float: %s.", len(added), len(simulation.layers), join_first(added, 8)
+    )
     first_found = draft.repair.before if draft.repair else shortfall.gate
     draft = replace(draft, repair=RepairAttempt(f"even with {len(layers)} layers in float", first_found))
     return measure_accuracy(check_stages(write_int8_graphs(draft, quantized, also_float=layers)))

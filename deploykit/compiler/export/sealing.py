@@ -11,8 +11,9 @@ from deploykit.common.host.atomic import write_atomically
 from deploykit.compiler.export.draft import Draft
 from deploykit.compiler.export.report import render
 from deploykit.compiler.quant.folding import op_of
-from deploykit.errors import GateError, some
+from deploykit.errors import GateError, join_first
 from deploykit.runtime.engines.parity import failure
+from deploykit.spelling import flag, override
 
 log = logging.getLogger(__name__)
 
@@ -41,15 +42,15 @@ def _failure(draft: Draft) -> str | None:
     if accuracy is None:
         return None
     if accuracy.verdict == "warn" and draft.plan.strict:
-        return f"With --strict, an undecided accuracy gate fails: {accuracy.doubt}."
+        return f"With {flag('strict', True)}, an undecided accuracy gate fails: {accuracy.doubt}."
     if accuracy.verdict != "fail":
         return None
     gate = accuracy.gate
     tried = f", {draft.repair.note}" if draft.repair else ""
-    remedy = "try --quant pact with more --data" if gate.against == "float" else "improve the model"
+    remedy = f"try {flag('quant', 'pact')} with more {flag('data')}" if gate.against == "float" else "improve the model"
     return (
         f"The accuracy gate failed: the engine {gate}{tried}; {remedy}, "
-        f"or accept the loss with --set gate.{gate.setting}=SHARE."
+        f"or accept the loss with {override(f'gate.{gate.setting}=SHARE')}."
     )
 
 
@@ -63,8 +64,9 @@ def _explain(draft: Draft) -> None:
         _explain_accuracy(manifest.accuracy)
     elif draft.quantized:
         log.warning(
-            "Accuracy was not measured, because there was no data. Pass --data FOLDER to fit on your own images "
-            "(no labels needed), and --val with a labelled folder or list to measure accuracy."
+            "Accuracy was not measured, because there was no data. "
+            f"Pass {flag('data', like='FOLDER')} to fit on your own images "
+            f"(no labels needed), and {flag('val')} with a labelled folder or list to measure accuracy."
         )
 
 
@@ -83,7 +85,7 @@ def explain_speed(speed: Speed, left_in_float: Sequence[str]) -> None:
         return
     cause = "No layer is left in float, so the network may be too small to gain."
     if left_in_float:
-        cause = f"Left in float: {some(left_in_float, 12)}."
+        cause = f"Left in float: {join_first(left_in_float, 12)}."
     log.warning("%s does not pay on this machine: %s. %s", speed.precision, speed, cause)
 
 

@@ -31,7 +31,7 @@ from deploykit.compiler.planning.plan import Plan, QuantizationPlan
 from deploykit.compiler.quant.fake_quantized import fake_quantized
 from deploykit.compiler.quant.lowering import lower
 from deploykit.compiler.quant.simulation import Simulation
-from deploykit.errors import GateError, UnavailableError, first_line, some
+from deploykit.errors import GateError, UnavailableError, first_line, join_first
 from deploykit.version import __version__
 
 log = logging.getLogger(__name__)
@@ -166,7 +166,9 @@ def _with_probes_written(draft: Draft) -> Draft:
 def _too_large_for_half(graph: ir.Model, model: PreparedModel, probes: Sequence[Probes]) -> set[str]:
     large = large_activations(graph, range_samples(model, probes))
     if large:
-        log.info("On a GPU these activations stay in float32, since float16 is too small: %s.", some(sorted(large)))
+        log.info(
+            "On a GPU these activations stay in float32, since float16 is too small: %s.", join_first(sorted(large))
+        )
     return large
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from deploykit.errors import GateError, some
+from deploykit.errors import GateError, join_first
 
 _FLOATS = {ir.DataType.FLOAT16, ir.DataType.BFLOAT16, ir.DataType.FLOAT}
 _QUANTIZE, _DEQUANTIZE = "QuantizeLinear", "DequantizeLinear"
@@ -17,7 +17,7 @@ _MAY_MIX_FLOATS = ("Resize", "Pow", _QUANTIZE)
 def check_for_tensorrt(model: ir.Model) -> None:
     """Raises GateError if the graph breaks one of TensorRT's rules."""
     if found := list(problems(model)):
-        raise GateError(f"The GPU graph is not fit for TensorRT: {some(found, limit=2)}.")
+        raise GateError(f"The GPU graph is not fit for TensorRT: {join_first(found, limit=2)}.")
 
 
 def problems(model: ir.Model) -> Iterator[str]:

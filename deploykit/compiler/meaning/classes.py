@@ -18,12 +18,12 @@ from deploykit.common.host.textfiles import as_text
 from deploykit.compiler.meaning.numbered_classes import numbered_classes
 from deploykit.compiler.planning.plan import DataPlan
 from deploykit.compiler.sources.loading import LoadedModel
-from deploykit.errors import UsageError, some
+from deploykit.errors import UsageError, join_first
+from deploykit.spelling import flag
 
 log = logging.getLogger(__name__)
 
 _FILES_OF_A_CLASS = 40
-_LABELS_ARE_INDICES = "The model has no class names, so labels are indices; give names with --labels FILE."
 
 BestClass = Callable[[Path], tuple[int, float] | None]
 """Gives the model's best class for a file and that class's score, or None if it has no answer."""
@@ -38,15 +38,18 @@ def name_classes(
         UsageError: The given labels or the given number of classes do not fit the model.
     """
     if wanted.reduce_labels is not None and meaning.task != "segmentation":
-        raise UsageError(f"--reduce-labels is for masks, and the task is {meaning.task}; leave it out.")
+        raise UsageError(f"{flag('reduce_labels')} is for masks, and the task is {meaning.task}; leave it out.")
     if meaning.task == "embedding":
         if wanted.labels is not None:
             raise UsageError(
-                "A model that gives embeddings has no classes; leave out --labels, or give another --task."
+                "A model that gives embeddings has no classes; "
+                f"leave out {flag('labels')}, or give another {flag('task')}."
             )
         return Classes(labels=())
     if isinstance(wanted.labels, Path) and not wanted.labels.exists():
-        raise UsageError(f"There is no file {wanted.labels}; give --labels a file with one class name on each line.")
+        raise UsageError(
+            f"There is no file {wanted.labels}; give {flag('labels')} a file with one class name on each line."
+        )
     if meaning.task == "segmentation":
         reduce_labels = wanted.reduce_labels
         if reduce_labels is None and model.classes:
@@ -72,7 +75,9 @@ def _classes_of_outputs(
 ) -> Classes:
     """Names the classes of a model that has one output for each."""
     if wanted.num_classes not in (None, outputs):
-        raise UsageError(f"--num-classes is {wanted.num_classes}, but {model.origin.name} has {outputs} outputs.")
+        raise UsageError(
+            f"{flag('num_classes')} is {wanted.num_classes}, but {model.origin.name} has {outputs} outputs."
+        )
     if isinstance(wanted.labels, Path):
         return read_label_file(wanted.labels, outputs)
     if wanted.labels:
@@ -81,11 +86,14 @@ def _classes_of_outputs(
         return Classes(labels=wanted.labels)
     if own := _own_classes(model, outputs):
         if wanted.checkpoint and not model.own_labels:
-            log.info("Labels are those of %s; if the checkpoint has other classes, give --labels.", model.origin.name)
+            log.info(
+                f"Labels are those of %s; if the checkpoint has other classes, give {flag('labels')}.",
+                model.origin.name,
+            )
         return own
     if of_folders := _classes_of_folders(data, outputs, bool(model.clip_axes), best):
         return of_folders
-    log.warning(_LABELS_ARE_INDICES)
+    _warn_of_indices()
     return Classes.numbered(outputs)
 
 
@@ -118,7 +126,7 @@ def _classes_of_places(wanted: ModelSettings, model: LoadedModel, meaning: Meani
         return classes if len(classes.labels) == count else Classes(labels=(BACKGROUND, *classes.labels))
 
     if wanted.num_classes not in (None, *counts):
-        raise UsageError(f"--num-classes is {wanted.num_classes}, but {model.origin.name} has {count} classes.")
+        raise UsageError(f"{flag('num_classes')} is {wanted.num_classes}, but {model.origin.name} has {count} classes.")
     if isinstance(wanted.labels, Path):
         for without_background in counts[1:]:
             with suppress(UsageError):
@@ -133,9 +141,9 @@ def _classes_of_places(wanted: ModelSettings, model: LoadedModel, meaning: Meani
     for path in filter(None, (data.path, data.val_path)):
         names = declared_names(path)
         if names and len(names) in counts:
-            log.warning("The model has no class names, so they are those of %s: %s.", path, some(names))
+            log.warning("The model has no class names, so they are those of %s: %s.", path, join_first(names))
             return completed(Classes(labels=names))
-    log.warning(_LABELS_ARE_INDICES)
+    _warn_of_indices()
     numbered = Classes.numbered(count)
     if has_background:
         return Classes(labels=(BACKGROUND, *numbered.labels[1:]))
@@ -154,7 +162,7 @@ def _classes_of_one_logit(wanted: ModelSettings, model: LoadedModel, data: DataP
     """Names the negative and then the positive. A single name is the positive's."""
     if wanted.num_classes not in (None, 1, 2):
         raise UsageError(
-            f"--num-classes is {wanted.num_classes}, but {model.origin.name} has one output; leave it out."
+            f"{flag('num_classes')} is {wanted.num_classes}, but {model.origin.name} has one output; leave it out."
         )
     given = _given_names(wanted, model)
     if given == ("0",):  # the name that deploykit 0.1 gave a single output
@@ -171,7 +179,9 @@ def _classes_of_one_logit(wanted: ModelSettings, model: LoadedModel, data: DataP
         folders = class_folders(root) if root.is_dir() else []
         if len(folders) == 2 and folders != ["0", "1"]:
             return _folders_in_order(root, folders, bool(model.clip_axes), best)
-    log.warning("The model has no class names, so the positive is 1; --labels names the negative, then the positive.")
+    log.warning(
+        f"The model has no class names, so the positive is 1; {flag('labels')} names the negative, then the positive."
+    )
     return Classes.numbered(2)
 
 
@@ -206,5 +216,11 @@ def _folders_in_order(root: Path, folders: list[str], clips: bool, best: BestCla
         if mean_scores[0] > mean_scores[1]:
             folders = folders[::-1]
     negative, positive = map(as_text, folders)
-    log.warning("The positive class is the folder %r of %s, since %s; --labels sets the order.", positive, root, reason)
+    log.warning(
+        f"The positive class is the folder %r of %s, since %s; {flag('labels')} sets the order.", positive, root, reason
+    )
     return Classes(labels=(negative, positive))
+
+
+def _warn_of_indices() -> None:
+    log.warning("The model has no class names, so labels are indices; give names with %s.", flag("labels", like="FILE"))

@@ -27,7 +27,8 @@ from deploykit.compiler.objectives.last_step import is_straight_from_a_layer, la
 from deploykit.compiler.objectives.registry import make_objective
 from deploykit.compiler.planning.plan import Plan
 from deploykit.compiler.sources.loading import LoadedModel
-from deploykit.errors import UsageError, some
+from deploykit.errors import UsageError, join_first
+from deploykit.spelling import flag
 
 log = logging.getLogger(__name__)
 
@@ -71,7 +72,9 @@ def confirmed(
     sources = [source for source in (plan.data.val, plan.data.source) if source is not None]
     kinds = {_LabelledData(source, wanted, model, meaning, spec, steps).kind() for source in sources}
     if "tags" in kinds and meaning.task != "multilabel":
-        log.warning("The task is multilabel, since inputs of the data have several tags; --task chooses another.")
+        log.warning(
+            f"The task is multilabel, since inputs of the data have several tags; {flag('task')} chooses another."
+        )
         return make_objective(replace(meaning, task="multilabel", score="sigmoid"), objective.head)
     if is_said or any(kinds) or _look_like_logits(values, model):
         return objective
@@ -117,14 +120,20 @@ def _question(values: Tensor, meaning: Meaning) -> str:
     if meaning.locates:
         return (
             f"The model gives a map with values from {values.min():.3g} to {values.max():.3g}, and nothing shows that "
-            "they are the logits of a mask; if they are, give --task segmentation or --labels FILE. Other maps, such "
+            "they are the logits of a mask; "
+            f"if they are, give {flag('task', 'segmentation')} or {flag('labels', like='FILE')}. Other maps, such "
             "as depth or heat maps, cannot be exported."
         )
-    tasks = "--task binary" if meaning.width == 1 else "--task classification, --task multilabel"
+    tasks = (
+        flag("task", "binary")
+        if meaning.width == 1
+        else f"{flag('task', 'classification')}, {flag('task', 'multilabel')}"
+    )
     return (
-        f"The model gives {some(f'{value:.4g}' for value in values[0].tolist())} for a test image, and nothing shows "
-        f"that it gives logits; if it does, give {tasks} or --labels FILE. For features or measurements, "
-        "--task embedding --quant none returns the values as they are."
+        f"The model gives {join_first(f'{value:.4g}' for value in values[0].tolist())} for a test image, and "
+        f"nothing shows that it gives logits; if it does, give {tasks} or {flag('labels', like='FILE')}. "
+        "For features or measurements, "
+        f"{flag('task', 'embedding')} {flag('quant', 'none')} returns the values as they are."
     )
 
 

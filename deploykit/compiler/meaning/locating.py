@@ -17,7 +17,8 @@ from deploykit.compiler.objectives.heads import HeadPath, head_name, heads_of, i
 from deploykit.compiler.objectives.registry import make_objective
 from deploykit.compiler.sources.loading import LoadedModel
 from deploykit.compiler.sources.source import KnownDetector
-from deploykit.errors import ModelError, UsageError, some
+from deploykit.errors import ModelError, UsageError, join_first
+from deploykit.spelling import flag, override
 
 log = logging.getLogger(__name__)
 
@@ -96,8 +97,8 @@ def _choose_scores(choices: dict[HeadPath, Tensor], wanted: ModelSettings) -> He
         likely = [path for path in likely if _has_a_label_for_each(torch.atleast_3d(choices[path]).shape[2], wanted)]
     if len(likely) != 1:
         raise UsageError(
-            f"Any of the outputs {some(names.values())} could be the scores of the boxes; "
-            "name one with --task detection --head NAME."
+            f"Any of the outputs {join_first(names.values())} could be the scores of the boxes; "
+            f"name one with {flag('task', 'detection')} {flag('head', like='NAME')}."
         )
     return likely[0]
 
@@ -140,7 +141,7 @@ def _detection(
     paths = _boxes_and_scores(outputs)
     has_picked_classes = any(not tensor.is_floating_point() and tensor.ndim == 2 for tensor in outputs.values())
     if paths is None or (has_picked_classes and all(outputs[path].ndim == 2 for path in paths[1])):
-        shapes = some(f"{head_name(path)} of shape {tuple(tensor.shape)}" for path, tensor in outputs.items())
+        shapes = join_first(f"{head_name(path)} of shape {tuple(tensor.shape)}" for path, tensor in outputs.items())
         raise ModelError(f"The model returns {shapes or 'no tensor'}; a detector must {_CONTRACT}.")
     box_path, choices = paths
     score_path = _choose_scores({path: outputs[path] for path in choices}, wanted)
@@ -187,8 +188,9 @@ def _box_format(boxes: Tensor) -> BoxFormat:
     are_corners = (boxes[..., 2:] >= boxes[..., :2]).all(dim=2)
     if are_corners.float().mean() < _LEAST_SHARE_OF_CORNERS:
         raise UsageError(
-            "The model's boxes are not two corners; give --set box_format=cxcywh for a centre and a size, or "
-            "--set box_format=xywh for the top left corner and a size."
+            "The model's boxes are not two corners; "
+            f"give {override('box_format=cxcywh')} for a centre and a size, or "
+            f"{override('box_format=xywh')} for the top left corner and a size."
         )
     return "xyxy"
 
@@ -207,7 +209,8 @@ def _background(width: int, inside: Activation | None, wanted: ModelSettings) ->
         return "none"
     raise UsageError(
         f"The model gives {width} scores for each box, and does not say whether one stands for no object; give "
-        "--set background=first or --set background=last, or --set background=none if a sigmoid scores each class."
+        f"{override('background=first')} or {override('background=last')}, or {override('background=none')} if a "
+        "sigmoid scores each class."
     )
 
 
@@ -239,7 +242,9 @@ def _segmentation(outputs: dict[HeadPath, Tensor], wanted: ModelSettings, model:
     if not is_asked_for and (model.is_headless or not maps or any(map(is_rows, outputs.values()))):
         return None
     if not maps:
-        raise UsageError("--task segmentation needs an output of shape (batch, classes, height, width); there is none.")
+        raise UsageError(
+            f"{flag('task', 'segmentation')} needs an output of shape (batch, classes, height, width); there is none."
+        )
     _refuse_settings_of_detectors(wanted)
 
     path = min(maps, key=lambda path: head_name(path) not in _MASK_NAMES)
@@ -253,5 +258,7 @@ def _segmentation(outputs: dict[HeadPath, Tensor], wanted: ModelSettings, model:
         log.warning("A sigmoid scores each class by itself, but a mask holds only the best class of each pixel.")
     score: Score = "none" if inside or wanted.score == "none" else "softmax"
     if width == 1 and wanted.score is None and not inside and (logits - 0.5).abs().max() < 1:
-        log.warning("The outputs lie near 0 to 1 and are taken as logits; if they are scores, give --set score=none.")
+        log.warning(
+            f"The outputs lie near 0 to 1 and are taken as logits; if they are scores, give {override('score=none')}."
+        )
     return make_objective(Meaning("segmentation", width, score, inside, wanted.threshold, tuple(places)), path)

@@ -41,6 +41,7 @@ from deploykit.compiler.sources.source import KnownDetector, Transform
 from deploykit.compiler.sources.transforms import alpha_of, own_transform, reference_transform
 from deploykit.errors import DeploykitError, ModelError, UsageError, first_line
 from deploykit.runtime.media.cpu import CpuFrontEnd
+from deploykit.spelling import flag, override
 
 log = logging.getLogger(__name__)
 
@@ -165,18 +166,20 @@ def _check_fit(plan: Plan, meaning: Meaning, spec: InputSpec, preprocessing: Pre
     if is_one_number and plan.quantization.is_int8:
         raise UsageError(
             "The model gives one number that is no score, so the accuracy gate could not see what int8 does to it; "
-            "use --quant none."
+            f"use {flag('quant', 'none')}."
         )
     if not meaning.locates:
         return
     if plan.search_minutes:
         raise UsageError(
-            "--accelerate has no rewrites for boxes or masks; leave it out, and try a smaller --input-size."
+            f"{flag('accelerate', True)} has no rewrites for boxes or masks; "
+            f"leave it out, and try a smaller {flag('input_size')}."
         )
     keeps_all = preprocessing.border or not preprocessing.keep_ratio
     if not keeps_all or preprocessing.resize != (spec.height, spec.width):
         log.warning(
-            "The centre crop hides the edges of an image from the model; --resize-to or --letterbox keeps them."
+            "The centre crop hides the edges of an image from the model; "
+            f"{flag('resize_to')} or {flag('letterbox', True)} keeps them."
         )
 
 
@@ -201,7 +204,8 @@ def _first_reading(
         raise
     except Exception as error:
         size = f"{len(batch)} {'clips' if spec.frames else 'images'} of {'x'.join(map(str, spec.normalised_shape))}"
-        grey = "; for one channel, give --set mean=M --set std=S" if "to have 1 channels" in str(error) else ""
+        lacks_grey = "to have 1 channels" in str(error)
+        grey = f"; for one channel, give {override('mean=M', 'std=S')}" if lacks_grey else ""
         raise ModelError(f"The model fails on {size}{offending_line(error)}: {first_line(error)}{grey}.") from error
     objective = locating_objective(returned, wanted, model, spec)
     if objective is None:

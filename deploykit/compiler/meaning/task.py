@@ -11,7 +11,8 @@ from deploykit.common.core.outputs import Activation, Meaning, Score, TaskName
 from deploykit.compiler.objectives.heads import HeadPath, Pooling, head_at, head_name, heads_of, is_rows, tensor_at
 from deploykit.compiler.objectives.last_step import LastStep, last_step_of
 from deploykit.compiler.sources.loading import LoadedModel
-from deploykit.errors import UsageError, some
+from deploykit.errors import UsageError, join_first
+from deploykit.spelling import flag
 
 log = logging.getLogger(__name__)
 
@@ -52,7 +53,7 @@ def read_meaning(returned: object, wanted: ModelSettings, model: LoadedModel) ->
     task = wanted.task
     if task == "auto":
         task, reason = _guess_task(output, last_step, wanted, model)
-        log.info("The task is %s, since %s; --task chooses another.", task, reason)
+        log.info(f"The task is %s, since %s; {flag('task')} chooses another.", task, reason)
     _check_fit(task, width, last_step)
     if task == "embedding":
         if model.classes and model.classes.named and len(model.classes.labels) == width:
@@ -67,7 +68,7 @@ def read_meaning(returned: object, wanted: ModelSettings, model: LoadedModel) ->
         log.warning("The model ends in a %s, and `score: %s` adds another; leave that out.", last_step, wanted.score)
     score: Score = "none" if inside else _score(task, width, wanted, model)
     if score == "softmax" and width == 1:
-        raise UsageError("The model gives one value, whose softmax is always 1; use --task binary.")
+        raise UsageError(f"The model gives one value, whose softmax is always 1; use {flag('task', 'binary')}.")
     return path, Meaning(task, width, score, inside, wanted.threshold)
 
 
@@ -86,8 +87,8 @@ def _choose_head(returned: object, wanted: ModelSettings, model: LoadedModel) ->
         return chosen.path
     log.log(
         logging.INFO if named or wanted.head else logging.WARNING,
-        "The model has %d outputs, and only %s is exported; --head chooses another of %s.",
-        *(len(heads), chosen, some([str(head) for head in heads if head is not chosen], len(heads))),
+        f"The model has %d outputs, and only %s is exported; {flag('head')} chooses another of %s.",
+        *(len(heads), chosen, join_first([str(head) for head in heads if head is not chosen], len(heads))),
     )
     return chosen.path
 
@@ -108,9 +109,9 @@ def _named_head(heads: list[_Head], name: str) -> _Head:
     if name.removeprefix("-").isdecimal() and -len(heads) <= int(name) < len(heads):
         return heads[int(name)]
     if len(heads) == 1:
-        raise UsageError(f"The model has no output {name!r}, and only one output at all; leave out --head.")
-    known = some([str(head) for head in heads], 8)
-    raise UsageError(f"The model has no output {name!r}; give --head a name or an index. It has {known}.")
+        raise UsageError(f"The model has no output {name!r}, and only one output at all; leave out {flag('head')}.")
+    known = join_first([str(head) for head in heads], 8)
+    raise UsageError(f"The model has no output {name!r}; give {flag('head')} a name or an index. It has {known}.")
 
 
 def _suits(tensor: Tensor, wants_vectors: bool, class_count: int | None) -> bool:
@@ -128,7 +129,9 @@ def _guess_task(output: Tensor, last_step: LastStep, wanted: ModelSettings, mode
     score = wanted.score or model.score
     if width == 1:
         if last_step != "sigmoid" and (score == "none" or (wanted.score == "sigmoid" and wanted.class_count != 2)):
-            log.warning("With one class the accuracy gate sees no loss; for a yes-or-no model, give --task binary.")
+            log.warning(
+                f"With one class the accuracy gate sees no loss; for a yes-or-no model, give {flag('task', 'binary')}."
+            )
             return "classification", f"its one output has `score: {score}`"
         return "binary", "the model gives one value"
     if wanted.labels is None and wanted.score is None:
@@ -146,10 +149,13 @@ def _guess_task(output: Tensor, last_step: LastStep, wanted: ModelSettings, mode
 def _check_fit(task: TaskName, width: int, last_step: LastStep) -> None:
     if task == "binary" and width > 2:
         raise UsageError(
-            f"--task binary needs one output or two, and the model has {width}; use classification or multilabel."
+            f"{flag('task', 'binary')} needs one output or two, and the model has {width}; "
+            "use classification or multilabel."
         )
     if task == "multilabel" and last_step == "softmax":
-        raise UsageError("The model ends in a softmax, so its classes exclude each other; use --task classification.")
+        raise UsageError(
+            f"The model ends in a softmax, so its classes exclude each other; use {flag('task', 'classification')}."
+        )
 
 
 def _score(task: TaskName, width: int, wanted: ModelSettings, model: LoadedModel) -> Score:
@@ -157,6 +163,8 @@ def _score(task: TaskName, width: int, wanted: ModelSettings, model: LoadedModel
         return wanted.score or model.score
     if task == "multilabel" or width == 1:
         if wanted.score == "none":
-            raise UsageError(f"--task {task} needs scores from 0 to 1, and the model gives logits; leave out `score`.")
+            raise UsageError(
+                f"{flag('task', task)} needs scores from 0 to 1, and the model gives logits; leave out `score`."
+            )
         return "sigmoid"
     return "sigmoid" if (wanted.score or model.score) == "sigmoid" else "softmax"

@@ -59,7 +59,7 @@ class Objective(ABC):
         """The reverse of `to_linear`."""
         return values
 
-    def hardened(self, values: Tensor) -> Tensor:
+    def to_hard_labels(self, values: Tensor) -> Tensor:
         """Rows of `to_linear` that keep each input's decision, and nothing else that is particular to that input."""
         return values
 

@@ -36,7 +36,7 @@ class ClassificationObjective(Objective):
             return values.sigmoid()
         return values
 
-    def hardened(self, values: Tensor) -> Tensor:
+    def to_hard_labels(self, values: Tensor) -> Tensor:
         if self._activation == "sigmoid":
             is_chosen = values > 0
         else:

@@ -13,6 +13,7 @@ from deploykit.compiler.objectives.base import GraphOutputs, Tensors, random_sig
 from deploykit.compiler.objectives.classification import ClassificationObjective
 from deploykit.compiler.objectives.heads import HeadPath, tensor_at
 from deploykit.errors import UsageError
+from deploykit.spelling import flag
 
 DetectorLoss: TypeAlias = Callable[[Tensor, Tensor, list[dict[str, Tensor]]], Tensor]
 """Takes a batch's logits and boxes, and each image's `boxes` and `labels`. All boxes are fractions of the input."""
@@ -85,7 +86,7 @@ class DetectionObjective(ClassificationObjective):
         if self._loss is None:
             raise UsageError(
                 "Only SSD and RetinaNet can learn from labelled boxes here; train this detector with its own code. "
-                "--quant pact needs no labels, as long as train.distill stays at 1."
+                f"{flag('quant', 'pact')} needs no labels, as long as train.distill stays at 1."
             )
 
     def supervised_loss(

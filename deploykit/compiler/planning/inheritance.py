@@ -4,6 +4,7 @@ from deploykit.common.config.schema import Recipe
 from deploykit.compiler.planning.training_checkpoints import TrainingCheckpoint, read_training_checkpoint
 from deploykit.compiler.sources.loading import is_factory
 from deploykit.errors import UsageError
+from deploykit.spelling import flag
 
 _NETWORK = (
     *("model", "model_args", "num_classes", "layout", "clip_axes"),
@@ -29,7 +30,7 @@ def own_checkpoint(recipe: Recipe) -> TrainingCheckpoint | None:
     return read_training_checkpoint(recipe.checkpoint[-1], recipe.allow_pickle)
 
 
-def following(recipe: Recipe, trained: TrainingCheckpoint, has_module: bool = False) -> Recipe:
+def inherit_settings(recipe: Recipe, trained: TrainingCheckpoint, has_module: bool = False) -> Recipe:
     """The recipe, with what it leaves open filled in from the run that wrote its last checkpoint.
 
     A PACT checkpoint holds the student only. The recipe then loads the float weights that the student started from:
@@ -38,7 +39,7 @@ def following(recipe: Recipe, trained: TrainingCheckpoint, has_module: bool = Fa
     name, theirs = recipe.checkpoint[-1], trained.header.recipe
     given = recipe.model_fields_set
     if is_factory(theirs.model) and not has_module and "model" not in given:  # a file must not choose code to run
-        raise UsageError(f"{name} was trained from {theirs.model}; name that model, or pass its --recipe.")
+        raise UsageError(f"{name} was trained from {theirs.model}; name that model, or pass its {flag('recipe')}.")
     if trained.header.module and not has_module and "model" not in given:
         raise UsageError(
             f"{name} was trained from a {trained.header.module} that was given in Python; give that module again, "

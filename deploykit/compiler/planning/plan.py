@@ -13,11 +13,12 @@ from deploykit.common.core.precision import Quant, Target
 from deploykit.common.datasets.python_data import DataSource
 from deploykit.compiler.planning.defaults import gate_settings, low_bit_defaults, training_settings
 from deploykit.compiler.planning.given import NOTHING, Given
-from deploykit.compiler.planning.inheritance import following, own_checkpoint
+from deploykit.compiler.planning.inheritance import inherit_settings, own_checkpoint
 from deploykit.compiler.planning.training_checkpoints import TrainingCheckpoint
 from deploykit.compiler.quant.widths import WidthChange, WidthRules, Widths
 from deploykit.errors import UsageError
 from deploykit.redaction import without_secrets
+from deploykit.spelling import flag
 
 log = logging.getLogger(__name__)
 
@@ -105,7 +106,7 @@ def plan_export(recipe: Recipe, given: Given = NOTHING) -> Plan:
         if trained.header.is_untrained and not trained.is_pact:
             name = without_secrets(recipe.checkpoint[-1])
             log.warning("%s holds the weights that its run started with, so a new head is still random.", name)
-        recipe = following(recipe, trained, has_module=given.model is not None)
+        recipe = inherit_settings(recipe, trained, has_module=given.model is not None)
     if recipe.has_few_bits:
         recipe = recipe.with_defaults(quant="pact")
     elif recipe.accelerate:
@@ -113,7 +114,8 @@ def plan_export(recipe: Recipe, given: Given = NOTHING) -> Plan:
     if not recipe.is_int8:
         _refuse_settings_of_int8(recipe)
         if recipe.data and not trained:
-            log.warning("--data is not used with --quant %s; use ptq or pact, or measure with --val.", recipe.quant)
+            unused = f"{flag('data')} is not used with {flag('quant', recipe.quant)}"
+            log.warning("%s; use ptq or pact, or measure with %s.", unused, flag("val"))
 
     training = training_settings(recipe, length={"steps": _EXPORT_STEPS})
     trains = recipe.quant == "pact" and not (trained and trained.is_pact)
@@ -137,8 +139,10 @@ def plan_training(recipe: Recipe, usual_folder: Path, given: Given = NOTHING, re
     if trained:
         if trained.is_pact:
             name = recipe.checkpoint[-1]
-            raise UsageError(f"{name} is the result of PACT; export it, or go on with its run by --resume.")
-        recipe = following(recipe, trained, has_module=given.model is not None)
+            raise UsageError(
+                f"{name} is the result of PACT; export it, or go on with its run by {flag('resume', True)}."
+            )
+        recipe = inherit_settings(recipe, trained, has_module=given.model is not None)
 
     training = training_settings(recipe, length={"epochs": _TRAIN_EPOCHS})
     if resumed and low_bit_defaults(recipe):
@@ -199,13 +203,15 @@ def _plan(
 
 
 def _refuse_settings_of_int8(recipe: Recipe) -> None:
-    for flag, is_given in (
-        ("--calib", recipe.calib),
-        ("--bits", recipe.has_few_bits),
-        ("--accelerate", recipe.accelerate),
+    for name, is_given in (
+        ("calib", recipe.calib),
+        ("bits", recipe.has_few_bits),
+        ("accelerate", recipe.accelerate),
     ):
         if is_given:
-            raise UsageError(f"{flag} has no use with --quant {recipe.quant}; use --quant ptq or pact.")
+            raise UsageError(
+                f"{flag(name)} has no use with {flag('quant', recipe.quant)}; use {flag('quant', 'ptq')} or pact."
+            )
 
 
 def _teacher(recipe: Recipe, training: TrainingSettings) -> TeacherPlan | None:

@@ -18,6 +18,7 @@ from deploykit.compiler.quant.placement import place
 from deploykit.compiler.quant.smoothing import add_gains
 from deploykit.compiler.quant.widths import WidthRules
 from deploykit.errors import ModelError, first_line
+from deploykit.spelling import flag
 
 
 class Simulation(nn.Module):
@@ -41,7 +42,7 @@ class Simulation(nn.Module):
         self.objective = objective
         self.body = fold(program)
         if not self.layers:
-            raise ModelError("The model has no convolution or linear layer to quantize; use --quant none.")
+            raise ModelError(f"The model has no convolution or linear layer to quantize; use {flag('quant', 'none')}.")
         self.widths = rules.widths_of([layer.name for layer in self.layers])
         for layer in self.layers:
             layer.bits = self.widths[layer.name].weights
@@ -70,7 +71,7 @@ class Simulation(nn.Module):
                 raise
             raise ModelError(
                 f"Quantizing needs the model's gradients, and the {first_line(error)}; write that step with other "
-                "operators, or use --quant none."
+                f"operators, or use {flag('quant', 'none')}."
             ) from error
 
     @property
@@ -137,8 +138,8 @@ class Simulation(nn.Module):
         if f"{prefix}is_sensitive" not in state and any(key.startswith(prefix) for key in state):
             self._migrate(state, prefix)
         super()._load_from_state_dict(state, prefix, *others)
-        flags = self.is_sensitive.tolist()
-        self.leave_in_float({layer.name for layer, flag in zip(self.layers, flags, strict=True) if flag > 0.5})
+        marks = self.is_sensitive.tolist()
+        self.leave_in_float({layer.name for layer, mark in zip(self.layers, marks, strict=True) if mark > 0.5})
 
     def _migrate(self, state: dict[str, Tensor], prefix: str) -> None:
         """Completes a state of deploykit 0.1 or 0.2, which had fewer gains, and thresholds at more sites."""

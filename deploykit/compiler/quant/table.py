@@ -17,7 +17,8 @@ from deploykit.compiler.quant.calibration import fit_weight_thresholds
 from deploykit.compiler.quant.equalization import equalize, readers_by_source
 from deploykit.compiler.quant.simulation import Simulation
 from deploykit.compiler.quant.smoothing import Gain
-from deploykit.errors import UsageError, some
+from deploykit.errors import UsageError, join_first
+from deploykit.spelling import flag
 
 FORMAT: Final = "deploykit-calibration"
 FORMAT_VERSION = 2
@@ -100,7 +101,9 @@ def read_table(path: Path, subject: Subject) -> CalibrationTable:
         raise UsageError(f"The calibration table {path} is damaged at {where}; calibrate again.") from error
     if table.subject != subject:
         other = "weights" if table.subject.weights_sha256 != subject.weights_sha256 else "preprocessing"
-        raise UsageError(f"{path} was made for other {other} (of {table.model}); drop --calib to calibrate again.")
+        raise UsageError(
+            f"{path} was made for other {other} (of {table.model}); drop {flag('calib')} to calibrate again."
+        )
     return table
 
 
@@ -109,7 +112,9 @@ def apply_table(simulation: Simulation, table: CalibrationTable, target: Target)
     """Takes a fresh simulation to where calibration took the one that the table came from."""
     unfit = _unfit_names(simulation, table)
     if unfit:
-        raise UsageError(f"The calibration table does not fit this network at {some(sorted(unfit))}; calibrate again.")
+        raise UsageError(
+            f"The calibration table does not fit this network at {join_first(sorted(unfit))}; calibrate again."
+        )
     equalize(simulation, table.equalization)
     for quantizer in simulation.quantizers:
         quantizer.set_thresholds(*table.thresholds[quantizer.name])

@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from deploykit.errors import UsageError, some
+from deploykit.errors import UsageError, join_first
 
 
 class Widths(NamedTuple):
@@ -55,5 +55,5 @@ class WidthRules:
 def _matching(pattern: str, layers: Collection[str], setting: str) -> list[str]:
     matched = [name for name in layers if re.search(pattern, name)]
     if not matched:
-        raise UsageError(f"{setting}: {pattern!r} matches no layer; they are named like {some(layers)}.")
+        raise UsageError(f"{setting}: {pattern!r} matches no layer; they are named like {join_first(layers)}.")
     return matched

@@ -19,6 +19,7 @@ from deploykit.common.core.sampling import Sampling
 from deploykit.compiler.sources.source import ModelRequest, SourceModel
 from deploykit.compiler.sources.timm_models import classes_of, config_of, settings_of, transform_of
 from deploykit.errors import UsageError, did_you_mean
+from deploykit.spelling import override
 
 
 def build(request: ModelRequest) -> SourceModel:
@@ -37,7 +38,9 @@ def build(request: ModelRequest) -> SourceModel:
         try:
             signature.bind(**keywords)
         except TypeError as error:
-            raise UsageError(f"{name}{signature}: {error}; give arguments as --set model_args.NAME=VALUE.") from error
+            raise UsageError(
+                f"{name}{signature}: {error}; give arguments as {override('model_args.NAME=VALUE')}."
+            ) from error
         model = factory(**keywords)
     if not isinstance(model, nn.Module):
         raise UsageError(f"{request.name} returned a {type(model).__name__}, not a torch.nn.Module.")

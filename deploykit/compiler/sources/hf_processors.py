@@ -18,6 +18,7 @@ from deploykit.common.core.inputs import InputSpec
 from deploykit.common.core.preprocessing import Preprocessing
 from deploykit.compiler.sources.source import PILLOW_FILTERS, Transform
 from deploykit.runtime.media.resize import Picture, fit
+from deploykit.spelling import flag
 
 log = logging.getLogger(__name__)
 
@@ -92,7 +93,11 @@ def _of_one_size(processor: Any, load_with: Callable[..., Any]) -> Any:
     height, width = (size.get(name) or size.get(f"max_{name}") or side for name in ("height", "width"))
     if not height or not width:
         return processor
-    log.info("A graph has one shape, so images are stretched to it: %dx%d, or what --input-size says.", height, width)
+    log.info(
+        f"A graph has one shape, so images are stretched to it: %dx%d, or what {flag('input_size')} says.",
+        height,
+        width,
+    )
     switches = {key: False for key in ("do_center_crop", "do_pad", "keep_aspect_ratio") if own.get(key)}
     return load_with(size={"height": height, "width": width}, **switches)
 

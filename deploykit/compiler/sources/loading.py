@@ -27,7 +27,8 @@ from deploykit.compiler.sources.headless import has_no_head
 from deploykit.compiler.sources.inner_transform import InnerTransform
 from deploykit.compiler.sources.originals import Original, copy_of
 from deploykit.compiler.sources.source import KnownDetector, SourceModel, Transform
-from deploykit.errors import ModelError, some
+from deploykit.errors import ModelError, join_first
+from deploykit.spelling import flag
 
 log = logging.getLogger(__name__)
 
@@ -89,13 +90,13 @@ def load_model(wanted: ModelSettings, given: nn.Module | None = None) -> LoadedM
         needed = tensors_of(module)
         outcome.unloaded = [key for key in outcome.unloaded if key in needed]
     if outcome.unloaded and not wanted.allow_random_weights:
-        remedy = outcome.hint or "give a --checkpoint that holds them"
+        remedy = outcome.hint or f"give a {flag('checkpoint')} that holds them"
         raise ModelError(
-            f"{len(outcome.unloaded)} tensors of {name} would stay random ({some(outcome.unloaded, 3)}); {remedy}. "
-            "To export them as they are, pass --allow-random-weights."
+            f"{len(outcome.unloaded)} tensors of {name} would stay random ({join_first(outcome.unloaded, 3)}); "
+            f"{remedy}. To export them as they are, pass {flag('allow_random_weights', True)}."
         )
     if outcome.unloaded:
-        log.warning("%d tensors are random: %s.", len(outcome.unloaded), some(outcome.unloaded))
+        log.warning("%d tensors are random: %s.", len(outcome.unloaded), join_first(outcome.unloaded))
     origin = Origin(
         name=name,
         weights=tuple(outcome.reports),
@@ -163,7 +164,10 @@ def _checkpoints_for(built: SourceModel, wanted: ModelSettings) -> Iterable[Chec
 def _as_built(built: SourceModel, wanted: ModelSettings) -> LoadReport:
     """Reports on a model that gets no checkpoint, and so keeps the weights that its source gave it."""
     if wanted.ignore or wanted.rename or wanted.ema or wanted.checkpoint_key:
-        log.warning("There is no checkpoint, so --ignore, --rename, --ema and --checkpoint-key do nothing.")
+        log.warning(
+            f"There is no checkpoint, so {flag('ignore')}, {flag('rename')}, {flag('ema', True)} and "
+            f"{flag('checkpoint_key')} do nothing."
+        )
     keys = list(tensors_of(built.module))
     if built.weights is None:
         return LoadReport(unloaded=keys)

@@ -10,6 +10,7 @@ from torchvision.models.detection.ssd import SSD, SSDHead
 from deploykit.compiler.sources import timm_models
 from deploykit.compiler.sources.source import ModelRequest, SourceModel
 from deploykit.errors import UsageError
+from deploykit.spelling import flag
 
 _SSD_SIZE = (300, 300)
 _SSD_STRIDES = (8, 16, 32)
@@ -105,7 +106,9 @@ def build_fcn(request: ModelRequest) -> SourceModel:
 
 def _class_count(request: ModelRequest, kind: str) -> int:
     if not request.num_classes:
-        raise UsageError(f"{kind}:{request.name} needs the number of classes; give --num-classes, or `num_classes`.")
+        raise UsageError(
+            f"{kind}:{request.name} needs the number of classes; give {flag('num_classes')}, or `num_classes`."
+        )
     return request.num_classes
 
 

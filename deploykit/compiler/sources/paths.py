@@ -7,11 +7,7 @@ from deploykit.compiler.checkpoints.archives import SUFFIXES
 from deploykit.compiler.checkpoints.graph_files import kind_of_graph
 from deploykit.compiler.sources import cifar, timm_models
 from deploykit.errors import UsageError
-
-_WHAT_EXPORT_TAKES = (
-    "export takes a model's code and its weights: a timm name, torchvision:NAME, hf:NAME or file.py:factory, "
-    "with --checkpoint FILE"
-)
+from deploykit.spelling import flag
 
 
 def refuse_a_path(model: str) -> None:
@@ -28,12 +24,17 @@ def refuse_a_path(model: str) -> None:
         )
     is_file = os.path.isfile(path)  # noqa: PTH113
     if is_file and (graph := kind_of_graph(path)):
-        raise UsageError(f"{model} is {graph}, which is a finished graph; {_WHAT_EXPORT_TAKES}.")
+        raise UsageError(f"{model} is {graph}, which is a finished graph; {_what_export_takes()}.")
     if ":" in model and not is_file:
         return
     if path.suffix == ".py":
         raise UsageError(f"Name the class or function in {model} that makes the model, as in {model}:Net.")
     if path.suffix in (".yaml", ".yml"):
-        raise UsageError(f"{model} looks like a recipe; give it as --recipe {model}.")
+        raise UsageError(f"{model} looks like a recipe; give it as {flag('recipe', model)}.")
     if is_file or model.endswith((*SUFFIXES, ".onnx")):
-        raise UsageError(f"{model} names a file, and not a model; {_WHAT_EXPORT_TAKES}.")
+        raise UsageError(f"{model} names a file, and not a model; {_what_export_takes()}.")
+
+
+def _what_export_takes() -> str:
+    sources = "a timm name, torchvision:NAME, hf:NAME or file.py:factory"
+    return f"export takes a model's code and its weights: {sources}, with {flag('checkpoint', like='FILE')}"

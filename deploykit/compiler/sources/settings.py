@@ -14,6 +14,7 @@ from deploykit.compiler.sources.loading import LoadedModel
 from deploykit.compiler.sources.pipeline_settings import settings_of_pipeline
 from deploykit.compiler.sources.source import Transform
 from deploykit.errors import UsageError
+from deploykit.spelling import flag, override
 
 log = logging.getLogger(__name__)
 
@@ -88,8 +89,8 @@ def settle_input(
         settings["border"] = settings["border"][:1] * len(settings["mean"])
     preprocessing = _validated(settings, model.origin.name)
     if not preprocessing.border and (preprocessing.resize[0] < height or preprocessing.resize[1] < width):
-        flag = "--resize-to" if wanted.resize_to else "--resize"
-        raise UsageError(f"A {height}x{width} crop does not fit in a resize to {preprocessing.resize}; raise {flag}.")
+        size = flag("resize_to" if wanted.resize_to else "resize")
+        raise UsageError(f"A {height}x{width} crop does not fit in a resize to {preprocessing.resize}; raise {size}.")
     channels: Any = len(preprocessing.mean)
     frames = model.sampling.frames if model.clip_axes else None
     max_batch = wanted.max_batch
@@ -107,28 +108,29 @@ def settle_input(
 def _refuse_two_resizes(wanted: InputSettings) -> None:
     given = [key for key in ("resize", "resize_to", "letterbox") if getattr(wanted, key)]
     if len(given) > 1:
-        flags = " and ".join(f"--{key.replace('_', '-')}" for key in given)
-        raise UsageError(f"{flags} are different resizes; give one, and clear a recipe's with --set {given[0]}=null.")
+        flags = " and ".join(map(flag, given))
+        clearing = override(f"{given[0]}=null")
+        raise UsageError(f"{flags} are different resizes; give one, and clear a recipe's with {clearing}.")
 
 
 def _border(colour: tuple[int, int, int], settings: dict[str, Any]) -> tuple[int, ...]:
     """Returns `pad_colour` with as many channels as the network takes."""
     if not settings.get("border"):
-        raise UsageError("--pad-colour is given, but nothing is padded; add --letterbox.")
+        raise UsageError(f"{flag('pad_colour')} is given, but nothing is padded; add {flag('letterbox', True)}.")
     if len(settings["mean"]) == 1:
         return tuple(Image.new("RGB", (1, 1), colour).convert("L").tobytes())
     return colour
 
 
 def _refuse_to_guess(settings: dict[str, Any], source: str) -> None:
-    needed = {"input_size": "--input-size H W", "mean": "--mean R G B", "std": "--std R G B"}
-    missing = [flag for key, flag in needed.items() if key not in settings]
+    needed = {"input_size": "H W", "mean": "R G B", "std": "R G B"}
+    missing = [flag(key, like=values) for key, values in needed.items() if key not in settings]
     if missing:
         raise UsageError(
             f"{source} does not say how its input is prepared, and a guess would cost accuracy; "
-            f"give {', '.join(missing)} as in training, with --interpolation and --resize, --resize-to or --letterbox "
-            "if it resized. Or give a torchvision or albumentations pipeline as --transform. "
-            "For `train`, these are fields of the recipe."
+            f"give {', '.join(missing)} as in training, with {flag('interpolation')} and {flag('resize')}, "
+            f"{flag('resize_to')} or {flag('letterbox', True)} if it resized. Or give a torchvision or albumentations "
+            f"pipeline as {flag('transform')}. For `train`, these are fields of the recipe."
         )
 
 
@@ -139,16 +141,19 @@ def _with_default_resizing(settings: dict[str, Any], height: int, width: int, lo
         return settings
     settings = {"resize": (height, width), "interpolation": "bilinear"} | settings
     if locates and "resize" in unknown:
-        log.warning("Images will be stretched to %dx%d; if training did otherwise, give --letterbox.", height, width)
+        remedy = f"if training did otherwise, give {flag('letterbox', True)}"
+        log.warning("Images will be stretched to %dx%d; %s.", height, width, remedy)
         return settings | {"keep_ratio": False}
     if settings.get("border") or not settings.get("keep_ratio", True):
-        log.warning("Images will be resized with the bilinear filter; if training did otherwise, give --interpolation.")
+        log.warning(
+            f"Images will be resized with the bilinear filter; if training did otherwise, give {flag('interpolation')}."
+        )
         return settings
     log.warning(
-        "Images will be resized to cover %dx%d (%s) and centre-cropped; if training did otherwise, give --%s.",
+        "Images will be resized to cover %dx%d (%s) and centre-cropped; if training did otherwise, give %s.",
         *settings["resize"],
         settings["interpolation"],
-        " and --".join(unknown),
+        " and ".join(map(flag, unknown)),
     )
     return settings
 

@@ -17,6 +17,7 @@ from deploykit.compiler.sources.adapters import two_stage_refusal
 from deploykit.compiler.sources.source import ModelRequest, SourceModel
 from deploykit.compiler.sources.timm_models import imagenet_classes
 from deploykit.errors import UsageError, did_you_mean
+from deploykit.spelling import override
 
 _LAST_KERNEL_OF_A_FULL_TAIL = (960, 160, 1, 1)
 
@@ -40,7 +41,7 @@ def build(request: ModelRequest) -> SourceModel:
     if name in ("googlenet", "inception_v3") and not request.pretrained and "transform_input" not in request.arguments:
         raise UsageError(
             f"{name} renormalises its input if it was built from torchvision's weights, and a checkpoint does not "
-            "say so; give --set model_args.transform_input=true or false, as in training."
+            f"say so; give {override('model_args.transform_input=true')} or false, as in training."
         )
     keywords = request.keywords
     if name in detectors or name in segmenters:  # or it downloads a backbone whose weights are then replaced

@@ -8,6 +8,7 @@ from deploykit.common.host import machine
 from deploykit.common.host.cpu import cores
 from deploykit.common.host.machine import Device, require_gpu_for_torch
 from deploykit.errors import UnavailableError
+from deploykit.spelling import flag
 
 log = logging.getLogger(__name__)
 
@@ -33,5 +34,7 @@ def torch_device(text: str, local_rank: int = 0) -> torch.device:
     if device.kind == "auto" and not torch.cuda.is_available():
         return torch.device("cpu")
     if index >= (found := torch.cuda.device_count()):
-        raise UnavailableError(f"There is no cuda:{index}: PyTorch sees {found} GPUs here; use --device cpu.")
+        raise UnavailableError(
+            f"There is no cuda:{index}: PyTorch sees {found} GPUs here; use {flag('device', 'cpu')}."
+        )
     return torch.device("cuda", index)

@@ -12,7 +12,7 @@ from deploykit.common.config.training import AUTO_FEATURES
 from deploykit.compiler.quant.pact import Site
 from deploykit.compiler.quant.placement import sites_after_sums
 from deploykit.compiler.quant.simulation import Simulation
-from deploykit.errors import UsageError, some
+from deploykit.errors import UsageError, join_first
 
 
 class Features:
@@ -28,7 +28,7 @@ class Features:
         self._student_seen: dict[str, Tensor] = {}
         self._teacher_seen: dict[str, Tensor] = {}
         if not self._names:
-            known = some(reversed(self._student_sites), 6)
+            known = join_first(reversed(self._student_sites), 6)
             raise UsageError(f"train.features: {pattern!r} matches no activation; the last ones are {known}.")
 
     @contextmanager

@@ -19,6 +19,7 @@ from deploykit.compiler.training.seeding import seeded
 from deploykit.compiler.training.targets import NO_OBJECTS, label_tensor
 from deploykit.errors import UsageError
 from deploykit.runtime.media.resize import Picture, fit
+from deploykit.spelling import override
 
 _MOVING = ("random_resized_crop", "pad_crop", "flip", "iou_crop", "zoom_out")
 
@@ -43,8 +44,9 @@ class LocatedLoader(TorchLoader):
             label = data.all_labels and data.all_labels[0]
             if isinstance(label, TrueMask) and label.is_guess and (self.sampler.settings.distill or 0) < 1:
                 raise UsageError(
-                    f"The masks of {data.path} hold one value more than there are classes; give --set "
-                    "reduce_labels=true if 0 is void, or --set reduce_labels=false if the highest value is."
+                    f"The masks of {data.path} hold one value more than there are classes; give "
+                    f"{override('reduce_labels=true')} if 0 is void, or "
+                    f"{override('reduce_labels=false')} if the highest value is."
                 )
 
     def __getitem__(self, work: tuple[int, Indices]) -> TrainingBatch:

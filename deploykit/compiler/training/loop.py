@@ -26,6 +26,7 @@ from deploykit.compiler.training.optimizers import learning_rate_share, make_opt
 from deploykit.compiler.training.seeding import seeded
 from deploykit.compiler.training.world import World
 from deploykit.errors import DeploykitError
+from deploykit.spelling import flag
 
 _REFRESH_STEPS = 30  # at a momentum of 0.1, this leaves 4% of the old statistics
 _REFRESH_EPOCH = 2**31
@@ -127,7 +128,9 @@ class Trainer:
                     self._checkpoint()
                 if signal_number and self.step < self.total:
                     self._save("last")
-                    message = f"Stopped after step {self.step} of {self.total}, and saved; go on with --resume."
+                    message = (
+                        f"Stopped after step {self.step} of {self.total}, and saved; go on with {flag('resume', True)}."
+                    )
                     raise InterruptedTrainingError(message, signal_number)
                 if self.gave_up:
                     return

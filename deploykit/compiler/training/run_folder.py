@@ -9,6 +9,7 @@ from filelock import FileLock, Timeout
 
 from deploykit.compiler.planning.training_checkpoints import TrainingCheckpoint, read_training_checkpoint
 from deploykit.errors import UsageError, writing
+from deploykit.spelling import flag
 
 log = logging.getLogger(__name__)
 
@@ -21,7 +22,7 @@ def claimed(folder: Path) -> Iterator[None]:
         held = FileLock(folder / ".lock").acquire(timeout=0)
     except Timeout:
         raise UsageError(f"Another run is writing to {folder}; wait for it, or set train.out.") from None
-    with held, writing(folder, "go on with --resume"):
+    with held, writing(folder, f"go on with {flag('resume', True)}"):
         yield
 
 
@@ -40,9 +41,9 @@ def last_of(folder: Path, resume: bool) -> TrainingCheckpoint | None:
         if saved is None or not saved.header.is_untrained:
             raise UsageError(
                 f"{folder} holds a best.pt but no last.pt to resume; set another train.out, "
-                f"and give --checkpoint {best} to start from its weights."
+                f"and give {flag('checkpoint', str(best))} to start from its weights."
             )
         log.info("The run in %s was stopped before its first step, so it starts again.", folder)
     elif resume:
-        raise UsageError(f"There is no run to resume in {folder}; leave out --resume to start one.")
+        raise UsageError(f"There is no run to resume in {folder}; leave out {flag('resume', True)} to start one.")
     return None

@@ -14,7 +14,7 @@ from deploykit.compiler.planning.training_checkpoints import RunHeader, Training
 from deploykit.compiler.quant.table import CalibrationTable
 from deploykit.compiler.training.data import FittingData
 from deploykit.compiler.training.loop import TrainingSetup
-from deploykit.errors import UsageError, some
+from deploykit.errors import UsageError, join_first
 from deploykit.redaction import without_secrets
 
 # These may differ between a run and its resumption without changing its result.
@@ -77,7 +77,9 @@ def check_resumable(before: RunHeader, now: RunHeader) -> None:
     if not changed and before.steps_per_epoch != now.steps_per_epoch:
         changed.append("the size of the data")
     if changed:
-        raise UsageError(f"Cannot resume, because {some(changed)} changed; undo that, or start a run from its best.pt.")
+        raise UsageError(
+            f"Cannot resume, because {join_first(changed)} changed; undo that, or start a run from its best.pt."
+        )
 
 
 def _settings_of(header: RunHeader) -> dict[str, Any]:

@@ -25,6 +25,7 @@ from deploykit.compiler.training.seeding import seeded
 from deploykit.compiler.training.setup import make_loader, make_setup
 from deploykit.compiler.training.world import World, joined
 from deploykit.errors import UsageError
+from deploykit.spelling import flag
 
 log = logging.getLogger(__name__)
 
@@ -67,7 +68,7 @@ def _train(plan: Plan, folder: Path, last: TrainingCheckpoint | None, world: Wor
     val = model.open_labelled(plan.data.val) if plan.data.val else None
     data = fitting_data(plan.data, model, val)
     if data is None:
-        raise UsageError("There is nothing to train on; set `data` in the recipe, or pass --data.")
+        raise UsageError(f"There is nothing to train on; set `data` in the recipe, or pass {flag('data')}.")
     loader = make_loader(plan.training, plan.seed, data, model, world)
 
     network: nn.Module = model.network

@@ -17,11 +17,7 @@ from deploykit.runtime.checks.pairings import Pairing, all_pairings, target_gpu_
 from deploykit.runtime.engines.parity import Stage, replay
 from deploykit.runtime.engines.registry import load_tuned
 from deploykit.runtime.engines.self_check import in_whole_batches, remember
-
-_TOO_FAR = (
-    "quantization changes the outputs so much that accuracy is probably lost; "
-    "give --data with your own images, or accept a loss with --keep"
-)
+from deploykit.spelling import flag
 
 ProbeSets: TypeAlias = Mapping[str, Sequence[Probes]]
 """For each variant: its synthetic probes, followed by those made of real files if there are any."""
@@ -97,6 +93,10 @@ def check_simulations(manifest: Manifest, probes: Probes, has_data: bool) -> Ite
         if math.isinf(error):
             yield stage.judged("fail", "its output is not finite", top1_agreement=agreed)
         elif limit is not None and error > limit:
-            yield stage.judged("fail", _TOO_FAR, error=error, limit=limit, top1_agreement=agreed)
+            note = (
+                "quantization changes the outputs so much that accuracy is probably lost; "
+                f"give {flag('data')} with your own images, or accept a loss with {flag('keep')}"
+            )
+            yield stage.judged("fail", note, error=error, limit=limit, top1_agreement=agreed)
         else:
             yield stage.judged("pass", error=error, limit=limit, top1_agreement=agreed)

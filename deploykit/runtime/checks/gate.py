@@ -11,7 +11,7 @@ from deploykit.common.bundle.measurements import Accuracy, Estimate, GateLimits,
 from deploykit.common.datasets.dataset import Dataset
 from deploykit.common.host.textfiles import as_text
 from deploykit.common.tasks.base import Decisions, Metrics, Task, title_of
-from deploykit.common.tasks.comparisons import Comparison, ExpectedLoss, Likeness
+from deploykit.common.tasks.comparisons import Agreement, Comparison, ExpectedLoss
 from deploykit.common.tasks.evaluation import agreements, expected_loss
 from deploykit.common.tasks.thresholds import ThresholdTask
 from deploykit.errors import DeploykitError, UsageError
@@ -20,6 +20,7 @@ from deploykit.runtime.checks.expected_loss import expected_kept
 from deploykit.runtime.checks.intervals import estimate
 from deploykit.runtime.checks.own_metric import OwnMetric
 from deploykit.runtime.inference.cascade import Cascade
+from deploykit.spelling import flag
 
 log = logging.getLogger(__name__)
 
@@ -166,10 +167,12 @@ def _against_baseline(
     """Only metrics count. Another model need not give the same answers, nor vectors in the same space."""
     comparisons = _on_labels(tested.task, data, ours, baseline, metric)
     estimates = [
-        estimate(each, tested.manifest.gate, len(data)) for each in comparisons if not isinstance(each, Likeness)
+        estimate(each, tested.manifest.gate, len(data)) for each in comparisons if not isinstance(each, Agreement)
     ]
     if not estimates:
-        raise UsageError(f"The labels of {data.path} give the baseline no metric to compare; give a larger --val.")
+        raise UsageError(
+            f"The labels of {data.path} give the baseline no metric to compare; give a larger {flag('val')}."
+        )
     return [each.model_copy(update={"against": "baseline"}) for each in estimates]
 
 

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from deploykit.common.bundle.measurements import Estimate, GateLimits
-from deploykit.common.tasks.comparisons import Comparison, Likeness, RightAnswers, WholeSetMetric
+from deploykit.common.tasks.comparisons import Agreement, Comparison, RightAnswers, WholeSetMetric
 
 _LEAST_ACCURACY = 0.5  # without labels, the float model is taken to be right at least this often
 _DRAWS = 20_000
@@ -49,7 +49,7 @@ def estimate(comparison: Comparison, limits: GateLimits, inputs: int) -> Estimat
 
 def _asked_of(comparison: Comparison, limits: GateLimits) -> dict[str, Any]:
     """The fields of an estimate that say what is measured and what it must reach."""
-    if not isinstance(comparison, Likeness):
+    if not isinstance(comparison, Agreement):
         metric = comparison.metric
         return {"kind": "kept", "measure": f"{metric} kept", "metric": metric, "wanted": limits.kept}
     if (wanted := getattr(limits, comparison.limit)) is not None:
@@ -60,8 +60,8 @@ def _asked_of(comparison: Comparison, limits: GateLimits) -> dict[str, Any]:
 
 def value_of(comparison: Comparison) -> float:
     """The fraction alone, which costs far less than its interval."""
-    if isinstance(comparison, Likeness):
-        return _mean_likeness(comparison)[0]
+    if isinstance(comparison, Agreement):
+        return _mean_agreement(comparison)[0]
     if isinstance(comparison, RightAnswers):
         return _kept_answers(comparison)[0]
     ours, theirs = comparison.of_both(np.ones(comparison.inputs, np.int64))
@@ -74,8 +74,8 @@ def cautious_value(comparison: Comparison) -> float:
 
 
 def _value_and_draws(comparison: Comparison) -> tuple[float, Draws]:
-    if isinstance(comparison, Likeness):
-        return _mean_likeness(comparison)
+    if isinstance(comparison, Agreement):
+        return _mean_agreement(comparison)
     if isinstance(comparison, RightAnswers):
         return _kept_answers(comparison)
     return _kept_metric(comparison)
@@ -122,8 +122,8 @@ def _kept_metric(metric: WholeSetMetric) -> tuple[float, Draws]:
     return value, draws
 
 
-def _mean_likeness(likeness: Likeness) -> tuple[float, Draws]:
-    values = np.clip(np.array(likeness.values, np.float64), 0, 1)
+def _mean_agreement(agreement: Agreement) -> tuple[float, Draws]:
+    values = np.clip(np.array(agreement.values, np.float64), 0, 1)
     alike, unlike = values.sum(), (1 - values).sum()
     mean = float(values.mean())
     # Values between 0 and 1 vary less than a yes or no of the same mean does, so each tells as much as several.

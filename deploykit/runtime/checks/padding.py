@@ -3,6 +3,8 @@
 import numpy as np
 from numpy.typing import NDArray
 
+from deploykit.spelling import flag
+
 _SAME_LEVEL = 0.5
 
 
@@ -10,15 +12,16 @@ def padding_cause(ours: NDArray[np.float32], theirs: NDArray[np.float32]) -> str
     """Returns advice if the front end pads otherwise than the transform. The photos must have no flat edges."""
     our_edges, their_edges = _flat_edges(ours), _flat_edges(theirs)
     if not their_edges:
-        return "the front end pads and the transform does not; give --resize or --resize-to" if our_edges else None
+        remedy = f"give {flag('resize')} or {flag('resize_to')}"
+        return f"the front end pads and the transform does not; {remedy}" if our_edges else None
     if not ({"top", "bottom"} <= their_edges.keys() or {"left", "right"} <= their_edges.keys()):
         return "the transform pads on one side, and only padding that is centred is supported"
     colour = next(iter(their_edges.values()))
-    flag = "--pad-colour {} {} {}".format(*np.broadcast_to(colour, 3))
+    pad_colour = flag("pad_colour", tuple(np.broadcast_to(colour, 3).tolist()))
     if not our_edges:
-        return "the transform pads; give --letterbox" + (f" {flag}" if any(colour) else "")
+        return f"the transform pads; give {flag('letterbox', True)}" + (f" {pad_colour}" if any(colour) else "")
     if colour not in our_edges.values():
-        return f"the padding has another colour; give {flag}"
+        return f"the padding has another colour; give {pad_colour}"
     return None
 
 

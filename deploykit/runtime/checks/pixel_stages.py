@@ -23,6 +23,7 @@ from deploykit.runtime.engines.parity import Stage
 from deploykit.runtime.engines.registry import devices, load
 from deploykit.runtime.media.frontend import Loaded
 from deploykit.runtime.media.registry import FRONT_ENDS, open_frontend
+from deploykit.spelling import flag
 
 Levels = NDArray[np.float32]
 """RGB from 0 to 255, not rounded."""
@@ -63,7 +64,9 @@ def check_front_ends(bundle: Bundle, sets: Sequence[Probes], device: Device) -> 
         where = "" if place == CPU else f" ({place})"
         stage = Stage("front end", f"training transform -> {name} front end{where}")
         if not sets:
-            yield stage.judged("skipped", "there is no reference for this resize; name your own with --transform")
+            yield stage.judged(
+                "skipped", f"there is no reference for this resize; name your own with {flag('transform')}"
+            )
             continue
         try:
             frontend = open_frontend(name, one_photo, manifest.preprocessing, manifest.sampling, place, Limits())
@@ -94,7 +97,7 @@ def compare_pixels(
     """The worst set gives the verdict. Agreement is that of the last, which is the real files if there are any."""
     if actual[0].shape != expected[0].shape:
         note = f"the front end gives pixels of shape {actual[0].shape[1:]} and the reference {expected[0].shape[1:]}"
-        return stage.judged("fail", f"{note}; check --input-size")
+        return stage.judged("fail", f"{note}; check {flag('input_size')}")
     ours, theirs = max(zip(actual, expected, strict=True), key=lambda pair: _distance(*pair))
     error, agreed = _distance(ours, theirs), judge.agreement(actual[-1], expected[-1])
     if error <= limit:
@@ -102,8 +105,8 @@ def compare_pixels(
     cause = (
         _colour_cause(ours.astype(np.float32), theirs, limit)
         or padding_cause(actual[0].astype(np.float32), expected[0])  # real files may have flat edges of their own
-        or "the resize or the crop differs; check --resize, --interpolation and antialias, "
-        "or give --resize-to H W if the transform stretches"
+        or f"the resize or the crop differs; check {flag('resize')}, {flag('interpolation')} and antialias, "
+        f"or give {flag('resize_to', like='H W')} if the transform stretches"
     )
     return stage.judged("fail", cause, error=error, limit=limit, top1_agreement=agreed)
 
@@ -117,10 +120,10 @@ def _colour_cause(ours: Levels, theirs: Levels, limit: float) -> str | None:
         return "red and blue are swapped; check channel_order"
     ours, theirs = _centred(ours), _centred(theirs)
     if _distance(ours, theirs) <= limit:
-        return "each channel is off by a constant; check --mean"
+        return f"each channel is off by a constant; check {flag('mean')}"
     gain = theirs.std(axis=0) / (ours.std(axis=0) + 1e-9)
     if _distance(ours * gain, theirs) <= limit:
-        return "each channel is off by a factor; check --std and --mean"
+        return f"each channel is off by a factor; check {flag('std')} and {flag('mean')}"
     return None
 
 

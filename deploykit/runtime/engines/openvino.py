@@ -23,6 +23,7 @@ from deploykit.runtime.engines.base import Runtime
 from deploykit.runtime.engines.engine_cache import EngineKey, SerializedEngine, cached_engine
 from deploykit.runtime.engines.openvino_input import transpose_last
 from deploykit.runtime.engines.tuning import Tuning
+from deploykit.spelling import flag
 
 log = logging.getLogger(__name__)
 
@@ -114,7 +115,7 @@ class OpenVinoRuntime(Runtime):
     def require_for(cls, kind: GraphKind, device: Device) -> None:
         cls.require(device)
         if kind.in_bfloat16 and not has_bfloat16():
-            raise UnavailableError("this CPU has no bfloat16; choose another --precision")
+            raise UnavailableError(f"this CPU has no bfloat16; choose another {flag('precision')}")
 
     def __init__(self, graph: GraphFile, device: Device, tuning: Tuning | None = None) -> None:
         super().__init__(graph, device, tuning)

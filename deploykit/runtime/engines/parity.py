@@ -14,17 +14,12 @@ from deploykit.common.host.machine import Device
 from deploykit.common.tasks.base import Task
 from deploykit.common.tasks.evaluation import agreement
 from deploykit.errors import first_line
+from deploykit.spelling import flag
 
 FLOAT32_LIMIT = {"cpu": 2e-3, "cuda": 2e-2}  # GPUs may compute float32 convolutions with a 10-bit mantissa
 _FLOAT16_LIMIT = 5e-2
 _BFLOAT16_LIMIT = 0.3  # with 8 bits of precision, it is as noisy as int8
 LARGEST_INT8_LIMIT = 0.7  # an engine that ignores its input has an error of about 1
-_LIKELY_CAUSES = {
-    "float32": "the graph does not compute what the model does; look for randomness, or a branch that tracing fixed",
-    "float16": "its values may overflow float16, so use --quant none",
-    "bfloat16": "it has too few digits for this model, so use another --precision",
-    "int8": "the engine does not compute what was simulated, so use another runtime or --quant none",
-}
 _IN_BATCHES = "an input's answer changes with its batch; look for a fixed batch size, or a step across the batch"
 
 
@@ -78,7 +73,7 @@ def replay(
         return stage.judged("fail", f"the graph does not run ({first_line(error)})")
     distances = [_distance(outputs, probes, kind, device) for outputs, probes in zip(actual, sets, strict=True)]
     worst = max(distances, key=lambda distance: distance.error / distance.limit)
-    cause = _LIKELY_CAUSES[kind.precision]
+    cause = _likely_cause(kind.precision)
     if not np.isfinite(worst.error):
         return stage.judged("fail", f"its output is not finite, or of another shape; {cause}")
 
@@ -122,3 +117,13 @@ def failure(check: Check) -> str:
     """The message for a stage that failed."""
     measured = "" if check.error is None else f"the error is {check.error:.3g} and the limit {check.limit:.3g}; "
     return f"Parity failed at '{check.stage}': {measured}{check.note}."
+
+
+def _likely_cause(precision: str) -> str:
+    if precision == "float16":
+        return f"its values may overflow float16, so use {flag('quant', 'none')}"
+    if precision == "bfloat16":
+        return f"it has too few digits for this model, so use another {flag('precision')}"
+    if precision == "int8":
+        return f"the engine does not compute what was simulated, so use another runtime or {flag('quant', 'none')}"
+    return "the graph does not compute what the model does; look for randomness, or a branch that tracing fixed"

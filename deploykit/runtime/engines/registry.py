@@ -21,6 +21,7 @@ from deploykit.runtime.engines.torch import TorchRuntime
 from deploykit.runtime.engines.torch_tensorrt import TorchTensorRtRuntime
 from deploykit.runtime.engines.torchscript import TorchScriptRuntime
 from deploykit.runtime.engines.tuning import Tuning, tuned
+from deploykit.spelling import flag
 
 log = logging.getLogger(__name__)
 
@@ -95,7 +96,9 @@ def device_for(runtime: type[Runtime], wanted: Device) -> Device:
         if device.kind in runtime.takes:
             return device
     if wanted.kind != "auto":
-        raise UnavailableError(f"{runtime.name} does not run on {wanted}; choose another --runtime or --device.")
+        raise UnavailableError(
+            f"{runtime.name} does not run on {wanted}; choose another {flag('runtime')} or {flag('device')}."
+        )
     return Device("cuda")  # so that loading says why there is no GPU
 
 
@@ -119,11 +122,11 @@ def graph_for(runtime: type[Runtime], bundle: Bundle, device: Device, precision:
     offered = " or ".join(dict.fromkeys(graph.precision for graph in graphs_for(runtime, bundle, device)))
     if not offered:
         needs_program = all(kind.format == "program" for kind in runtime.takes[device.kind])
-        remedy = "export it with --target gpu" if needs_program else "choose another --runtime"
+        remedy = f"export it with {flag('target', 'gpu')}" if needs_program else f"choose another {flag('runtime')}"
         raise UnavailableError(f"{bundle.folder} holds no graph for {runtime.name}; {remedy}.")
     raise UnavailableError(
         f"{runtime.name} on {device} runs this bundle in {offered}, not in {precision}; "
-        "choose another --runtime, --device or --precision."
+        f"choose another {flag('runtime')}, {flag('device')} or {flag('precision')}."
     )
 
 

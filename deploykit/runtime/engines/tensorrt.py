@@ -16,6 +16,7 @@ from deploykit.runtime.engines.engine_cache import EngineKey, SerializedEngine, 
 from deploykit.runtime.engines.polygraphy_runner import Runner, import_polygraphy, select_gpu
 from deploykit.runtime.engines.tensorrt_build import build_engine, logger_for
 from deploykit.runtime.engines.tuning import Tuning
+from deploykit.spelling import flag
 
 
 class TensorRtRuntime(Runtime):
@@ -93,5 +94,5 @@ class TensorRtRtxRuntime(TensorRtRuntime):
         if gpu.capability not in ((8, 0), (8, 6), (8, 9)) and gpu.capability < (12, 0):
             raise UnavailableError(
                 f"its engines are for compute capability 8.0, 8.6, 8.9, or 12.0 and up, and this GPU is {gpu}; "
-                f"use --runtime tensorrt, after `{TensorRtRuntime.install}`"
+                f"use {flag('runtime', 'tensorrt')}, after `{TensorRtRuntime.install}`"
             )

@@ -39,7 +39,7 @@ class OpenVariant:
 
     frontend: FrontEnd
     engine: Runtime
-    least_confidence: float | None = None
+    min_confidence: float | None = None
 
     def answer(self, task: Task, sources: Sequence[Source], loaded: Loaded) -> Iterator[Answered | InputError]:
         """Yields an outcome for each source, from what this variant's front end has `loaded`."""
@@ -71,9 +71,9 @@ class OpenVariant:
 
     def is_unsure(self, task: Task, outcome: Answered | InputError) -> bool:
         """Whether the next variant should have a try. It gets errors too, since only this network may have failed."""
-        if self.least_confidence is None:
+        if self.min_confidence is None:
             return False
-        return isinstance(outcome, InputError) or task.confidence(outcome.answer) < self.least_confidence
+        return isinstance(outcome, InputError) or task.confidence(outcome.answer) < self.min_confidence
 
 
 @dataclass(frozen=True)
@@ -189,11 +189,11 @@ def answers_or_none(task: Task, outputs: Outputs) -> Sequence[Answer | None]:
 
 
 def _open_variant(
-    bundle: Bundle, engine: Runtime, frontend: str, limits: Limits, least_confidence: float | None = None
+    bundle: Bundle, engine: Runtime, frontend: str, limits: Limits, min_confidence: float | None = None
 ) -> OpenVariant:
     graph = engine.graph
     opened = open_frontend(frontend, graph.input, graph.preprocessing, bundle.manifest.sampling, engine.device, limits)
-    return OpenVariant(opened, engine, least_confidence)
+    return OpenVariant(opened, engine, min_confidence)
 
 
 def _open_like(bundle: Bundle, variant: Variant, last: Runtime) -> Runtime | None:

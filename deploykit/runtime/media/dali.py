@@ -34,6 +34,7 @@ from deploykit.runtime.media.dali_requests import (
 from deploykit.runtime.media.dali_trials import trial_photo, trial_video
 from deploykit.runtime.media.frontend import Block, FrontEnd, Loaded
 from deploykit.runtime.media.source import Source, name_of, outcome_of
+from deploykit.spelling import flag
 
 log = logging.getLogger(__name__)
 
@@ -99,7 +100,7 @@ class DaliFrontEnd(FrontEnd):
     ) -> None:
         super().__init__(spec, preprocessing, sampling, device, limits)
         if step := lacking_step(preprocessing):
-            raise UnavailableError(f"it has no {step}; use --frontend cpu")
+            raise UnavailableError(f"it has no {step}; use {flag('frontend', 'cpu')}")
         self.batch_size = spec.max_batch
         self._cpu = CpuFrontEnd.like(self)
         define = partial(define_pipeline, spec, preprocessing, device)
@@ -111,7 +112,7 @@ class DaliFrontEnd(FrontEnd):
         self._one_trial = threading.Lock()
         self._reported: set[str] = set()
         if fault := self._photo_fault():  # it would otherwise send every file to the CPU front end
-            raise UnavailableError(f"{fault}; use --frontend cpu")
+            raise UnavailableError(f"{fault}; use {flag('frontend', 'cpu')}")
 
     def load(self, sources: Sequence[Source]) -> Loaded:
         work, photos = _Work(), _Photos()

@@ -144,7 +144,7 @@ transform_ops:
 def test_transform_ops_without_a_crop_take_the_input_size_that_they_ask_for(write):
     path = write("transform_ops:\n- ResizeImage: {resize_short: 40}\n- NormalizeImage:")
     model = load_model(build_recipe(path), TinyResNet())
-    with pytest.raises(UsageError, match="give --input-size H W"):
+    with pytest.raises(UsageError, match=r"give `input_size=\(H, W\)`"):
         resolve_input(build_recipe(path), model)
     spec, steps = resolve_input(build_recipe(path, {"input_size": 32}), model)
     assert (spec.height, spec.width) == (32, 32)

@@ -175,7 +175,7 @@ def test_arrays_hold_a_matrix_of_tags(tmp_path):
     with h5py.File(tmp_path / "a.h5", "w") as file:
         file.update(images=images, labels=np.array(TAGS, bool))
     assert tags(tmp_path / "a.npz") == tags(tmp_path / "a.h5") == TAGS
-    with pytest.raises(UsageError, match="--task multilabel"):
+    with pytest.raises(UsageError, match='task="multilabel"'):
         open_dataset(tmp_path / "a.npz", PETS)
     with pytest.raises(UsageError, match=r"in shape \(3, 2\)"):
         tags(tmp_path / "a.npz", TWO)
@@ -209,7 +209,7 @@ def test_two_classes_take_yes_and_no_unless_they_are_names(write):
 
 @pytest.mark.parametrize("text", ["a.jpg dog cat", "a.jpg,0,2", "path,tags\na.jpg,dog|cat", ONE_HOT, coco()])
 def test_several_tags_for_a_classifier_advise_the_task(write, text):
-    with pytest.raises(UsageError, match="--task multilabel"):
+    with pytest.raises(UsageError, match='task="multilabel"'):
         open_dataset(write(text, "a.json" if text[0] == "{" else "a.csv"), PETS)
 
 

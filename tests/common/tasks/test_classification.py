@@ -65,4 +65,4 @@ def test_a_videos_frames_are_averaged_as_scores_and_not_as_logits():
 def test_the_advice_for_numbers_sorted_as_text_names_a_label_file():
     as_text = sorted(range(12), key=str)
     decisions = [Ranking((as_text.index(label),), (1,)) for label in LABELS]
-    assert "--labels and a file that lists the numbers in that order" in TASK.doubt_about_labels(decisions, LABELS)
+    assert "`labels` and a file that lists the numbers in that order" in TASK.doubt_about_labels(decisions, LABELS)

@@ -259,6 +259,6 @@ def write_old_tar(path, vector):
 
 def test_torchs_old_tar_format_loads_with_the_flag(tmp_path):
     write_old_tar(tmp_path / "old.pth", torch.arange(3.0))
-    with pytest.raises(ModelError, match="pass --allow-pickle"):
+    with pytest.raises(ModelError, match="pass `allow_pickle=True`"):
         read_checkpoint(str(tmp_path / "old.pth"))
     assert read_checkpoint(str(tmp_path / "old.pth"), allow_pickle=True).tensors["w"].tolist() == [0, 1, 2]

@@ -107,7 +107,7 @@ def test_the_format_before_pytorch_1_6_needs_the_flag_only_where_pytorch_does_no
     try:
         torch.load(old, weights_only=True)
     except pickle.UnpicklingError:
-        with pytest.raises(ModelError, match=r"format of PyTorch before 1\.6.*pass --allow-pickle"):
+        with pytest.raises(ModelError, match=r"format of PyTorch before 1\.6.*pass `allow_pickle=True`"):
             load(old)
     else:
         torch.save({"model": RIGHT, "args": argparse.Namespace(lr=0.1)}, old, _use_new_zipfile_serialization=False)
@@ -133,7 +133,7 @@ def test_harmless_extras_load_without_the_flag(load, tmp_path):
 def test_pickled_code_runs_only_with_the_flag(load, tmp_path, function):
     marker = tmp_path / "ran"
     content = {"model": RIGHT, "hook": Calls(function, marker)}
-    with pytest.raises(ModelError, match=r"can run code.*--allow-pickle"):
+    with pytest.raises(ModelError, match=r"can run code.*allow_pickle=True"):
         load(content)
     assert not marker.exists()
     assert_holds(load(content, allow_pickle=True), RIGHT)
@@ -141,7 +141,7 @@ def test_pickled_code_runs_only_with_the_flag(load, tmp_path, function):
 
 
 def test_a_whole_pickled_model_needs_the_flag(load):
-    with pytest.raises(ModelError, match="--allow-pickle"):
+    with pytest.raises(ModelError, match="allow_pickle=True"):
         load(tiny_model(seed=1))
     assert_holds(load(tiny_model(seed=1), allow_pickle=True), RIGHT)
 
@@ -157,7 +157,7 @@ def test_raw_is_taken_and_said_and_ema_can_be_chosen(load, caplog):
 
 
 def test_two_sets_with_nothing_to_tell_them_apart_are_refused(load):
-    with pytest.raises(UsageError, match=r"several sets.*--checkpoint-key"):
+    with pytest.raises(UsageError, match=r"several sets.*`checkpoint_key`"):
         load({"fold0": RIGHT, "fold1": OTHER})
     assert_holds(load({"fold0": RIGHT, "fold1": OTHER}, checkpoint_key="fold1"), OTHER)
 
@@ -170,7 +170,7 @@ def test_checkpoints_apply_in_order(load):
 
 def test_a_head_of_another_size_is_refused_with_the_fix(load):
     for flags in ({}, {"drop_mismatched": True}):
-        with pytest.raises(ModelError, match="--num-classes 10"):
+        with pytest.raises(ModelError, match="num_classes=10"):
             load(RIGHT, model=TinyResNet(classes=3), **flags)
     model = load(RIGHT, model=TinyResNet(classes=3), drop_mismatched=True, allow_random_weights=True)
     assert model.origin.random_weights == ("fc.weight", "fc.bias")
@@ -195,7 +195,7 @@ def test_the_report_gives_every_tensor_a_fate(load, caplog):
     [
         (RIGHT, {"ignore": "^fc"}, ModelError, r"2 tensors of TinyResNet would stay random \(fc.weight, fc.bias\)"),
         (without("running_var", RIGHT), {}, ModelError, "would stay random"),
-        ({k.replace("fc.", "head."): v for k, v in RIGHT.items()}, {}, ModelError, r"--rename '\^head\\\.=fc\.'"),
+        ({k.replace("fc.", "head."): v for k, v in RIGHT.items()}, {}, ModelError, r'rename="\^head\\\\\.=fc\."'),
         ({"encoder.w": torch.ones(1)}, {}, ModelError, "No key of 0.pth"),
         (RIGHT | {"fc.bias": torch.full((10,), torch.nan)}, {}, ModelError, "fc.bias of 0.pth holds NaN"),
         (RIGHT | {"fc.bias": torch.ones(10, dtype=torch.int8)}, {}, ModelError, "torch.int8 in the file"),
@@ -217,7 +217,7 @@ def test_a_deeper_network_of_the_same_family_is_refused(load):
 
 def test_a_model_that_wraps_the_saved_one_gets_a_rule_that_works(load):
     wrapper = nn.ModuleDict({"backbone": TinyResNet()})
-    with pytest.raises(ModelError, match=r"--rename '\^=backbone\.'"):
+    with pytest.raises(ModelError, match=r'rename="\^=backbone\."'):
         load(under("module.", RIGHT), model=wrapper)
     assert_holds(load(under("module.", RIGHT), model=wrapper, rename="^=backbone."), under("backbone.", RIGHT))
 

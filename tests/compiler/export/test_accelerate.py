@@ -114,7 +114,7 @@ def test_what_takes_no_int8_graph_gets_the_full_model_with_a_notice(cli, acceler
 
 def test_a_photo_is_read_once_and_a_large_one_or_a_video_is_decoded_once(accelerated, tmp_path, monkeypatch):
     opened = Cascade.open(Bundle.open(accelerated), "auto", "cpu", "cpu", "auto", Limits())
-    never_sure = replace(opened, variants=(replace(opened.variants[0], least_confidence=2), opened.variants[1]))
+    never_sure = replace(opened, variants=(replace(opened.variants[0], min_confidence=2), opened.variants[1]))
     small, large, video = tmp_path / "small.jpg", tmp_path / "large.jpg", write_video(tmp_path / "clip.mp4")
     Image.fromarray(leaves(1)[0]).resize((90, 70)).save(small)
     Image.fromarray(leaves(1)[0]).resize((1200, 900)).save(large)

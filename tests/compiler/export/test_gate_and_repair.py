@@ -103,7 +103,7 @@ def test_overlap_is_reported_and_a_labelled_share_of_data_is_held_out(tmp_path, 
     accuracy = Bundle.open(deploykit.export(tiny_model(), **flags)).manifest.accuracy
     assert (accuracy.count, accuracy.overlap, accuracy.top1 is None) == (6, 0, False)
     assert Bundle.open(deploykit.export(tiny_model(), val=photos, **flags)).manifest.accuracy.overlap == 30
-    assert "30 of the 30 inputs of --val are also in --data" in caplog.text
+    assert "30 of the 30 inputs of `val` are also in `data`" in caplog.text
 
 
 def test_without_data_a_large_distance_from_float_fails_unless_the_loss_is_accepted(tmp_path):

@@ -43,7 +43,7 @@ class InYears(nn.Conv2d):
     ],
 )
 def test_measurements_get_no_probability_and_the_advice_returns_them(model):
-    with pytest.raises(UsageError, match=r"nothing shows that it gives logits.*--task embedding --quant none"):
+    with pytest.raises(UsageError, match=r'nothing shows that it gives logits.*task="embedding"` `quant="none"'):
         prepared(model, **INPUT)
     expected = model(torch.ones(1, 3, 32, 32))[0].tolist()
     vector = shown(prepared(model, **INPUT, task="embedding"), Image.new("RGB", (32, 32), "white")).embedding
@@ -51,7 +51,7 @@ def test_measurements_get_no_probability_and_the_advice_returns_them(model):
 
 
 def test_int8_is_refused_for_one_number_whose_damage_the_gate_cannot_see():
-    with pytest.raises(UsageError, match="use --quant none"):
+    with pytest.raises(UsageError, match='use `quant="none"`'):
         prepared(giving(18.11), **INPUT, task="embedding", quant="ptq")
 
 
@@ -141,7 +141,7 @@ def test_a_detectors_keypoints_are_named_and_not_taken_for_its_scores(caplog, sc
 
 
 def test_outputs_that_could_each_be_the_scores_are_asked_about():
-    with pytest.raises(UsageError, match="--task detection --head NAME"):
+    with pytest.raises(UsageError, match='`task="detection"` `head=NAME`'):
         prepared(WithMore("b", a=2), **INPUT, labels=NAMES)
     assert prepared(WithMore("b", a=2), **INPUT, labels=NAMES, task="detection", head="b").objective.head == ("b",)
 

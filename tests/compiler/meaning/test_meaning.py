@@ -78,7 +78,7 @@ def test_the_scores_are_those_of_pytorch(width, ending, flags, task, expected):
 
 def test_an_output_that_is_left_out_is_named(caplog):
     prepared(Net(5, lambda features, logits: (features, logits)))
-    assert "only 1 of shape (N, 5) is exported; --head chooses another of 0 of shape (N, 8)" in caplog.text
+    assert "only 1 of shape (N, 5) is exported; `head` chooses another of 0 of shape (N, 8)" in caplog.text
 
 
 @pytest.mark.parametrize("name", ["resnet18", "torchvision:resnet18", "timm.models.resnet:resnet18"])
@@ -96,9 +96,9 @@ def test_a_model_without_a_head_gives_embeddings(name):
         (5, softmax, {"task": "multilabel"}, "ends in a softmax", {"task": "classification"}),
         (5, lambda *both: both, {"head": "logits"}, r"no output 'logits'.*1 of shape \(N, 5\)", {"head": "1"}),
         (1, bare, {"labels": ["a", "b", "c"]}, "name the negative, then the positive", {"labels": ["ok", "bad"]}),
-        (5, bare, {"task": "embedding", "labels": list("abcde")}, "leave out --labels", {"task": "embedding"}),
+        (5, bare, {"task": "embedding", "labels": list("abcde")}, "leave out `labels`", {"task": "embedding"}),
         (1, bare, {"task": "classification"}, "whose softmax is always 1", {"task": "binary"}),
-        (5, bare, {"head": "logits"}, "leave out --head", {}),
+        (5, bare, {"head": "logits"}, "leave out `head`", {}),
         (5, bare, {"threshold": 0.3}, "A threshold is for binary, multilabel", {}),
     ],
 )

@@ -190,7 +190,7 @@ def test_what_cannot_be_read_leaves_the_settings_as_they_are(transform, reason, 
 
 
 def test_a_pipeline_that_ends_in_whole_numbers_gives_no_mean():
-    with pytest.raises(UsageError, match="give --mean R G B, --std R G B"):
+    with pytest.raises(UsageError, match=r"give `mean=\(R, G, B\)`, `std=\(R, G, B\)`"):
         resolved(A.Compose([A.Resize(32, 32), ToTensorV2()]))
 
 
@@ -224,9 +224,9 @@ def test_resize_to_replaces_the_models_crop():
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        ({"letterbox": True, "resize": 40}, "--resize and --letterbox are different resizes"),
-        ({"pad_colour": (1, 2, 3)}, "add --letterbox"),
-        ({"resize_to": (8, 8)}, "raise --resize-to"),
+        ({"letterbox": True, "resize": 40}, "`resize` and `letterbox` are different resizes"),
+        ({"pad_colour": (1, 2, 3)}, "add `letterbox=True`"),
+        ({"resize_to": (8, 8)}, "raise `resize_to`"),
     ],
 )
 def test_flags_that_conflict_are_refused(flags, message):
@@ -239,8 +239,8 @@ def test_the_advice_on_padding_gives_its_colour():
         return np.asarray(ImageOps.pad(photo(), (32, 32), **options), np.float32)[None]
 
     cropped = np.asarray(ImageOps.fit(photo(), (32, 32)), np.float32)[None]
-    assert padding_cause(cropped, pixels(color=(9, 8, 7))).endswith("give --letterbox --pad-colour 9 8 7")
-    assert padding_cause(pixels(), pixels(color=(9, 8, 7))).endswith("give --pad-colour 9 8 7")
+    assert padding_cause(cropped, pixels(color=(9, 8, 7))).endswith("give `letterbox=True` `pad_colour=(9, 8, 7)`")
+    assert padding_cause(pixels(), pixels(color=(9, 8, 7))).endswith("give `pad_colour=(9, 8, 7)`")
     assert "one side" in padding_cause(cropped, pixels(centering=(0, 0)))
     assert padding_cause(cropped, cropped) is None
 

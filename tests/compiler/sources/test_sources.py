@@ -118,7 +118,7 @@ def test_a_wrong_source_is_named(model, error, message):
 
 
 def test_pretrained_weights_can_be_filtered_like_a_checkpoint():
-    with pytest.raises(ModelError, match="--num-classes 1000"):
+    with pytest.raises(ModelError, match="num_classes=1000"):
         loaded("resnet18.a1_in1k", num_classes=10)
     model = loaded("resnet18.a1_in1k", num_classes=10, ignore="^fc", allow_random_weights=True)
     assert (model.origin.random_weights, model.classes) == (("fc.weight", "fc.bias"), None)
@@ -189,7 +189,7 @@ def test_a_saved_hugging_face_folder_and_its_weights_file_both_load(tmp_path):
 def test_a_class_count_among_the_arguments_never_brings_a_random_head():
     fitting = loaded("resnet18.a1_in1k", model_args={"num_classes": 1000, "global_pool": "avg"})
     assert fitting.origin.random_weights == ()
-    with pytest.raises(ModelError, match="--num-classes 1000"):
+    with pytest.raises(ModelError, match="num_classes=1000"):
         loaded("resnet18.a1_in1k", model_args={"num_classes": 5})
 
 

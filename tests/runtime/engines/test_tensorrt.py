@@ -178,5 +178,5 @@ def test_the_runtime_answers_through_polygraphys_own_runner(float_bundle):
 )
 def test_a_gpu_that_the_engines_do_not_cover_is_refused_before_any_build(monkeypatch, capability, usable):
     monkeypatch.setattr(machine, "cuda", lambda: machine.Cuda((machine.Gpu("A GPU", capability, 2**33),), "13.0"))
-    with nullcontext() if usable else pytest.raises(UnavailableError, match="use --runtime tensorrt"):
+    with nullcontext() if usable else pytest.raises(UnavailableError, match='use `runtime="tensorrt"`'):
         TensorRtRtxRuntime.require(Device("cuda"))
