@@ -5,7 +5,6 @@ python benchmarks/detection.py [accuracy] [speed]
 
 import contextlib
 import io
-import logging
 import statistics
 import sys
 import time
@@ -17,11 +16,12 @@ from PIL import Image
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 from transformers import AutoImageProcessor, AutoModelForObjectDetection
+from zoo import ZOO, exported
 
 import deploykit
 
 NAME, SIDE = "facebook/detr-resnet-50", 640
-TURNS, FILES_A_TURN = 3, 4
+TURNS, FILES_A_TURN = 5, 8
 
 
 class Eager:
@@ -52,17 +52,8 @@ def ap_by_pycocotools(coco: COCO, found: dict[int, list[tuple[list[float], int, 
     return evaluation.stats[0]
 
 
-def exported(labels: Path) -> Path:
-    """It is calibrated and repaired on other photos than those that it is measured on."""
-    bundle, fit = WORK / "detr", data_folder() / "imagenet-sample/fit.txt"
-    if not bundle.exists():
-        settings = {"calibration.images": 32, "calibration.held_out": 2, "gate.repair_inputs": 32, "gate.kept": 0.97}
-        deploykit.export(f"hf:{NAME}", input_size=SIDE, quant="ptq", data=fit, val=labels, set=settings, out=bundle)
-    return bundle
-
-
-def compare_accuracy(bundle: Path, eager: Eager, coco: COCO, files: dict[int, Path]) -> None:
-    accuracy = deploykit.verify(bundle).accuracy
+def compare_accuracy(bundle: Path, labels: Path, eager: Eager, coco: COCO, files: dict[int, Path]) -> None:
+    accuracy = deploykit.verify(bundle, labels).accuracy
     print(accuracy, flush=True)
     with deploykit.Predictor(bundle, device="cpu", threshold=0.01) as predictor:
         results = zip(files, predictor.predict_many(list(files.values())), strict=True)
@@ -86,14 +77,13 @@ def compare_speed(bundle: Path, eager: Eager, files: list[Path]) -> None:
 
 
 if __name__ == "__main__":
-    logging.basicConfig(format="%(message)s")
-    logging.getLogger("deploykit").setLevel(logging.INFO)
     print(hardware())
     labels = data_folder() / "coco/instances.json"
-    bundle, coco, eager = exported(labels), COCO(labels), Eager()
+    bundle, _ = exported(ZOO["DETR"], WORK / "zoo/DETR/bundle", with_data=True)
+    coco, eager = COCO(labels), Eager()
     files = {key: labels.parent / "images" / image["file_name"] for key, image in coco.imgs.items()}
     wanted = sys.argv[1:] or ["accuracy", "speed"]
     if "accuracy" in wanted:
-        compare_accuracy(bundle, eager, coco, files)
+        compare_accuracy(bundle, labels, eager, coco, files)
     if "speed" in wanted:
         compare_speed(bundle, eager, list(files.values())[:FILES_A_TURN])

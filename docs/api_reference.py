@@ -27,7 +27,7 @@ PARTS = {
     "Benchmark": {
         "runtime/bench/bench.py": ("NetworkRow",),
         "runtime/bench/file_to_answer.py": ("FileToAnswer",),
-        "runtimes/tuning.py": ("Tuning",),
+        "runtime/engines/tuning.py": ("Tuning",),
     },
 }
 """For each result, the classes of its fields by file. Users read them, but do not import them."""

@@ -1,5 +1,6 @@
 """The docs' links lead somewhere, and the package says what it holds."""
 
+import ast
 import re
 import tomllib
 from pathlib import Path
@@ -58,7 +59,14 @@ def test_the_public_api_is_what_was_promised():
     functions = {"export", "evaluate", "verify", "bench", "train", "pack", "prepare_qat"}
     results = {"Result", "Prediction", "Evaluation", "Verification", "Benchmark", "TrainingResult", "PackedBundle"}
     assert set(deploykit.__all__) == errors | functions | results | {"Predictor", "Limits", "__version__"}
-    assert all(getattr(deploykit, name) for name in deploykit.__all__)
+
+
+def test_each_lazy_name_is_the_one_that_a_type_checker_sees():
+    tree = ast.parse(Path(deploykit.__file__).read_text())
+    (for_checkers,) = (node for node in tree.body if isinstance(node, ast.If))
+    declared = {alias.name: node.module for node in for_checkers.body for alias in node.names}
+    lazy = set(deploykit.__all__) - vars(deploykit).keys()
+    assert {name: getattr(deploykit, name).__module__ for name in lazy} == declared
 
 
 def test_the_api_reference_is_current_and_names_all_that_is_public():

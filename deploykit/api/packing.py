@@ -76,8 +76,9 @@ def pack(
     if packed.manifest.reference is None:
         log.info("It has no float graph, so `verify` checks its engines but cannot compare their accuracy with float.")
     accuracy = packed.manifest.accuracy
-    if accuracy and accuracy.graph and accuracy.graph not in packed.manifest.graphs:
-        log.warning("The export measured the accuracy of another graph; measure this one with `deploykit eval`.")
+    if accuracy and accuracy.graph and accuracy.graph not in packed.manifest.graphs and labels != ("float32",):
+        remedy = f"measure this one with `deploykit eval` on a {target.upper()}"
+        log.warning("The export measured the accuracy of another graph; %s.", remedy)
     return PackedBundle(Path(out), target, cast(Precision, labels[0].partition("+")[0]), packed.version, size)
 
 

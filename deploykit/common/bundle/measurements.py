@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Literal
 
-from pydantic import Field
+from pydantic import Field, computed_field, model_validator
 
 from deploykit.common.core.precision import Precision
 from deploykit.common.core.schema import Spec
@@ -11,6 +11,7 @@ from deploykit.common.tasks.base import title_of
 from deploykit.spelling import flag
 
 Verdict = Literal["pass", "warn", "fail", "skipped"]
+WORST_FIRST = ("fail", "warn", "pass")
 GateOutcome = Literal["passed", "undecided", "failed", "not measured"]
 StageKind = Literal["front end", "adapter", "float engine", "simulation", "int8 engine"]
 """In the order that an input passes through them."""
@@ -51,7 +52,7 @@ class Estimate(Spec):
     """A fraction, with its 95% interval, against the least that is wanted."""
 
     kind: EstimateKind
-    """`kept` is a metric on labels. `agreement` and `cosine` are agreements to float, against the gate's settings of
+    """`kept` is a metric on labels. `agreement` and `cosine` are likenesses to float, against the gate's settings of
     those names. `bound` is an agreement so high that it would prove the metric kept, and `expected` is what the scores
     suggest where nothing is proved."""
     measure: str
@@ -110,8 +111,7 @@ def doubtful_loss(allowed: float) -> float:
 
 def worst_of(estimates: Sequence[Estimate]) -> Estimate:
     """The estimate that decides: the one with the worst verdict, and then the one that is furthest short."""
-    ranks = {"fail": 0, "warn": 1, "pass": 2}
-    return min(estimates, key=lambda each: (ranks[each.verdict], each.value - each.wanted))
+    return min(estimates, key=lambda each: (WORST_FIRST.index(each.verdict), each.value - each.wanted))
 
 
 class Accuracy(Spec):
@@ -143,14 +143,6 @@ class Accuracy(Spec):
     """The task's metrics of the float reference. It is empty without labels."""
     baseline_metrics: dict[str, float] = Field(default_factory=dict)
     """The task's metrics of the baseline. It is empty without labels or without a baseline."""
-    top1: float | None = None
-    """A classifier's `metrics["top1"]`, under the key that it has in format 1."""
-    top5: float | None = None
-    """A classifier's `metrics["top5"]`, under the key that it has in format 1."""
-    float_top1: float | None = None
-    """A classifier's `float_metrics["top1"]`, under the key that it has in format 1."""
-    float_top5: float | None = None
-    """A classifier's `float_metrics["top5"]`, under the key that it has in format 1."""
     simulated_top1: float | None = None
     """The top-1 of the quantized simulation in PyTorch, if the export measured it."""
     overlap: int = 0
@@ -161,6 +153,38 @@ class Accuracy(Spec):
     """Where the engine ran. Format 1 did not record it."""
     float_near_chance: bool = False
     """Whether the float model itself scores near chance, so that the gate can show no loss."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_computed_fields(cls, stored: object) -> object:
+        """Drops the keys that a manifest holds for the readers of format 1."""
+        if not isinstance(stored, dict):
+            return stored
+        return {key: value for key, value in stored.items() if key not in cls.model_computed_fields}
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def top1(self) -> float | None:
+        """A classifier's `metrics["top1"]`."""
+        return self.metrics.get("top1")
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def top5(self) -> float | None:
+        """A classifier's `metrics["top5"]`."""
+        return self.metrics.get("top5")
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def float_top1(self) -> float | None:
+        """A classifier's `float_metrics["top1"]`."""
+        return self.float_metrics.get("top1")
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def float_top5(self) -> float | None:
+        """A classifier's `float_metrics["top5"]`."""
+        return self.float_metrics.get("top5")
 
     @property
     def verdict(self) -> Verdict:

@@ -1,14 +1,19 @@
 """Brings the manifest of an older bundle to the newest shape as it is read. The files on disk are never changed."""
 
+import logging
 from typing import Any
 
 from deploykit.common.core.outputs import LOGITS
+
+log = logging.getLogger(__name__)
 
 RawManifest = dict[str, Any]
 
 # In format 1, a graph's name said what it was.
 _FORMAT_OF_GRAPH = {"float": "onnx", "cpu": "onnx", "gpu": "onnx", "torchscript": "torchscript", "program": "program"}
 _AGREEMENT_OF_FORMAT_2 = 0.9  # its default, which no user chose
+_TARGET_OF_STAGE = {"float -> simulation for the CPU": "cpu", "float -> simulation for the GPU": "gpu"}
+_FAR_FROM_FLOAT = 0.26  # the relative error from which an export without data now fails
 
 
 def migrated(raw: RawManifest) -> RawManifest:
@@ -57,7 +62,21 @@ def _from_format_2(raw: RawManifest) -> RawManifest:
         raw["accuracy"] = accuracy | {"gate": _estimate_of_format_3(accuracy["gate"]), "gates": gates}
     if raw.get("gate", {}).get("agreement") == _AGREEMENT_OF_FORMAT_2:
         raw["gate"] = raw["gate"] | {"agreement": None}
-    return raw
+    return raw | {"precisions": dict.fromkeys(_doubtful_targets(raw), ("float32",))}
+
+
+def _doubtful_targets(raw: RawManifest) -> list[str]:
+    """Lists the targets whose int8 graph is far from float and was never gated, since format 2 shipped those."""
+    errors = {_TARGET_OF_STAGE.get(check["stage"]): check["error"] or 0 for check in raw.get("checks", ())}
+    gated = errors.get(raw["quantization"]["target"], 0) if raw.get("accuracy") else 0
+    doubtful = [target for target in ("cpu", "gpu") if errors.get(target, 0) > max(_FAR_FROM_FLOAT, 1.25 * gated)]
+    for target in doubtful:
+        log.warning(
+            "This bundle's int8 graph for the %s is far from float, and its accuracy was never measured. "
+            "So float answers there, if the bundle holds it; export the model again.",
+            target.upper(),
+        )
+    return doubtful
 
 
 def _estimate_of_format_3(estimate: dict[str, Any]) -> dict[str, Any]:

@@ -23,26 +23,28 @@ _HOPELESS = 3  # float32 that took this many times as long at the export will no
 
 
 def write_packed(bundle: Bundle, out: Path, target: Target, precision: str) -> None:
-    """Raises UsageError if `out` is the bundle itself or lies in it, or if the bundle has no graph for the target."""
+    """Writes the copy. Raises UsageError if `out` lies in the bundle, or the bundle has no graph for the target."""
     manifest = bundle.manifest
     if out.resolve().is_relative_to(bundle.folder.resolve()):
         raise UsageError(f"Packing into {out} would change {bundle.folder} itself; choose another -o.")
     kinds = _kinds_for(bundle, target, precision)
     files = {kind.of_file for kind in kinds}
     graphs = {name: graph for name, graph in manifest.graphs.items() if graph.kind in files}
-    names = [*(graph.file for graph in graphs.values()), *(probes_file(each.name) for each in manifest.variants)]
+    # A cheap variant exists only in int8, and in any other precision the full one answers alone.
+    variants = tuple(each for each in manifest.variants if any(graph.variant == each.name for graph in graphs.values()))
+    names = [*(graph.file for graph in graphs.values()), *(probes_file(each.name) for each in variants)]
     with staged(out) as staging:
         for name in names:
             copy = shutil.copyfile(bundle.folder / name, staging.folder / name)
-            if (
-                sha256_of(copy) != bundle.stored(name).sha256
-            ):  # the copy's, since the original may be replaced meanwhile
+            if sha256_of(copy) != bundle.stored(name).sha256:  # the original may be replaced meanwhile
                 raise damaged(bundle.folder, f"{name} does not match its hash")
         source = manifest.packed.source_version if manifest.packed else bundle.version
         changes = {
             "format_version": FORMAT_VERSION,
             "reference": manifest.reference if manifest.reference in graphs else None,
             "graphs": graphs,
+            "variants": variants,
+            "acceleration": manifest.acceleration if variants == manifest.variants else None,
             "precisions": {target: tuple(kind.label for kind in kinds)},
             "files": {name: manifest.files[name] for name in names},
             "packed": Packing(target=target, source_version=source),
@@ -51,7 +53,7 @@ def write_packed(bundle: Bundle, out: Path, target: Target, precision: str) -> N
 
 
 def _kinds_for(bundle: Bundle, target: Target, precision: str) -> list[GraphKind]:
-    """What `auto` may choose on the target, or only what has this precision."""
+    """Lists what `auto` may choose on the target, or only what has this precision."""
     manifest = bundle.manifest
     held = [kind for kind in (CPU_KINDS if target == "cpu" else ONNX_FASTEST_FIRST[target]) if bundle.find_graph(kind)]
     if not held:
@@ -61,10 +63,13 @@ def _kinds_for(bundle: Bundle, target: Target, precision: str) -> list[GraphKind
     offered = [kind for kind in held if manifest.offers(kind)]
     listed = [kind for label in manifest.precisions_for(target) for kind in held if kind.label == label]
     if precision != "auto":
-        named = [kind for kind in dict.fromkeys([*listed, *offered]) if kind.precision == precision]
+        named = [kind for kind in dict.fromkeys([*listed, *offered]) if precision in (kind.precision, kind.label)]
         if not named:
             choices = " or ".join(dict.fromkeys(kind.precision for kind in offered))
-            raise UsageError(f"The bundle offers the {target.upper()} {choices}, and not {quoted(precision)}.")
+            raise UsageError(
+                f"The bundle offers the {target.upper()} {choices}, and not {quoted(precision)}; "
+                "an export offers only what it has found to be accurate and fast."
+            )
         return named
     if target == "gpu" or not listed:
         return offered[:1]

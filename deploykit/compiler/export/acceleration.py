@@ -1,7 +1,7 @@
 """The step of `--accelerate`: search, add the cheap variant, gate the cascade, and step back if it falls short."""
 
 import logging
-from dataclasses import replace
+from typing import NamedTuple
 
 from deploykit.common.bundle.measurements import Acceleration, Accuracy, Estimate
 from deploykit.common.bundle.probes import Probes
@@ -28,27 +28,33 @@ class _NoGainError(Exception):
     """Why the bundle stays plain int8, as a clause."""
 
 
-def accelerate(plain: Draft) -> Draft:
-    """Returns the draft with a cheap variant, or else as it was. Either way its manifest says what was found."""
-    if plain.has_failed:
-        return plain
+class Searched(NamedTuple):
+    exploration: Exploration
+    choice: Choice | None = None
+    """Of all that was tried, what the bundle holds."""
+
+
+def accelerate(plain: Draft) -> tuple[Draft, Searched | None]:
+    """Adds a cheap variant, if one is asked for and holds. Either way the manifest says what was found."""
+    if plain.has_failed or not plain.plan.search_minutes:
+        return plain, None
+    searched = None
     try:
-        found = _explore(plain)
-        plain = replace(plain, exploration=found)
-        draft = _accelerated(plain, found)
+        searched = Searched(_explore(plain, plain.plan.search_minutes))
+        draft, choice = _accelerated(plain, searched.exploration)
     except _NoGainError as reason:
         for file in plain.folder.iterdir():
             if file.name not in plain.manifest.files:
                 file.unlink()
         log.warning("The bundle stays plain int8, since %s.", reason)
-        return plain.with_manifest(acceleration=Acceleration(reason_for_none=str(reason)))
+        return plain.with_manifest(acceleration=Acceleration(reason_for_none=str(reason))), searched
     log.info("Accelerated: %s.", draft.manifest.acceleration)
-    return draft
+    return draft, searched._replace(choice=choice)
 
 
-def _explore(plain: Draft) -> Exploration:
-    data, minutes = plain.inputs.for_search, plain.plan.search_minutes
-    if data is None or minutes is None:
+def _explore(plain: Draft, minutes: float) -> Exploration:
+    data = plain.inputs.for_search
+    if data is None:
         raise _NoGainError(
             f"{flag('accelerate', True)} has no inputs to search on; "
             f"give {flag('data')} with several hundred that are not in {flag('val')}"
@@ -61,13 +67,13 @@ def _explore(plain: Draft) -> Exploration:
 
 
 def _network_seconds(plain: Draft) -> float:
-    """What the full int8 network takes for one image or clip, on one core."""
+    """Times the full int8 network for one image or clip, on one core."""
     engine = open_runtime(plain.bundle, device="cpu")
     batch = filled(Probes.of(plain.bundle).pixels, engine.batch_size)
     return engine.tuning.threads / network_rate(engine, batch, seconds=1)
 
 
-def _accelerated(plain: Draft, found: Exploration) -> Draft:
+def _accelerated(plain: Draft, found: Exploration) -> tuple[Draft, Choice]:
     searched, keep = len(found.search.reference), plain.plan.gate.kept
     if not found.has_enough_data:
         remedy = f"give several hundred in {flag('data')}, with many of the rarest class"
@@ -97,11 +103,11 @@ def _accelerated(plain: Draft, found: Exploration) -> Draft:
     if timed.speedup < LEAST_SPEEDUP:
         raise _NoGainError(f"the best cascade ran only {timed.speedup:.2f} times as fast from file to answer")
     record = Acceleration(speedup=timed.speedup, handed_on=timed.handed_on, searched=searched, rejected=rejected)
-    return replace(draft, choice=choice).with_manifest(acceleration=record)
+    return draft.with_manifest(acceleration=record), choice
 
 
 def _first_that_holds(draft: Draft, plain: Draft, choices: list[Choice]) -> tuple[Draft, Choice, int]:
-    """Also returns how many choices the gate rejected before it."""
+    """Gates the choices in turn, and returns the first that holds, with its draft and its place in the list."""
     assert plain.manifest.accuracy is not None
     for rejected, choice in enumerate(choices):
         measured = measure_accuracy(at_threshold(draft, choice.min_confidence))
@@ -114,7 +120,7 @@ def _first_that_holds(draft: Draft, plain: Draft, choices: list[Choice]) -> tupl
 
 
 def shortfall(cascade: Accuracy, plain: Accuracy, keep: float, strict: bool) -> Estimate | None:
-    """The first measure that rules a cascade out. With plain int8 to fall back on, one that is merely short does."""
+    """Finds a measure that rules a cascade out. With plain int8 to fall back on, one that is merely short does."""
     values_of_plain = {(each.measure, each.against): each.value for each in plain.gates}
     for ours in cascade.gates:
         of_plain = values_of_plain.get((ours.measure, ours.against), 1)

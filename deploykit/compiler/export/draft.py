@@ -5,24 +5,13 @@ from pathlib import Path
 from typing import Self
 
 from deploykit.common.bundle.manifest import Manifest
-from deploykit.common.bundle.measurements import Check, Estimate
+from deploykit.common.bundle.measurements import Check
 from deploykit.common.bundle.probes import Probes
 from deploykit.common.bundle.reader import Bundle, record_of
-from deploykit.compiler.accelerate.exploring import Exploration
-from deploykit.compiler.accelerate.search import Choice
 from deploykit.compiler.export.inputs import ExportInputs
-from deploykit.compiler.export.quantizing import Quantized
 from deploykit.compiler.meaning.prepared import PreparedModel
 from deploykit.compiler.planning.plan import Plan
 from deploykit.runtime.checks.gate import Measured
-
-
-@dataclass(frozen=True)
-class RepairAttempt:
-    note: str
-    """What was tried, as a clause for the message of a gate that still fails."""
-    before: Estimate | None = None
-    """If layers were returned to float: what the gate had measured until then."""
 
 
 @dataclass(frozen=True)
@@ -35,12 +24,8 @@ class Draft:
     """It is written to `folder` only when the draft is sealed."""
     probes: tuple[Probes, ...]
     """The synthetic probes, which the bundle stores, followed by those made of real files if there are any."""
-    quantized: Quantized | None = None
     measured: Measured | None = None
-    repair: RepairAttempt | None = None
-    exploration: Exploration | None = None
-    choice: Choice | None = None
-    """Of all that the exploration tried, what the bundle holds."""
+    """The answers behind the manifest's `accuracy`."""
 
     @property
     def bundle(self) -> Bundle:
@@ -59,6 +44,12 @@ class Draft:
 
     def with_manifest(self, **fields: object) -> Self:
         return replace(self, manifest=self.manifest.model_copy(update=fields))
+
+    def with_measured(self, measured: Measured) -> Self:
+        """Records what the gate found, on the inputs that it had time for."""
+        accuracy = measured.accuracy.model_copy(update={"overlap": min(self.inputs.overlap, len(measured.data))})
+        draft = replace(self, measured=measured, inputs=replace(self.inputs, verdict=measured.data))
+        return draft.with_manifest(accuracy=accuracy)
 
     def with_files(self, *names: str) -> Self:
         """Records the sizes and hashes of files that were just written into the folder."""

@@ -1,7 +1,6 @@
 """Decides in which precisions a bundle may answer: those that keep the accuracy, with the fastest first."""
 
 import logging
-from dataclasses import replace
 
 from deploykit.common.bundle import graphs as kinds
 from deploykit.common.bundle.graphs import GraphKind
@@ -28,12 +27,12 @@ _WORTH_GATING = 0.8  # of int8's speed; bfloat16 that is slower here will hardly
 
 
 def choose_precisions(draft: Draft) -> Draft:
-    """Times a quantized bundle, gates each further precision that may pay, and lists those that hold."""
-    if draft.failed_stage or draft.plan.quantization.method == "none":
+    """Times an int8 bundle, gates each further precision that may pay, and lists those that hold."""
+    if draft.failed_stage:
         return draft
     draft = _without_a_doubtful_spare(draft)
-    if draft.quantized is None or draft.plan.quantization.target == "gpu":
-        return _with_speed(draft)
+    if draft.plan.quantization.target == "gpu":
+        return with_speed(draft)
     if draft.has_failed and not _may_do_without_int8(draft):
         return draft
     return _with_cpu_precisions(draft)
@@ -48,7 +47,10 @@ def _with_cpu_precisions(draft: Draft) -> Draft:
     engines = [int8, *filter(None, (_open_like(draft, int8, kind) for kind in others))]
     rates = dict(zip(engines, rates_in_turns(engines, draft.probes[0].pixels), strict=True))
     ranked = fastest_first(engines, list(rates.values()))
-    if is_bound or (int8.tuning.threads / rates[int8] < _TRIFLING_SECONDS and not draft.has_failed):
+    accuracy = draft.manifest.accuracy
+    is_undecided = accuracy is not None and accuracy.verdict == "warn"
+    is_trifling = int8.tuning.threads / rates[int8] < _TRIFLING_SECONDS and not draft.has_failed
+    if is_bound or is_trifling or (is_undecided and draft.plan.strict):  # `seal` then judges int8 itself
         ranked = [int8]
 
     holding: dict[Runtime, Draft] = {}
@@ -58,17 +60,21 @@ def _with_cpu_precisions(draft: Draft) -> Draft:
             judged = None if draft.has_failed else draft
         elif engine.precision == "int8":
             judged = _gated(draft, engine) if gains and not draft.has_failed else None
+        elif engine.precision == "bfloat16" and (draft.has_failed or rates[engine] > _WORTH_GATING * rates[int8]):
+            judged = _gated(draft, engine)
         elif engine.precision == "bfloat16":
-            judged = _gated(draft, engine) if draft.has_failed or rates[engine] > _WORTH_GATING * rates[int8] else None
+            log.info("bfloat16 is not offered, since it is much slower than int8.")
+            judged = None
         else:
             judged = _as_float(draft) if draft.has_failed else draft
         if judged:
             holding[engine] = judged
 
     best, chosen = next(iter(holding.items()))
-    if draft.has_failed:
-        assert draft.manifest.accuracy is not None
-        log.warning("In int8 the engine %s. So %s answers.", draft.manifest.accuracy.gate, best.precision)
+    if accuracy and draft.has_failed:
+        log.warning("In int8 the engine %s. So %s answers.", accuracy.gate, best.precision)
+    elif accuracy and is_undecided and chosen.measured is not draft.measured:
+        log.warning("Another machine may take int8, whose gate is undecided: it %s.", accuracy.gate)
     timed = int8 if best.precision == "float32" else best
     speed = Speed(
         runtime=timed.name,
@@ -121,45 +127,44 @@ def _gated(draft: Draft, engine: Runtime) -> Draft | None:
         return None
     cascade = Cascade.of_one(draft.bundle, engine, "auto", Limits())
     measured = gate.measure_again(cascade, draft.measured, draft.inputs.metric)
-    accuracy = measured.accuracy.model_copy(update={"overlap": draft.inputs.overlap})
-    short = [each for each in accuracy.gates if each.falls_short or (draft.plan.strict and each.verdict != "pass")]
+    gates = measured.accuracy.gates
+    short = [each for each in gates if each.falls_short or (draft.plan.strict and each.verdict != "pass")]
     if short:
         log.info("%s is not offered, since it %s.", label, short[0])
         return None
-    return replace(draft, measured=measured).with_manifest(accuracy=accuracy)
+    return draft.with_measured(measured)
 
 
 def _as_float(draft: Draft) -> Draft:
-    """The draft with the float model's own accuracy, for when that answers in place of int8."""
+    """Returns the draft with the float model's own accuracy, for when that answers in place of int8."""
     assert draft.measured is not None
     cascade = Cascade.open(draft.bundle, "auto", "auto", "cpu", "float32", Limits())
-    measured = gate.of_reference(cascade, draft.measured, draft.inputs.metric)
-    return replace(draft, measured=measured).with_manifest(accuracy=measured.accuracy)
+    return draft.with_measured(gate.of_reference(cascade, draft.measured, draft.inputs.metric))
 
 
 def _without_a_doubtful_spare(draft: Draft) -> Draft:
     """Withdraws the other target's int8 graph if it is further from float than the gate has vouched for."""
     probes, target = draft.probes[-1], draft.plan.quantization.target
-    if draft.quantized is None:
-        return draft
     distances = {grid: relative_error(outputs, probes.eager) for grid, outputs in probes.simulated.items()}
-    vouched = 0 if draft.has_failed else _AS_NOISY * distances[target]
+    vouched = max(_AS_NOISY * distances[target], distance_for(draft.manifest.gate.allowed_loss))
     (spare,) = distances.keys() - {target}
-    if distances[spare] <= max(vouched, distance_for(draft.manifest.gate.allowed_loss)):
+    if distances[spare] <= vouched and not draft.has_failed:
         return draft
     log.warning(
-        "The %s's int8 graph is much further from float than the gate has vouched for, so it does not answer by "
+        "The %s's int8 graph is further from float than the gate has vouched for, so it does not answer by "
         "default; export with %s to fit and gate it.",
         *(spare.upper(), flag("target", spare)),
     )
     return draft.with_manifest(precisions=draft.manifest.precisions | {spare: ("float32",)})
 
 
-def _with_speed(draft: Draft) -> Draft:
+def with_speed(draft: Draft) -> Draft:
     """Times what `predict` would choose: int8 on a GPU against float16, and anything else against float32.
 
     Float32 is not timed where it would need a slow build of its own.
     """
+    if draft.failed_stage or draft.plan.quantization.method == "none":
+        return draft
     engine = open_runtime(draft.bundle, device=timing_device(draft))
     has_half = engine.device != CPU and draft.bundle.find_graph(kinds.ONNX_FLOAT16) is not None
     against = "float16" if engine.precision == "int8" and has_half else "float32"

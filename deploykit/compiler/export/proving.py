@@ -2,19 +2,18 @@
 
 import logging
 import math
-from dataclasses import replace
 
 import torch
 
 from deploykit.common.bundle.graphs import FULL
-from deploykit.common.datasets.dataset import Dataset
 from deploykit.common.host.machine import Device
 from deploykit.common.tasks.base import Decision
-from deploykit.common.tasks.evaluation import decide_each, evaluate
+from deploykit.common.tasks.evaluation import decide_each
 from deploykit.compiler.export.draft import Draft
 from deploykit.compiler.export.odd_files import check_odd_files
 from deploykit.compiler.export.original_stage import check_original
 from deploykit.compiler.objectives.base import as_arrays
+from deploykit.compiler.quant.simulation import Simulation
 from deploykit.runtime.checks import gate, stage_table
 from deploykit.runtime.checks.engine_stages import check_engines_of_export, check_simulations
 from deploykit.runtime.checks.pairings import open_reference, open_tested, target_gpu_pairing
@@ -60,34 +59,31 @@ def measure_accuracy(draft: Draft) -> Draft:
         reference, inputs = open_reference(draft.bundle, tested), draft.inputs
         seconds = math.inf if draft.plan.data.val else 60 * draft.plan.gate.minutes
         measured = gate.measure(tested, reference, data, inputs.baseline, inputs.metric, seconds)
-    data = measured.data
-    also_known = {"overlap": min(draft.inputs.overlap, len(data)), "simulated_top1": _simulated_top1(draft, data)}
-    draft = replace(draft, measured=measured, inputs=replace(draft.inputs, verdict=data))
-    return draft.with_manifest(accuracy=measured.accuracy.model_copy(update=also_known))
+    return draft.with_measured(measured)
 
 
 def timing_device(draft: Draft) -> str:
-    """Where the target's engine runs, so that timing builds no other."""
+    """Names the device where the target's engine runs, so that timing builds no other."""
     on_gpu = target_gpu_pairing(draft.bundle, Device.parse(draft.plan.device))
     return str(on_gpu.device) if on_gpu else "cpu"
 
 
 @torch.no_grad()
-def _simulated_top1(draft: Draft, data: Dataset) -> float | None:
-    """With few bits the limit on an engine's outputs is wide, so the simulation is also compared on accuracy."""
-    labels, record, model = data.labels, draft.manifest.quantization, draft.model
+def with_simulated_top1(draft: Draft, simulation: Simulation) -> Draft:
+    """Measures the simulation's accuracy too, since with few bits the limit on an engine's outputs is wide."""
+    data, model = draft.inputs.verdict, draft.model
+    record, accuracy = draft.manifest.quantization, draft.manifest.accuracy
     is_wanted = draft.plan.gate.simulate
     if is_wanted is None:
         is_wanted = bool(record.bits)
-    is_wanted = is_wanted and len(draft.manifest.variants) == 1  # the simulation is of the full variant alone
-    if not is_wanted or draft.quantized is None or labels is None or model.task.main_metric != "top1":
-        return None
+    if not (is_wanted and data and data.labels and accuracy and "top1" in accuracy.metrics):
+        return draft
 
-    simulation = draft.quantized.simulation
     decisions: dict[int, Decision | None] = {}
     with simulation.simulating(record.target, record.float_layers):
         for batch in model.reader.whole_inputs(data, model.spec.max_batch):
             outputs = as_arrays(simulation.named_outputs(model.graph_input(batch.pixels)))
             decisions.update(zip(batch.positions, decide_each(model.task, outputs, batch.rows_per_input), strict=True))
     in_data_order = [decisions.get(position) for position in range(len(data))]
-    return evaluate(model.task, in_data_order, labels).metrics.get("top1")
+    top1 = model.task.metrics(in_data_order, data.labels)["top1"]
+    return draft.with_manifest(accuracy=accuracy.model_copy(update={"simulated_top1": top1}))

@@ -3,7 +3,6 @@
 import logging
 from bisect import bisect_left
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
 from functools import cache
 from itertools import islice
 from typing import NamedTuple
@@ -16,8 +15,9 @@ from deploykit.common.core.outputs import Outputs, relative_error
 from deploykit.common.core.precision import Target
 from deploykit.common.datasets.dataset import Dataset
 from deploykit.common.tasks.evaluation import decide_each, expected_loss
-from deploykit.compiler.export.draft import Draft, RepairAttempt
+from deploykit.compiler.export.draft import Draft
 from deploykit.compiler.export.proving import check_stages, measure_accuracy
+from deploykit.compiler.export.quantizing import Quantized
 from deploykit.compiler.export.writing import write_int8_graphs
 from deploykit.compiler.meaning.prepared import FRAMES_IN_A_BATCH, PreparedModel
 from deploykit.compiler.objectives.base import as_arrays, concatenated_tensors
@@ -45,20 +45,27 @@ class _Shortfall(NamedTuple):
     gate: Estimate | None = None
 
 
-def repaired(draft: Draft) -> Draft:
+class RepairAttempt(NamedTuple):
+    note: str
+    """What was tried, as a clause for the message of a gate that still fails."""
+    before: Estimate | None = None
+    """If layers were returned to float: what the gate had measured until then."""
+
+
+def repaired(draft: Draft, quantized: Quantized) -> tuple[Draft, RepairAttempt | None]:
     """Repairs a draft that falls short. A second round follows only if the first has helped, and not enough to pass."""
-    if shortfall := _shortfall_of(draft):
-        first = _repair(draft, shortfall)
-        if first.manifest is not draft.manifest and first.has_failed and (shortfall := _shortfall_of(first)):
-            return _repair(first, shortfall)
-        return first
-    return draft
+    shortfall = _shortfall_of(draft)
+    if shortfall is None:
+        return draft, None
+    first, attempt = _repair(draft, quantized, shortfall)
+    if first is not draft and first.has_failed and (shortfall := _shortfall_of(first)):
+        second, last_attempt = _repair(first, quantized, shortfall)
+        return second, last_attempt._replace(before=attempt.before)
+    return first, attempt
 
 
 def _shortfall_of(draft: Draft) -> _Shortfall | None:
-    """What repair has to mend in an int8 draft, if anything."""
-    if draft.quantized is None:
-        return None
+    """Finds what repair has to mend in an int8 draft, if anything."""
     if accuracy := draft.manifest.accuracy:
         short = [each for each in accuracy.gates if each.falls_short and each.against == "float"]
         return min(map(_of_gate, short), key=lambda each: each.tolerable, default=None)
@@ -81,15 +88,14 @@ def _of_gate(gate: Estimate) -> _Shortfall:
     return _Shortfall(str(gate), _SAFETY * ratio, gate)
 
 
-def _repair(draft: Draft, shortfall: _Shortfall) -> Draft:
+def _repair(draft: Draft, quantized: Quantized, shortfall: _Shortfall) -> tuple[Draft, RepairAttempt]:
     """Chooses more layers to leave in float, then writes, checks and measures the int8 graphs again."""
-    quantized, inputs = draft.quantized, draft.inputs
-    assert quantized is not None
+    inputs = draft.inputs
     assert inputs.fitting is not None
     if not draft.plan.gate.repair:
-        return replace(draft, repair=RepairAttempt("and repair is off"))
+        return draft, RepairAttempt("and repair is off")
     if inputs.for_repair is None:
-        return replace(draft, repair=RepairAttempt(f"and {flag('data')} holds no other inputs to repair it on"))
+        return draft, RepairAttempt(f"and {flag('data')} holds no other inputs to repair it on")
     log.info("The engine %s. Repairing, on other inputs.", shortfall.finding)
     batches = _last_batches(draft.model, inputs.for_repair, draft.plan.gate.repair_inputs)
     simulation, target = quantized.simulation, draft.plan.quantization.target
@@ -100,17 +106,16 @@ def _repair(draft: Draft, shortfall: _Shortfall) -> Draft:
     if not added:
         reason = "only all of them would do" if added is None else "the other inputs show no need"
         log.info("No layer is returned to float: %s.", reason)
-        return replace(draft, repair=RepairAttempt("and the repair found no layers that close the gap"))
+        return draft, RepairAttempt("and the repair found no layers that close the gap")
     layers = [*before, *added]
     if simulation.has_few_bits and len(layers) > _MOST_OF_FEW_BITS * len(simulation.layers):
         note = f"and it would take {len(layers)} of its {len(simulation.layers)} layers in float to repair it"
-        return replace(draft, repair=RepairAttempt(note))
+        return draft, RepairAttempt(note)
     log.warning(
         "Repair returns %d of %d layers to float: %s.", len(added), len(simulation.layers), join_first(added, 8)
     )
-    first_found = draft.repair.before if draft.repair else shortfall.gate
-    draft = replace(draft, repair=RepairAttempt(f"even with {len(layers)} layers in float", first_found))
-    return measure_accuracy(check_stages(write_int8_graphs(draft, quantized, also_float=layers)))
+    draft = measure_accuracy(check_stages(write_int8_graphs(draft, quantized, also_float=layers)))
+    return draft, RepairAttempt(f"even with {len(layers)} layers in float", shortfall.gate)
 
 
 class _Search(NamedTuple):
@@ -123,7 +128,7 @@ class _Search(NamedTuple):
     """Whether the task can estimate the loss. Generated images are of no class, so there the outputs' error counts."""
 
     def cheapest_layers(self, tolerable: float) -> list[str] | None:
-        """The layers that shrink the loss to this fraction of itself. None if nothing short of all of them would."""
+        """Finds the layers that shrink the loss to this fraction of itself, or None if it takes them all."""
         simulation = self.simulation
         sensitivity = profile(simulation, self.batches[:_PROFILED_BATCHES], self.target).sensitivity
         for name in simulation.float_layers(self.target, self.in_float):
@@ -156,7 +161,7 @@ class _Search(NamedTuple):
 def cheapest(
     ranked: Sequence[str], costs: Mapping[str, float], passes: Callable[[Sequence[str]], bool]
 ) -> list[str] | None:
-    """The shortest start of `ranked` that passes, less those of its costliest members that prove unneeded."""
+    """Finds the shortest start of `ranked` that passes, less those of its costliest members that prove unneeded."""
     too_few, enough = -1, 0
     while not passes(ranked[:enough]):
         if enough >= len(ranked) - 1:
@@ -173,7 +178,7 @@ def cheapest(
 
 
 def _last_batches(model: PreparedModel, data: Dataset, most_frames: int) -> list[Tensor]:
-    """From the end of the data, where calibration has not looked if there is enough."""
+    """Reads batches from the end of the data, where calibration has not looked if there is enough."""
     # A batch of fewer frames is of larger images, and costs as much.
     count = max(1, most_frames // max(FRAMES_IN_A_BATCH, model.batch_size * (model.spec.frames or 1)))
     backwards = data.subset(reversed(range(len(data))))

@@ -11,7 +11,10 @@ from torch import nn
 from deploykit.common.datasets.dataset import Dataset
 from deploykit.common.tasks.base import title_of
 from deploykit.compiler.export import charts
+from deploykit.compiler.export.acceleration import Searched
 from deploykit.compiler.export.draft import Draft
+from deploykit.compiler.export.quantizing import Quantized
+from deploykit.compiler.export.repair import RepairAttempt
 from deploykit.compiler.export.report_pictures import picture_pairs
 from deploykit.compiler.export.search_chart import search_chart
 from deploykit.runtime.checks import stage_table
@@ -37,20 +40,22 @@ class _ClassRow(NamedTuple):
     engine_value: float
 
 
-def render(draft: Draft, failure: str = "") -> bytes:
-    """The page for a draft. After a `failure` it shows what was known by then."""
+def render(
+    draft: Draft, failure: str, quantized: Quantized | None, repair: RepairAttempt | None, searched: Searched | None
+) -> bytes:
+    """Renders the page for a draft. After a `failure` it shows what was known by then."""
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
     template = environment.from_string(files("deploykit.compiler.export").joinpath("report.html.j2").read_text("utf-8"))
-    manifest, quantized, module = draft.manifest, draft.quantized, draft.model.network.model
+    manifest, module = draft.manifest, draft.model.network.model
     parts = [(name, type(part).__name__, _parameters(part)) for name, part in module.named_children()]
     changes, data = list(_changes(draft)), draft.inputs.verdict
     page = template.render(
         manifest=manifest,
         failure=failure,
         threshold=manifest.accuracy.threshold if manifest.accuracy else manifest.threshold,
-        before_repair=draft.repair.before if draft.repair else None,
+        before_repair=repair.before if repair else None,
         headings=stage_table.HEADINGS,
         stages=[(stage_table.cells(check), check) for check in manifest.checks],
         sizes={name: manifest.files[graph.file].size for name, graph in manifest.graphs.items()},
@@ -58,15 +63,15 @@ def render(draft: Draft, failure: str = "") -> bytes:
         parts=[(name, kind, count) for name, kind, count in parts if count],
         layers=quantized.simulation.layers if quantized else [],
         sensitivity=quantized.profile.sensitivity if quantized else {},
-        histograms=list(_histograms(draft)),
-        curves=list(_curves(draft)),
+        histograms=list(_histograms(quantized)) if quantized else [],
+        curves=list(_curves(draft, quantized)),
         pictures=[(_name_within(data, pair.position), pair) for pair in picture_pairs(draft) if data],
         changes=changes[:_MOST_CHANGES],
         metrics=_metric_rows(draft),
         classes=_class_rows(draft),
         change_count=len(changes),
-        search=search_chart(draft.exploration, draft.choice) if draft.exploration else None,
-        not_tried=draft.exploration.skipped if draft.exploration else [],
+        search=search_chart(*searched) if searched else None,
+        not_tried=searched.exploration.skipped if searched else [],
         width=charts.WIDTH,
         height=charts.HEIGHT,
     )
@@ -77,19 +82,18 @@ def _parameters(module: nn.Module) -> int:
     return sum(tensor.numel() for tensor in module.parameters())
 
 
-def _histograms(draft: Draft) -> Iterator[charts.Chart]:
-    if quantized := draft.quantized:
-        for quantizer in quantized.simulation.quantizers:
-            histogram = quantized.profile.histograms[quantizer.name]
-            yield charts.histogram_chart(quantizer.name, histogram, quantizer.thresholds)
+def _histograms(quantized: Quantized) -> Iterator[charts.Chart]:
+    for quantizer in quantized.simulation.quantizers:
+        histogram = quantized.profile.histograms[quantizer.name]
+        yield charts.histogram_chart(quantizer.name, histogram, quantizer.thresholds)
 
 
-def _curves(draft: Draft) -> Iterator[charts.Chart]:
+def _curves(draft: Draft, quantized: Quantized | None) -> Iterator[charts.Chart]:
     runs = {}
     if draft.plan.trained:
         runs["Training"] = draft.plan.trained.header.curves
-    if draft.quantized:
-        runs["PACT"] = draft.quantized.curves
+    if quantized:
+        runs["PACT"] = quantized.curves
     for run, curves in runs.items():
         for name, curve in curves.items():
             if len(curve) > 1:

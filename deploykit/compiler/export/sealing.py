@@ -4,11 +4,14 @@ import logging
 from collections.abc import Sequence
 from pathlib import Path
 
-from deploykit.common.bundle.manifest import REPORT_FILE
+from deploykit.common.bundle.manifest import REPORT_FILE, Manifest
 from deploykit.common.bundle.measurements import Accuracy, Speed
 from deploykit.common.bundle.writer import write_manifest
 from deploykit.common.host.atomic import write_atomically
+from deploykit.compiler.export.acceleration import Searched
 from deploykit.compiler.export.draft import Draft
+from deploykit.compiler.export.quantizing import Quantized
+from deploykit.compiler.export.repair import RepairAttempt
 from deploykit.compiler.export.report import render
 from deploykit.compiler.quant.folding import op_of
 from deploykit.errors import GateError, join_first
@@ -22,21 +25,29 @@ _WORTHWHILE_SPEEDUP = 1.1
 _NEVER_QUANTIZED = ("scaled_dot_product_attention", "matmul", "bmm", "einsum", "conv_transpose")
 
 
-def seal(draft: Draft, failed_report: Path) -> None:
+def seal(
+    draft: Draft,
+    failed_report: Path,
+    quantized: Quantized | None = None,
+    repair: RepairAttempt | None = None,
+    searched: Searched | None = None,
+) -> None:
     """Makes a bundle of the draft's folder. If a check has failed, writes `failed_report` and raises GateError."""
     if not draft.failed_stage:
-        _explain(draft)
-    if cause := _failure(draft):
-        write_atomically(failed_report, render(draft, cause))
+        _explain(draft.manifest, quantized)
+    cause = _failure(draft, repair)
+    report = render(draft, cause or "", quantized, repair, searched)
+    if cause:
+        write_atomically(failed_report, report)
         raise GateError(f"{cause} The report is {failed_report}.")
-    (draft.folder / REPORT_FILE).write_bytes(render(draft))
+    (draft.folder / REPORT_FILE).write_bytes(report)
     write_manifest(draft.folder, draft.with_files(REPORT_FILE).manifest)
     failed_report.unlink(missing_ok=True)
 
 
-def _failure(draft: Draft) -> str | None:
+def _failure(draft: Draft, repair: RepairAttempt | None) -> str | None:
     if draft.failed_stage:
-        tried = f" The noise stays this large, {draft.repair.note}." if draft.repair else ""
+        tried = f" The noise stays this large, {repair.note}." if repair else ""
         return failure(draft.failed_stage) + tried
     accuracy = draft.manifest.accuracy
     if accuracy is None:
@@ -46,7 +57,7 @@ def _failure(draft: Draft) -> str | None:
     if accuracy.verdict != "fail":
         return None
     gate = accuracy.gate
-    tried = f", {draft.repair.note}" if draft.repair else ""
+    tried = f", {repair.note}" if repair else ""
     remedy = f"try {flag('quant', 'pact')} with more {flag('data')}" if gate.against == "float" else "improve the model"
     return (
         f"The accuracy gate failed: the engine {gate}{tried}; {remedy}, "
@@ -54,15 +65,14 @@ def _failure(draft: Draft) -> str | None:
     )
 
 
-def _explain(draft: Draft) -> None:
-    manifest = draft.manifest
+def _explain(manifest: Manifest, quantized: Quantized | None) -> None:
     if manifest.speed:
-        explain_speed(manifest.speed, [*manifest.quantization.float_layers, *_float_operators(draft)])
+        explain_speed(manifest.speed, [*manifest.quantization.float_layers, *_float_operators(quantized)])
     if len(offered := manifest.precisions_for("cpu")) > 1:
         log.info("On a CPU, the fastest of these answers: %s. Here that is %s.", ", ".join(offered), offered[0])
     if manifest.accuracy:
         _explain_accuracy(manifest.accuracy)
-    elif draft.quantized:
+    elif quantized:
         log.warning(
             "Accuracy was not measured, because there was no data. "
             f"Pass {flag('data', like='FOLDER')} to fit on your own images "
@@ -89,9 +99,9 @@ def explain_speed(speed: Speed, left_in_float: Sequence[str]) -> None:
     log.warning("%s does not pay on this machine: %s. %s", speed.precision, speed, cause)
 
 
-def _float_operators(draft: Draft) -> list[str]:
-    """The network's costly operators that the quantizer does not handle."""
-    if draft.quantized is None:
+def _float_operators(quantized: Quantized | None) -> list[str]:
+    """Lists the network's costly operators that the quantizer does not handle."""
+    if quantized is None:
         return []
-    names = {getattr(op_of(node), "__name__", "") for node in draft.quantized.simulation.body.graph.nodes}
+    names = {getattr(op_of(node), "__name__", "") for node in quantized.simulation.body.graph.nodes}
     return sorted(name for name in names if name.startswith(_NEVER_QUANTIZED))

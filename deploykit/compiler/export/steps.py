@@ -7,10 +7,11 @@ from deploykit.common.bundle.manifest import REPORT_FILE
 from deploykit.common.bundle.writer import staged
 from deploykit.common.config.schema import Recipe
 from deploykit.compiler.export.acceleration import accelerate
+from deploykit.compiler.export.draft import Draft
 from deploykit.compiler.export.inputs import open_inputs
-from deploykit.compiler.export.precisions import choose_precisions
-from deploykit.compiler.export.proving import check_stages, measure_accuracy
-from deploykit.compiler.export.quantizing import prepare_quantizing, quantize
+from deploykit.compiler.export.precisions import choose_precisions, with_speed
+from deploykit.compiler.export.proving import check_stages, measure_accuracy, with_simulated_top1
+from deploykit.compiler.export.quantizing import Quantized, prepare_quantizing, quantize
 from deploykit.compiler.export.repair import repaired
 from deploykit.compiler.export.sealing import seal
 from deploykit.compiler.export.writing import write_float_graphs, write_int8_graphs
@@ -37,11 +38,16 @@ def run_export(recipe: Recipe, given: Given = NOTHING) -> Path:
         program = capture(model.network, model.spec)
         draft = write_float_graphs(staging.folder, plan, model, inputs, program)
         if quantizing:
-            draft = write_int8_graphs(draft, quantize(quantizing, program))
-
-        draft = repaired(measure_accuracy(check_stages(draft)))
-        if plan.search_minutes:
-            draft = accelerate(draft)
-        seal(choose_precisions(draft), staging.failed_report)
+            _finish_in_int8(draft, quantize(quantizing, program), staging.failed_report)
+        else:
+            seal(with_speed(measure_accuracy(check_stages(draft))), staging.failed_report)
     log.info("Wrote %s. Its report is %s.", plan.out, plan.out / REPORT_FILE)
     return plan.out
+
+
+def _finish_in_int8(draft: Draft, quantized: Quantized, failed_report: Path) -> None:
+    draft = measure_accuracy(check_stages(write_int8_graphs(draft, quantized)))
+    draft, repair = repaired(draft, quantized)
+    draft = with_simulated_top1(draft, quantized.simulation)
+    draft, search = accelerate(draft)
+    seal(choose_precisions(draft), failed_report, quantized, repair, search)

@@ -40,7 +40,7 @@ log = logging.getLogger(__name__)
 def write_float_graphs(
     folder: Path, plan: Plan, model: PreparedModel, inputs: ExportInputs, program: ExportedProgram
 ) -> Draft:
-    """The first draft, which is a whole float bundle."""
+    """Writes a whole float bundle, and returns it as the first draft."""
     probes = [synthetic_probes(model)]
     if inputs.verdict:
         probes.append(real_probes(model, inputs.verdict))
@@ -81,7 +81,7 @@ def write_int8_graphs(draft: Draft, quantized: Quantized, also_float: Collection
     float_layers = tuple(layer.name for layer in simulation.layers if layer.name in in_float)
     record = quantized.record.model_copy(update={"float_layers": float_layers})
     probes = tuple(with_simulation(each, simulation, draft.model, also_float) for each in draft.probes)
-    draft = replace(draft, quantized=quantized, probes=probes)
+    draft = replace(draft, probes=probes)
     in_half = _torchscript_in_half(draft.manifest.graphs, large)
     draft = draft.with_manifest(graphs=draft.manifest.graphs | in_half | graphs, quantization=record)
     return _with_probes_written(draft.with_files(TABLE_FILE, *(graph.file for graph in graphs.values())))
@@ -96,7 +96,7 @@ def write_lowered(
     probes: Sequence[Probes],
     also_float: Collection[str],
 ) -> tuple[dict[str, Graph], set[str]]:
-    """Writes a variant's int8 graph for each target. Also returns the activations that are too large for float16."""
+    """Writes a variant's int8 graphs, and returns them with the activations that are too large for float16."""
     for_cpu = lower(template, simulation, "cpu", also_float=also_float)
     # The two graphs name their activations alike, and the CPU's holds them in float32.
     large = _too_large_for_half(for_cpu, model, probes)

@@ -111,6 +111,8 @@ def _correct_biases(
     """Corrects the biases if that helps on other inputs, and returns the corrections as the table has them."""
     count = min(max(_FEWEST_CORRECTION_INPUTS, int(_COST_OF_CORRECTION / cost)), _MOST_CORRECTION_INPUTS)
     batches = list(inputs.first(min(count, inputs.count)))
+    if len(batches) < 4:  # a quarter of them judges
+        batches = list(torch.cat(batches).chunk(4))
     for_fitting, for_judging = [batch for at, batch in enumerate(batches) if at % 4], batches[::4]
     before = _noise(simulation, for_judging, target)
     correct_biases(simulation, for_fitting)

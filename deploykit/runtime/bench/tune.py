@@ -8,6 +8,7 @@ from dataclasses import replace
 from deploykit.common.bundle.probes import Probes
 from deploykit.common.bundle.reader import Bundle
 from deploykit.common.core.inputs import Pixels
+from deploykit.common.host.machine import CPU
 from deploykit.errors import UnavailableError
 from deploykit.runtime.bench.bench import usable_engines
 from deploykit.runtime.engines.base import Runtime
@@ -28,7 +29,8 @@ def tune(bundle: Bundle, runtime: str, device: str, seconds: float) -> dict[str,
     engines = list(usable_engines(bundle, runtime, device, unusable))
     if not engines:
         raise UnavailableError(f"No runtime can run {bundle.folder} here. {' '.join(unusable.values())}")
-    engines = [engine for engine in engines if engine.precision != "float32"] or engines
+    if engines[0].device != CPU or "float32" not in bundle.manifest.precisions_for("cpu"):
+        engines = [engine for engine in engines if engine.precision != "float32"] or engines
     # `auto` must go on without importing torch, wherever it could before.
     engines = [engine for engine in engines if not engine.needs_torch] or engines
     ranked: list[Runtime] = []

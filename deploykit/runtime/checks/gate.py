@@ -132,10 +132,6 @@ def _judge(
         metrics=metrics,
         float_metrics=float_metrics,
         baseline_metrics=_metrics(baseline, data, metric) if baseline else {},
-        top1=metrics.get("top1"),
-        top5=metrics.get("top5"),
-        float_top1=float_metrics.get("top1"),
-        float_top5=float_metrics.get("top5"),
         float_near_chance=labels is not None and task.is_near_chance(float_metrics, labels),
     )
     return Measured(accuracy, data, ours, reference, baseline)

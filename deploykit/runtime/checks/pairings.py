@@ -1,7 +1,7 @@
 """Which graph of a bundle is checked on which engine, and which of them the accuracy gate measures."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from deploykit.common.bundle.graphs import (
@@ -97,6 +97,15 @@ def open_tested(bundle: Bundle, device: Device) -> Cascade:
     else:
         pairings = _pairings_on(CPU, [graph])
     return Cascade.ending_in(bundle, _first_that_works(bundle, pairings), "auto", Limits())
+
+
+def open_rivals(bundle: Bundle, tested: Cascade) -> Iterator[Cascade]:
+    """Opens the bundle in each further precision that `auto` may find faster than `tested` on this CPU."""
+    if tested.engine.device != CPU or bundle.manifest.quantization.target == "gpu":
+        return
+    for graph, _, _ in _offered_on_the_cpu(bundle):
+        if graph.precision != "float32" and graph.kind != tested.engine.graph.kind:
+            yield Cascade.ending_in(bundle, _first_that_works(bundle, _pairings_on(CPU, [graph])), "auto", Limits())
 
 
 def open_reference(bundle: Bundle, tested: Cascade) -> Cascade:

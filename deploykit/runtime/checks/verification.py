@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from deploykit.common.bundle.graphs import FULL
-from deploykit.common.bundle.measurements import Accuracy, Check, GateOutcome
+from deploykit.common.bundle.measurements import WORST_FIRST, Accuracy, Check, GateOutcome
 from deploykit.common.bundle.probes import Probes
 from deploykit.common.bundle.reader import Bundle
 from deploykit.common.core.inputs import Pixels
@@ -18,8 +18,15 @@ from deploykit.common.host.machine import CPU, Device
 from deploykit.errors import DeploykitError, UnavailableError, UsageError
 from deploykit.runtime.checks.baseline import open_baseline
 from deploykit.runtime.checks.engine_stages import check_engines
-from deploykit.runtime.checks.gate import measure
-from deploykit.runtime.checks.pairings import Pairing, all_pairings, open_reference, open_tested, target_gpu_pairing
+from deploykit.runtime.checks.gate import measure, measure_again
+from deploykit.runtime.checks.pairings import (
+    Pairing,
+    all_pairings,
+    open_reference,
+    open_rivals,
+    open_tested,
+    target_gpu_pairing,
+)
 from deploykit.runtime.checks.pixel_stages import (
     PIXEL_LIMIT,
     PixelJudge,
@@ -49,7 +56,10 @@ class Verification:
     stored: tuple[Check, ...]
     """The export's rows for the stages that were not run here."""
     measured_accuracy: Accuracy | None
-    """What the accuracy gate measured on the given data. It is None without data, and after a failed stage."""
+    """What the gate measured on the given data, in the worst of the precisions that may answer on this machine.
+
+    It is None without data, and after a failed stage.
+    """
     stored_accuracy: Accuracy | None
     """What the export measured, or None if it measured nothing."""
     outcome: GateOutcome
@@ -121,7 +131,9 @@ def verify(bundle: Bundle, data: Dataset | None, device: str, baseline: Path | N
     if data and all(check.verdict != "fail" for check in checks):
         checks += _check_on_files(bundle, data, pairings, place)
         tested = open_tested(bundle, place)
-        accuracy = measure(tested, open_reference(bundle, tested), data, in_production).accuracy
+        first = measure(tested, open_reference(bundle, tested), data, in_production)
+        found = [first.accuracy, *(measure_again(rival, first).accuracy for rival in open_rivals(bundle, tested))]
+        accuracy = min(found, key=lambda each: (WORST_FIRST.index(each.verdict), not each.gates))
 
     # A stage that could not run here is shown as the export found it.
     ran = {check.stage for check in checks if check.verdict != "skipped"}

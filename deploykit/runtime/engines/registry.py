@@ -4,7 +4,7 @@ import logging
 from collections.abc import Iterator
 from typing import get_args
 
-from deploykit.common.bundle.graphs import MADE_FOR_A_GPU, GraphFile
+from deploykit.common.bundle.graphs import CPU_KINDS, MADE_FOR_A_GPU, ONNX_INT8_WITH_BFLOAT16, GraphFile
 from deploykit.common.bundle.reader import Bundle
 from deploykit.common.core.precision import Precision
 from deploykit.common.host import machine
@@ -37,7 +37,7 @@ _FASTEST_FIRST: tuple[Precision, ...] = ("int8", "bfloat16", "float16", "float32
 
 
 def open_runtime(bundle: Bundle, name: str = "auto", device: str = "auto", precision: str = "auto") -> Runtime:
-    """A self-checked engine for the last variant of the bundle, which is the one that always answers."""
+    """Opens a self-checked engine for the last variant of the bundle, which is the one that always answers."""
     wanted = Device.parse(device)
     if name == "auto":
         engine = _open_best(bundle, wanted, precision)
@@ -48,7 +48,7 @@ def open_runtime(bundle: Bundle, name: str = "auto", device: str = "auto", preci
     if precision == "auto":
         _warn_if_slower_than_exported(bundle, engine)
     elif not bundle.manifest.offers(engine.graph.kind):
-        log.warning("The export has not shown that %s keeps the accuracy; measure it with `deploykit eval`.", precision)
+        log.warning("The export has not shown that %s keeps the accuracy; `deploykit eval` measures it.", precision)
     return engine
 
 
@@ -82,7 +82,7 @@ def runtime_named(name: str) -> type[Runtime]:
 
 
 def devices(wanted: Device) -> list[Device]:
-    """The devices to try, best first."""
+    """Lists the devices to try, best first."""
     if wanted.kind != "auto":
         return [wanted]
     if machine.cuda().gpus:
@@ -103,24 +103,27 @@ def device_for(runtime: type[Runtime], wanted: Device) -> Device:
 
 
 def graphs_for(runtime: type[Runtime], bundle: Bundle, device: Device, precision: str = "auto") -> list[GraphFile]:
-    """The last variant's graphs that the runtime takes on this device, best first.
+    """Lists the last variant's graphs that the runtime takes on this device, best first.
 
     A precision that is named may also be one that the export has not found to keep the accuracy.
     """
     found = [graph for kind in runtime.takes.get(device.kind, ()) if (graph := bundle.find_graph(kind))]
-    wanted = [graph for graph in found if precision in ("auto", graph.precision)]
+    wanted = [graph for graph in found if precision in ("auto", graph.precision, graph.kind.label)]
     offered = [graph for graph in wanted if bundle.manifest.offers(graph.kind)]
     return offered if offered or precision == "auto" else wanted[:1]
 
 
 def graph_for(runtime: type[Runtime], bundle: Bundle, device: Device, precision: str) -> GraphFile:
-    """The best graph of the last variant that the runtime takes in this precision."""
-    if precision not in ("auto", *get_args(Precision)):
-        raise UsageError(f"Unknown precision {precision!r}: use auto, {', '.join(get_args(Precision))}.")
+    """Chooses the best graph of the last variant that the runtime takes in this precision."""
+    known = ("auto", *get_args(Precision), ONNX_INT8_WITH_BFLOAT16.label)
+    if precision not in known:
+        raise UsageError(f"Unknown precision {precision!r}: use {', '.join(known)}.")
     if graphs := graphs_for(runtime, bundle, device, precision):
         return _fastest_on_a_cpu(runtime, bundle, graphs) if device == CPU else graphs[0]
     offered = " or ".join(dict.fromkeys(graph.precision for graph in graphs_for(runtime, bundle, device)))
     if not offered:
+        if (packed := bundle.manifest.packed) and packed.target == "gpu" and device == CPU:
+            raise UnavailableError(f"{bundle.folder} was packed for a GPU; on a CPU, use the whole bundle.")
         needs_program = all(kind.format == "program" for kind in runtime.takes[device.kind])
         remedy = f"export it with {flag('target', 'gpu')}" if needs_program else f"choose another {flag('runtime')}"
         raise UnavailableError(f"{bundle.folder} holds no graph for {runtime.name}; {remedy}.")
@@ -141,7 +144,7 @@ def _fastest_on_a_cpu(runtime: type[Runtime], bundle: Bundle, graphs: list[Graph
 
 
 def _open_in(precision: str, runtime: type[Runtime], bundle: Bundle, device: Device) -> Runtime:
-    """An exported program may be of another torch's, so a second file of the same precision can take its place."""
+    """Opens the best graph, or else another file of its precision, since a program may be of another torch's."""
     best = graph_for(runtime, bundle, device, precision)
     others = [graph for graph in graphs_for(runtime, bundle, device, best.precision) if graph.file != best.file]
     try:
@@ -168,11 +171,11 @@ def _open_best(bundle: Bundle, wanted: Device, precision: str) -> Runtime:
         for reason in reasons:
             log.warning("Passed over: %s", reason)
         return engine
-    raise UnavailableError(f"No runtime can run {bundle.folder} here. {' '.join(reasons)}")
+    raise UnavailableError(f"No runtime can run {bundle.folder} here. {' '.join(dict.fromkeys(reasons))}")
 
 
 def _candidates(bundle: Bundle, wanted: Device) -> Iterator[tuple[type[Runtime], Device]]:
-    """In the order that `auto` tries them: by device, then by precision, then by tuned or usual speed."""
+    """Yields what `auto` tries, in order: by device, then by precision, then by tuned or usual speed."""
     for device in devices(wanted):
         by_speed = dict.fromkeys([*tuned(bundle, device), *(runtime.name for runtime in BEST_FIRST[device.kind])])
         runtimes = [RUNTIMES[name] for name in by_speed if name in RUNTIMES and device.kind in RUNTIMES[name].takes]
@@ -190,6 +193,8 @@ def _precision_rank(graphs: list[GraphFile]) -> int:
 
 def _warn_if_slower_than_exported(bundle: Bundle, engine: Runtime) -> None:
     exported = bundle.first_graph(MADE_FOR_A_GPU)
+    if engine.device == CPU and "cpu" in bundle.manifest.precisions:
+        exported = bundle.first_graph(CPU_KINDS)
     was_chosen = engine.device == CPU and engine.graph.kind.label in bundle.manifest.precisions_for("cpu")
     if exported and engine.precision != exported.precision and not was_chosen:
         log.warning(

@@ -58,5 +58,6 @@ def remember(bundle: Bundle, engine: Runtime, check: Check) -> None:
 
 def _record(bundle: Bundle, engine: Runtime) -> Path:
     digests = [engine.graph.file.sha256, bundle.stored(probes_file(engine.graph.variant)).sha256]
-    key = repr([digests, engine.name, engine.version, hardware(engine.device), engine.batch_size, __version__])
+    run_as = [engine.graph.kind, engine.name, engine.version, engine.batch_size]  # one file may run in two precisions
+    key = repr([digests, run_as, hardware(engine.device), __version__])
     return cache_dir() / "self-checks" / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.json"

@@ -1,10 +1,11 @@
 import json
+import shutil
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
 import pytest
 
-from deploykit import BundleError
+from deploykit import BundleError, Predictor, pack
 from deploykit.common.bundle import graphs
 from deploykit.common.bundle.reader import Bundle
 
@@ -43,3 +44,27 @@ def test_a_manifest_that_only_claims_format_1_is_called_damaged(tmp_path):
     (tmp_path / "manifest.json").write_text(json.dumps({"format": "deploykit-bundle", "format_version": 1}))
     with pytest.raises(BundleError, match="is not of format 1"):
         Bundle.open(tmp_path)
+
+
+def test_an_old_int8_graph_that_is_far_from_float_and_was_never_gated_does_not_answer(tmp_path, caplog):
+    path = shutil.copytree(FORMAT_1, tmp_path / "old") / "manifest.json"
+    assert Predictor(path.parent, device="cpu").precision == "int8"
+    stored = json.loads(path.read_text())
+    for check in stored["checks"]:
+        if check["kind"] == "simulation":
+            check["error"] = 0.9
+    path.write_text(json.dumps(stored))
+    assert Bundle.open(path.parent).manifest.precisions == {}  # the gate has vouched for this much
+    path.write_text(json.dumps(stored | {"accuracy": None}))
+    assert Predictor(path.parent, device="cpu").precision == "float32"
+    assert "export the model again" in caplog.text
+
+
+def test_a_cascade_that_is_packed_in_float_keeps_only_its_full_variant(tmp_path):
+    whole = shutil.copytree(FORMAT_1, tmp_path / "whole")
+    stored = Bundle.open(whole).manifest.model_dump(mode="json") | {"format_version": 3}
+    stored["graphs"]["cpu.fast"] = stored["graphs"]["cpu"] | {"variant": "fast"}
+    stored["variants"].insert(0, {"name": "fast", "least_confidence": 0.5})
+    (whole / "manifest.json").write_text(json.dumps(stored))
+    packed = pack(whole, tmp_path / "packed", precision="float32")
+    assert [variant.name for variant in Bundle.open(packed.path).manifest.variants] == ["full"]

@@ -12,14 +12,16 @@ from torch import nn
 import deploykit
 from deploykit import GateError, Predictor, UsageError
 from deploykit.common.bundle.graphs import ONNX_BFLOAT16
+from deploykit.common.bundle.measurements import GateLimits
 from deploykit.common.bundle.reader import Bundle
 from deploykit.common.host.libraries import openvino_core
 from deploykit.common.host.machine import has_bfloat16
 from deploykit.compiler.export import precisions, repair
-from deploykit.runtime.engines import fastest, openvino
+from deploykit.runtime.checks import gate
+from deploykit.runtime.engines import fastest, openvino, self_check
 from deploykit.runtime.engines.openvino_input import transpose_last
 from deploykit.runtime.engines.registry import open_runtime
-from tests.support import QUICK, leaves, logit_error, run_python, tiny_model
+from tests.support import QUICK, agreement_gate, leaves, logit_error, run_python, tiny_model
 
 LEAST_SPEEDUP = fastest._LEAST_SPEEDUP  # read before conftest.py lifts it
 HAS_BFLOAT16 = has_bfloat16()
@@ -121,6 +123,36 @@ def test_where_nothing_cheaper_holds_float32_answers_and_export_says_so(tmp_path
     assert deploykit.pack(tmp_path / "b", tmp_path / "gpu", target="gpu").precision == "float32"
     with pytest.raises(GateError, match="accuracy gate failed"):
         deploykit.export(Drowned(), **flags, strict=True)
+
+
+def test_a_failed_gate_vouches_for_no_other_graph(tmp_path, photos, monkeypatch):
+    """Here both graphs are near float, and the gate fails all the same."""
+    failed = agreement_gate([False] * 20, GateLimits(agreement=0.9))
+    monkeypatch.setattr(gate, "against_float", lambda *_: [failed])
+    monkeypatch.setattr(repair, "cheapest", lambda *_: None)
+    out = deploykit.export(tiny_model(), quant="ptq", data=photos, device="cpu", out=tmp_path / "b")
+    assert Bundle.open(out).manifest.precisions == {"cpu": ("float32",), "gpu": ("float32",)}
+
+
+def test_a_strict_export_does_not_hide_an_undecided_int8_behind_a_faster_precision(tmp_path, photos, monkeypatch):
+    pretend_rates(monkeypatch, bfloat16=300, float32=200)
+    with pytest.raises(GateError, match="undecided"):
+        deploykit.export(tiny_model(), quant="ptq", data=photos, device="cpu", strict=True, out=tmp_path / "b")
+    assert "int8 on openvino" in next(tmp_path.glob("*.html")).read_text()
+
+
+def test_verify_measures_every_precision_that_may_answer(slow_int8, photos, tmp_path):
+    manifest = shutil.copytree(slow_int8, tmp_path / "b") / "manifest.json"
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"precisions": {"cpu": ["float32", "int8"]}}))
+    assert deploykit.verify(manifest.parent, photos, device="cpu").accuracy.precision == "int8"
+
+
+def test_one_precision_of_a_file_does_not_pass_the_self_check_for_another(slow_int8):
+    bundle = Bundle.open(slow_int8)
+    engine = open_runtime(bundle, "openvino", precision="float32")
+    of_float32 = self_check._record(bundle, engine)
+    engine.graph = bundle.find_graph(ONNX_BFLOAT16)
+    assert self_check._record(bundle, engine) != of_float32
 
 
 def test_a_bundle_of_an_earlier_release_still_answers_in_int8(slow_int8, tmp_path):

@@ -1,8 +1,6 @@
-"""What can be measured of the NVIDIA path without a GPU, on check.txt.
+"""DALI, run on the CPU, and the CPU front end against timm's transform, on check.txt.
 
-The GPU's int8 graph runs on ONNX Runtime's CPU provider, and DALI runs on the CPU against timm's transform.
-
-python benchmarks/nvidia_on_cpu.py [MODEL...]
+python benchmarks/pixels.py [MODEL...]
 """
 
 import sys
@@ -16,12 +14,11 @@ from PIL import Image
 from deploykit import Limits, Predictor
 from deploykit.common.bundle.reader import Bundle
 from deploykit.common.host.machine import CPU
-from deploykit.runtime.engines.onnxruntime import OnnxRuntime
 from deploykit.runtime.media.registry import open_frontend
 
 
 def measure(model: str) -> None:
-    files, labels = listed("check.txt")
+    files, _ = listed("check.txt")
     opened = Bundle.open(bundle(model, "ptq"))
     manifest = opened.manifest
     config = timm.data.resolve_model_data_config(timm_script.load(model))
@@ -41,11 +38,6 @@ def measure(model: str) -> None:
         difference = np.abs(pixels[name].astype(np.int16) - pixels["timm"]).mean()
         same = np.mean(classes[name] == classes["timm"])
         print(f"  {name} front end: mean pixel difference {difference:.2f} of 255, same top-1 class on {same:.1%}")
-
-    engine = OnnxRuntime(opened.graph("gpu"), CPU)
-    answers = np.concatenate([engine.run(batch)["logits"] for batch in np.array_split(pixels["cpu"], len(files) // 4)])
-    ours, reference = np.mean(answers.argmax(1) == labels), np.mean(classes["cpu"] == labels)
-    print(f"  GPU int8 graph: top-1 {ours:.1%}, float {reference:.1%}, kept {ours / reference:.1%}", flush=True)
 
 
 if __name__ == "__main__":
