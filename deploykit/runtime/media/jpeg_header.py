@@ -16,7 +16,7 @@ _EXIF_OR_XMP = 0xFFE1
 _SKIPPED = frozenset([0xFFC4, 0xFFDB, 0xFFDD, 0xFFFE, 0xFFE0, *range(0xFFE2, 0xFFF0)])  # tables, comments and profiles
 
 _EXIF = b"Exif\0\0"
-_BYTE_ORDERS = {b"II": "<", b"MM": ">"}
+_BYTE_ORDERS = {b"II*\0": "<", b"MM\0*": ">"}
 _ORIENTATION_TAG = 0x0112
 _SHORT = 3
 
@@ -31,12 +31,8 @@ class JpegHeader(NamedTuple):
     orientation: int
 
 
-class _UnusualError(Exception):
-    pass
-
-
 def upright_size(data: bytes) -> tuple[int, int] | None:
-    """The height and width as a viewer shows them. None unless it is an 8-bit JPEG in colour or grey."""
+    """Returns the height and width as a viewer shows them, or None unless it is an 8-bit JPEG in colour or grey."""
     header = read_header(data)
     if header is None:
         return None
@@ -44,12 +40,12 @@ def upright_size(data: bytes) -> tuple[int, int] | None:
 
 
 def read_header(data: bytes) -> JpegHeader | None:
-    """Returns None unless it is an 8-bit JPEG in colour or grey."""
+    """Returns the stored size and the orientation, or None unless it is an 8-bit JPEG in colour or grey."""
     if not data.startswith(_START_OF_IMAGE):
         return None
     try:
         return _walk_segments(data)
-    except (_UnusualError, struct.error):
+    except (ValueError, struct.error):
         return None
 
 
@@ -67,24 +63,24 @@ def _walk_segments(data: bytes) -> JpegHeader:
         if marker in _HUFFMAN_FRAMES:
             bits, height, width, channels = _FRAME.unpack_from(data, start)
             if bits != 8 or channels not in (1, 3):
-                raise _UnusualError
+                raise ValueError("not 8-bit colour or grey")
         elif marker == _EXIF_OR_XMP and data.startswith(_EXIF, start) and orientation is None:
             orientation = _orientation(data[start + len(_EXIF) : at])
         elif marker != _EXIF_OR_XMP or data.startswith(_EXIF, start) or b"Orientation" in data[start:at]:
-            raise _UnusualError  # another kind of frame, a second EXIF, or XMP that may turn the photo
+            raise ValueError("another kind of frame, a second EXIF, or XMP that may turn the photo")
 
 
 def _orientation(exif: bytes) -> int:
     """EXIF is a small TIFF file, whose first directory has entries of 12 bytes."""
-    order = _BYTE_ORDERS.get(exif[:2])
+    order = _BYTE_ORDERS.get(exif[:4])
     if order is None:
-        raise _UnusualError
+        raise ValueError("not the start of a TIFF file")
     (directory,) = struct.unpack_from(f"{order}I", exif, 4)
     (count,) = struct.unpack_from(f"{order}H", exif, directory)
     entries = exif[directory + 2 : directory + 2 + 12 * count]
     for tag, kind, values, value in struct.iter_unpack(f"{order}HHIH2x", entries):
         if tag == _ORIENTATION_TAG:
             if kind != _SHORT or values != 1:
-                raise _UnusualError
+                raise ValueError("not one short number")
             return int(value)
     return 1

@@ -2,12 +2,14 @@
 
 import io
 import threading
+import warnings
 from concurrent.futures import ThreadPoolExecutor
+from itertools import product
 
 import numpy as np
 import pytest
-from hypothesis import given, strategies
 from PIL import ExifTags, Image, ImageOps
+from PIL.JpegImagePlugin import JpegImageFile
 
 from deploykit import Limits
 from deploykit.common.core.inputs import InputSpec
@@ -50,12 +52,29 @@ def test_the_quick_header_reads_real_photos(shared):
     assert all(size == size_by_pillow(data) for data, size in sizes.items() if size)
 
 
-@given(strategies.integers(0, 700), strategies.binary(max_size=3))
-def test_a_damaged_header_never_raises(at, patch):
-    data = turned(6)
-    for damaged in (data[:at], data[:at] + patch + data[at + len(patch) :]):
-        size = upright_size(damaged)
-        assert size is None or min(size) > 0
+def header_by_pillow(data):
+    """The upright size from the header alone, or None if Pillow cannot read it."""
+    try:
+        with warnings.catch_warnings(action="error"):  # of damaged EXIF
+            image = JpegImageFile(io.BytesIO(data))
+            is_sideways = image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
+    except Exception:
+        return None
+    return image.size if is_sideways else image.size[::-1]
+
+
+@pytest.mark.parametrize("endian", "<>")
+def test_a_damaged_header_gives_pillows_size_or_is_left_to_pillow(endian):
+    data = turned(6, endian)
+    end = data.index(b"\xff\xda") + 4
+    assert {upright_size(data[:at]) for at in range(end)} == {None}
+    sizes = set()
+    for at, value in product(range(end), (0, 1, 3, 0xC0, 0xFF)):
+        damaged = data[:at] + bytes([value]) + data[at + 1 :]
+        if (size := upright_size(damaged)) and (expected := header_by_pillow(damaged)):
+            assert size == expected, (at, value)
+            sizes.add(size)
+    assert {(60, 40), (40, 60), (60, 296)} <= sizes  # unharmed, no longer turned, and of another height
 
 
 @pytest.mark.parametrize(
