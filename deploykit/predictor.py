@@ -6,7 +6,7 @@ import threading
 import weakref
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from numbers import Integral, Real
 from typing import TYPE_CHECKING, Any, Self
@@ -21,10 +21,11 @@ from deploykit.common.core.tensors import is_tensor
 from deploykit.common.host.forks import keep_for_ever
 from deploykit.errors import InputError, UsageError
 from deploykit.results import Result
-from deploykit.runtime.inference.cascade import Cascade, answers_or_none
+from deploykit.runtime.inference.cascade import Cascade
 from deploykit.runtime.inference.streaming import AtRest, is_at_rest
 from deploykit.runtime.inference.workers import CLOSED, Workers
 from deploykit.runtime.media.cpu import CpuFrontEnd
+from deploykit.runtime.media.frontend import Loaded
 from deploykit.runtime.media.python_objects import Input, as_source, is_open_file, is_stream
 from deploykit.runtime.media.source import Read, Source, name_of
 
@@ -32,18 +33,6 @@ if TYPE_CHECKING:
     from deploykit.runtime.media.stretches import Span
 
 _ONE_INPUT = "predict_many takes several inputs; for one, call predict or put it in a list."
-
-
-@dataclass(frozen=True)
-class _Arguments:
-    """All that it takes to open the same Predictor in another process."""
-
-    bundle: Bundle
-    runtime: str
-    frontend: str
-    device: str
-    precision: str
-    limits: Limits
 
 
 class Predictor:
@@ -94,14 +83,14 @@ class Predictor:
         keyframes: bool = False,
     ) -> None:
         opened = Bundle.open(bundle).with_threshold(threshold).with_keyframes(keyframes)
-        opened = replace(opened, folder=opened.folder.absolute())
-        self._arguments = _Arguments(opened, runtime, frontend, device, precision, limits or Limits())
+        # These two are all that it takes to open the same Predictor in another process.
+        self._bundle = replace(opened, folder=opened.folder.absolute())
+        self._choices = (runtime, frontend, device, precision, limits or Limits())
         self._closed = False
         self._open()
 
     def _open(self) -> Workers:
-        given = self._arguments
-        cascade = Cascade.open(given.bundle, given.runtime, given.frontend, given.device, given.precision, given.limits)
+        cascade = Cascade.open(self._bundle, *self._choices)
         self.model: str = cascade.manifest.model.name
         self.task: str = cascade.task.name
         self.labels: tuple[str, ...] = cascade.manifest.classes.labels
@@ -229,11 +218,12 @@ class Predictor:
             A float32 array. For a classifier, its shape is (N, classes).
 
         Raises:
-            UsageError: The model gives embeddings, the batch does not fit, or the predictor is closed.
+            UsageError: The model gives no logits, the batch does not fit, or the predictor is closed.
         """
-        if self.task == "embedding":
-            raise UsageError('This model gives embeddings and no logits; call outputs(batch)["embedding"].')
-        return self.outputs(batch)[LOGITS]
+        outputs = self.outputs(batch)
+        if LOGITS not in outputs:
+            raise UsageError(f'This model gives no logits; call outputs(batch)["{next(iter(outputs))}"].')
+        return outputs[LOGITS]
 
     def close(self) -> None:
         """Finishes the work in flight, then frees the threads and the engine. Closing again does nothing."""
@@ -254,7 +244,7 @@ class Predictor:
             workers.close(cancel)
 
     def _source(self, input: Input, bgr: bool) -> Source | InputError:
-        manifest = self._arguments.bundle.manifest
+        manifest = self._bundle.manifest
         return as_source(input, manifest.input, manifest.preprocessing, bgr)
 
     def _opened(self) -> Workers:
@@ -269,17 +259,13 @@ class Predictor:
         self, name: str, windows: Generator[tuple["Span | None", Read], None, None], topk: int
     ) -> Iterator[Result]:
         cascade = self._opened().cascade
-        variant = cascade.variants[-1]
         with closing(windows):
-            for span, (rows, frames, sizes) in windows:
-                answers = answers_or_none(cascade.task, variant.engine.run(np.stack(rows)))
-                outcome = variant.merged(cascade.task, name, answers, frames, sizes)
+            for span, read in windows:
+                (outcome,) = cascade.variants[-1].answer(cascade.task, [name], Loaded.of([read]))
                 if isinstance(outcome, InputError):
                     raise outcome
-                result = cascade.result(name, outcome, topk)
-                if span:
-                    result = replace(result, start=span.start, end=span.end)
-                yield result
+                (result,) = cascade.results([name], [outcome], topk)
+                yield replace(result, start=span.start, end=span.end) if span else result
 
 
 def _is_one_input(inputs: Any) -> bool:

@@ -1,5 +1,6 @@
 """What a prediction gives."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -56,9 +57,11 @@ class Result:
     It is uint8, or uint16 with more than 255 classes. Pixels that a crop cut off have the type's largest value.
     If the frames differ in size, it is an array of objects: `mask[n]` is always the n-th frame's, at its own size.
     """
+    extras: Mapping[str, Any] | None = field(default=None, compare=False, repr=False)
+    """The values of a task that the other fields have no place for, by name. Otherwise it is None."""
 
     def to_dict(self) -> dict[str, object]:
-        """Returns the line that `predict --format jsonl` prints for this input. It leaves the mask out."""
+        """Returns the line that `predict --format jsonl` prints. It has each of `extras`, but no mask or array."""
         line: dict[str, object] = {"input": self.input}
         if self.start is not None:
             line |= {"start": self.start, "end": self.end}
@@ -66,6 +69,8 @@ class Result:
             line["predictions"] = [entry.to_dict() for entry in self.predictions]
         else:
             line["embedding"] = list(self.embedding)
+        if self.extras:
+            line |= {name: value for name, value in self.extras.items() if not hasattr(value, "shape")}
         if self.frames is not None:
             line["frames"] = list(self.frames)
         if self.variant is not None:

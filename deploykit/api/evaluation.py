@@ -8,17 +8,18 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from deploykit.api.data import open_for_bundle
-from deploykit.api.opening import open_cascade
 from deploykit.common.bundle.reader import Bundle
 from deploykit.common.bundle.writer import update_manifest
+from deploykit.common.core.limits import Limits
 from deploykit.common.datasets.dataset import how_to_label
 from deploykit.common.datasets.python_data import Data
-from deploykit.common.tasks import evaluation
 from deploykit.common.tasks.base import Decisions, Label, Task
+from deploykit.common.tasks.evaluation import evaluate as evaluate_decisions
 from deploykit.common.tasks.registry import with_threshold
 from deploykit.common.tasks.thresholds import ThresholdTask
 from deploykit.errors import BundleError, UsageError
 from deploykit.runtime.checks.evaluation import class_names, decide_all, warn_of_doubtful_labels
+from deploykit.runtime.inference.cascade import Cascade
 from deploykit.spelling import flag
 
 log = logging.getLogger(__name__)
@@ -172,7 +173,8 @@ def evaluate(
             advice = how_to_label(task.label_kind)
         raise UsageError(f"{dataset.path} has no labels; {advice}.")
 
-    cascade = open_cascade(opened.with_keyframes(keyframes), runtime, frontend, device, precision)
+    cascade = Cascade.open(opened.with_keyframes(keyframes), runtime, frontend, device, precision, Limits())
+    log.info("%s, from %s", cascade, opened.folder)
     decisions, _, answered_by = decide_all(cascade, dataset)
     warn_of_doubtful_labels("The model", task, decisions, labels)
     if picks:
@@ -183,14 +185,11 @@ def evaluate(
         _store_threshold(opened)
 
     names = class_names(task, dataset)
-    whole = evaluation.evaluate(task, decisions, labels)
     variants = {variant.name: answered_by[variant.name] for variant in cascade.manifest.variants}
     return Evaluation(
         task.name,
-        whole.inputs,
-        whole.failed,
-        whole.metrics,
-        threshold=task.threshold if isinstance(task, ThresholdTask) else task.meaning.threshold,
+        *evaluate_decisions(task, decisions, labels),
+        threshold=task.threshold,
         thresholds=_threshold_table(task, decisions, labels),
         classes=_each_class(task, decisions, labels, names) if by_class else None,
         confusions=_commonest_confusions(task, decisions, labels, names, confusions) if confusions else None,
@@ -219,8 +218,8 @@ def _threshold_table(task: Task, decisions: Decisions, labels: Sequence[Label]) 
 def _each_class(
     task: Task, decisions: Decisions, labels: Sequence[Label], names: Sequence[str]
 ) -> tuple[ClassEvaluation, ...]:
-    each_class = evaluation.evaluate_each_class(task, decisions, labels)
-    return tuple(ClassEvaluation(index, names[index], *own) for index, own in each_class.items())
+    classes = [ClassEvaluation(index, names[index], *own) for index, own in task.by_class(decisions, labels).items()]
+    return tuple(sorted(classes, key=lambda each: (next(iter(each.metrics.values())), each.index)))
 
 
 def _commonest_confusions(

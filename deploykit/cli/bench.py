@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from deploykit.cli.options import BundleOption, DeviceOption, FrontEndOption, JsonOption, bundle_path
+from deploykit.cli.options import BundleOption, DeviceOption, FrontEndOption, JsonOption, bundle_path, keywords_of
 from deploykit.cli.output import printable
 from deploykit.common.host.tables import table_lines
 
@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
 
 def bench(
+    context: typer.Context,
     data: Annotated[Path | None, typer.Argument(help="Your own photos or videos. Default: synthetic photos.")] = None,
     bundle: BundleOption = None,
     tune: Annotated[
@@ -36,16 +37,7 @@ def bench(
     """
     from deploykit.api.benchmark import bench as measure
 
-    result = measure(
-        bundle_path(bundle),
-        data,
-        tune=tune,
-        runtime=runtime,
-        frontend=frontend,
-        device=device,
-        batch_size=batch_size,
-        seconds=seconds,
-    )
+    result = measure(bundle_path(bundle), data, **keywords_of(context))
     if as_json:
         print(json.dumps(result.to_dict()))
         return

@@ -1,18 +1,21 @@
 """The bundle that `predict` builds for itself when it finds none."""
 
 import logging
+import os
 from pathlib import Path
 
+from deploykit.cli.options import bundle_path
 from deploykit.errors import BundleError
 
 log = logging.getLogger(__name__)
 
 
-def default_bundle() -> Path:
-    """Returns the folder of the default bundle in the cache, and builds it first if it is not there."""
+def bundle_or_default(option: Path | None) -> Path:
+    """Returns the bundle that is named or lies here. Else it is the default one, which is built once into the cache."""
+    if option or os.environ.get("DEPLOYKIT_BUNDLE") or bundle_path(None).exists():
+        return bundle_path(option)
     from filelock import FileLock
 
-    from deploykit.common.bundle.reader import Bundle
     from deploykit.common.host.locations import cache_dir
     from deploykit.version import __version__
 
@@ -22,7 +25,7 @@ def default_bundle() -> Path:
         with FileLock(f"{path}.lock"):
             if not path.exists():  # another process may have built it while this one waited
                 _build(path)
-    return Bundle.open(path).folder
+    return path
 
 
 def _build(path: Path) -> None:

@@ -17,6 +17,7 @@ from deploykit.cli.options import (
     RuntimeOption,
     ThresholdOption,
     bundle_path,
+    keywords_of,
 )
 from deploykit.cli.output import print_table
 
@@ -24,6 +25,7 @@ log = logging.getLogger(__name__)
 
 
 def evaluate(
+    context: typer.Context,
     data: Annotated[
         Path, typer.Argument(help="Class folders, a list, COCO JSON, VOC, images with masks, .npz or HDF5.")
     ],
@@ -55,22 +57,7 @@ def evaluate(
     """
     from deploykit.api.evaluation import evaluate as measure
 
-    result = measure(
-        bundle_path(bundle),
-        data,
-        runtime=runtime,
-        frontend=frontend,
-        device=device,
-        precision=precision,
-        by_class=by_class,
-        confusions=confusions,
-        threshold=threshold,
-        keyframes=keyframes,
-        min_recall=min_recall,
-        min_precision=min_precision,
-        save=save,
-        reduce_labels=reduce_labels,
-    )
+    result = measure(bundle_path(bundle), data, **keywords_of(context))
     if as_json:
         print(json.dumps(result.to_dict()))
     else:

@@ -39,8 +39,6 @@ BaselineOption = Annotated[
 ]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 
-LOCAL_BUNDLE = Path("bundle")
-
 
 class Command(TyperCommand):
     """Warns of an option that is given twice. Typer would keep only the last value and say nothing."""
@@ -54,16 +52,14 @@ class Command(TyperCommand):
         return super().parse_args(ctx, args)
 
 
-def named_bundle(option: Path | None) -> Path | None:
-    """Returns the bundle that `--bundle` names, else the one that $DEPLOYKIT_BUNDLE names, else None."""
-    if option:
-        return option
-    from_environment = os.environ.get("DEPLOYKIT_BUNDLE")
-    return Path(from_environment) if from_environment else None
-
-
 def bundle_path(option: Path | None) -> Path:
-    return named_bundle(option) or LOCAL_BUNDLE
+    """Returns the bundle that `--bundle` names, else the one that $DEPLOYKIT_BUNDLE names, else ./bundle."""
+    return option or Path(os.environ.get("DEPLOYKIT_BUNDLE") or "bundle")
+
+
+def keywords_of(context: typer.Context) -> dict[str, Any]:
+    """Returns a command's options for its function in the API, in which each is a keyword of the same name."""
+    return {name: value for name, value in context.params.items() if name not in ("bundle", "data", "as_json")}
 
 
 def _print_version(wanted: bool) -> None:

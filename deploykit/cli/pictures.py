@@ -1,9 +1,9 @@
 """Writes the files of `predict --draw` and `predict --masks`. It replaces only those that it has written itself."""
 
-import io
 import os
 from collections.abc import Iterable
 from contextlib import ExitStack
+from itertools import product
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -13,10 +13,10 @@ from deploykit.cli.picture_names import PictureNames
 from deploykit.cli.stdin import STDIN_NAME
 from deploykit.common.bundle.manifest import Manifest
 from deploykit.common.host.scratch import scratch_folder
+from deploykit.common.tasks.drawing import Canvas
 from deploykit.errors import UsageError, writing
 from deploykit.results import Result
 from deploykit.runtime.media.cpu import CpuFrontEnd
-from deploykit.runtime.media.drawing import drawn, mask_as_png, mask_of_each_frame
 from deploykit.runtime.media.resize import Picture
 from deploykit.runtime.media.signatures import is_signed, signed
 from deploykit.runtime.media.source import MediaError, blaming, may_be_video
@@ -35,9 +35,10 @@ class PictureWriter:
     """
 
     def __init__(self, manifest: Manifest, draw: Path | None, masks: Path | None, inputs: Iterable[str]) -> None:
-        if masks and manifest.task != "segmentation":
+        self._task = manifest.make_task()
+        if masks and not self._task.has_masks:
             raise UsageError(f"--masks needs a segmenter, and this bundle's task is {manifest.task}; leave it out.")
-        if not manifest.places:
+        if draw and not self._task.draws:
             raise UsageError(f"--draw shows boxes or masks, and this bundle's task is {manifest.task}; leave it out.")
         self._cleanup = ExitStack()
         self._draw = draw and _PictureFolder(draw, "--draw", ".jpg", self._cleanup)
@@ -46,12 +47,9 @@ class PictureWriter:
         self._names = PictureNames()
         self._sources = _SourceReader(CpuFrontEnd(manifest.input, manifest.preprocessing, manifest.sampling))
         self._cleanup.callback(self._sources.close)
-        for name in inputs:
-            for folder in self._folders:
-                if os.path.isdir(name) and folder.real_path.is_relative_to(Path(name).resolve()):  # noqa: PTH112
-                    raise UsageError(
-                        f"{folder.path} lies in the input {name}, whose files are all read; choose another."
-                    )
+        for name, folder in product(inputs, self._folders):
+            if os.path.isdir(name) and folder.real_path.is_relative_to(Path(name).resolve()):  # noqa: PTH112
+                raise UsageError(f"{folder.path} lies in the input {name}, whose files are all read; choose another.")
 
     def expect(self, inputs: Iterable[str], done: int = 0) -> None:
         """Names the pictures of these inputs, and raises UsageError now if it is clear that one cannot be written.
@@ -68,20 +66,18 @@ class PictureWriter:
                     folder.check_free(name)
 
     def write(self, result: Result) -> None:
-        """Raises UsageError if a user's file is in the way, and InputError if the input cannot be read again."""
-        frames = result.frames or (None,)
-        masks = [None] * len(frames) if result.mask is None else mask_of_each_frame(result.mask)
+        """Writes one result's pictures. Raises InputError if its input cannot be read again."""
         for folder in self._folders:
             folder.check_input(result.input)
-        for frame, mask in sorted(zip(frames, masks, strict=True), key=lambda pair: pair[0] or 0):
+        masks = self._task.masks_as_png(result) if self._masks else []
+        for position, frame in sorted(enumerate(result.frames or [None]), key=lambda pair: pair[1] or 0):
             name = self._names.of(result.input, frame)
-            if self._masks and mask is not None:
-                self._masks.write(name, mask_as_png(mask))
+            if self._masks:
+                self._masks.write(name, masks[position])
             if self._draw:
-                own = [each for each in result.predictions if each.frame in (None, frame)]
-                picture = drawn(self._sources.image(result.input, frame), own, mask, _LONGEST_JPEG_SIDE)
-                picture.save(jpeg := io.BytesIO(), "JPEG", quality=90)
-                self._draw.write(name, jpeg.getvalue())
+                canvas = Canvas(self._sources.image(result.input, frame), _LONGEST_JPEG_SIDE)
+                self._task.draw(canvas, result, position)
+                self._draw.write(name, canvas.as_jpeg(quality=90))
 
     def close(self) -> None:
         self._cleanup.close()

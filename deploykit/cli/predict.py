@@ -4,16 +4,14 @@ import logging
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import closing, nullcontext
-from functools import partial
 from itertools import chain, zip_longest
 from pathlib import Path
 from typing import Annotated, Any, BinaryIO
 
 import typer
 
-from deploykit.cli.default_bundle import default_bundle
+from deploykit.cli.default_bundle import bundle_or_default
 from deploykit.cli.options import (
-    LOCAL_BUNDLE,
     BundleOption,
     Command,
     DeviceOption,
@@ -22,9 +20,8 @@ from deploykit.cli.options import (
     PrecisionOption,
     RuntimeOption,
     ThresholdOption,
-    named_bundle,
 )
-from deploykit.cli.output import OutputFormat, ResultWriter
+from deploykit.cli.output import OutputFormat
 from deploykit.cli.predict_run import PredictRun
 from deploykit.cli.stdin import STDIN, listed_paths, piped, whole_input
 from deploykit.errors import DeploykitError, UsageError
@@ -33,6 +30,7 @@ from deploykit.runtime.inference.streaming import AtRest
 log = logging.getLogger(__name__)
 
 _USUAL_TOPK = 5
+_PREDICTOR_OPTIONS = ("runtime", "frontend", "device", "precision", "threshold", "keyframes")
 _STREAM_FOLDERS = (Path("/dev"), Path("/dev/fd"))
 _RAY_ADDRESS = re.compile(r"auto|local|ray://.+|[\w.\[\]:-]+:\d+")
 
@@ -51,6 +49,7 @@ class PredictCommand(Command):
 
 
 def predict(
+    context: typer.Context,
     inputs: Annotated[
         list[str] | None, typer.Argument(metavar="INPUT...", help="Photos, videos and folders, or - for stdin.")
     ] = None,
@@ -109,13 +108,11 @@ def predict(
     if STDIN in (inputs or []) and (output or draw):
         raise UsageError("--output and --draw read each input by its name, so they take no `-`; save it to a file.")
 
-    path = _chosen_bundle(bundle)
-    manifest = Bundle.open(path).with_threshold(threshold).with_keyframes(keyframes).manifest
+    opened = Bundle.open(bundle_or_default(bundle)).with_threshold(threshold).with_keyframes(keyframes)
+    manifest, task = opened.manifest, opened.manifest.make_task()
     clips = manifest.input.frames is not None
-    vector_size = manifest.outputs[0].shape[0] if manifest.task == "embedding" else 0
-    has_boxes = manifest.task == "detection"
-    if topk and has_boxes:
-        log.warning("--topk counts classes, and does not apply to boxes; --threshold chooses those.")
+    if topk and task.topk_warning:
+        log.warning(task.topk_warning)
     pictures = None
     if draw or masks:
         from deploykit.cli.pictures import PictureWriter
@@ -130,29 +127,15 @@ def predict(
     if pictures and not is_piped_list and not output:
         files = list(files)
         pictures.expect(file for file in files if isinstance(file, str))
-    options = {
-        "runtime": runtime,
-        "frontend": frontend,
-        "device": device,
-        "precision": precision,
-        "threshold": threshold,
-        "keyframes": keyframes,
-    }
-    run = PredictRun(path, options, topk or _USUAL_TOPK, window, pictures, resume, ray)
-    wants_array = output is not None and output.suffix.lower() == ".npy"
-    if wants_array and not vector_size:
-        log.warning("%s will hold JSON lines, since only a model that gives embeddings fills an array.", output)
+    options = {name: context.params[name] for name in _PREDICTOR_OPTIONS}
+    run = PredictRun(opened, options, topk or _USUAL_TOPK, window, pictures, resume, ray)
     with closing(pictures) if pictures else nullcontext():
-        if output and wants_array and vector_size:
-            failed = run.to_array([str(file) for file in files], output, vector_size)
-        elif output:
-            failed = run.to_file([str(file) for file in files], output)
+        if output is None:
+            failed = run.to_stdout(files if is_piped_list else AtRest(files), format or OutputFormat.table)
+        elif output.suffix.lower() == ".npy":
+            failed = run.to_array([str(file) for file in files], output)
         else:
-            has_variants = len(manifest.variants) > 1
-            make_writer = partial(
-                ResultWriter, format or OutputFormat.table, window is not None, vector_size, has_variants, has_boxes
-            )
-            failed = run.to_stdout(files if is_piped_list else AtRest(files), make_writer)
+            failed = run.to_file([str(file) for file in files], output)
     if empty_folders:
         raise _nothing_found(empty_folders)
     raise typer.Exit(1 if failed else 0)
@@ -177,15 +160,6 @@ def _check_output(output: Path) -> None:
         )
     if output.suffix.lower() == ".csv":
         log.warning("%s will hold JSON lines, not CSV; for CSV, replace --output with `--format csv > FILE`.", output)
-
-
-def _chosen_bundle(option: Path | None) -> Path:
-    named = named_bundle(option)
-    if named:
-        return named
-    if LOCAL_BUNDLE.exists():
-        return LOCAL_BUNDLE
-    return default_bundle()
 
 
 def _listed(path: Path, clips: bool) -> list[str]:

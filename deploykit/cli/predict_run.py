@@ -1,22 +1,22 @@
 """Runs the inputs of `deploykit predict`, and sends the results to stdout, a results file or an array."""
 
 import logging
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from deploykit.api.opening import open_predictor
-from deploykit.cli.output import ResultWriter
+from deploykit.cli.output import OutputFormat, ResultWriter
 from deploykit.errors import InputError, UsageError
 from deploykit.results import Result
 from deploykit.runtime.inference.streaming import AtRest
 
 if TYPE_CHECKING:
     from deploykit.cli.pictures import PictureWriter
+    from deploykit.common.bundle.reader import Bundle
     from deploykit.predictor import Predictor
-    from deploykit.runtime.bulk.journal import JobRecord, Journal
+    from deploykit.runtime.bulk.journal import Journal
     from deploykit.runtime.media.python_objects import Input
 
 log = logging.getLogger(__name__)
@@ -32,7 +32,7 @@ _STILL = "This model takes clips, so a photo is classified as a clip in which no
 class PredictRun:
     """The flags of one `predict`, once they have been checked."""
 
-    bundle: Path
+    bundle: "Bundle"
     options: dict[str, Any]
     """The keywords that the `Predictor` is opened with."""
     topk: int
@@ -41,22 +41,30 @@ class PredictRun:
     resume: bool
     ray: str | None
 
-    def to_stdout(self, files: Iterable["Input"], make_writer: Callable[[], ResultWriter]) -> bool:
+    def to_stdout(self, files: Iterable["Input"], format: OutputFormat) -> bool:
         """Prints the results, and returns whether any input failed."""
-        failed = False
-        with open_predictor(self.bundle, **self.options) as predictor, closing(make_writer()) as writer:
+        failed, is_timeline = False, self.window is not None
+        with self._open() as predictor, closing(ResultWriter(format, self.bundle.manifest, is_timeline)) as writer:
             for outcome in self._outcomes(predictor, files):
-                if isinstance(outcome, InputError):
-                    failed = True
+                failed |= isinstance(outcome, InputError)
                 writer.write(outcome)
         return failed
 
     def to_file(self, names: list[str], output: Path) -> bool:
         """Writes the results to `output`, and returns whether any input failed, in this run or before it."""
+        from deploykit.common.bundle.graphs import sha256_of
+        from deploykit.common.bundle.manifest import MANIFEST_FILE
         from deploykit.common.host.progress import track
-        from deploykit.runtime.bulk.journal import open_journal
+        from deploykit.runtime.bulk.journal import JobRecord, open_journal
 
-        with open_journal(output, names, self._job_record(), self.resume) as journal:
+        job = JobRecord(
+            manifest_sha256=sha256_of(self.bundle.folder / MANIFEST_FILE),
+            precision=self.options["precision"],
+            topk=self.topk,
+            threshold=self.options["threshold"],
+            keyframes=self.options["keyframes"] or None,
+        )
+        with open_journal(output, names, job, self.resume) as journal:
             if journal.done:
                 log.info("%d of %d inputs are done already.", journal.done, len(names))
             if self.pictures:
@@ -69,51 +77,45 @@ class PredictRun:
         log.info("Results in %s: %d. Errors among them: %d.", output, journal.done, journal.failed)
         return journal.failed > 0
 
-    def to_array(self, names: list[str], output: Path, width: int) -> bool:
-        """Like `to_file`, and then gathers the embeddings into `output`."""
-        from deploykit.runtime.bulk.vectors import lines_beside, write_vectors
+    def to_array(self, names: list[str], output: Path) -> bool:
+        """Runs `to_file`, and then gathers the vectors into `output`, if the task gives any."""
+        from deploykit.runtime.bulk.vectors import write_vectors
 
-        lines = lines_beside(output)
+        task = self.bundle.manifest.make_task()
+        if task.vector_key is None:
+            log.warning("%s will hold JSON lines, since only a model that gives embeddings fills an array.", output)
+            return self.to_file(names, output)
+        (width,) = task.served[task.vector_key]
+        lines = Path(f"{output}.jsonl")  # the job resumes from these, which name each row's input and hold any error
         if output.exists() and not (self.resume and lines.exists()):
             raise UsageError(f"{output} exists and is left alone; remove it, or choose another --output.")
-        failed = replace(self, topk=1).to_file(names, lines)  # --topk changes no embedding, so it must not bar a resume
-        write_vectors(lines, output, len(names), width)
+        failed = replace(self, topk=1).to_file(names, lines)  # --topk changes no vector, so it must not bar a resume
+        write_vectors(lines, output, task.vector_key, len(names), width)
         log.info("%s has a row of %d values for each of those lines.", output, width)
         return failed
 
-    def _job_record(self) -> "JobRecord":
-        from deploykit.common.bundle.graphs import sha256_of
-        from deploykit.common.bundle.manifest import MANIFEST_FILE
-        from deploykit.runtime.bulk.journal import JobRecord
+    def _open(self) -> "Predictor":
+        from deploykit.predictor import Predictor
 
-        threshold, keyframes = self.options["threshold"], self.options["keyframes"]
-        fits_format_1 = threshold is None and not keyframes
-        return JobRecord(
-            format_version=1 if fits_format_1 else 2,
-            manifest_sha256=sha256_of(self.bundle / MANIFEST_FILE),
-            precision=self.options["precision"],
-            topk=self.topk,
-            threshold=threshold,
-            keyframes=keyframes or None,
-        )
+        predictor = Predictor(self.bundle.folder, **self.options)
+        log.info("%s, from %s", predictor._opened().cascade, self.bundle.folder)
+        return predictor
 
     def _lines(self, names: list[str], journal: "Journal") -> Generator[dict[str, object], None, None]:
         """Yields the line for each input, after telling the journal which precision answers."""
         if self.ray:
-            from deploykit.common.bundle.reader import Bundle
             from deploykit.runtime.bulk.ray_job import predict_on_ray
 
-            bundle = Bundle.open(self.bundle)
-            yield from predict_on_ray(bundle, names, self.ray, self.options, self.topk, journal.record_precision)
+            yield from predict_on_ray(self.bundle, names, self.ray, self.options, self.topk, journal.record_precision)
             return
-        with open_predictor(self.bundle, **self.options) as predictor:
+        with self._open() as predictor:
             journal.record_precision(predictor.precision)
             for outcome in self._outcomes(predictor, AtRest(names)):
                 yield outcome.to_dict()
 
     def _outcomes(self, predictor: "Predictor", files: Iterable["Input"]) -> Iterator[Result | InputError]:
         """Yields the outcomes, and says once if a video meets an image model or a photo meets a video model."""
-        noted = predictor.task in ("embedding", "detection", "segmentation")  # the notes speak of classifiers
+        noted = not self.bundle.manifest.make_task().scores_classes  # the notes speak of classifiers
         for outcome in self._predict_each(predictor, files):
             if self.pictures and isinstance(outcome, Result):
                 try:

@@ -1,12 +1,12 @@
 """`deploykit serve`."""
 
+import logging
 import os
 from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
 
-from deploykit.api.opening import open_cascade
 from deploykit.cli.options import (
     DeviceOption,
     FrontEndOption,
@@ -19,6 +19,8 @@ from deploykit.cli.options import (
 from deploykit.common.core.tensor_names import MODEL_NAME, network_name
 from deploykit.errors import UsageError
 from deploykit.runtime.serving.settings import LogFormat, ServerSettings
+
+log = logging.getLogger(__name__)
 
 _USUAL_NAME = "model"
 _USUAL_IN_FLIGHT_MB = ServerSettings.max_in_flight_bytes / 1e6
@@ -85,7 +87,9 @@ def serve(
     def open_bundle(path: Path) -> Cascade:
         # Resolved once, so that all files come from one version even if a link is moved during the load.
         opened = Bundle.open(path.resolve()).with_threshold(threshold).with_keyframes(keyframes)
-        return open_cascade(opened, runtime, frontend, device, precision, settings.limits)
+        cascade = Cascade.open(opened, runtime, frontend, device, precision, settings.limits)
+        log.info("%s, from %s", cascade, opened.folder)
+        return cascade
 
     bundles = _bundles_by_name([*(folders or []), *(bundle or [])], name)
     max_in_flight_mb = max_in_flight_mb or max(_USUAL_IN_FLIGHT_MB, 2 * max_upload_mb)

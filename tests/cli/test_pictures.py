@@ -35,7 +35,8 @@ def files():
 def test_with_keyframes_the_frame_that_a_result_names_is_the_one_drawn(tmp_path):
     """A window that holds no keyframe keeps its exact frames."""
     video = write_video(tmp_path / "clip.mp4", 20, options={"x264-params": "keyint=30:scenecut=0"})
-    detector = Bundle.open(FORMAT_1).with_keyframes(True).manifest.model_copy(update={"places": (1,)})
+    manifest = Bundle.open(FORMAT_1).with_keyframes(True).manifest
+    detector = manifest.model_copy(update={"task": "detection", "places": (1,)})
     with closing(PictureWriter(detector, tmp_path / "drawn", None, [])) as writer:
         for frame in (12, 3):
             writer.write(Result(str(video), (), frames=(frame,)))

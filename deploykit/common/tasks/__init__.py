@@ -1,1 +1,1 @@
-"""What a network's outputs mean: one file for each task. NumPy only, so that serving can use it."""
+"""What a network's outputs mean: one file for each task. It needs no torch, so that serving can use it."""

@@ -6,11 +6,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from deploykit.common.core.annotations import TrueBoxes
-from deploykit.common.tasks.boxes import Found, matched
+from deploykit.common.tasks.boxes import Found, match_detections
 
 _IOU_THRESHOLDS = np.linspace(0.5, 0.95, 10)
 _RECALLS = np.linspace(0, 1, 101)
-_MOST_OF_A_CLASS = 100
+_MAX_DETECTIONS_OF_A_CLASS = 100
 
 
 class MatchedImages:
@@ -22,7 +22,7 @@ class MatchedImages:
 
     def __init__(self, found: Sequence[Found], truths: Sequence[TrueBoxes]) -> None:
         found = [_within_limit(own, truth) for own, truth in zip(found, truths, strict=True)]
-        matches = [matched(own, truth, _IOU_THRESHOLDS) for own, truth in zip(found, truths, strict=True)]
+        matches = [match_detections(own, truth, _IOU_THRESHOLDS) for own, truth in zip(found, truths, strict=True)]
         counted = [truth.classes[~truth.is_ignored] for truth in truths]
         self._image_count = len(found)
         self._object_classes = np.concatenate(counted)
@@ -71,7 +71,7 @@ class MatchedImages:
         return {index: by_level[:, index] for index in np.flatnonzero(objects).tolist()}
 
     def mean(self, times_drawn: NDArray[np.int64] | None = None) -> float:
-        """The mean over the classes and the IoU thresholds. NaN without objects."""
+        """Returns the mean over the classes and the IoU thresholds. NaN without objects."""
         each = list(self.by_class(times_drawn).values())
         return float(np.mean(each)) if each else np.nan
 
@@ -79,7 +79,7 @@ class MatchedImages:
         return sorted(set(self._object_images[self._object_classes == index].tolist()))
 
     def at_half_overlap(self) -> tuple[NDArray[np.float64], NDArray[np.bool_]]:
-        """The score of each detection that counts at an IoU of 0.5, and whether it is a hit."""
+        """Returns the score of each detection that counts at an IoU of 0.5, and whether it is a hit."""
         counts = self._is_hit[0] | self._is_false[0]
         return self._scores[counts], self._is_hit[0, counts]
 
@@ -93,7 +93,7 @@ def _sums(values: NDArray[np.int64], firsts: NDArray[np.intp], lasts: NDArray[np
 def _within_limit(found: Found, truth: TrueBoxes) -> Found:
     """Keeps COCO's 100 detections of a class, unless the image holds more objects than so many could find."""
     is_kept = np.ones(len(found.classes), np.bool_)
-    for index in np.flatnonzero(np.bincount(found.classes) > _MOST_OF_A_CLASS):
-        if np.count_nonzero(truth.classes == index) <= _MOST_OF_A_CLASS:
-            is_kept[np.flatnonzero(found.classes == index)[_MOST_OF_A_CLASS:]] = False
+    for index in np.flatnonzero(np.bincount(found.classes) > _MAX_DETECTIONS_OF_A_CLASS):
+        if np.count_nonzero(truth.classes == index) <= _MAX_DETECTIONS_OF_A_CLASS:
+            is_kept[np.flatnonzero(found.classes == index)[_MAX_DETECTIONS_OF_A_CLASS:]] = False
     return found.picked(is_kept)

@@ -1,8 +1,8 @@
 """What the rest of deploykit may ask about a network's outputs. Only a task looks inside them."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from typing import Any, ClassVar, NamedTuple, TypeAlias
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, ClassVar, NamedTuple, Self, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,7 +11,8 @@ from deploykit.common.core.classes import Classes, LabelKind
 from deploykit.common.core.geometry import Framing
 from deploykit.common.core.outputs import Meaning, Outputs, OutputSpec, TaskName
 from deploykit.common.tasks.comparisons import Agreement, Comparison, ExpectedLoss
-from deploykit.results import Prediction
+from deploykit.common.tasks.drawing import Canvas
+from deploykit.results import Prediction, Result
 from deploykit.spelling import flag
 
 Answer: TypeAlias = Any
@@ -48,24 +49,18 @@ METRIC_TITLES = {
 
 
 def title_of(metric: str) -> str:
-    """How a key of `Metrics` is written in a sentence. A user's own metric keeps its name."""
+    """Returns how a key of `Metrics` is written in a sentence. Any other metric keeps its name."""
     return METRIC_TITLES.get(metric, metric)
 
 
 class Shown(NamedTuple):
-    """What users see of an answer."""
+    """What users see of an answer: the fields of a `Result` that come from the task."""
 
     predictions: tuple[Prediction, ...] = ()
     embedding: tuple[float, ...] | None = None
     mask: NDArray[Any] | None = None
-
-
-class Served(NamedTuple):
-    """The tensor in which the Open Inference Protocol returns answers."""
-
-    name: str
-    shape: tuple[int, ...]
-    """Without the batch axis. A size that differs between answers is -1."""
+    extras: Mapping[str, Any] | None = None
+    """For a new kind of result. Each is a key of the JSON, so give plain numbers and lists. Arrays stay in Python."""
 
 
 class Scorecard(NamedTuple):
@@ -74,14 +69,30 @@ class Scorecard(NamedTuple):
     """How many of the inputs gave no answer."""
     metrics: Metrics
 
+    @classmethod
+    def of(cls, decisions: Decisions, positions: Iterable[int], metrics: Metrics) -> Self:
+        """Counts the inputs at these positions, on which the metrics were measured."""
+        failed = [decisions[position] is None for position in positions]
+        return cls(len(failed), sum(failed), metrics)
+
 
 class Task(ABC):
-    """Decodes outputs, compares two models, and measures one against labels."""
+    """Decodes outputs, prints and draws results, compares two models, and measures one against labels."""
 
     name: ClassVar[TaskName]
     main_metric: ClassVar[str]
     """The key of `metrics` that ranks checkpoints. Higher is better."""
     label_kind: ClassVar[LabelKind] = "class"
+    scores_classes: ClassVar[bool] = False
+    """Whether an answer is one score for each class, as a classifier's is."""
+    draws: ClassVar[bool] = False
+    """Whether it has `draw` and `picture_of`, for `predict --draw` and the report."""
+    has_masks: ClassVar[bool] = False
+    """Whether it has `masks_as_png`, for `predict --masks` and the server's `mask`."""
+    vector_key: ClassVar[str | None] = None
+    """The key of a result's JSON, and of `served`, whose values fill a row of `predict --output FILE.npy`."""
+    topk_warning: ClassVar[str | None] = None
+    """What `predict` says if it is given `--topk`."""
 
     def __init__(self, classes: Classes, meaning: Meaning) -> None:
         self.classes = classes
@@ -92,16 +103,22 @@ class Task(ABC):
     def outputs(self) -> tuple[OutputSpec, ...]:
         """What a graph for this task returns."""
 
+    @property
+    def threshold(self) -> float | None:
+        """The least score that counts as a yes, if the task has one."""
+        return self.meaning.threshold
+
     # From outputs to results
 
-    @abstractmethod
     def answers(self, outputs: Outputs) -> Sequence[Answer]:
-        """An answer for each row of a batch of finite outputs."""
+        """Returns an answer for each row of a batch of finite outputs. By default it is the row of the only output."""
+        (values,) = outputs.values()
+        return list(values)
 
     def merge(
         self, answers: Sequence[Answer], framings: Sequence[Framing] = (), frames: Sequence[int] | None = None
     ) -> Answer:
-        """The answer for a whole input, from those for its rows. A video fills several.
+        """Returns the answer for a whole input, from those for its rows. A video fills several.
 
         Args:
             answers: What `answers` gave for each row.
@@ -114,7 +131,7 @@ class Task(ABC):
         return np.mean(answers, axis=0)
 
     def confidence(self, answer: Answer) -> float:
-        """How sure the answer is. A cascade hands the inputs that are below its threshold to the next variant.
+        """Returns how sure the answer is. A cascade hands the inputs below its threshold to the next variant.
 
         It is 0 for a task that cannot tell, so that the last variant always answers.
         """
@@ -122,27 +139,51 @@ class Task(ABC):
 
     @abstractmethod
     def show(self, answers: Sequence[Answer], topk: int) -> list[Shown]:
-        """What users see of each answer. It takes a whole batch, which costs far less for each input."""
+        """Returns what users see of each answer. It takes a whole batch, which costs far less for each input."""
+
+    # Printing, drawing and serving results
+
+    def text_lines(self, result: Result) -> Iterator[str]:
+        """Yields what `predict` prints under the name of an input."""
+        if not result.predictions:
+            yield "nothing reaches the threshold"
+        for entry in result.predictions:
+            yield f"{entry.score:7.4f}  {entry.label} [{entry.index}]"
 
     @property
-    @abstractmethod
-    def served(self) -> Served:
-        """The name and the shape of `as_array`."""
+    def csv_columns(self) -> list[str]:
+        """The names of the cells of `csv_rows`. Those under `label` are users' text, which the writer makes safe."""
+        return ["rank", "index", "label", "score"]
+
+    def csv_rows(self, result: Result) -> list[list[object]]:
+        return [[rank, each.index, each.label, f"{each.score:.6g}"] for rank, each in enumerate(result.predictions, 1)]
+
+    def draw(self, canvas: Canvas, result: Result, position: int) -> None:
+        """Draws a result on its photo, or on the frame of its video at this position of `result.frames`."""
+        raise NotImplementedError
+
+    def masks_as_png(self, result: Result) -> list[bytes]:
+        """Returns a PNG for the photo, or for each of `result.frames`."""
+        raise NotImplementedError
+
+    @property
+    def served(self) -> dict[str, tuple[int, ...]]:
+        """The shape of each of `as_tensors`. A size that differs between answers is -1."""
+        return {self.outputs[0].name: self.outputs[0].shape}
+
+    def as_tensors(self, answer: Answer) -> dict[str, NDArray[np.float32]]:
+        """Returns the tensors in which the Open Inference Protocol gives an answer, without the batch axis."""
+        return {next(iter(self.served)): self.as_array([answer])[0]}
 
     def as_array(self, answers: Sequence[Answer]) -> NDArray[np.float32]:
-        """A batch of answers as one tensor."""
+        """Stacks a batch of answers."""
         return np.array(answers, np.float32)
-
-    @property
-    def onnx_operator(self) -> str | None:
-        """The ONNX operator that turns the graph's output into one score for each class, if there is such a one."""
-        return None
 
     # Comparing and measuring
 
     @abstractmethod
     def decide(self, answers: Sequence[Answer]) -> Sequence[Decision]:
-        """What evaluation keeps of each answer."""
+        """Returns what evaluation keeps of each answer."""
 
     @abstractmethod
     def agree(self, first: Decision, second: Decision) -> bool:
@@ -150,31 +191,31 @@ class Task(ABC):
 
     @abstractmethod
     def metrics(self, decisions: Decisions, labels: Sequence[Label]) -> Metrics:
-        """The task's metrics of one model."""
+        """Computes the task's metrics of one model."""
 
     @abstractmethod
     def by_class(self, decisions: Decisions, labels: Sequence[Label]) -> dict[int, Scorecard]:
-        """An evaluation for each class that has inputs. Its first metric is the one that ranks the classes."""
+        """Evaluates each class that has inputs. The first metric is the one that ranks the classes."""
 
     @abstractmethod
     def compare_on_labels(
         self, ours: Decisions, theirs: Decisions, labels: Sequence[Label], their_task: "Task"
     ) -> list[Comparison]:
-        """What the gate judges where there are labels. Empty if these labels leave every metric undefined.
+        """Returns what the gate judges where there are labels. Empty if these labels leave every metric undefined.
 
         `their_task` is of the same kind as this one, but a baseline may have another threshold or width.
         """
 
     @abstractmethod
     def compare_without_labels(self, ours: Decisions, theirs: Decisions) -> list[Agreement]:
-        """What the gate judges otherwise. It leaves out the inputs that the reference, `theirs`, failed on."""
+        """Returns what the gate judges otherwise, without the inputs that the reference, `theirs`, failed on."""
 
     @abstractmethod
     def is_near_chance(self, metrics: Metrics, labels: Sequence[Label]) -> bool:
         """Whether guessing would score about as well, so that keeping these metrics shows nothing."""
 
     def doubt_about_labels(self, decisions: Decisions, labels: Sequence[Label]) -> str | None:
-        """If the scores suggest a mix-up: the rest of a sentence that starts with the model's name."""
+        """Returns the rest of a sentence that starts with the model's name, if the scores suggest a mix-up."""
         metrics = self.metrics(decisions, labels)
         if not self.is_near_chance(metrics, labels):
             return None
@@ -188,30 +229,26 @@ class Task(ABC):
         """Estimates, without labels, how much of the reference's main metric ours loses. No decision is None."""
 
     def for_users_metric(self, answers: Sequence[Answer]) -> NDArray[np.float32]:
-        """The answers in the form that scikit-learn's metrics take as `y_score`."""
+        """Returns the answers in the form that scikit-learn's metrics take as `y_score`."""
         return self.as_array(answers)
 
     # For reports
 
     def class_of(self, decision: Decision | None) -> int | None:
-        """The one class that was decided on. None if there is no decision, or the task picks no single class."""
+        """Returns the one class that was decided on. None without a decision, or if the task picks no single one."""
         return None
 
     @abstractmethod
     def describe(self, decision: Decision, reference: Decision) -> str:
-        """A decision in a few words, to stand beside the reference's for the same input."""
+        """Puts a decision in a few words, to stand beside the reference's for the same input."""
 
-    def picture_of(self, decision: Decision) -> Shown | None:
-        """The boxes or the mask of a decision, to draw on its input. None if the task gives neither."""
-        return None
+    def picture_of(self, decision: Decision) -> Shown:
+        """Returns what the report draws of a decision."""
+        raise NotImplementedError
 
     def describe_label(self, label: Label, names: Sequence[str]) -> str:
-        """A label in a few words. `names` are those of the classes."""
+        """Puts a label in a few words. `names` are those of the classes."""
         return names[label]
-
-
-def count_failed(decisions: Decisions) -> int:
-    return sum(decision is None for decision in decisions)
 
 
 def positions_by_label(labels: Sequence[int]) -> dict[int, list[int]]:

@@ -6,17 +6,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from deploykit.common.core.outputs import Outputs
-from deploykit.common.tasks.base import Decisions, Metrics, Scorecard, Shown, Task, count_failed, positions_by_label
+from deploykit.common.tasks.base import Decisions, Metrics, Scorecard, Shown, Task, positions_by_label
 from deploykit.common.tasks.comparisons import Agreement, Comparison, ExpectedLoss, RightAnswers, WholeSetMetric
 from deploykit.common.tasks.curves import ScoreRanking, point_at
 from deploykit.common.tasks.score_shift import log_odds, score_shifts
-from deploykit.common.tasks.scores import NEAR_CHANCE, Scores, ScoringTask
-from deploykit.common.tasks.thresholds import FAILED_SCORE, ThresholdTask
+from deploykit.common.tasks.scores import NEAR_CHANCE, Scores
+from deploykit.common.tasks.thresholds import FAILED_SCORE, YesOrNoTask
 from deploykit.results import Prediction
 from deploykit.spelling import flag
 
 
-class Binary(ScoringTask, ThresholdTask):
+class Binary(YesOrNoTask):
     """An answer holds the scores of both classes. A decision is the positive's score."""
 
     name = "binary"
@@ -28,11 +28,14 @@ class Binary(ScoringTask, ThresholdTask):
             return np.concatenate([1 - scores, scores], axis=1)
         return scores
 
+    def is_present(self, answer: Scores) -> NDArray[np.bool_]:
+        return np.array([answer[1] < self.threshold, answer[1] >= self.threshold])
+
     def confidence(self, answer: Scores) -> float:
         return abs(float(answer[1]) - self.threshold)
 
     def show(self, answers: Sequence[Scores], topk: int) -> list[Shown]:
-        """The decided class comes first, even where the threshold makes it the one with the lower score."""
+        """Puts the decided class first, even where the threshold makes it the one with the lower score."""
         shown = []
         for scores in np.array(answers).tolist():
             order = (1, 0) if scores[1] >= self.threshold else (0, 1)
@@ -63,9 +66,8 @@ class Binary(ScoringTask, ThresholdTask):
     def by_class(self, decisions: Decisions, labels: Sequence[int]) -> dict[int, Scorecard]:
         evaluations = {}
         for label, positions in positions_by_label(labels).items():
-            own = [decisions[position] for position in positions]
-            recall = sum(self.class_of(decision) == label for decision in own) / len(own)
-            evaluations[label] = Scorecard(len(own), count_failed(own), {"recall": recall})
+            recall = sum(self.class_of(decisions[position]) == label for position in positions) / len(positions)
+            evaluations[label] = Scorecard.of(decisions, positions, {"recall": recall})
         return evaluations
 
     def compare_on_labels(

@@ -7,16 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from deploykit.common.tasks.base import (
-    Decisions,
-    Metrics,
-    Scorecard,
-    Shown,
-    Task,
-    causes_of_chance,
-    count_failed,
-    positions_by_label,
-)
+from deploykit.common.tasks.base import Decisions, Metrics, Scorecard, Task, causes_of_chance, positions_by_label
 from deploykit.common.tasks.comparisons import Agreement, Comparison, ExpectedLoss, RightAnswers
 from deploykit.common.tasks.score_shift import Logits, log_odds, log_scores, score_shifts
 from deploykit.common.tasks.scores import NEAR_CHANCE, Scores, ScoringTask, best_classes
@@ -39,9 +30,6 @@ class Classification(ScoringTask):
     def confidence(self, answer: Scores) -> float:
         return float(answer.max())
 
-    def show(self, answers: Sequence[Scores], topk: int) -> list[Shown]:
-        return list(map(Shown, self.best_predictions(answers, topk)))
-
     def decide(self, answers: Sequence[Scores]) -> list[Ranking]:
         return rankings(answers)
 
@@ -56,7 +44,7 @@ class Classification(ScoringTask):
         evaluations = {}
         for label, positions in positions_by_label(labels).items():
             own = [decisions[position] for position in positions]
-            evaluations[label] = Scorecard(len(own), count_failed(own), top_metrics(own, [label] * len(own)))
+            evaluations[label] = Scorecard.of(decisions, positions, top_metrics(own, [label] * len(own)))
         return evaluations
 
     def compare_on_labels(

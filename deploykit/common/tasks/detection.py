@@ -2,9 +2,9 @@
 
 import logging
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cache
-from itertools import chain
+from itertools import chain, zip_longest
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -14,20 +14,21 @@ from deploykit.common.core.annotations import TrueBoxes
 from deploykit.common.core.geometry import Framing, areas, ious
 from deploykit.common.core.outputs import BOXES, LOGITS, Outputs, OutputSpec
 from deploykit.common.tasks.average_precision import MatchedImages
-from deploykit.common.tasks.base import Decisions, Metrics, Scorecard, Served, Shown, Task, count_failed
-from deploykit.common.tasks.boxes import NOTHING_FOUND, Found, matched, non_max_suppression
+from deploykit.common.tasks.base import Decisions, Metrics, Scorecard, Shown, Task
+from deploykit.common.tasks.boxes import NOTHING_FOUND, Found, match_detections, non_max_suppression
 from deploykit.common.tasks.comparisons import Agreement, Comparison, ExpectedLoss, WholeSetMetric
+from deploykit.common.tasks.drawing import Canvas, colour_of
 from deploykit.common.tasks.scores import Scores, logit, sigmoid, softmax
 from deploykit.common.tasks.thresholds import FAILED_SCORE, ThresholdTask
 from deploykit.errors import join_first
-from deploykit.results import Prediction
+from deploykit.results import Prediction, Result
 
 log = logging.getLogger(__name__)
 
 Frames: TypeAlias = tuple[Found, ...]
 """What was found in each sampled frame. A photo has one."""
 
-_LEAST_SCORE = 0.01  # AP hardly gains from weaker boxes
+_MIN_SCORE = 0.01  # AP hardly gains from weaker boxes
 _ENOUGH_FOR_AP = 300
 _MAX_DETECTIONS = 2000  # far above any crowd; it bounds the cost of a threshold near 0
 _SAME_OBJECT_IOU = 0.5
@@ -69,6 +70,8 @@ class Detection(ThresholdTask):
     name = "detection"
     main_metric = "ap"
     label_kind = "boxes"
+    draws = True
+    topk_warning = "--topk counts classes, and does not apply to boxes; --threshold chooses those."
 
     @property
     def outputs(self) -> tuple[OutputSpec, ...]:
@@ -79,14 +82,14 @@ class Detection(ThresholdTask):
         )
 
     @property
-    def served(self) -> Served:
-        return Served("detections", (-1, _SERVED_COLUMNS))
+    def served(self) -> dict[str, tuple[int, ...]]:
+        return {"detections": (-1, _SERVED_COLUMNS)}
 
     def answers(self, outputs: Outputs) -> list[_Candidates]:
         return [self._candidates(*row) for row in zip(outputs[LOGITS], outputs[BOXES], strict=True)]
 
     def _candidates(self, logits: Scores, boxes: Scores) -> _Candidates:
-        min_score = min(_LEAST_SCORE, self.threshold)
+        min_score = min(_MIN_SCORE, self.threshold)
         values = softmax(logits) if self.meaning.score == "softmax" else logits
         values = values[:, : len(self.classes.labels)]  # without a background that comes last
         needs_sigmoid = self.meaning.score == "sigmoid"
@@ -108,7 +111,7 @@ class Detection(ThresholdTask):
         )
 
     def show(self, answers: Sequence[_Answer], topk: int) -> list[Shown]:
-        """Every box that reaches the threshold, frame by frame. `topk` counts classes, so it does not apply."""
+        """Gives every box that reaches the threshold, frame by frame. `topk` counts classes, so it does not apply."""
         return [self.picture_of(self._kept(frames, self.threshold)) for frames in answers]
 
     def picture_of(self, decision: Frames) -> Shown:
@@ -119,8 +122,31 @@ class Detection(ThresholdTask):
                 predictions.append(Prediction(index, self.classes.labels[index], score, tuple(box), frame))
         return Shown(tuple(predictions))
 
+    def text_lines(self, result: Result) -> Iterator[str]:
+        for line, entry in zip_longest(super().text_lines(result), result.predictions):
+            if entry and entry.box:
+                line += "  from {:.0f}, {:.0f} to {:.0f}, {:.0f}".format(*entry.box)
+            yield f"{line} in frame {entry.frame}" if entry and result.frames else line
+
+    @property
+    def csv_columns(self) -> list[str]:
+        return [*super().csv_columns, "x0", "y0", "x1", "y1", "frame"]
+
+    def csv_rows(self, result: Result) -> list[list[object]]:
+        rows = zip(super().csv_rows(result), result.predictions, strict=True)
+        return [[*row, *(entry.box or ()), entry.frame] for row, entry in rows]
+
+    def draw(self, canvas: Canvas, result: Result, position: int) -> None:
+        frame = result.frames[position] if result.frames else None
+        for entry in reversed(result.predictions):  # the best is drawn last, on top
+            if entry.box and entry.frame == frame:
+                x0, y0, x1, y1 = (value * canvas.scale for value in entry.box)
+                colour = colour_of(entry.index)
+                canvas.pen.rectangle((x0, y0, x1, y1), outline=colour, width=max(2, canvas.line_height // 8))
+                canvas.caption(f"{entry.label} {entry.score:.2f}", x0, y0 - canvas.line_height, colour)
+
     def as_array(self, answers: Sequence[_Answer]) -> NDArray[np.float32]:
-        """A row for each box: x0, y0, x1, y1, score, class and frame. Rows of -1 fill up the shorter answers."""
+        """Gives a row for each box: x0, y0, x1, y1, score, class and frame. Rows of -1 fill up shorter answers."""
         shown = [each.predictions for each in self.show(answers, topk=0)]
         array = np.full((len(shown), max(1, *map(len, shown)), _SERVED_COLUMNS), -1, np.float32)
         for rows, predictions in zip(array, shown, strict=True):
@@ -129,7 +155,7 @@ class Detection(ThresholdTask):
         return array
 
     def decide(self, answers: Sequence[_Answer]) -> list[Frames]:
-        return [self._kept(frames, min(_LEAST_SCORE, self.threshold)) for frames in answers]
+        return [self._kept(frames, min(_MIN_SCORE, self.threshold)) for frames in answers]
 
     def _kept(self, frames: _Answer, min_score: float) -> Frames:
         return tuple(self._detections(candidates, min_score) for candidates in frames)
@@ -145,15 +171,16 @@ class Detection(ThresholdTask):
         return found
 
     def agree(self, first: Frames, second: Frames) -> bool:
-        return self._likeness(first, second) == 1
+        return self._agreement(first, second) == 1
 
-    def _likeness(self, first: Frames, second: Frames) -> float:
-        """Of the boxes that either model shows, the fraction that the other has too."""
+    def _agreement(self, first: Frames, second: Frames) -> float:
+        """Returns the fraction of the boxes that either model shows that the other has too."""
         confirmed = []
         for one, other in [*zip(first, second, strict=True), *zip(second, first, strict=True)]:
             witnesses = other.from_score(_CLOSE_CALL * self.threshold)
             truth = TrueBoxes.of(witnesses.corners, witnesses.classes)
-            confirmed += matched(one.from_score(self.threshold), truth, np.array([_SAME_OBJECT_IOU])).is_hit[0].tolist()
+            matches = match_detections(one.from_score(self.threshold), truth, np.array([_SAME_OBJECT_IOU]))
+            confirmed += matches.is_hit[0].tolist()
         return float(np.mean(confirmed)) if confirmed else 1.0
 
     def metrics(self, decisions: Decisions, labels: Sequence[TrueBoxes]) -> Metrics:
@@ -161,11 +188,11 @@ class Detection(ThresholdTask):
         return _metrics_of(np.mean(by_class, axis=0)) if by_class else {}
 
     def by_class(self, decisions: Decisions, labels: Sequence[TrueBoxes]) -> dict[int, Scorecard]:
-        images, scorecards = _matched_images(decisions, labels), {}
-        for index, precisions in images.by_class().items():
-            own = [decisions[position] for position in images.images_with(index)]
-            scorecards[index] = Scorecard(len(own), count_failed(own), _metrics_of(precisions))
-        return scorecards
+        images = _matched_images(decisions, labels)
+        return {
+            index: Scorecard.of(decisions, images.images_with(index), _metrics_of(precisions))
+            for index, precisions in images.by_class().items()
+        }
 
     def scores_and_truth(self, decisions: Decisions, labels: Sequence[TrueBoxes]) -> tuple[Scores, NDArray[np.bool_]]:
         """A detection is right at an IoU of 0.5. An object that none found is a positive without a score."""
@@ -195,7 +222,7 @@ class Detection(ThresholdTask):
             if own is None:
                 values.append(0.0)
             elif self.picture_of(own + other).predictions:
-                values.append(self._likeness(own, other))
+                values.append(self._agreement(own, other))
         return [Agreement("matched boxes", values or [1.0])]  # a single value leaves the gate undecided
 
     def is_near_chance(self, metrics: Metrics, labels: Sequence[TrueBoxes]) -> bool:
@@ -236,7 +263,7 @@ def _matched_images(decisions: Decisions, labels: Sequence[TrueBoxes]) -> Matche
 
 
 def _metrics_of(precisions: NDArray[np.float64]) -> Metrics:
-    """Takes the AP at each least IoU, from 0.5 up."""
+    """Takes the AP at each IoU threshold, from 0.5 up."""
     return {"ap": float(precisions.mean()), "ap50": float(precisions[0])}
 
 

@@ -1,25 +1,17 @@
 """A vector for each input, to search or compare with. Two vectors are alike if their cosine is high."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-from deploykit.common.core.outputs import EMBEDDING, Outputs, OutputSpec
-from deploykit.common.tasks.base import (
-    Decisions,
-    Metrics,
-    Scorecard,
-    Served,
-    Shown,
-    Task,
-    count_failed,
-    positions_by_label,
-)
+from deploykit.common.core.outputs import EMBEDDING, OutputSpec
+from deploykit.common.tasks.base import Decisions, Metrics, Scorecard, Shown, Task, positions_by_label
 from deploykit.common.tasks.comparisons import Agreement, Comparison, ExpectedLoss, RightAnswers
 from deploykit.common.tasks.scores import NEAR_CHANCE
+from deploykit.results import Result
 
 Vector: TypeAlias = NDArray[np.float32]
 
@@ -33,20 +25,25 @@ class Embedding(Task):
     name = "embedding"
     main_metric = "recall_at_1"
     label_kind = "identity"
+    vector_key = EMBEDDING
 
     @property
     def outputs(self) -> tuple[OutputSpec, ...]:
         return (OutputSpec(name=EMBEDDING, shape=(self.meaning.width,)),)
 
-    @property
-    def served(self) -> Served:
-        return Served(EMBEDDING, (self.meaning.width,))
-
-    def answers(self, outputs: Outputs) -> list[Vector]:
-        return list(outputs[EMBEDDING])
-
     def show(self, answers: Sequence[Vector], topk: int) -> list[Shown]:
         return [Shown(embedding=tuple(answer.tolist())) for answer in answers]
+
+    def text_lines(self, result: Result) -> Iterator[str]:
+        first = " ".join(f"{value:.4f}" for value in (result.embedding or ())[:6])
+        yield f"{self.meaning.width} values: {first} ... (--format jsonl gives them all)"
+
+    @property
+    def csv_columns(self) -> list[str]:
+        return [f"v{index}" for index in range(self.meaning.width)]
+
+    def csv_rows(self, result: Result) -> list[list[object]]:
+        return [[f"{value:.8g}" for value in result.embedding or ()]]
 
     def decide(self, answers: Sequence[Vector]) -> list[Vector]:
         return list(_at_unit_length(np.array(answers)))
@@ -63,8 +60,7 @@ class Embedding(Task):
         for label, positions in positions_by_label(labels).items():
             if len(positions) > 1:
                 recall = sum(found[position] for position in positions) / len(positions)
-                failed = count_failed([decisions[position] for position in positions])
-                evaluations[label] = Scorecard(len(positions), failed, {"recall_at_1": recall})
+                evaluations[label] = Scorecard.of(decisions, positions, {"recall_at_1": recall})
         return evaluations
 
     def compare_on_labels(

@@ -5,25 +5,18 @@ from dataclasses import replace
 
 from deploykit.common.core.geometry import Framing
 from deploykit.common.core.outputs import Outputs, finite_rows, rows_of
-from deploykit.common.tasks.base import Decision, Decisions, Label, Scorecard, Task, count_failed, title_of
+from deploykit.common.tasks.base import Decision, Decisions, Label, Scorecard, Task, title_of
 from deploykit.common.tasks.comparisons import ExpectedLoss
 
 
 def evaluate(task: Task, decisions: Decisions, labels: Sequence[Label]) -> Scorecard:
-    return Scorecard(len(decisions), count_failed(decisions), task.metrics(decisions, labels))
-
-
-def evaluate_each_class(task: Task, decisions: Decisions, labels: Sequence[Label]) -> dict[int, Scorecard]:
-    """An evaluation for each class that has inputs, the worst first."""
-    evaluations = task.by_class(decisions, labels)
-    worst_first = sorted(evaluations, key=lambda label: (next(iter(evaluations[label].metrics.values())), label))
-    return {label: evaluations[label] for label in worst_first}
+    return Scorecard.of(decisions, range(len(decisions)), task.metrics(decisions, labels))
 
 
 def decide_each(
     task: Task, outputs: Outputs, rows_per_input: Sequence[int] | None = None, framings: Sequence[Framing] = ()
 ) -> list[Decision | None]:
-    """The decision for each input of a batch, or None where its outputs are not finite.
+    """Returns the decision for each input of a batch, or None where its outputs are not finite.
 
     Args:
         task: what the outputs mean.
@@ -52,13 +45,13 @@ def agreements(task: Task, decisions: Decisions, reference: Decisions) -> list[b
 
 
 def agreement(task: Task, outputs: Outputs, reference: Outputs) -> float:
-    """The fraction of a batch's rows on which two models agree."""
+    """Returns the fraction of a batch's rows on which two models agree."""
     agreed = agreements(task, decide_each(task, outputs), decide_each(task, reference))
     return sum(agreed) / max(1, len(agreed))
 
 
 def expected_loss(task: Task, decisions: Decisions, reference: Decisions) -> ExpectedLoss:
-    """The task's estimate on the inputs that the reference answers. One that the other model fails on is lost."""
+    """Estimates the loss on the inputs that the reference answers. One that the other model fails on is lost."""
     pairs = [(ours, theirs) for ours, theirs in zip(decisions, reference, strict=True) if theirs is not None]
     answered = [pair for pair in pairs if pair[0] is not None]
     if not answered:

@@ -6,18 +6,18 @@ from typing import TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from deploykit.common.tasks.base import Decisions, Metrics, Scorecard, Shown, Task, count_failed
+from deploykit.common.tasks.base import Decisions, Metrics, Scorecard, Shown, Task
 from deploykit.common.tasks.classification import rankings, top_metrics
 from deploykit.common.tasks.comparisons import Agreement, Comparison, ExpectedLoss, WholeSetMetric
 from deploykit.common.tasks.curves import ScoreRanking, point_at
-from deploykit.common.tasks.scores import NEAR_CHANCE, Scores, ScoringTask
-from deploykit.common.tasks.thresholds import FAILED_SCORE, ThresholdTask
+from deploykit.common.tasks.scores import NEAR_CHANCE, Scores
+from deploykit.common.tasks.thresholds import FAILED_SCORE, YesOrNoTask
 
 Tags: TypeAlias = NDArray[np.uint8]
 """An input's label: 1 for each tag that it has, and 0 for the others."""
 
 
-class MultiLabel(ScoringTask, ThresholdTask):
+class MultiLabel(YesOrNoTask):
     """An answer and a decision both hold every tag's score."""
 
     name = "multilabel"
@@ -28,17 +28,17 @@ class MultiLabel(ScoringTask, ThresholdTask):
         return float(np.abs(answer - self.threshold).min())
 
     def show(self, answers: Sequence[Scores], topk: int) -> list[Shown]:
-        """The best `topk` tags. If a threshold was set, only those that reach it."""
-        best = self.best_predictions(answers, topk)
+        """Gives the best `topk` tags. If a threshold was set, only those that reach it."""
+        best = super().show(answers, topk)
         if self.meaning.threshold is None:
-            return list(map(Shown, best))
-        return [Shown(tuple(each for each in own if each.score >= self.threshold)) for own in best]
+            return best
+        return [Shown(tuple(each for each in own.predictions if each.score >= self.threshold)) for own in best]
 
     def decide(self, answers: Sequence[Scores]) -> Sequence[Scores]:
         return answers
 
     def agree(self, first: Scores, second: Scores) -> bool:
-        return np.array_equal(first >= self.threshold, second >= self.threshold)
+        return np.array_equal(self.is_present(first), self.is_present(second))
 
     def scores_and_truth(self, decisions: Decisions, labels: Sequence[Tags]) -> tuple[Scores, NDArray[np.bool_]]:
         return self._matrix(decisions).ravel(), np.array(labels, bool).ravel()
@@ -59,9 +59,8 @@ class MultiLabel(ScoringTask, ThresholdTask):
         evaluations = {}
         for tag, ranking in self._rankings(decisions, labels).items():
             point = point_at(self.threshold, scores[:, tag], truth[:, tag])
-            own = [decisions[position] for position in np.flatnonzero(truth[:, tag]).tolist()]
             metrics = {"ap": ranking.average_precision(), "precision": point.precision, "recall": point.recall}
-            evaluations[tag] = Scorecard(len(own), count_failed(own), metrics)
+            evaluations[tag] = Scorecard.of(decisions, np.flatnonzero(truth[:, tag]), metrics)
         return evaluations
 
     def compare_on_labels(
@@ -100,7 +99,7 @@ class MultiLabel(ScoringTask, ThresholdTask):
         return ExpectedLoss.of("mAP", np.minimum(shifts.sum(axis=1) / tags, 1), tags)
 
     def describe(self, decision: Scores, reference: Scores) -> str:
-        return self.describe_label((decision >= self.threshold).astype(np.uint8), self.classes.labels)
+        return self.describe_label(self.is_present(decision).astype(np.uint8), self.classes.labels)
 
     def describe_label(self, label: Tags, names: Sequence[str]) -> str:
         return ", ".join(names[tag] for tag in np.flatnonzero(label).tolist()) or "no tag"

@@ -14,12 +14,12 @@ from deploykit.errors import UsageError
 from deploykit.spelling import flag
 
 _TASKS: tuple[type[Task], ...] = (Classification, Binary, MultiLabel, Embedding, Detection, Segmentation)
-_BY_NAME = {task.name: task for task in _TASKS}
+TASKS: dict[str, type[Task]] = {task.name: task for task in _TASKS}
 
 
 def make_task(classes: Classes, meaning: Meaning) -> Task:
     """Raises UsageError for a threshold that the task has no use for."""
-    task = _BY_NAME[meaning.task](classes, meaning)
+    task = TASKS[meaning.task](classes, meaning)
     if meaning.threshold is not None and not _marks_a_foreground(task):
         with_threshold(task)
     return task
@@ -30,7 +30,7 @@ def _marks_a_foreground(task: Task) -> bool:
 
 
 def with_threshold(task: Task) -> ThresholdTask:
-    """Raises UsageError unless the task has a threshold, and keeps the scores from which one can be picked."""
+    """Returns the task if it keeps the scores from which a threshold can be picked, and else raises UsageError."""
     if _marks_a_foreground(task):
         raise UsageError(
             "A segmenter's threshold cannot be picked; "

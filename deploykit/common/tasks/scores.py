@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from deploykit.common.core.outputs import LOGITS, Outputs, OutputSpec
 from deploykit.common.core.tensor_names import SCORES_NAME
-from deploykit.common.tasks.base import Served, Task
+from deploykit.common.tasks.base import Shown, Task
 from deploykit.results import Prediction
 
 Scores: TypeAlias = NDArray[np.floating[Any]]
@@ -25,23 +25,21 @@ _TINY = 1e-30
 class ScoringTask(Task, ABC):
     """An answer is the score of each class."""
 
+    scores_classes = True
+
     @property
     def outputs(self) -> tuple[OutputSpec, ...]:
         return (OutputSpec(name=LOGITS, shape=(self.meaning.width,)),)
 
     @property
-    def served(self) -> Served:
-        return Served(SCORES_NAME, (len(self.classes.labels),))
-
-    @property
-    def onnx_operator(self) -> str:
-        return {"softmax": "Softmax", "sigmoid": "Sigmoid", "none": "Identity"}[self.meaning.score]
+    def served(self) -> dict[str, tuple[int, ...]]:
+        return {SCORES_NAME: (len(self.classes.labels),)}
 
     def answers(self, outputs: Outputs) -> list[Scores]:
         return list(self.scores(outputs))
 
     def scores(self, outputs: Outputs) -> Scores:
-        """One row for each input, and one column for each class."""
+        """Returns one row for each input, and one column for each class."""
         logits = outputs[LOGITS]
         if self.meaning.score == "softmax":
             return softmax(logits)
@@ -49,18 +47,18 @@ class ScoringTask(Task, ABC):
             return sigmoid(logits.astype(np.float64))  # in float32 all large logits would tie at 1
         return logits
 
-    def best_predictions(self, answers: Sequence[Scores], topk: int) -> list[tuple[Prediction, ...]]:
+    def show(self, answers: Sequence[Scores], topk: int) -> list[Shown]:
         scores, label_of = np.array(answers), self.classes.labels.__getitem__
         best = best_classes(scores, topk)
         best_scores = scores[np.arange(len(best))[:, None], best]
         return [
-            tuple(map(Prediction, indices, map(label_of, indices), own_scores))
+            Shown(tuple(map(Prediction, indices, map(label_of, indices), own_scores)))
             for indices, own_scores in zip(best.tolist(), best_scores.tolist(), strict=True)
         ]
 
 
 def softmax(logits: Scores) -> Scores:
-    """Along the last axis."""
+    """Computes the softmax along the last axis."""
     scores: Scores = logits - logits.max(axis=-1, keepdims=True)
     if scores.min(initial=0) < _UNDERFLOW:  # those classes would tie at 0, and lose their order
         scores = scores.astype(np.float64)
@@ -70,17 +68,17 @@ def softmax(logits: Scores) -> Scores:
 
 
 def sigmoid(logits: Scores) -> Scores:
-    """In a form that does not overflow."""
+    """Computes the sigmoid in a form that does not overflow."""
     return np.asarray(np.exp(-np.logaddexp(0, -logits)))
 
 
 def logit(probability: float) -> float:
-    """The inverse of the sigmoid. It stays finite at 0 and 1."""
+    """Inverts the sigmoid. It stays finite at 0 and 1."""
     return math.log(max(probability, _TINY) / max(1 - probability, _TINY))
 
 
 def best_classes(scores: Scores, count: int) -> NDArray[np.intp]:
-    """For each row, the indices of its highest scores, best first. Of equal scores, the lower index comes first."""
+    """Returns the indices of each row's highest scores, best first. Of equal scores, the lower index comes first."""
     count = min(count, scores.shape[1])
     if count > _MOST_PICKED_IN_TURN:
         return np.argsort(-scores, axis=1, kind="stable")[:, :count]

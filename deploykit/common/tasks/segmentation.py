@@ -9,12 +9,13 @@ from numpy.typing import NDArray
 from deploykit.common.core.annotations import VOID, ClassMap, TrueMask
 from deploykit.common.core.geometry import Framing
 from deploykit.common.core.outputs import LOGITS, Outputs, OutputSpec
-from deploykit.common.tasks.base import Decisions, Metrics, Scorecard, Served, Shown, Task, count_failed
+from deploykit.common.tasks.base import Decisions, Metrics, Scorecard, Shown, Task
 from deploykit.common.tasks.comparisons import Agreement, Comparison, ExpectedLoss, WholeSetMetric
+from deploykit.common.tasks.drawing import Canvas, colour_of, mask_as_png, palette
 from deploykit.common.tasks.masks import PackedMasks, PixelCounts, class_map, pixel_counts
 from deploykit.common.tasks.scores import Scores, best_classes, logit
 from deploykit.errors import UsageError
-from deploykit.results import Prediction
+from deploykit.results import Prediction, Result
 from deploykit.spelling import flag
 
 _SAME_PIXELS = 0.98  # two models never draw every border alike
@@ -29,14 +30,16 @@ class Segmentation(Task):
     name = "segmentation"
     main_metric = "miou"
     label_kind = "mask"
+    draws = True
+    has_masks = True
 
     @property
     def outputs(self) -> tuple[OutputSpec, ...]:
         return (OutputSpec(name=LOGITS, shape=(self.meaning.width, *self.meaning.places)),)
 
     @property
-    def served(self) -> Served:
-        return Served("mask", (-1, -1))
+    def served(self) -> dict[str, tuple[int, ...]]:
+        return {"mask": (-1, -1)}
 
     def answers(self, outputs: Outputs) -> list[Scores]:
         logits = outputs[LOGITS]
@@ -77,10 +80,20 @@ class Segmentation(Task):
         return tuple(Prediction(index, labels[index], float(shares[index])) for index in largest if shares[index])
 
     def _unsigned(self, masks: ClassMap) -> NDArray[Any]:
-        """VOID becomes the largest value of the type."""
+        """Converts masks to an unsigned type, in which VOID becomes the largest value."""
         if masks.dtype == object:
             return _of_frames([self._unsigned(each) for each in masks])
         return masks.astype(np.uint8 if len(self.classes.labels) <= 255 else np.uint16)
+
+    def draw(self, canvas: Canvas, result: Result, position: int) -> None:
+        mask = _mask_of_each_frame(result)[position]
+        is_seen = mask != np.iinfo(mask.dtype).max
+        canvas.overlay(palette(len(self.classes.labels))[mask * is_seen] * is_seen[..., None])
+        for rank, entry in reversed(list(enumerate(result.predictions))):
+            canvas.caption(f"{entry.label} {entry.score:.0%}", 0, rank * canvas.line_height, colour_of(entry.index))
+
+    def masks_as_png(self, result: Result) -> list[bytes]:
+        return list(map(mask_as_png, _mask_of_each_frame(result)))
 
     def as_array(self, answers: Sequence[ClassMap]) -> NDArray[np.float32]:
         if any(masks.ndim != 2 for masks in answers):
@@ -103,14 +116,14 @@ class Segmentation(Task):
         return {"miou": _mean_iou(counts), "pixel_accuracy": float(counts.right.sum() / counts.labelled.sum())}
 
     def by_class(self, decisions: Decisions, labels: Sequence[TrueMask]) -> dict[int, Scorecard]:
-        counts, scorecards = self._counts(decisions, labels), {}
-        for index, iou in _ious(counts).items():
-            own = [decisions[position] for position in np.flatnonzero(counts.labelled[:, index]).tolist()]
-            scorecards[index] = Scorecard(len(own), count_failed(own), {"iou": iou})
-        return scorecards
+        counts = self._counts(decisions, labels)
+        return {
+            index: Scorecard.of(decisions, np.flatnonzero(counts.labelled[:, index]), {"iou": iou})
+            for index, iou in _ious(counts).items()
+        }
 
     def _counts(self, decisions: Decisions, labels: Sequence[TrueMask]) -> PixelCounts:
-        """With a row for each input. One that failed has no pixel right."""
+        """Counts the pixels, with a row for each input. One that failed has no pixel right."""
         classes, rows = len(self.classes.labels), []
         for decision, label in zip(decisions, labels, strict=True):
             if decision is None:
@@ -188,8 +201,13 @@ class Segmentation(Task):
         return ""
 
 
+def _mask_of_each_frame(result: Result) -> list[NDArray[Any]]:
+    assert result.mask is not None
+    return [result.mask] if result.mask.ndim == 2 else list(result.mask)
+
+
 def _stacked(masks: Sequence[ClassMap]) -> ClassMap:
-    """Smaller masks are filled up with VOID at the right and the bottom."""
+    """Stacks masks, and fills up the smaller ones with VOID at the right and the bottom."""
     stack = np.full((len(masks), *np.max([mask.shape for mask in masks], axis=0)), VOID, np.int16)
     for place, mask in zip(stack, masks, strict=True):
         place[: mask.shape[0], : mask.shape[1]] = mask
@@ -217,7 +235,7 @@ def _equal_pixels(first: PackedMasks, second: PackedMasks) -> float:
 
 
 def _ious(counts: PixelCounts, times_drawn: NDArray[np.int64] | None = None) -> dict[int, float]:
-    """For each class that the labels hold, over all inputs together."""
+    """Returns the IoU of each class that the labels hold, over all inputs together."""
     weights = np.ones(len(counts.right), np.int64) if times_drawn is None else times_drawn
     right, labelled, predicted = (weights @ each for each in counts)
     unions = labelled + predicted - right

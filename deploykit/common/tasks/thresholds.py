@@ -6,9 +6,10 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+from deploykit.common.core.tensor_names import DECISIONS_NAME, SCORES_NAME
 from deploykit.common.tasks.base import Decisions, Label, Task
 from deploykit.common.tasks.curves import OperatingPoint, ScoreRanking, point_at
-from deploykit.common.tasks.scores import Scores
+from deploykit.common.tasks.scores import Scores, ScoringTask
 from deploykit.errors import UsageError
 
 USUAL_THRESHOLD = 0.5
@@ -26,16 +27,16 @@ class ThresholdTask(Task, ABC):
 
     @abstractmethod
     def scores_and_truth(self, decisions: Decisions, labels: Sequence[Label]) -> tuple[Scores, NDArray[np.bool_]]:
-        """Every yes-or-no question that the data asks, in one flat array: its score, and its true answer."""
+        """Returns the score and the true answer of every yes-or-no question that the data asks, in flat arrays."""
 
     def threshold_table(self, decisions: Decisions, labels: Sequence[Label]) -> list[OperatingPoint]:
         scores, truth = self.scores_and_truth(decisions, labels)
         return [point_at(threshold, scores, truth) for threshold in sorted({*_SHOWN_THRESHOLDS, self.threshold})]
 
     def pick_threshold(
-        self, decisions: Decisions, labels: Sequence[Label], least_recall: float | None, least_precision: float | None
+        self, decisions: Decisions, labels: Sequence[Label], min_recall: float | None, min_precision: float | None
     ) -> OperatingPoint:
-        """With a least precision, the best recall that keeps it. With a least recall alone, the best precision.
+        """Picks the best recall that keeps `min_precision` or, with `min_recall` alone, the best precision.
 
         Raises:
             UsageError: No threshold gives what is wanted on this data.
@@ -44,16 +45,30 @@ class ThresholdTask(Task, ABC):
         if not truth.any():
             raise UsageError("A threshold cannot be picked on data without positives; add some.")
         points = ScoreRanking(scores, truth).operating_points()
-        with_recall = [point for point in points if point.recall >= (least_recall or 0)]
+        with_recall = [point for point in points if point.recall >= (min_recall or 0)]
         if not with_recall:
-            raise UsageError(f"No threshold gives a recall of {least_recall:.1%}, since some positives get no score.")
+            raise UsageError(f"No threshold gives a recall of {min_recall:.1%}, since some positives get no score.")
         most_precise = max(with_recall, key=lambda point: (point.precision, point.recall))
-        if least_precision is None:
+        if min_precision is None:
             return most_precise
-        if most_precise.precision < least_precision:
+        if most_precise.precision < min_precision:
             raise UsageError(
-                f"No threshold gives a precision of {least_precision:.1%} here: the most is "
+                f"No threshold gives a precision of {min_precision:.1%} here: the most is "
                 f"{most_precise.precision:.1%}, at a recall of {most_precise.recall:.1%}; ask for less."
             )
-        fitting = [point for point in with_recall if point.precision >= least_precision]
+        fitting = [point for point in with_recall if point.precision >= min_precision]
         return max(fitting, key=lambda point: (point.recall, point.precision))
+
+
+class YesOrNoTask(ScoringTask, ThresholdTask, ABC):
+    """A score for each class, and a threshold that says which of them are present."""
+
+    def is_present(self, answer: Scores) -> NDArray[np.bool_]:
+        return answer >= self.threshold
+
+    @property
+    def served(self) -> dict[str, tuple[int, ...]]:
+        return dict.fromkeys((SCORES_NAME, DECISIONS_NAME), (len(self.classes.labels),))
+
+    def as_tensors(self, answer: Scores) -> dict[str, NDArray[np.float32]]:
+        return {SCORES_NAME: answer.astype(np.float32), DECISIONS_NAME: self.is_present(answer).astype(np.float32)}

@@ -1,16 +1,16 @@
-"""The report's pictures: a few inputs of the gate, with the boxes or masks of the float model and of the engine."""
+"""The report's pictures: a few inputs of the gate, with what the float model and the engine found in them."""
 
 import base64
-import io
 from collections.abc import Iterator
 from itertools import islice
 from typing import NamedTuple
 
 from PIL import Image
 
-from deploykit.common.tasks.base import Shown
+from deploykit.common.tasks.base import Decision, Task
+from deploykit.common.tasks.drawing import Canvas
 from deploykit.compiler.export.draft import Draft
-from deploykit.runtime.media.drawing import drawn
+from deploykit.results import Result
 
 _INPUTS = 4
 _LONGEST_SIDE = 500
@@ -25,7 +25,7 @@ class PicturePair(NamedTuple):
 
 
 def picture_pairs(draft: Draft) -> list[PicturePair]:
-    return list(islice(_pairs(draft), _INPUTS)) if draft.model.task.meaning.locates else []
+    return list(islice(_pairs(draft), _INPUTS)) if draft.model.task.draws else []
 
 
 def _pairs(draft: Draft) -> Iterator[PicturePair]:
@@ -34,16 +34,14 @@ def _pairs(draft: Draft) -> Iterator[PicturePair]:
     if data is None or measured is None:
         return
     both = enumerate(zip(measured.reference.judged.decisions, measured.engine.decisions, strict=True))
-    answered = [(position, theirs, ours) for position, (theirs, ours) in both if theirs and ours]
+    answered = [(at, theirs, ours) for at, (theirs, ours) in both if theirs is not None and ours is not None]
     for position, theirs, ours in sorted(answered, key=lambda each: task.agree(each[1], each[2])):
-        picture = draft.model.reader.frontend.still(data[position], None)
-        of_float, of_engine = task.picture_of(theirs), task.picture_of(ours)
-        if picture and of_float and of_engine:
+        if picture := draft.model.reader.frontend.still(data[position], None):
             image = picture.as_shown()
-            yield PicturePair(position, _encoded(image, of_float), _encoded(image, of_engine))
+            yield PicturePair(position, _encoded(task, image, theirs), _encoded(task, image, ours))
 
 
-def _encoded(image: Image.Image, shown: Shown) -> str:
-    buffer = io.BytesIO()
-    drawn(image, shown.predictions, shown.mask, _LONGEST_SIDE).save(buffer, "JPEG", quality=80)
-    return base64.b64encode(buffer.getvalue()).decode()
+def _encoded(task: Task, image: Image.Image, decision: Decision) -> str:
+    canvas = Canvas(image, _LONGEST_SIDE)
+    task.draw(canvas, Result("", **task.picture_of(decision)._asdict()), position=0)
+    return base64.b64encode(canvas.as_jpeg(quality=80)).decode()

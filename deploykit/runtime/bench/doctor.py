@@ -84,9 +84,7 @@ def clashes(installed: Iterable[str]) -> Iterator[str]:
 
 def _driver_release() -> str:
     path = Path("/proc/driver/nvidia/version")
-    if not path.exists():
-        return "NVIDIA"
-    match = re.search(r"\b\d+\.\d+(\.\d+)?\b", path.read_text())
+    match = path.exists() and re.search(r"\b\d+\.\d+(\.\d+)?\b", path.read_text())
     return f"NVIDIA {match[0]}" if match else "NVIDIA"
 
 

@@ -11,6 +11,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import numpy as np
+from PIL import Image
 
 from deploykit.common.bundle.probes import Probes
 from deploykit.common.bundle.reader import Bundle
@@ -127,9 +128,7 @@ def _time_steps(reader: CpuFrontEnd, engine: Runtime, source: Source) -> tuple[f
     if still is not None:
         resize(still, places=(0.5,))  # a photo has only the centre crop
     else:
-        reader.frames(
-            source, lambda count: reader.sampling.indices_for(reader.spec, count), resize, reader.preprocessing
-        )
+        reader.frames(source, reader.choose, resize, reader.preprocessing)
     read_at = time.perf_counter()
     engine.run(np.stack(rows))
     network_seconds = time.perf_counter() - read_at
@@ -142,24 +141,17 @@ def _cold_start(bundle: Bundle, predictor: Predictor, source: Source) -> tuple[f
     """Returns the seconds and peak megabytes of a new process that answers one input, with the engine cached."""
     with TemporaryDirectory(prefix="deploykit-bench-") as folder:
         file = _as_file(source, Path(folder))
-        arguments = (bundle.folder, predictor.runtime, predictor.frontend, predictor.device, file)
+        arguments = (str(bundle.folder), predictor.runtime, predictor.frontend, predictor.device, str(file))
         start = time.perf_counter()
-        run = subprocess.run(
-            [sys.executable, "-c", _FIRST_ANSWER, *map(str, arguments)], capture_output=True, text=True
-        )
+        run = subprocess.run([sys.executable, "-c", _FIRST_ANSWER, *arguments], capture_output=True, text=True)
         seconds = time.perf_counter() - start
     if run.returncode:
         last_line = run.stderr.strip().rpartition("\n")[2]
         raise DeploykitError(f"A new process cannot answer: {last_line}")
-    peak_bytes = int(run.stdout.split()[-1])
-    if not peak_bytes:  # this system does not report it
-        return seconds, None
-    return seconds, peak_bytes / 1e6
+    return seconds, int(run.stdout.split()[-1]) / 1e6 or None  # 0 where the system does not report it
 
 
 def _as_file(source: Source, folder: Path) -> Path:
-    from PIL import Image
-
     if isinstance(source, Path):
         return source
     file = folder / "input"

@@ -25,8 +25,8 @@ _LINE_START = b'{"input": '
 class JobRecord(Spec):
     """The settings that decide a job's results. They are stored beside the results, as `OUTPUT.job`."""
 
-    format_version: Literal[1, 2] = 1
-    """Format 2 adds `threshold` and `keyframes`. A job without them is still written in format 1."""
+    format_version: Literal[1, 2] = 2
+    """Format 2 adds `threshold` and `keyframes`."""
     manifest_sha256: str
     precision: str
     """It is `auto` until an engine has answered. In the records of deploykit 0.1 it stays so."""

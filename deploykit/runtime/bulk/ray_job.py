@@ -42,12 +42,7 @@ class _Actor:
         paths = [os.path.join(task["folder"], name) for name in task["names"]]  # noqa: PTH118
         outcomes = self._workers.stream(paths, partial(cascade.results, topk=self._topk))
         lines = [outcome.to_dict() | {"input": name} for name, outcome in zip(task["names"], outcomes, strict=True)]
-        engine = cascade.engine
-        description = (
-            f"{cascade.manifest.model.name} in {engine.precision} on {engine.name} ({engine.device}), "
-            f"{cascade.frontend.name} front end"
-        )
-        return {"lines": [json.dumps(lines)], "engine": [description], "precision": [engine.precision]}
+        return {"lines": [json.dumps(lines)], "engine": [str(cascade)], "precision": [cascade.engine.precision]}
 
 
 def _open_shipped(files: Mapping[str, bytes], options: Mapping[str, Any], limits: Limits) -> Cascade:

@@ -6,13 +6,13 @@
 import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import compress
 from typing import NamedTuple, Self
 
-from deploykit.common.bundle.manifest import Manifest, Variant
+from deploykit.common.bundle.manifest import Manifest
 from deploykit.common.bundle.reader import Bundle
-from deploykit.common.core.geometry import ImageSize
 from deploykit.common.core.limits import Limits
-from deploykit.common.core.outputs import Outputs, finite_rows
+from deploykit.common.core.outputs import finite_rows
 from deploykit.common.tasks.base import Answer, Task
 from deploykit.errors import InputError
 from deploykit.results import Result
@@ -43,31 +43,26 @@ class OpenVariant:
 
     def answer(self, task: Task, sources: Sequence[Source], loaded: Loaded) -> Iterator[Answered | InputError]:
         """Yields an outcome for each source, from what this variant's front end has `loaded`."""
-        rows: dict[int, list[Answer | None]] = {}
+        rows: dict[int, list[Answer]] = {}
+        not_finite: set[int] = set()
         for block in loaded.blocks:
-            answers = answers_or_none(task, self.engine.run(block.pixels))
-            for position, answer in zip(block.owners, answers, strict=True):
+            outputs, owners = self.engine.run(block.pixels), block.owners
+            is_finite = finite_rows(outputs)
+            if not is_finite.all():
+                not_finite.update(compress(owners, ~is_finite))
+                outputs = {name: values[is_finite] for name, values in outputs.items()}
+                owners = list(compress(owners, is_finite))
+            for position, answer in zip(owners, task.answers(outputs), strict=True):
                 rows.setdefault(position, []).append(answer)
         for position, source in enumerate(sources):
             if position in loaded.errors:
                 yield loaded.errors[position]
+            elif position in not_finite:
+                yield InputError(name_of(source), f"the network's output is not finite in {self.engine.precision}")
             else:
-                yield self.merged(task, source, rows[position], loaded.frames.get(position), loaded.sizes[position])
-
-    def merged(
-        self,
-        task: Task,
-        source: Source,
-        rows: Sequence[Answer | None],
-        frames: tuple[int, ...] | None,
-        sizes: Sequence[ImageSize],
-    ) -> Answered | InputError:
-        """One input's answer, from the answers for its frames, clips or crops."""
-        for row in rows:
-            if row is None:
-                return InputError(name_of(source), f"the network's output is not finite in {self.engine.precision}")
-        framings = self.frontend.framings(sizes) if task.meaning.locates else ()
-        return Answered(task.merge(rows, framings, frames), frames, self.engine.graph.variant)
+                frames = loaded.frames.get(position)
+                framings = self.frontend.framings(loaded.sizes[position]) if task.meaning.locates else ()
+                yield Answered(task.merge(rows[position], framings, frames), frames, self.engine.graph.variant)
 
     def is_unsure(self, task: Task, outcome: Answered | InputError) -> bool:
         """Whether the next variant should have a try. It gets errors too, since only this network may have failed."""
@@ -88,24 +83,32 @@ class Cascade:
 
     @classmethod
     def open(cls, bundle: Bundle, runtime: str, frontend: str, device: str, precision: str, limits: Limits) -> Self:
-        """Takes the choices of `Predictor`, each of which may be `auto`."""
+        """Opens a bundle with the choices of `Predictor`, each of which may be `auto`."""
         return cls.ending_in(bundle, open_runtime(bundle, runtime, device, precision), frontend, limits)
 
     @classmethod
     def ending_in(cls, bundle: Bundle, last: Runtime, frontend: str, limits: Limits) -> Self:
-        """The bundle's cascade. The cheaper variants run on the runtime, device and precision of the `last` engine."""
+        """Opens the cheaper variants on the runtime, device and precision of the `last` engine."""
         variants = []
         for variant in bundle.manifest.variants[:-1]:
-            if engine := _open_like(bundle, variant, last):
+            if graph := bundle.find_graph(last.graph.kind, variant.name):
+                engine = open_checked(type(last), bundle, graph, last.device)
                 variants.append(_open_variant(bundle, engine, frontend, limits, variant.least_confidence))
+            else:
+                lacking = f"{last.precision} graph for {last.name}"
+                log.warning("The variant %s has no %s, so it is left out.", variant.name, lacking)
         variants.append(_open_variant(bundle, last, frontend, limits))
         return cls(bundle.manifest, bundle.manifest.make_task(), tuple(variants), bundle.version)
 
     @classmethod
     def of_one(cls, bundle: Bundle, engine: Runtime, frontend: str, limits: Limits) -> Self:
-        """A cascade in which this engine answers everything, whatever variants the bundle has."""
+        """Makes a cascade in which this engine answers everything, whatever variants the bundle has."""
         variant = _open_variant(bundle, engine, frontend, limits)
         return cls(bundle.manifest, bundle.manifest.make_task(), (variant,), bundle.version)
+
+    def __str__(self) -> str:
+        engine = f"{self.engine.precision} on {self.engine.name} ({self.engine.device})"
+        return f"{self.manifest.model.name} in {engine}, {self.frontend.name} front end"
 
     @property
     def engine(self) -> Runtime:
@@ -134,7 +137,7 @@ class Cascade:
             variant.engine.warm_up()
 
     def with_threshold(self, threshold: float | None) -> Self:
-        """The same engines at another threshold. None leaves it. Raises UsageError if the task has none."""
+        """Returns the same engines at another threshold. None leaves it. Raises UsageError if the task has none."""
         if threshold is None:
             return self
         manifest = self.manifest.model_copy(update={"threshold": threshold})
@@ -171,21 +174,10 @@ class Cascade:
                 embedding=own.embedding,
                 variant=each.variant if has_several else None,
                 mask=own.mask,
+                extras=own.extras,
             )
             for name, own, each in zip(names, shown, answered, strict=True)
         ]
-
-    def result(self, name: str, answered: Answered, topk: int) -> Result:
-        return self.results([name], [answered], topk)[0]
-
-
-def answers_or_none(task: Task, outputs: Outputs) -> Sequence[Answer | None]:
-    """The answer for each row of a batch, or None where the row's outputs are not finite."""
-    is_finite = finite_rows(outputs)
-    if is_finite.all():
-        return task.answers(outputs)
-    answers = iter(task.answers({name: values[is_finite] for name, values in outputs.items()}))
-    return [next(answers) if row_is_finite else None for row_is_finite in is_finite]
 
 
 def _open_variant(
@@ -194,10 +186,3 @@ def _open_variant(
     graph = engine.graph
     opened = open_frontend(frontend, graph.input, graph.preprocessing, bundle.manifest.sampling, engine.device, limits)
     return OpenVariant(opened, engine, min_confidence)
-
-
-def _open_like(bundle: Bundle, variant: Variant, last: Runtime) -> Runtime | None:
-    if graph := bundle.find_graph(last.graph.kind, variant.name):
-        return open_checked(type(last), bundle, graph, last.device)
-    log.warning("The variant %s has no %s graph for %s, so it is left out.", variant.name, last.precision, last.name)
-    return None

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import groupby
+from itertools import groupby, islice
 from queue import Empty, SimpleQueue
 from typing import Generic, TypeVar
 
@@ -48,22 +48,16 @@ class Streamer(Generic[In, Out]):
     def at_rest(self, inputs: Iterable[In]) -> Iterator[Out]:
         """Yields the outcomes of inputs that never keep us waiting, drawn in whole batches on the caller's thread."""
         running: deque[Future[list[Out]]] = deque()
-        most_running = 2 * self.workers
-        iterator = iter(inputs)
-        ended = False
-        failure = None
+        iterator, ended, failure = iter(inputs), False, None
         while not ended:
             batch: list[In] = []
             try:
-                while len(batch) < self.batch_size:
-                    batch.append(next(iterator))
-            except StopIteration:
-                ended = True
+                batch += islice(iterator, self.batch_size)  # which keeps those before an error
             except Exception as error:
-                ended = True
                 failure = error
+            ended = len(batch) < self.batch_size
             running.extend(self._start(batch))
-            while running and (ended or len(running) > most_running or running[0].done()):
+            while running and (ended or len(running) > 2 * self.workers or running[0].done()):
                 yield from running.popleft().result()
         if failure:
             raise failure

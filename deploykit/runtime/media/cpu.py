@@ -14,18 +14,9 @@ from deploykit.common.core.preprocessing import Preprocessing
 from deploykit.common.host.machine import Device
 from deploykit.errors import InputError
 from deploykit.runtime.media.frontend import FrontEnd, Loaded
-from deploykit.runtime.media.image import decode_image, from_array, from_pil, read_photo
+from deploykit.runtime.media.image import content_of_photo, decode_image, from_array, from_pil
 from deploykit.runtime.media.resize import Picture, fit
-from deploykit.runtime.media.source import (
-    MediaError,
-    Read,
-    Source,
-    blaming,
-    check_limit,
-    frames_folder,
-    open_encoded,
-    outcome_of,
-)
+from deploykit.runtime.media.source import MediaError, Read, Source, blaming, check_limit, frames_folder, outcome_of
 
 if TYPE_CHECKING:
     from deploykit.runtime.media.stretches import Span
@@ -74,8 +65,8 @@ class CpuFrontEnd(FrontEnd):
                 from deploykit.runtime.media.video import Video  # PyAV is slow to import
 
                 video = Video(source, self.limits, self._crops, self.preprocessing, self.sampling.keyframes)
-                for span, sampled, chosen in video.windows(seconds, self._choose):
-                    yield span, self._of_frames(*self._each_once(sampled, chosen))
+                for span, sampled, chosen in video.windows(seconds, self.choose):
+                    yield span, self._of_frames(sampled, chosen)
                 return
         yield None, self.read(source)
 
@@ -84,15 +75,12 @@ class CpuFrontEnd(FrontEnd):
         from deploykit.runtime.media.live import live_windows
 
         with blaming(stream):
-            windows = live_windows(stream, seconds, self._choose, self._crops, self.preprocessing, self.limits)
+            windows = live_windows(stream, seconds, self.choose, self._crops, self.preprocessing, self.limits)
             for span, sampled, chosen in windows:
-                yield span, self._of_frames(*self._each_once(sampled, chosen))
+                yield span, self._of_frames(sampled, chosen)
 
     def _is_video_file(self, source: Source) -> bool:
-        if frames_folder(source, self.spec):
-            return False
-        with open_encoded(source) as file:
-            return read_photo(file, self.limits) is None
+        return not frames_folder(source, self.spec) and content_of_photo(source, self.limits) is None
 
     def still(self, source: Source, reduce_for: Preprocessing | None) -> Picture | None:
         """Decodes a photo, or returns None for a video. With `reduce_for`, a large JPEG may be decoded smaller."""
@@ -106,8 +94,7 @@ class CpuFrontEnd(FrontEnd):
             return Picture.of(from_pil(source, alpha))
         if frames_folder(source, self.spec):
             return None
-        with open_encoded(source) as file:
-            data = read_photo(file, self.limits)
+        data = content_of_photo(source, self.limits)
         if data is None:
             return None
         return decode_image(data, self.limits, reduce_for, alpha, source)
@@ -154,18 +141,8 @@ class CpuFrontEnd(FrontEnd):
             raise MediaError(f"has the frame {file.name}, which is not a photo")
         return picture
 
-    def _choose(self, frame_count: int) -> tuple[int, ...]:
-        return self.sampling.indices_for(self.spec, frame_count)
-
-    def _each_once(self, frames: list[T], indices: tuple[int, ...]) -> tuple[list[T], tuple[int, ...]]:
-        """Two segments may have the same nearest keyframe. A clip needs it twice, and an image model does not."""
-        if self.spec.frames:
-            return frames, indices
-        by_index = dict(zip(indices, frames, strict=True))
-        return list(by_index.values()), tuple(by_index)
-
     def of_still(self, picture: Picture) -> Read:
-        """For a model that takes clips, a photo becomes a clip in which nothing moves."""
+        """Resizes and crops a photo. For a model that takes clips, it becomes a clip in which nothing moves."""
         image = fit(picture, self.preprocessing, self.spec)
         row = np.stack([image] * self.spec.frames) if self.spec.frames else image
         return Read([row], None, [picture.size])
@@ -177,6 +154,9 @@ class CpuFrontEnd(FrontEnd):
 
     def _of_frames(self, frames: list[_Cropped], indices: tuple[int, ...]) -> Read:
         """Regroups each frame's crops into rows: for each crop in turn its clips, or its frames for an image model."""
+        if not self.spec.frames:  # two segments may have the same nearest keyframe, which only a clip needs twice
+            by_index = dict(zip(indices, frames, strict=True))
+            frames, indices = list(by_index.values()), tuple(by_index)
         images: list[Pixels] = []
         for same_crop_of_each_frame in zip(*(frame.crops for frame in frames), strict=True):
             images += same_crop_of_each_frame
@@ -195,5 +175,5 @@ def read_for_each(frontends: Sequence[CpuFrontEnd], source: Source) -> list[Read
         def crops_for_each(frame: Picture) -> list[_Cropped]:
             return [each._crops(frame) for each in frontends]
 
-        frames, indices = last._each_once(*last.frames(source, last._choose, crops_for_each, last.preprocessing))
+        frames, indices = last.frames(source, last.choose, crops_for_each, last.preprocessing)
         return [each._of_frames([crops[at] for crops in frames], indices) for at, each in enumerate(frontends)]

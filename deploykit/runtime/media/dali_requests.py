@@ -10,7 +10,7 @@ from PIL import Image
 from deploykit.common.core.limits import Limits
 from deploykit.runtime.media.colour_standards import HDR_TRANSFERS, STANDARD_OF_TAG, ColourStandard
 from deploykit.runtime.media.frontend import FrontEnd
-from deploykit.runtime.media.image import open_image, orientation, read_photo
+from deploykit.runtime.media.image import content_of_photo, open_image, orientation
 from deploykit.runtime.media.jpeg import is_jpeg_stream, is_too_short
 from deploykit.runtime.media.jpeg_header import SIDEWAYS_ORIENTATIONS, upright_size
 from deploykit.runtime.media.source import Encoded, Source, frames_folder, open_encoded
@@ -48,7 +48,7 @@ class NotForDali:
 
 
 def request_for_ordinary_jpeg(source: Source, limits: Limits) -> DecodeRequest | None:
-    """The quick way for the commonest input. It never raises: `request_for` takes all else, and names any fault."""
+    """Plans the commonest input quickly. It never raises: `request_for` takes all else, and names any fault."""
     data = source if isinstance(source, bytes) else _content_of_small_jpeg(source)
     size = upright_size(data)
     if size is None or len(data) > min(limits.image_bytes, _LARGEST_ORDINARY_JPEG_BYTES):
@@ -82,8 +82,7 @@ def request_for(source: Source, frontend: FrontEnd) -> DecodeRequest | NotForDal
         return NotForDali("it is already decoded")
     if frames_folder(source, frontend.spec):
         return NotForDali("it is a folder of frames")
-    with open_encoded(source) as file:
-        data = read_photo(file, frontend.limits)
+    data = content_of_photo(source, frontend.limits)
     if data is None and frontend.sampling.keyframes:
         return NotForDali("only its keyframes are wanted")
     if data is None:
@@ -143,7 +142,7 @@ def _request_for_video(source: Encoded, frontend: FrontEnd) -> DecodeRequest | N
             return NotForDali("it is damaged")
         if reason := _why_pixels_would_differ(first, float(stream.sample_aspect_ratio or 1)):
             return NotForDali(reason)
-    frames = frontend.sampling.indices_for(frontend.spec, timeline.count)
+    frames = frontend.choose(timeline.count)
     with open_encoded(source) as file:
         return DecodeRequest(file.read(), first.height, first.width, frames, STANDARD_OF_TAG[first.colorspace])
 

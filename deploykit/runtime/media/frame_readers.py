@@ -1,6 +1,7 @@
 """The two ways to reach chosen frames of an open video: by seeking, and by decoding every frame in order."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from itertools import islice
 from typing import Generic, TypeVar
 
 import av
@@ -68,10 +69,7 @@ class InOrder(Generic[T]):
         """Returns as many of these frames as the video has. They must lie after the ones taken before."""
         wanted = set(indices)
         frames: dict[int, T] = {}
-        while len(frames) < len(wanted):
-            frame = next(self._decoded, None)
-            if frame is None:
-                break
+        for frame in islice(self._decoded, max(0, max(wanted) + 1 - self._next_index)):
             if self._next_index in wanted:
                 frames[self._next_index] = self._finish(frame)
             self._next_index += 1

@@ -85,8 +85,12 @@ class FrontEnd(ABC):
         self.batch_size = 1
         """The least number of inputs that this front end wants in each call of `load`."""
 
+    def choose(self, frame_count: int) -> tuple[int, ...]:
+        """Returns the indices that are sampled of so many frames."""
+        return self.sampling.indices_for(self.spec, frame_count)
+
     def framings(self, sizes: Iterable[ImageSize]) -> list[Framing]:
-        """Where sources of these sizes lie in the pixels that this front end makes of them."""
+        """Returns where sources of these sizes lie in the pixels that this front end makes of them."""
         return [Framing(size, self.spec, self.preprocessing) for size in sizes]
 
     @abstractmethod

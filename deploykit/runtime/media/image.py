@@ -66,10 +66,15 @@ def read_photo(file: BinaryIO, limits: Limits) -> bytes | None:
     return data + file.read()
 
 
+def content_of_photo(source: object, limits: Limits) -> bytes | None:
+    with open_encoded(source) as file:
+        return read_photo(file, limits)
+
+
 def pixels_in_photo(source: Encoded, limits: Limits) -> int:
     """Returns how many pixels decoding a file would hold. That is 0 for a video, and for a photo that is refused."""
-    with suppress(Exception), open_encoded(source) as file:  # decoding will name the cause
-        if data := read_photo(file, limits):
+    with suppress(Exception):  # decoding will name the cause
+        if data := content_of_photo(source, limits):
             return math.prod(open_image(data, limits).size)
     return 0
 
@@ -172,10 +177,6 @@ def orientation(image: Image.Image) -> int:
     return 1
 
 
-def _exif_turn(image: Image.Image) -> Turn:
-    return _EXIF_TURNS.get(orientation(image), Turn())
-
-
 def turned(rgb: Pixels, turn: Turn) -> Pixels:
     """Returns an upright view of the pixels, without copying them."""
     if turn.swap:
@@ -193,7 +194,7 @@ def from_pil(image: Image.Image, alpha: Alpha) -> Pixels:
         raise MediaError(f"has no pixels: its size is {image.width}x{image.height}")
     with _admitted(image):
         image.load()  # first, because a TIFF turns itself as it loads
-    return turned(np.asarray(as_rgb(image, alpha)), _exif_turn(image))
+    return turned(np.asarray(as_rgb(image, alpha)), _EXIF_TURNS.get(orientation(image), Turn()))
 
 
 @contextmanager

@@ -2,9 +2,8 @@
 
 import math
 from collections.abc import Callable, Generator, Iterator
-from dataclasses import dataclass, field
 from itertools import islice
-from typing import BinaryIO, Generic, TypeVar
+from typing import BinaryIO, TypeVar
 
 import av
 
@@ -42,15 +41,6 @@ class _Pipe:
             except BaseException as error:  # Ctrl-C cannot pass through FFmpeg, so it is raised again behind it
                 self.stopped_by = error
         return b""
-
-
-@dataclass
-class _Window(Generic[T]):
-    """The frames taken so far from one stretch."""
-
-    number: int
-    frames: list[tuple[int, T]] = field(default_factory=list)
-    """The index and the finished frame for each wanted place that has passed."""
 
 
 def live_windows(
@@ -102,26 +92,26 @@ def _sampled(
     frame_seconds = 1 / frame_rate(video)
     places = choose(max(1, math.floor(seconds / frame_seconds + 1e-6)))
     in_order = sorted(set(places))
+    stretch = 0
+    taken: list[tuple[int, T]] = []  # the index and the finished frame, for each wanted place that has passed
+    last: tuple[int, av.VideoFrame] | None = None
 
-    def ended(window: _Window[T], end: float) -> tuple[Span, list[T], tuple[int, ...]]:
-        if missing := len(in_order) - len(window.frames):
-            window.frames += [(last_index, finish(last_frame))] * missing
-        indices, frames = zip(*(window.frames[in_order.index(place)] for place in places), strict=True)
-        return span_of(window.number, seconds, end), list(frames), indices
+    def ended(index: int, frame: av.VideoFrame, end: float = math.inf) -> tuple[Span, list[T], tuple[int, ...]]:
+        if missing := len(in_order) - len(taken):
+            taken.extend([(index, finish(frame))] * missing)
+        indices, frames = zip(*(taken[in_order.index(place)] for place in places), strict=True)
+        return span_of(stretch, seconds, end), list(frames), indices
 
-    window: _Window[T] | None = None
     clock = Clock(frame_seconds)
     for index, frame in enumerate(_frames_from_first_keyframe(video)):
         elapsed = clock.elapsed_at(frame_time(video, frame, index))
-        number = stretch_at(elapsed, seconds)
-        if window and number > window.number:
-            yield ended(window, math.inf)
-        if window is None or number > window.number:
-            window = _Window(number)
-        place = math.floor((elapsed - number * seconds) / frame_seconds + 0.25)  # containers round their times
-        if reached := sum(wanted <= place for wanted in in_order) - len(window.frames):
-            window.frames += [(index, finish(frame))] * reached
-        last_index, last_frame = index, frame
-    if window is None:
+        if last and stretch_at(elapsed, seconds) > stretch:
+            yield ended(*last)
+            stretch, taken = stretch_at(elapsed, seconds), []
+        place = math.floor((elapsed - stretch * seconds) / frame_seconds + 0.25)  # containers round their times
+        if reached := sum(wanted <= place for wanted in in_order) - len(taken):
+            taken += [(index, finish(frame))] * reached
+        last = index, frame
+    if last is None:
         raise MediaError(NO_FRAME)
-    yield ended(window, elapsed + frame_seconds)
+    yield ended(*last, elapsed + frame_seconds)

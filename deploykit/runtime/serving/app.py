@@ -16,9 +16,8 @@ from pydantic import BaseModel, Field
 from starlette.exceptions import HTTPException
 
 from deploykit.errors import InputError, UsageError
-from deploykit.results import Prediction, Result
+from deploykit.results import Prediction
 from deploykit.runtime.inference.cascade import Answered
-from deploykit.runtime.media.drawing import mask_as_png, mask_of_each_frame
 from deploykit.runtime.serving.budgets import allowance_of
 from deploykit.runtime.serving.middleware import FrontMiddleware, error_response
 from deploykit.runtime.serving.protocol import protocol_routes
@@ -26,15 +25,7 @@ from deploykit.runtime.serving.request_log import record_of
 from deploykit.runtime.serving.rollout import Slot
 from deploykit.runtime.serving.service import Service
 from deploykit.runtime.serving.settings import RefusedError
-from deploykit.runtime.serving.uploads import (
-    BODY_NAME,
-    Upload,
-    boundary_of,
-    check_query,
-    counted_chunks,
-    read_parts,
-    while_connected,
-)
+from deploykit.runtime.serving.uploads import Upload, boundary_of, check_query, chunks, read_parts, while_connected
 from deploykit.version import __version__
 
 
@@ -165,7 +156,11 @@ async def _predict(request: Request, service: Service, slot: Slot, query: Predic
                 raise RefusedError(422, str(error)) from error
 
             def as_json(name: str, answered: Answered) -> bytes:
-                text = _result_as_json(cascade.result(name, answered, query.topk), query.mask)
+                (result,) = cascade.results([name], [answered], query.topk)
+                fields = result.to_dict()
+                if query.mask and cascade.task.has_masks:
+                    fields["masks"] = [base64.b64encode(png).decode() for png in cascade.task.masks_as_png(result)]
+                text = _as_json(fields)
                 allowance.take(len(text))
                 return text
 
@@ -180,13 +175,6 @@ async def _predict(request: Request, service: Service, slot: Slot, query: Predic
         return JSONResponse(refusal, 422)
     body = b",".join(_as_json(each.to_dict()) if isinstance(each, InputError) else each for each in outcomes)
     return Response(b"[%b]" % body if boundary else body, media_type="application/json")
-
-
-def _result_as_json(result: Result, with_masks: bool) -> bytes:
-    fields = result.to_dict()
-    if with_masks and result.mask is not None:
-        fields["masks"] = [base64.b64encode(mask_as_png(mask)).decode() for mask in mask_of_each_frame(result.mask)]
-    return _as_json(fields)
 
 
 def _as_json(fields: dict[str, object]) -> bytes:
@@ -207,11 +195,11 @@ async def _receive_uploads(
         uploads.append(upload)
         return upload
 
-    body = counted_chunks(request, service.settings.max_upload_bytes, service.settings)
+    body = chunks(request, service.settings.max_upload_bytes, service.settings)
     if boundary:
         await read_parts(body, boundary, begin_upload, PredictQuery.model_fields)
     else:
-        upload = begin_upload(BODY_NAME)
+        upload = begin_upload("<body>")
         async for chunk in body:
             upload.write(chunk)
     if not uploads:

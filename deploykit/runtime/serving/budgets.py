@@ -23,20 +23,12 @@ class ByteBudget:
         self.taken = 0
         self.lock = threading.Lock()
 
-    @contextmanager
-    def lent_to(self, scope: Scope) -> Iterator[None]:
-        """Gives a request its allowance for the length of the block. `allowance_of` finds it."""
-        allowance = scope[_SCOPE_KEY] = Allowance(self)
-        try:
-            yield
-        finally:
-            allowance.close()
-
 
 class Allowance:
-    """One request's part of the budget. Any thread may take from it."""
+    """One request's part of the budget. Any thread may take from it, and `allowance_of` finds it."""
 
-    def __init__(self, budget: ByteBudget) -> None:
+    def __init__(self, budget: ByteBudget, scope: Scope) -> None:
+        scope[_SCOPE_KEY] = self
         self._budget = budget
         self._size = 0
         self._taken = 0

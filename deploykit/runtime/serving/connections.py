@@ -23,8 +23,7 @@ def protocol_with_timeouts(header_seconds: float, stall_seconds: float) -> type[
 
         def connection_lost(self, error: Exception | None) -> None:
             super().connection_lost(error)
-            self._stop_header_timer()
-            self._stop_stall_timer()
+            _cancel(self._header_timer, self._stall_timer)
 
         def pause_writing(self) -> None:
             super().pause_writing()
@@ -32,22 +31,19 @@ def protocol_with_timeouts(header_seconds: float, stall_seconds: float) -> type[
 
         def resume_writing(self) -> None:
             super().resume_writing()
-            self._stop_stall_timer()
-
-        def _stop_stall_timer(self) -> None:
-            if self._stall_timer:
-                self._stall_timer.cancel()
+            _cancel(self._stall_timer)
 
         def _start_header_timer(self) -> None:
-            self._stop_header_timer()
+            _cancel(self._header_timer)
             self._header_timer = asyncio.get_running_loop().call_later(header_seconds, self._close_unless_busy)
-
-        def _stop_header_timer(self) -> None:
-            if self._header_timer:
-                self._header_timer.cancel()
 
         def _close_unless_busy(self) -> None:
             if self.cycle is None or self.cycle.response_complete:
                 self.transport.close()
 
     return Protocol
+
+
+def _cancel(*timers: asyncio.TimerHandle | None) -> None:
+    for timer in filter(None, timers):
+        timer.cancel()

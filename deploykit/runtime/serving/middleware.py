@@ -4,11 +4,13 @@ import asyncio
 import hmac
 import logging
 import time
+from contextlib import closing
 
 from starlette.responses import JSONResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from deploykit.errors import shortened
+from deploykit.runtime.serving.budgets import Allowance
 from deploykit.runtime.serving.request_log import record_of
 from deploykit.runtime.serving.service import Service
 
@@ -64,7 +66,7 @@ class FrontMiddleware:
 
         try:
             if scope["path"] in _WITHOUT_TOKEN or self._has_token(scope):
-                with self._service.bytes.lent_to(scope):
+                with closing(Allowance(self._service.bytes, scope)):
                     await self._app(scope, receive, send_and_note_status)
             else:
                 await refuse(401, "Send the token as `Authorization: Bearer TOKEN`.")

@@ -1,12 +1,10 @@
 """The routes of the Open Inference Protocol. One model takes files, and another ready pixels."""
 
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
 from math import prod
 from typing import Any, NamedTuple
 
-import numpy as np
 from fastapi import APIRouter, Request, Response
 from starlette.concurrency import run_in_threadpool
 
@@ -15,7 +13,6 @@ from deploykit.common.core.inputs import INPUT_NAME
 from deploykit.common.core.outputs import finite_rows
 from deploykit.common.core.tensor_names import DECISIONS_NAME, ENCODED_NAME, network_name
 from deploykit.common.tasks.base import Answer, Task
-from deploykit.common.tasks.thresholds import ThresholdTask
 from deploykit.errors import InputError, UsageError
 from deploykit.runtime.inference.cascade import Answered, Cascade
 from deploykit.runtime.serving import tensors
@@ -25,7 +22,7 @@ from deploykit.runtime.serving.responses import Row, respond
 from deploykit.runtime.serving.served_model import ServedModel
 from deploykit.runtime.serving.service import Service
 from deploykit.runtime.serving.settings import RefusedError, ServerSettings
-from deploykit.runtime.serving.uploads import Upload, check_query, chunks, counted_chunks, while_connected
+from deploykit.runtime.serving.uploads import Upload, check_query, read_body, while_connected
 from deploykit.version import __version__
 
 _LARGEST_BYTES = 64 * 10**6  # these requests are held in memory
@@ -33,28 +30,11 @@ _LARGEST_LOAD_BYTES = 10_000
 _EMPTY_LOAD_REQUESTS = (b"", b"{}", b'{"parameters":{}}')
 
 
-class _Inferred(NamedTuple):
-    rows: list[Row]
-    parameters: dict[str, str]
-    """What the response says beside its tensors."""
-
-
-class _Asked(NamedTuple):
-    served: ServedModel
-    cascade: Cascade
-    """The served one, at the request's threshold."""
-    tensor: tensors.Input
-    binary: bytes
-    allowance: Allowance
-
-
-@dataclass(frozen=True)
-class _Model:
+class _Model(NamedTuple):
     input: dict[str, Any]
     """The name, datatype and shape of the only input, as the model's metadata gives them."""
     output_shapes: dict[str, tuple[int, ...]]
     """For the name of each output, its shape without the batch."""
-    run: Callable[[_Asked], Awaitable[_Inferred]]
 
 
 def protocol_routes(service: Service) -> APIRouter:
@@ -67,7 +47,7 @@ def protocol_routes(service: Service) -> APIRouter:
         if name not in slots or request.path_params.get("version", "1") != "1":
             raise RefusedError(404, f"There is no such model; there is version 1 of {' and of '.join(slots)}.")
         with slots[name].hold(record_of(request.scope)) as served:
-            yield served, _models(served)[name]
+            yield served, _model_named(name, served)
 
     @router.get("")
     @router.get("/", include_in_schema=False)  # as the protocol's OpenAPI file writes it
@@ -102,14 +82,15 @@ def protocol_routes(service: Service) -> APIRouter:
             except UsageError as error:
                 raise RefusedError(400, str(error)) from error
             (tensor,) = message.inputs
+            run = _run_on_files if name == served.name else _run_on_pixels
             with service.places.take(tensor.shape[0] - 1, held=1):
-                inferred = await while_connected(request, model.run(_Asked(served, cascade, tensor, binary, allowance)))
+                rows, parameters = await while_connected(request, run(served, cascade, tensor, binary, allowance))
             about: dict[str, Any] = {"model_name": name, "model_version": "1"}
             if message.id is not None:
                 about["id"] = message.id
-            about["parameters"] = {"bundle_version": served.version} | inferred.parameters
+            about["parameters"] = {"bundle_version": served.version} | parameters
             labels = cascade.manifest.classes.labels
-            body, headers = await run_in_threadpool(respond, message, outputs, inferred.rows, labels, about, allowance)
+            body, headers = await run_in_threadpool(respond, message, outputs, rows, labels, about, allowance)
         return Response(body, headers=headers)
 
     @router.post("/repository/models/{name}/load")
@@ -117,7 +98,7 @@ def protocol_routes(service: Service) -> APIRouter:
         """Loads the bundle that this name was given at the start anew. It answers once that version serves."""
         check_query(request)
         slot = service.slot(name)
-        body = b"".join([chunk async for chunk in chunks(request, _LARGEST_LOAD_BYTES, service.settings)])
+        body = await read_body(request, _LARGEST_LOAD_BYTES, service.settings)
         if b"".join(body.split()) not in _EMPTY_LOAD_REQUESTS:
             raise RefusedError(400, "A load takes no parameters; replace the bundle's files, and send an empty body.")
         failure = await slot.reload()
@@ -133,27 +114,19 @@ def protocol_routes(service: Service) -> APIRouter:
     return router
 
 
-def _models(served: ServedModel) -> dict[str, _Model]:
-    manifest = served.cascade.manifest
+def _model_named(name: str, served: ServedModel) -> _Model:
+    manifest, answers = served.cascade.manifest, served.cascade.task.served
+    if name == served.name:
+        return _Model({"name": ENCODED_NAME, "datatype": "BYTES", "shape": [-1]}, answers)
     spec = manifest.input
-    files = {"name": ENCODED_NAME, "datatype": "BYTES", "shape": [-1]}
     pixels = {"name": INPUT_NAME, "datatype": tensors.DATATYPES[spec.dtype], "shape": [-1, *spec.shape]}
-    answer = served.cascade.task.served
-    answers = {answer.name: answer.shape}
-    if _gives_decisions(served.cascade.task):
-        answers[DECISIONS_NAME] = answer.shape
-    network_outputs = {output.name: output.shape for output in manifest.outputs}
-    return {
-        served.name: _Model(files, answers, _run_on_files),
-        network_name(served.name): _Model(pixels, network_outputs | answers, _run_on_pixels),
-    }
+    return _Model(pixels, {output.name: output.shape for output in manifest.outputs} | answers)
 
 
 async def _read_message(
     request: Request, model: _Model, settings: ServerSettings
 ) -> tuple[tensors.InferenceRequest, bytes]:
-    limit = min(_LARGEST_BYTES, settings.max_upload_bytes)
-    body = b"".join([chunk async for chunk in counted_chunks(request, limit, settings)])
+    body = await read_body(request, min(_LARGEST_BYTES, settings.max_upload_bytes), settings)
     header_length = request.headers.get(tensors.HEADER_LENGTH)
     if header_length == "0":
         return tensors.parse_raw(body, model.input)
@@ -165,69 +138,61 @@ def _checked_outputs(message: tensors.InferenceRequest, name: str, model: _Model
     wants_unknown_output = any(output.name not in model.output_shapes for output in message.outputs)
     if message.inputs[0].name != model.input["name"] or wants_unknown_output:
         raise RefusedError(400, f"{name} takes {model.input['name']} and gives {' and '.join(model.output_shapes)}.")
-    if task.onnx_operator is None and any(output.parameters.classification for output in message.outputs):
+    if not task.scores_classes and any(output.parameters.classification for output in message.outputs):
         raise RefusedError(400, f"{name} gives no score for each class; leave out `classification`.")
     has_threshold = message.parameters.threshold is not None
     usual = [output for output in model.output_shapes if output != DECISIONS_NAME or has_threshold]
     return message.outputs or [tensors.Output(name=output) for output in usual]
 
 
-def _gives_decisions(task: Task) -> bool:
-    """Whether it has a threshold that its tensor of scores does not show. A detector's boxes do."""
-    return isinstance(task, ThresholdTask) and task.onnx_operator is not None
-
-
 def _row_of(task: Task, answer: Answer, allowance: Allowance) -> Row:
     try:
-        row = {task.served.name: task.as_array([answer])[0]}
+        row = task.as_tensors(answer)
     except UsageError as error:
         raise RefusedError(400, str(error)) from error
-    if isinstance(task, ThresholdTask) and _gives_decisions(task):
-        decided = answer >= task.threshold
-        if task.name == "binary":
-            decided[0] = not decided[1]
-        row[DECISIONS_NAME] = decided.astype(np.float32)
     allowance.take(sum(values.nbytes for values in row.values()))
     return row
 
 
-async def _run_on_files(asked: _Asked) -> _Inferred:
-    cascade = asked.cascade
+async def _run_on_files(
+    served: ServedModel, cascade: Cascade, tensor: tensors.Input, binary: bytes, allowance: Allowance
+) -> tuple[list[Row], dict[str, str]]:
+    """Returns each input's tensors, and the response's parameters. `cascade` has the request's threshold."""
 
     def keep(_: str, answered: Answered) -> tuple[Row, str]:
-        return _row_of(cascade.task, answered.answer, asked.allowance), answered.variant
+        return _row_of(cascade.task, answered.answer, allowance), answered.variant
 
+    rows, variants = [], []
     with ExitStack() as cleanup:
         uploads = []
-        for row, data in enumerate(await run_in_threadpool(tensors.files, asked.tensor, asked.binary)):
-            upload = Upload(f"row {row}", cleanup)
-            upload.write(data)
-            uploads.append(upload)
-        kept = []
-        for outcome in await asked.served.answer(uploads, keep, cascade.manifest.threshold):
+        for number, data in enumerate(await run_in_threadpool(tensors.files, tensor, binary)):
+            uploads.append(Upload(f"row {number}", cleanup))
+            uploads[-1].write(data)
+        for outcome in await served.answer(uploads, keep, cascade.manifest.threshold):
             if isinstance(outcome, InputError):  # a tensor has no place for one row's error
                 raise RefusedError(400, str(outcome))
-            kept.append(outcome)
-    parameters = {}
-    if len(cascade.manifest.variants) > 1:
-        parameters["variants"] = ",".join(variant for _, variant in kept)  # the protocol allows no list here
-    return _Inferred([row for row, _ in kept], parameters)
+            rows.append(outcome[0])
+            variants.append(outcome[1])
+    if len(cascade.manifest.variants) == 1:
+        return rows, {}
+    return rows, {"variants": ",".join(variants)}  # the protocol allows no list here
 
 
-async def _run_on_pixels(asked: _Asked) -> _Inferred:
-    manifest, task, tensor = asked.cascade.manifest, asked.cascade.task, asked.tensor
-    spec = manifest.input
+async def _run_on_pixels(
+    served: ServedModel, cascade: Cascade, tensor: tensors.Input, binary: bytes, allowance: Allowance
+) -> tuple[list[Row], dict[str, str]]:
+    task, spec = cascade.task, cascade.manifest.input
     if tuple(tensor.shape[1:]) != spec.shape:
         raise RefusedError(400, f"{tensor.name} must have the shape {[-1, *spec.shape]}, not {tensor.shape}.")
-    pixels = await run_in_threadpool(tensors.numbers, tensor, asked.binary, spec.dtype)
-    asked.allowance.take(len(pixels) * sum(4 * prod(output.shape) for output in manifest.outputs))
-    each_input = await asked.served.outputs(pixels)
+    pixels = await run_in_threadpool(tensors.numbers, tensor, binary, spec.dtype)
+    allowance.take(len(pixels) * sum(4 * prod(output.shape) for output in cascade.manifest.outputs))
+    each_input = await served.outputs(pixels)
 
     def rows() -> Iterator[Row]:
         for outputs in each_input:
             if not finite_rows(outputs).all():
                 raise RefusedError(400, "The network's output is not finite for this input.")
             answer = task.merge(task.answers(outputs), [Framing.of_input(spec)])
-            yield {**{name: values[0] for name, values in outputs.items()}, **_row_of(task, answer, asked.allowance)}
+            yield {**{name: values[0] for name, values in outputs.items()}, **_row_of(task, answer, allowance)}
 
-    return _Inferred(await run_in_threadpool(lambda: list(rows())), {})
+    return await run_in_threadpool(lambda: list(rows())), {}

@@ -49,12 +49,6 @@ def run(service: Service, listener: socket.socket) -> None:
 
     reloads: set[asyncio.Task[str | None]] = set()  # the event loop holds a task only weakly
 
-    def reload_all() -> None:
-        for slot in service.slots.values():
-            task = asyncio.create_task(slot.reload())
-            reloads.add(task)
-            task.add_done_callback(reloads.discard)
-
     class Server(uvicorn.Server):
         async def startup(self, sockets: list[socket.socket] | None = None) -> None:
             await super().startup(sockets)
@@ -63,7 +57,9 @@ def run(service: Service, listener: socket.socket) -> None:
 
         async def on_tick(self, counter: int) -> bool:
             if not self.should_exit and take_hangup():
-                reload_all()
+                for slot in service.slots.values():
+                    reloads.add(task := asyncio.create_task(slot.reload()))
+                    task.add_done_callback(reloads.discard)
             return await super().on_tick(counter)
 
         def handle_exit(self, sig: int, frame: FrameType | None) -> None:

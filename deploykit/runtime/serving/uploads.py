@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Collection
 from contextlib import ExitStack
 from pathlib import Path
 from tempfile import gettempdir, mkdtemp
-from typing import IO, TypeVar
+from typing import IO, Any, TypeVar
 
 from python_multipart.exceptions import FormParserError
 from python_multipart.multipart import MultipartParser, parse_options_header
@@ -22,7 +22,6 @@ from deploykit.runtime.serving.settings import RefusedError, ServerSettings
 
 T = TypeVar("T")
 
-BODY_NAME = "<body>"
 _IN_MEMORY_BYTES = 2**20
 _FOLDER_PREFIX = "deploykit-upload-"
 
@@ -83,19 +82,15 @@ def check_query(request: Request, known: Collection[str] = ()) -> None:
             raise RefusedError(422, f"The parameter {name} is given more than once; give it once.")
 
 
-async def counted_chunks(request: Request, limit: int, settings: ServerSettings) -> AsyncIterator[bytes]:
-    """Like `chunks`, within the budget of bytes. They count as they arrive, so a header alone reserves nothing."""
-    allowance, to_come = allowance_of(request.scope), int(request.headers.get("content-length", 0))
-    async for chunk in chunks(request, limit, settings):
-        to_come = max(0, to_come - len(chunk))
-        allowance.take(len(chunk), to_come)
-        yield chunk
+async def read_body(request: Request, limit: int, settings: ServerSettings) -> bytes:
+    return b"".join([chunk async for chunk in chunks(request, limit, settings)])
 
 
 async def chunks(request: Request, limit: int, settings: ServerSettings) -> AsyncIterator[bytes]:
-    """Yields the body as it arrives, and refuses one that is compressed, too slow or over `limit` bytes."""
+    """Yields the body as it arrives, and refuses one that is compressed, too slow, or over `limit` or the budget."""
     too_large = RefusedError(413, f"The request is over the limit of {limit:,} bytes.")
-    if int(request.headers.get("content-length", 0)) > limit:
+    declared = int(request.headers.get("content-length", 0))
+    if declared > limit:
         raise too_large
     encoding = request.headers.get("content-encoding", "identity")
     if encoding != "identity":
@@ -122,6 +117,7 @@ async def chunks(request: Request, limit: int, settings: ServerSettings) -> Asyn
         deadline = min(deadline + len(chunk) / settings.least_bytes_a_second, time.monotonic() + settings.stall_seconds)
         if received > limit:
             raise too_large
+        allowance_of(request.scope).take(len(chunk), max(0, declared - received))  # a header alone reserves nothing
         yield chunk
 
 
@@ -156,63 +152,47 @@ async def read_parts(
 
     It skips a form's other fields, but refuses one that has the name of one of the URL's `parameters`.
     """
-    parts = _PartReceiver(begin, parameters)
+    header_name, header_value = bytearray(), bytearray()  # the parser may deliver each in several pieces
+    headers: dict[bytes, bytes] = {}
+    upload: Upload | None = None
+    ended = False
+
+    def on_header_end() -> None:
+        headers[bytes(header_name).lower()] = bytes(header_value)
+        header_name.clear()
+        header_value.clear()
+
+    def on_headers_finished() -> None:
+        nonlocal upload
+        _, options = parse_options_header(headers.get(b"content-disposition"))
+        headers.clear()
+        upload = None
+        if b"filename" in options:
+            upload = begin(options[b"filename"].decode(errors="replace"))
+        elif (field := options.get(b"name", b"").decode(errors="replace")) in parameters:
+            raise RefusedError(422, f"{field} is not read from the form; put it in the URL, as ?{field}=VALUE.")
+
+    def on_part_data(data: bytes, start: int, stop: int) -> None:
+        if upload:
+            upload.write(data[start:stop])
+
+    def on_end() -> None:
+        nonlocal ended
+        ended = True
+
+    callbacks: Any = {
+        "on_header_field": lambda data, start, stop: header_name.extend(data[start:stop]),
+        "on_header_value": lambda data, start, stop: header_value.extend(data[start:stop]),
+        "on_header_end": on_header_end,
+        "on_headers_finished": on_headers_finished,
+        "on_part_data": on_part_data,
+        "on_end": on_end,
+    }
     try:
-        parser = MultipartParser(
-            boundary,
-            {
-                "on_header_field": parts.on_header_field,
-                "on_header_value": parts.on_header_value,
-                "on_header_end": parts.on_header_end,
-                "on_headers_finished": parts.on_headers_finished,
-                "on_part_data": parts.on_part_data,
-                "on_end": parts.on_end,
-            },
-        )
+        parser = MultipartParser(boundary, callbacks)
         async for chunk in body:
             parser.write(chunk)
     except FormParserError as error:
         raise RefusedError(400, f"The multipart request is malformed: {error}.") from error
-    if not parts.ended:
+    if not ended:
         raise RefusedError(400, "The multipart request ends before its last boundary.")
-
-
-class _PartReceiver:
-    """The callbacks of the multipart parser, which may deliver a header or a file in several pieces."""
-
-    def __init__(self, begin: Callable[[str], Upload], parameters: Collection[str]) -> None:
-        self.ended = False
-        self._begin = begin
-        self._parameters = parameters
-        self._header_name = bytearray()
-        self._header_value = bytearray()
-        self._headers: dict[bytes, bytes] = {}
-        self._upload: Upload | None = None
-
-    def on_header_field(self, data: bytes, start: int, stop: int) -> None:
-        self._header_name += data[start:stop]
-
-    def on_header_value(self, data: bytes, start: int, stop: int) -> None:
-        self._header_value += data[start:stop]
-
-    def on_header_end(self) -> None:
-        self._headers[bytes(self._header_name).lower()] = bytes(self._header_value)
-        self._header_name.clear()
-        self._header_value.clear()
-
-    def on_headers_finished(self) -> None:
-        _, options = parse_options_header(self._headers.get(b"content-disposition"))
-        self._headers.clear()
-        if b"filename" in options:
-            self._upload = self._begin(options[b"filename"].decode(errors="replace"))
-        elif (field := options.get(b"name", b"").decode(errors="replace")) in self._parameters:
-            raise RefusedError(422, f"{field} is not read from the form; put it in the URL, as ?{field}=VALUE.")
-        else:
-            self._upload = None
-
-    def on_part_data(self, data: bytes, start: int, stop: int) -> None:
-        if self._upload:
-            self._upload.write(data[start:stop])
-
-    def on_end(self) -> None:
-        self.ended = True

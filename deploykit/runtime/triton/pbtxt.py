@@ -18,20 +18,13 @@ def to_pbtxt(message: Mapping[str, Any]) -> bytes:
 
 
 def _message_lines(message: Mapping[str, Any]) -> Iterator[str]:
-    for field, value in message.items():
-        yield from _field_lines(field, value)
-
-
-def _field_lines(field: str, value: Any) -> Iterator[str]:
-    if isinstance(value, list):
-        for element in value:
-            yield from _field_lines(field, element)
-    elif isinstance(value, dict):
-        yield f"{field} {{"
-        for line in _message_lines(value):
-            yield f"  {line}"
-        yield "}"
-    elif isinstance(value, EnumName):
-        yield f"{field}: {value}"
-    else:
-        yield f"{field}: {json.dumps(value)}"
+    for field, given in message.items():
+        for value in given if isinstance(given, list) else [given]:
+            if isinstance(value, dict):
+                yield f"{field} {{"
+                yield from (f"  {line}" for line in _message_lines(value))
+                yield "}"
+            elif isinstance(value, EnumName):
+                yield f"{field}: {value}"
+            else:
+                yield f"{field}: {json.dumps(value)}"

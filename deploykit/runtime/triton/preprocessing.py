@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from nvidia.dali import Pipeline, fn, math, types
+
 from deploykit.common.core.inputs import INPUT_NAME, InputSpec
 from deploykit.common.core.preprocessing import Preprocessing
 from deploykit.common.core.tensor_names import ENCODED_NAME
@@ -12,8 +14,6 @@ DALI_THREADS = 8  # for the part of JPEG decoding that stays on the CPU
 
 def serialized_pipeline(spec: InputSpec, preprocessing: Preprocessing, on_gpu: bool) -> bytes:
     """Returns the `model.dali` file, which turns encoded photos into the input of the network."""
-    from nvidia.dali import Pipeline, fn, types
-
     # Triton sets the device as it loads the pipeline. Naming one here would need a driver.
     pipeline = Pipeline(batch_size=spec.max_batch, num_threads=DALI_THREADS, device_id=None)
     with pipeline:
@@ -33,8 +33,6 @@ def serialized_pipeline(spec: InputSpec, preprocessing: Preprocessing, on_gpu: b
 
 def _fitted(pixels: Any, height: Any, width: Any, spec: InputSpec, steps: Preprocessing) -> Any:
     """Resizes to `height` and `width`, and crops or pads to the input size."""
-    from nvidia.dali import fn, math, types
-
     sizes = fn.stack(height, width)
     kept = fn.stack(math.min(height, spec.height), math.min(width, spec.width))
     first = _half(sizes - kept, steps.offset_rounding)
@@ -50,8 +48,6 @@ def _fitted(pixels: Any, height: Any, width: Any, spec: InputSpec, steps: Prepro
 
 def _resized(height: Any, width: Any, steps: Preprocessing) -> tuple[Any, Any]:
     """Returns the height and width after the resize, in whole numbers."""
-    from nvidia.dali import math
-
     rows, columns = steps.resize
     if not steps.keep_ratio:
         return _constant(rows, like=height), _constant(columns, like=width)
@@ -64,8 +60,6 @@ def _resized(height: Any, width: Any, steps: Preprocessing) -> tuple[Any, Any]:
 
 def _scaled(side: Any, new: int, old: Any, steps: Preprocessing) -> Any:
     """Returns the new length of one side, when the other goes from `old` to `new`."""
-    from nvidia.dali import fn, math, types
-
     if steps.size_rounding == "floor":
         return new * side // old
     if steps.size_rounding == "nearest":

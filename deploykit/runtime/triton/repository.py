@@ -16,7 +16,6 @@ from deploykit.errors import UsageError, explaining, writing
 from deploykit.runtime.media.dali import DaliFrontEnd
 from deploykit.runtime.media.dali_pipeline import lacking_step
 from deploykit.runtime.triton.pbtxt import EnumName, to_pbtxt
-from deploykit.runtime.triton.preprocessing import DALI_THREADS, serialized_pipeline
 from deploykit.runtime.triton.scoring import added_outputs, with_added_outputs
 
 log = logging.getLogger(__name__)
@@ -94,6 +93,8 @@ def _network_model(bundle: Bundle, name: str, on_gpu: bool) -> _Files:
 def _preprocessing_model(manifest: Manifest, name: str, on_gpu: bool) -> _Files:
     with explaining("The DALI pipeline cannot be written"):
         DaliFrontEnd.require(CPU)
+        from deploykit.runtime.triton.preprocessing import DALI_THREADS, serialized_pipeline  # it imports DALI
+
         pipeline = serialized_pipeline(manifest.input, manifest.preprocessing, on_gpu)
     config = {
         "name": name,
@@ -138,7 +139,7 @@ def _pixels_tensor(manifest: Manifest) -> dict[str, Any]:
 
 def _output_tensors(manifest: Manifest) -> list[dict[str, Any]]:
     tensors = [_tensor(name, "FP32", shape) for name, shape in _output_shapes(manifest).items()]
-    if manifest.make_task().onnx_operator:
+    if manifest.make_task().scores_classes:
         for tensor in tensors:
             tensor["label_filename"] = _DECISION_LABELS if tensor["name"] == DECISIONS_NAME else _LABELS
     return tensors

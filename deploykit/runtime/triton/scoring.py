@@ -23,7 +23,7 @@ def added_outputs(task: Task) -> dict[str, tuple[int, ...]]:
         return {SCORES_NAME: shape, DECISIONS_NAME: (2,) if task.name == "binary" else shape}
     if task.meaning.threshold is not None:  # a segmenter of two classes
         return {DECISIONS_NAME: (2, *shape[1:])}
-    return {SCORES_NAME: shape} if task.onnx_operator else {}
+    return {SCORES_NAME: shape} if task.scores_classes else {}
 
 
 def with_added_outputs(path: Path, task: Task) -> bytes:

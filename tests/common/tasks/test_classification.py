@@ -21,14 +21,14 @@ TASK = Classification(Classes.numbered(12), Meaning("classification", 12))
 def test_predictions_are_pytorchs_top_scores(score, function):
     task = Classification(Classes.numbered(12), Meaning("classification", 12, score))
     expected = function(torch.tensor(LOGITS).double()).topk(5)
-    predictions = task.best_predictions(task.answers({"logits": LOGITS}), 5)
+    predictions = [shown.predictions for shown in task.show(task.answers({"logits": LOGITS}), 5)]
     assert [[each.index for each in row] for row in predictions] == expected.indices.tolist()
     np.testing.assert_allclose([[each.score for each in row] for row in predictions], expected.values, rtol=1e-5)
 
 
 def test_of_equal_scores_the_lower_class_comes_first():
-    (best,) = TASK.best_predictions(TASK.answers({"logits": np.array([[0, 1] * 6], np.float32)}), 8)
-    assert [each.index for each in best] == [1, 3, 5, 7, 9, 11, 0, 2]
+    (best,) = TASK.show(TASK.answers({"logits": np.array([[0, 1] * 6], np.float32)}), 8)
+    assert [each.index for each in best.predictions] == [1, 3, 5, 7, 9, 11, 0, 2]
 
 
 @pytest.mark.parametrize("topk", [5, 40, 500])
@@ -36,7 +36,7 @@ def test_of_equal_scores_the_lower_class_comes_first():
 def test_the_order_is_that_of_the_logits_for_any_count_and_spread(topk, spread):
     logits = np.random.default_rng(0).normal(0, spread, (3, 100)).astype(np.float32)
     task = Classification(Classes.numbered(100), Meaning("classification", 100))
-    indices = [[each.index for each in best] for best in task.best_predictions(task.answers({"logits": logits}), topk)]
+    indices = [[each.index for each in best.predictions] for best in task.show(task.answers({"logits": logits}), topk)]
     assert indices == torch.tensor(logits).topk(min(topk, 100)).indices.tolist()
 
 

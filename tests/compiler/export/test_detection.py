@@ -13,7 +13,7 @@ from torch import nn
 import deploykit
 from deploykit import GateError, ModelError, Predictor, UsageError
 from deploykit.common.bundle.reader import Bundle
-from deploykit.runtime.media.drawing import colour_of
+from deploykit.common.tasks.drawing import colour_of
 from tests.server import serving
 from tests.shapes import INPUT, NAMES, ColourDetector, scene, write_scenes
 from tests.support import QUICK, encoded, need, write_frames

@@ -9,7 +9,6 @@ from deploykit.common.core.inputs import InputSpec
 from deploykit.common.core.sampling import Sampling
 from deploykit.common.host.libraries import import_onnxruntime
 from deploykit.runtime.media.cpu import CpuFrontEnd
-from deploykit.runtime.triton.preprocessing import serialized_pipeline
 from tests.support import LABELS, PREPROCESSING, encoded, need, photo
 
 
@@ -17,6 +16,12 @@ from tests.support import LABELS, PREPROCESSING, encoded, need, photo
 def _extras():
     need("nvidia.dali", "dali")
     need("tritonclient", "dev")
+
+
+def serialized_pipeline(*arguments):
+    from deploykit.runtime.triton import preprocessing
+
+    return preprocessing.serialized_pipeline(*arguments)
 
 
 def configs(repository):

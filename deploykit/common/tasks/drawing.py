@@ -1,0 +1,71 @@
+"""What tasks draw their results with: a canvas, a colour for each class, and masks as PNG."""
+
+import colorsys
+import io
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+Colour = tuple[int, int, int]
+
+_GOLDEN_TURN = 0.618034  # steps around the hues that never come back to the same one
+_OVERLAY_OPACITY = 0.55
+_LINES_OF_TEXT = 36  # that would fill the image's longer side
+
+
+def colour_of(index: int) -> Colour:
+    """Returns the colour of a class. The server's page has the same rule."""
+    red, green, blue = colorsys.hls_to_rgb((0.58 + index * _GOLDEN_TURN) % 1, (0.6, 0.45, 0.75)[index % 3], 0.9)
+    return round(255 * red), round(255 * green), round(255 * blue)
+
+
+def palette(size: int) -> NDArray[np.uint8]:
+    return np.array([colour_of(index) for index in range(size)], np.uint8)
+
+
+def mask_as_png(mask: NDArray[Any]) -> bytes:
+    """Encodes a mask with each pixel's class as its value. Up to 255 classes get a palette, for viewers."""
+    image = Image.fromarray(mask)
+    if mask.dtype == np.uint8:
+        image.putpalette(palette(255).tobytes() + bytes(3))
+    buffer = io.BytesIO()
+    image.save(buffer, "PNG")
+    return buffer.getvalue()
+
+
+class Canvas:
+    """A copy of an upright source to draw on, shrunk to fit `longest_side`.
+
+    Attributes:
+        pen: Pillow's `ImageDraw`, for any other shape.
+        scale: The pixels of the canvas for each pixel of the source.
+    """
+
+    def __init__(self, source: Image.Image, longest_side: int) -> None:
+        from PIL import ImageDraw, ImageFont  # slow to import, and most runs draw nothing
+
+        self.scale = min(1, longest_side / max(source.size))
+        self.size = (max(1, round(source.width * self.scale)), max(1, round(source.height * self.scale)))
+        self.line_height = max(13, max(self.size) // _LINES_OF_TEXT)
+        self._image = source.convert("RGB").resize(self.size)
+        self._font = ImageFont.load_default(0.8 * self.line_height)
+        self.pen = ImageDraw.Draw(self._image)
+
+    def overlay(self, colours: NDArray[np.uint8]) -> None:
+        """Lays RGB pixels of any size over the whole source, which shows through."""
+        layer = Image.fromarray(colours).resize(self.size, Image.Resampling.NEAREST)
+        self._image.paste(Image.blend(self._image, layer, _OVERLAY_OPACITY))
+
+    def caption(self, text: str, left: float, top: float, colour: Colour) -> None:
+        """Writes one line on a coloured ground, and moves it inside the canvas."""
+        text = " ".join(text.split())
+        width = self.pen.textlength(text, self._font) + 6
+        left, top = max(0, min(left, self.size[0] - width)), max(0, top)
+        self.pen.rectangle((left, top, left + width, top + self.line_height), colour)
+        self.pen.text((left + 3, top + self.line_height / 2), text, "black", self._font, anchor="lm")
+
+    def as_jpeg(self, quality: int) -> bytes:
+        self._image.save(buffer := io.BytesIO(), "JPEG", quality=quality)
+        return buffer.getvalue()
