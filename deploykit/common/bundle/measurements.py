@@ -1,9 +1,9 @@
 """What an export asked for and measured, as the manifest stores it."""
 
 from collections.abc import Sequence
-from typing import Literal
+from typing import Any, Literal
 
-from pydantic import Field
+from pydantic import Field, computed_field, model_validator
 
 from deploykit.common.core.precision import Precision
 from deploykit.common.core.schema import Spec
@@ -92,14 +92,15 @@ class Estimate(Spec):
     def __str__(self) -> str:
         low, high = self.interval
         interval = f"95% interval {low:.1%} to {high:.1%}"
+        agrees = _LIKENESSES.get(self.measure, "agrees with float to {:.1%}").format(self.value)
         if self.kind == "bound":
-            return f"{_LIKENESSES[self.measure].format(self.value)} ({interval})"
+            return f"{agrees} ({interval})"
         if self.metric:
             verb = "probably keeps" if self.kind == "expected" else "keeps"
             whose = "float" if self.against == "float" else "the baseline's"
             found = f"{verb} {self.value:.1%} of {whose} {self.metric}"
         else:
-            found = _LIKENESSES[self.measure].format(self.value)
+            found = agrees
         return f"{found} ({interval}; wanted {self.wanted:.1%})"
 
 
@@ -143,14 +144,6 @@ class Accuracy(Spec):
     """The task's metrics of the float reference. It is empty without labels."""
     baseline_metrics: dict[str, float] = Field(default_factory=dict)
     """The task's metrics of the baseline. It is empty without labels or without a baseline."""
-    top1: float | None = None
-    """A classifier's `metrics["top1"]`, under the key that it has in format 1."""
-    top5: float | None = None
-    """A classifier's `metrics["top5"]`, under the key that it has in format 1."""
-    float_top1: float | None = None
-    """A classifier's `float_metrics["top1"]`, under the key that it has in format 1."""
-    float_top5: float | None = None
-    """A classifier's `float_metrics["top5"]`, under the key that it has in format 1."""
     simulated_top1: float | None = None
     """The top-1 of the quantized simulation in PyTorch, if the export measured it."""
     overlap: int = 0
@@ -161,6 +154,37 @@ class Accuracy(Spec):
     """Where the engine ran. Format 1 did not record it."""
     float_near_chance: bool = False
     """Whether the float model itself scores near chance, so that the gate can show no loss."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_computed_keys(cls, stored: Any) -> Any:
+        if not isinstance(stored, dict):
+            return stored
+        return {key: value for key, value in stored.items() if key not in cls.model_computed_fields}
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def top1(self) -> float | None:
+        """A classifier's `metrics["top1"]`."""
+        return self.metrics.get("top1")
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def top5(self) -> float | None:
+        """A classifier's `metrics["top5"]`."""
+        return self.metrics.get("top5")
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def float_top1(self) -> float | None:
+        """A classifier's `float_metrics["top1"]`."""
+        return self.float_metrics.get("top1")
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def float_top5(self) -> float | None:
+        """A classifier's `float_metrics["top5"]`."""
+        return self.float_metrics.get("top5")
 
     @property
     def verdict(self) -> Verdict:

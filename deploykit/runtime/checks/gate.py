@@ -13,7 +13,6 @@ from deploykit.common.host.textfiles import as_text
 from deploykit.common.tasks.base import Decisions, Metrics, Task, title_of
 from deploykit.common.tasks.comparisons import Agreement, Comparison, ExpectedLoss
 from deploykit.common.tasks.evaluation import agreements, expected_loss
-from deploykit.common.tasks.thresholds import ThresholdTask
 from deploykit.errors import DeploykitError, UsageError
 from deploykit.runtime.checks.evaluation import Judged, decide_all, warn_of_doubtful_labels
 from deploykit.runtime.checks.expected_loss import expected_kept
@@ -124,7 +123,7 @@ def _judge(
         runtime=engine.name,
         device=str(engine.device),
         precision=engine.precision,
-        threshold=task.threshold if isinstance(task, ThresholdTask) else task.meaning.threshold,
+        threshold=task.threshold,
         handed_on=ours.answered_by[engine.graph.variant] if len(tested.variants) > 1 else None,
         top1_agreement=sum(agreed) / len(agreed),
         gate=worst_of(gates or estimates),
@@ -132,10 +131,6 @@ def _judge(
         metrics=metrics,
         float_metrics=float_metrics,
         baseline_metrics=_metrics(baseline, data, metric) if baseline else {},
-        top1=metrics.get("top1"),
-        top5=metrics.get("top5"),
-        float_top1=float_metrics.get("top1"),
-        float_top5=float_metrics.get("top5"),
         float_near_chance=labels is not None and task.is_near_chance(float_metrics, labels),
     )
     return Measured(accuracy, data, ours, reference, baseline)
