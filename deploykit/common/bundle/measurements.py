@@ -93,14 +93,15 @@ class Estimate(Spec):
     def __str__(self) -> str:
         low, high = self.interval
         interval = f"95% interval {low:.1%} to {high:.1%}"
+        agrees = _LIKENESSES.get(self.measure, "agrees with float to {:.1%}").format(self.value)
         if self.kind == "bound":
-            return f"{_LIKENESSES[self.measure].format(self.value)} ({interval})"
+            return f"{agrees} ({interval})"
         if self.metric:
             verb = "probably keeps" if self.kind == "expected" else "keeps"
             whose = "float" if self.against == "float" else "the baseline's"
             found = f"{verb} {self.value:.1%} of {whose} {self.metric}"
         else:
-            found = _LIKENESSES[self.measure].format(self.value)
+            found = agrees
         return f"{found} ({interval}; wanted {self.wanted:.1%})"
 
 
