@@ -6,7 +6,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from deploykit.common.config.document import Document
-from deploykit.common.config.fields import dotted_key, field_types
+from deploykit.common.config.fields import dotted_key, recipe_fields
 from deploykit.errors import UsageError, did_you_mean, quoted
 
 _Problem = Mapping[str, Any]
@@ -15,9 +15,9 @@ _Problem = Mapping[str, Any]
 def explained(error: ValidationError, document: Document) -> UsageError:
     """Returns the error to show for a document that failed validation."""
     problem = _main_problem(error.errors())
-    known = list(field_types())
+    known = list(recipe_fields())
     key = problem["loc"]
-    where = document.place_of(key).text
+    where = document.place_of(key)
     dotted = dotted_key(key)
     if problem["type"] == "extra_forbidden":
         # A right name may also stand in the wrong section.

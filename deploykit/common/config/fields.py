@@ -7,9 +7,11 @@ from types import NoneType
 from typing import Annotated, Any, Literal, get_args, get_origin
 
 from pydantic import BaseModel
+from pydantic.fields import FieldInfo
 
 from deploykit.common.config.document import Key
 from deploykit.common.config.schema import Recipe
+from deploykit.common.config.traits import HoldsPath
 
 
 def _leaf_types(annotation: Any) -> Iterator[Any]:
@@ -28,15 +30,15 @@ def _leaf_types(annotation: Any) -> Iterator[Any]:
 
 
 @cache
-def field_types(section: type[BaseModel] = Recipe) -> dict[str, list[Any]]:
-    """Maps each dotted key, such as `train` and `train.steps`, to the types and the words that it takes."""
-    types = {}
+def recipe_fields(section: type[BaseModel] = Recipe) -> dict[str, FieldInfo]:
+    """Maps each dotted key, such as `train` and `train.steps`, to its field."""
+    fields = {}
     for name, field in section.model_fields.items():
-        types[name] = list(_leaf_types(field.annotation))
-        for kind in types[name]:
+        fields[name] = field
+        for kind in _leaf_types(field.annotation):
             if isinstance(kind, type) and issubclass(kind, BaseModel):
-                types |= {f"{name}.{key}": inner for key, inner in field_types(kind).items()}
-    return types
+                fields |= {f"{name}.{key}": inner for key, inner in recipe_fields(kind).items()}
+    return fields
 
 
 def dotted_key(key: Key) -> str:
@@ -44,10 +46,32 @@ def dotted_key(key: Key) -> str:
     return ".".join(part for part in key if isinstance(part, str))
 
 
+def _field_at(key: Key) -> FieldInfo | None:
+    """Returns None for an unknown key. A teacher has the fields of a recipe."""
+    return recipe_fields().get(dotted_key(key).rpartition("train.teacher.")[2])
+
+
+def _types_at(key: Key) -> set[Any]:
+    """Returns the types and the words that a key takes. An unknown key takes None, so that it stays for its error."""
+    field = _field_at(key)
+    return set(_leaf_types(field.annotation)) if field else {NoneType}
+
+
 def takes_text(key: Key) -> bool:
     """Tells whether a field takes only text or paths, so that `no` and `007` must stay as they are written."""
-    types = set(field_types().get(dotted_key(key), ())) - {NoneType}
-    return bool(types) and types <= {str, Path}
+    return _types_at(key) - {NoneType} in ({str}, {Path}, {str, Path})
+
+
+def is_class_name(key: Key) -> bool:
+    return key[-2:-1] == ("labels",) and takes_text(key)
+
+
+def is_path(key: Key, text: str) -> bool:
+    """Tells a field's path from its other forms: a URL, a class name, or the name of a dataset or a shipped file."""
+    field = _field_at(key)
+    if field is None or "://" in text or is_class_name(key):
+        return False
+    return any(isinstance(trait, HoldsPath) and not trait.unless(text) for trait in field.metadata)
 
 
 def normalised(value: Any, key: Key = ()) -> Any:
@@ -55,15 +79,10 @@ def normalised(value: Any, key: Key = ()) -> Any:
     if isinstance(value, list):
         return [normalised(item, key) for item in value]
     if isinstance(value, dict):
-        given = {name: inner for name, inner in value.items() if inner is not None or _keeps_none((*key, name))}
-        return {name: normalised(inner, (*key, name)) for name, inner in given.items()}
+        given = [name for name in value if value[name] is not None or NoneType in _types_at((*key, name))]
+        return {name: normalised(value[name], (*key, name)) for name in given}
     if isinstance(value, str):
-        for choice in field_types().get(dotted_key(key), ()):
+        for choice in _types_at(key):
             if isinstance(choice, str) and choice.casefold() == value.casefold():
                 return choice
     return value
-
-
-def _keeps_none(key: Key) -> bool:
-    """An unknown key stays, so that it gets its error."""
-    return NoneType in field_types().get(dotted_key(key), [NoneType])

@@ -4,15 +4,15 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-from deploykit.common.config.document import Document, Key, Place, merged
-from deploykit.common.config.fields import takes_text
+from deploykit.common.config.document import Document, Key, merged
+from deploykit.common.config.fields import is_class_name, is_path, takes_text
 from deploykit.common.host.locations import shipped
 from deploykit.common.host.textfiles import read_text
 from deploykit.errors import UsageError, quoted, shortened
@@ -50,11 +50,8 @@ class _Budget:
             raise RecursionError
         if self.values < 0:
             raise UsageError(f"{where} holds over {_MOST_VALUES:,} values, with its aliases and includes written out.")
-        if isinstance(node, yaml.MappingNode):
-            for child in chain.from_iterable(node.value):
-                self.spend_on(child, where, (*around, node))
-        elif isinstance(node, yaml.SequenceNode):
-            for child in node.value:
+        if isinstance(node, yaml.CollectionNode):
+            for child in chain.from_iterable(node.value) if isinstance(node, yaml.MappingNode) else node.value:
                 self.spend_on(child, where, (*around, node))
 
 
@@ -68,9 +65,9 @@ def _refusing_depth(where: str) -> Iterator[None]:
 
 def read_document(path: Path) -> Document:
     """Reads a recipe file and the files that it includes."""
-    places: dict[Key, Place] = {}
+    places: dict[Key, str] = {}
     with _refusing_depth(str(path)):
-        values = _read(path, (), places, (), _Budget())
+        values = _FileReader(path, places, _Budget()).read(())
     if not isinstance(values, dict):
         raise UsageError(f"{path} is not a recipe: it should hold `key: value` lines.")
     return Document(values, places)
@@ -83,23 +80,22 @@ def read_setting(setting: str) -> Document:
         raise UsageError(f"{flag('set')} takes KEY=VALUE, such as train.steps=100, not {setting!r}.")
     try:
         with _refusing_depth(override(dotted)):
-            loader = _Loader(text)
-            root = loader.get_single_node()
-            value = None
+            root, value = yaml.compose(text, _Loader), None
             if root is not None:
                 _Budget().spend_on(root, override(dotted))
-                value = root.value if _is_text(root, (dotted.strip(),)) else loader.construct_document(root)
+                value = _value_of(root, (dotted.strip(),))
     except (yaml.YAMLError, *_BAD_SCALAR) as error:
         where = override(shortened(setting, 120))
         raise UsageError(f"{where}: the value is not valid YAML; put it in quotes.") from error
     return one_value(dotted.strip(), value)
 
 
-def _is_text(node: yaml.Node, key: Key) -> bool:
-    """Tells whether a value stays as it is written. In a list of class names, even `null` does."""
-    is_class_name = len(key) == 2 and key[0] == "labels"
+def _value_of(node: yaml.Node, key: Key) -> Any:
+    """Keeps a value as it is written if its field takes text. In a list of class names, even `null` stays."""
     is_null_or_tagged = not node.tag.endswith((":str", ":bool", ":int", ":float", ":timestamp"))
-    return isinstance(node, yaml.ScalarNode) and (is_class_name or (takes_text(key) and not is_null_or_tagged))
+    if isinstance(node, yaml.ScalarNode) and (is_class_name(key) or (takes_text(key) and not is_null_or_tagged)):
+        return node.value
+    return _Loader("").construct_document(node)  # the safe loader refuses Python tags
 
 
 def one_value(dotted: str, value: Any) -> Document:
@@ -107,57 +103,50 @@ def one_value(dotted: str, value: Any) -> Document:
     key = tuple(dotted.split(".", _DEEPEST))
     for part in reversed(key):
         value = {part: value}
-    return Document(value, {key[:length]: Place(override(dotted)) for length in range(1, len(key) + 1)})
-
-
-def _read(path: Path, at: Key, places: dict[Key, Place], including: tuple[Path, ...], budget: _Budget) -> Any:
-    """Reads one file into plain data.
-
-    Args:
-        path: The file.
-        at: The key under which the file is included, or () for the recipe itself.
-        places: Receives the place of each key.
-        including: The files whose includes led to this one.
-        budget: What is left of the limit on size, which all those files share.
-    """
-    if path.resolve() in (parent.resolve() for parent in including):
-        raise UsageError(f"Recipes include each other in a cycle: {' -> '.join(map(str, (*including, path)))}.")
-
-    try:
-        loader = _Loader(read_text(path, _LARGEST_MEGABYTES))
-        root = loader.get_single_node()
-        if root is None:
-            return None
-        budget.values -= _VALUES_FOR_A_FILE
-        budget.spend_on(root, str(path))
-        return _FileConverter(path, loader, places, including, budget).convert(root, at)
-    except yaml.MarkedYAMLError as error:
-        line = error.problem_mark.line + 1 if error.problem_mark else 1
-        raise UsageError(f"{path}, line {line}: this is not valid YAML ({error.problem}).") from error
-    except yaml.YAMLError as error:
-        raise UsageError(f"{path} is not valid YAML: it holds a control character.") from error
+    return Document(value, {key[:length]: override(dotted) for length in range(1, len(key) + 1)})
 
 
 @dataclass
-class _FileConverter:
-    """Turns the YAML nodes of one file into plain data, and records each key's place in `places`."""
+class _FileReader:
+    """Turns one YAML file into plain data. All the files of a recipe share `places` and `budget`."""
 
     path: Path
-    loader: _Loader
-    places: dict[Key, Place]
-    including: tuple[Path, ...]
+    places: dict[Key, str]
     budget: _Budget
+    including: tuple[Path, ...] = ()
+    """The files whose includes led to this one."""
 
-    def convert(self, node: yaml.Node, key: Key) -> Any:
+    def read(self, key: Key) -> Any:
+        """Reads the file that is included under `key`, which is () for the recipe itself."""
+        path = self.path
+        if path.resolve() in (parent.resolve() for parent in self.including):
+            cycle = " -> ".join(map(str, (*self.including, path)))
+            raise UsageError(f"Recipes include each other in a cycle: {cycle}.")
+        try:
+            root = yaml.compose(read_text(path, _LARGEST_MEGABYTES), _Loader)
+            if root is None:
+                return None
+            self.budget.values -= _VALUES_FOR_A_FILE
+            self.budget.spend_on(root, str(path))
+            return self._convert(root, key)
+        except yaml.MarkedYAMLError as error:
+            line = error.problem_mark.line + 1 if error.problem_mark else 1
+            raise UsageError(f"{path}, line {line}: this is not valid YAML ({error.problem}).") from error
+        except yaml.YAMLError as error:
+            raise UsageError(f"{path} is not valid YAML: it holds a control character.") from error
+
+    def _convert(self, node: yaml.Node, key: Key) -> Any:
         if node.tag == "!include":
-            return _read(self._included_file(node), key, self.places, (*self.including, self.path), self.budget)
-        if _is_text(node, key):
-            return node.value
+            return replace(self, path=self._included_file(node), including=(*self.including, self.path)).read(key)
         if isinstance(node, yaml.ScalarNode) or not node.tag.endswith((":seq", ":map")):
-            return self._single_value(node)
+            return self._single_value(node, key)
         if isinstance(node, yaml.SequenceNode):
-            return self._sequence(node, key)
+            return [self._entry(item, (*key, position), item) for position, item in enumerate(node.value)]
         return self._mapping(node, key)
+
+    def _entry(self, node: yaml.Node, key: Key, written_at: yaml.Node) -> Any:
+        self.places[key] = self._where(written_at)
+        return self._convert(node, key)
 
     def _where(self, node: yaml.Node) -> str:
         return f"{self.path}, line {node.start_mark.line + 1}"
@@ -171,31 +160,26 @@ class _FileConverter:
                     return file
         raise UsageError(f"{self._where(node)}: !include needs the path of a file, relative to this one.")
 
-    def _single_value(self, node: yaml.Node) -> Any:
+    def _single_value(self, node: yaml.Node, key: Key) -> Any:
+        """Reads one value, and makes a path start from this file."""
         try:
-            return self.loader.construct_object(node, deep=True)  # the safe loader refuses Python tags
+            value = _value_of(node, key)
         except _BAD_SCALAR:
             raise UsageError(f"{self._where(node)}: {quoted(node.value)} cannot be read; put it in quotes.") from None
-
-    def _sequence(self, node: yaml.Node, key: Key) -> list[Any]:
-        items = []
-        for position, item in enumerate(node.value):
-            self.places[(*key, position)] = Place(self._where(item), self.path.parent)
-            items.append(self.convert(item, (*key, position)))
-        return items
+        if isinstance(value, str) and is_path(key, value):
+            return str(self.path.parent / Path(value).expanduser())
+        return value
 
     def _mapping(self, node: yaml.Node, key: Key) -> dict[str, Any]:
         # What `<<` brings in comes first, so that the mapping's own keys override it.
         inherited = self._inherited(node, key)
         own: dict[str, Any] = {}
         for name, value in node.value:
-            if name.value == "<<":
-                continue
-            where = self._where(name)
             if not isinstance(name, yaml.ScalarNode) or name.value in own:
-                raise UsageError(f"{where}: the key {quoted(name.value)} is given twice, or is not a plain word.")
-            self.places[(*key, name.value)] = Place(where, self.path.parent)
-            own[name.value] = self.convert(value, (*key, name.value))
+                problem = f"the key {quoted(name.value)} is given twice, or is not a plain word"
+                raise UsageError(f"{self._where(name)}: {problem}.")
+            if name.value != "<<":
+                own[name.value] = self._entry(value, (*key, name.value), name)
         return merged(inherited, own)
 
     def _inherited(self, node: yaml.Node, key: Key) -> dict[str, Any]:
@@ -206,7 +190,7 @@ class _FileConverter:
                 continue
             parts = value.value if isinstance(value, yaml.SequenceNode) else [value]
             for part in parts:
-                base = self.convert(part, key)
+                base = self._convert(part, key)
                 if not isinstance(base, dict):
                     raise UsageError(f"{self._where(name)}: `<<` takes `key: value` lines, or a file of them.")
                 result = merged(result, base)

@@ -7,17 +7,17 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, BeforeValidator, Field, PositiveInt, model_serializer, model_validator
 
+from deploykit.common.config.traits import HoldsPath
 from deploykit.common.core.schema import Spec
 
 _DECIMAL = r"[+-]?(?:\d+\.?\d*|\.\d+)(?:[eE][+-]?\d+)?"
 _FRACTION = re.compile(rf"({_DECIMAL})\s*/\s*({_DECIMAL})")
+DATA_PATH = HoldsPath(unless=re.compile(r"\w{2,}:\w+").fullmatch)  # as in cifar10:train
 
 
 def fraction_as_number(value: object) -> object:
     """Turns a fraction such as `1.0/255` into a number. Nothing else is evaluated."""
-    if not isinstance(value, str):
-        return value
-    match = _FRACTION.fullmatch(value.strip())
+    match = isinstance(value, str) and _FRACTION.fullmatch(value.strip())
     if not match or float(match[2]) == 0:
         return value
     return float(match[1]) / float(match[2])

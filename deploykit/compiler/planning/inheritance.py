@@ -1,37 +1,25 @@
 """Lets a recipe follow a checkpoint that `deploykit train` wrote, so that nothing is typed twice."""
 
 from deploykit.common.config.schema import Recipe
+from deploykit.common.config.traits import Trait, fields_with
 from deploykit.compiler.planning.training_checkpoints import TrainingCheckpoint, read_training_checkpoint
 from deploykit.compiler.sources.loading import is_factory
 from deploykit.errors import UsageError
 from deploykit.spelling import flag
 
-_NETWORK = (
-    *("model", "model_args", "num_classes", "layout", "clip_axes"),
-    *("score", "task", "head", "box_format", "background", "nms"),
-)
-QUANTIZATION_FIELDS = (
-    "quant",
-    "target",
-    "bits",
-    "weight_bits",
-    "activation_bits",
-    "keep_ends",
-    "layer_bits",
-    "keep_float",
-)
-_FILTERS = ("checkpoint_key", "ema", "rename", "ignore", "drop_mismatched")
+QUANTIZATION_FIELDS = fields_with(Trait.QUANTIZER, Recipe)
+_FILTERS = fields_with(Trait.FILTER, Recipe)
 
 
 def own_checkpoint(recipe: Recipe) -> TrainingCheckpoint | None:
-    """The recipe's last checkpoint, if deploykit wrote it."""
+    """Reads the recipe's last checkpoint, if deploykit wrote it."""
     if not recipe.checkpoint:
         return None
     return read_training_checkpoint(recipe.checkpoint[-1], recipe.allow_pickle)
 
 
 def inherit_settings(recipe: Recipe, trained: TrainingCheckpoint, has_module: bool = False) -> Recipe:
-    """The recipe, with what it leaves open filled in from the run that wrote its last checkpoint.
+    """Fills in what the recipe leaves open from the run that wrote its last checkpoint.
 
     A PACT checkpoint holds the student only. The recipe then loads the float weights that the student started from:
     the checkpoints given before it, or else those that its run loaded.
@@ -45,7 +33,7 @@ def inherit_settings(recipe: Recipe, trained: TrainingCheckpoint, has_module: bo
             f"{name} was trained from a {trained.header.module} that was given in Python; give that module again, "
             "or name a function that builds it, as file.py:factory."
         )
-    update = {key: getattr(theirs, key) for key in _NETWORK if key not in given}
+    update = {key: getattr(theirs, key) for key in fields_with(Trait.INHERITED, Recipe) if key not in given}
     if update.get("score") == "softmax":  # the default, which must not look like a demand for a second softmax
         del update["score"]
     update["sampling"] = recipe.sampling.over(theirs.sampling)

@@ -29,7 +29,6 @@ from deploykit.common.host.atomic import write_atomically
 from deploykit.compiler.checkpoints.reading import load_content
 from deploykit.compiler.quant.table import CalibrationTable
 from deploykit.errors import ModelError
-from deploykit.redaction import without_secrets
 
 FORMAT = "deploykit-training"
 FORMAT_VERSION = 3
@@ -70,7 +69,6 @@ class TrainingCheckpoint:
 
 def write_training_checkpoint(path: Path, saved: TrainingCheckpoint) -> None:
     header = saved.header.model_dump(exclude_none=True)
-    header["recipe"] = without_secrets(header["recipe"])  # people pass these files on
     content = {
         "format": FORMAT,
         "format_version": FORMAT_VERSION,
@@ -85,7 +83,7 @@ def write_training_checkpoint(path: Path, saved: TrainingCheckpoint) -> None:
 
 
 def read_training_checkpoint(address: str, allow_pickle: bool = False) -> TrainingCheckpoint | None:
-    """None for a checkpoint that deploykit did not write."""
+    """Reads a checkpoint of `train`. Returns None for one that deploykit did not write."""
     content, _ = load_content(address, allow_pickle)
     if not isinstance(content, dict) or not isinstance(content.get("format"), str) or content["format"] != FORMAT:
         return None

@@ -7,6 +7,7 @@ from PIL import Image
 from pydantic import ValidationError
 
 from deploykit.common.config.sections import InputSettings
+from deploykit.common.config.traits import Trait, fields_with
 from deploykit.common.config.transform_ops import settings_of
 from deploykit.common.core.inputs import InputSpec
 from deploykit.common.core.preprocessing import Preprocessing
@@ -106,7 +107,7 @@ def settle_input(
 
 
 def _refuse_two_resizes(wanted: InputSettings) -> None:
-    given = [key for key in ("resize", "resize_to", "letterbox") if getattr(wanted, key)]
+    given = [key for key in fields_with(Trait.RESIZE, InputSettings) if getattr(wanted, key)]
     if len(given) > 1:
         flags = " and ".join(map(flag, given))
         clearing = override(f"{given[0]}=null")

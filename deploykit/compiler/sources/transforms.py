@@ -10,6 +10,7 @@ from PIL import Image
 from torchvision.transforms import InterpolationMode, functional
 
 from deploykit.common.config.sections import InputSettings
+from deploykit.common.config.traits import Trait, fields_with
 from deploykit.common.core.inputs import InputSpec
 from deploykit.common.core.preprocessing import Alpha, Preprocessing
 from deploykit.compiler.sources import factories
@@ -17,9 +18,6 @@ from deploykit.compiler.sources.loading import LoadedModel
 from deploykit.compiler.sources.pipelines import for_photos
 from deploykit.compiler.sources.source import Transform
 from deploykit.errors import DeploykitError, UsageError, first_line
-
-_GEOMETRY = ("input_size", "resize", "resize_to", "letterbox", "pad_colour", "interpolation", "antialias")
-_OVERRIDES = ("transform_ops", *_GEOMETRY, "channel_order", "mean", "std")
 
 
 def own_transform(wanted: InputSettings, given: Transform | None) -> Transform | None:
@@ -69,7 +67,7 @@ def reference_transform(
         if results == sizes or (locates and results[0] != results[1]):
             return partial(_chained, partial(_resized_photo, spec, preprocessing), given)
         return given
-    if model.transform and all(getattr(wanted, key) in (None, ()) for key in _OVERRIDES):
+    if model.transform and all(getattr(wanted, key) in (None, ()) for key in fields_with(Trait.PIXELS, InputSettings)):
         return model.transform
     if preprocessing.antialias or preprocessing.interpolation in ("nearest", "bilinear", "bicubic"):
         return partial(_from_settings, spec, preprocessing)

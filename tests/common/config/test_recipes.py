@@ -3,7 +3,10 @@ import pytest
 import torch
 
 from deploykit import UsageError
+from deploykit.common.config.fields import recipe_fields as fields_by_key
 from deploykit.common.config.recipes import build_recipe, shipped_recipes
+from deploykit.common.config.schema import Recipe
+from deploykit.common.config.traits import SECRET, HoldsPath, Trait
 from deploykit.compiler.sources.loading import load_model
 from deploykit.compiler.sources.settings import resolve_input
 from deploykit.runtime.media.resize import Picture, fit
@@ -49,6 +52,66 @@ def test_includes_merge_and_paths_are_relative_to_the_file_that_holds_them(write
     assert (recipe.data, recipe.val) == (tmp_path / "parts/photos", tmp_path / "val.txt")
     assert (recipe.model, recipe.checkpoint) == (f"{tmp_path}/parts/net.py:build", (f"{tmp_path}/parts/a.pth",))
     assert (recipe.train.steps, recipe.train.batch_size) == (7, 4)
+
+
+def test_only_a_path_starts_from_its_file(write, tmp_path):
+    recipe = build_recipe(
+        write("""
+model: resnet18
+transform: net.py:val
+checkpoint: https://host/a.pth
+labels: [a, b]
+data: cifar10:train
+calib: resnet50.a1_in1k
+out: bundle
+model_args: {data: photos}
+train:
+  mix: [{data: more, ratio: 0.5}]
+  teacher: {checkpoint: big.pth, labels: [no, b], calib: images, train: {teacher: cifar10-resnet20}}
+""")
+    )
+    assert (recipe.transform, recipe.train.mix[0].data) == (f"{tmp_path}/net.py:val", tmp_path / "more")
+    assert (recipe.model, recipe.checkpoint, recipe.labels) == ("resnet18", ("https://host/a.pth",), ("a", "b"))
+    assert [*map(str, (recipe.data, recipe.calib, recipe.out))] == ["cifar10:train", "resnet50.a1_in1k", "bundle"]
+    assert recipe.model_args == {"data": "photos"}
+    assert recipe.train.teacher == {
+        "checkpoint": f"{tmp_path}/big.pth",
+        "labels": ["no", "b"],
+        "calib": f"{tmp_path}/images",
+        "train": {"teacher": "cifar10-resnet20"},
+    }
+
+
+TRAITS = {
+    Trait.INHERITED: "model model_args num_classes layout clip_axes score task head box_format background nms",
+    Trait.QUANTIZER: "quant target bits weight_bits activation_bits keep_ends layer_bits keep_float",
+    Trait.FILTER: "checkpoint_key ema rename ignore drop_mismatched",
+    Trait.FIXED_BY_QAT: "model model_args head calib",
+    Trait.FREE_ON_RESUME: "description device out allow_pickle threshold strict baseline gate train.workers train.out",
+    Trait.PIXELS: "transform_ops input_size resize resize_to letterbox pad_colour interpolation antialias "
+    "channel_order mean std",
+    Trait.RESIZE: "resize resize_to letterbox",
+    SECRET: "checkpoint model model_args transform description train.teacher",
+    HoldsPath: "checkpoint model labels transform data val baseline calib train.teacher train.mix.data",
+}
+
+
+@pytest.mark.parametrize("trait", [*Trait, SECRET, HoldsPath], ids=[*(each.name for each in Trait), "secret", "path"])
+def test_the_schema_says_which_settings_have_a_trait(trait):
+    fields = fields_by_key().items()
+    having = {key for key, field in fields if trait in field.metadata or trait in map(type, field.metadata)}
+    assert having == set(TRAITS[trait].split())
+
+
+@pytest.mark.parametrize("mode", ["python", "json"])
+def test_a_dump_loses_its_secrets_and_nothing_else(mode):
+    private = {"checkpoint": "https://bob:SECRET@host/a.pth?key=SECRET", "model_args": {"token": "SECRET", "width": 2}}
+    recipe = Recipe(**private, train={"teacher": private}, layer_bits={"token": 4})
+    dump = recipe.model_dump(mode=mode)
+    assert recipe.model_args["token"] == "SECRET"
+    assert "SECRET" not in repr(dump)
+    assert (dump["checkpoint"], dump["model_args"]) == (["https://host/a.pth"], {"width": 2})
+    assert dump["layer_bits"] == {"token": 4}
 
 
 def test_labels_are_read_as_written(write):
