@@ -4,19 +4,17 @@ import inspect
 import re
 from collections import OrderedDict
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import nn
 
 from deploykit.errors import ModelError, first_line
 
 
-@dataclass(frozen=True)
-class Applied:
-    missing: frozenset[str]
-    unexpected: frozenset[str]
-    mismatched: frozenset[str]
+class Applied(NamedTuple):
+    missing: set[str]
+    unexpected: set[str]
+    mismatched: set[str]
     """The keys of another shape than the model's. They were left out, so they are missing too."""
 
 
@@ -38,21 +36,17 @@ def apply_state(module: nn.Module, state: Mapping[str, Any], versions: Mapping[s
         given._metadata = versions
         try:
             missing, unexpected = _load(module, given)
+            return Applied(set(missing), set(unexpected), mismatched)
         except Exception as error:
             # Only the module knows whether it can take another shape, and it tells only in this way.
             refused = set(re.findall(r"size mismatch for (\S+):", str(error))) & given.keys()
             if not refused:
                 raise ModelError(f"{source} does not load into the model: {first_line(error)}.") from error
             mismatched |= refused
-        else:
-            return Applied(frozenset(missing), frozenset(unexpected), frozenset(mismatched))
 
 
 def _load(module: nn.Module, state: Mapping[str, Any]) -> Any:
     """Returns the missing and the unexpected keys. An override may lack `strict`, or return nothing."""
-    parameters = inspect.signature(module.load_state_dict).parameters
-    if len(parameters) > 1:
-        result = module.load_state_dict(state, strict=False)
-        if result is not None:
-            return result
-    return nn.Module.load_state_dict(module, state, strict=False)
+    takes_strict = len(inspect.signature(module.load_state_dict).parameters) > 1
+    result = module.load_state_dict(state, strict=False) if takes_strict else None
+    return result or nn.Module.load_state_dict(module, state, strict=False)

@@ -1,6 +1,7 @@
 """Rewrites weights that were saved under other keys than the model's, by an older or foreign library."""
 
 import logging
+import re
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -15,12 +16,7 @@ log = logging.getLogger(__name__)
 State = dict[str, Tensor]
 
 # What timm's modules call the function that converts their older checkpoints.
-_TIMM_FILTERS = (
-    "checkpoint_filter_fn",
-    "checkpoint_filter_fn_classifier",
-    "checkpoint_filter_fn_encoder",
-    "_filter_fn",
-)
+_TIMM_FILTER = re.compile(r"(checkpoint)?_filter_fn(_classifier|_encoder)?")
 
 
 def in_current_layout(checkpoint: Checkpoint, module: nn.Module, wanted: Mapping[str, Tensor]) -> Checkpoint:
@@ -28,36 +24,31 @@ def in_current_layout(checkpoint: Checkpoint, module: nn.Module, wanted: Mapping
     tensors = dict(checkpoint.tensors)
     containers = dict(checkpoint.containers)
     for container in dict.fromkeys(checkpoint.containers.values()):
-        names = [name for name, own in checkpoint.containers.items() if own == container]
-        if len(names) < len(wanted) / 3:  # such as an optimizer's state
+        state = {name: tensors[name] for name, own in checkpoint.containers.items() if own == container}
+        if len(state) < len(wanted) / 3:  # such as an optimizer's state
             continue
-        states = {}
-        for prefix in _shared_prefixes(names, container):
-            states[prefix] = {name.removeprefix(prefix): tensors[name] for name in names}
-        converted = _best_conversion(states, module, wanted)
+        converted = _best_conversion(state, container, module, wanted)
         if converted is None:
             continue
         log.info("%s is in an older or foreign layout, and was converted to the model's.", checkpoint.name)
-        for name in names:
+        for name in state:
             del tensors[name], containers[name]
         tensors |= converted
         containers |= dict.fromkeys(converted, container)
     return replace(checkpoint, tensors=tensors, containers=containers)
 
 
-def _best_conversion(states: Mapping[str, State], module: nn.Module, wanted: Mapping[str, Tensor]) -> State | None:
-    """Returns the conversion that fits best, with its prefix put back, or None if none improves the fit.
-
-    `states` holds the same weights once for each prefix, with that prefix taken off their keys.
-    """
+def _best_conversion(saved: State, container: str, module: nn.Module, wanted: Mapping[str, Tensor]) -> State | None:
+    """Returns the conversion of one dict that fits best, with its prefix put back. None if none improves the fit."""
+    prefixes = _shared_prefixes(list(saved), container)
+    states = {prefix: {name.removeprefix(prefix): tensor for name, tensor in saved.items()} for prefix in prefixes}
     best_fit = max(_fit(state, wanted) for state in states.values())
     if best_fit >= len(wanted):
         return None
     best = None
     for prefix, state in states.items():
         for converted in _conversions(state, module, wanted):
-            fit = _fit(converted, wanted)
-            if fit > best_fit:
+            if (fit := _fit(converted, wanted)) > best_fit:
                 best_fit = fit
                 best = {prefix + key: tensor for key, tensor in converted.items()}
     return best
@@ -87,9 +78,6 @@ def _conversions(state: State, module: nn.Module, wanted: Mapping[str, Tensor]) 
         own_keys = {key.replace(".", ""): key for key in wanted}
         yield {own_keys.get(key.replace(".", ""), key): tensor for key, tensor in state.items()}
     if library.startswith("timm.models."):
-        for name in _TIMM_FILTERS:
-            convert = vars(sys.modules[library]).get(name)
-            if convert is None:
-                continue
+        for name in filter(_TIMM_FILTER.fullmatch, dir(sys.modules[library])):
             with suppress(Exception):  # it is written for its own model's weights, and these may be any
-                yield dict(convert(dict(state), module))
+                yield dict(getattr(sys.modules[library], name)(dict(state), module))

@@ -18,6 +18,7 @@ RETRY_DELAYS_SECONDS: tuple[float, ...] = (1, 2, 4)
 _LONGEST_WAIT_SECONDS = 300
 _TIMEOUT_SECONDS = 30
 _CHUNK_BYTES = 2**20
+_TIMEOUT_OR_RATE_LIMIT = (408, 429)
 
 
 def download(url: str, destination: Path, name: str) -> None:
@@ -31,7 +32,8 @@ def download(url: str, destination: Path, name: str) -> None:
             response = getattr(error, "response", None)
             status = None if response is None else response.status_code
             cause = f"HTTP {status}" if status else type(error).__name__
-            if delay is None or not _may_pass(status):
+            may_pass = not status or status >= 500 or status in _TIMEOUT_OR_RATE_LIMIT
+            if delay is None or not may_pass:
                 raise ModelError(f"Cannot download {name}: {cause}, on attempt {attempt}.") from None
             wait = max(delay, _asked_wait_seconds(response))
             if wait > _LONGEST_WAIT_SECONDS:
@@ -40,20 +42,11 @@ def download(url: str, destination: Path, name: str) -> None:
             time.sleep(wait)
 
 
-def _may_pass(status: int | None) -> bool:
-    """Tells whether to try again: after no answer, a server's error, a timeout (408) or a rate limit (429)."""
-    return not status or status >= 500 or status in (408, 429)
-
-
 def _download_once(url: str, destination: Path) -> None:
     with requests.get(url, headers={"Accept-Encoding": "identity"}, stream=True, timeout=_TIMEOUT_SECONDS) as response:
         response.raise_for_status()
-        chunk_count = math.ceil((response.raw.length_remaining or 0) / _CHUNK_BYTES)
-        with (
-            writing(destination),
-            destination.open("wb") as file,
-            meter("Downloading, MB", chunk_count or None) as advance,
-        ):
+        progress = meter("Downloading, MB", math.ceil((response.raw.length_remaining or 0) / _CHUNK_BYTES) or None)
+        with writing(destination), destination.open("wb") as file, progress as advance:
             for chunk in response.raw.stream(_CHUNK_BYTES, decode_content=False):
                 file.write(chunk)
                 advance(1)

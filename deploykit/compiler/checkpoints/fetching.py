@@ -11,15 +11,16 @@ import posixpath
 import re
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Self
 from urllib.parse import quote, unquote, urlsplit
 
-from filelock import FileLock
-
-from deploykit.common.host.locations import cache_dir
+from deploykit.common.bundle.graphs import sha256_of
 from deploykit.common.host.textfiles import as_text
-from deploykit.compiler.checkpoints.archives import decompressed, is_archive, is_compressed, unpacked
+from deploykit.compiler.checkpoints.archives import decompressed, unpacked
+from deploykit.compiler.checkpoints.cache import cache_entry, fill_once
+from deploykit.compiler.checkpoints.file_kinds import COMPRESSED, kind_by_start, kind_of
 from deploykit.errors import ModelError, UsageError
 from deploykit.redaction import without_secrets
 
@@ -32,7 +33,7 @@ _HASH_LENGTHS = {"sha256": 64, "md5": 32}
 class Address:
     location: str
     hashes: dict[str, str]
-    member: str | None = None
+    member: str = ""
 
     @classmethod
     def parse(cls, text: str) -> Self:
@@ -40,13 +41,8 @@ class Address:
         is_a_files_name = os.path.exists(text)  # noqa: PTH110 - Path.exists raises on a URL that is too long
         if not mark or "=" not in fragment or is_a_files_name:
             return cls(text, {})
-        options = {}
-        for option in fragment.split("&"):
-            name, _, value = option.partition("=")
-            options[name] = value
-        member = options.pop("member", None)
-        if member:
-            member = unquote(member)
+        options = {name: value for name, _, value in (option.partition("=") for option in fragment.split("&"))}
+        member = unquote(options.pop("member", ""))
         for name, value in options.items():
             if name not in _HASH_LENGTHS:
                 raise UsageError(f"A checkpoint takes #sha256=, #md5= and #member=, joined by &, not #{name}=.")
@@ -80,8 +76,7 @@ class Address:
 
     @property
     def cached(self) -> Path:
-        key = hashlib.sha256(f"{self.location} {sorted(self.hashes.items())}".encode()).hexdigest()[:32]
-        return cache_dir() / "downloads" / key
+        return cache_entry(f"{self.location} {sorted(self.hashes.items())}")
 
 
 def fetch(address: Address) -> Path:
@@ -101,9 +96,9 @@ def fetch(address: Address) -> Path:
             raise UsageError(f"There is no checkpoint file {path}.")
         if wrong := _wrong_hash(path, address):
             raise ModelError(f"The checkpoint {path} {wrong}.")
-    if is_compressed(path) and not is_archive(path):
+    if kind_of(path) in COMPRESSED:
         path = decompressed(path, str(address))
-    if address.member or is_archive(path):
+    if address.member or kind_of(path) in ("zip", "tar"):
         return unpacked(path, address.member, str(address))
     return path
 
@@ -119,8 +114,7 @@ def storable(text: str) -> str:
     if without_secrets(text) == text:
         return text
     path = _download(address)
-    with path.open("rb") as file:
-        sha256 = hashlib.file_digest(file, "sha256").hexdigest()
+    sha256 = sha256_of(path)
     public = Address(without_secrets(address.location), {"sha256": sha256})
     with suppress(OSError):  # it is there already, or the cache has no hard links
         public.cached.hardlink_to(path)
@@ -147,34 +141,19 @@ def _wrong_hash(path: Path, address: Address) -> str | None:
 def _download(address: Address) -> Path:
     if urlsplit(address.location).scheme not in ("http", "https"):
         raise UsageError(f"Cannot download {address}: only http and https are supported.")
-    path = address.cached
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_suffix(".partial")
-    with FileLock(path.with_suffix(".lock")):  # one download on this host; the other processes wait for it
-        if path.exists() and not _wrong_hash(path, address):
-            return path
-        log.info("Downloading %s.", address)
-        try:
-            from deploykit.compiler.checkpoints.downloading import (
-                download,  # a host with no network may lack `requests`
-            )
-
-            download(address.location, partial, str(address))
-            _check_download(partial, address)
-            partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)
-    return path
+    write = partial(_download_checked, address)
+    return fill_once(address.cached, write, is_sound=lambda path: path.exists() and not _wrong_hash(path, address))
 
 
-def _check_download(path: Path, address: Address) -> None:
-    """Checks the hashes. A server may compress what it sends, and then they are those of the content."""
-    wrong = _wrong_hash(path, address)
-    if wrong and is_compressed(path):
-        content = decompressed(path, str(address))
-        if not _wrong_hash(content, address):
-            content.replace(path)
-            return
-        content.unlink()
-    if wrong:
+def _download_checked(address: Address, path: Path) -> None:
+    """Downloads and checks the hashes. A server may compress what it sends, and then they are those of the content."""
+    from deploykit.compiler.checkpoints.downloading import download  # a host with no network may lack `requests`
+
+    log.info("Downloading %s.", address)
+    download(address.location, path, str(address))
+    if not (wrong := _wrong_hash(path, address)):
+        return
+    if kind_by_start(path) in COMPRESSED:
+        decompressed(path, str(address)).replace(path)
+    if _wrong_hash(path, address):
         raise ModelError(f"The download of {address} {wrong}; check the address and the hash.")

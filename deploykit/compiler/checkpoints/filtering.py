@@ -4,6 +4,7 @@ import logging
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import product
 from typing import Any
 
 import torch
@@ -13,8 +14,8 @@ from deploykit.common.bundle.origin import WeightSource
 from deploykit.common.config.sections import WeightSettings
 from deploykit.compiler.checkpoints.applying import apply_state
 from deploykit.compiler.checkpoints.conversion import State, has_shape_of, in_current_layout
-from deploykit.compiler.checkpoints.folding import joined, spectral_keys, spectral_norm_folded, split_keys
-from deploykit.compiler.checkpoints.matching import ChosenWeights, Rule, choose_weights, unwrapped
+from deploykit.compiler.checkpoints.folding import folded, saved_forms
+from deploykit.compiler.checkpoints.matching import ChosenWeights, Rule, choose_weights, renamed, unwrapped
 from deploykit.compiler.checkpoints.reading import Checkpoint
 from deploykit.errors import ModelError, UsageError, join_first
 from deploykit.spelling import flag
@@ -63,12 +64,12 @@ def load_checkpoints(
     return filler.finish()
 
 
-def _compiled(pattern: str, flag: str, replacement: str = "") -> re.Pattern[str]:
+def _compiled(pattern: str, setting: str, replacement: str = "") -> re.Pattern[str]:
     try:
         compiled = re.compile(pattern)
         compiled.sub(replacement, "")
     except (re.error, IndexError) as error:
-        raise UsageError(f"{flag} {pattern!r} is not a valid regular expression ({error}).") from error
+        raise UsageError(f"{flag(setting)} {pattern!r} is not a valid regular expression ({error}).") from error
     return compiled
 
 
@@ -83,9 +84,9 @@ class _Filler:
         self.by_unwrapped |= {unwrapped(alias): key for alias, key in aliases.items() if key in self.wanted}
         # The model computes these buffers itself, so a checkpoint's copy of one is not unexpected.
         self.derived = {unwrapped(name) for name, _ in module.named_buffers()} - set(self.by_unwrapped)
-        self.ignores = [_compiled(pattern, flag("ignore")) for pattern in settings.ignore]
-        self.rules: list[Rule] = [(_compiled(old, flag("rename"), new), new) for old, new in settings.rename]
-        self.unused = {*self.ignores, *(pattern for pattern, _ in self.rules)}
+        self.ignores = [_compiled(pattern, "ignore") for pattern in settings.ignore]
+        self.rules: list[Rule] = [(_compiled(old, "rename", new), new) for old, new in settings.rename]
+        self.used: set[re.Pattern[str]] = set()
         self.filled: set[str] = set()
         self.took_ema = False
         self.outcome = LoadReport()
@@ -93,12 +94,12 @@ class _Filler:
     def load(self, checkpoint: Checkpoint) -> None:
         if not self.rules:  # a user's rules are written for the keys as they are in the file
             checkpoint = in_current_layout(checkpoint, self.module, self.wanted)
-        known_keys = self._known_keys()
+        # Of a tensor that is saved in parts, the last part stands for the whole.
+        known_keys = [*self.by_unwrapped, *(parts[-1] for key in self.by_unwrapped for parts in saved_forms(key))]
         choice = choose_weights(checkpoint, known_keys, self.rules, self.settings.ema, self.settings.checkpoint_key)
         self.took_ema |= choice.is_ema
         state, moved, ignored = self._filtered(checkpoint, choice)
-        state = joined(state, self.wanted)
-        state = spectral_norm_folded(state, self.wanted, self.module)
+        state = folded(state, self.wanted, self.module)
 
         # PyTorch would cast integers to floats without a word. They are codes that need their scale.
         misfits = {key for key, tensor in state.items() if key in self.wanted and _is_coded(tensor, self.wanted[key])}
@@ -127,18 +128,8 @@ class _Filler:
         )
         self.outcome.reports.append(report)
         log.info("%s", report)
-        for key in report.mismatched:
-            self._suggest_num_classes(key, state[key])
-        self._suggest_rename(report, state)
+        self.outcome.hint = self._count_hint(report, state) or self.outcome.hint or self._rename_hint(report, state)
         self._refuse_misfits(report)
-
-    def _known_keys(self) -> list[str]:
-        """Returns the model's keys, and for each way to save a tensor in parts, the key of one part."""
-        keys = list(self.by_unwrapped)
-        for key in self.by_unwrapped:
-            keys.extend(second for _, second, _ in split_keys(key))
-            keys.extend(v for _, _, v in spectral_keys(key))
-        return keys
 
     def _filtered(self, checkpoint: Checkpoint, choice: ChosenWeights) -> tuple[State, dict[str, str], list[str]]:
         """Returns the tensors under the model's keys where it has them, the renamed keys, and the ignored keys."""
@@ -150,11 +141,12 @@ class _Filler:
             if stored.endswith(_BOOKKEEPING):
                 continue
             old = stored.removeprefix(choice.prefix)
-            new = self._renamed(old)
+            new = renamed(old, self.rules, self.used)
             key = new if new in self.wanted else self.by_unwrapped.get(unwrapped(new), new)
             if new != old:
                 moved[old] = new
-            if self._is_ignored(stored, old, key):
+            if matching := {pattern for pattern in self.ignores if any(map(pattern.search, (stored, old, key)))}:
+                self.used |= matching
                 ignored.append(key)
             elif key in state and key in self.wanted:
                 raise UsageError(
@@ -165,7 +157,7 @@ class _Filler:
         return state, moved, ignored
 
     def finish(self) -> LoadReport:
-        for pattern in sorted(pattern.pattern for pattern in self.unused):
+        for pattern in sorted(each.pattern for each in {*self.ignores, *dict(self.rules)} - self.used):
             log.warning("The pattern %r matches no key.", pattern)
         if self.settings.ema and not self.took_ema:
             raise UsageError(
@@ -175,46 +167,28 @@ class _Filler:
         self.outcome.unloaded = [key for key, tensor in self.wanted.items() if _identity(key, tensor) not in filled]
         return self.outcome
 
-    def _renamed(self, key: str) -> str:
-        for pattern, replacement in self.rules:
-            if pattern.search(key):
-                self.unused.discard(pattern)
-            key = pattern.sub(replacement, key)
-        return key
-
-    def _is_ignored(self, *spellings: str) -> bool:
-        """Tells whether an `--ignore` matches any spelling of a key, and marks each that does as used."""
-        is_ignored = False
-        for pattern in self.ignores:
-            if any(pattern.search(spelling) for spelling in spellings):
-                self.unused.discard(pattern)
-                is_ignored = True
-        return is_ignored
-
     def _refuse_nan(self, keys: Iterable[str], source: str) -> None:
         for key in keys:
             if self.wanted[key].is_floating_point() and bool(torch.isnan(self.wanted[key]).any()):
                 raise ModelError(f"{key} of {source} holds NaN, so its training diverged; use an earlier checkpoint.")
 
-    def _suggest_num_classes(self, key: str, tensor: Tensor) -> None:
-        """Sets the hint if `key` is of the last layer and differs only in the number of outputs."""
+    def _count_hint(self, report: WeightSource, state: State) -> str:
+        """Suggests a number of classes if the last layer differs only in the number of its outputs."""
         head = list(self.wanted)[-1].rpartition(".")[0]
-        if key.rpartition(".")[0] == head and tensor.ndim and tensor.shape[1:] == self.wanted[key].shape[1:]:
-            self.outcome.hint = f"the checkpoint has {len(tensor)} classes, so pass {flag('num_classes', len(tensor))}"
+        for key in reversed(report.mismatched):
+            shape = state[key].shape
+            if key.rpartition(".")[0] == head and shape and shape[1:] == self.wanted[key].shape[1:]:
+                return f"the checkpoint has {shape[0]} classes, so pass {flag('num_classes', shape[0])}"
+        return ""
 
-    def _suggest_rename(self, report: WeightSource, state: State) -> None:
-        """Sets the hint, if there is none yet, when an unexpected tensor would fit in place of a missing one."""
-        if self.outcome.hint:
-            return
-        for missing in report.missing:
+    def _rename_hint(self, report: WeightSource, state: State) -> str:
+        """Suggests a rule if an unexpected tensor would fit in place of a missing one."""
+        for missing, stray in product(report.missing, report.unexpected):
             new_owner, _, name = missing.rpartition(".")
-            for stray in report.unexpected:
-                old_owner, _, stray_name = stray.rpartition(".")
-                if stray_name != name or not old_owner or not new_owner:
-                    continue
-                if not _misfit(state[stray], self.wanted[missing]):
-                    self.outcome.hint = "try " + flag("rename", f"^{re.escape(old_owner)}\\.={new_owner}.")
-                    return
+            old_owner, _, stray_name = stray.rpartition(".")
+            if stray_name == name and old_owner and new_owner and not _misfit(state[stray], self.wanted[missing]):
+                return "try " + flag("rename", f"^{re.escape(old_owner)}\\.={new_owner}.")
+        return ""
 
     def _refuse_misfits(self, report: WeightSource) -> None:
         if report.mismatched and not self.settings.drop_mismatched:
@@ -234,15 +208,12 @@ def _beside_tensors(checkpoint: Checkpoint, choice: ChosenWeights) -> tuple[dict
     container = checkpoint.containers[choice.keys[0]]
     state_dict = checkpoint.dicts.get(container, {})
     prefix = choice.prefix.removeprefix(container)
-    extra_state = {}
-    for key, value in state_dict.items():
-        if isinstance(key, str) and key.startswith(prefix) and key.endswith("_extra_state"):
-            extra_state[key.removeprefix(prefix)] = value
+    extra_keys = [key for key in state_dict if str(key).startswith(prefix) and str(key).endswith("_extra_state")]
+    extra_state = {key.removeprefix(prefix): state_dict[key] for key in extra_keys}
     versions = {}
-    for module_path, version in getattr(state_dict, "_metadata", {}).items():
-        dotted = f"{module_path}."
-        if dotted.startswith(prefix):
-            versions[dotted.removeprefix(prefix).rstrip(".")] = version
+    for path, version in getattr(state_dict, "_metadata", {}).items():
+        if f"{path}.".startswith(prefix):
+            versions[f"{path}.".removeprefix(prefix).rstrip(".")] = version
     return extra_state, versions
 
 

@@ -42,17 +42,17 @@ def unwrapped(key: str) -> str:
     return ".".join(part for part in key.split(".") if part not in _WRAPPERS)
 
 
-def renamed(key: str, rules: Sequence[Rule]) -> str:
+def renamed(key: str, rules: Sequence[Rule], used: set[re.Pattern[str]] | None = None) -> str:
+    """Applies the rules in turn, and adds the patterns that match to `used`."""
     for pattern, replacement in rules:
-        key = pattern.sub(replacement, key)
+        key, count = pattern.subn(replacement, key)
+        if count and used is not None:
+            used.add(pattern)
     return key
 
 
 def _is_ema(prefix: str, checkpoint: Checkpoint) -> bool:
-    is_named_ema = bool(_EMA_WORDS & _words(prefix))
-    if _is_swapped(checkpoint):
-        return not is_named_ema
-    return is_named_ema
+    return bool(_EMA_WORDS & _words(prefix)) != _is_swapped(checkpoint)
 
 
 def _is_swapped(checkpoint: Checkpoint) -> bool:
@@ -128,11 +128,8 @@ def _keys_under(chosen: str, sets: _WeightSets, checkpoint: Checkpoint) -> list[
     """Returns the keys under a prefix, without those of other dicts or of a set that is nested inside it."""
     nested = tuple(prefix for prefix in sets if prefix != chosen and prefix.startswith(chosen))
     containers = {checkpoint.containers[name] for name in sets[chosen].values()}
-    keys = []
-    for name in checkpoint.tensors:
-        if name.startswith(chosen) and not name.startswith(nested) and checkpoint.containers[name] in containers:
-            keys.append(name)
-    return keys
+    beside = [name for name, container in checkpoint.containers.items() if container in containers]
+    return [name for name in beside if name.startswith(chosen) and not name.startswith(nested)]
 
 
 def _weight_sets(checkpoint: Checkpoint, wanted: set[str], rules: Sequence[Rule]) -> _WeightSets:

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from deploykit.common.bundle.graphs import sha256_of
 from deploykit.compiler.checkpoints.fetching import Address, fetch, forget
-from deploykit.compiler.checkpoints.graph_files import kind_of_graph
+from deploykit.compiler.checkpoints.file_kinds import GRAPHS, kind_of
 from deploykit.compiler.checkpoints.unpickling import RunsCodeError, load_fully, load_inertly
 from deploykit.errors import DeploykitError, ModelError, first_line
 from deploykit.redaction import without_secrets
@@ -43,7 +43,7 @@ def load_content(text: str, allow_pickle: bool) -> tuple[object, Path]:
     if not isinstance(content, _Shards):
         return content, path
     whole: dict[str, object] = {}
-    for name in content.names:
+    for name in content:
         shard, _ = _fetched(address.beside(name), allow_pickle)
         if not isinstance(shard, Mapping):
             raise ModelError(f"{name}, a shard of {address}, holds no named tensors.")
@@ -68,44 +68,23 @@ def read_checkpoint(text: str, allow_pickle: bool = False) -> Checkpoint:
     tensors: dict[str, Tensor] = {}
     containers: dict[str, str] = {}
     for container, held in dicts.items():
-        for key, value in held.items():
-            if isinstance(value, Tensor):
-                name = container + str(key)
-                tensors[name] = value.detach()
-                containers[name] = container
+        found = {f"{container}{key}": value.detach() for key, value in held.items() if isinstance(value, Tensor)}
+        tensors |= found
+        containers |= dict.fromkeys(found, container)
     if not tensors:
-        remedy = (
-            ""
-            if allow_pickle
-            else (f"; if it is a whole pickled model that you trust, pass {flag('allow_pickle', True)}")
-        )
-        raise ModelError(f"{address} holds no named tensors{remedy}.")
-    return Checkpoint(
-        name=str(address),
-        sha256=sha256_of(path),
-        tensors=tensors,
-        containers=containers,
-        extras=_extras(content, tensors),
-        dicts=dicts,
-    )
+        remedy = f"; if it is a whole pickled model that you trust, pass {flag('allow_pickle', True)}"
+        raise ModelError(f"{address} holds no named tensors{'' if allow_pickle else remedy}.")
+    return Checkpoint(str(address), sha256_of(path), tensors, containers, _extras(content, tensors), dicts)
 
 
 def _extras(content: object, tensors: Mapping[str, Tensor]) -> dict[str, str]:
-    if not isinstance(content, Mapping):
-        return {}
+    entries = content.items() if isinstance(content, Mapping) else ()
     with_tensors = {name.partition(".")[0] for name in tensors}
-    extras = {}
-    for key, value in content.items():
-        if str(key).partition(".")[0] not in with_tensors:
-            extras[str(key)] = _brief(value)
-    return extras
+    return {str(key): _brief(value) for key, value in entries if str(key).partition(".")[0] not in with_tensors}
 
 
-@dataclass(frozen=True)
-class _Shards:
+class _Shards(list[str]):
     """What an `index.json` holds: the files, beside it, over which one state dict is spread."""
-
-    names: list[str]
 
 
 def _fetched(address: Address, allow_pickle: bool) -> tuple[object, Path]:
@@ -120,39 +99,32 @@ def _fetched(address: Address, allow_pickle: bool) -> tuple[object, Path]:
 
 
 def _load(path: Path, name: str, allow_pickle: bool) -> object:
-    with path.open("rb") as file:
-        header = file.read(64)
-    is_safetensors = header[8:9] == b"{" and b"\0" in header[:8]
-    if not is_safetensors:
-        _refuse_other_files(path, header, name, allow_pickle)
+    kind = kind_of(path)
+    _refuse_other_files(kind, name, allow_pickle)
     try:
-        if is_safetensors:
+        if kind == "safetensors":
             return safetensors.torch.load(path.read_bytes())
-        if header.lstrip().startswith(b"{"):
+        if kind == "json":
             return _read_index(path, name)
         with warnings.catch_warnings(action="ignore"):
             if allow_pickle:
                 return load_fully(path, name)
-            return load_inertly(path, name, is_torch=header.startswith((b"PK", b"\x80")))
+            return load_inertly(path, name, is_torch=kind in ("zipped", "pickle"))
     except (DeploykitError, MemoryError):
         raise
     except Exception as error:
         raise ModelError(f"{name} is damaged or is not a PyTorch checkpoint ({first_line(error)[:120]}).") from error
 
 
-def _refuse_other_files(path: Path, header: bytes, name: str, allow_pickle: bool) -> None:
+def _refuse_other_files(kind: str, name: str, allow_pickle: bool) -> None:
     """Names the files that people mistake for a checkpoint."""
-    if header.lstrip().startswith((b"<", b"version https://git-lfs")):
+    if kind == "page":
         raise ModelError(f"{name} is a web page or a Git LFS pointer, not a checkpoint; download the file itself.")
-    graph = kind_of_graph(path)
-    if graph is None:
-        return
-    remedy = "give what torch.save(model.state_dict()) wrote"
-    if graph == "a TorchScript program":
-        if allow_pickle:
-            return
-        remedy += f"; to take its weights all the same, pass {flag('allow_pickle', True)}"
-    raise ModelError(f"{name} is {graph}, not a checkpoint; {remedy}.")
+    if kind in GRAPHS and not (kind == "torchscript" and allow_pickle):
+        remedy = "give what torch.save(model.state_dict()) wrote"
+        if kind == "torchscript":
+            remedy += f"; to take its weights all the same, pass {flag('allow_pickle', True)}"
+        raise ModelError(f"{name} is {GRAPHS[kind]}, not a checkpoint; {remedy}.")
 
 
 def _read_index(path: Path, name: str) -> _Shards:
@@ -160,8 +132,7 @@ def _read_index(path: Path, name: str) -> _Shards:
     if not isinstance(weight_map, dict):
         raise ModelError(f"{name} is JSON with no weight_map; give the weights' file, or the index.json of its shards.")
     names = sorted(set(weight_map.values()))
-    outside = [shard for shard in names if Path(shard).name != shard]
-    if outside:
+    if outside := [shard for shard in names if Path(shard).name != shard]:
         raise ModelError(f"{name} names the shard {outside[0]}, which does not lie beside it.")
     return _Shards(names)
 

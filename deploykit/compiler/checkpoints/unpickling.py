@@ -55,11 +55,7 @@ def load_inertly(path: Path, name: str, is_torch: bool) -> object:
                     allowed.append((_stand_in(unknown[1], name), full_name))
                 continue
             if "not in the zipfile format" in message and (is_torch or tarfile.is_tarfile(path)):
-                raise RunsCodeError(
-                    f"{name} has the format of PyTorch before 1.6, which PyTorch {torch.__version__} reads only with "
-                    "the full unpickler, and that can run code; "
-                    f"if you trust the file, pass {flag('allow_pickle', True)}."
-                ) from error
+                raise _refusal(name, "need the full unpickler for the format of PyTorch before 1.6") from error
             is_checkpoint = is_torch or "legacy .tar" in message
             if not is_checkpoint or "weights_only" not in message:
                 raise
@@ -74,14 +70,14 @@ def load_fully(path: Path, name: str) -> object:
     Raises:
         ModelError: The file cannot be read without such a class.
     """
-    missing: list[str] = []
+    missing: set[str] = set()
 
     class Unpickler(pickle.Unpickler):
         def find_class(self, module: str, attribute: str) -> Any:
             try:
                 return super().find_class(module, attribute)
             except (ImportError, AttributeError):
-                missing.append(f"{module}.{attribute}")
+                missing.add(f"{module}.{attribute}")
                 return type(attribute, (_AnyModule,), {})
 
     pickler = SimpleNamespace(__name__="pickle", Unpickler=Unpickler, load=pickle.load)
@@ -92,13 +88,11 @@ def load_fully(path: Path, name: str) -> object:
         if not missing:
             raise
         raise RunsCodeError(
-            f"{name} needs {join_first(dict.fromkeys(missing))}, which cannot be imported here ({first_line(error)}); "
+            f"{name} needs {join_first(sorted(missing))}, which cannot be imported here ({first_line(error)}); "
             "run from the folder that holds that code, or save model.state_dict() where the model was trained."
         ) from error
     if missing:
-        log.info(
-            "Only the tensors of %s are read, since %s cannot be imported.", name, join_first(dict.fromkeys(missing))
-        )
+        log.info("Only the tensors of %s are read, since %s cannot be imported.", name, join_first(sorted(missing)))
     return content
 
 

@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 from deploykit.compiler.checkpoints.archives import SUFFIXES
-from deploykit.compiler.checkpoints.graph_files import kind_of_graph
+from deploykit.compiler.checkpoints.file_kinds import GRAPHS, kind_of
 from deploykit.compiler.sources import cifar, timm_models
 from deploykit.errors import UsageError
 from deploykit.spelling import flag
@@ -23,7 +23,7 @@ def refuse_a_path(model: str) -> None:
             f"{model} is a folder; write hf:{model} if transformers saved it, or local-dir:{model} if timm did."
         )
     is_file = os.path.isfile(path)  # noqa: PTH113
-    if is_file and (graph := kind_of_graph(path)):
+    if is_file and (graph := GRAPHS.get(kind_of(path))):
         raise UsageError(f"{model} is {graph}, which is a finished graph; {_what_export_takes()}.")
     if ":" in model and not is_file:
         return
