@@ -13,13 +13,14 @@ from deploykit.common.tasks.thresholds import ThresholdTask
 from deploykit.errors import UsageError
 from deploykit.spelling import flag
 
-_TASKS: tuple[type[Task], ...] = (Classification, Binary, MultiLabel, Embedding, Detection, Segmentation)
-_BY_NAME = {task.name: task for task in _TASKS}
+TASKS: dict[str, type[Task]] = {
+    task.name: task for task in (Classification, Binary, MultiLabel, Embedding, Detection, Segmentation)
+}
 
 
 def make_task(classes: Classes, meaning: Meaning) -> Task:
     """Raises UsageError for a threshold that the task has no use for."""
-    task = _BY_NAME[meaning.task](classes, meaning)
+    task = TASKS[meaning.task](classes, meaning)
     if meaning.threshold is not None and not _marks_a_foreground(task):
         with_threshold(task)
     return task
