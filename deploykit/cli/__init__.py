@@ -33,10 +33,9 @@ def make_app(wanted: str = "") -> "typer.Typer":
         module = import_module(f"deploykit.cli.{python_name}")
         if name == "recipes":
             app.add_typer(module.app, name=name)
-        elif name == "predict":
-            app.command(name, cls=module.PredictCommand)(module.predict)
         else:
-            app.command(name, cls=Command)(getattr(module, python_name))
+            kind = getattr(module, f"{name.title()}Command", Command)
+            app.command(name, cls=kind)(getattr(module, python_name))
     return app
 
 
