@@ -2,13 +2,12 @@
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from torch import nn
 
 from deploykit.api.arguments import Settings, StrPath, keywords_of, recipe_and_objects
 from deploykit.api.qat_export import qat_module_in, recipe_and_objects_of_qat
-from deploykit.common.core.outputs import TaskName
 from deploykit.common.core.precision import Quant, Target
 from deploykit.common.core.preprocessing import Alpha, Interpolation
 from deploykit.common.datasets.python_data import Data
@@ -31,7 +30,7 @@ def export(
     num_classes: int | None = None,
     labels: StrPath | Sequence[str] | None = None,
     reduce_labels: bool | None = None,
-    task: Literal["auto"] | TaskName | None = None,
+    task: str | None = None,
     head: str | int | None = None,
     threshold: float | None = None,
     quant: Quant | None = None,

@@ -1,12 +1,30 @@
 """`deploykit export`."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Context, Option
 
-from deploykit.cli.options import AllowPickleOption, BaselineOption, SettingsOption, StrictOption, ThresholdOption
+from deploykit.cli.options import (
+    AllowPickleOption,
+    BaselineOption,
+    Command,
+    SettingsOption,
+    StrictOption,
+    ThresholdOption,
+)
 from deploykit.common.host.memory import keep_freed_memory
+
+
+class ExportCommand(Command):
+    """Lists the tasks only when its own help is shown, since their registry takes long to import."""
+
+    def format_help(self, ctx: Any, formatter: Any) -> None:
+        from deploykit.common.tasks.registry import TASKS
+
+        task: Any = next(option for option in self.params if option.name == "task")
+        task.help = task.help.format(tasks=", ".join(TASKS))
+        super().format_help(ctx, formatter)
 
 
 def export(
@@ -38,10 +56,7 @@ def export(
     allow_random_weights: Annotated[
         bool, Option("--allow-random-weights", help="Export even if some weights were never loaded.")
     ] = False,
-    task: Annotated[
-        str | None,
-        Option(help="auto (default), classification, binary, multilabel, embedding, detection or segmentation."),
-    ] = None,
+    task: Annotated[str | None, Option(help="auto (default), {tasks}.")] = None,
     head: Annotated[str | None, Option(metavar="NAME_OR_INDEX", help="Which output, if the model has several.")] = None,
     threshold: ThresholdOption = None,
     quant: Annotated[str | None, Option(help="none (default), fp16, ptq (calibrate) or pact (also train).")] = None,
@@ -87,12 +102,11 @@ def export(
     """
     from deploykit.common.config.recipes import build_recipe
 
-    # Each flag is the recipe field of its name. One that was not given must not override the recipe.
-    flags = {name: value for name, value in context.params.items() if not _is_unset_switch_or_list(value)}
+    # Each flag is the recipe field of its name. A switch or a list that was not given must not override the recipe.
+    flags = {name: value for name, value in context.params.items() if name not in ("recipe", "settings")}
+    flags = {name: value for name, value in flags.items() if value is not False and value not in ((), [])}
     flags["reduce_labels"] = reduce_labels  # here False is a choice
-    recipe_name = flags.pop("recipe")
-    overrides = flags.pop("settings", None) or ()
-    built = build_recipe(recipe_name, flags, overrides)
+    built = build_recipe(recipe, flags, settings or ())
 
     from deploykit.compiler.export.steps import run_export  # only now: a wrong flag need not wait for torch
     from deploykit.compiler.training.devices import respect_quota
@@ -100,8 +114,3 @@ def export(
     keep_freed_memory()
     respect_quota()
     run_export(built)
-
-
-def _is_unset_switch_or_list(value: object) -> bool:
-    """Any other flag that was not given is None, which `build_recipe` passes over by itself."""
-    return value is False or value in ((), [])

@@ -9,13 +9,20 @@ from deploykit.common.config.traits import SECRET, HoldsPath, Trait, setting
 from deploykit.common.config.transform_ops import Operator, check_order
 from deploykit.common.config.types import Argument, Deviations, Means, Rules, Share, Size, Text, Texts
 from deploykit.common.core.inputs import ClipAxes, Layout
-from deploykit.common.core.outputs import Background, BoxFormat, Score, TaskName
+from deploykit.common.core.outputs import Background, BoxFormat, Score
 from deploykit.common.core.preprocessing import Alpha, Interpolation, Level
 from deploykit.common.core.sampling import Sampling
 from deploykit.common.core.schema import Spec
+from deploykit.common.tasks.registry import TASKS
 
 DEFAULT_MODEL = "resnet50.a1_in1k"
 _CODE = HoldsPath(unless=lambda address: ".py:" not in address)
+
+
+def _known_task(name: str) -> str:
+    if name.lower() not in ("auto", *TASKS):
+        raise ValueError(f"it should be one of auto, {', '.join(TASKS)}")
+    return name.lower()
 
 
 class WeightSettings(Spec):
@@ -56,7 +63,9 @@ class ModelSettings(WeightSettings):
     score: Score | None = setting(
         None, "What turns logits into scores. By default, what the task and the model call for.", Trait.INHERITED
     )
-    task: Literal["auto"] | TaskName = setting("auto", "What the outputs mean.", Trait.INHERITED)
+    task: Annotated[str, AfterValidator(_known_task)] = setting(
+        "auto", f"What the outputs mean. It is one of `auto`, `{'`, `'.join(TASKS)}`.", Trait.INHERITED
+    )
     head: Text | None = setting(
         None,
         "The name or index of the output to use, where the model has several.",

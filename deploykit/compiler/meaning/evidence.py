@@ -18,9 +18,9 @@ from deploykit.common.core.outputs import Meaning
 from deploykit.common.core.preprocessing import Preprocessing
 from deploykit.common.datasets.dataset import Dataset, tag_names
 from deploykit.common.datasets.folders import class_folders
-from deploykit.common.datasets.label_files import read_label_file
 from deploykit.common.datasets.named import is_named
 from deploykit.common.datasets.python_data import DataSource, open_source
+from deploykit.compiler.meaning.classes import given_classes
 from deploykit.compiler.objectives.base import Objective
 from deploykit.compiler.objectives.heads import head_name
 from deploykit.compiler.objectives.last_step import is_straight_from_a_layer, last_step_of
@@ -69,12 +69,14 @@ def confirmed(
     if is_said and (meaning.locates or meaning.width == 1):  # it cannot have tags
         return objective
 
+    count = meaning.class_count
     sources = [source for source in (plan.data.val, plan.data.source) if source is not None]
-    kinds = {_LabelledData(source, wanted, model, meaning, spec, steps).kind() for source in sources}
+    kinds = {
+        _kind_of_labels(source, _known_classes(source, wanted, model, count), meaning, spec, steps)
+        for source in sources
+    }
     if "tags" in kinds and meaning.task != "multilabel":
-        log.warning(
-            f"The task is multilabel, since inputs of the data have several tags; {flag('task')} chooses another."
-        )
+        log.warning("The task is multilabel, since inputs have several tags; %s chooses another.", flag("task"))
         return make_objective(replace(meaning, task="multilabel", score="sigmoid"), objective.head)
     if is_said or any(kinds) or _look_like_logits(values, model):
         return objective
@@ -117,82 +119,66 @@ def _has_untrained_head(module: nn.Module) -> bool:
 
 
 def _question(values: Tensor, meaning: Meaning) -> str:
+    labels = flag("labels", like="FILE")
     if meaning.locates:
         return (
             f"The model gives a map with values from {values.min():.3g} to {values.max():.3g}, and nothing shows that "
-            "they are the logits of a mask; "
-            f"if they are, give {flag('task', 'segmentation')} or {flag('labels', like='FILE')}. Other maps, such "
-            "as depth or heat maps, cannot be exported."
+            f"they are the logits of a mask; if they are, give {flag('task', 'segmentation')} or {labels}. "
+            "Other maps, such as depth or heat maps, cannot be exported."
         )
-    tasks = (
-        flag("task", "binary")
-        if meaning.width == 1
-        else f"{flag('task', 'classification')}, {flag('task', 'multilabel')}"
-    )
+    tasks = ("binary",) if meaning.width == 1 else ("classification", "multilabel")
     return (
-        f"The model gives {join_first(f'{value:.4g}' for value in values[0].tolist())} for a test image, and "
-        f"nothing shows that it gives logits; if it does, give {tasks} or {flag('labels', like='FILE')}. "
-        "For features or measurements, "
-        f"{flag('task', 'embedding')} {flag('quant', 'none')} returns the values as they are."
+        f"The model gives {join_first(f'{value:.4g}' for value in values[0].tolist())} for a test image, and nothing "
+        f"shows that it gives logits; if it does, give {', '.join(flag('task', task) for task in tasks)} or {labels}. "
+        f"For features or measurements, {flag('task', 'embedding')} {flag('quant', 'none')} returns them as they are."
     )
 
 
-class _LabelledData:
-    """Tries the readings of one source's labels. Why none fits is reported later, when the data is opened for use."""
+def _kind_of_labels(
+    source: DataSource, classes: Classes, meaning: Meaning, spec: InputSpec, steps: Preprocessing
+) -> Literal["class", "tags", "mask"] | None:
+    """Returns the kind of label that fits the outputs. Why none fits is reported when the data is opened for use."""
 
-    def __init__(
-        self,
-        source: DataSource,
-        wanted: ModelSettings,
-        model: LoadedModel,
-        meaning: Meaning,
-        spec: InputSpec,
-        steps: Preprocessing,
-    ) -> None:
-        self._source, self._meaning, self._input = source, meaning, (spec, steps)
-        self._classes = Classes.numbered(meaning.class_count)
-        with suppress(UsageError, OSError), _silenced():
-            self._classes = _named_classes(source, wanted, model, meaning.class_count) or self._classes
-
-    def kind(self) -> Literal["class", "tags", "mask"] | None:
-        """Returns the kind of label that fits the model's outputs, or None if there are none that do."""
-        if self._meaning.locates:
-            return "mask" if self._opened("mask") else None
-        if isinstance(self._source, Path) and self._source.is_dir():
-            return "class" if 2 <= len(class_folders(self._source)) <= self._meaning.class_count else None
-        if isinstance(self._source, Path) and is_named(self._source):
-            return "class"
-        as_tags = self._opened("tags") if self._meaning.width > 1 else None
-        if as_tags is None:
-            return "class" if self._opened("class") else self._kind_of_names()
-        with_several = np.mean(as_tags.all_labels.sum(axis=1) > 1)
-        return "tags" if with_several > _STRAY_SHARE or (with_several and not self._opened("class")) else "class"
-
-    def _kind_of_names(self) -> Literal["class", "tags"] | None:
-        """Judges labels that are names which the model does not know."""
-        named = self._opened("identity")
-        names = [name for name in named.label_names if not _is_number(name)] if named else []
-        pieces = [piece for name in names for piece in _TAG.findall(name)]
-        if len(set(pieces)) < len(pieces) and len(set(pieces)) <= self._meaning.width:
-            return "tags"
-        return "class" if 2 <= len(names) <= self._meaning.class_count else None
-
-    def _opened(self, kind: LabelKind) -> Dataset | None:
-        if not isinstance(self._source, Path):  # it is drawn only once, so its errors and notices must show now
-            open_source(self._source, *self._input, None, kind)
+    def opened(kind: LabelKind) -> Dataset | None:
+        if not isinstance(source, Path):  # it is drawn only once, so its errors and notices must show now
+            open_source(source, spec, steps, None, kind)
         with suppress(UsageError), _silenced():
-            data = open_source(self._source, *self._input, self._classes, kind)
+            data = open_source(source, spec, steps, classes, kind)
             return None if data.all_labels is None else data
         return None
 
+    if meaning.locates:
+        return "mask" if opened("mask") else None
+    if isinstance(source, Path) and source.is_dir():
+        return "class" if 2 <= len(class_folders(source)) <= meaning.class_count else None
+    if isinstance(source, Path) and is_named(source):
+        return "class"
+    as_tags = opened("tags") if meaning.width > 1 else None
+    if as_tags is None:
+        return "class" if opened("class") else _kind_of_names(opened("identity"), meaning)
+    with_several = np.mean(as_tags.all_labels.sum(axis=1) > 1)
+    return "tags" if with_several > _STRAY_SHARE or (with_several and not opened("class")) else "class"
 
-def _named_classes(source: DataSource, wanted: ModelSettings, model: LoadedModel, count: int) -> Classes | None:
-    if isinstance(wanted.labels, Path):
-        return read_label_file(wanted.labels, count)
-    if not wanted.labels and model.classes and len(model.classes.labels) == count:
-        return model.classes
-    names = wanted.labels or (tag_names(source) if isinstance(source, Path) else None)
-    return Classes(labels=names) if names and len(names) == count else None
+
+def _known_classes(source: DataSource, wanted: ModelSettings, model: LoadedModel, count: int) -> Classes:
+    """Returns the user's classes, else the model's, else those that the data declares, and else numbers."""
+    with suppress(UsageError, OSError), _silenced():
+        if given := given_classes(wanted, (count,)):
+            return given
+        if model.classes and len(model.classes.labels) == count:
+            return model.classes
+        if isinstance(source, Path) and (names := tag_names(source)) and len(names) == count:
+            return Classes(labels=names)
+    return Classes.numbered(count)
+
+
+def _kind_of_names(data: Dataset | None, meaning: Meaning) -> Literal["class", "tags"] | None:
+    """Judges labels that are names which the model does not know."""
+    names = [name for name in data.label_names if not _is_number(name)] if data else []
+    pieces = [piece for name in names for piece in _TAG.findall(name)]
+    if len(set(pieces)) < len(pieces) and len(set(pieces)) <= meaning.width:
+        return "tags"
+    return "class" if 2 <= len(names) <= meaning.class_count else None
 
 
 def _is_number(name: str) -> bool:

@@ -2,7 +2,7 @@
 
 import logging
 import re
-from pathlib import Path
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -10,7 +10,8 @@ from torch import Tensor
 from deploykit.common.config.sections import ModelSettings
 from deploykit.common.core.inputs import InputSpec
 from deploykit.common.core.outputs import Activation, Background, BoxFormat, Meaning, Score
-from deploykit.common.datasets.label_files import read_label_file
+from deploykit.compiler.meaning.classes import given_classes
+from deploykit.compiler.meaning.task import with_shapes
 from deploykit.compiler.objectives.base import Objective
 from deploykit.compiler.objectives.detection import BoxReading, DetectionObjective
 from deploykit.compiler.objectives.heads import HeadPath, head_name, heads_of, is_rows
@@ -30,16 +31,12 @@ _LIKE_SCORES = re.compile(r"score|logit|prob|conf|cls|class")
 _CHANGES_A_BOX = re.compile(r"obj|cent(er|re)ness|iou|quality|angle|theta|rot")
 _BOX_NAMES = ("boxes", "pred_boxes")
 _MASK_NAMES = ("logits", "out")
-_CONTRACT = (
-    "return boxes of shape (batch, candidates, 4) and scores of shape (batch, candidates, classes), from before "
-    "non-maximum suppression"
-)
 
 
 def locating_objective(
     returned: object, wanted: ModelSettings, model: LoadedModel, spec: InputSpec
 ) -> Objective | None:
-    """Returns None for a model of another task.
+    """Makes the objective of a detector or a segmenter. Returns None for a model of another task.
 
     Raises:
         UsageError: The user's settings do not fit the model, or leave open how it is read.
@@ -51,18 +48,12 @@ def locating_objective(
         objective = _detection(outputs, wanted, model, spec)
     elif wanted.task in ("segmentation", "auto"):
         objective = _segmentation(outputs, wanted, model)
-    if objective is None:
-        _refuse_settings_of_detectors(wanted)
-        return None
-    if model.clip_axes or model.sampling.crops > 1:
+    for name in ("box_format", "background", "nms"):
+        if getattr(wanted, name) is not None and not isinstance(objective, DetectionObjective):
+            raise UsageError(f"`{name}` is for detectors, and this model returns no boxes; leave it out.")
+    if objective and (model.clip_axes or model.sampling.crops > 1):
         raise UsageError("Boxes and masks belong to one whole image, so the model cannot take clips or several crops.")
     return objective
-
-
-def _refuse_settings_of_detectors(wanted: ModelSettings) -> None:
-    for name in ("box_format", "background", "nms"):
-        if getattr(wanted, name) is not None:
-            raise UsageError(f"`{name}` is for detectors, and this model returns no boxes; leave it out.")
 
 
 def _has_boxes(outputs: dict[HeadPath, Tensor]) -> bool:
@@ -130,9 +121,8 @@ def _is_made_of(tensor: Tensor, scores: Tensor) -> bool:
 def _name_left_out(others: dict[HeadPath, Tensor], model: LoadedModel) -> None:
     """A library's other outputs are its inner states, which its own post-processing leaves out too."""
     if others:
-        names = [f"{head_name(path)} of shape {('N', *each.shape[1:])}" for path, each in others.items()]
         level = logging.INFO if model.original else logging.WARNING
-        log.log(level, "These outputs of the model are left out: %s.", ", ".join(names).replace("'", ""))
+        log.log(level, "These outputs of the model are left out: %s.", with_shapes(others))
 
 
 def _detection(
@@ -141,8 +131,10 @@ def _detection(
     paths = _boxes_and_scores(outputs)
     has_picked_classes = any(not tensor.is_floating_point() and tensor.ndim == 2 for tensor in outputs.values())
     if paths is None or (has_picked_classes and all(outputs[path].ndim == 2 for path in paths[1])):
-        shapes = join_first(f"{head_name(path)} of shape {tuple(tensor.shape)}" for path, tensor in outputs.items())
-        raise ModelError(f"The model returns {shapes or 'no tensor'}; a detector must {_CONTRACT}.")
+        raise ModelError(
+            f"The model returns {with_shapes(outputs) or 'no tensor'}; a detector must return boxes of shape (batch, "
+            "candidates, 4) and scores of shape (batch, candidates, classes), from before non-maximum suppression."
+        )
     box_path, choices = paths
     score_path = _choose_scores({path: outputs[path] for path in choices}, wanted)
     boxes, scores = outputs[box_path], torch.atleast_3d(outputs[score_path])
@@ -172,7 +164,8 @@ def _detection(
     _name_left_out(others, model)
     if wanted.nms is not None:
         nms = None if wanted.nms == 1 else wanted.nms
-    meaning = Meaning("detection", width, score, inside, wanted.threshold, (candidates,), background, nms)
+    meaning = Meaning(task="detection", width=width, score=score, inside=inside, threshold=wanted.threshold)
+    meaning = replace(meaning, places=(candidates,), background=background, nms=nms)
     return DetectionObjective(meaning, score_path, reading, known.loss if known else None)
 
 
@@ -188,9 +181,8 @@ def _box_format(boxes: Tensor) -> BoxFormat:
     are_corners = (boxes[..., 2:] >= boxes[..., :2]).all(dim=2)
     if are_corners.float().mean() < _LEAST_SHARE_OF_CORNERS:
         raise UsageError(
-            "The model's boxes are not two corners; "
-            f"give {override('box_format=cxcywh')} for a centre and a size, or "
-            f"{override('box_format=xywh')} for the top left corner and a size."
+            f"The model's boxes are not two corners; give {override('box_format=cxcywh')} for a centre and a size, "
+            f"or {override('box_format=xywh')} for the top left corner and a size."
         )
     return "xyxy"
 
@@ -215,13 +207,10 @@ def _background(width: int, inside: Activation | None, wanted: ModelSettings) ->
 
 
 def _has_a_label_for_each(width: int, wanted: ModelSettings) -> bool:
-    if not isinstance(wanted.labels, Path):
-        return wanted.class_count == width
     try:
-        read_label_file(wanted.labels, width)
+        return bool(given_classes(wanted, (width,))) or wanted.num_classes == width
     except UsageError:  # a file that is wrong in another way is reported once the background is known
         return False
-    return True
 
 
 def _score(inside: Activation | None, background: Background, wanted: ModelSettings) -> Score:
@@ -242,10 +231,7 @@ def _segmentation(outputs: dict[HeadPath, Tensor], wanted: ModelSettings, model:
     if not is_asked_for and (model.is_headless or not maps or any(map(is_rows, outputs.values()))):
         return None
     if not maps:
-        raise UsageError(
-            f"{flag('task', 'segmentation')} needs an output of shape (batch, classes, height, width); there is none."
-        )
-    _refuse_settings_of_detectors(wanted)
+        raise UsageError("Segmentation needs an output of shape (batch, classes, height, width); there is none.")
 
     path = min(maps, key=lambda path: head_name(path) not in _MASK_NAMES)
     logits = maps[path] if maps[path].ndim == 4 else maps[path].unsqueeze(1)
@@ -258,7 +244,7 @@ def _segmentation(outputs: dict[HeadPath, Tensor], wanted: ModelSettings, model:
         log.warning("A sigmoid scores each class by itself, but a mask holds only the best class of each pixel.")
     score: Score = "none" if inside or wanted.score == "none" else "softmax"
     if width == 1 and wanted.score is None and not inside and (logits - 0.5).abs().max() < 1:
-        log.warning(
-            f"The outputs lie near 0 to 1 and are taken as logits; if they are scores, give {override('score=none')}."
-        )
-    return make_objective(Meaning("segmentation", width, score, inside, wanted.threshold, tuple(places)), path)
+        remedy = f"if they are scores, give {override('score=none')}"
+        log.warning("The outputs lie near 0 to 1 and are taken as logits; %s.", remedy)
+    meaning = Meaning(task="segmentation", width=width, score=score, inside=inside, threshold=wanted.threshold)
+    return make_objective(replace(meaning, places=tuple(places)), path)

@@ -1,7 +1,7 @@
 """Loads the model of a plan, and settles its input, its classes and its task."""
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -25,6 +25,7 @@ from deploykit.compiler.graphs.capture import example_input, tracing_failure
 from deploykit.compiler.graphs.network import Network, at_inner_size, graph_input
 from deploykit.compiler.meaning.classes import name_classes
 from deploykit.compiler.meaning.evidence import confirmed
+from deploykit.compiler.meaning.folder_classes import Answer
 from deploykit.compiler.meaning.locating import locating_objective
 from deploykit.compiler.meaning.reader import Reader
 from deploykit.compiler.meaning.task import read_meaning
@@ -120,7 +121,7 @@ def prepare_model(plan: Plan) -> PreparedModel:
     if plan.trained:  # what its run settled on counts as the model's own settings
         header = plan.trained.header
         settings = header.preprocessing.model_dump() | {"input_size": (header.input.height, header.input.width)}
-        loaded = loaded.with_settings(settings, header.classes)
+        loaded = replace(loaded, settings=settings, classes=header.classes, own_labels=True, transform=None)
     transform = own_transform(plan.input, plan.given.transform)
     if transform and plan.trained and loaded.inner_transform:
         log.info("The transform is not read, since training has settled it together with the detector's own.")
@@ -141,7 +142,7 @@ def prepare_model(plan: Plan) -> PreparedModel:
     network.needs_pairs = _fails_on_one_input(network, spec)
 
     unnamed = make_task(Classes.numbered(meaning.class_count), meaning)
-    best = _no_class if loaded.origin.random_weights else partial(_best_class, network, unnamed, reader)
+    best = partial(_best_class, network, unnamed, reader, is_trained=not loaded.origin.random_weights)
     classes = name_classes(plan.model, loaded, meaning, plan.data, best)
     asked_alpha = wanted.alpha or (plan.trained.header.recipe.alpha if plan.trained else None)
     return PreparedModel(
@@ -162,8 +163,8 @@ def prepare_model(plan: Plan) -> PreparedModel:
 
 def _check_fit(plan: Plan, meaning: Meaning, spec: InputSpec, preprocessing: Preprocessing) -> None:
     """Refuses a plan that the task cannot carry out."""
-    is_one_number = meaning.width == 1 and meaning.score == "none" and not (meaning.inside or meaning.locates)
-    if is_one_number and plan.quantization.is_int8:
+    is_one_number = meaning.width == 1 and meaning.score == "none" and not meaning.inside
+    if is_one_number and meaning.task in ("classification", "embedding") and plan.quantization.is_int8:
         raise UsageError(
             "The model gives one number that is no score, so the accuracy gate could not see what int8 does to it; "
             f"use {flag('quant', 'none')}."
@@ -171,16 +172,12 @@ def _check_fit(plan: Plan, meaning: Meaning, spec: InputSpec, preprocessing: Pre
     if not meaning.locates:
         return
     if plan.search_minutes:
-        raise UsageError(
-            f"{flag('accelerate', True)} has no rewrites for boxes or masks; "
-            f"leave it out, and try a smaller {flag('input_size')}."
-        )
+        remedy = f"leave it out, and try a smaller {flag('input_size')}"
+        raise UsageError(f"{flag('accelerate', True)} has no rewrites for boxes or masks; {remedy}.")
     keeps_all = preprocessing.border or not preprocessing.keep_ratio
     if not keeps_all or preprocessing.resize != (spec.height, spec.width):
-        log.warning(
-            "The centre crop hides the edges of an image from the model; "
-            f"{flag('resize_to')} or {flag('letterbox', True)} keeps them."
-        )
+        remedy = f"{flag('resize_to')} or {flag('letterbox', True)} keeps them"
+        log.warning("The centre crop hides the edges of an image from the model; %s.", remedy)
 
 
 def objective_for(
@@ -234,18 +231,13 @@ def _call_with_record(module: nn.Module, batch: Tensor) -> object:
 
 
 @torch.no_grad()
-def _best_class(network: Network, task: Task, reader: Reader, file: Path) -> tuple[int, float] | None:
-    rows = reader.read(file)
-    if not rows:
+def _best_class(network: Network, task: Task, reader: Reader, file: Path, is_trained: bool) -> Answer:
+    if not is_trained or not (rows := reader.read(file)):
         return None
     batch = graph_input(np.stack(rows), reader.frontend.spec, reader.frontend.preprocessing)
     answer = task.merge(task.answers(as_arrays(network.objective.named(network(batch)))))
     (shown,) = task.show([answer], topk=1)
     return next(((best.index, best.score) for best in shown.predictions), None)
-
-
-def _no_class(_: Path) -> None:
-    return None
 
 
 @torch.no_grad()

@@ -44,15 +44,15 @@ class Reader:
         self._reported: set[str] = set()
 
     def read(self, source: Path | Pixels) -> list[Pixels]:
-        """The rows that a prediction would average. Empty if it cannot be read."""
+        """Returns the rows that a prediction would average. Empty if it cannot be read."""
         return self._read(self.frontend, source)
 
     def draw(self, source: Path | Pixels, seed: int, whole: bool) -> Pixels | None:
-        """One image or clip, from a random place in a video: at the input size, or `whole`."""
+        """Draws one image or clip from a random place in a video: at the input size, or `whole`."""
         return self._leaving_out(partial(self._draw, source, seed, whole))
 
     def rows(self, data: Dataset) -> Iterator[Pixels]:
-        """Each image or clip once, unaugmented."""
+        """Yields each image or clip once, unaugmented."""
         found = False
         for source in data:
             for row in self._read(self._middle, source):
@@ -68,7 +68,7 @@ class Reader:
             yield graph_input(np.stack(batch), self.frontend.spec, self.frontend.preprocessing)
 
     def whole_inputs(self, data: Dataset, inputs_per_batch: int) -> Iterator[WholeInputs]:
-        """Each input with all the rows that a prediction would average."""
+        """Yields each input with all the rows that a prediction would average."""
         for start in range(0, len(data), inputs_per_batch):
             positions = range(start, min(start + inputs_per_batch, len(data)))
             outcomes = {at: self._leaving_out(partial(self.frontend.read, data[at])) for at in positions}

@@ -2,12 +2,14 @@
 
 import logging
 import re
-from dataclasses import dataclass
+from dataclasses import replace
 
 from torch import Tensor, nn
 
 from deploykit.common.config.sections import ModelSettings
-from deploykit.common.core.outputs import Activation, Meaning, Score, TaskName
+from deploykit.common.core.outputs import Meaning, Score
+from deploykit.common.tasks.registry import TASKS
+from deploykit.common.tasks.scores import ScoringTask
 from deploykit.compiler.objectives.heads import HeadPath, Pooling, head_at, head_name, heads_of, is_rows, tensor_at
 from deploykit.compiler.objectives.last_step import LastStep, last_step_of
 from deploykit.compiler.sources.loading import LoadedModel
@@ -20,17 +22,9 @@ _EMBEDDING_NAMES = ("embedding", "embeddings", "image_embeds", "pooler_output", 
 _CLASS_TOKEN = re.compile(r"cls|class_(token|embed)")
 
 
-@dataclass(frozen=True)
-class _Head:
-    path: HeadPath
-    tensor: Tensor
-
-    @property
-    def name(self) -> str:
-        return head_name(self.path)
-
-    def __str__(self) -> str:
-        return f"{self.name} of shape {('N', *self.tensor.shape[1:])}".replace("'", "")
+def scores_classes(task: str) -> bool:
+    """Whether a task turns a row of logits into a score for each class. Any other takes its output as it is."""
+    return issubclass(TASKS[task], ScoringTask)
 
 
 def read_meaning(returned: object, wanted: ModelSettings, model: LoadedModel) -> tuple[HeadPath, Meaning]:
@@ -46,51 +40,54 @@ def read_meaning(returned: object, wanted: ModelSettings, model: LoadedModel) ->
         ModelError: No output is a row of values for each input.
     """
     path = _choose_head(returned, wanted, model)
-    if path[-1:] == ("last_hidden_state",) and not is_rows(states := tensor_at(returned, path)):
-        path = (*path, _pooling(states, model.module))
+    task, tensor = wanted.task, tensor_at(returned, path)
+    if path[-1:] == ("last_hidden_state",) and not is_rows(tensor):
+        path = (*path, _pooling(tensor, model.module))
+    elif task != "auto" and not scores_classes(task) and tensor.ndim > 2 and not is_rows(tensor):
+        _, width, *places = tensor.shape  # the task's objective says whether it takes more than rows
+        return path, Meaning(task=task, width=width, score="none", threshold=wanted.threshold, places=tuple(places))
     output = head_at(returned, path)
     width, last_step = output.shape[1], last_step_of(output)
-    task = wanted.task
     if task == "auto":
         task, reason = _guess_task(output, last_step, wanted, model)
-        log.info(f"The task is %s, since %s; {flag('task')} chooses another.", task, reason)
-    _check_fit(task, width, last_step)
-    if task == "embedding":
-        if model.classes and model.classes.named and len(model.classes.labels) == width:
-            log.warning("These vectors are the logits of %d classes; for features, remove the model's head.", width)
-        return path, Meaning(task, width, score="none", threshold=wanted.threshold)
+        log.info("The task is %s, since %s; %s chooses another.", task, reason, flag("task"))
+    meaning = Meaning(task=task, width=width, score="none", threshold=wanted.threshold)
+    if task == "embedding" and model.classes and model.classes.named and len(model.classes.labels) == width:
+        log.warning("These vectors are the logits of %d classes; for features, remove the model's head.", width)
+    if not scores_classes(task):
+        return path, meaning
 
-    inside: Activation | None = None
-    if last_step in ("softmax", "sigmoid") and wanted.score in (None, "none"):
-        inside = "softmax" if last_step == "softmax" else "sigmoid"
-        log.info("The model ends in a %s, so its outputs are the scores as they are.", inside)
-    elif last_step in ("softmax", "sigmoid"):
+    _check_fit(task, width, last_step)
+    if last_step in ("softmax", "sigmoid"):
+        if wanted.score in (None, "none"):
+            log.info("The model ends in a %s, so its outputs are the scores as they are.", last_step)
+            return path, replace(meaning, inside=last_step)
         log.warning("The model ends in a %s, and `score: %s` adds another; leave that out.", last_step, wanted.score)
-    score: Score = "none" if inside else _score(task, width, wanted, model)
-    if score == "softmax" and width == 1:
-        raise UsageError(f"The model gives one value, whose softmax is always 1; use {flag('task', 'binary')}.")
-    return path, Meaning(task, width, score, inside, wanted.threshold)
+    return path, replace(meaning, score=_score(task, width, wanted, model))
 
 
 def _choose_head(returned: object, wanted: ModelSettings, model: LoadedModel) -> HeadPath:
-    heads = [_Head(path, tensor) for path, tensor in heads_of(returned)]
-    if wanted.head is None and len(heads) < 2:
-        return heads[0].path if heads else ()
-
+    heads = dict(heads_of(returned))
     wants_vectors = wanted.task == "embedding" or (wanted.task == "auto" and model.is_headless)
     known_names = _EMBEDDING_NAMES if wants_vectors else ("logits",)
-    named = [head for name in known_names for head in heads if head.name == name]
-    usable = [head for head in heads if is_rows(head.tensor)] or heads
-    fitting = [head for head in usable if _suits(head.tensor, wants_vectors, wanted.class_count)]
-    chosen = (named or fitting or usable)[0] if wanted.head is None else _named_head(heads, wanted.head)
-    if len(heads) == 1:
-        return chosen.path
-    log.log(
-        logging.INFO if named or wanted.head else logging.WARNING,
-        f"The model has %d outputs, and only %s is exported; {flag('head')} chooses another of %s.",
-        *(len(heads), chosen, join_first([str(head) for head in heads if head is not chosen], len(heads))),
-    )
-    return chosen.path
+    named = [path for name in known_names for path in heads if head_name(path) == name]
+    if wanted.head is not None:
+        named = [_named_head(heads, wanted.head)]
+    if len(heads) < 2:
+        return next(iter(heads), ())
+
+    usable = [path for path in heads if is_rows(heads[path])] or list(heads)
+    chosen = (named or [path for path in usable if _suits(heads[path], wants_vectors, wanted.class_count)] or usable)[0]
+    taken, others = with_shapes({chosen: heads.pop(chosen)}), with_shapes(heads)
+    message = "The model has %d outputs, and only %s is exported; %s chooses another of %s."
+    log.log(logging.INFO if named else logging.WARNING, message, len(heads) + 1, taken, flag("head"), others)
+    return chosen
+
+
+def with_shapes(outputs: dict[HeadPath, Tensor]) -> str:
+    """Lists outputs for a message, each with its shape."""
+    each = [f"{head_name(path)} of shape {('N', *tensor.shape[1:])}" for path, tensor in outputs.items()]
+    return join_first(each, 8).replace("'", "")
 
 
 def _pooling(states: Tensor, module: nn.Module) -> Pooling:
@@ -102,15 +99,15 @@ def _pooling(states: Tensor, module: nn.Module) -> Pooling:
     return Pooling.MEAN
 
 
-def _named_head(heads: list[_Head], name: str) -> _Head:
-    for head in heads:
-        if head.name == name:
-            return head
+def _named_head(heads: dict[HeadPath, Tensor], name: str) -> HeadPath:
+    for path in heads:
+        if head_name(path) == name:
+            return path
     if name.removeprefix("-").isdecimal() and -len(heads) <= int(name) < len(heads):
-        return heads[int(name)]
+        return list(heads)[int(name)]
     if len(heads) == 1:
         raise UsageError(f"The model has no output {name!r}, and only one output at all; leave out {flag('head')}.")
-    known = join_first([str(head) for head in heads], 8)
+    known = with_shapes(heads)
     raise UsageError(f"The model has no output {name!r}; give {flag('head')} a name or an index. It has {known}.")
 
 
@@ -123,15 +120,14 @@ def _suits(tensor: Tensor, wants_vectors: bool, class_count: int | None) -> bool
     return last_step_of(tensor) != "other"
 
 
-def _guess_task(output: Tensor, last_step: LastStep, wanted: ModelSettings, model: LoadedModel) -> tuple[TaskName, str]:
+def _guess_task(output: Tensor, last_step: LastStep, wanted: ModelSettings, model: LoadedModel) -> tuple[str, str]:
     """Returns the task, and the reason as a clause."""
     width = output.shape[1]
     score = wanted.score or model.score
     if width == 1:
         if last_step != "sigmoid" and (score == "none" or (wanted.score == "sigmoid" and wanted.class_count != 2)):
-            log.warning(
-                f"With one class the accuracy gate sees no loss; for a yes-or-no model, give {flag('task', 'binary')}."
-            )
+            remedy = f"for a yes-or-no model, give {flag('task', 'binary')}"
+            log.warning("With one class the accuracy gate sees no loss; %s.", remedy)
             return "classification", f"its one output has `score: {score}`"
         return "binary", "the model gives one value"
     if wanted.labels is None and wanted.score is None:
@@ -146,25 +142,24 @@ def _guess_task(output: Tensor, last_step: LastStep, wanted: ModelSettings, mode
     return "classification", f"the model gives {width} values"
 
 
-def _check_fit(task: TaskName, width: int, last_step: LastStep) -> None:
+def _check_fit(task: str, width: int, last_step: LastStep) -> None:
     if task == "binary" and width > 2:
-        raise UsageError(
-            f"{flag('task', 'binary')} needs one output or two, and the model has {width}; "
-            "use classification or multilabel."
-        )
+        remedy = "use classification or multilabel"
+        raise UsageError(f"{flag('task', task)} needs one output or two, and the model has {width}; {remedy}.")
     if task == "multilabel" and last_step == "softmax":
-        raise UsageError(
-            f"The model ends in a softmax, so its classes exclude each other; use {flag('task', 'classification')}."
-        )
+        remedy = f"use {flag('task', 'classification')}"
+        raise UsageError(f"The model ends in a softmax, so its classes exclude each other; {remedy}.")
 
 
-def _score(task: TaskName, width: int, wanted: ModelSettings, model: LoadedModel) -> Score:
-    if task == "classification":
-        return wanted.score or model.score
-    if task == "multilabel" or width == 1:
+def _score(task: str, width: int, wanted: ModelSettings, model: LoadedModel) -> Score:
+    """Chooses what turns the logits into scores. Unless the task needs a certain one, the user and the model say."""
+    score = wanted.score or model.score
+    if task == "multilabel" or (task == "binary" and width == 1):
         if wanted.score == "none":
-            raise UsageError(
-                f"{flag('task', task)} needs scores from 0 to 1, and the model gives logits; leave out `score`."
-            )
+            raise UsageError(f"{flag('task', task)} needs scores from 0 to 1, and gets logits; leave out `score`.")
         return "sigmoid"
-    return "sigmoid" if (wanted.score or model.score) == "sigmoid" else "softmax"
+    if task == "binary" and score == "none":
+        return "softmax"
+    if score == "softmax" and width == 1:
+        raise UsageError(f"The model gives one value, whose softmax is always 1; use {flag('task', 'binary')}.")
+    return score

@@ -12,16 +12,13 @@ log = logging.getLogger(__name__)
 
 
 def with_input_of_tensors(plan: Plan, model: LoadedModel) -> InputSettings:
-    """The plan's input settings, with the tensors' size, and with their mean and deviation if nothing else has any."""
+    """Adds the tensors' size to the plan's input settings, and their mean and deviation if nothing else has any."""
     wanted, data = plan.input, plan.given.data or plan.given.val
     if data is None or model.clip_axes or wanted.transform_ops:
         return wanted
     sample = data.normalised_sample(clips=False)
-    if any(image.ndim != 3 for image in sample):
-        return wanted  # opening the data says what is wrong with it
-    channel_counts = {len(image) for image in sample}
-    if channel_counts not in ({1}, {3}):  # there are no tensors, or they are wrong in another way
-        return wanted
+    if any(image.ndim != 3 for image in sample) or {len(image) for image in sample} not in ({1}, {3}):
+        return wanted  # there are no tensors, or opening the data says what is wrong with them
 
     found: dict[str, Any] = {}
     size = sample[0].shape[1:]
@@ -31,9 +28,7 @@ def with_input_of_tensors(plan: Plan, model: LoadedModel) -> InputSettings:
     if not is_known and (normalisation := normalisation_of(sample)):
         found["mean"], found["std"] = normalisation
     elif not is_known:
-        log.warning(
-            "The first tensors do not lie on 256 levels from black to white, so they do not show the mean and std."
-        )
+        log.warning("The first tensors do not lie on 256 levels from black to white, so they show no mean and std.")
     if found:
         log.info("The tensors show %s.", ", ".join(f"{name} {value}" for name, value in found.items()))
     return wanted.model_copy(update=found)

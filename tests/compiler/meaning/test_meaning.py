@@ -7,8 +7,15 @@ from torch import nn
 
 from deploykit import UsageError
 from deploykit.common.config.recipes import build_recipe
+from deploykit.common.tasks.classification import Classification
+from deploykit.common.tasks.embedding import Embedding
+from deploykit.common.tasks.registry import TASKS
 from deploykit.compiler.meaning.prepared import prepare_model
+from deploykit.compiler.objectives import registry
 from deploykit.compiler.objectives.base import as_arrays
+from deploykit.compiler.objectives.classification import ClassificationObjective
+from deploykit.compiler.objectives.embedding import EmbeddingObjective
+from deploykit.compiler.objectives.heads import tensor_at
 from deploykit.compiler.planning.given import Given
 from deploykit.compiler.planning.plan import plan_export
 from tests.support import leaves
@@ -106,3 +113,46 @@ def test_what_does_not_fit_is_refused_with_advice_that_works(width, ending, flag
     with pytest.raises(UsageError, match=message):
         prepared(Net(width, ending), **flags)
     assert prepared(Net(width, ending), **advised).task.meaning.width == width
+
+
+class AnyShape(EmbeddingObjective):
+    def outputs_of(self, returned):
+        return tensor_at(returned, self.head)
+
+
+@pytest.fixture
+def add_task(monkeypatch):
+    def add(task=Embedding, objective=AnyShape):
+        monkeypatch.setitem(TASKS, "mine", type("Mine", (task,), {"name": "mine"}))
+        monkeypatch.setitem(registry._OBJECTIVES, "mine", objective)
+
+    return add
+
+
+@pytest.mark.parametrize(
+    ("width", "ending", "flags", "labels", "places"),
+    [
+        (1, bare, {"quant": "ptq"}, ("0",), ()),
+        (2, sigmoid, {"labels": ["yaw", "pitch"]}, ("yaw", "pitch"), ()),
+        (6, lambda _, values: values.view(-1, 3, 2), {}, ("0", "1", "2"), (2,)),
+    ],
+)
+def test_a_new_task_takes_its_output_as_it_is(add_task, caplog, width, ending, flags, labels, places):
+    add_task()
+    model = prepared(Net(width, ending), task="Mine", **flags)
+    meaning = model.task.meaning
+    assert (model.task.name, type(model.objective), model.classes.labels) == ("mine", AnyShape, labels)
+    assert (meaning.width, meaning.places, meaning.score, meaning.inside) == (len(labels), places, "none", None)
+    assert "class names" not in caplog.text
+
+
+def test_a_new_task_that_scores_classes_gets_a_softmax_unless_the_model_has_one(add_task):
+    add_task(Classification, ClassificationObjective)
+    meanings = [prepared(Net(5, ending), task="mine").task.meaning for ending in (bare, softmax)]
+    assert [(each.score, each.inside) for each in meanings] == [("softmax", None), ("none", "softmax")]
+
+
+def test_a_new_task_is_a_choice_of_the_flag(add_task, cli):
+    add_task()
+    assert "segmentation, mine." in " ".join(cli("export", "--help").out.split())
+    assert "segmentation, mine." in cli("export", "--task", "yours").err
