@@ -69,12 +69,11 @@ def confirmed(
     if is_said and (meaning.locates or meaning.width == 1):  # it cannot have tags
         return objective
 
-    count = meaning.class_count
-    sources = [source for source in (plan.data.val, plan.data.source) if source is not None]
-    kinds = {
-        _kind_of_labels(source, _known_classes(source, wanted, model, count), meaning, spec, steps)
-        for source in sources
-    }
+    kinds = set()
+    for source in (plan.data.val, plan.data.source):
+        if source is not None:
+            classes = _known_classes(source, wanted, model, meaning.class_count)
+            kinds.add(_kind_of_labels(source, classes, meaning, spec, steps))
     if "tags" in kinds and meaning.task != "multilabel":
         log.warning("The task is multilabel, since inputs have several tags; %s chooses another.", flag("task"))
         return make_objective(replace(meaning, task="multilabel", score="sigmoid"), objective.head)

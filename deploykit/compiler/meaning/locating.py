@@ -119,7 +119,7 @@ def _is_made_of(tensor: Tensor, scores: Tensor) -> bool:
 
 
 def _name_left_out(others: dict[HeadPath, Tensor], model: LoadedModel) -> None:
-    """A library's other outputs are its inner states, which its own post-processing leaves out too."""
+    """Names the unused outputs. A library's are its inner states, which its own post-processing leaves out too."""
     if others:
         level = logging.INFO if model.original else logging.WARNING
         log.log(level, "These outputs of the model are left out: %s.", with_shapes(others))
@@ -177,7 +177,7 @@ def _refuse_other_reading(known: KnownDetector, wanted: ModelSettings, name: str
 
 
 def _box_format(boxes: Tensor) -> BoxFormat:
-    """Only corners can be told from the values: the second lies below and to the right of the first."""
+    """Recognises corners, the only form that values can show: the second lies below and to the right of the first."""
     are_corners = (boxes[..., 2:] >= boxes[..., :2]).all(dim=2)
     if are_corners.float().mean() < _LEAST_SHARE_OF_CORNERS:
         raise UsageError(
@@ -195,7 +195,7 @@ def _activation_inside(values: Tensor, axis: int) -> Activation | None:
 
 
 def _background(width: int, inside: Activation | None, wanted: ModelSettings) -> Background:
-    """Scores that are each a sigmoid need no class for "no object". With any others, a guess would shift the labels."""
+    """Returns `none` if each score is a sigmoid or has a label. Otherwise a guess would shift the labels."""
     is_sigmoid = width == 1 or "sigmoid" in (inside, wanted.score)
     if is_sigmoid or (inside is None and wanted.score is None and _has_a_label_for_each(width, wanted)):
         return "none"

@@ -91,7 +91,7 @@ def with_shapes(outputs: dict[HeadPath, Tensor]) -> str:
 
 
 def _pooling(states: Tensor, module: nn.Module) -> Pooling:
-    """Without a class token, the first token is only the top left patch."""
+    """Chooses how tokens become a vector. Without a class token, the first token is only the top left patch."""
     if states.ndim == 3 and any(_CLASS_TOKEN.search(name) for name, _ in module.named_parameters()):
         log.info("The vector is the class token of last_hidden_state.")
         return Pooling.FIRST_TOKEN
@@ -112,7 +112,7 @@ def _named_head(heads: dict[HeadPath, Tensor], name: str) -> HeadPath:
 
 
 def _suits(tensor: Tensor, wants_vectors: bool, class_count: int | None) -> bool:
-    """Logits come straight from a layer, and features usually from a pooling or a norm."""
+    """Whether an output looks like the wanted one. Logits come from a layer, and features from a pooling or a norm."""
     if wants_vectors:
         return last_step_of(tensor) == "other"
     if class_count is not None and tensor.ndim > 1:

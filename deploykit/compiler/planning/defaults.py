@@ -35,7 +35,7 @@ def low_bit_defaults(recipe: Recipe) -> LowBitDefaults | None:
 
 
 def gate_settings(recipe: Recipe) -> GateSettings:
-    """Few bits cost some accuracy, and whoever asks for them wants no layer back in float."""
+    """Fills in the gate's defaults. Few bits cost some accuracy, and whoever asks for them wants no layer in float."""
     gate = recipe.gate
     if low := low_bit_defaults(recipe):
         gate = gate.with_defaults(kept=low.kept, repair=False)
@@ -43,7 +43,7 @@ def gate_settings(recipe: Recipe) -> GateSettings:
 
 
 def training_settings(recipe: Recipe, length: dict[str, int]) -> TrainingSettings:
-    """Leaves no default open. `length` is the run's default steps or epochs."""
+    """Fills in every default of training. `length` is the run's default steps or epochs."""
     given, is_pact = recipe.train, recipe.quant == "pact"
     distill = given.distill
     if distill is None:

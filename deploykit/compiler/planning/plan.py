@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import dataclass
+from itertools import compress
 from pathlib import Path
 from typing import Literal
 
@@ -101,6 +102,7 @@ class Plan:
 
 
 def plan_export(recipe: Recipe, given: Given = NOTHING) -> Plan:
+    """Plans an export. What the recipe leaves open comes from its last checkpoint, if `train` wrote that."""
     trained = given.trained or own_checkpoint(recipe)
     if trained and not given.trained:
         if trained.header.is_untrained and not trained.is_pact:
@@ -129,7 +131,7 @@ def plan_export(recipe: Recipe, given: Given = NOTHING) -> Plan:
 
 
 def plan_training(recipe: Recipe, usual_folder: Path, given: Given = NOTHING, resumed: Recipe | None = None) -> Plan:
-    """The run writes to `usual_folder`, unless the recipe sets `train.out`.
+    """Plans a run that writes to `usual_folder`, unless the recipe sets `train.out`.
 
     A run that is `resumed` keeps the defaults that it started with, also if another release has chosen them.
     """
@@ -138,10 +140,8 @@ def plan_training(recipe: Recipe, usual_folder: Path, given: Given = NOTHING, re
     trained = own_checkpoint(recipe)
     if trained:
         if trained.is_pact:
-            name = recipe.checkpoint[-1]
-            raise UsageError(
-                f"{name} is the result of PACT; export it, or go on with its run by {flag('resume', True)}."
-            )
+            remedy = f"export it, or go on with its run by {flag('resume', True)}"
+            raise UsageError(f"{recipe.checkpoint[-1]} is the result of PACT; {remedy}.")
         recipe = inherit_settings(recipe, trained, has_module=given.model is not None)
 
     training = training_settings(recipe, length={"epochs": _TRAIN_EPOCHS})
@@ -177,15 +177,13 @@ def _plan(
     use: DataUse,
 ) -> Plan:
     data, val = given.data or recipe.data, given.val or recipe.val
+    trained_on = trained.header.trained_on if trained else ""
+    widths = width_rules(recipe)
     return Plan(
         model=model,
         input=recipe.section(InputSettings),
-        data=DataPlan(
-            data, val, recipe.calibration, training, recipe.seed, use, trained.header.trained_on if trained else ""
-        ),
-        quantization=QuantizationPlan(
-            recipe.quant, recipe.target, width_rules(recipe), recipe.calibration, recipe.calib
-        ),
+        data=DataPlan(data, val, recipe.calibration, training, recipe.seed, use, trained_on),
+        quantization=QuantizationPlan(recipe.quant, recipe.target, widths, recipe.calibration, recipe.calib),
         training=training,
         teacher=teacher,
         gate=gate_settings(recipe),
@@ -203,15 +201,9 @@ def _plan(
 
 
 def _refuse_settings_of_int8(recipe: Recipe) -> None:
-    for name, is_given in (
-        ("calib", recipe.calib),
-        ("bits", recipe.has_few_bits),
-        ("accelerate", recipe.accelerate),
-    ):
-        if is_given:
-            raise UsageError(
-                f"{flag(name)} has no use with {flag('quant', recipe.quant)}; use {flag('quant', 'ptq')} or pact."
-            )
+    names = (flag("calib"), flag("bits"), flag("accelerate", True))
+    if name := next(compress(names, (recipe.calib, recipe.has_few_bits, recipe.accelerate)), None):
+        raise UsageError(f"{name} has no use with {flag('quant', recipe.quant)}; use {flag('quant', 'ptq')} or pact.")
 
 
 def _teacher(recipe: Recipe, training: TrainingSettings) -> TeacherPlan | None:

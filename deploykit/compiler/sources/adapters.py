@@ -83,7 +83,7 @@ def _anchor_detector(built: SourceModel, model: SSD | detection.RetinaNet) -> So
 
 
 def _unfreeze_norms(module: nn.Module) -> None:
-    """Detectors write a frozen batch norm as a product and a sum. Only a real one folds into its convolution."""
+    """Replaces each frozen batch norm, a product and a sum, by a real one, which folds into its convolution."""
     for name, child in module.named_children():
         if type(child).__name__.endswith("FrozenBatchNorm2d"):
             module.add_module(name, _as_batch_norm(child))

@@ -1,43 +1,40 @@
-"""Reads the steps of albumentations by their names and attributes, so that the library is never imported."""
+"""Reads the geometry of albumentations' steps by their names and attributes, so that the library is never imported."""
 
 from typing import Any
 
-from deploykit.compiler.sources.pipeline_reading import Reading, UnreadableError
+from deploykit.compiler.sources.pipeline_geometry import Geometry, UnreadableError
 
 # By OpenCV's numbers: INTER_LINEAR, INTER_CUBIC and INTER_LINEAR_EXACT. None of them antialiases.
 _FILTERS = {1: "bilinear", 2: "bicubic", 5: "bilinear"}
 _BORDER_CONSTANT = 0
 
 
-def read_step(step: Any, reading: Reading) -> None:
-    """Adds one step to `reading`, or raises `UnreadableError`."""
+def read_step(step: Any, geometry: Geometry) -> None:
+    """Adds one step to `geometry`, or raises `UnreadableError`."""
     name = type(step).__name__
     if name == "NoOp" or step.p == 0:
         return
     if step.p < 1 and not getattr(step, "always_apply", False):
         raise UnreadableError(f"its step {name} is not always applied")
     if name == "Resize":
-        reading.stretch((step.height, step.width), _filter(step), antialias=False)
+        geometry.resize((step.height, step.width), _filter(step), antialias=False)
     elif name in ("SmallestMaxSize", "LongestMaxSize"):
-        reading.scale(_max_size(step), _filter(step), False, "nearest_by_scale", inside=name == "LongestMaxSize")
+        geometry.resize(_max_size(step), _filter(step), False, "nearest_by_scale", inside=name == "LongestMaxSize")
     elif name == "PadIfNeeded":
         if step.min_height is None or step.min_width is None:
             raise UnreadableError("it pads to a multiple, and not to a size")
         size = (step.min_height, step.min_width)
-        if not reading.covers(size):
-            reading.pad(size, _fill(step, step.position))
+        if not geometry.covers(size):
+            _check_padding(step, step.position)
+            geometry.pad(size)
     elif name == "CenterCrop":
-        size = (step.height, step.width)
-        pads = getattr(step, "pad_if_needed", False) and not reading.covers(size)
-        reading.crop(size, "floor", _fill(step, step.pad_position) if pads else None)
-    elif name == "Normalize" and getattr(step, "normalization", "standard") == "standard":
-        reading.normalise(step.mean, step.std, step.max_pixel_value)
-    elif name == "Normalize":
+        size, pads = (step.height, step.width), getattr(step, "pad_if_needed", False)
+        if pads and not geometry.covers(size):
+            _check_padding(step, step.pad_position)
+        geometry.crop(size, "floor", pads)
+    elif name == "Normalize" and getattr(step, "normalization", "standard") != "standard":
         raise UnreadableError("it normalises each image by that image's own values")
-    elif name == "ToFloat":
-        if not reading.is_float:
-            reading.to_float(step.max_value or 255)
-    elif name != "ToTensorV2":
+    elif name not in ("Normalize", "ToFloat", "ToTensorV2"):
         raise UnreadableError(f"its step {name} is unknown")
 
 
@@ -59,9 +56,7 @@ def _max_size(step: Any) -> tuple[int, int]:
     return sizes[0], sizes[0]
 
 
-def _fill(step: Any, position: Any) -> Any:
-    """Before version 2, the position is an enum and the fill is called `value`."""
+def _check_padding(step: Any, position: Any) -> None:
+    """Refuses padding that the front ends lack. Before version 2, the position is an enum."""
     if step.border_mode != _BORDER_CONSTANT or getattr(position, "value", position) != "center":
         raise UnreadableError("the front ends pad only with one colour, and equally on both sides")
-    fill = getattr(step, "fill", getattr(step, "value", None))
-    return 0 if fill is None else fill

@@ -28,6 +28,7 @@ log = logging.getLogger(__name__)
 Builder = Callable[[ModelRequest], SourceModel]
 
 _ON_BACKBONES: dict[str, Builder] = {"ssd": on_backbones.build_ssd, "fcn": on_backbones.build_fcn}
+_BY_SCHEME = _ON_BACKBONES | {"torchvision": torchvision_models.build, "hf": hf_models.build}
 
 
 def build_model(wanted: ModelSettings) -> tuple[SourceModel, list[Checkpoint] | None]:
@@ -97,18 +98,12 @@ def source_of(model: str) -> tuple[Builder, str]:
     scheme, colon, rest = model.partition(":")
     if not colon or scheme in timm_models.SCHEMES:
         return timm_models.build, model
-    if scheme in _ON_BACKBONES:
-        return _ON_BACKBONES[scheme], rest
-    if scheme == "torchvision":
-        return torchvision_models.build, rest
-    if scheme != "hf":
-        return factories.build, model
-    if not rest.startswith("timm/"):
-        return hf_models.build, rest
-    name = rest.removeprefix("timm/")
-    if timm_models.is_known(name):
-        return timm_models.build, name
-    return timm_models.build, f"hf-hub:{rest}"
+    if model.startswith("hf:timm/"):
+        name = rest.removeprefix("timm/")
+        return timm_models.build, name if timm_models.is_known(name) else f"hf-hub:{rest}"
+    if scheme in _BY_SCHEME:
+        return _BY_SCHEME[scheme], rest
+    return factories.build, model
 
 
 def _built(build: Builder, request: ModelRequest) -> SourceModel:

@@ -1,8 +1,7 @@
 """Adapts the models of transformers that need more than a call with the pixels, or give more than a graph should."""
 
 import inspect
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -65,14 +64,15 @@ def _detector(built: SourceModel, model: Any) -> SourceModel:
     module = sharing_weights(model)
     takes_mask = "pixel_mask" in inspect.signature(model.forward).parameters
     if takes_mask and built.settings.get("pad_at") == "corner":
-        module.register_forward_pre_hook(_PaddingMask.of(built.settings), with_kwargs=True)
+        one_level = 1 / (255 * min(built.settings["std"]))  # since the padding is rounded to 8 bits
+        module.register_forward_pre_hook(partial(_add_pixel_mask, one_level), with_kwargs=True)
     processor = _processor(built, model)
     original = Original(model, processor and partial(_own_detections, model, processor, takes_mask))
     return replace(built, module=module, detector=_known_detector(model), original=original)
 
 
 def _known_detector(model: Any) -> KnownDetector:
-    """DETR itself has a last class for "no object". Its successors score each class with a sigmoid."""
+    """Tells DETR, which has a last class for "no object", from its successors, which use a sigmoid."""
     heads = [part for name, part in model.named_modules() if "class" in name and isinstance(part, nn.Linear)]
     if heads and heads[-1].out_features == model.config.num_labels + 1:
         return KnownDetector("cxcywh", "softmax", "last")
@@ -95,28 +95,20 @@ def _own_masks(model: Any, processor: Any, query: Query) -> Tensor:
     return torch.stack(processor.post_process_semantic_segmentation(outputs, target_sizes=sizes))
 
 
-@dataclass(frozen=True)
-class _PaddingMask:
-    """A hook that gives a detector the `pixel_mask` of its processor, although a graph takes only the pixels.
+def _add_pixel_mask(tolerance: float, _: nn.Module, inputs: tuple[Tensor], keywords: dict[str, Any]) -> Any:
+    """Gives a detector, as a hook, the `pixel_mask` of its processor, although a graph takes only the pixels.
 
     The padding is the last rows and columns that hold nothing but zeros, once they are normalised.
     """
 
-    tolerance: float
-
-    @classmethod
-    def of(cls, settings: Mapping[str, Any]) -> "_PaddingMask":
-        return cls(tolerance=1 / (255 * min(settings["std"])))  # one level, since the padding is rounded to 8 bits
-
-    def __call__(self, _: nn.Module, inputs: tuple[Tensor], keywords: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-        strength = inputs[0].abs().amax(dim=1)
-        rows, columns = self._content(strength.amax(dim=2)), self._content(strength.amax(dim=1))
-        return inputs, keywords | {"pixel_mask": rows[:, :, None] * columns[:, None, :]}
-
-    def _content(self, lines: Tensor) -> Tensor:
+    def content(lines: Tensor) -> Tensor:
         places = torch.arange(lines.shape[1], device=lines.device, dtype=lines.dtype)
-        last = (places * (lines > self.tolerance).to(lines.dtype)).amax(dim=1, keepdim=True)
+        last = (places * (lines > tolerance).to(lines.dtype)).amax(dim=1, keepdim=True)
         return (places <= last).to(lines.dtype)
+
+    strength = inputs[0].abs().amax(dim=1)
+    rows, columns = content(strength.amax(dim=2)), content(strength.amax(dim=1))
+    return inputs, keywords | {"pixel_mask": rows[:, :, None] * columns[:, None, :]}
 
 
 def _image_tower(model: Any) -> nn.Module:

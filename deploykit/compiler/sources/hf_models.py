@@ -112,7 +112,7 @@ def _is_backbone(config: Any) -> bool:
 
 
 def _is_headless(config: Any, kind: str | None, request: ModelRequest) -> bool:
-    """A repository such as DINOv2's holds a backbone alone, which becomes a classifier only if one is asked for."""
+    """Whether to build no head. A backbone alone, such as DINOv2's, becomes a classifier only if one is asked for."""
     if request.headless is not None:
         return request.headless
     return _is_backbone(config) and (request.pretrained or kind is None)

@@ -16,6 +16,7 @@ from PIL import Image
 
 from deploykit.common.core.inputs import InputSpec
 from deploykit.common.core.preprocessing import Preprocessing
+from deploykit.compiler.sources.colours import measure_colours
 from deploykit.compiler.sources.source import PILLOW_FILTERS, Transform
 from deploykit.runtime.media.resize import Picture, fit
 from deploykit.spelling import flag
@@ -60,11 +61,10 @@ def read_processor(
         if whole_image:
             processor = _of_one_size(processor, partial(load, auto))
         transform = ProcessorTransform(processor, takes_videos=auto is transformers.AutoVideoProcessor)
-        settings = _matching_settings(transform)
-        if not settings:
-            log.warning("The steps of %s cannot be reproduced, so its settings are not used.", type(processor).__name__)
-            return {}, None
-        return settings, transform
+        if settings := _matching_settings(transform):
+            return settings, transform
+        log.warning("The steps of %s cannot be reproduced, so its settings are not used.", type(processor).__name__)
+        break
     return {}, None
 
 
@@ -93,11 +93,8 @@ def _of_one_size(processor: Any, load_with: Callable[..., Any]) -> Any:
     height, width = (size.get(name) or size.get(f"max_{name}") or side for name in ("height", "width"))
     if not height or not width:
         return processor
-    log.info(
-        f"A graph has one shape, so images are stretched to it: %dx%d, or what {flag('input_size')} says.",
-        height,
-        width,
-    )
+    stretch = f"{height}x{width}, or what {flag('input_size')} says"
+    log.info("A graph has one shape, so images are stretched to it: %s.", stretch)
     switches = {key: False for key in ("do_center_crop", "do_pad", "keep_aspect_ratio") if own.get(key)}
     return load_with(size={"height": height, "width": width}, **switches)
 
@@ -109,9 +106,11 @@ def _matching_settings(transform: ProcessorTransform) -> dict[str, Any]:
         photos = [_test_photo(size) for size in _PHOTO_SIZES]
         theirs = np.stack([transform(photo) for photo in photos])
         spec = InputSpec(height=theirs.shape[2], width=theirs.shape[3])
-        colours = _normalisation(transform)
-        for resizing, antialias in product(_resizes(transform.processor.to_dict(), colours["mean"]), (True, False)):
-            settings = colours | resizing | {"antialias": antialias}
+        own = transform.processor.to_dict()
+        stated = [own.get(name) or () for name in ("image_mean", "image_std")]
+        colours = measure_colours(transform, _PHOTO_SIZES[0], "RGB", stated)
+        for resizing, antialias in product(_resizes(own, colours["mean"]), (True, False)):
+            settings = colours | {"border": None} | resizing | {"antialias": antialias}
             steps = Preprocessing(**settings)
             if not steps.border and (steps.resize[0] < spec.height or steps.resize[1] < spec.width):
                 continue
@@ -129,30 +128,7 @@ def _test_photo(size: tuple[int, int]) -> Image.Image:
     return Image.fromarray((np.asarray(scene) + grain).clip(0, 255).astype(np.uint8))
 
 
-def _normalisation(transform: ProcessorTransform) -> dict[str, Any]:
-    """Measures the mean, the deviation and the channel order on flat images, however many steps they come from."""
-
-    def value_of(colour: str) -> Any:
-        values = np.asarray(transform(Image.new("RGB", _PHOTO_SIZES[0], colour)), np.float64)
-        return values[:, values.shape[1] // 4, values.shape[2] // 4]  # no padding lies there
-
-    black, white, red = map(value_of, ("black", "white", "red"))
-    std, own = 1 / (white - black), transform.processor.to_dict()
-    return {
-        "channel_order": "rgb" if red[0] > black[0] else "bgr",
-        "mean": _as_stated(-black * std, own.get("image_mean")),
-        "std": _as_stated(std, own.get("image_std")),
-    }
-
-
-def _as_stated(measured: Any, stated: Any) -> list[float]:
-    """Prefers the processor's own digits to those measured in float32, since a calibration table depends on them."""
-    is_stated = stated is not None and np.allclose(measured, stated, atol=1e-5)
-    values: list[float] = (np.broadcast_to(stated, 3) / 1.0 if is_stated else measured.round(6) + 0.0).tolist()
-    return values
-
-
-def _resizes(own: dict[str, Any], mean: list[float]) -> Iterator[dict[str, Any]]:
+def _resizes(own: dict[str, Any], mean: tuple[float, ...]) -> Iterator[dict[str, Any]]:
     """Yields the resizes that a processor with these settings may mean, the likeliest first."""
     size = _sizes(own, "size")
     common: dict[str, Any] = {"interpolation": PILLOW_FILTERS[int(own["resample"])], "offset_rounding": "floor"}

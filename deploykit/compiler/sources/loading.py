@@ -6,17 +6,12 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from itertools import chain
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import nn
 
 from deploykit.common.bundle.origin import Origin, WeightSource
 from deploykit.common.config.sections import ModelSettings
-from deploykit.common.core.classes import Classes
-from deploykit.common.core.inputs import ClipAxes
-from deploykit.common.core.outputs import Score
-from deploykit.common.core.sampling import Sampling
 from deploykit.common.host.textfiles import as_text
 from deploykit.compiler.checkpoints.filtering import LoadReport, load_checkpoints, tensors_of
 from deploykit.compiler.checkpoints.reading import Checkpoint, read_checkpoint
@@ -24,36 +19,21 @@ from deploykit.compiler.sources import factories, temporal
 from deploykit.compiler.sources.adapters import adapted
 from deploykit.compiler.sources.building import build_model, source_of
 from deploykit.compiler.sources.headless import has_no_head
-from deploykit.compiler.sources.inner_transform import InnerTransform
-from deploykit.compiler.sources.originals import Original, copy_of
-from deploykit.compiler.sources.source import KnownDetector, SourceModel, Transform
+from deploykit.compiler.sources.originals import copy_of
+from deploykit.compiler.sources.source import SourceModel
 from deploykit.errors import ModelError, join_first
 from deploykit.spelling import flag
 
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class LoadedModel:
-    """A float32 module on the CPU, with the origin of its weights and what is known of its input and classes."""
+@dataclass(frozen=True, kw_only=True)
+class LoadedModel(SourceModel):
+    """A float32 module on the CPU, with the origin of its weights. The user's settings override its source's."""
 
-    module: nn.Module
     origin: Origin
-    settings: dict[str, Any]
-    classes: Classes | None
-    score: Score
-    clip_axes: ClipAxes | None
-    sampling: Sampling
-    transform: Transform | None
-    is_headless: bool
-    detector: KnownDetector | None = None
-    original: Original | None = None
-    inner_transform: InnerTransform | None = None
     own_labels: bool = False
     """Whether `classes` came with the loaded weights, and not only with the architecture."""
-
-    def with_settings(self, settings: dict[str, Any], classes: Classes) -> "LoadedModel":
-        return replace(self, settings=settings, classes=classes, own_labels=True, transform=None)
 
 
 def load_model(wanted: ModelSettings, given: nn.Module | None = None) -> LoadedModel:
@@ -72,11 +52,14 @@ def load_model(wanted: ModelSettings, given: nn.Module | None = None) -> LoadedM
         name = as_text(Path(wanted.model).name) if ".py:" in wanted.model else as_text(wanted.model)
         built, checkpoints = build_model(wanted)
     else:
-        name = type(bare_module(given)).__name__
-        built = factories.described(_copy_of(bare_module(given)), None if wanted.checkpoint else "a module")
+        given = bare_module(given)
+        if isinstance(given, torch.jit.ScriptModule):
+            raise ModelError("A TorchScript program cannot be captured; give the nn.Module that it came from.")
+        name = type(given).__name__
+        built = factories.described(copy_of(given), None if wanted.checkpoint else "a module")
     built = replace(built, module=bare_module(built.module).cpu().float())
 
-    with factories.importable(backbone_of(wanted.model)):  # a whole pickled model names its class
+    with factories.importable(temporal.backbone_of(wanted.model)):  # a whole pickled model names its class
         if wanted.checkpoint:
             checkpoints = _checkpoints_for(built, wanted)
         if checkpoints is None:
@@ -97,41 +80,21 @@ def load_model(wanted: ModelSettings, given: nn.Module | None = None) -> LoadedM
         )
     if outcome.unloaded:
         log.warning("%d tensors are random: %s.", len(outcome.unloaded), join_first(outcome.unloaded))
-    origin = Origin(
-        name=name,
-        weights=tuple(outcome.reports),
-        weights_sha256=_digest(module),
-        random_weights=tuple(outcome.unloaded),
-    )
-    return LoadedModel(
-        module,
-        origin,
-        built.settings,
-        built.classes,
-        wanted.score or built.score,
-        wanted.clip_axes or built.clip_axes,
-        wanted.sampling.over(built.sampling),
-        built.transform,
+    built = replace(
+        built,
+        score=wanted.score or built.score,
+        clip_axes=wanted.clip_axes or built.clip_axes,
+        sampling=wanted.sampling.over(built.sampling),
         is_headless=built.is_headless or has_no_head(module),
-        detector=built.detector,
-        original=built.original,
-        inner_transform=built.inner_transform,
     )
-
-
-def backbone_of(model: str) -> str:
-    """Returns a model's name without a leading `tsn:` or `tsm:`."""
-    kind, _, rest = model.partition(":")
-    return rest if kind in temporal.KINDS else model
+    weights, random = tuple(outcome.reports), tuple(outcome.unloaded)
+    origin = Origin(name=name, weights=weights, weights_sha256=_digest(module), random_weights=random)
+    return LoadedModel(**vars(built), origin=origin)
 
 
 def is_factory(model: str) -> bool:
     """Whether loading this model runs the user's own code."""
-    backbone = backbone_of(model)
-    if backbone != model:
-        return is_factory(backbone)
-    build, _ = source_of(model)
-    return build is factories.build
+    return source_of(temporal.backbone_of(model))[0] is factories.build
 
 
 def bare_module(module: nn.Module) -> nn.Module:
@@ -141,14 +104,6 @@ def bare_module(module: nn.Module) -> nn.Module:
     if hasattr(module, "_orig_mod"):
         return bare_module(module.get_submodule("_orig_mod"))
     return module
-
-
-def _copy_of(module: nn.Module) -> nn.Module:
-    if isinstance(module, torch.jit.ScriptModule):
-        raise ModelError(
-            "This is a TorchScript program, which cannot be captured; give the nn.Module that it came from."
-        )
-    return copy_of(module)
 
 
 def _checkpoints_for(built: SourceModel, wanted: ModelSettings) -> Iterable[Checkpoint]:
@@ -163,11 +118,9 @@ def _checkpoints_for(built: SourceModel, wanted: ModelSettings) -> Iterable[Chec
 
 def _as_built(built: SourceModel, wanted: ModelSettings) -> LoadReport:
     """Reports on a model that gets no checkpoint, and so keeps the weights that its source gave it."""
-    if wanted.ignore or wanted.rename or wanted.ema or wanted.checkpoint_key:
-        log.warning(
-            f"There is no checkpoint, so {flag('ignore')}, {flag('rename')}, {flag('ema', True)} and "
-            f"{flag('checkpoint_key')} do nothing."
-        )
+    for name in ("ignore", "rename", "ema", "checkpoint_key"):
+        if getattr(wanted, name):
+            log.warning("There is no checkpoint, so %s does nothing.", flag(name))
     keys = list(tensors_of(built.module))
     if built.weights is None:
         return LoadReport(unloaded=keys)

@@ -89,7 +89,7 @@ def _block(before: int, after: int, kernel: int, stride: int = 1) -> nn.Sequenti
 
 
 def build_ssd(request: ModelRequest) -> SourceModel:
-    """As in torchvision, class 0 is the background, so the model scores one class more than `num_classes`."""
+    """Builds an SSD. As in torchvision, class 0 is the background, so it scores one class more than `num_classes`."""
     classes = _class_count(request, "ssd") + 1
     backbone = _backbone(request)
     features = _SsdFeatures(_Levels(backbone.module, request.name, _SSD_STRIDES))
@@ -106,9 +106,7 @@ def build_fcn(request: ModelRequest) -> SourceModel:
 
 def _class_count(request: ModelRequest, kind: str) -> int:
     if not request.num_classes:
-        raise UsageError(
-            f"{kind}:{request.name} needs the number of classes; give {flag('num_classes')}, or `num_classes`."
-        )
+        raise UsageError(f"{kind}:{request.name} needs the number of classes; give {flag('num_classes')}.")
     return request.num_classes
 
 
@@ -118,7 +116,7 @@ def _backbone(request: ModelRequest) -> SourceModel:
 
 
 def _around(backbone: SourceModel, model: nn.Module, size: tuple[int, int]) -> SourceModel:
-    """The whole image is stretched to the input, and normalised as the backbone's were."""
+    """Describes a model around this backbone. Images are stretched to its input, and normalised as the backbone's."""
     known = {key: backbone.settings[key] for key in ("mean", "std") if key in backbone.settings}
     settings = known | {"input_size": size, "resize": size, "keep_ratio": False, "interpolation": "bilinear"}
     prefix = next(f"{name}." for name, part in model.named_modules() if part is backbone.module)

@@ -1,73 +1,98 @@
 """Reads the preprocessing from the user's own pipeline, and says what it read."""
 
+import copy
 import logging
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import numpy as np
+import torch
+from PIL import Image
 
 from deploykit.common.config.sections import InputSettings
-from deploykit.compiler.sources import albumentations_steps, torchvision_steps
+from deploykit.common.core.inputs import InputSpec
+from deploykit.common.datasets.generated import dead_leaves
+from deploykit.compiler.sources import pipelines
+from deploykit.compiler.sources.colours import measure_colours
 from deploykit.compiler.sources.loading import LoadedModel
-from deploykit.compiler.sources.pipeline_reading import Reading, UnreadableError
-from deploykit.compiler.sources.pipelines import LIBRARIES, is_albumentations, library_of, steps_of, takes_tensors
-from deploykit.compiler.sources.random_steps import random_step
-from deploykit.errors import UsageError
+from deploykit.compiler.sources.pipeline_geometry import UnreadableError
+from deploykit.errors import UsageError, first_line
 
 log = logging.getLogger(__name__)
+
+_WIDE_SIZE = (640, 80)  # so that any letterbox pads it
+_PHOTO_SIZE = (640, 560)
+_TRIES = 40
+_NOTICEABLE = 0.03  # of the image's deviation, which is about the limit of the pixel check
 
 
 def settings_of_pipeline(transform: object, wanted: InputSettings, model: LoadedModel) -> dict[str, Any]:
     """Returns fields of `Preprocessing` and `input_size`, or nothing if the transform cannot be read.
 
+    A pipeline that ends in whole numbers leaves its normalisation to later code, so it gives no `mean` or `std`.
+
     Raises:
         UsageError: A step is random.
     """
-    channels = _channels(wanted, model)
+    mode = "L" if _is_grey(transform, wanted, model) else "RGB"
     try:
-        settings = _read(transform, channels)
+        settings = pipelines.read_geometry(transform) | _colours(transform, mode, model)
     except UnreadableError as error:
-        if step := random_step(transform, channels):
-            raise UsageError(
-                f"The transform's step {step} is random, as for training; give the transform that you evaluate with."
-            ) from None
+        if step := _random_step(transform, mode):
+            remedy = "give the transform that you evaluate with"
+            raise UsageError(f"The transform's step {step} is random, as for training; {remedy}.") from None
         log.info("The transform cannot be read, so it only checks the settings: %s.", error)
         return {}
-
-    settings["channel_order"] = "rgb"
-    if settings.get("border") and wanted.channel_order == "bgr" and is_albumentations(transform):
+    if settings.get("border") and wanted.channel_order == "bgr" and pipelines.is_albumentations(transform):
         settings["border"] = settings["border"][::-1]
-    for key in ("mean", "std"):
-        # timm's pipeline holds these as float32. The model's own digits keep its calibration tables valid.
-        own = model.settings.get(key, ())
-        if key in settings and len(own) == len(settings[key]) and np.allclose(own, settings[key], rtol=1e-6, atol=0):
-            settings[key] = tuple(own)
     log.info("Read from the transform: %s.", _described(settings))
     return settings
 
 
-def _read(transform: object, channels: int) -> dict[str, Any]:
-    dtype = takes_tensors(transform)
-    reading = Reading(channels, is_tensor=dtype is not None)
-    if dtype == "float":
-        reading.to_float(255)
-    for step in steps_of(transform):
-        name = getattr(step, "__name__", type(step).__name__)
-        if library_of(step) not in LIBRARIES:
-            raise UnreadableError(f"{name} is not a step of torchvision or albumentations")
-        read_step = albumentations_steps.read_step if is_albumentations(step) else torchvision_steps.read_step
-        try:
-            read_step(step, reading)
-        except (AttributeError, TypeError, ValueError) as error:  # another version of the library
-            raise UnreadableError(f"its step {name} has arguments of an unknown form") from error
-    return reading.settings()
+def _colours(transform: object, mode: str, model: LoadedModel) -> dict[str, Any]:
+    # timm's pipeline holds these as float32. The model's own digits keep its calibration tables valid.
+    stated = [model.settings.get(key, ()) for key in ("mean", "std")]
+    stated += [getattr(step, key, ()) for step in pipelines.steps_of(transform) for key in ("mean", "std")]
+    try:
+        colours = measure_colours(partial(pipelines.on_photo, transform), _WIDE_SIZE, mode, stated)
+    except Exception as error:
+        raise UnreadableError(f"it fails on a photo ({first_line(error)})") from error
+    if not all(0 <= level <= 255 for level in colours.get("border", ())):
+        raise UnreadableError("it pads with a value that is no colour")
+    return colours
 
 
-def _channels(wanted: InputSettings, model: LoadedModel) -> int:
-    """Returns 1 or 3. A pipeline with one mean, or with none, works on grey and on colour alike."""
+def _random_step(pipeline: Any, mode: str) -> str | None:
+    """Finds a random step by running it. A name cannot tell: a RandomCrop with nothing to spare is fixed."""
+    if pipelines.library_of(pipeline) not in pipelines.LIBRARIES:  # a function of the user's has no steps to name
+        return None
+    photo = Image.fromarray(dead_leaves(InputSpec(height=64, width=64), seed=0)).resize(_PHOTO_SIZE).convert(mode)
+    with suppress(Exception), torch.random.fork_rng(devices=[]):  # the pixel check reports a step that fails
+        value = pipelines.first_input(pipeline, photo)
+        for step in pipelines.steps_of(pipeline):
+            if _varies(step, value):
+                return pipelines.name_of(step)
+            value = pipelines.call(step, value)
+    return None
+
+
+def _varies(step: Any, value: Any) -> bool:
+    """Tells whether a step gives noticeably different results for one image. It gets copies, as it may change them."""
+    results = (np.asarray(pipelines.call(step, copy.deepcopy(value))).astype(np.float32) for _ in range(_TRIES))
+    first = next(results)
+    limit = _NOTICEABLE * first.std()
+    return any(other.shape != first.shape or np.abs(other - first).mean() > limit for other in results)
+
+
+def _is_grey(transform: object, wanted: InputSettings, model: LoadedModel) -> bool:
+    """Tells whether to give it grey images. A pipeline with one mean, or with none, works on grey and on colour."""
+    if any(np.ravel(getattr(step, "mean", 0)).size == 3 for step in pipelines.steps_of(transform)):
+        return False
     if mean := wanted.mean or model.settings.get("mean"):
-        return 1 if len(mean) == 1 else 3
+        return len(mean) == 1
     taken = (layer.in_channels for layer in model.module.modules() if hasattr(layer, "in_channels"))
-    return 1 if next(taken, 3) == 1 else 3
+    return bool(next(taken, 3) == 1)
 
 
 def _described(settings: dict[str, Any]) -> str:

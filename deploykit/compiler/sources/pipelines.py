@@ -1,7 +1,5 @@
 """Takes a torchvision or albumentations pipeline apart, and calls it on a photo in the way that it expects."""
 
-from functools import partial
-from itertools import filterfalse
 from typing import Any
 
 import numpy as np
@@ -9,7 +7,8 @@ from PIL import Image
 from torchvision import tv_tensors
 from torchvision.transforms import functional
 
-from deploykit.compiler.sources.source import Transform
+from deploykit.compiler.sources import albumentations_steps, torchvision_steps
+from deploykit.compiler.sources.pipeline_geometry import Geometry, UnreadableError
 from deploykit.compiler.sources.torchvision_steps import FOR_ANNOTATIONS, PRESETS, TO_DTYPE, TO_TENSOR
 
 LIBRARIES = ("torch", "torchvision", "timm", "albumentations")
@@ -33,13 +32,31 @@ def steps_of(transform: Any) -> list[Any]:
     return [step for child in children for step in steps_of(child)]
 
 
+def name_of(step: object) -> str:
+    return getattr(step, "__name__", type(step).__name__)
+
+
+def read_geometry(transform: object) -> dict[str, Any]:
+    """Returns the settings of a pipeline's resize, crop and padding, or raises `UnreadableError`."""
+    geometry = Geometry(is_tensor=takes_tensors(transform) is not None)
+    for step in steps_of(transform):
+        if library_of(step) not in LIBRARIES:
+            raise UnreadableError(f"{name_of(step)} is not a step of torchvision or albumentations")
+        read_step = albumentations_steps.read_step if is_albumentations(step) else torchvision_steps.read_step
+        try:
+            read_step(step, geometry)
+        except (AttributeError, TypeError, ValueError) as error:  # another version of the library
+            raise UnreadableError(f"its step {name_of(step)} has arguments of an unknown form") from error
+    return geometry.settings()
+
+
 def takes_tensors(transform: object) -> str | None:
     """Returns `uint8` or `float` for a torchvision pipeline that starts from such a tensor, and not from a photo."""
     steps = steps_of(transform)
-    if any(type(step).__name__ in (*TO_TENSOR, *PRESETS) for step in steps):
+    if any(name_of(step) in (*TO_TENSOR, *PRESETS) for step in steps):
         return None
     for step in steps:
-        name = type(step).__name__
+        name = name_of(step)
         if library_of(step) not in ("torch", "torchvision", "timm") or name == "Lambda":
             return None
         if name in TO_DTYPE:
@@ -70,11 +87,13 @@ def call(step: Any, value: Any) -> Any:
     """Calls a step, or a whole pipeline, on an image in the form that it takes."""
     if is_albumentations(step):
         return step(image=value, **_no_annotations(step))["image"]
-    if any(map(_is_for_annotations, steps_of(step))):
-        for part in filterfalse(_is_for_annotations, steps_of(step)):
+    parts = steps_of(step)
+    for_images = [part for part in parts if library_of(part) != "torchvision" or name_of(part) not in FOR_ANNOTATIONS]
+    if len(for_images) < len(parts):
+        for part in for_images:
             value = call(part, value)
         return value
-    if library_of(step) == "torchvision" and type(step).__name__ == "VideoClassification":
+    if library_of(step) == "torchvision" and name_of(step) == "VideoClassification":
         frame = functional.pil_to_tensor(value) if isinstance(value, Image.Image) else value
         return step(frame[None])[:, 0]
     return step(value)
@@ -88,16 +107,8 @@ def _no_annotations(pipeline: Any) -> dict[str, list[Any]]:
     return {name: [] for name in names}
 
 
-def _is_for_annotations(step: object) -> bool:
-    return library_of(step) == "torchvision" and type(step).__name__ in FOR_ANNOTATIONS
-
-
-def for_photos(transform: Any, bgr: bool) -> Transform:
-    """Returns a function from a PIL image to the pipeline's result, with the channels first."""
-    return partial(_on_photo, transform, bgr)
-
-
-def _on_photo(transform: Any, bgr: bool, image: Image.Image) -> Any:
+def on_photo(transform: Any, image: Image.Image, bgr: bool = False) -> Any:
+    """Returns the pipeline's result for a PIL image, with the channels first."""
     result = call(transform, first_input(transform, image, bgr))
     if is_albumentations(transform) and isinstance(result, np.ndarray):  # it has no ToTensorV2
         return np.moveaxis(np.atleast_3d(result), -1, 0)

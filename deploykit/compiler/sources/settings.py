@@ -55,8 +55,7 @@ def stated_input(wanted: InputSettings, model: LoadedModel, transform: Transform
     own = model.settings | (_NOT_NORMALISED if inner else {}) | read
     if wanted.transform_ops:
         own = settings_of(wanted.transform_ops)
-    random = [operator.name for operator in wanted.transform_ops if operator.name.startswith("Rand")]
-    if random:
+    if random := [operator.name for operator in wanted.transform_ops if operator.name.startswith("Rand")]:
         log.info("Predictions are not random, so they leave out %s.", " and ".join(random))
     settings = {"alpha": "drop"} | own | _overrides(wanted, own)  # as ImageFolder and timm open a photo
     _refuse_to_guess(settings, source="transform_ops" if wanted.transform_ops else model.origin.name)
@@ -94,14 +93,10 @@ def settle_input(
         raise UsageError(f"A {height}x{width} crop does not fit in a resize to {preprocessing.resize}; raise {size}.")
     channels: Any = len(preprocessing.mean)
     frames = model.sampling.frames if model.clip_axes else None
-    max_batch = wanted.max_batch
-    if "max_batch" not in wanted.model_fields_set:
-        if locates:
-            max_batch = _LARGE_IMAGES_IN_A_BATCH
-        elif for_gpu and not frames:
-            max_batch = _IMAGES_THAT_FILL_A_GPU
+    if locates or (for_gpu and not frames):
+        wanted = wanted.with_defaults(max_batch=_LARGE_IMAGES_IN_A_BATCH if locates else _IMAGES_THAT_FILL_A_GPU)
     spec = InputSpec(
-        height=height, width=width, channels=channels, frames=frames, layout=wanted.layout, max_batch=max_batch
+        height=height, width=width, channels=channels, frames=frames, layout=wanted.layout, max_batch=wanted.max_batch
     )
     return spec, preprocessing
 
@@ -141,21 +136,15 @@ def _with_default_resizing(settings: dict[str, Any], height: int, width: int, lo
     if not unknown:
         return settings
     settings = {"resize": (height, width), "interpolation": "bilinear"} | settings
+    remedy = " and ".join(map(flag, unknown))
     if locates and "resize" in unknown:
-        remedy = f"if training did otherwise, give {flag('letterbox', True)}"
-        log.warning("Images will be stretched to %dx%d; %s.", height, width, remedy)
-        return settings | {"keep_ratio": False}
-    if settings.get("border") or not settings.get("keep_ratio", True):
-        log.warning(
-            f"Images will be resized with the bilinear filter; if training did otherwise, give {flag('interpolation')}."
-        )
-        return settings
-    log.warning(
-        "Images will be resized to cover %dx%d (%s) and centre-cropped; if training did otherwise, give %s.",
-        *settings["resize"],
-        settings["interpolation"],
-        " and ".join(map(flag, unknown)),
-    )
+        settings["keep_ratio"] = False
+        how, remedy = f"stretched to {height}x{width}", flag("letterbox", True)
+    elif settings.get("border") or not settings.get("keep_ratio", True):
+        how = "resized with the bilinear filter"
+    else:
+        how = "resized to cover {}x{} ({}) and centre-cropped".format(*settings["resize"], settings["interpolation"])
+    log.warning("Images will be %s; if training did otherwise, give %s.", how, remedy)
     return settings
 
 
@@ -173,9 +162,7 @@ def _validated(settings: dict[str, Any], model_name: str) -> Preprocessing:
 
 def _overrides(wanted: InputSettings, own: dict[str, Any]) -> dict[str, Any]:
     """Returns the settings that the recipe puts in place of the model's `own`."""
-    given = wanted.model_dump(
-        include={"input_size", "interpolation", "antialias", "channel_order", "alpha", "mean", "std"}, exclude_none=True
-    )
+    given = wanted.model_dump(include={"input_size", *Preprocessing.model_fields}, exclude_none=True)
     if "inner_size" in own and (wanted.input_size or wanted.resize_to) not in (None, own["input_size"]):
         given["inner_size"] = None  # that of a training run was for its own size
     if wanted.letterbox is False:

@@ -19,6 +19,11 @@ KINDS = ("tsn", "tsm")
 _DEEP_STAGE = 23  # from ResNet-101 on, the authors shift in every second block
 
 
+def backbone_of(model: str) -> str:
+    """Returns a model's name without any leading `tsn:` or `tsm:`."""
+    return re.sub(f"^(({'|'.join(KINDS)}):)+", "", model)
+
+
 @dataclass(frozen=True)
 class Shift:
     """TSM's temporal shift, which exports as Reshape, Slice, Pad and Concat.
@@ -68,7 +73,8 @@ def over_time(image_model: SourceModel, kind: str, frames: int, shift_divisor: o
         raise UsageError(f"{kind}: goes before an image model, and this one already takes clips.")
     base = image_model.module
     shifted = _add_shifts(base, frames, shift_divisor) if kind == "tsm" else []
-    head_name, head = _last_linear(base)
+    linear = [(name, layer) for name, layer in base.named_modules() if isinstance(layer, nn.Linear)]
+    head_name, head = linear[-1] if linear else (None, None)
     kinetics = kinetics_classes()
     fits_kinetics = head is not None and head.out_features == len(kinetics.labels)
     return replace(
@@ -79,13 +85,6 @@ def over_time(image_model: SourceModel, kind: str, frames: int, shift_divisor: o
         saved_names=_saved_names(image_model, shifted, head_name),
         clip_axes="tchw",
     )
-
-
-def _last_linear(model: nn.Module) -> tuple[str, nn.Linear] | tuple[None, None]:
-    for name, module in reversed(list(model.named_modules())):
-        if isinstance(module, nn.Linear):
-            return name, module
-    return None, None
 
 
 def _saved_names(image_model: SourceModel, shifted: list[str], head_name: str | None) -> dict[str, str]:
@@ -109,8 +108,7 @@ def _add_shifts(resnet: nn.Module, frames: int, divisor: object) -> list[str]:
     """Shifts the input of each block's first convolution, and returns the names of those convolutions."""
     stages = [(name, stage) for name, stage in resnet.named_children() if re.fullmatch(r"layer\d", name)]
     block_counts = [len(list(stage.children())) for _, stage in stages]
-    is_deep = len(stages) > 2 and block_counts[2] >= _DEEP_STAGE
-    every = 2 if is_deep else 1
+    every = 2 if len(stages) > 2 and block_counts[2] >= _DEEP_STAGE else 1
     convs = {}
     for name, stage in stages:
         for number, block in list(stage.named_children())[::every]:

@@ -26,26 +26,18 @@ SCHEMES = ("hf-hub", "hf_hub", "local-dir")
 
 def is_known(name: str) -> bool:
     """Whether the registry has this name, or had it in an earlier version."""
-    architecture, _, tag = _current_name(name).partition(".")
-    return bool(timm.is_model(architecture) and (not tag or f"{architecture}.{tag}" in _tagged(architecture)))
-
-
-def _tagged(architecture: str) -> list[str]:
-    names: list[str] = timm.list_pretrained(f"{architecture}.*")
-    return names
+    name = _current_name(name)
+    architecture, _, tag = name.partition(".")
+    return bool(timm.is_model(architecture) and (not tag or name in timm.list_pretrained(f"{architecture}.*")))
 
 
 def _current_name(name: str) -> str:
     """Returns what timm now calls a model that it has renamed, and any other name as it is."""
-    current: str | None = get_deprecated_models().get(name)
-    if not current:
-        return name
-    if "." not in current:
+    current: str = get_deprecated_models().get(name) or name
+    if current == name or "." not in current:
         return current
     # timm's own table lags behind two tags: `.sam` has become `.sam_in1k`.
-    architecture = current.partition(".")[0]
-    matching = [tagged for tagged in _tagged(architecture) if tagged.startswith(current)]
-    return min(matching, default=current)
+    return str(min(timm.list_pretrained(f"{current}*"), default=current))
 
 
 def build(request: ModelRequest) -> SourceModel:
@@ -120,7 +112,7 @@ def settings_of(config: Mapping[str, Any]) -> dict[str, Any]:
 def transform_of(config: Mapping[str, Any]) -> Transform | None:
     """Returns timm's evaluation transform, or None if the config has gaps, which timm would fill from ImageNet."""
     given = {key: config.get(key) for key in ("input_size", "interpolation", "mean", "std", "crop_pct")}
-    if not all(given.values()) or "resize" not in settings_of(config):
+    if not all(given.values()):
         return None
     transform: Transform = create_transform(**given, crop_mode=config.get("crop_mode"))
     return transform

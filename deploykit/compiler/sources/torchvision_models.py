@@ -1,6 +1,7 @@
 """torchvision's models: `torchvision:NAME`, or `torchvision:NAME.WEIGHTS` for other than the default weights."""
 
 import re
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -8,12 +9,12 @@ import torchvision
 from torch import nn
 from torchvision.models.detection import ssdlite
 from torchvision.models.detection._utils import retrieve_out_channels
-from torchvision.transforms.functional import pil_to_tensor
 
 from deploykit.common.core.classes import Classes
 from deploykit.common.core.sampling import Sampling
 from deploykit.compiler.checkpoints.reading import Checkpoint
 from deploykit.compiler.sources.adapters import two_stage_refusal
+from deploykit.compiler.sources.pipelines import on_photo, read_geometry
 from deploykit.compiler.sources.source import ModelRequest, SourceModel
 from deploykit.compiler.sources.timm_models import imagenet_classes
 from deploykit.errors import UsageError, did_you_mean
@@ -37,7 +38,7 @@ def build(request: ModelRequest) -> SourceModel:
     if (tag or "DEFAULT") not in choices:
         raise UsageError(f"torchvision's {name} has no weights {tag!r}; it has {', '.join(choices)}.")
     weights = choices[tag or "DEFAULT"]
-    categories = tuple(weights.meta["categories"])
+    classes = Classes(labels=tuple(weights.meta["categories"]))
     if name in ("googlenet", "inception_v3") and not request.pretrained and "transform_input" not in request.arguments:
         raise UsageError(
             f"{name} renormalises its input if it was built from torchvision's weights, and a checkpoint does not "
@@ -52,37 +53,20 @@ def build(request: ModelRequest) -> SourceModel:
     source = weights.url if request.pretrained else None
     if name in detectors:  # it holds its preprocessing itself, and `adapters.py` reads it there
         take_form_of = partial(_take_tail_of, module) if name.startswith("ssdlite") else None
-        return SourceModel(module, source, classes=Classes(labels=categories), take_form_of=take_form_of)
+        return SourceModel(module, source, classes=classes, take_form_of=take_form_of)
 
     transform = weights.transforms()
-    if name in segmenters:
-        return SourceModel(module, source, _settings_of_segmenter(transform), Classes(labels=categories))
-    settings = {
-        "input_size": (transform.crop_size[0], transform.crop_size[-1]),
-        "resize": (transform.resize_size[0], transform.resize_size[-1]),
-        "keep_ratio": len(transform.resize_size) == 1,
-        "interpolation": transform.interpolation.value,
-        "mean": transform.mean,
-        "std": transform.std,
-    }
-    if name in for_video:  # its transform for clips never antialiases
-        sampling = _published_sampling(weights.meta["_docs"])
-        return SourceModel(
-            module,
-            source,
-            settings | {"antialias": False},
-            Classes(labels=categories),
-            transform=lambda image: transform(pil_to_tensor(image)[None])[:, 0],
-            clip_axes="cthw",
-            sampling=sampling,
-        )
-    return SourceModel(
-        module, source, settings, Classes(labels=categories, aliases=imagenet_classes().aliases), transform=transform
-    )
+    settings = read_geometry(transform) | {"mean": transform.mean, "std": transform.std}
+    if name in segmenters:  # its transform keeps the aspect ratio, so it is no reference for a graph of one shape
+        return SourceModel(module, source, settings, classes)
+    built = SourceModel(module, source, settings, classes, transform=partial(on_photo, transform))
+    if name in for_video:
+        return replace(built, clip_axes="cthw", sampling=_published_sampling(weights.meta["_docs"]))
+    return replace(built, classes=Classes(labels=classes.labels, aliases=imagenet_classes().aliases))
 
 
 def _take_tail_of(model: Any, checkpoint: Checkpoint) -> None:
-    """SSDLite has a full tail if it starts from ImageNet's backbone, as by default, and otherwise a narrower one."""
+    """Gives SSDLite a full tail if the checkpoint has one, as it does if it started from ImageNet's backbone."""
     if all(tensor.shape != _LAST_KERNEL_OF_A_FULL_TAIL for tensor in checkpoint.tensors.values()):
         return
     own = next(part for part in model.modules() if isinstance(part, nn.BatchNorm2d))
@@ -92,13 +76,6 @@ def _take_tail_of(model: Any, checkpoint: Checkpoint) -> None:
     channels = retrieve_out_channels(model.backbone, model.transform.fixed_size)
     anchors, classes = model.anchor_generator.num_anchors_per_location(), model.head.classification_head.num_columns
     model.head = ssdlite.SSDLiteHead(channels, anchors, classes, norm)
-
-
-def _settings_of_segmenter(transform: Any) -> dict[str, Any]:
-    """Its transform resizes the shorter side. A static graph needs one shape, so the image is stretched to a square."""
-    size = (transform.resize_size[0], transform.resize_size[-1])
-    resizing = {"input_size": size, "resize": size, "keep_ratio": False, "interpolation": transform.interpolation.value}
-    return resizing | {"mean": transform.mean, "std": transform.std}
 
 
 def kinetics_classes() -> Classes:

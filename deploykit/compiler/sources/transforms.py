@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from PIL import Image
-from torchvision.transforms import InterpolationMode, functional
+from torchvision.transforms import Compose, InterpolationMode, functional
 
 from deploykit.common.config.sections import InputSettings
 from deploykit.common.config.traits import Trait, fields_with
@@ -15,7 +15,7 @@ from deploykit.common.core.inputs import InputSpec
 from deploykit.common.core.preprocessing import Alpha, Preprocessing
 from deploykit.compiler.sources import factories
 from deploykit.compiler.sources.loading import LoadedModel
-from deploykit.compiler.sources.pipelines import for_photos
+from deploykit.compiler.sources.pipelines import on_photo
 from deploykit.compiler.sources.source import Transform
 from deploykit.errors import DeploykitError, UsageError, first_line
 
@@ -58,14 +58,14 @@ def reference_transform(
         UsageError: The user's transform does not turn an image into a fitting tensor.
     """
     if given is not None:
-        given = for_photos(given, bgr=preprocessing.channel_order == "bgr")
+        given = partial(on_photo, given, bgr=preprocessing.channel_order == "bgr")
         if model and model.inner_transform:
-            given = partial(_chained, given, model.inner_transform.normalised)
+            given = Compose([given, model.inner_transform.normalised])
         sizes = [(2 * spec.height, 3 * spec.width), (3 * spec.height, 2 * spec.width)]
         # This also refuses a bad transform before the work.
         results = [as_levels(given, Image.new("RGB", size[::-1]), preprocessing).shape[:2] for size in sizes]
         if results == sizes or (locates and results[0] != results[1]):
-            return partial(_chained, partial(_resized_photo, spec, preprocessing), given)
+            given = Compose([partial(_resized_photo, spec, preprocessing), given])
         return given
     if model.transform and all(getattr(wanted, key) in (None, ()) for key in fields_with(Trait.PIXELS, InputSettings)):
         return model.transform
@@ -109,10 +109,6 @@ def as_levels(
     if preprocessing.channel_order == "bgr":
         levels = levels[..., ::-1]
     return np.asarray(levels, np.float32)
-
-
-def _chained(first: Transform, second: Transform, image: Image.Image) -> Any:
-    return second(first(image))
 
 
 def _from_settings(spec: InputSpec, steps: Preprocessing, image: Image.Image) -> torch.Tensor:

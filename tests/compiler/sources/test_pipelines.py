@@ -72,6 +72,7 @@ TORCHVISION = {
     ),
     "v2 letterbox": v2.Compose([v2.Resize(None, max_size=32), v2.CenterCrop(32), v2.ToImage(), TO_FLOAT]),
     "nested": v1.Compose([v1.Compose([v1.Resize(32), v1.CenterCrop(32)]), v1.ToTensor(), nn.Sequential(NORMALISE)]),
+    "normalised twice": v1.Compose([v1.Resize((32, 32)), v1.ToTensor(), NORMALISE, v1.Normalize(0.5, 2)]),
     "weights": models.ResNet50_Weights.IMAGENET1K_V2.transforms(),
     "timm": create_transform(32, interpolation="bicubic"),
     "timm oblong": create_transform((3, 32, 48), crop_pct=0.9),
@@ -181,6 +182,8 @@ def test_a_random_step_is_named(pipeline, step):
         (v1.Compose([v1.CenterCrop(32), v1.ToTensor()]), "before any resize"),
         (A.Compose([A.Resize(32, 32, cv2.INTER_AREA)]), "only INTER_LINEAR and INTER_CUBIC"),
         (A.Compose([A.LongestMaxSize(32), A.PadIfNeeded(32, 32, position="top_left")]), "equally on both sides"),
+        (A.Compose([A.LongestMaxSize(32), A.Normalize(), A.PadIfNeeded(32, 32, fill=114)]), "that is no colour"),
+        (v1.Compose([v1.Resize((32, 32)), NORMALISE, v1.ToTensor()]), "it fails on a photo"),
     ],
 )
 def test_what_cannot_be_read_leaves_the_settings_as_they_are(transform, reason, caplog):
