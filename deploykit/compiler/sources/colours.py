@@ -19,15 +19,15 @@ def measure_colours(transform: Transform, size: tuple[int, int], mode: str, stat
     black, white, red = (np.asarray(transform(Image.new(mode, size, colour))) for colour in ("black", "white", "red"))
     is_image = (black != white).any(axis=0)
     lowest, highest = (np.median(each[:, is_image].astype(np.float64), axis=1) for each in (black, white))
-    std = 1 / (highest - lowest)
+    # Through text, so that a float32 of 0.485 does not become 0.48500001.
+    numbers = [float(str(value)) for values in (*stated, (0, 1)) for value in np.ravel(values)]
+    numbers += [number * (1 / 255) for number in numbers]
+    mean, std = _as_stated(-lowest / (highest - lowest), numbers), _as_stated(1 / (highest - lowest), numbers)
     settings: dict[str, Any] = {"channel_order": "rgb" if (red[0] > black[0]).any() else "bgr"}
     if not is_image.all():
-        settings["border"] = tuple(round(level) for level in 255 * (black[:, ~is_image][:, 0] - lowest) * std)
+        settings["border"] = tuple(round(level) for level in 255 * (black[:, ~is_image][:, 0] * std + mean))
     if np.issubdtype(black.dtype, np.floating):
-        # Through text, so that a float32 of 0.485 does not become 0.48500001.
-        numbers = [float(str(value)) for values in (*stated, (0, 1)) for value in np.ravel(values)]
-        numbers += [number * (1 / 255) for number in numbers]
-        settings |= {"mean": _as_stated(-lowest * std, numbers), "std": _as_stated(std, numbers)}
+        settings |= {"mean": mean, "std": std}
     return settings
 
 
