@@ -9,16 +9,20 @@ from torch import nn
 from deploykit.api.arguments import recipe_and_objects
 from deploykit.common.config.schema import Recipe
 from deploykit.common.config.sections import WeightSettings
+from deploykit.common.config.traits import Trait, fields_with
 from deploykit.common.core.schema import Spec
 from deploykit.compiler.planning.given import Given
-from deploykit.compiler.planning.inheritance import QUANTIZATION_FIELDS
 from deploykit.compiler.planning.training_checkpoints import TrainingCheckpoint
 from deploykit.compiler.sources.loading import bare_module
 from deploykit.compiler.training.qat_module import QatModule
 from deploykit.errors import UsageError
 
-_SETTLED = (*QUANTIZATION_FIELDS, *WeightSettings.model_fields, "model", "model_args", "head", "calib")
-_RESIZES = ("resize", "resize_to", "letterbox")
+_SETTLED = (
+    *fields_with(Trait.QUANTIZER, Recipe),
+    *WeightSettings.model_fields,
+    *fields_with(Trait.FIXED_BY_QAT, Recipe),
+)
+_RESIZES = fields_with(Trait.RESIZE, Recipe)
 
 
 def qat_module_in(model: object) -> QatModule | None:

@@ -9,7 +9,6 @@ import typer
 
 from deploykit.cli.output import print_table, printable
 from deploykit.errors import UsageError
-from deploykit.redaction import without_secrets
 
 log = logging.getLogger(__name__)
 app = typer.Typer(rich_markup_mode=None)
@@ -77,7 +76,7 @@ def validate(
             failed = True
             continue
         if show:
-            print(json.dumps(without_secrets(recipe.model_dump(mode="json", exclude_unset=True))))
+            print(json.dumps(recipe.model_dump(mode="json", exclude_unset=True)))
         else:
             print(printable(f"{name}: valid"))
     raise typer.Exit(UsageError.exit_code if failed else 0)

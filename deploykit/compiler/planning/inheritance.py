@@ -7,7 +7,7 @@ from deploykit.compiler.sources.loading import is_factory
 from deploykit.errors import UsageError
 from deploykit.spelling import flag
 
-QUANTIZATION_FIELDS = fields_with(Trait.QUANTIZER, Recipe)
+_QUANTIZER = fields_with(Trait.QUANTIZER, Recipe)
 _FILTERS = fields_with(Trait.FILTER, Recipe)
 
 
@@ -43,9 +43,9 @@ def inherit_settings(recipe: Recipe, trained: TrainingCheckpoint, has_module: bo
         spent = [key for key in _FILTERS if getattr(recipe, key) == getattr(theirs, key)]
         return recipe.model_copy(update=update | {key: Recipe.model_fields[key].default for key in spent})
 
-    for key in QUANTIZATION_FIELDS:
+    for key in _QUANTIZER:
         if key in given and getattr(recipe, key) != getattr(theirs, key):
             raise UsageError(f"{name} was trained with {key}: {getattr(theirs, key)}, so it cannot take another.")
-    update |= {key: getattr(theirs, key) for key in (*QUANTIZATION_FIELDS, *_FILTERS, "pretrained")}
+    update |= {key: getattr(theirs, key) for key in (*_QUANTIZER, *_FILTERS, "pretrained")}
     update["checkpoint"] = recipe.checkpoint[:-1] or theirs.checkpoint
     return recipe.model_copy(update=update)

@@ -6,6 +6,9 @@ from typing import Any
 
 from torch import nn
 
+from deploykit.common.config.schema import Recipe
+from deploykit.common.config.training import TrainingSettings
+from deploykit.common.config.traits import Trait, fields_with
 from deploykit.common.datasets.fingerprints import record_of
 from deploykit.compiler.checkpoints.fetching import storable
 from deploykit.compiler.meaning.prepared import PreparedModel
@@ -15,20 +18,6 @@ from deploykit.compiler.quant.table import CalibrationTable
 from deploykit.compiler.training.data import FittingData
 from deploykit.compiler.training.loop import TrainingSetup
 from deploykit.errors import UsageError, join_first
-from deploykit.redaction import without_secrets
-
-# These may differ between a run and its resumption without changing its result.
-_FREE_ON_RESUME: Any = {
-    "description": True,
-    "device": True,
-    "out": True,
-    "allow_pickle": True,
-    "threshold": True,
-    "strict": True,
-    "baseline": True,
-    "gate": True,
-    "train": {"workers", "out"},
-}
 
 
 def header_of(
@@ -84,5 +73,6 @@ def check_resumable(before: RunHeader, now: RunHeader) -> None:
 
 def _settings_of(header: RunHeader) -> dict[str, Any]:
     """What a resumed run must not change. A token may have been renewed, so a URL counts without it."""
-    settings: dict[str, Any] = without_secrets(header.recipe.model_dump(exclude=_FREE_ON_RESUME))
+    free: Any = dict.fromkeys(fields_with(Trait.FREE_ON_RESUME, Recipe), True)
+    settings = header.recipe.model_dump(exclude=free | {"train": fields_with(Trait.FREE_ON_RESUME, TrainingSettings)})
     return settings | {"checkpoint": [address.partition("#")[0] for address in settings["checkpoint"]]}
