@@ -1,10 +1,10 @@
 """The names of a model's classes."""
 
-from typing import Literal, Self
+from typing import Self
 
 from deploykit.common.core.schema import Spec
 
-LabelKind = Literal["class", "tags", "identity", "boxes", "mask"]
+LabelKind = str
 
 BACKGROUND = "__background__"
 """The label of class 0 in a detector that, like torchvision's, keeps that class for "no object"."""

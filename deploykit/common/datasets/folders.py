@@ -3,8 +3,9 @@
 import logging
 import os
 import re
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterator
+from itertools import zip_longest
 from pathlib import Path
 
 from deploykit.common.core.filetypes import PHOTO_SUFFIXES, is_media, numbered_frames
@@ -66,25 +67,13 @@ def walk(folder: Path, clips: bool = False) -> Iterator[Path]:
 
 
 def _frame_numbered_inside(names: list[str]) -> str | None:
-    """Returns a photo's name if all the photos are in sequences such as `0001_rgb.jpg`, `0002_rgb.jpg`."""
-    sequences: dict[str, list[str]] = defaultdict(list)
-    for name in names:
-        if not _is_hidden(name) and Path(name).suffix.lower() in PHOTO_SUFFIXES:
-            sequences[re.sub(r"\d+", "0", name)].append(name)
-    if sequences and all(_counts_inside(sequence) for sequence in sequences.values()):
-        return min(sequence[0] for sequence in sequences.values())
-    return None
-
-
-def _counts_inside(names: list[str]) -> bool:
-    """Tells whether names that differ only in their numbers do so in just one, which is not at the end."""
-    stems = [Path(name).stem for name in names]
-    columns = list(zip(*(re.findall(r"\d+", stem) for stem in stems), strict=True))
-    varying = [position for position, numbers in enumerate(columns) if len(set(numbers)) > 1]
-    if len(varying) != 1:
-        return False
-    is_at_end = varying[0] == len(columns) - 1 and stems[0][-1].isdecimal()
-    return not is_at_end
+    """Returns the first photo's name if the photos differ only in a number before the end, as `0001_rgb.jpg` may."""
+    photos = [name for name in names if not _is_hidden(name) and Path(name).suffix.lower() in PHOTO_SUFFIXES]
+    pieces = [re.findall(r"\d+|\D+", Path(name).stem) for name in photos]
+    columns = list(zip_longest(*pieces, fillvalue=""))
+    varying = [column for column in columns if len(set(column)) > 1]
+    is_one_number = len(varying) == 1 and all(map(str.isdecimal, varying[0]))
+    return photos[0] if is_one_number and varying[0] is not columns[-1] else None
 
 
 def class_folders(root: Path) -> list[str]:

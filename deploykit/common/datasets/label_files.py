@@ -1,24 +1,14 @@
 """Reads label files: one class name for each output, alone or beside its index or WordNet id, or as JSON."""
 
-import json
 import logging
 import re
 from itertools import permutations
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from deploykit.common.core.classes import Classes
 from deploykit.common.datasets.labels import WHOLE_NUMBER, WORDNET_ID
-from deploykit.common.datasets.text_rows import (
-    SEPARATORS,
-    Line,
-    cells,
-    check_lengths,
-    heading,
-    is_comment,
-    lines_of,
-    unquoted,
-)
+from deploykit.common.datasets.text_rows import Line, cells, heading, is_comment, lines_of, parse_json, unquoted
 from deploykit.common.host.textfiles import read_text
 from deploykit.errors import UsageError, quoted
 
@@ -26,7 +16,6 @@ log = logging.getLogger(__name__)
 
 _LARGEST_MEGABYTES = 64
 _MANY_LINES = 10  # so many different names are not numbered without a gap by chance
-_HEADER_LINES = 5  # a header is looked for among so many lines
 _HEADING = re.compile(r"(class|label|category|display)?(e?s|names?|ids?|index|idx)?|synset|wnid")
 _KEY_HEADING = re.compile(r"(class|label|category)?(id|index|idx)|(pixel)?value|synset|wnid")
 _NAME_HEADING = re.compile(r"(class|label|category|display)?name|class|label|category")
@@ -81,108 +70,89 @@ def _by_index(entries: list[_Entry], path: Path) -> dict[int, str]:
 def _entries(path: Path, count: int | None) -> list[_Entry]:
     text = read_text(path, _LARGEST_MEGABYTES)
     if path.suffix.lower() == ".json" or text.lstrip().startswith(("{", '["', "[\n")):
-        return _json_entries(text, path)
+        return _json_entries(parse_json(text, path), path)
     written = [line.strip() for line in text.split("\n") if line.strip()]
     if len(written) == count and [len(line) for line in written].count(1) > len(written) / 2:
         return [_Entry(1, "", name) for name in written]  # an alphabet, in which `#` and `,` are classes
 
-    lines = [line for line in lines_of(text) if not is_comment(line)]
-    if len(lines) == 1 and count != 1:
-        row = max((cells(lines[0].text, separator) for separator in SEPARATORS), key=len)
-        lines = [Line(lines[0].number, cell) for cell in row]
-    check_lengths(lines, path)
-    if entries := _table_entries(lines, path):
+    lines = [line for line in lines_of(text, path) if not is_comment(line)]
+    if not lines:
+        return []
+    separator = max("\t;,|", key=lines[0].text.count)
+    if len(lines) == 1 and count != 1:  # all names in one row
+        lines = [Line(lines[0].number, cell) for cell in cells(lines[0].text, separator)]
+    if entries := _table_entries(lines, separator, path):
         return entries
-    lines = _without_header([Line(line.number, line.text.strip(";,|\t ")) for line in lines], path, count)
+    lines = [Line(line.number, line.text.strip(";,|\t ")) for line in lines]
+    first = lines[0]
+    if heading(first.text) and all(_HEADING.fullmatch(heading(word)) for word in re.split(r"[\s;,|]+", first.text)):
+        del lines[0]
+        if count not in (None, len(lines)):
+            raise UsageError(
+                f"{path}, line {first.number}: {quoted(first.text)} looks like a header, with {len(lines)} labels "
+                f"below it for {count} outputs; if it is a class, {_AS_JSON}."
+            )
     return _numbered_entries(lines, path) or [_Entry(line.number, "", unquoted(line.text)) for line in lines]
 
 
-def _table_entries(lines: list[Line], path: Path) -> list[_Entry]:
-    """Reads a table whose header names an index column and a name column. Returns [] if there is no such header."""
-    for position, line in enumerate(lines[:_HEADER_LINES]):
-        for separator in SEPARATORS:
-            headings = [heading(cell) for cell in cells(line.text, separator)]
-            keys = [column for column, name in enumerate(headings) if _KEY_HEADING.fullmatch(name)]
-            names = [column for column, name in enumerate(headings) if _NAME_HEADING.fullmatch(name)]
-            if not keys or not names:
-                continue
-            entries = []
-            for number, text in lines[position + 1 :]:
-                row = cells(text, separator)
-                if len(row) <= max(keys[0], names[0]) or not row[names[0]]:
-                    raise UsageError(f"{path}, line {number}: {quoted(text)} lacks its index or its name.")
-                is_last = names[0] == len(headings) - 1  # an unquoted name with commas spills over the last column
-                entries.append(_Entry(number, row[keys[0]], ", ".join(row[names[0] :]) if is_last else row[names[0]]))
-            return entries
-    return []
-
-
-def _without_header(lines: list[Line], path: Path, count: int | None) -> list[Line]:
-    """Drops a header, and what is above it, if that leaves one line for each output."""
-    for position, line in enumerate(lines[:_HEADER_LINES]):
-        if heading(line.text) and all(_HEADING.fullmatch(heading(word)) for word in re.split(r"[\s;,|]+", line.text)):
-            if len(lines) - position - 1 == count or (count is None and position == 0):
-                return lines[position + 1 :]
-            if position == 0:
-                raise UsageError(
-                    f"{path}, line {line.number}: {quoted(line.text)} looks like a header, with {len(lines) - 1} "
-                    f"labels below it for {count} outputs; if it is a class, {_AS_JSON}."
-                )
-    return lines
+def _table_entries(lines: list[Line], separator: str, path: Path) -> list[_Entry]:
+    """Reads a table whose first line heads an index column and a name column. Returns [] for any other."""
+    headings = [heading(cell) for cell in cells(lines[0].text, separator)]
+    key = next((column for column, title in enumerate(headings) if _KEY_HEADING.fullmatch(title)), None)
+    name = next((column for column, title in enumerate(headings) if _NAME_HEADING.fullmatch(title)), None)
+    if key is None or name is None:
+        return []
+    entries = []
+    for number, text in lines[1:]:
+        row = cells(text, separator)
+        if len(row) <= max(key, name) or not row[name]:
+            raise UsageError(f"{path}, line {number}: {quoted(text)} lacks its index or its name.")
+        is_last = name == len(headings) - 1  # an unquoted name with commas spills over the last column
+        entries.append(_Entry(number, row[key], ", ".join(row[name:]) if is_last else row[name]))
+    return entries
 
 
 def _numbered_entries(lines: list[Line], path: Path) -> list[_Entry]:
     """Reads lines that start or end with their index or WordNet id. Returns [] if they hold only names."""
     for form in _NUMBERED_FORMS:
         matches = {line: match for line in lines if (match := form.fullmatch(line.text))}
-        entries = [_Entry(line.number, match["key"], unquoted(match["name"])) for line, match in matches.items()]
-        keys = {entry.key for entry in entries if WORDNET_ID.fullmatch(entry.key) or float(entry.key) <= len(lines)}
-        # Most lines decide, so that a wrong one gets its error. In `class 0`, the number is all that tells names apart.
-        are_indices = min(len(keys), len({entry.name for entry in entries})) > 0.6 * len(lines)
-        if any(match["separator"] for match in matches.values()):
-            are_indices |= len(entries) == len(lines) and not any(entry.name[:1].isdigit() for entry in entries)
-        elif are_indices:
-            are_indices = _are_indices_beside_a_space(entries, lines, path)
-        if are_indices:
+        if matches and _are_indices(matches, len(lines), path):
             if odd := next((line for line in lines if line not in matches), None):
                 raise UsageError(
                     f"{path}, line {odd.number}: {quoted(odd.text)} has no index, unlike the others; add it, or "
                     f"{_AS_JSON}."
                 )
-            return entries
+            return [_Entry(line.number, match["key"], unquoted(match["name"])) for line, match in matches.items()]
     return []
 
 
-def _are_indices_beside_a_space(entries: list[_Entry], lines: list[Line], path: Path) -> bool:
-    """Judges numbers that only a space sets off, since names have those too: `Pixel 2`, `3 people`."""
-    names = [entry.name for entry in entries]
-    if WORDNET_ID.fullmatch(entries[0].key):
-        return True
+def _are_indices(matches: dict[Line, re.Match[str]], count: int, path: Path) -> bool:
+    """Tells indices from the numbers that names hold, as `Pixel 2`, `3 people` and `16:9` do."""
+    keys, names = ([match[part] for match in matches.values()] for part in ("key", "name"))
+    counting = {key for key in keys if WORDNET_ID.fullmatch(key) or float(key) <= count}
+    # Most lines decide, so that a wrong one gets its error. In `class 0`, the number is all that tells names apart.
+    count_lines = min(len(counting), len(set(names))) > 0.6 * count
+    if any(match["separator"] for match in matches.values()):
+        return count_lines or (len(names) == count and not any(name[0].isdigit() for name in names))
+    if not count_lines or any(map(WORDNET_ID.fullmatch, keys)):
+        return count_lines
     if len(set(names)) < 0.9 * len(names):
         return False
-    if len(lines) >= _MANY_LINES:
+    if count >= _MANY_LINES:
         return True
-    numbers = sorted(float(entry.key.lstrip("n")) for entry in entries)
-    first = entries[0]
-    example = quoted(next(line.text for line in lines if line.number == first.line))
+    numbers, first = sorted(map(float, keys)), min(matches)
     if numbers[0] == 0 and not any(one.startswith(other) for one, other in permutations(names, 2)):
-        log.warning("%s: took the number in %s as its class's index; if it is not, %s.", path, example, _AS_JSON)
+        log.warning("%s: took the number in %r as its class's index; if it is not, %s.", path, first.text, _AS_JSON)
         return True
-    if numbers[0] == 0 or numbers == list(range(1, len(lines) + 1)):
+    if numbers[0] == 0 or numbers == list(range(1, count + 1)):
         raise UsageError(
-            f"{path}, line {first.line}: the number in {example} may be an index or a part of the name; write indices "
-            f"with a comma, as in `{first.key},{first.name}`, or {_AS_JSON}, which keeps them whole."
+            f"{path}, line {first.number}: the number in {quoted(first.text)} may be an index or a part of the name; "
+            f"write indices with a comma, as in `{keys[0]},{names[0]}`, or {_AS_JSON}, which keeps them whole."
         )
     return False
 
 
-def _json_entries(text: str, path: Path) -> list[_Entry]:
-    try:
-        content: Any = json.loads(text)
-    except json.JSONDecodeError as error:
-        raise UsageError(f"{path}, line {error.lineno}: this is not valid JSON ({error.msg}).") from error
-    except (RecursionError, ValueError) as error:
-        raise UsageError(f"{path} is nested too deeply, or holds an endless number; give a list of names.") from error
+def _json_entries(content: object, path: Path) -> list[_Entry]:
     if isinstance(content, dict):
         content = content.get("id2label", content)
     if isinstance(content, list) and all(isinstance(name, str) for name in content):

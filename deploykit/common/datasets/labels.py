@@ -1,23 +1,26 @@
 """Turns what data calls a class (an index, a name, a WordNet id, a folder) into an output's index."""
 
+import ast
 import logging
 import re
 import unicodedata
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
-
-import numpy as np
-from numpy.typing import NDArray
 
 from deploykit.common.core.classes import Classes
 from deploykit.errors import UsageError, did_you_mean, join_first, quoted
-from deploykit.spelling import flag
 
 log = logging.getLogger(__name__)
 
 WORDNET_ID = re.compile(r"n\d{8}")
 WHOLE_NUMBER = re.compile(r"([+-]?\d{1,18})(?:[.,]0+)?")  # spreadsheets write 3 as 3.0
 TRUTH_WORDS = {"false": 0, "no": 0, "true": 1, "yes": 1}
+_BRACKETED = re.compile(r"\[.*\]|\{.*\}|\(.*\)")
+_NUMPY_SCALAR = re.compile(r"np\.\w+\(([^()]*)\)")  # how NumPy 2 prints the items of a list
+_WORD = re.compile(r"""(?:"(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*')(?!\w)|[^\s,;|]+""")
+_NO_TAGS = ("nan", "none", "null", "na", "n/a", "set()", "-")
+_MOST_WORDS = 24  # in a name with its synonyms
 
 
 def _plain(name: str) -> str:
@@ -25,12 +28,25 @@ def _plain(name: str) -> str:
     return re.sub(r"[\s_-]+", " ", unicodedata.normalize("NFKC", name).casefold()).strip()
 
 
-def tag_matrix(tags: Sequence[Iterable[int]], classes: Classes) -> NDArray[np.uint8]:
-    """Turns the class indices of each input into a row of 0 and 1."""
-    matrix = np.zeros((len(tags), len(classes.labels)), np.uint8)
-    for row, indices in enumerate(tags):
-        matrix[row, list(indices)] = 1
-    return matrix
+def label_text(label: object) -> str:
+    """Returns an array's label as a list would write it."""
+    return label.decode(errors="backslashreplace") if isinstance(label, bytes) else str(label)
+
+
+def tag_words(text: str) -> list[re.Match[str]]:
+    """Cuts a text, or a Python or JSON list, at spaces and separators. What is in quotes is one word."""
+    if _BRACKETED.fullmatch(text):
+        text = _NUMPY_SCALAR.sub(r"\1", text[1:-1])
+    return list(_WORD.finditer(text))
+
+
+def _text_of(words: list[re.Match[str]]) -> str:
+    """Returns neighbouring words as they were written, without the quotes around a single one."""
+    text = words[0].string[words[0].start() : words[-1].end()]
+    if len(words) == 1 and text[0] in "'\"":
+        with suppress(ValueError, SyntaxError):
+            return str(ast.literal_eval(text))
+    return text
 
 
 class ClassIndex:
@@ -42,6 +58,7 @@ class ClassIndex:
         self._exact: dict[str, list[int]] = {}
         self._labels: dict[str, list[int]] = {}
         self._aliases: dict[str, list[int]] = {}
+        self._tags: dict[str, set[int]] = {}
         for index, label in enumerate(classes.labels):
             self._exact.setdefault(label, []).append(index)
             self._labels.setdefault(_plain(label), []).append(index)
@@ -97,6 +114,22 @@ class ClassIndex:
             raise UsageError(f"{where}: class {index} is outside the model's 0 to {count - 1}.")
         return index
 
+    def of_tags(self, text: str, where: str) -> set[int]:
+        """Returns the classes in a text such as `dog, guinea pig` or `['dog', 2]`, by the longest names that fit."""
+        if text in self._tags:
+            return self._tags[text]
+        tags, words = set(), [] if text.casefold() in _NO_TAGS and not self.matches(text) else tag_words(text)
+        while words:
+            length = 1 if WORDNET_ID.match(words[0][0]) else min(len(words), _MOST_WORDS)  # an id fits any ending
+            while length > 1 and not self.matches(_text_of(words[:length])):
+                length -= 1
+            name = _text_of(words[:length])
+            if length > 1 and all(self.matches(word[0]) for word in words[:length]):
+                log.warning("%s: took %s as one tag; if it is several, set them off by commas.", where, quoted(name))
+            tags.add(self.of(name, where))
+            words = words[length:]
+        return self._tags.setdefault(text, tags)
+
     def of_folders(self, names: Sequence[str], root: Path) -> dict[str, int]:
         """Maps folders to class indices: by name where possible, and by sorted order only for a whole set."""
         count = len(self._classes.labels)
@@ -131,7 +164,3 @@ class ClassIndex:
                 f"use one of its labels ({join_first(self._classes.labels)}) or an index."
             )
         return found[0]
-
-
-def multilabel_advice() -> str:
-    return f"use a model exported with {flag('task', 'multilabel')}"

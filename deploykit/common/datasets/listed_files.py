@@ -4,7 +4,7 @@ import logging
 import os
 import re
 import unicodedata
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -25,14 +25,8 @@ class _Match(NamedTuple):
     """A file whose path ends as a name does."""
 
     file: Path
-    shared: int
-    """How many parts of the name fit, counted from its end."""
-    dropped: int
-
-    @property
-    def folder(self) -> Path:
-        """The folder that the fitting parts are relative to."""
-        return self.file.parents[self.shared - 1]
+    folder: Path
+    """The folder that the fitting parts of the name are relative to."""
 
 
 def located(name: str, folder: Path, clips: bool) -> Path | None:
@@ -62,19 +56,14 @@ def find_files(names: Sequence[str], listing: Path, clips: bool = False) -> list
         UsageError: A name fits several files, or several names fit one file.
     """
     files = [located(name, listing.parent, clips) for name in names]
-    matches = {}
     if 2 * files.count(None) > len(files):
         matches = _search(names, files_under(dataset_folder(listing), clips)) or _search(names, _beside(listing, clips))
-    if not matches:
-        return [file or listing.parent / name for file, name in zip(files, names, strict=True)]
-    chosen = _one_each(matches, listing)
-    first = next(iter(chosen))
-    log.log(
-        logging.WARNING if chosen[first].dropped else logging.INFO,
-        "%s: files were found by the ends of their names, such as %s for %s.",
-        *(listing, chosen[first].file, quoted(first)),
-    )
-    return [chosen[name].file if name in chosen else chosen[first].folder / name for name in names]
+        if chosen := _one_each(matches, listing):
+            name, (file, folder) = next(iter(chosen.items()))
+            level = logging.INFO if len(_parts(name)) == len(file.relative_to(folder).parts) else logging.WARNING
+            log.log(level, "%s: files were found by the ends of their names, such as %s for %r.", listing, file, name)
+            return [chosen[name].file if name in chosen else folder / name for name in names]
+    return [file or listing.parent / name for file, name in zip(files, names, strict=True)]
 
 
 def _above(folder: Path) -> Path:
@@ -90,11 +79,6 @@ def _beside(listing: Path, clips: bool) -> Iterator[Path]:
             yield from files_under(entry, clips)
         elif entry.is_file():
             yield entry
-
-
-def _is_named_like(folder: str, listing: Path) -> bool:
-    """Tells whether a folder shares a word with the list's name, as `val2017` does with `instances_val2017.json`."""
-    return any(word in words_in(listing.stem) for word in words_in(folder) if not speaks_of_labels(word))
 
 
 def _parts(path: str) -> list[str]:
@@ -125,17 +109,19 @@ def _search(names: Sequence[str], files: Iterable[Path]) -> dict[str, list[_Matc
     most_shared = max((len(ending) for ending, _ in matches.values()), default=0)
     least_dropped = min((dropped for _, dropped in matches.values()), default=0)
     return {
-        name: [_Match(file, len(ending), dropped) for file in by_ending[ending][:_MOST_RIVALS]]
+        name: [_Match(file, file.parents[len(ending) - 1]) for file in by_ending[ending][:_MOST_RIVALS]]
         for name, (ending, dropped) in matches.items()
         if len(ending) == most_shared or dropped == least_dropped
     }
 
 
 def _one_each(matches: dict[str, list[_Match]], listing: Path) -> dict[str, _Match]:
-    """Where a name fits several files, all names are taken from the likeliest folder."""
+    """Chooses each name's file. Where a name fits several, all names are taken from the likeliest folder."""
     if any(len(own) > 1 for own in matches.values()):
-        folders = _likeliest(Counter(match.folder for own in matches.values() for match in own), listing)
-        matches = {name: [match for match in own if match.folder in folders] for name, own in matches.items()}
+        folders = {match.folder for own in matches.values() for match in own}
+        ranks = {folder: _likelihood(folder, listing) for folder in folders}
+        best = max(ranks.values())
+        matches = {name: [match for match in own if ranks[match.folder] == best] for name, own in matches.items()}
     names_of_files: dict[Path, str] = {}
     for name, own in matches.items():
         if len(own) > 1:
@@ -151,16 +137,9 @@ def _one_each(matches: dict[str, list[_Match]], listing: Path) -> dict[str, _Mat
     return {name: own[0] for name, own in matches.items() if own}
 
 
-def _likeliest(counts: Counter[Path], listing: Path) -> set[Path]:
-    """Ranks the folders, given how many of the names each holds, and returns all of the best rank."""
-
-    def rank(folder: Path) -> tuple[bool, bool, bool, float]:
-        way = os.path.relpath(folder, listing.parent)
-        is_usual = way == "." or folder.name in _USUAL_FOLDERS
-        nearness = 1 / len(Path(way, "file").parts) if is_usual else 0
-        return not speaks_of_labels(way), _is_named_like(way, listing), 2 * counts[folder] > most, nearness
-
-    most = max(counts.values())
-    ranks = {folder: rank(folder) for folder in counts}
-    best = max(ranks.values())
-    return {folder for folder in ranks if ranks[folder] == best}
+def _likelihood(folder: Path, listing: Path) -> tuple[bool, bool, float]:
+    """Ranks a folder: not one of masks, then named like the list, as `val` is for `instances_val.json`, then usual."""
+    way = os.path.relpath(folder, listing.parent)
+    is_named_alike = not set(words_in(way)).isdisjoint(words_in(listing.stem))
+    is_usual = way == "." or folder.name in _USUAL_FOLDERS
+    return not speaks_of_labels(way), is_named_alike, 1 / len(Path(way, "file").parts) if is_usual else 0

@@ -4,14 +4,13 @@ import logging
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 from PIL import Image
 
 from deploykit.common.core.filetypes import PHOTO_SUFFIXES
 from deploykit.common.datasets.folders import files_under
-from deploykit.common.datasets.pairing import pair_by_name, speaks_of_labels, words_in
+from deploykit.common.datasets.pairing import Pairs, pair_by_name, speaks_of_labels, words_in
 
 log = logging.getLogger(__name__)
 
@@ -22,17 +21,8 @@ _FILES_TO_JUDGE = 3
 _FEW_LEVELS = 32
 
 
-class FoundMasks(NamedTuple):
-    photos: list[Path]
-    """With or without a mask. If there are masks, only those from the same top folders as their photos."""
-    masks: dict[Path, Path]
-    """The mask of each photo that has one."""
-    orphans: list[Path]
-    """The masks that have no photo."""
-
-
-def find_masks(root: Path) -> FoundMasks:
-    """Masks are a series of files that hold few levels, and are named after other files that do not."""
+def find_masks(root: Path) -> Pairs:
+    """Finds the masks: a series of files that hold few levels, and are named after other files that do not."""
     files = [file.relative_to(root) for file in files_under(root) if file.suffix.lower() in PHOTO_SUFFIXES]
     for sign, series in enumerate(_candidate_series(files)):
         masks = {file for members in series.values() if _are_masks(members, root) for file in members}
@@ -40,16 +30,12 @@ def find_masks(root: Path) -> FoundMasks:
         wanted = [root / file for file in sorted(masks) if _preference(file) == best]
         photos = [root / file for file in files if file not in masks]
         if pairs := pair_by_name(wanted, photos):
-            log.info("Took %d files of %s as masks, such as %s.", len(pairs), root, next(iter(pairs)))
-            folders = {_top_folder(photo.relative_to(root)) for photo in pairs.values()}
-            return FoundMasks(
-                photos=[photo for photo in photos if _top_folder(photo.relative_to(root)) in folders],
-                masks={photo: mask for mask, photo in pairs.items()},
-                orphans=[mask for mask in wanted if mask not in pairs],
-            )
-        if sign == 0 and wanted and photos:  # a folder of masks, none of which is named after a photo
-            return FoundMasks(photos, {}, wanted)
-    return FoundMasks([root / file for file in files], {}, [])
+            log.info("Took %d files of %s as masks, such as %s.", len(pairs), root, next(iter(pairs.values())))
+            folders = {_top_folder(photo.relative_to(root)) for photo in pairs}
+            photos = [photo for photo in photos if _top_folder(photo.relative_to(root)) in folders]
+        if pairs or (sign == 0 and wanted and photos):  # a folder of masks counts, even if none is named after a photo
+            return Pairs(photos, pairs, sorted({*wanted} - {*pairs.values()}), has_masks=True)
+    return Pairs([root / file for file in files], {}, [], has_masks=False)
 
 
 def _candidate_series(files: list[Path]) -> Iterator[dict[tuple[str, ...], list[Path]]]:

@@ -10,23 +10,18 @@ from deploykit.common.datasets.dataset import Dataset
 
 def shared_inputs(first: Dataset, second: Dataset) -> tuple[set[int], set[int]]:
     """Returns the positions of the shared inputs in `first` and in `second`. Only files whose sizes match are read."""
-    first_sizes = [_size(source) for source in first]
-    second_sizes = [_size(source) for source in second]
-    shared_sizes = set(first_sizes) & set(second_sizes)
-    shared_sizes.discard(0)  # empty or unreadable
-
-    first_digests = _digests(first, first_sizes, shared_sizes)
-    second_digests = _digests(second, second_sizes, shared_sizes)
+    sizes = [[_size(source) for source in data] for data in (first, second)]
+    shared_sizes = set(sizes[0]) & set(sizes[1]) - {0}  # 0 is empty or unreadable
+    first_digests, second_digests = (
+        {position: _digest(data[position]) for position, size in enumerate(own) if size in shared_sizes}
+        for data, own in zip((first, second), sizes, strict=True)
+    )
     shared = set(first_digests.values()) & set(second_digests.values())
     shared.discard(b"")  # unreadable
     return (
         {position for position, digest in first_digests.items() if digest in shared},
         {position for position, digest in second_digests.items() if digest in shared},
     )
-
-
-def _digests(data: Dataset, sizes: list[int], wanted_sizes: set[int]) -> dict[int, bytes]:
-    return {position: _digest(data[position]) for position, size in enumerate(sizes) if size in wanted_sizes}
 
 
 def _size(source: Path | Pixels) -> int:

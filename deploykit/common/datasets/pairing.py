@@ -5,11 +5,24 @@ from collections import defaultdict
 from collections.abc import Sequence
 from itertools import product
 from pathlib import Path
+from typing import NamedTuple
 
 from deploykit.errors import UsageError, join_first
 
 _PHOTO_WORD = re.compile(r"(jpeg)?(image|img|photo)s?|leftimg8bit")
 _LABEL_WORD = re.compile(r"(mask|label|xml|ann|gt|seg|trimap)s?|\w*annot\w*|segmentation\w*|groundtruth|gtfine")
+
+
+class Pairs(NamedTuple):
+    """The photos of a folder, and their label files of one kind."""
+
+    photos: list[Path]
+    """With or without a label file. If the folder has masks, only those from the same top folders as their photos."""
+    files: dict[Path, Path]
+    """The label file of each photo that has one."""
+    orphans: list[Path]
+    """The label files that have no photo."""
+    has_masks: bool
 
 
 def words_in(name: str) -> list[str]:
@@ -27,7 +40,7 @@ def _own_words(name: str) -> list[str]:
 
 
 def pair_by_name(label_files: Sequence[Path], photos: Sequence[Path]) -> dict[Path, Path]:
-    """Maps each label file that has a photo to it, by the strictest rule that pairs the most.
+    """Maps each photo that has a label file to it, by the strictest rule that pairs the most.
 
     Names are compared as they are, then without words such as `image` and `mask`, then also without the label's last
     word, as in `a_L.png`. Each is tried with the folders, and then without.
@@ -52,7 +65,7 @@ def pair_by_name(label_files: Sequence[Path], photos: Sequence[Path]) -> dict[Pa
             )
         if owners.setdefault(own[0], file) != file:
             raise UsageError(f"{owners[own[0]]} and {file} could both be the label of {own[0]}; move one away.")
-    return {file: photo for photo, file in owners.items()}
+    return owners
 
 
 def _key(file: Path, with_folders: bool, looseness: int) -> tuple[str, ...]:

@@ -11,12 +11,12 @@ import numpy as np
 from PIL import Image
 
 from deploykit.common.core import tensors
-from deploykit.common.core.classes import Classes, LabelKind
+from deploykit.common.core.classes import Classes
 from deploykit.common.core.inputs import InputSpec, Pixels
 from deploykit.common.core.preprocessing import Preprocessing
-from deploykit.common.datasets.dataset import Dataset, labelled_dataset, open_dataset
+from deploykit.common.datasets.dataset import Dataset, open_dataset
+from deploykit.common.datasets.kinds.registry import LABEL_KINDS
 from deploykit.common.datasets.python_items import Item, can_be_indexed, is_images_and_labels, is_loader, items_of
-from deploykit.common.datasets.python_labels import read_labels
 from deploykit.common.datasets.spool import Spool, SpoolStore
 from deploykit.common.host.progress import track
 from deploykit.errors import UsageError
@@ -80,13 +80,17 @@ class PythonData:
                     break  # it is not decoded yet, and a generator may close or refill it when it goes on
         return [item.input for item in self._first if _is_normalised(item)]  # type: ignore[misc]
 
-    def open(self, spec: InputSpec, preprocessing: Preprocessing, classes: Classes | None, kind: LabelKind) -> Dataset:
-        """As `open_dataset` does, it reads no labels without `classes`."""
+    def open(self, spec: InputSpec, preprocessing: Preprocessing, classes: Classes | None, kind: str) -> Dataset:
+        """Returns the drawn inputs. As `open_dataset` does, it reads no labels without `classes`."""
         if self._spool is None:
             self._spool = self._draw(spec, preprocessing)
-        labels = None if classes is None else read_labels(self._labels, self.name, classes, kind)
-        store = SpoolStore(self._spool, spec, preprocessing)
-        return labelled_dataset(self.name, store, len(self._labels), labels, kind)
+        reader, labels = LABEL_KINDS[kind], None
+        missing = [row for row, label in enumerate(self._labels) if label is None]
+        if classes and len(missing) < len(self._labels):
+            if missing:
+                raise UsageError(f"Input {missing[0]} of {self.name} has no label, unlike others; label all or none.")
+            labels = reader.from_python(self._labels, self.name, classes)
+        return Dataset.whole(self.name, SpoolStore(self._spool, spec, preprocessing), labels, reader)
 
     def _items(self, clips: bool) -> Iterator[Item]:
         data = self._data
@@ -121,7 +125,8 @@ class PythonData:
             if isinstance(item.input, Image.Image):
                 spool.add(self._decode(item.input, preprocessing))
             elif isinstance(item.input, np.ndarray) and _is_normalised(item):
-                self._check_shape(item.input, spec)
+                if reason := tensors.wrong_shape(item.input, spec):
+                    raise UsageError(f"{self._keyword} {reason}.")
                 spool.add(tensors.denormalised(item.input, preprocessing), is_cropped=True)
             else:
                 spool.add(item.input)
@@ -130,7 +135,6 @@ class PythonData:
         if next(items, None) is not None:
             self._say_that_there_is_more()
         self._rest = iter(())  # lets go of a DataLoader's workers
-        spool.finish()
         return spool
 
     def _say_that_there_is_more(self) -> None:
@@ -145,15 +149,9 @@ class PythonData:
         else:
             log.warning("Taking the first %d inputs of %s; if it is sorted, shuffle it.", self._most, self._keyword)
 
-    def _check_shape(self, image: tensors.Normalised, spec: InputSpec) -> None:
-        if reason := tensors.wrong_shape(image, spec):
-            raise UsageError(f"{self._keyword} {reason}.")
-
     def _check_normalisation(self, spec: InputSpec, preprocessing: Preprocessing) -> None:
         sample = self.normalised_sample(clips=spec.frames is not None)
-        for image in sample:
-            self._check_shape(image, spec)
-        if not sample:
+        if not sample or any(tensors.wrong_shape(image, spec) for image in sample):  # drawing them says so
             return
         if reason := tensors.wrong_normalisation(sample, preprocessing):
             raise UsageError(
@@ -172,7 +170,7 @@ DataSource: TypeAlias = Path | PythonData
 
 
 def open_source(
-    source: DataSource, spec: InputSpec, preprocessing: Preprocessing, classes: Classes | None, kind: LabelKind
+    source: DataSource, spec: InputSpec, preprocessing: Preprocessing, classes: Classes | None, kind: str
 ) -> Dataset:
     """Opens either kind of data for a model with this input. Without `classes`, no labels are read."""
     if isinstance(source, PythonData):

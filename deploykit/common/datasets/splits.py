@@ -3,7 +3,6 @@
 import re
 import warnings
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -11,20 +10,11 @@ from deploykit.common.datasets.dataset import Dataset
 from deploykit.errors import UsageError, first_line
 
 
-def _labels(data: Dataset, purpose: str) -> list[Any]:
-    labels = data.labels
-    if labels is None:
-        raise UsageError(f"{data.path} has no labels, which {purpose} needs.")
-    return labels
-
-
-def _has_tags(data: Dataset) -> bool:
-    return isinstance(data.all_labels, np.ndarray) and data.all_labels.ndim == 2
-
-
 def _strata(data: Dataset, purpose: str) -> list[int] | None:
-    labels = _labels(data, purpose)
-    return labels if data.has_one_class_each else None
+    """Returns each input's class, or None for another kind of label. Raises UsageError if there are no labels."""
+    if data.all_labels is None:
+        raise UsageError(f"{data.path} has no labels, which {purpose} needs.")
+    return data.labels if data.kind.is_one_class else None
 
 
 def stratified_subset(data: Dataset, size: int, seed: int) -> Dataset:
@@ -76,13 +66,9 @@ def fold_of(data: Dataset, folds: int, fold: int, groups: str | None) -> tuple[D
 
 def of_class(data: Dataset, index: int) -> Dataset:
     """Keeps only the inputs of one class, or those that have it among their tags."""
-    labels = _labels(data, "train.only_class")
-    if _has_tags(data):
-        chosen = data.subset(position for position, tags in enumerate(labels) if tags[index])
-    elif not data.has_one_class_each:
-        raise UsageError("train.only_class goes by classes or tags, and not by boxes or masks; leave it out.")
-    else:
-        chosen = data.subset(position for position, label in enumerate(labels) if label == index)
+    if (labels := data.labels) is None:
+        raise UsageError(f"{data.path} has no labels, which train.only_class needs.")
+    chosen = data.subset(position for position, label in enumerate(labels) if data.kind.has_class(label, index))
     if not len(chosen):
         raise UsageError(f"A split of {data.path} holds no input of class {index}.")
     return chosen

@@ -21,31 +21,22 @@ class _Spooled(NamedTuple):
 
 
 class Spool:
-    """Add every input, call `finish`, and then read them, from any thread."""
+    """Add every input, and then read them through a `SpoolStore`, from any thread."""
 
     def __init__(self) -> None:
-        self._file = tempfile.TemporaryFile()  # noqa: SIM115
-        weakref.finalize(self, self._file.close)
-        self._bytes: Pixels = np.empty(0, np.uint8)
+        self.file = tempfile.TemporaryFile()  # noqa: SIM115
+        weakref.finalize(self, self.file.close)
         self.entries: list[Path | _Spooled] = []
 
     def add(self, source: Path | Pixels, is_cropped: bool = False) -> None:
-        """`is_cropped` says that the pixels are already what the network is to see."""
+        """Appends an input. `is_cropped` says that the pixels are already what the network is to see."""
         if isinstance(source, Path):
             self.entries.append(source)
             return
-        self.entries.append(_Spooled(self._file.tell(), source.shape, is_cropped))
+        self.entries.append(_Spooled(self.file.tell(), source.shape, is_cropped))
         with writing(tempfile.gettempdir(), "try again, or set TMPDIR to a larger disk"):
-            self._file.write(source.tobytes())
-            self._file.flush()
-
-    def finish(self) -> None:
-        if self._file.tell():
-            self._bytes = np.memmap(self._file, np.uint8, mode="r")
-
-    def pixels(self, entry: _Spooled) -> Pixels:
-        size = int(np.prod(entry.shape))
-        return np.array(self._bytes[entry.offset : entry.offset + size]).reshape(entry.shape)
+            self.file.write(source.tobytes())
+            self.file.flush()
 
 
 @dataclass(frozen=True)
@@ -56,9 +47,12 @@ class SpoolStore:
     spec: InputSpec
     preprocessing: Preprocessing
 
+    def __len__(self) -> int:
+        return len(self.spool.entries)
+
     def __getitem__(self, row: int) -> Path | Pixels:
         entry = self.spool.entries[row]
         if isinstance(entry, Path):
             return entry
-        pixels = self.spool.pixels(entry)
+        pixels = np.array(np.memmap(self.spool.file, np.uint8, "r", entry.offset, entry.shape))
         return tensors.uncropped(pixels, self.spec, self.preprocessing) if entry.is_cropped else pixels

@@ -22,7 +22,7 @@ Locate = Callable[[str], Path | None]
 
 _LINES_TO_JUDGE = 40
 _MOST_SPACES = 64  # in one path
-_PATH_HEADING = re.compile(r"(image|img|photo|video|clip|frame|file|input)?s?(file)?(path|name|id|dir|folder)?s?")
+_PATH_HEADING = re.compile(r"(?=.)(image|img|photo|video|clip|frame|file|input)?s?(file)?(path|name|id|dir|folder)?s?")
 _USUAL_HEADING = re.compile(r".*(id|name|path)|(label|tag|class|target)(e?s)?|image|img|file|video|category")
 _BOOKKEEPING = re.compile(r"(image|img|row)?(id|index|idx)|unnamed\d+|k?fold|split|is(train|val|valid|test)|")
 _HEAD_IT = "head the column of labels `label`, in the line just above the first file"
@@ -32,9 +32,10 @@ _AFTER_NAME = re.compile(rf"{MEDIA_NAME.pattern} *(?P<next>[^ ])", re.IGNORECASE
 
 class Row(NamedTuple):
     line: Line
-    cells: list[str]
     file: Path
     """It may be missing, and then counts as failed."""
+    cells: list[str]
+    """The cells beside the path, up to the last that is not empty."""
 
     def cell(self, column: int) -> str:
         return _cell(self.cells, column)
@@ -48,48 +49,51 @@ class Row(NamedTuple):
 
 
 class Table(NamedTuple):
+    """A list's rows. Its columns are counted without that of the paths."""
+
     path: Path
     header: list[str]
-    """The cells of the line above the first row, if there is one."""
     rows: list[Row]
-    path_column: int
+    columns_before_path: int = 0
+
+    @property
+    def has_labels(self) -> bool:
+        return any(row.cells for row in self.rows)
 
     def files(self) -> list[Path]:
         return [row.file for row in self.rows]
 
-    def holds_only_paths(self) -> bool:
-        return all(len(row.cells) == 1 for row in self.rows)
-
-    def other_columns(self) -> list[int]:
-        """Returns the columns of the header, without that of the paths."""
-        return [column for column in range(len(self.header)) if column != self.path_column]
+    def where(self, row: Row) -> str:
+        return f"{self.path}, line {row.line.number}"
 
     def content_columns(self) -> list[int]:
-        """Returns the other columns, without those such as `id` and `split`."""
-        return [column for column in self.other_columns() if not _BOOKKEEPING.fullmatch(heading(self.header[column]))]
+        """Returns the columns of the header, without those such as `id` and `split`."""
+        return [column for column, name in enumerate(self.header) if not _BOOKKEEPING.fullmatch(heading(name))]
 
     def headed(self, headings: Sequence[str]) -> list[int]:
         """Returns the columns of the first of these headings that the header has, in the plural or numbered too."""
         for wanted in headings:
             pattern = re.compile(rf"{wanted}(e?s)?\d*")
-            if columns := [each for each in self.other_columns() if pattern.fullmatch(heading(self.header[each]))]:
+            if columns := [column for column, name in enumerate(self.header) if pattern.fullmatch(heading(name))]:
                 return columns
         return []
 
     def label_columns(self, headings: Sequence[str]) -> list[int]:
-        """Returns the columns with one of these headings, or else all that may hold labels."""
-        widest = max(self.rows, key=lambda row: len(row.cells))
-        if len(self.header) < 2:
-            if 0 < self.path_column < len(widest.cells) - 1:
-                raise UsageError(f"{self.where(widest)}: there are cells on both sides of the path; {_HEAD_IT}.")
-            return [column for column in range(len(widest.cells)) if column != self.path_column]
-        columns = self.other_columns() if len(self.header) == 2 else self.headed(headings) or self.content_columns()
+        """Returns the header's columns with one of these headings, or else all that may hold labels."""
+        return [0] if len(self.header) < 2 else self.headed(headings) or self.content_columns()
+
+    def label_cells(self, headings: Sequence[str] = ()) -> list[list[str]]:
+        """Returns each row's cells in the `label_columns`. Unquoted separators may spill over the last column."""
+        columns = self.label_columns(headings)
         if not columns:
             raise UsageError(f"No column of {self.path} ({join_first(self.header)}) holds labels; {_HEAD_IT}.")
-        if columns[-1] == len(self.header) - 1:  # unquoted separators spill over the last column
-            return [*columns, *range(len(self.header), len(widest.cells))]
-        self.check_width()
-        return columns
+        if not self.header and any(0 < self.columns_before_path < len(row.cells) for row in self.rows):
+            raise UsageError(f"{self.path} has cells on both sides of its paths; {_HEAD_IT}.")
+        if columns[-1] < len(self.header) - 1:
+            self.check_width()
+        else:
+            columns += range(columns[-1] + 1, max(len(row.cells) for row in self.rows))
+        return [row.filled(columns) for row in self.rows]
 
     def check_width(self) -> None:
         if row := next((row for row in self.rows if len(row.cells) > len(self.header)), None):
@@ -97,9 +101,6 @@ class Table(NamedTuple):
                 f"{self.where(row)}: it has more cells than the header; give every column a heading, and put a cell "
                 "that holds the separator in double quotes."
             )
-
-    def where(self, row: Row) -> str:
-        return f"{self.path}, line {row.line.number}"
 
 
 def read_table(path: Path, clips: bool) -> Table:
@@ -111,44 +112,46 @@ def read_table(path: Path, clips: bool) -> Table:
     locate = partial(located, folder=path.parent, clips=clips)
     lines = [line for line in read_lines(path) if not is_comment(line) or locate(_first_name(line.text))]
     if not lines:
-        return Table(path, [], [], 0)
+        return Table(path, [], [])
     separator = _separator(lines, locate)
     cut = [cells(line.text, separator) if separator else _at_spaces(line.text, locate) for line in lines]
     column = _path_column(cut[:_LINES_TO_JUDGE], locate)
-    files = find_files([_cell(row, column) for row in cut], path, clips)
-    table = _under_header(Table(path, [], list(map(Row, lines, cut, files)), column), clips)
+    names = [_cell(row, column) for row in cut]
+    others = [row[:column] + row[column + 1 :] for row in cut]
+    rows = list(map(Row, lines, find_files(names, path, clips), others))
+    first = _first_row(Table(path, [], rows), names, clips)
+    if first:
+        log.info("%s: took what is above line %d as a header.", path, lines[first].number)
+    table = Table(path, others[first - 1] if first and len(cut[first - 1]) > 1 else [], rows[first:], column)
     if len(table.rows) == 1 and sum(bool(locate(word)) for word in re.split(r"[\s;,|]+", lines[-1].text)) > 2:
         raise UsageError(f"{table.where(table.rows[0])}: it names several files; put each on a line of its own.")
     return table if separator else _in_words(table)
 
 
-def _under_header(table: Table, clips: bool) -> Table:
-    """Takes the lines above the first file as a title and a header. Each line from there on must name a file."""
-    path, _, rows, column = table
-
-    def exists(row: Row) -> bool:
-        return bool(row.cell(column)) and (os.path.exists if clips else os.path.isfile)(row.file)
-
-    if not any(map(exists, rows)):
-        row = next((row for row in rows if MEDIA_NAME.search(row.line.text)), rows[-1])
+def _first_row(table: Table, names: list[str], clips: bool) -> int:
+    """Counts the lines above the first file, which are a title and a header. Each line below must name a file."""
+    rows, exists = table.rows, os.path.exists if clips else os.path.isfile
+    is_found = [bool(name) and exists(row.file) for row, name in zip(rows, names, strict=True)]
+    first = next((at for at, row in enumerate(rows) if is_found[at] or MEDIA_NAME.search(row.line.text)), -1)
+    if not any(is_found):
         raise UsageError(
-            f"{table.where(row)}: {quoted(row.line.text)} names no file that exists, and nor does any other line; "
-            f"write `path label` for each input, with paths relative to {path.resolve().parent}."
+            f"{table.where(rows[first])}: {quoted(rows[first].line.text)} names no file that exists, and nor does any "
+            f"other line; write `path label` for each input, with paths relative to {table.path.resolve().parent}."
         )
-    first = next(at for at, row in enumerate(rows) if MEDIA_NAME.search(row.line.text) or exists(row))
-    has_suffixes = any(MEDIA_NAME.search(row.cell(column)) for row in rows)
-    while first and not has_suffixes and not any(map(_USUAL_HEADING.fullmatch, map(heading, rows[first - 1].cells))):
+    has_suffixes = any(map(MEDIA_NAME.search, names))
+    while first and not has_suffixes and not _has_heading([names[first - 1], *rows[first - 1].cells]):
         first -= 1  # a missing file, which has no suffix to tell it from a header
-    for row in rows[first:]:
-        name = row.cell(column)
-        if (not name or (has_suffixes and _first_name(name) != name)) and not exists(row):
+    for row, name, found in islice(zip(rows, names, is_found, strict=True), first, None):
+        if not found and (not name or (has_suffixes and _first_name(name) != name)):
             where = f"{table.where(row)}: {quoted(row.line.text)}"
             if MEDIA_NAME.search(row.line.text):
                 raise UsageError(f"{where} has another separator than the other lines; use the same on each.")
             raise UsageError(f"{where} names no photo or video.")
-    if first:
-        log.info("%s: took what is above line %d as a header.", path, rows[first].line.number)
-    return Table(path, rows[first - 1].cells if first else [], rows[first:], column)
+    return first
+
+
+def _has_heading(row: list[str]) -> bool:
+    return any(_USUAL_HEADING.fullmatch(heading(cell)) for cell in row)
 
 
 def _cell(row: Sequence[str], column: int) -> str:
@@ -182,8 +185,8 @@ def _at_spaces(text: str, locate: Locate) -> list[str]:
 
 def _in_words(table: Table) -> Table:
     """Gives each word after the path a column, if the header has a word for each."""
-    header = " ".join(table.header).split()
-    rows = [row._replace(cells=[row.cell(0), *row.cell(1).split()]) for row in table.rows]
+    header = _cell(table.header, 0).split()
+    rows = [row._replace(cells=row.cell(0).split()) for row in table.rows]
     return table._replace(header=header, rows=rows) if all(len(row.cells) == len(header) for row in rows) else table
 
 
@@ -193,7 +196,7 @@ def _path_column(sample: list[list[str]], locate: Locate) -> int:
     def evidence(column: int) -> tuple[int, int, bool, bool]:
         names = [_cell(row, column) for row in sample]
         title = heading(names[0])
-        is_headed = bool(title and _PATH_HEADING.fullmatch(title))
+        is_headed = bool(_PATH_HEADING.fullmatch(title))
         suffixes = sum(bool(MEDIA_NAME.search(name)) for name in names)
         return sum(bool(locate(name)) for name in names), suffixes, is_headed and title != "id", is_headed
 

@@ -1,15 +1,16 @@
-"""Cuts the lines of a text file into cells."""
+"""Cuts the text of a list or a label file into lines and cells, or parses it as JSON."""
 
 import csv
+import json
 import re
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from deploykit.common.host.textfiles import read_text
 from deploykit.errors import UsageError
 
 SEPARATORS = ("\t", ";", ",", "|")
-LONGEST_LINE = 10_000
+_LONGEST_LINE = 10_000
 _LARGEST_LIST_MEGABYTES = 1000
 
 
@@ -20,14 +21,17 @@ class Line(NamedTuple):
 
 def read_lines(path: Path) -> list[Line]:
     """Reads a file's lines. Comments are kept, since only the caller can tell one from a name that starts alike."""
-    lines = lines_of(read_text(path, _LARGEST_LIST_MEGABYTES))
-    check_lengths(lines, path)
-    return lines
+    return lines_of(read_text(path, _LARGEST_LIST_MEGABYTES), path)
 
 
-def lines_of(whole: str) -> list[Line]:
+def lines_of(whole: str, path: Path) -> list[Line]:
     """Numbers the lines of a text, and drops empty lines, a spreadsheet's empty rows and Excel's `sep=` line."""
-    lines = (Line(number, text.strip(" \xa0")) for number, text in enumerate(whole.split("\n"), 1))
+    lines = [Line(number, text.strip(" \xa0")) for number, text in enumerate(whole.split("\n"), 1)]
+    if long := next((line for line in lines if len(line.text) > _LONGEST_LINE), None):
+        raise UsageError(
+            f"{path}, line {long.number}: it has {len(long.text):,} characters, over the limit of {_LONGEST_LINE:,}; "
+            "put each entry on a line of its own."
+        )
     return [line for line in lines if not re.fullmatch(r'[\s;,|"]*|"?sep=."?', line.text)]
 
 
@@ -35,21 +39,18 @@ def is_comment(line: Line) -> bool:
     return re.match(r"#($|[\s#])", line.text) is not None
 
 
-def check_lengths(lines: list[Line], path: Path) -> None:
-    for number, text in lines:
-        if len(text) > LONGEST_LINE:
-            raise UsageError(
-                f"{path}, line {number}: it has {len(text):,} characters, over the limit of {LONGEST_LINE:,}; "
-                "put each entry on a line of its own."
-            )
+def parse_json(text: str, path: Path) -> Any:
+    try:
+        return json.loads(text)
+    except json.JSONDecodeError as error:
+        raise UsageError(f"{path}, line {error.lineno}: this is not valid JSON ({error.msg}).") from error
+    except (RecursionError, ValueError) as error:
+        raise UsageError(f"{path} is nested too deeply, or holds an endless number; check the file.") from error
 
 
 def cells(text: str, separator: str) -> list[str]:
     """Cuts a line at `separator`, following CSV's quoting. Empty cells at the end are dropped."""
-    try:
-        row = [cell.strip() for cell in next(csv.reader([text], delimiter=separator, skipinitialspace=True))]
-    except csv.Error:  # a cell is over the reader's limit, so this is not the separator
-        return [text]
+    row = [cell.strip() for cell in next(csv.reader([text], delimiter=separator, skipinitialspace=True))]
     while row and not row[-1]:
         row.pop()
     return row
@@ -59,9 +60,7 @@ def unquoted(text: str) -> str:
     """Strips the spaces and one pair of quotes around a cell."""
     text = text.strip()
     is_quoted = len(text) > 1 and text[0] == text[-1] and text[0] in "\"'"
-    if not is_quoted:
-        return text
-    return text[1:-1].replace('""', '"')
+    return text[1:-1].replace('""', '"') if is_quoted else text
 
 
 def heading(cell: str) -> str:

@@ -21,6 +21,8 @@ class Objective(ABC):
     output_names: tuple[str, ...]
     has_steady_distance = True
     """Whether `distance` on a few inputs tells more of the accuracy than the results on them do."""
+    refused_settings: tuple[str, ...] = ()
+    """The fields of a recipe's `train` section that `supervised_loss` cannot follow."""
 
     def __init__(self, meaning: Meaning, head: HeadPath = ()) -> None:
         self.meaning = meaning

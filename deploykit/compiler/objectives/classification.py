@@ -48,12 +48,8 @@ class ClassificationObjective(Objective):
         ours, theirs = self.logits(student), self.logits(teacher)
         if self._activation == "none":
             return (ours - theirs).square().mean(dim=1)
-        divergence = functional.kl_div(
-            self._log_probabilities(ours / temperature),
-            self._log_probabilities(theirs / temperature),
-            log_target=True,
-            reduction="none",
-        )
+        ours, theirs = (self._log_probabilities(logits / temperature) for logits in (ours, theirs))
+        divergence = functional.kl_div(ours, theirs, log_target=True, reduction="none")
         return divergence.flatten(1).sum(dim=1) * temperature**2  # so that the gradient keeps its size
 
     def supervised_loss(

@@ -57,6 +57,7 @@ class DetectionObjective(ClassificationObjective):
 
     output_names = (LOGITS, BOXES)
     has_steady_distance = False  # it leaps when an object passes from one candidate to another, which changes no result
+    refused_settings = ("label_smoothing", "class_weights")  # the loss is the detector's own
 
     def __init__(self, meaning: Meaning, head: HeadPath, boxes: BoxReading, loss: DetectorLoss | None = None) -> None:
         super().__init__(meaning, head)

@@ -12,6 +12,7 @@ _SHARPNESS = 10  # turns a difference of cosines into a logit
 
 class EmbeddingObjective(Objective):
     output_names = (EMBEDDING,)
+    refused_settings = ("mix", "mixup", "class_weights")  # triplets are of one dataset's inputs, unblended
 
     def distance(self, student: Tensors, teacher: Tensors, temperature: float = 1) -> Tensor:
         """The squared error as a fraction of the teacher's squared length. Small angles give twice 1 - cosine."""

@@ -1,5 +1,6 @@
 """SSD's training pipeline on DALI: a crop and a flip that move the boxes with the pixels."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -7,58 +8,36 @@ import torch
 
 from deploykit.common.config import augmentation as steps
 from deploykit.common.core.annotations import TrueBoxes
-from deploykit.common.core.geometry import ImageSize
+from deploykit.common.datasets.kinds.boxes import stack_objects
 from deploykit.compiler.training.augment import COLOURING_STEPS
-from deploykit.compiler.training.dali_loader import DaliLoader, as_bitmap, as_request
-from deploykit.compiler.training.samplers import Indices
-from deploykit.compiler.training.targets import NO_OBJECTS, box_tensor
-from deploykit.errors import UsageError, explaining
+from deploykit.compiler.training.dali_loader import DaliLoader, EncodedImage
 from deploykit.runtime.media.dali_pipeline import FILTERS
 
 _LEAST_IOUS = [0.0, 0.1, 0.3, 0.5, 0.7, 0.9]  # one is drawn for each image, as in SSD (Liu et al. 2016)
 _CROP_ATTEMPTS = 40
+_NO_OBJECTS = TrueBoxes.of(np.empty((0, 4)), np.empty(0, np.int64))
 
 
 class DaliBoxLoader(DaliLoader):
     """Boxes pass through the pipeline as fractions of the image, which a stretching resize leaves as they are."""
 
-    def check(self) -> None:
-        super().check()
-        frontend = self.reader.frontend
-        preprocessing = frontend.preprocessing
+    def _lacking(self) -> list[str]:
+        spec, preprocessing = self.reader.frontend.spec, self.reader.frontend.preprocessing
         lacking = [step.name for step in self.steps if step.name not in ("iou_crop", "flip", *COLOURING_STEPS)]
-        if preprocessing.keep_ratio or preprocessing.resize != (frontend.spec.height, frontend.spec.width):
+        if preprocessing.keep_ratio or preprocessing.resize != (spec.height, spec.width):
             lacking.append("any resize but a stretch")
-        if preprocessing.interpolation not in FILTERS:
-            lacking.append(f"the {preprocessing.interpolation} filter")
-        if lacking:
-            raise UsageError(f"With boxes, the DALI loader lacks {' and '.join(lacking)}; use train.loader: torch.")
+        return super()._lacking() or lacking
 
-    def _run(self, pipeline: Any, indices: Indices, seed: int, failure: str) -> tuple[Any, torch.Tensor]:
-        inputs = self._inputs(indices, seed)
-        with explaining(failure):
-            images, boxes, classes = pipeline.run(**inputs)
-        rows = [np.column_stack([boxes.at(at).reshape(-1, 4), classes.at(at)]) for at in range(len(boxes))]
-        return images, box_tensor([torch.tensor(own, dtype=torch.float32) for own in rows])
-
-    def _inputs(self, indices: Indices, seed: int) -> dict[str, list[Any]]:
-        """DALI decodes the photos, unless one of the batch is not for it."""
-        sources, labels = zip(*map(self.entry, indices.tolist()), strict=True)
-        requests = [as_request(source, self.reader.frontend.limits) for source in sources]
-        files: list[tuple[bytes, ImageSize, TrueBoxes | None]] = [
-            (each.data, (each.height, each.width), label) for each, label in zip(requests, labels, strict=True) if each
-        ]
-        if len(files) < len(sources):
-            decoded = self.read(indices, seed, whole=True)
-            files = [(as_bitmap(image), (image.shape[0], image.shape[1]), label) for image, label in decoded]
-        inputs: dict[str, list[Any]] = {"encoded": [], "boxes": [], "classes": []}
-        for data, (height, width), label in files:
-            label = label or NO_OBJECTS
+    def _run(self, run: Callable[..., Any], encoded: list[EncodedImage]) -> tuple[Any, torch.Tensor]:
+        corners, indices = [], []
+        for _, (height, width), label in encoded:
+            label = label or _NO_OBJECTS
             fractions = label.corners[~label.is_crowd] / (width, height, width, height)
-            inputs["encoded"].append(np.frombuffer(data, np.uint8))
-            inputs["boxes"].append(fractions.clip(0, 1).astype(np.float32))
-            inputs["classes"].append(label.classes[~label.is_crowd].astype(np.int32))
-        return inputs
+            corners.append(fractions.clip(0, 1).astype(np.float32))
+            indices.append(label.classes[~label.is_crowd].astype(np.int32))
+        images, boxes, classes = run(boxes=corners, classes=indices)
+        objects = [np.column_stack([boxes.at(at).reshape(-1, 4), classes.at(at)]) for at in range(len(boxes))]
+        return images, torch.from_numpy(stack_objects(objects))
 
     def _outputs(self, images: Any) -> Any:
         from nvidia.dali import fn, types
@@ -89,7 +68,4 @@ class DaliBoxLoader(DaliLoader):
             interp_type=getattr(types, FILTERS[frontend.preprocessing.interpolation]),
             antialias=frontend.preprocessing.antialias,
         )
-        for each in self.steps:
-            if each.name in COLOURING_STEPS:
-                images = self._apply(each.arguments, images)
-        return self._normalised(images), boxes, classes
+        return self._finished(images, [step for step in self.steps if step.name in COLOURING_STEPS]), boxes, classes

@@ -1,9 +1,10 @@
 """The training loader on DALI. It takes the same sampler as the torch loader, so it shards and fills alike."""
 
 import io
-from collections.abc import Generator
+from collections.abc import Callable, Generator, Sequence
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -11,14 +12,14 @@ from PIL import Image
 from torch.utils.dlpack import from_dlpack
 
 from deploykit.common.config import augmentation as steps
+from deploykit.common.core.geometry import ImageSize
 from deploykit.common.core.inputs import Pixels
 from deploykit.common.core.limits import Limits
 from deploykit.common.host.cpu import cores
 from deploykit.common.host.machine import Device
 from deploykit.compiler.training.augment import COLOUR_AXES, COLOUR_SPREADS, mean_colour
-from deploykit.compiler.training.loaders import Loader, TrainingBatch
+from deploykit.compiler.training.loaders import Loader, TrainingBatch, label_tensor
 from deploykit.compiler.training.samplers import Indices
-from deploykit.compiler.training.targets import label_tensor
 from deploykit.errors import InputError, UsageError, explaining
 from deploykit.runtime.media.dali import DaliFrontEnd
 from deploykit.runtime.media.dali_pipeline import FILTERS
@@ -31,54 +32,54 @@ _COLOUR_STEPS = ("color_jitter", "lighting", "auto_augment", "rand_augment")
 _POLICIES = {"imagenet": "image_net", "cifar10": "reduced_cifar10", "svhn": "svhn"}
 
 
+class EncodedImage(NamedTuple):
+    data: bytes
+    size: ImageSize
+    label: Any
+
+
 class DaliLoader(Loader):
     """Decodes and augments in a DALI pipeline, on the GPU where the training runs on one."""
 
     def check(self) -> None:
         """Raises an error if DALI lacks a step that this run needs, or cannot run on this device."""
-        frontend = self.reader.frontend
-        lacking = list(_LACKING)
-        if frontend.spec.channels == 1:
-            lacking += _COLOUR_STEPS
-        names = [step.name for step in self.steps if step.name in lacking]
-        if self._crops and frontend.preprocessing.interpolation not in FILTERS:
-            names.append(f"the {frontend.preprocessing.interpolation} filter")
-        if frontend.spec.frames:
-            names.append("clips")
-        if names:
-            raise UsageError(f"The DALI loader lacks {' and '.join(names)} for this model; use train.loader: torch.")
+        if lacking := self._lacking():
+            raise UsageError(f"The DALI loader lacks {' and '.join(lacking)} for this model; use train.loader: torch.")
         with explaining("The DALI loader cannot run"):
             DaliFrontEnd.require(Device.parse(str(self.device)))
 
-    @property
-    def _crops(self) -> bool:
-        return bool(self.steps) and self.steps[0].resizes
+    def _lacking(self) -> list[str]:
+        spec, interpolation = self.reader.frontend.spec, self.reader.frontend.preprocessing.interpolation
+        unusable = (*_LACKING, *_COLOUR_STEPS) if spec.channels == 1 else _LACKING
+        lacking = [step.name for step in self.steps if step.name in unusable]
+        if self.sees_whole_images and interpolation not in FILTERS:
+            lacking.append(f"the {interpolation} filter")
+        return [*lacking, "clips"] if spec.frames else lacking
 
     def epoch(self, number: int, start: int = 0) -> Generator[TrainingBatch, None, None]:
         pipeline = self._pipeline(seed=self.step_seed(number, 0))
         for step, indices in enumerate(self.sampler.batches(number)):
-            failure = f"DALI failed on step {step} of epoch {number}; the torch loader names a bad file"
-            images, labels = self._run(pipeline, indices, self.step_seed(number, step), failure)
+            encoded = self._encoded(indices, self.step_seed(number, step))
+            with explaining(f"DALI failed on step {step} of epoch {number}; the torch loader names a bad file"):
+                files = [np.frombuffer(image.data, np.uint8) for image in encoded]
+                output, labels = self._run(partial(pipeline.run, encoded=files), encoded)
             if step >= start:  # the steps before only bring its random operators to where they were
-                yield TrainingBatch(self._as_batch(images), labels.to(self.device))
+                images = from_dlpack(output.as_tensor()).permute(0, 3, 1, 2)
+                yield TrainingBatch(images.to(self.dtype, copy=True), labels.to(self.device))
 
-    def _run(self, pipeline: Any, indices: Indices, seed: int, failure: str) -> tuple[Any, torch.Tensor]:
-        """Returns DALI's images of one batch, and their labels. `failure` starts the message if DALI fails."""
-        encoded, labels = self._encoded(indices, seed)
-        with explaining(failure):
-            (images,) = pipeline.run(encoded=[np.frombuffer(data, np.uint8) for data in encoded])
-        return images, labels
+    def _run(self, run: Callable[..., Any], encoded: list[EncodedImage]) -> tuple[Any, torch.Tensor]:
+        """Returns DALI's images of one batch, and their labels. `run` takes the pipeline's further inputs."""
+        return run()[0], label_tensor(self.kind, [image.label for image in encoded])
 
-    def _encoded(self, indices: Indices, seed: int) -> tuple[list[bytes], torch.Tensor]:
-        """DALI decodes the photos that it will crop. The rest is decoded here, and passed on uncompressed."""
-        if self._crops:
-            sources, labels = zip(*map(self.entry, indices.tolist()), strict=True)
-            requests = [as_request(source, self.reader.frontend.limits) for source in sources]
-            photos = [request.data for request in requests if request]
-            if len(photos) == len(sources):
-                return photos, label_tensor(labels)
-        images, kept_labels = self.samples(indices, seed)
-        return [as_bitmap(image) for image in images], kept_labels
+    def _encoded(self, indices: Indices, seed: int) -> list[EncodedImage]:
+        """Leaves whole photos for DALI to decode. Any other batch is decoded here, and passed on uncompressed."""
+        if self.sees_whole_images:
+            entries = map(self.entry, indices.tolist())
+            requests = [(_as_request(source, self.reader.frontend.limits), label) for source, label in entries]
+            photos = [EncodedImage(each.data, (each.height, each.width), label) for each, label in requests if each]
+            if len(photos) == len(indices):
+                return photos
+        return [EncodedImage(_as_bitmap(image), image.shape[:2], label) for image, label in self.read(indices, seed)]
 
     def _pipeline(self, seed: int) -> Any:
         from nvidia.dali import fn, pipeline_def, types
@@ -101,15 +102,16 @@ class DaliLoader(Loader):
 
     def _outputs(self, images: Any) -> Any:
         """Adds all that follows the decoder to the pipeline's graph."""
-        for step in self.steps:
-            images = self._apply(step.arguments, images)
-        return self._normalised(images)
+        return self._finished(images, self.steps)
 
-    def _normalised(self, images: Any) -> Any:
+    def _finished(self, images: Any, chosen: Sequence[steps.Step]) -> Any:
+        """Adds the chosen steps, and then the normalisation."""
         from nvidia.dali import fn, types
 
         frontend = self.reader.frontend
         preprocessing = frontend.preprocessing
+        for step in chosen:
+            images = self._apply(step.arguments, images)
         if preprocessing.channel_order == "bgr" and frontend.spec.channels == 3:
             images = fn.color_space_conversion(images, image_type=types.RGB, output_type=types.BGR)
         return fn.crop_mirror_normalize(
@@ -119,10 +121,6 @@ class DaliLoader(Loader):
             output_layout="HWC",
             dtype=types.FLOAT16 if self.dtype == torch.float16 else types.FLOAT,
         )
-
-    def _as_batch(self, output: Any) -> torch.Tensor:
-        images: torch.Tensor = from_dlpack(output.as_tensor())
-        return images.permute(0, 3, 1, 2).to(self.dtype, copy=True)
 
     def _flip_axes(self, step: steps.Flip) -> dict[str, Any]:
         from nvidia.dali import fn
@@ -175,22 +173,20 @@ class DaliLoader(Loader):
         return rand_augment.rand_augment(images, step.operations, step.magnitude, shape=size, fill_value=grey)
 
 
-def as_request(source: Path | Pixels, limits: Limits) -> DecodeRequest | None:
+def _as_request(source: Path | Pixels, limits: Limits) -> DecodeRequest | None:
     """Returns the request for DALI to decode a photo, or None if the input must be decoded here."""
     if not isinstance(source, Path):
         return None
     try:
         with blaming(source), source.open("rb") as file:
             data = read_photo(file, limits)
-            if data is None:
-                return None
-            request = request_for_photo(data, limits)
+            request = None if data is None else request_for_photo(data, limits)
     except InputError:
         return None
     return request if isinstance(request, DecodeRequest) else None
 
 
-def as_bitmap(image: Pixels) -> bytes:
+def _as_bitmap(image: Pixels) -> bytes:
     buffer = io.BytesIO()
     Image.fromarray(image[..., 0] if image.shape[2] == 1 else image).save(buffer, "PPM")
     return buffer.getvalue()

@@ -12,7 +12,7 @@ from deploykit.common.tasks.evaluation import decide_each, evaluate
 from deploykit.compiler.meaning.prepared import PreparedModel
 from deploykit.compiler.meaning.reader import WholeInputs
 from deploykit.compiler.objectives.base import Tensors, as_arrays
-from deploykit.compiler.training.targets import label_tensor
+from deploykit.compiler.training.loaders import label_tensor
 from deploykit.compiler.training.world import World
 from deploykit.errors import DeploykitError
 
@@ -79,7 +79,7 @@ class HeldOutEvaluation:
         if self.teacher is not None:
             return objective.distance(outputs, self._teachers_outputs(batch, images), self.temperature)
         assert labels is not None
-        of_inputs = label_tensor([labels[at] for at in batch.positions], batch.framings)
+        of_inputs = label_tensor(self.data.kind, [labels[at] for at in batch.positions], batch.framings)
         of_rows = of_inputs.repeat_interleave(torch.tensor(batch.rows_per_input), dim=0)
         return objective.supervised_loss(outputs, of_rows.to(images.device))
 

@@ -13,23 +13,31 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 
 from deploykit.common.config.augmentation import Step
+from deploykit.common.core.geometry import Framing
 from deploykit.common.core.inputs import Pixels
 from deploykit.common.datasets.dataset import Dataset
+from deploykit.common.datasets.kinds.base import LabelKind
 from deploykit.compiler.meaning.reader import Reader
 from deploykit.compiler.training.augment import build_transform
 from deploykit.compiler.training.samplers import Indices, Sampler
 from deploykit.compiler.training.seeding import seed_of, seeded
-from deploykit.compiler.training.targets import label_tensor
 from deploykit.errors import DeploykitError
 
-_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
 class TrainingBatch(NamedTuple):
     images: Tensor
     """Normalised NCHW or NCTHW, channels last in memory."""
     labels: Tensor
-    """Each input's class index, row of tags, boxes or mask, as `label_tensor` makes them."""
+    """As `label_tensor` makes them."""
+
+
+def label_tensor(kind: LabelKind, labels: Sequence[Any], framings: Sequence[Framing] = ()) -> Tensor:
+    """Stacks a batch's labels for the supervised loss. All are -1 if any input has no label."""
+    if any(label is None for label in labels):
+        return torch.full((len(labels),), -1)
+    return torch.from_numpy(kind.targets(labels, framings))
 
 
 @dataclass
@@ -37,6 +45,7 @@ class Loader(ABC):
     """Reads the inputs that the sampler picks. A subclass augments them and makes the batches."""
 
     datasets: Sequence[Dataset]
+    kind: LabelKind
     sampler: Sampler
     steps: Sequence[Step]
     reader: Reader
@@ -50,17 +59,17 @@ class Loader(ABC):
     def epoch(self, number: int, start: int = 0) -> Generator[TrainingBatch, None, None]:
         """Yields the batches of an epoch from its step `start` on, exactly as an unbroken pass would give them."""
 
-    def samples(self, indices: Indices, step_seed: int) -> tuple[list[Pixels], Tensor]:
-        """Returns these inputs, decoded but not augmented, and their labels. Unreadable ones are left out."""
-        images, labels = zip(*self.read(indices, step_seed, bool(self.steps) and self.steps[0].resizes), strict=True)
-        return list(images), label_tensor(labels)
+    @property
+    def sees_whole_images(self) -> bool:
+        """Whether the steps start from the whole image, and not from the one that prediction would use."""
+        return bool(self.kind.shapes) or any(step.resizes for step in self.steps)
 
-    def read(self, indices: Indices, step_seed: int, whole: bool) -> list[tuple[Pixels, Any]]:
-        """Each readable input with its label: at the network's input size, or `whole`."""
+    def read(self, indices: Indices, step_seed: int) -> list[tuple[Pixels, Any]]:
+        """Returns each readable input, decoded but not augmented, with its label."""
         readable = []
         for index in indices.tolist():
             source, label = self.entry(index)
-            image = self.reader.draw(source, step_seed + index, whole)
+            image = self.reader.draw(source, step_seed + index, self.sees_whole_images)
             if image is not None:
                 readable.append((image, label))
         if not readable:
@@ -102,11 +111,11 @@ class TorchLoader(Loader):
     def __getitem__(self, work: tuple[int, Indices]) -> TrainingBatch:
         seed, indices = work
         frontend = self.reader.frontend
-        images, labels = self.samples(indices, seed)
+        images, labels = zip(*self.read(indices, seed), strict=True)
         transform = build_transform(self.steps, frontend.spec, frontend.preprocessing)
         with seeded(seed):
             augmented = [transform(torch.tensor(image.copy()).movedim(-1, -3)) for image in images]
-        return TrainingBatch(self.normalised(augmented), labels)
+        return TrainingBatch(self.normalised(augmented), label_tensor(self.kind, labels))
 
     def normalised(self, images: list[Tensor]) -> Tensor:
         """Makes a batch, with the channels last in memory, of uint8 images or clips."""
@@ -120,7 +129,7 @@ def _leave_signals_to_the_trainer(_: int) -> None:
 
     A worker still ends when its loader closes, or when the trainer's process is gone.
     """
-    for number in _STOP_SIGNALS:
+    for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
 
 
@@ -130,7 +139,7 @@ def _stop_signals_delayed() -> Iterator[None]:
     if not hasattr(signal, "pthread_sigmask"):  # Windows
         yield
         return
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
     try:
         yield
     finally:

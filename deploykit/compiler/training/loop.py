@@ -20,7 +20,7 @@ from deploykit.compiler.quant.layer import Norm
 from deploykit.compiler.quant.pact import Quantizer
 from deploykit.compiler.training.evaluation import HeldOutScores
 from deploykit.compiler.training.features import Features
-from deploykit.compiler.training.loaders import Loader, TrainingBatch
+from deploykit.compiler.training.loaders import STOP_SIGNALS, Loader, TrainingBatch
 from deploykit.compiler.training.monitor import Monitor
 from deploykit.compiler.training.optimizers import learning_rate_share, make_optimizers
 from deploykit.compiler.training.seeding import seeded
@@ -268,7 +268,7 @@ def _catching_signals(wanted: bool) -> Iterator[list[int]]:
     """Collects SIGINT and SIGTERM in the list that it yields, so that the loop can finish its step first."""
     caught: list[int] = []
     may_catch = wanted and threading.current_thread() is threading.main_thread()
-    numbers = (signal.SIGINT, signal.SIGTERM) if may_catch else ()
+    numbers = STOP_SIGNALS if may_catch else ()
     before = {number: signal.signal(number, lambda number, _: caught.append(number)) for number in numbers}
     try:
         yield caught

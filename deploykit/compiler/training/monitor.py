@@ -67,16 +67,8 @@ class Monitor:
         self._last = now
         thresholds = {f"thresholds/{quantizer.name}": quantizer.high.item() for quantizer in self._quantizers}
         span = f"  thresholds {min(thresholds.values()):.3g} to {max(thresholds.values()):.3g}" if thresholds else ""
-        log.info(
-            "  step %d/%d  loss %.4g  lr %.2g  %.0f images/s%s  ETA %s",
-            step,
-            self._total,
-            loss,
-            rate,
-            speed,
-            span,
-            timedelta(seconds=left),
-        )
+        progress = f"step {step}/{self._total}  loss {loss:.4g}  lr {rate:.2g}  {speed:.0f} images/s"
+        log.info("  %s%s  ETA %s", progress, span, timedelta(seconds=left))
         scalars = {"loss": loss, "lr": rate, "images_per_second": speed, "eta_seconds": left}
         self._write(step, {f"train/{name}": value for name, value in scalars.items()} | thresholds)
 

@@ -3,7 +3,7 @@
 import math
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from deploykit.common.config.training import TrainingSettings
 from deploykit.compiler.quant.pact import Quantizer
@@ -28,30 +28,18 @@ def make_optimizers(student: nn.Module, settings: TrainingSettings) -> list[torc
 
     Each parameter group has a `peak_lr`, which the loop multiplies by `learning_rate_share`.
     """
-    thresholds = _levels_by_threshold(student)
-    weights: list[Tensor] = [
-        tensor for tensor in student.parameters() if tensor.requires_grad and tensor not in thresholds
-    ]
+    quantizers = [module for module in student.modules() if isinstance(module, Quantizer)]
+    levels = {threshold: 2**quantizer.bits - 1 for quantizer in quantizers for threshold in quantizer.parameters()}
+    learned = [tensor for tensor in student.parameters() if tensor.requires_grad]
     optimizers = []
-    if weights:
+    if weights := [tensor for tensor in learned if tensor not in levels]:
         optimizers.append(_weight_optimizer(weights, settings))
-    if thresholds:
+    if thresholds := {threshold: count for threshold, count in levels.items() if threshold.requires_grad}:
         optimizers.append(_threshold_optimizer(thresholds, settings))
     return optimizers
 
 
-def _levels_by_threshold(student: nn.Module) -> dict[Tensor, int]:
-    """Maps each threshold that is learned to the number of levels of its quantizer."""
-    levels: dict[Tensor, int] = {}
-    quantizers = [module for module in student.modules() if isinstance(module, Quantizer)]
-    for quantizer in quantizers:
-        for threshold in quantizer.parameters():
-            if threshold.requires_grad:
-                levels[threshold] = 2**quantizer.bits - 1
-    return levels
-
-
-def _weight_optimizer(weights: list[Tensor], settings: TrainingSettings) -> torch.optim.Optimizer:
+def _weight_optimizer(weights: list[nn.Parameter], settings: TrainingSettings) -> torch.optim.Optimizer:
     matrices = [tensor for tensor in weights if tensor.ndim > 1]
     biases_and_norms = [tensor for tensor in weights if tensor.ndim <= 1]
     groups = [
@@ -63,7 +51,8 @@ def _weight_optimizer(weights: list[Tensor], settings: TrainingSettings) -> torc
     return torch.optim.AdamW(groups, betas=(settings.momentum, 0.999), foreach=True)
 
 
-def _threshold_optimizer(thresholds: dict[Tensor, int], settings: TrainingSettings) -> torch.optim.Optimizer:
+def _threshold_optimizer(thresholds: dict[nn.Parameter, int], settings: TrainingSettings) -> torch.optim.Optimizer:
+    """Makes Adam for the thresholds, each of which is given with the number of levels of its quantizer."""
     # Thresholds span orders of magnitude, so each moves in proportion to where it starts. Adam's own
     # `weight_decay` adds to the gradient, which is the paper's L2 penalty.
     # PACT's gradient knows only clipping, so it only raises a threshold. The penalty stands for the rounding

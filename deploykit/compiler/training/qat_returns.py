@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional
 
 from deploykit.common.core.outputs import BOXES, LOGITS
@@ -66,13 +66,9 @@ class FloatConventions:
             # The anchors need only the size of each level.
             return {str(at): padded.new_zeros(len(padded), 1, *size) for at, size in enumerate(adapter.level_sizes)}
 
-        _replace_forward(detector.backbone, backbone)
-        _replace_forward(detector.head, lambda _: found)
+        detector.backbone.forward = backbone
+        detector.head.forward = lambda _: found
         return detector(images, targets)
-
-
-def _replace_forward(module: nn.Module, forward: Callable[..., object]) -> None:
-    vars(module)["forward"] = forward
 
 
 def _shaped_like(example: Tensor, output: Tensor) -> Tensor:

@@ -6,8 +6,10 @@ import torch
 from torch import Tensor, nn
 
 from deploykit.common.config.training import TrainingSettings
-from deploykit.common.core.classes import LabelKind
-from deploykit.common.datasets.dataset import how_to_label
+from deploykit.common.datasets.dataset import Dataset
+from deploykit.common.datasets.kinds.base import LabelKind
+from deploykit.common.datasets.kinds.boxes import Boxes
+from deploykit.common.datasets.kinds.registry import LABEL_KINDS
 from deploykit.compiler.graphs.network import Network
 from deploykit.compiler.graphs.normalised import FromNormalised
 from deploykit.compiler.meaning.prepared import PreparedModel, objective_for
@@ -15,7 +17,6 @@ from deploykit.compiler.planning.plan import Plan, TeacherPlan
 from deploykit.compiler.quant.simulation import Simulation
 from deploykit.compiler.sources.loading import load_model
 from deploykit.compiler.sources.settings import resolve_input
-from deploykit.compiler.training.class_weights import class_weights
 from deploykit.compiler.training.dali_box_loader import DaliBoxLoader
 from deploykit.compiler.training.dali_loader import DaliLoader
 from deploykit.compiler.training.data import FittingData
@@ -28,40 +29,40 @@ from deploykit.compiler.training.samplers import Sampler
 from deploykit.compiler.training.world import World
 from deploykit.errors import UsageError
 
-_KINDS_OF_STEP = {"iou_crop": ("boxes",), "zoom_out": ("boxes", "mask")}
-
 
 def make_loader(settings: TrainingSettings, seed: int, data: FittingData, model: PreparedModel, world: World) -> Loader:
-    """Raises UsageError if the data, the sampler or the augmentation does not suit the model."""
-    datasets, kind = [data.fit, *data.mixed], model.task.label_kind
+    """Makes a run's loader. Raises UsageError if the data or the settings do not suit the model."""
+    datasets, kind = [data.fit, *data.mixed], LABEL_KINDS[model.task.label_kind]
     if (settings.distill or 0) < 1:
         model.objective.check_supervised()
+        if refused := [f"train.{name}" for name in model.objective.refused_settings if getattr(settings, name)]:
+            raise UsageError(f"The loss of the task {model.task.name} cannot follow {refused[0]}; leave it out.")
         for part in datasets:
             if part.all_labels is None:
-                raise UsageError(f"{part.path} has no labels; {how_to_label(kind)}, or learn from a teacher alone.")
-    labels = data.fit.labels
-    if labels and not data.fit.has_one_class_each:
-        if settings.sampler != "random":
-            raise UsageError(f"The {settings.sampler} sampler needs one class for each input; with {kind}, use random.")
-        labels = None
+                raise UsageError(f"{part.path} has no labels; {kind.advice}, or learn from a teacher alone.")
+            kind.check_learnable(part.all_labels, part.path)
+    if settings.sampler != "random" and not kind.is_one_class:
+        raise UsageError(f"The {settings.sampler} sampler needs one class an input; with {kind.name}, use random.")
+    labels = data.fit.labels if kind.is_one_class else None
     sampler = Sampler([len(part) for part in datasets], labels, settings, seed, world.rank, world.size)
     dtype = torch.float16 if settings.amp == "float16" else torch.float32
-    loader = _loader_class(settings, kind)(datasets, sampler, settings.augment or (), model.reader, world.device, dtype)
+    steps = settings.augment or ()
+    loader = _loader_class(settings, kind)(datasets, kind, sampler, steps, model.reader, world.device, dtype)
     loader.check()
     return loader
 
 
 def _loader_class(settings: TrainingSettings, kind: LabelKind) -> type[Loader]:
-    for step in settings.augment or ():
-        if kind not in _KINDS_OF_STEP.get(step.name, (kind,)):
-            raise UsageError(f"The step {step.name} is for {' or '.join(_KINDS_OF_STEP[step.name])}; leave it out.")
-    if kind == "boxes":
-        return DaliBoxLoader if settings.loader == "dali" else LocatedLoader
-    if kind == "mask":
-        if settings.loader == "dali":
-            raise UsageError("The DALI loader lacks masks; use train.loader: torch.")
-        return LocatedLoader
-    return DaliLoader if settings.loader == "dali" else TorchLoader
+    names = [step.name for step in settings.augment or ()]
+    if "iou_crop" in names and "boxes" not in kind.shapes:
+        raise UsageError("The step iou_crop is for boxes; leave it out.")
+    if "zoom_out" in names and not kind.shapes:
+        raise UsageError("The step zoom_out is for boxes or masks; leave it out.")
+    if settings.loader == "torch":
+        return LocatedLoader if kind.shapes else TorchLoader
+    if kind.shapes and not isinstance(kind, Boxes):
+        raise UsageError(f"The DALI loader lacks {kind.name}; use train.loader: torch.")
+    return DaliBoxLoader if kind.shapes else DaliLoader
 
 
 def make_setup(
@@ -73,7 +74,7 @@ def make_setup(
     world: World,
     by_metric: bool,
 ) -> TrainingSetup:
-    """`network` is what learns: the model's own network, or a simulation of it that still computes in float."""
+    """Sets up the training of `network`: the model's own, or a simulation of it that still computes in float."""
     settings = plan.training
     student = FromNormalised(network, model.objective, model.spec, model.preprocessing).to(world.device)
     teacher = None
@@ -84,14 +85,7 @@ def make_setup(
     elif data.held_out.all_labels is None:
         raise UsageError(f"{data.held_out.path} has no labels to evaluate on.")
 
-    if model.task.label_kind == "identity" and (settings.distill or 0) < 1 and (settings.mix or settings.mixup):
-        raise UsageError(
-            "The triplet loss pairs the inputs of one dataset, unblended; leave out train.mix and train.mixup."
-        )
-    if model.task.label_kind == "boxes" and (settings.label_smoothing or settings.class_weights):
-        raise UsageError("A detector has its own loss; leave out train.label_smoothing and train.class_weights.")
-    weights = class_weights(settings, model.task, data.fit)
-
+    weights = class_weights(settings, len(model.classes.labels), data.fit)
     features = None
     if settings.features:
         if not isinstance(network, Simulation) or teacher is None or plan.teacher:
@@ -114,8 +108,22 @@ def make_setup(
     )
 
 
+def class_weights(settings: TrainingSettings, count: int, data: Dataset) -> Tensor | None:
+    """Returns the factor on the loss of each of `count` classes, or None if they are not weighed."""
+    wanted = settings.class_weights
+    if wanted is None:
+        return None
+    if settings.distill == 1:
+        raise UsageError("train.class_weights weighs the labels, which this run does not use; lower train.distill.")
+    if wanted == "balanced":
+        return torch.tensor(data.kind.balanced_weights(data.labels or [], count), dtype=torch.float32)
+    if len(wanted) != count:
+        raise UsageError(f"train.class_weights has {len(wanted)} numbers; give one for each of the {count} classes.")
+    return torch.tensor(wanted, dtype=torch.float32)
+
+
 def _named_teacher(plan: TeacherPlan, student: PreparedModel) -> nn.Module:
-    """It sees the student's pixels, through its own mean and deviation."""
+    """Loads a teacher, which sees the student's pixels through its own mean and deviation."""
     loaded = load_model(plan.model)
     spec, preprocessing = resolve_input(plan.input, loaded)
     if spec.pixel_shape != student.spec.pixel_shape:

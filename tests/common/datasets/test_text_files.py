@@ -118,6 +118,7 @@ def test_numbers_in_names_are_not_taken_for_indices(write, names):
     ("text", "message"),
     [
         ("dog\ncat", "holds 2 labels, but the model has 3 outputs"),
+        ("My classes\nname\ndog\ncat\npig", "holds 5 labels, but the model has 3 outputs"),
         ("name\ndog\ncat", "line 1: 'name' looks like a header"),
         ("0 dog\n1 cat\n1 pig", "line 3: the index 1 is repeated"),
         ("id,name\n0,dog\n1,\n2,pig", "line 3: '1,' lacks its index or its name"),

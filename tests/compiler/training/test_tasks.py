@@ -8,10 +8,8 @@ from sklearn.utils.class_weight import compute_class_weight
 
 from deploykit.common.config.training import TrainingSettings
 from deploykit.common.core.classes import Classes
-from deploykit.common.core.outputs import Meaning
 from deploykit.common.datasets.dataset import open_dataset
-from deploykit.common.tasks.registry import make_task
-from deploykit.compiler.training.class_weights import class_weights
+from deploykit.compiler.training.setup import class_weights
 from tests.compiler.training.conftest import COLOURS
 
 MODEL = "tests.support:TinyResNet"
@@ -51,8 +49,12 @@ def test_the_pk_sampler_and_the_triplet_loss_bring_a_class_together(cli, recipe,
     assert curves["held-out loss"][-1][1] < curves["held-out loss"][0][1] / 2
 
 
+def test_a_setting_that_the_loss_cannot_follow_is_refused(cli, recipe):
+    job = recipe({"mixup": 0.4}, labels=None, task="embedding", model_args={"classes": 8, "named": False})
+    assert "cannot follow train.mixup" in cli("train", job).err
+
+
 def test_balanced_class_weights_are_scikit_learns(colours):
-    task = make_task(Classes(labels=COLOURS), Meaning("classification", 3))
-    data = open_dataset(colours, task.classes)
+    data = open_dataset(colours, Classes(labels=COLOURS))
     expected = compute_class_weight("balanced", classes=torch.arange(3).numpy(), y=data.labels)
-    assert class_weights(TrainingSettings(class_weights="balanced"), task, data).tolist() == pytest.approx(expected)
+    assert class_weights(TrainingSettings(class_weights="balanced"), 3, data).tolist() == pytest.approx(expected)

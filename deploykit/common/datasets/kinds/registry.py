@@ -1,0 +1,12 @@
+"""The kinds of label, by the name that a task gives as its `label_kind`."""
+
+from deploykit.common.datasets.kinds import boxes, classes, masks, tags
+from deploykit.common.datasets.kinds.base import LabelKind
+
+LABEL_KINDS: dict[str, LabelKind] = {
+    "class": classes.OneClass(),
+    "identity": classes.Identity(),
+    "tags": tags.Tags(),
+    "boxes": boxes.Boxes(),
+    "mask": masks.Masks(),
+}
