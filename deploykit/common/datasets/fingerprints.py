@@ -31,7 +31,7 @@ def _decoded(record: str) -> NDArray[np.uint32]:
 
 
 def _fingerprint(source: Path | Pixels) -> int:
-    """A file counts by its name and size, so that none has to be read."""
+    """Hashes pixels, or a file's name and size, so that no file has to be read."""
     if not isinstance(source, Path):
         return zlib.crc32(source.tobytes())
     size = 0

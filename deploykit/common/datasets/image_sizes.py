@@ -11,7 +11,7 @@ _SWAPS_SIDES = (5, 6, 7, 8)
 
 
 def upright_size_of(file: Path) -> ImageSize | None:
-    """None for a file that Pillow cannot open. If a front end cannot either, it is named where it is used."""
+    """Returns the size as a viewer shows it, or None if Pillow cannot tell. A bad file is named where it is used."""
     try:
         with (
             warnings.catch_warnings(action="ignore"),

@@ -64,7 +64,7 @@ def _preference(mask: Path) -> int:
 
 
 def _are_masks(series: list[Path], root: Path) -> bool:
-    """A sample must hold few levels, which photos of people in face masks do not."""
+    """Tells whether most of a sample hold few levels, which photos of people in face masks do not."""
     sample = series[:: max(1, len(series) // _FILES_TO_JUDGE)]
     return 2 * sum(_holds_few_levels(root / file) for file in sample) > len(sample)
 

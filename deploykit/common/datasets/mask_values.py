@@ -111,7 +111,7 @@ def survey_masks(files: Sequence[Path], class_count: int) -> MaskSurvey:
 
 
 def _is_black_and_white(pixels: NDArray[np.int64]) -> bool:
-    """Allows for blurred borders, which leave shades near white, and less grey than white."""
+    """Tells whether the masks are binary. Blurred borders leave shades near white, and less grey than white."""
     if pixels[[0, *_WHITES]].sum() == pixels.sum():
         return True
     grey, near_white = pixels[_JPEG_NOISE : _WHITE - _JPEG_NOISE], pixels[_WHITE - _JPEG_NOISE : _WHITE]

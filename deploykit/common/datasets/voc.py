@@ -28,7 +28,7 @@ def find_voc(root: Path) -> Pairs:
 
 
 def voc_boxes(pairs: Mapping[Path, Path], classes: Classes) -> list[TrueBoxes]:
-    """Coordinates are taken as they are written, as torchvision takes them."""
+    """Reads each photo's boxes. Coordinates are taken as they are written, as torchvision takes them."""
     index = ClassIndex(classes)
     images = []
     for image, file in pairs.items():

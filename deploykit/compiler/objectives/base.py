@@ -81,6 +81,6 @@ def concatenated_tensors(batches: Sequence[Tensors]) -> Tensors:
 
 
 def random_signs(like: Tensor) -> Tensor:
-    """The same at every call. A sum with these signs has, on average, the squared error of all its terms together."""
+    """Draws 1 and -1, alike at every call. A sum with them has, on average, the squared error of all its terms."""
     signs = torch.randint(2, like.shape, generator=torch.Generator().manual_seed(0)) * 2 - 1
     return signs.to(like.device, like.dtype)

@@ -29,7 +29,7 @@ def head_name(path: HeadPath) -> str:
 
 
 def tensor_at(returned: object, path: HeadPath) -> Tensor:
-    """Raises ModelError if there is no tensor at `path`."""
+    """Returns the tensor at `path`, or raises ModelError."""
     for key in path:
         parts = _parts_of(returned)
         if key not in parts:  # a model may return more in training, as Inception does

@@ -17,7 +17,7 @@ _LAYER = re.compile(r"Addmm|MmBack|MvBack|Linear|Convolution")
 
 
 def last_step_of(output: Tensor) -> LastStep:
-    """`output` must come from inputs that require gradients. The values must bear out a softmax or a sigmoid."""
+    """Names the last operation, where the values bear it out. `output` must come from inputs that need gradients."""
     node = output.grad_fn
     while node is not None and _PASSING.match(node.name()):
         node = next((source for source, _ in node.next_functions if source is not None), None)

@@ -18,7 +18,7 @@ class SegmentationObjective(ClassificationObjective):
         return logits if logits.ndim == 4 else logits.unsqueeze(1)
 
     def _class_logits(self, outputs: Tensors) -> Tensor:
-        """A single logit is the positive class's, against a background at 0."""
+        """Returns a logit for each class. A single one is the positive class's, against a background at 0."""
         logits = self.logits(outputs)
         return torch.cat([torch.zeros_like(logits), logits], dim=1) if self.meaning.width == 1 else logits
 

@@ -125,7 +125,7 @@ def _lighting(image: Tensor, std: float) -> Tensor:
 
 
 def _cutout(image: Tensor, size: int, fill: list[int]) -> Tensor:
-    """The square's centre is anywhere in the image, so it may hang over the edge (DeVries and Taylor 2017)."""
+    """Fills a square whose centre is anywhere, so that it may hang over the edge (DeVries and Taylor 2017)."""
     height, width = image.shape[-2:]
     top = _below(height) - size // 2
     left = _below(width) - size // 2
@@ -143,7 +143,7 @@ def _policy(image: Tensor, policy: steps.Policy, fill: list[int]) -> Tensor:
 
 
 def _operate(image: Tensor, operation: str, magnitude: float, fill: list[int]) -> Tensor:
-    """A magnitude runs over each operation's range as in Fast AutoAugment: 0.5 is the middle of a signed one."""
+    """Applies one operation. As in Fast AutoAugment, a magnitude spans its range: 0.5 is a signed one's middle."""
     height, width = image.shape[-2:]
     sign = 1 if _uniform() < 0.5 else -1
     signed = sign * (2 * magnitude - 1)

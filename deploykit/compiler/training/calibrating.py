@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 
 
 def find_table(path: Path | None, subject: Subject) -> CalibrationTable | None:
-    """`path` is a table, a bundle that holds one, or the name of a shipped table."""
+    """Reads the calibration table at `path`: a file, a bundle that holds one, or the name of a shipped table."""
     if path is None:
         return None
     if not path.is_file():

@@ -19,7 +19,7 @@ _NO_OBJECTS = TrueBoxes.of(np.empty((0, 4)), np.empty(0, np.int64))
 
 
 class DaliBoxLoader(DaliLoader):
-    """Boxes pass through the pipeline as fractions of the image, which a stretching resize leaves as they are."""
+    """Passes boxes through the pipeline as fractions of the image, which a stretching resize leaves as they are."""
 
     def _lacking(self) -> list[str]:
         spec, preprocessing = self.reader.frontend.spec, self.reader.frontend.preprocessing

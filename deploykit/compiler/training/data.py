@@ -40,7 +40,7 @@ class FittingData:
 
 
 def fitting_data(plan: DataPlan, model: PreparedModel, val: Dataset | None = None) -> FittingData | None:
-    """The inputs held out are the plan's fold, else `val`, else a random part. None if there is no data."""
+    """Opens the data, if there is any, and holds out the plan's fold, else `val`, else a random part."""
     path, settings, task = plan.source, plan.selection, model.task
     if path is None and any(DEFAULT_DATA.glob("[!.]*")) and any(walk(DEFAULT_DATA)):
         log.info("Using the images in %s.", DEFAULT_DATA)

@@ -14,7 +14,7 @@ log = logging.getLogger(__name__)
 
 
 def respect_quota() -> None:
-    """torch counts the host's cores, whatever a container may use. This holds for the whole process."""
+    """Limits torch, in the whole process, to the cores that a container may use. It would count the host's."""
     torch.set_num_threads(min(torch.get_num_threads(), cores()))
 
 

@@ -35,7 +35,7 @@ class HeldOutScores:
 
 @dataclass(frozen=True)
 class HeldOutEvaluation:
-    """Both networks take normalised batches and return named outputs."""
+    """Scores the student. Both networks take normalised batches and return named outputs."""
 
     student: nn.Module
     teacher: nn.Module | None
@@ -49,7 +49,7 @@ class HeldOutEvaluation:
 
     @torch.no_grad()
     def run(self) -> HeldOutScores:
-        """Shards are not padded to equal length, so nothing is counted twice. A video's frames are averaged."""
+        """Scores each input once, since shards are not padded to equal length. A video's frames are averaged."""
         task, world = self.model.task, self.world
         own_positions = range(world.rank, len(self.data), world.size)
         shard = self.data.subset(own_positions)

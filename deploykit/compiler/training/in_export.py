@@ -31,7 +31,7 @@ class PactResult:
 
 
 class PactRun:
-    """Making one only builds the loader, so that data that does not suit it is refused before the slow steps."""
+    """Runs PACT for an export. Making one builds the loader, which refuses unsuitable data before the slow steps."""
 
     def __init__(self, plan: Plan, model: PreparedModel, data: FittingData, device: torch.device) -> None:
         self._plan, self._model, self._data = plan, model, data

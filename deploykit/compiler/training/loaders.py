@@ -125,7 +125,7 @@ class TorchLoader(Loader):
 
 
 def _leave_signals_to_the_trainer(_: int) -> None:
-    """Ctrl-C and job schedulers signal the workers too. One that died of it would fail the step before it is saved.
+    """Makes a worker ignore Ctrl-C and a job scheduler's signal. If it died, the step would fail before it is saved.
 
     A worker still ends when its loader closes, or when the trainer's process is gone.
     """

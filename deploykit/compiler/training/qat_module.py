@@ -124,12 +124,12 @@ class QatModule(nn.Module):
         return state
 
     def _keep_thresholds_valid(self) -> None:
-        """The user's optimizer knows nothing of the thresholds' bounds."""
+        """Clamps the thresholds, whose bounds the user's optimizer does not know."""
         for quantizer in self._quantizers:
             quantizer.keep_valid()
 
     def _freeze_what_is_unused(self, example: Tensor) -> None:
-        """A quantizer that only the other target uses gets no gradient, and DDP would wait for one."""
+        """Freezes the quantizers that only the other target uses. They get no gradient, and DDP would wait for one."""
         with torch.enable_grad():
             self.quantized.network.train()
             for module in self.modules():
@@ -147,7 +147,7 @@ class QatModule(nn.Module):
         return {"origin": self.origin} | vars(self)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        """PyTorch's `to`, `cuda` and `half` all come through here."""
+        """Moves the simulation too, and keeps it in float32. PyTorch's `to`, `cuda` and `half` all come here."""
         if fn(torch.zeros(1, device=self.simulation.device)).dtype != torch.float32:
             raise UsageError("A module from prepare_qat stays in float32; for mixed precision, use torch.autocast.")
         super()._apply(fn, recurse)  # type: ignore[no-untyped-call]

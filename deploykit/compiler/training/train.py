@@ -52,7 +52,7 @@ class TrainingResult:
 def run_training(
     recipe: Recipe, resume: bool, usual_folder: Path = Path("runs"), given: Given = NOTHING
 ) -> TrainingResult:
-    """`train.out` overrides `usual_folder`."""
+    """Trains as the recipe says, into `train.out` or else `usual_folder`."""
     with joined(recipe.device) as world, seeded(recipe.seed):
         if not world.leads:
             logging.getLogger("deploykit").setLevel(logging.ERROR)

@@ -74,7 +74,7 @@ def test_training_asks_where_masks_may_count_from_0_or_from_1(tmp_path):
     mask = scene(0)[2]
     mask[0] = len(MASK_NAMES)
     Image.fromarray(mask).save(write_scenes(tmp_path, 1) / "masks/0.png")
-    with pytest.raises(UsageError, match="reduce_labels=true if 0 is void"):
+    with pytest.raises(UsageError, match=r"reduce_labels=true.* if 0 is void"):
         batches(tmp_path, "mask")
 
 
