@@ -11,7 +11,6 @@ from deploykit.api.data import open_for_bundle
 from deploykit.api.opening import open_cascade
 from deploykit.common.bundle.reader import Bundle
 from deploykit.common.bundle.writer import update_manifest
-from deploykit.common.datasets.dataset import how_to_label
 from deploykit.common.datasets.python_data import Data
 from deploykit.common.tasks import evaluation
 from deploykit.common.tasks.base import Decisions, Label, Task
@@ -169,7 +168,7 @@ def evaluate(
     if labels is None:
         advice = "pair each input with its label"
         if isinstance(data, str | os.PathLike):
-            advice = how_to_label(task.label_kind)
+            advice = dataset.kind.advice
         raise UsageError(f"{dataset.path} has no labels; {advice}.")
 
     cascade = open_cascade(opened.with_keyframes(keyframes), runtime, frontend, device, precision)

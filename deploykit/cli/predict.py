@@ -189,9 +189,9 @@ def _chosen_bundle(option: Path | None) -> Path:
 
 
 def _listed(path: Path, clips: bool) -> list[str]:
-    from deploykit.common.datasets.lists import read_list
+    from deploykit.common.datasets.kinds.classes import OneClass
 
-    files = read_list(path, None, clips)[0]
+    files = OneClass().read_list(path, None, clips)[0]
     if not files:
         raise UsageError(f"{path} lists no photos or videos.")
     return [str(file) for file in files]

@@ -4,8 +4,6 @@ from typing import Self
 
 from deploykit.common.core.schema import Spec
 
-LabelKind = str
-
 BACKGROUND = "__background__"
 """The label of class 0 in a detector that, like torchvision's, keeps that class for "no object"."""
 

@@ -99,10 +99,6 @@ def open_dataset(path: Path, classes: Classes | None, clips: bool = False, kind:
     return Dataset.whole(path, store, labels, reader)
 
 
-def how_to_label(kind: str) -> str:
-    return LABEL_KINDS[kind].advice
-
-
 def tag_names(path: Path) -> tuple[str, ...] | None:
     """Returns the class names that the data declares: a one-hot table's header, or COCO's categories by id.
 

@@ -7,7 +7,7 @@ from typing import Any, ClassVar, NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from deploykit.common.core.classes import Classes, LabelKind
+from deploykit.common.core.classes import Classes
 from deploykit.common.core.geometry import Framing
 from deploykit.common.core.outputs import Meaning, Outputs, OutputSpec, TaskName
 from deploykit.common.tasks.comparisons import Agreement, Comparison, ExpectedLoss
@@ -81,7 +81,7 @@ class Task(ABC):
     name: ClassVar[TaskName]
     main_metric: ClassVar[str]
     """The key of `metrics` that ranks checkpoints. Higher is better."""
-    label_kind: ClassVar[LabelKind] = "class"
+    label_kind: ClassVar[str] = "class"
 
     def __init__(self, classes: Classes, meaning: Meaning) -> None:
         self.classes = classes

@@ -12,7 +12,7 @@ import numpy as np
 from torch import Tensor, nn
 
 from deploykit.common.config.sections import ModelSettings
-from deploykit.common.core.classes import Classes, LabelKind
+from deploykit.common.core.classes import Classes
 from deploykit.common.core.inputs import InputSpec
 from deploykit.common.core.outputs import Meaning
 from deploykit.common.core.preprocessing import Preprocessing
@@ -177,7 +177,7 @@ class _LabelledData:
             return "tags"
         return "class" if 2 <= len(names) <= self._meaning.class_count else None
 
-    def _opened(self, kind: LabelKind) -> Dataset | None:
+    def _opened(self, kind: str) -> Dataset | None:
         if not isinstance(self._source, Path):  # it is drawn only once, so its errors and notices must show now
             open_source(self._source, *self._input, None, kind)
         with suppress(UsageError), _silenced():

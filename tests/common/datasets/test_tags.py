@@ -9,9 +9,10 @@ import pytest
 from deploykit import UsageError
 from deploykit.common.core.classes import Classes
 from deploykit.common.datasets.dataset import open_dataset, tag_names
-from deploykit.common.datasets.lists import read_list
+from deploykit.common.datasets.kinds.classes import OneClass
 from deploykit.common.datasets.splits import fold_of, of_class, stratified_subset
 
+read_list = OneClass().read_list
 PETS = Classes(labels=("dog", "cat", "guinea pig"))
 TWO = Classes(labels=("good", "bad"))
 FILES = ["a.jpg", "b 1.jpg", "c.jpg"]

@@ -7,10 +7,11 @@ import pytest
 
 from deploykit import UsageError
 from deploykit.common.core.classes import Classes
+from deploykit.common.datasets.kinds.classes import OneClass
 from deploykit.common.datasets.label_files import read_label_file
-from deploykit.common.datasets.lists import read_list
 from tests.support import write_video
 
+read_list = OneClass().read_list
 CLASSES = Classes(labels=("dog", "cat", "guinea pig"), aliases=(("n00000001",), ("n00000002",), ("n00000003", "a, b")))
 NAMES = ["a.jpg", "my photos/café 1.jpg", "x,y;z.png"]
 
