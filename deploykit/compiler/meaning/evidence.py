@@ -12,7 +12,7 @@ import numpy as np
 from torch import Tensor, nn
 
 from deploykit.common.config.sections import ModelSettings
-from deploykit.common.core.classes import Classes, LabelKind
+from deploykit.common.core.classes import Classes
 from deploykit.common.core.inputs import InputSpec
 from deploykit.common.core.outputs import Meaning
 from deploykit.common.core.preprocessing import Preprocessing
@@ -138,7 +138,7 @@ def _kind_of_labels(
 ) -> Literal["class", "tags", "mask"] | None:
     """Returns the kind of label that fits the outputs. Why none fits is reported when the data is opened for use."""
 
-    def opened(kind: LabelKind) -> Dataset | None:
+    def opened(kind: str) -> Dataset | None:
         if not isinstance(source, Path):  # it is drawn only once, so its errors and notices must show now
             open_source(source, spec, steps, None, kind)
         with suppress(UsageError), _silenced():

@@ -7,10 +7,11 @@ import pytest
 
 from deploykit import UsageError
 from deploykit.common.core.classes import Classes
+from deploykit.common.datasets.kinds.classes import OneClass
 from deploykit.common.datasets.label_files import read_label_file
-from deploykit.common.datasets.lists import read_list
 from tests.support import write_video
 
+read_list = OneClass().read_list
 CLASSES = Classes(labels=("dog", "cat", "guinea pig"), aliases=(("n00000001",), ("n00000002",), ("n00000003", "a, b")))
 NAMES = ["a.jpg", "my photos/café 1.jpg", "x,y;z.png"]
 
@@ -118,6 +119,7 @@ def test_numbers_in_names_are_not_taken_for_indices(write, names):
     ("text", "message"),
     [
         ("dog\ncat", "holds 2 labels, but the model has 3 outputs"),
+        ("My classes\nname\ndog\ncat\npig", "holds 5 labels, but the model has 3 outputs"),
         ("name\ndog\ncat", "line 1: 'name' looks like a header"),
         ("0 dog\n1 cat\n1 pig", "line 3: the index 1 is repeated"),
         ("id,name\n0,dog\n1,\n2,pig", "line 3: '1,' lacks its index or its name"),
