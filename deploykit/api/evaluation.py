@@ -198,8 +198,9 @@ def evaluate(
 
 def _store_threshold(bundle: Bundle) -> None:
     if not update_manifest(bundle):
+        threshold = bundle.manifest.meaning.threshold
         raise BundleError(
-            f"{bundle.folder} was changed while it was measured, so the threshold {bundle.manifest.threshold:g}, which "
+            f"{bundle.folder} was changed while it was measured, so the threshold {threshold:g}, which "
             "is for the earlier version, was not stored; run the evaluation again."
         )
     log.info(

@@ -106,7 +106,7 @@ def _bundle_rows(manifest: "Manifest", version: str) -> Iterator[tuple[str, str]
     yield "format", f"{manifest.format_version}, written by deploykit {manifest.deploykit_version}"
     if manifest.created:
         yield "created", f"{manifest.created:%Y-%m-%d %H:%M} UTC"
-    yield "task", manifest.task
+    yield "task", manifest.meaning.task
     for weights in manifest.model.weights:
         yield "weights", str(weights)
     if manifest.model.random_weights:
@@ -117,16 +117,20 @@ def _bundle_rows(manifest: "Manifest", version: str) -> Iterator[tuple[str, str]
     yield "normalise", f"{steps.channel_order}, mean {list(steps.mean)}, std {list(steps.std)}"
     yield "sampling", ", ".join(f"{name.replace('_', ' ')} {value}" for name, value in manifest.sampling)
     if labels := manifest.classes.labels:
-        score = f"the network's own {manifest.inside}" if manifest.inside else manifest.score
+        score = (
+            f"the network's own {manifest.meaning.final_activation}"
+            if manifest.meaning.final_activation
+            else manifest.meaning.score
+        )
         yield "classes", f"{len(labels)}, scored by {score}: {join_first(labels)}"
     else:
         yield "vector", f"{manifest.outputs[0].shape[0]} values"
-    if manifest.places:
+    if manifest.meaning.locations:
         yield "outputs", ", ".join(f"{output.name} {output.shape}" for output in manifest.outputs)
-    if manifest.nms is not None:
-        yield "nms", f"at an IoU of {manifest.nms:g}"
-    if manifest.threshold is not None:
-        yield "threshold", f"{manifest.threshold:.6g}"
+    if manifest.meaning.nms is not None:
+        yield "nms", f"at an IoU of {manifest.meaning.nms:g}"
+    if manifest.meaning.threshold is not None:
+        yield "threshold", f"{manifest.meaning.threshold:.6g}"
     method: str = quantization.method
     if quantization.data:
         method += f" for {quantization.target}, data: {quantization.data}, learned: {quantization.learned}"

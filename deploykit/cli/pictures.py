@@ -37,9 +37,13 @@ class PictureWriter:
     def __init__(self, manifest: Manifest, draw: Path | None, masks: Path | None, inputs: Iterable[str]) -> None:
         self._task = manifest.make_task()
         if masks and not self._task.has_masks:
-            raise UsageError(f"--masks needs a segmenter, and this bundle's task is {manifest.task}; leave it out.")
+            raise UsageError(
+                f"--masks needs a segmenter, and this bundle's task is {manifest.meaning.task}; leave it out."
+            )
         if draw and not self._task.draws:
-            raise UsageError(f"--draw shows boxes or masks, and this bundle's task is {manifest.task}; leave it out.")
+            raise UsageError(
+                f"--draw shows boxes or masks, and this bundle's task is {manifest.meaning.task}; leave it out."
+            )
         self._cleanup = ExitStack()
         self._draw = draw and _PictureFolder(draw, "--draw", ".jpg", self._cleanup)
         self._masks = masks and _PictureFolder(masks, "--masks", ".png", self._cleanup)

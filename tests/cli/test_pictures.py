@@ -11,6 +11,7 @@ from deploykit import Predictor
 from deploykit.cli.picture_names import PictureNames
 from deploykit.cli.pictures import PictureWriter
 from deploykit.common.bundle.reader import Bundle
+from deploykit.common.core.outputs import Meaning
 from deploykit.results import Result
 from deploykit.runtime.media.container import Opened
 from tests.support import all_frames, write_video
@@ -36,7 +37,7 @@ def test_with_keyframes_the_frame_that_a_result_names_is_the_one_drawn(tmp_path)
     """A window that holds no keyframe keeps its exact frames."""
     video = write_video(tmp_path / "clip.mp4", 20, options={"x264-params": "keyint=30:scenecut=0"})
     manifest = Bundle.open(FORMAT_1).with_keyframes(True).manifest
-    detector = manifest.model_copy(update={"task": "detection", "places": (1,)})
+    detector = manifest.model_copy(update={"meaning": Meaning("detection", 10, locations=(1,))})
     with closing(PictureWriter(detector, tmp_path / "drawn", None, [])) as writer:
         for frame in (12, 3):
             writer.write(Result(str(video), (), frames=(frame,)))

@@ -1,23 +1,23 @@
 """The schema of `manifest.json`. A change to a released format needs a new version, and a step in `migration.py`."""
 
+from dataclasses import fields, replace
 from datetime import datetime
-from math import prod
-from typing import Final, Literal, Self
+from typing import Any, Final, Literal, Self
 
-from pydantic import Field, PositiveInt, model_validator
+from pydantic import Field, SerializerFunctionWrapHandler, model_serializer, model_validator
 
 from deploykit.common.bundle.graphs import FULL, FileName, Graph, GraphKind
 from deploykit.common.bundle.measurements import Acceleration, Accuracy, Check, GateLimits, GateOutcome, Speed, Verdict
 from deploykit.common.bundle.origin import Origin
 from deploykit.common.core.classes import Classes
 from deploykit.common.core.inputs import InputSpec
-from deploykit.common.core.outputs import Activation, Background, Meaning, OutputSpec, Score, TaskName
+from deploykit.common.core.outputs import Meaning, OutputSpec
 from deploykit.common.core.precision import Quant, Target
 from deploykit.common.core.preprocessing import Preprocessing
 from deploykit.common.core.sampling import Sampling
 from deploykit.common.core.schema import Spec
 from deploykit.common.tasks.base import Task
-from deploykit.common.tasks.registry import make_task
+from deploykit.common.tasks.registry import TASKS, make_task
 
 FORMAT: Final = "deploykit-bundle"
 FORMAT_VERSION = 3
@@ -27,6 +27,8 @@ REPORT_FILE = "report.html"
 
 Learned = Literal["nothing", "thresholds", "thresholds and weights"]
 
+_KEYS_OF_MEANING = {each.name: each.name for each in fields(Meaning)}
+_KEYS_OF_MEANING |= {"final_activation": "inside", "locations": "places"}
 _OUTCOMES: dict[Verdict, GateOutcome] = {"pass": "passed", "warn": "undecided", "fail": "failed"}
 
 
@@ -76,18 +78,9 @@ class Manifest(Spec):
     """When the export began, in UTC. Format 1 did not record it."""
     model: Origin
 
-    task: TaskName
-    score: Score
-    inside: Activation | None = None
-    """The function that the network ends in, if its outputs are already probabilities."""
-    threshold: float | None = Field(None, ge=0, le=1)
-    """From which score on a class counts as present. None stands for 0.5."""
+    meaning: Meaning
+    """In the file, its fields stand at the top level."""
     outputs: tuple[OutputSpec, ...] = Field(min_length=1)
-    places: tuple[PositiveInt, ...] = ()
-    """The number of a detector's candidate boxes, or the rows and columns of a segmenter's logits."""
-    background: Background = "none"
-    nms: float | None = Field(None, ge=0, le=1)
-    """The IoU of a detector's non-maximum suppression. None if it needs none."""
 
     reference: str | None
     """The name of the graph that is the user's float model, untouched. None if `pack` has left it out."""
@@ -113,11 +106,26 @@ class Manifest(Spec):
     classes: Classes
     """Last, because it is by far the longest."""
 
+    @model_validator(mode="before")
+    @classmethod
+    def _gathering_the_meaning(cls, stored: dict[str, Any]) -> dict[str, Any]:
+        meaning = {name: stored[key] for name, key in _KEYS_OF_MEANING.items() if key in stored}
+        return {"meaning": meaning} | {key: stored[key] for key in stored.keys() - _KEYS_OF_MEANING.values()}
+
+    @model_serializer(mode="wrap")
+    def _spreading_the_meaning(self, serialize: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        stored: dict[str, Any] = {}
+        for key, value in serialize(self).items():
+            stored |= {_KEYS_OF_MEANING[name]: value[name] for name in value} if key == "meaning" else {key: value}
+        return stored
+
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         if self.reference not in self.graphs and (self.reference or not self.packed):
             raise ValueError(f"its reference, {self.reference!r}, is not one of its graphs")
-        if not self.classes.labels and self.task != "embedding":
+        if self.meaning.task not in TASKS:
+            raise ValueError(f"this deploykit has no task {self.meaning.task!r}")
+        if not self.classes.labels and self.meaning.task != "embedding":
             raise ValueError("it has no labels")
         for variant in self.variants:
             if all(graph.variant != variant.name for graph in self.graphs.values()):
@@ -127,11 +135,10 @@ class Manifest(Spec):
         return self
 
     def make_task(self) -> Task:
-        width = prod(self.outputs[0].shape) // prod(self.places)
-        meaning = Meaning(
-            self.task, width, self.score, self.inside, self.threshold, self.places, self.background, self.nms
-        )
-        return make_task(self.classes, meaning)
+        return make_task(self.classes, self.meaning)
+
+    def with_threshold(self, threshold: float | None) -> Self:
+        return self.model_copy(update={"meaning": replace(self.meaning, threshold=threshold)})
 
     @property
     def last_variant(self) -> str:

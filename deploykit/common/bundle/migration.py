@@ -1,6 +1,7 @@
 """Brings the manifest of an older bundle to the newest shape as it is read. The files on disk are never changed."""
 
 import logging
+from math import prod
 from typing import Any
 
 from deploykit.common.core.outputs import LOGITS
@@ -56,7 +57,7 @@ def _accuracy_of_format_2(accuracy: dict[str, Any] | None) -> dict[str, Any] | N
 
 def _from_format_2(raw: RawManifest) -> RawManifest:
     """Format 2 told the kind of an estimate by its words, and always stored a least agreement."""
-    raw = dict(raw)
+    raw = raw | {"width": prod(raw["outputs"][0]["shape"]) // prod(raw.get("places", ()))}
     if accuracy := raw.get("accuracy"):
         gates = [_estimate_of_format_3(each) for each in accuracy["gates"]]
         raw["accuracy"] = accuracy | {"gate": _estimate_of_format_3(accuracy["gate"]), "gates": gates}

@@ -57,7 +57,7 @@ class Bundle:
             return self
         if not isinstance(threshold, Real) or not 0 <= threshold <= 1:
             raise UsageError(f"The threshold must be a number from 0 to 1, not {threshold!r}.")
-        manifest = self.manifest.model_copy(update={"threshold": float(threshold)})
+        manifest = self.manifest.with_threshold(float(threshold))
         manifest.make_task()
         return replace(self, manifest=manifest)
 

@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal, TypeAlias
+from typing import Annotated, Literal, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import PositiveInt
+from pydantic import Field, PositiveInt
 
 from deploykit.common.core.schema import Spec
 
@@ -20,8 +20,6 @@ EMBEDDING = "embedding"
 
 BOXES = "boxes"
 """A detector's second output: x0, y0, x1 and y1 of each candidate, as fractions of the input's width and height."""
-
-TaskName = Literal["classification", "binary", "multilabel", "embedding", "detection", "segmentation"]
 
 BoxFormat = Literal["xyxy", "cxcywh", "xywh"]
 """How a module writes a box: two corners, the centre and the size, or the top left corner and the size."""
@@ -40,23 +38,24 @@ Activation = Literal["softmax", "sigmoid"]
 class Meaning:
     """What a network's output stands for. A task and its objective are both made from this."""
 
-    task: TaskName
+    task: str
     width: int
-    """How many values the network gives for each input or, if it has `places`, for each of those."""
+    """How many values the network gives for each input or, if it has `locations`, for each of those."""
     score: Score = "softmax"
-    inside: Activation | None = None
+    final_activation: Activation | None = None
     """The function that the network itself ends in, if its outputs are already probabilities."""
-    threshold: float | None = None
-    places: tuple[int, ...] = ()
+    threshold: Annotated[float, Field(ge=0, le=1)] | None = None
+    """From which score on a class counts as present. None stands for 0.5."""
+    locations: tuple[PositiveInt, ...] = ()
     """The number of a detector's candidate boxes, or the rows and columns of a segmenter's logits."""
     background: Background = "none"
-    nms: float | None = None
+    nms: Annotated[float, Field(ge=0, le=1)] | None = None
     """The IoU above which the weaker of two boxes of one class is dropped. None if the detector needs no such step."""
 
     @property
     def locates(self) -> bool:
         """Whether the outputs say where things are."""
-        return bool(self.places)
+        return bool(self.locations)
 
     @property
     def class_count(self) -> int:

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from deploykit.common.core.classes import Classes
 from deploykit.common.core.geometry import Framing
-from deploykit.common.core.outputs import Meaning, Outputs, OutputSpec, TaskName
+from deploykit.common.core.outputs import Meaning, Outputs, OutputSpec
 from deploykit.common.tasks.comparisons import Agreement, Comparison, ExpectedLoss
 from deploykit.common.tasks.drawing import Canvas
 from deploykit.results import Prediction, Result
@@ -79,7 +79,7 @@ class Scorecard(NamedTuple):
 class Task(ABC):
     """Decodes outputs, prints and draws results, compares two models, and measures one against labels."""
 
-    name: ClassVar[TaskName]
+    name: ClassVar[str]
     main_metric: ClassVar[str]
     """The key of `metrics` that ranks checkpoints. Higher is better."""
     label_kind: ClassVar[str] = "class"

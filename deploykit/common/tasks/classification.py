@@ -101,7 +101,7 @@ class Classification(ScoringTask):
         """A class that a model has not ranked gets the most that it can have had: that of the last ranked."""
         ranked, scores = (np.array(part) for part in zip(*decisions, strict=True))
         scores = np.where(classes[:, :, None] == ranked[:, None, :], scores[:, None, :], scores[:, None, -1:]).max(2)
-        activation = self.meaning.inside or self.meaning.score
+        activation = self.meaning.final_activation or self.meaning.score
         if activation == "none":
             return np.asarray(scores)
         return log_odds(scores) if activation == "sigmoid" else log_scores(scores)

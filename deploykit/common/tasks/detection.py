@@ -75,7 +75,7 @@ class Detection(ThresholdTask):
 
     @property
     def outputs(self) -> tuple[OutputSpec, ...]:
-        (candidates,) = self.meaning.places
+        (candidates,) = self.meaning.locations
         return (
             OutputSpec(name=LOGITS, shape=(candidates, self.meaning.width)),
             OutputSpec(name=BOXES, shape=(candidates, 4)),
@@ -96,7 +96,7 @@ class Detection(ThresholdTask):
         is_candidate = values >= (logit(min_score) if needs_sigmoid else min_score)
         if self.meaning.background == "first":
             is_candidate[:, 0] = False
-        if self.meaning.nms is None and "softmax" in (self.meaning.score, self.meaning.inside):
+        if self.meaning.nms is None and "softmax" in (self.meaning.score, self.meaning.final_activation):
             is_candidate &= values == (values * is_candidate).max(axis=1, keepdims=True)  # as in DETR: one class a box
         rows, classes = np.divmod(np.flatnonzero(is_candidate), values.shape[1])
         scores = sigmoid(values[rows, classes]) if needs_sigmoid else values[rows, classes]

@@ -35,7 +35,7 @@ class Segmentation(Task):
 
     @property
     def outputs(self) -> tuple[OutputSpec, ...]:
-        return (OutputSpec(name=LOGITS, shape=(self.meaning.width, *self.meaning.places)),)
+        return (OutputSpec(name=LOGITS, shape=(self.meaning.width, *self.meaning.locations)),)
 
     @property
     def served(self) -> dict[str, tuple[int, ...]]:
@@ -59,7 +59,7 @@ class Segmentation(Task):
 
     @property
     def _gives_scores(self) -> bool:
-        return bool(self.meaning.inside) or self.meaning.score == "none"
+        return bool(self.meaning.final_activation) or self.meaning.score == "none"
 
     def _at_threshold(self, logits: Scores) -> Scores:
         """Moves the first of two classes, so that the second wins wherever its score is above the threshold."""

@@ -16,7 +16,7 @@ def metadata_of(model: PreparedModel) -> dict[str, str]:
         "model": model.origin.name,
         "task": model.task.name,
         "score": meaning.score,
-        "inside": meaning.inside,
+        "inside": meaning.final_activation,
         "background": meaning.background,
         "nms": meaning.nms,
         "labels": model.classes.labels,

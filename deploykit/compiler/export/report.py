@@ -54,7 +54,7 @@ def render(
     page = template.render(
         manifest=manifest,
         failure=failure,
-        threshold=manifest.accuracy.threshold if manifest.accuracy else manifest.threshold,
+        threshold=manifest.accuracy.threshold if manifest.accuracy else manifest.meaning.threshold,
         before_repair=repair.before if repair else None,
         headings=stage_table.HEADINGS,
         stages=[(stage_table.cells(check), check) for check in manifest.checks],

@@ -59,7 +59,7 @@ def confirmed(
     """
     wanted, meaning = plan.model, objective.meaning
     is_stated = wanted.task != "auto" or wanted.score is not None or model.own_labels
-    if is_stated or meaning.task == "detection" or meaning.inside or meaning.score == "none":
+    if is_stated or meaning.task == "detection" or meaning.final_activation or meaning.score == "none":
         return objective
     (values,) = objective.named(objective.outputs_of(returned)).values()
     if last_step_of(values) == "log_softmax":

@@ -143,7 +143,7 @@ def _detection(
     _, candidates, width = scores.shape
 
     others = {path: tensor for path, tensor in outputs.items() if path not in (box_path, score_path)}
-    known, inside = model.detector, None
+    known, activation = model.detector, None
     if known:
         _refuse_other_reading(known, wanted, model.origin.name)
         reading = BoxReading(box_path, known.box_format)
@@ -153,19 +153,21 @@ def _detection(
         is_in_pixels = float(boxes.abs().amax(dim=2).median()) > _LARGEST_FRACTION
         whole = (spec.width, spec.height) if is_in_pixels else (1, 1)
         reading = BoxReading(box_path, wanted.box_format or _box_format(boxes), whole)
-        inside = _activation_inside(scores, axis=2)
-        background = wanted.background or _background(width, inside, wanted)
-        score, nms = _score(inside, background, wanted), _USUAL_NMS
+        activation = _activation_inside(scores, axis=2)
+        background = wanted.background or _background(width, activation, wanted)
+        score, nms = _score(activation, background, wanted), _USUAL_NMS
         log.info(
             "The task is detection, with %d boxes as %s in %s. The scores are %s, with `background: %s`.",
             *(candidates, reading.format, "pixels" if is_in_pixels else "fractions"),
-            *("probabilities already" if inside else f"logits for a {score}", background),
+            *("probabilities already" if activation else f"logits for a {score}", background),
         )
     _name_left_out(others, model)
     if wanted.nms is not None:
         nms = None if wanted.nms == 1 else wanted.nms
-    meaning = Meaning(task="detection", width=width, score=score, inside=inside, threshold=wanted.threshold)
-    meaning = replace(meaning, places=(candidates,), background=background, nms=nms)
+    meaning = Meaning(
+        task="detection", width=width, score=score, final_activation=activation, threshold=wanted.threshold
+    )
+    meaning = replace(meaning, locations=(candidates,), background=background, nms=nms)
     return DetectionObjective(meaning, score_path, reading, known.loss if known else None)
 
 
@@ -194,10 +196,10 @@ def _activation_inside(values: Tensor, axis: int) -> Activation | None:
     return "softmax" if sums_to_one else "sigmoid"
 
 
-def _background(width: int, inside: Activation | None, wanted: ModelSettings) -> Background:
+def _background(width: int, activation: Activation | None, wanted: ModelSettings) -> Background:
     """Returns `none` if each score is a sigmoid or has a label. Otherwise a guess would shift the labels."""
-    is_sigmoid = width == 1 or "sigmoid" in (inside, wanted.score)
-    if is_sigmoid or (inside is None and wanted.score is None and _has_a_label_for_each(width, wanted)):
+    is_sigmoid = width == 1 or "sigmoid" in (activation, wanted.score)
+    if is_sigmoid or (activation is None and wanted.score is None and _has_a_label_for_each(width, wanted)):
         return "none"
     raise UsageError(
         f"The model gives {width} scores for each box, and does not say whether one stands for no object; give "
@@ -213,8 +215,8 @@ def _has_a_label_for_each(width: int, wanted: ModelSettings) -> bool:
         return False
 
 
-def _score(inside: Activation | None, background: Background, wanted: ModelSettings) -> Score:
-    if inside:
+def _score(activation: Activation | None, background: Background, wanted: ModelSettings) -> Score:
+    if activation:
         return "none"
     if wanted.score == "none":
         raise UsageError("A detector needs scores from 0 to 1, and the model gives logits; leave out `score`.")
@@ -239,12 +241,14 @@ def _segmentation(outputs: dict[HeadPath, Tensor], wanted: ModelSettings, model:
     if not is_asked_for:
         log.info("The task is segmentation, since the model gives %d values for each of %dx%d places.", width, *places)
     _name_left_out({other: tensor for other, tensor in everything.items() if other != path}, model)
-    inside = _activation_inside(logits, axis=1)
-    if inside == "sigmoid" and width > 1:
+    activation = _activation_inside(logits, axis=1)
+    if activation == "sigmoid" and width > 1:
         log.warning("A sigmoid scores each class by itself, but a mask holds only the best class of each pixel.")
-    score: Score = "none" if inside or wanted.score == "none" else "softmax"
-    if width == 1 and wanted.score is None and not inside and (logits - 0.5).abs().max() < 1:
+    score: Score = "none" if activation or wanted.score == "none" else "softmax"
+    if width == 1 and wanted.score is None and not activation and (logits - 0.5).abs().max() < 1:
         remedy = f"if they are scores, give {override('score=none')}"
         log.warning("The outputs lie near 0 to 1 and are taken as logits; %s.", remedy)
-    meaning = Meaning(task="segmentation", width=width, score=score, inside=inside, threshold=wanted.threshold)
-    return make_objective(replace(meaning, places=tuple(places)), path)
+    meaning = Meaning(
+        task="segmentation", width=width, score=score, final_activation=activation, threshold=wanted.threshold
+    )
+    return make_objective(replace(meaning, locations=tuple(places)), path)

@@ -163,7 +163,7 @@ def prepare_model(plan: Plan) -> PreparedModel:
 
 def _check_fit(plan: Plan, meaning: Meaning, spec: InputSpec, preprocessing: Preprocessing) -> None:
     """Refuses a plan that the task cannot carry out."""
-    is_one_number = meaning.width == 1 and meaning.score == "none" and not meaning.inside
+    is_one_number = meaning.width == 1 and meaning.score == "none" and not meaning.final_activation
     if is_one_number and meaning.task in ("classification", "embedding") and plan.quantization.is_int8:
         raise UsageError(
             "The model gives one number that is no score, so the accuracy gate could not see what int8 does to it; "

@@ -45,7 +45,7 @@ def read_meaning(returned: object, wanted: ModelSettings, model: LoadedModel) ->
         path = (*path, _pooling(tensor, model.module))
     elif task != "auto" and not scores_classes(task) and tensor.ndim > 2 and not is_rows(tensor):
         _, width, *places = tensor.shape  # the task's objective says whether it takes more than rows
-        return path, Meaning(task=task, width=width, score="none", threshold=wanted.threshold, places=tuple(places))
+        return path, Meaning(task=task, width=width, score="none", threshold=wanted.threshold, locations=tuple(places))
     output = head_at(returned, path)
     width, last_step = output.shape[1], last_step_of(output)
     if task == "auto":
@@ -61,7 +61,7 @@ def read_meaning(returned: object, wanted: ModelSettings, model: LoadedModel) ->
     if last_step in ("softmax", "sigmoid"):
         if wanted.score in (None, "none"):
             log.info("The model ends in a %s, so its outputs are the scores as they are.", last_step)
-            return path, replace(meaning, inside=last_step)
+            return path, replace(meaning, final_activation=last_step)
         log.warning("The model ends in a %s, and `score: %s` adds another; leave that out.", last_step, wanted.score)
     return path, replace(meaning, score=_score(task, width, wanted, model))
 

@@ -17,9 +17,9 @@ class ClassificationObjective(Objective):
     def logits(self, outputs: Tensors) -> Tensor:
         """Undoes a softmax or sigmoid that the network ends in."""
         values = outputs[LOGITS]
-        if self.meaning.inside == "softmax":
+        if self.meaning.final_activation == "softmax":
             return values.clamp(min=_SMALLEST_PROBABILITY).log()
-        if self.meaning.inside == "sigmoid":
+        if self.meaning.final_activation == "sigmoid":
             return values.clamp(_SMALLEST_PROBABILITY, _CLOSEST_TO_ONE).logit()
         return values
 
@@ -30,9 +30,9 @@ class ClassificationObjective(Objective):
         return logits
 
     def from_linear(self, values: Tensor) -> Tensor:
-        if self.meaning.inside == "softmax":
+        if self.meaning.final_activation == "softmax":
             return values.softmax(dim=1)
-        if self.meaning.inside == "sigmoid":
+        if self.meaning.final_activation == "sigmoid":
             return values.sigmoid()
         return values
 
@@ -75,7 +75,7 @@ class ClassificationObjective(Objective):
 
     @property
     def _activation(self) -> str:
-        return self.meaning.inside or self.meaning.score
+        return self.meaning.final_activation or self.meaning.score
 
     def _log_probabilities(self, logits: Tensor) -> Tensor:
         if self._activation == "sigmoid":  # each class is a choice between itself and nothing

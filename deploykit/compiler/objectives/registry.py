@@ -1,6 +1,6 @@
 """The objective of each task that reads one tensor. A detector's reads two, so `meaning/locating.py` makes it."""
 
-from deploykit.common.core.outputs import Meaning, TaskName
+from deploykit.common.core.outputs import Meaning
 from deploykit.compiler.objectives.base import Objective
 from deploykit.compiler.objectives.binary import BinaryObjective
 from deploykit.compiler.objectives.classification import ClassificationObjective
@@ -9,7 +9,7 @@ from deploykit.compiler.objectives.heads import HeadPath
 from deploykit.compiler.objectives.multilabel import MultiLabelObjective
 from deploykit.compiler.objectives.segmentation import SegmentationObjective
 
-_OBJECTIVES: dict[TaskName, type[Objective]] = {
+_OBJECTIVES: dict[str, type[Objective]] = {
     "classification": ClassificationObjective,
     "binary": BinaryObjective,
     "multilabel": MultiLabelObjective,

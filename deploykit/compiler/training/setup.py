@@ -130,7 +130,7 @@ def _named_teacher(plan: TeacherPlan, student: PreparedModel) -> nn.Module:
         shapes = f"The teacher takes {spec.pixel_shape} and the student {student.spec.pixel_shape}"
         raise UsageError(f"{shapes}; set the teacher's input_size.")
     objective = objective_for(plan.model, loaded, spec, preprocessing)
-    if objective.meaning.inside != student.objective.meaning.inside:
+    if objective.meaning.final_activation != student.objective.meaning.final_activation:
         raise UsageError(
             "Of the teacher and the student, only one ends in a softmax or sigmoid; remove it from that one."
         )

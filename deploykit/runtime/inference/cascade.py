@@ -140,7 +140,7 @@ class Cascade:
         """Returns the same engines at another threshold. None leaves it. Raises UsageError if the task has none."""
         if threshold is None:
             return self
-        manifest = self.manifest.model_copy(update={"threshold": threshold})
+        manifest = self.manifest.with_threshold(threshold)
         return replace(self, manifest=manifest, task=manifest.make_task())
 
     def answer(self, sources: Sequence[Source]) -> Iterator[Answered | InputError]:

@@ -168,7 +168,7 @@ async def _run_on_files(
         for number, data in enumerate(await run_in_threadpool(tensors.files, tensor, binary)):
             uploads.append(Upload(f"row {number}", cleanup))
             uploads[-1].write(data)
-        for outcome in await served.answer(uploads, keep, cascade.manifest.threshold):
+        for outcome in await served.answer(uploads, keep, cascade.manifest.meaning.threshold):
             if isinstance(outcome, InputError):  # a tensor has no place for one row's error
                 raise RefusedError(400, str(outcome))
             rows.append(outcome[0])

@@ -92,7 +92,7 @@ class Slot:
         else:
             log.info("%s is now version %s, and was %s.", new.name, new.version, old.version)
         before, now = old.cascade.manifest, new.cascade.manifest
-        if (before.task, before.classes.labels) != (now.task, now.classes.labels):
+        if (before.meaning.task, before.classes.labels) != (now.meaning.task, now.classes.labels):
             log.warning("The new version of %s has another task or other classes, which clients may rely on.", new.name)
         self._close_if_unused(old)
 

@@ -55,7 +55,7 @@ def _models(bundle: Bundle, name: str, on_gpu: bool) -> dict[str, _Files]:
         )
     models = {network: _network_model(bundle, network, on_gpu)}
 
-    if manifest.places:
+    if manifest.meaning.locations:
         log.warning("Triton neither suppresses duplicate boxes nor enlarges masks; `deploykit serve` does.")
 
     step = lacking_step(manifest.preprocessing)
@@ -124,7 +124,7 @@ def _ensemble_model(manifest: Manifest, name: str, preprocess: str, network: str
 def _label_files(manifest: Manifest) -> _Files:
     """Puts each label on one line. A line break inside a label would shift all the later ones."""
     lines = [f"{' '.join(label.splitlines())}\n".encode() for label in manifest.classes.labels]
-    if manifest.places:
+    if manifest.meaning.locations:
         return {_LABELS: b"".join(lines)}
     files = {_LABELS: b"".join(lines[-manifest.outputs[0].shape[0] :])}  # a single logit is the positive class's
     if DECISIONS_NAME in _output_shapes(manifest):

@@ -17,7 +17,7 @@ def test_format_1_is_read_as_one_classifier_with_described_graphs():
     manifest = bundle.manifest
     assert manifest.format_version == 1
     assert manifest.created is None
-    assert manifest.task == "classification"
+    assert manifest.meaning.task == "classification"
     assert [variant.name for variant in manifest.variants] == ["full"]
     assert bundle.reference.file.checked_path().name == "float.onnx"
     assert {graph.file: graph.kind for graph in manifest.graphs.values()} == {

@@ -182,7 +182,7 @@ def test_classes_count_from_1_if_the_values_or_the_setting_say_so(tmp_path, valu
 @pytest.mark.parametrize(("values", "wrong", "right"), [((0, 1, 2, 3), None, True), ((0, 0, 1, 2), True, False)])
 def test_the_models_answers_overturn_the_numbering(tmp_path, values, wrong, right):
     write(tmp_path, [stripes(*values)])
-    task = make_task(THREE, Meaning("segmentation", 3, places=(24, 24)))
+    task = make_task(THREE, Meaning("segmentation", 3, locations=(24, 24)))
     exact, blind = (task.decide([stripes(*row, dtype=np.int16)]) for row in ((0, 0, 1, 2), (0,)))
     labels = labels_in(tmp_path, Classes(labels=THREE.labels, reduce_labels=wrong))
     task.doubt_about_labels(blind, labels)

@@ -70,7 +70,7 @@ def by_pycocotools(images):
 def test_ap_is_that_of_pycocotools_with_crowds_and_empty_images(seed):
     random = np.random.default_rng(seed)
     images = [random_image(random) for _ in range(30)]
-    task = make_task(Classes.numbered(4), Meaning("detection", 4, "sigmoid", places=(10,)))
+    task = make_task(Classes.numbered(4), Meaning("detection", 4, "sigmoid", locations=(10,)))
     ours = task.metrics([(found,) for found, _ in images], [truth for _, truth in images])
     assert 0.1 < ours["ap"] < 0.9
     assert ours == pytest.approx(by_pycocotools(images), abs=1e-9)
@@ -100,7 +100,7 @@ def crowd(objects, candidates_of_each):
     logits = np.linspace(4, 1, objects)[:, None]
     outputs = {"logits": logits, "boxes": corners}
     outputs = {name: each.repeat(candidates_of_each, axis=0)[None].astype(np.float32) for name, each in outputs.items()}
-    meaning = Meaning("detection", 1, "sigmoid", places=(objects * candidates_of_each,), nms=0.5)
+    meaning = Meaning("detection", 1, "sigmoid", locations=(objects * candidates_of_each,), nms=0.5)
     task = make_task(Classes.numbered(1), meaning)
     return task, [task.merge(task.answers(outputs))], TrueBoxes.of(corners, np.zeros(objects, np.int64))
 
@@ -122,7 +122,7 @@ def test_the_limit_on_boxes_is_not_reached_in_silence(caplog):
 @pytest.mark.parametrize("threshold", [0, 0.004, 0.3, 1])
 def test_the_boxes_shown_are_those_whose_sigmoid_reaches_the_threshold(threshold):
     logits = np.random.default_rng(0).normal(-4, 3, (1, 200, 3)).astype(np.float32)
-    task = make_task(Classes.numbered(3), Meaning("detection", 3, "sigmoid", threshold=threshold, places=(200,)))
+    task = make_task(Classes.numbered(3), Meaning("detection", 3, "sigmoid", threshold=threshold, locations=(200,)))
     answers = task.answers({"logits": logits, "boxes": np.tile(np.float32([0, 0, 1, 1]), (1, 200, 1))})
     scores = torch.tensor(logits).sigmoid().flatten().sort(descending=True).values
     shown = [each.score for each in task.show([task.merge(answers)], topk=1)[0].predictions]
@@ -154,7 +154,7 @@ class HeldMask(TrueMask):
 def test_miou_is_scikit_learns_over_the_labelled_pixels():
     truth, noise = np.random.default_rng(0).integers(VOID, 4, (2, 6, 20, 20)).astype(np.int16)
     predicted = np.where(noise > 1, noise, truth.clip(0))
-    task = make_task(Classes.numbered(4), Meaning("segmentation", 4, places=(20, 20)))
+    task = make_task(Classes.numbered(4), Meaning("segmentation", 4, locations=(20, 20)))
     metrics = task.metrics(task.decide(list(predicted)), [HeldMask(each) for each in truth])
     counted = truth != VOID
     assert metrics["miou"] == pytest.approx(jaccard_score(truth[counted], predicted[counted], average="macro"))
@@ -176,7 +176,7 @@ CHANCES = torch.tensor([0.1, 0.29, 0.31, 0.6, 0.9]).view(1, 1, 1, 5)
 )
 @pytest.mark.parametrize("threshold", [None, 0, 0.3, 0.8, 1])
 def test_a_foreground_is_where_its_score_reaches_the_threshold(output, score, inside, threshold):
-    meaning = Meaning("segmentation", output.shape[1], score, inside, threshold, places=(1, 5))
+    meaning = Meaning("segmentation", output.shape[1], score, inside, threshold, locations=(1, 5))
     task = make_task(Classes.numbered(2), meaning)
     mask = task.merge(task.answers({"logits": output.numpy()}))
     assert np.array_equal(mask, CHANCES[0, 0].ge(0.5 if threshold is None else threshold))
@@ -184,4 +184,4 @@ def test_a_foreground_is_where_its_score_reaches_the_threshold(output, score, in
 
 def test_a_segmenter_of_more_classes_has_no_threshold():
     with pytest.raises(UsageError, match="segmenters of two classes"):
-        make_task(Classes.numbered(3), Meaning("segmentation", 3, threshold=0.3, places=(1, 5)))
+        make_task(Classes.numbered(3), Meaning("segmentation", 3, threshold=0.3, locations=(1, 5)))

@@ -184,4 +184,7 @@ def test_a_classifier_that_also_gives_one_box_stays_a_classifier(tmp_path):
             found = super().forward(images)
             return {"logits": found["scores"][:, 0], "box": found["boxes"][:, 0]}
 
-    assert Bundle.open(deploykit.export(Localiser(), **INPUT, out=tmp_path / "b")).manifest.task == "classification"
+    assert (
+        Bundle.open(deploykit.export(Localiser(), **INPUT, out=tmp_path / "b")).manifest.meaning.task
+        == "classification"
+    )

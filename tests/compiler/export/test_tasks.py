@@ -126,7 +126,7 @@ def test_a_picked_threshold_is_stored_and_predict_can_override_it(cli, binary_bu
     shutil.copytree(binary_bundle, "bundle")
     picked = json.loads(cli("eval", data / "parts", "--min-recall", 1, "--save", "--json").out)
     assert picked["metrics"]["recall"] == 1
-    assert Bundle.open("bundle").manifest.threshold == picked["threshold"] < 0.5
+    assert Bundle.open("bundle").manifest.meaning.threshold == picked["threshold"] < 0.5
 
     def decided(*flags):
         lines = cli("predict", data / "parts/defect", "--format", "jsonl", *flags).out.splitlines()

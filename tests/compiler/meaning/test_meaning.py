@@ -142,14 +142,19 @@ def test_a_new_task_takes_its_output_as_it_is(add_task, caplog, width, ending, f
     model = prepared(Net(width, ending), task="Mine", **flags)
     meaning = model.task.meaning
     assert (model.task.name, type(model.objective), model.classes.labels) == ("mine", AnyShape, labels)
-    assert (meaning.width, meaning.places, meaning.score, meaning.inside) == (len(labels), places, "none", None)
+    assert (meaning.width, meaning.locations, meaning.score, meaning.final_activation) == (
+        len(labels),
+        places,
+        "none",
+        None,
+    )
     assert "class names" not in caplog.text
 
 
 def test_a_new_task_that_scores_classes_gets_a_softmax_unless_the_model_has_one(add_task):
     add_task(Classification, ClassificationObjective)
     meanings = [prepared(Net(5, ending), task="mine").task.meaning for ending in (bare, softmax)]
-    assert [(each.score, each.inside) for each in meanings] == [("softmax", None), ("none", "softmax")]
+    assert [(each.score, each.final_activation) for each in meanings] == [("softmax", None), ("none", "softmax")]
 
 
 def test_a_new_task_is_a_choice_of_the_flag(add_task, cli):

@@ -52,11 +52,11 @@ def test_tags_and_boxes_reach_the_threshold_and_a_background_never_does(tmp_path
     assert np.array_equal(decisions(tagger, logits, tmp_path), logits.sigmoid() >= 0.9)
 
     logits = random_logits(7, 3)
-    detector = make_task(classes(3), Meaning("detection", 3, threshold=0.2, places=(7,), background="first"))
+    detector = make_task(classes(3), Meaning("detection", 3, threshold=0.2, locations=(7,), background="first"))
     assert np.array_equal(decisions(detector, logits, tmp_path), (logits.softmax(-1) >= 0.2) * torch.tensor([0, 1, 1]))
 
 
 def test_a_segmenter_marks_its_foreground_from_the_threshold_on(tmp_path):
     logits = random_logits(2, 3, 4)
-    task = Segmentation(classes(2), Meaning("segmentation", 2, threshold=0.9, places=(3, 4)))
+    task = Segmentation(classes(2), Meaning("segmentation", 2, threshold=0.9, locations=(3, 4)))
     assert np.array_equal(decisions(task, logits, tmp_path)[:, 1], logits.softmax(1)[:, 1] >= 0.9)
