@@ -1,21 +1,25 @@
 """`deploykit.bench`."""
 
+import logging
 import os
 from collections.abc import Sequence
-from dataclasses import replace
 
 import numpy as np
 
 from deploykit.api.data import open_for_bundle
+from deploykit.common.bundle.probes import Probes
 from deploykit.common.bundle.reader import Bundle
 from deploykit.common.datasets.python_data import Data
-from deploykit.common.host.machine import Device
+from deploykit.common.host.cpu import cores
+from deploykit.common.host.machine import Device, hardware
 from deploykit.errors import UsageError
-from deploykit.runtime.bench.bench import Benchmark
-from deploykit.runtime.bench.bench import bench as measure
+from deploykit.runtime.bench.bench import Benchmark, time_network, usable_engines
+from deploykit.runtime.bench.file_to_answer import time_file_to_answer
 from deploykit.runtime.bench.tune import tune as search
-from deploykit.runtime.engines.registry import devices
+from deploykit.runtime.engines.registry import devices, open_runtime
 from deploykit.spelling import flag
+
+log = logging.getLogger(__name__)
 
 _MOST_INPUTS = 1000
 
@@ -59,7 +63,13 @@ def bench(
     dataset = None if data is None else open_for_bundle(data, opened.manifest, labelled=False, most=_MOST_INPUTS)
     sizes = _batch_sizes(batch_size, opened.manifest.input.max_batch, device)
     tuned = search(opened, runtime, device, seconds) if tune else None
-    return replace(measure(opened, dataset, runtime, frontend, device, sizes, seconds), tuned=tuned)
+    pixels, unusable = Probes.of(opened).pixels, dict[str, str]()
+    engines = usable_engines(opened, runtime, device, unusable)
+    rows = tuple(time_network(engine, pixels, size, seconds) for engine in engines for size in sizes)
+    log.info("Timing the whole way.")
+    engine = open_runtime(opened, runtime, device)
+    whole = time_file_to_answer(opened, engine, dataset, frontend, seconds)
+    return Benchmark(hardware(engine.device), cores(), rows, whole, unusable, tuned)
 
 
 def _batch_sizes(given: int | Sequence[int] | None, largest: int, device: str) -> Sequence[int]:

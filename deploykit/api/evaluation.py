@@ -10,7 +10,6 @@ from typing import Any
 from deploykit.api.data import open_for_bundle
 from deploykit.common.bundle.reader import Bundle
 from deploykit.common.bundle.writer import update_manifest
-from deploykit.common.core.limits import Limits
 from deploykit.common.datasets.python_data import Data
 from deploykit.common.tasks.base import Decisions, Label, Task
 from deploykit.common.tasks.evaluation import evaluate as evaluate_decisions
@@ -172,9 +171,9 @@ def evaluate(
             advice = dataset.kind.advice
         raise UsageError(f"{dataset.path} has no labels; {advice}.")
 
-    cascade = Cascade.open(opened.with_keyframes(keyframes), runtime, frontend, device, precision, Limits())
+    cascade = Cascade.open(opened.with_keyframes(keyframes), runtime, frontend, device, precision)
     log.info("%s, from %s", cascade, opened.folder)
-    decisions, _, answered_by = decide_all(cascade, dataset)
+    _, decisions, _, answered_by = decide_all(cascade, dataset)
     warn_of_doubtful_labels("The model", task, decisions, labels)
     if picks:
         picked = with_threshold(task).pick_threshold(decisions, labels, min_recall, min_precision)
@@ -185,11 +184,12 @@ def evaluate(
 
     names = class_names(task, dataset)
     variants = {variant.name: answered_by[variant.name] for variant in cascade.manifest.variants}
+    points = task.threshold_table(decisions, labels) if isinstance(task, ThresholdTask) else ()
     return Evaluation(
         task.name,
         *evaluate_decisions(task, decisions, labels),
         threshold=task.threshold,
-        thresholds=_threshold_table(task, decisions, labels),
+        thresholds=tuple(point._asdict() for point in points) or None,
         classes=_each_class(task, decisions, labels, names) if by_class else None,
         confusions=_commonest_confusions(task, decisions, labels, names, confusions) if confusions else None,
         variants=variants if len(cascade.variants) > 1 else None,
@@ -207,12 +207,6 @@ def _store_threshold(bundle: Bundle) -> None:
         "Stored the threshold. The bundle's stored accuracy and its report still hold for the old one; to gate "
         "the engine at the new one, run `deploykit verify` on other labelled data."
     )
-
-
-def _threshold_table(task: Task, decisions: Decisions, labels: Sequence[Label]) -> tuple[dict[str, float], ...] | None:
-    if not isinstance(task, ThresholdTask):
-        return None
-    return tuple(point._asdict() for point in task.threshold_table(decisions, labels))
 
 
 def _each_class(

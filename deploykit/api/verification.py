@@ -1,7 +1,6 @@
 """`deploykit.verify`."""
 
 import os
-from dataclasses import replace
 from pathlib import Path
 
 from deploykit.api.data import open_for_bundle
@@ -42,5 +41,4 @@ def verify(
     """
     opened = Bundle.open(bundle)
     dataset = None if data is None else open_for_bundle(data, opened.manifest)
-    result = verification.verify(opened, dataset, device, None if baseline is None else Path(baseline))
-    return replace(result, strict=strict)
+    return verification.verify(opened, dataset, device, None if baseline is None else Path(baseline), strict)

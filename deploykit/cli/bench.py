@@ -1,7 +1,7 @@
 """`deploykit bench`."""
 
 import json
-from dataclasses import asdict
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -43,31 +43,24 @@ def bench(
         return
     for line in _lines(result):
         print(printable(line))
-    for name, tuning in (result.tuned or {}).items():
-        settings = ", ".join(f"{key.replace('_', ' ')} {value}" for key, value in asdict(tuning).items())
-        print(f"tuned: {name}, {settings}")
 
 
-def _network_table(result: "Benchmark") -> list[str]:
+def _lines(result: "Benchmark") -> Iterator[str]:
     rows = [["network alone", "precision", "batch", "inputs/s", "p50 ms", "p99 ms", "calls"]]
     for row in result.network:
         speeds = [f"{row.per_second:.1f}", f"{row.p50_ms:.2f}", f"{row.p99_ms:.2f}"]
         rows.append([row.runtime, row.precision, str(row.batch_size), *speeds, str(row.calls)])
-    return table_lines(rows, right_aligned=range(2, 7))
-
-
-def _lines(result: "Benchmark") -> list[str]:
+    yield f"{result.hardware}; {result.cores} cores"
+    yield ""
+    yield from table_lines(rows, right_aligned=range(2, 7))
+    yield from (f"not usable: {reason}" for reason in result.unusable.values())
+    yield ""
     whole = result.whole
+    where = f"{whole.runtime}, {whole.frontend} front end"
+    yield f"file to answer: {whole.per_second:.1f} inputs/s on {where} ({whole.inputs})"
+    steps = {"decode": whole.decode_ms, "resize": whole.resize_ms, "network": whole.network_ms}
+    yield "one input: " + ", ".join(f"{step} {ms:.2f} ms" for step, ms in steps.items())
     memory = f", {whole.peak_memory_mb:.0f} MB at the peak" if whole.peak_memory_mb else ""
-    return [
-        f"{result.hardware}; {result.cores} cores",
-        "",
-        *_network_table(result),
-        *(f"not usable: {reason}" for reason in result.unusable.values()),
-        "",
-        f"file to answer: {whole.per_second:.1f} inputs/s on {whole.runtime}, {whole.frontend} front end "
-        f"({whole.inputs})",
-        f"one input: decode {whole.decode_ms:.2f} ms, resize {whole.resize_ms:.2f} ms, "
-        f"network {whole.network_ms:.2f} ms",
-        f"cold start: {whole.cold_start_seconds:.2f} s to the first answer{memory}",
-    ]
+    yield f"cold start: {whole.cold_start_seconds:.2f} s to the first answer{memory}"
+    for name, tuning in (result.tuned or {}).items():
+        yield f"tuned: {name}, threads {tuning.threads}, streams {tuning.streams}, batch size {tuning.batch_size}"

@@ -57,20 +57,14 @@ def _inspect_checkpoint(address: str, allow_pickle: bool, as_json: bool) -> None
     if as_json:
         print(json.dumps({"sha256": checkpoint.sha256, "tensors": groups, "extras": checkpoint.extras}))
         return
-    print(printable(f"{checkpoint.name}, sha256 {checkpoint.sha256}"))
-    for key, value in checkpoint.extras.items():
-        print(printable(f"{key} = {value}"))
-    for line in _tensor_lines(groups):
+    extras = (f"{key} = {value}" for key, value in checkpoint.extras.items())
+    for line in (f"{checkpoint.name}, sha256 {checkpoint.sha256}", *extras, *_tensor_lines(groups)):
         print(printable(line))
 
 
 def _tensor_lines(groups: dict[str, dict[str, dict[str, Any]]]) -> Iterator[str]:
     # An optimizer's state is one small dict for each parameter, so these are counted and not listed.
-    optimizer_states: Counter[str] = Counter()
-    for group in groups:
-        match = re.fullmatch(r"(.*state)\.\d+", group)
-        if match:
-            optimizer_states[match[1]] += 1
+    optimizer_states = Counter(match[1] for group in groups if (match := re.fullmatch(r"(.*state)\.\d+", group)))
     for state, count in optimizer_states.items():
         yield f"{state}: the state of {count} parameters"
 
@@ -97,6 +91,7 @@ def _inspect_bundle(path: Path, as_json: bool) -> None:
 
 def _bundle_rows(manifest: "Manifest", version: str) -> Iterator[tuple[str, str]]:
     spec = manifest.input
+    meaning = manifest.meaning
     steps = manifest.preprocessing
     quantization = manifest.quantization
     yield "model", manifest.model.name
@@ -106,7 +101,7 @@ def _bundle_rows(manifest: "Manifest", version: str) -> Iterator[tuple[str, str]
     yield "format", f"{manifest.format_version}, written by deploykit {manifest.deploykit_version}"
     if manifest.created:
         yield "created", f"{manifest.created:%Y-%m-%d %H:%M} UTC"
-    yield "task", manifest.meaning.task
+    yield "task", meaning.task
     for weights in manifest.model.weights:
         yield "weights", str(weights)
     if manifest.model.random_weights:
@@ -117,20 +112,16 @@ def _bundle_rows(manifest: "Manifest", version: str) -> Iterator[tuple[str, str]
     yield "normalise", f"{steps.channel_order}, mean {list(steps.mean)}, std {list(steps.std)}"
     yield "sampling", ", ".join(f"{name.replace('_', ' ')} {value}" for name, value in manifest.sampling)
     if labels := manifest.classes.labels:
-        score = (
-            f"the network's own {manifest.meaning.final_activation}"
-            if manifest.meaning.final_activation
-            else manifest.meaning.score
-        )
+        score = f"the network's own {meaning.final_activation}" if meaning.final_activation else meaning.score
         yield "classes", f"{len(labels)}, scored by {score}: {join_first(labels)}"
     else:
         yield "vector", f"{manifest.outputs[0].shape[0]} values"
-    if manifest.meaning.locations:
+    if meaning.locations:
         yield "outputs", ", ".join(f"{output.name} {output.shape}" for output in manifest.outputs)
-    if manifest.meaning.nms is not None:
-        yield "nms", f"at an IoU of {manifest.meaning.nms:g}"
-    if manifest.meaning.threshold is not None:
-        yield "threshold", f"{manifest.meaning.threshold:.6g}"
+    if meaning.nms is not None:
+        yield "nms", f"at an IoU of {meaning.nms:g}"
+    if meaning.threshold is not None:
+        yield "threshold", f"{meaning.threshold:.6g}"
     method: str = quantization.method
     if quantization.data:
         method += f" for {quantization.target}, data: {quantization.data}, learned: {quantization.learned}"

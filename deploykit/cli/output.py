@@ -7,8 +7,7 @@ import re
 import sys
 import traceback
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from enum import StrEnum
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 from deploykit.common.host.progress import say
 from deploykit.common.host.prompt_writer import PromptWriter
@@ -24,10 +23,7 @@ _CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\ud
 _PREFIX_AND_COLOUR = {"WARNING": ("warning: ", "yellow"), "ERROR": ("error: ", "red")}
 
 
-class OutputFormat(StrEnum):
-    table = "table"
-    jsonl = "jsonl"
-    csv = "csv"
+OutputFormat = Literal["table", "jsonl", "csv"]
 
 
 def printable(text: str) -> str:
@@ -64,14 +60,14 @@ class ResultWriter:
             self._last_columns.append("variant")
         self._out = PromptWriter(sys.stdout)
         self._csv = csv.writer(self._out, lineterminator="\n")
-        if format is OutputFormat.csv:
+        if format == "csv":
             self._csv.writerow(["input", *self._columns, "error", *self._last_columns])
 
     def write(self, outcome: Result | InputError) -> None:
         with writing("the results to stdout"):
-            if self._format is OutputFormat.jsonl:
+            if self._format == "jsonl":
                 self._out.write(json.dumps(outcome.to_dict()) + "\n")
-            elif self._format is OutputFormat.csv:
+            elif self._format == "csv":
                 self._csv.writerows(self._csv_rows(outcome))
             else:
                 self._out.write("".join(f"{printable(line)}\n" for line in self._text_lines(outcome)))

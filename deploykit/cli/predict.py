@@ -22,7 +22,6 @@ from deploykit.cli.options import (
     ThresholdOption,
 )
 from deploykit.cli.output import OutputFormat
-from deploykit.cli.predict_run import PredictRun
 from deploykit.cli.stdin import STDIN, listed_paths, piped, whole_input
 from deploykit.errors import DeploykitError, UsageError
 from deploykit.runtime.inference.streaming import AtRest
@@ -88,6 +87,7 @@ def predict(
 
     Example: deploykit predict video.mp4 photos/ --topk 5
     """
+    from deploykit.cli.predict_run import PredictRun
     from deploykit.common.bundle.reader import Bundle
 
     if not inputs and not from_list:
@@ -98,7 +98,7 @@ def predict(
         raise UsageError("--ray needs --output FILE.")
     if ray and (draw or masks):
         raise UsageError("--draw and --masks write on this machine; leave out --ray.")
-    if output and (window is not None or format not in (None, OutputFormat.jsonl)):
+    if output and (window is not None or format not in (None, "jsonl")):
         raise UsageError("--output writes one JSON line for each input; with --window or --format, redirect stdout.")
     if output:
         _check_output(output)
@@ -131,7 +131,7 @@ def predict(
     run = PredictRun(opened, options, topk or _USUAL_TOPK, window, pictures, resume, ray)
     with closing(pictures) if pictures else nullcontext():
         if output is None:
-            failed = run.to_stdout(files if is_piped_list else AtRest(files), format or OutputFormat.table)
+            failed = run.to_stdout(files if is_piped_list else AtRest(files), format or "table")
         elif output.suffix.lower() == ".npy":
             failed = run.to_array([str(file) for file in files], output)
         else:
@@ -187,8 +187,7 @@ def _files(
             yield name
         else:
             files = map(str, walk(Path(name), clips))
-            first = next(files, None)
-            if first:
+            if first := next(files, None):
                 yield first
                 yield from files
             else:

@@ -8,16 +8,19 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from deploykit.cli.output import OutputFormat, ResultWriter
+from deploykit.common.bundle.graphs import sha256_of
+from deploykit.common.bundle.manifest import MANIFEST_FILE
+from deploykit.common.bundle.reader import Bundle
+from deploykit.common.host.progress import track
 from deploykit.errors import InputError, UsageError
+from deploykit.predictor import Predictor
 from deploykit.results import Result
 from deploykit.runtime.inference.streaming import AtRest
+from deploykit.runtime.media.python_objects import Input
 
 if TYPE_CHECKING:
     from deploykit.cli.pictures import PictureWriter
-    from deploykit.common.bundle.reader import Bundle
-    from deploykit.predictor import Predictor
     from deploykit.runtime.bulk.journal import Journal
-    from deploykit.runtime.media.python_objects import Input
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +35,7 @@ _STILL = "This model takes clips, so a photo is classified as a clip in which no
 class PredictRun:
     """The flags of one `predict`, once they have been checked."""
 
-    bundle: "Bundle"
+    bundle: Bundle
     options: dict[str, Any]
     """The keywords that the `Predictor` is opened with."""
     topk: int
@@ -41,7 +44,7 @@ class PredictRun:
     resume: bool
     ray: str | None
 
-    def to_stdout(self, files: Iterable["Input"], format: OutputFormat) -> bool:
+    def to_stdout(self, files: Iterable[Input], format: OutputFormat) -> bool:
         """Prints the results, and returns whether any input failed."""
         failed, is_timeline = False, self.window is not None
         with self._open() as predictor, closing(ResultWriter(format, self.bundle.manifest, is_timeline)) as writer:
@@ -52,10 +55,7 @@ class PredictRun:
 
     def to_file(self, names: list[str], output: Path) -> bool:
         """Writes the results to `output`, and returns whether any input failed, in this run or before it."""
-        from deploykit.common.bundle.graphs import sha256_of
-        from deploykit.common.bundle.manifest import MANIFEST_FILE
-        from deploykit.common.host.progress import track
-        from deploykit.runtime.bulk.journal import JobRecord, open_journal
+        from deploykit.runtime.bulk.journal import JobRecord, open_journal  # its lock is slow to import
 
         job = JobRecord(
             manifest_sha256=sha256_of(self.bundle.folder / MANIFEST_FILE),
@@ -69,8 +69,7 @@ class PredictRun:
                 log.info("%d of %d inputs are done already.", journal.done, len(names))
             if self.pictures:
                 self.pictures.expect(names, done=journal.done)
-            rest = names[journal.done :]
-            if rest:
+            if rest := names[journal.done :]:
                 with closing(self._lines(rest, journal)) as lines:
                     for line in track(lines, "Predicting", len(rest)):
                         journal.append(line)
@@ -79,7 +78,7 @@ class PredictRun:
 
     def to_array(self, names: list[str], output: Path) -> bool:
         """Runs `to_file`, and then gathers the vectors into `output`, if the task gives any."""
-        from deploykit.runtime.bulk.vectors import write_vectors
+        from deploykit.runtime.bulk.journal import write_vectors
 
         task = self.bundle.manifest.make_task()
         if task.vector_key is None:
@@ -94,9 +93,7 @@ class PredictRun:
         log.info("%s has a row of %d values for each of those lines.", output, width)
         return failed
 
-    def _open(self) -> "Predictor":
-        from deploykit.predictor import Predictor
-
+    def _open(self) -> Predictor:
         predictor = Predictor(self.bundle.folder, **self.options)
         log.info("%s, from %s", predictor._opened().cascade, self.bundle.folder)
         return predictor
@@ -113,7 +110,7 @@ class PredictRun:
             for outcome in self._outcomes(predictor, AtRest(names)):
                 yield outcome.to_dict()
 
-    def _outcomes(self, predictor: "Predictor", files: Iterable["Input"]) -> Iterator[Result | InputError]:
+    def _outcomes(self, predictor: Predictor, files: Iterable[Input]) -> Iterator[Result | InputError]:
         """Yields the outcomes, and says once if a video meets an image model or a photo meets a video model."""
         noted = not self.bundle.manifest.make_task().scores_classes  # the notes speak of classifiers
         for outcome in self._predict_each(predictor, files):
@@ -128,7 +125,7 @@ class PredictRun:
                 log.info(_NO_MOTION if outcome.frames else _STILL)
             yield outcome
 
-    def _predict_each(self, predictor: "Predictor", files: Iterable["Input"]) -> Iterator[Result | InputError]:
+    def _predict_each(self, predictor: Predictor, files: Iterable[Input]) -> Iterator[Result | InputError]:
         if self.window is None:
             yield from predictor.predict_many(files, self.topk)
             return

@@ -57,9 +57,6 @@ def exiting_on_error() -> Iterator[None]:
         log.error("There is not enough memory; use less data or a smaller batch, or a larger machine.")
         sys.exit(1)
     except OSError as error:  # such as a folder that may not be read
-        cause = error.strerror or error
-        if error.filename:
-            log.error("%s: %s.", cause, error.filename)
-        else:
-            log.error("%s.", cause)
+        where = f": {error.filename}" if error.filename else ""
+        log.error("%s%s.", error.strerror or error, where)
         sys.exit(1)

@@ -145,20 +145,6 @@ class Manifest(Spec):
         """The name of the variant that answers when no other is sure."""
         return self.variants[-1].name
 
-    def input_of(self, variant: str) -> tuple[InputSpec, Preprocessing]:
-        """What a variant's graphs take, and how a photo becomes that."""
-        for each in self.variants:
-            if each.name == variant:
-                return each.input or self.input, each.preprocessing or self.preprocessing
-        return self.input, self.preprocessing
-
-    def find_graph(self, kind: GraphKind, variant: str) -> str | None:
-        """The name of the variant's graph of this kind, if the bundle holds one."""
-        for name, graph in self.graphs.items():
-            if graph.kind == kind.of_file and graph.variant == variant:
-                return name
-        return None
-
     def precisions_for(self, target: Target) -> tuple[str, ...]:
         return self.precisions.get(target, ("int8",))
 

@@ -12,7 +12,7 @@ from deploykit.common.bundle.graphs import FULL, GraphKind
 from deploykit.common.bundle.reader import Bundle
 from deploykit.common.core.inputs import Pixels
 from deploykit.common.core.outputs import LOGITS, Outputs
-from deploykit.common.core.precision import Target
+from deploykit.common.core.precision import TARGETS, Target
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,6 @@ class Probes:
     def of(cls, bundle: Bundle, variant: str | None = None) -> Self:
         """The stored probes of a variant, which is the cascade's last by default."""
         names = [output.name for output in bundle.manifest.outputs]
-        targets: tuple[Target, ...] = ("cpu", "gpu")
         with np.load(bundle.file(probes_file(variant or bundle.manifest.last_variant))) as archive:
 
             def outputs_of(stage: str) -> Outputs:
@@ -46,7 +45,7 @@ class Probes:
             return cls(
                 pixels=archive["pixels"],
                 eager=outputs_of("float"),
-                simulated={target: outputs_of(target) for target in targets if _key(target, names[0]) in archive},
+                simulated={target: outputs_of(target) for target in TARGETS if _key(target, names[0]) in archive},
                 files=[archive[f"file{number}"].tobytes() for number in range(len(transformed))],
                 transformed=transformed,
             )

@@ -12,7 +12,7 @@ from typing import Self
 from pydantic import ValidationError
 
 from deploykit.common.bundle.graphs import GraphFile, GraphKind, StoredFile, damaged, sha256_of
-from deploykit.common.bundle.manifest import FORMAT, FORMAT_VERSION, MANIFEST_FILE, FileRecord, Manifest
+from deploykit.common.bundle.manifest import FORMAT, FORMAT_VERSION, MANIFEST_FILE, FileRecord, Manifest, Variant
 from deploykit.common.bundle.migration import RawManifest, migrated
 from deploykit.errors import BundleError, UnavailableError, UsageError, first_line
 from deploykit.spelling import flag
@@ -86,29 +86,28 @@ class Bundle:
             self.file(name)
 
     def graph(self, name: str) -> GraphFile:
-        described = self.manifest.graphs[name]
-        spec, preprocessing = self.manifest.input_of(described.variant)
+        manifest, described = self.manifest, self.manifest.graphs[name]
+        variant = next((each for each in manifest.variants if each.name == described.variant), Variant())
         return GraphFile(
             name=name,
             kind=described.kind,
             variant=described.variant,
             file=self.stored(described.file),
-            input=spec,
-            preprocessing=preprocessing,
-            outputs=self.manifest.outputs,
+            input=variant.input or manifest.input,
+            preprocessing=variant.preprocessing or manifest.preprocessing,
+            outputs=manifest.outputs,
         )
 
     def find_graph(self, kind: GraphKind, variant: str | None = None) -> GraphFile | None:
         """A variant's graph of this kind, if the bundle holds one. The default variant is the cascade's last."""
-        name = self.manifest.find_graph(kind, variant or self.manifest.last_variant)
-        return None if name is None else replace(self.graph(name), kind=kind)
+        for name, graph in self.manifest.graphs.items():
+            if graph.kind == kind.of_file and graph.variant == (variant or self.manifest.last_variant):
+                return replace(self.graph(name), kind=kind)
+        return None
 
     def first_graph(self, kinds: Iterable[GraphKind]) -> GraphFile | None:
         """The last variant's graph of the first of these kinds that the bundle holds and offers, if there is one."""
-        for kind in filter(self.manifest.offers, kinds):
-            if graph := self.find_graph(kind):
-                return graph
-        return None
+        return next((graph for kind in kinds if self.manifest.offers(kind) and (graph := self.find_graph(kind))), None)
 
     @property
     def reference(self) -> GraphFile:

@@ -3,11 +3,11 @@
 import ctypes
 import os
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
-from itertools import count
+from itertools import chain, count
 from pathlib import Path
 
 from deploykit.common.bundle.manifest import FORMAT_VERSION, MANIFEST_FILE, Manifest
@@ -76,7 +76,7 @@ def staged(destination: Path) -> Iterator[Staging]:
     with writing(destination), cleanup:
         new = workspace / "new"
         new.mkdir()
-        yield Staging(new, _failed_report_path(workspace.with_name(_failed_report_name(destination))))
+        yield Staging(new, _free_path(workspace.with_name(_failed_report_name(destination)), _is_report))
         with _locked(destination):
             _commit(new, destination)
 
@@ -89,22 +89,16 @@ def _failed_report_name(destination: Path) -> str:
     return f"{destination.name}.failed.html"
 
 
-def _failed_report_path(usual: Path) -> Path:
-    """Returns a path that is free, or holds an earlier report."""
-    return next(path for path in _numbered(usual) if not os.path.lexists(path) or _is_report(path))
-
-
 def _is_report(path: Path) -> bool:
     with suppress(OSError), path.open("rb") as file:
         return _END_OF_REPORT_TITLE in file.read(4096)
     return False
 
 
-def _numbered(path: Path) -> Iterator[Path]:
-    """Yields `notes.txt`, `notes-2.txt` and so on."""
-    yield path
-    for number in count(2):
-        yield path.with_stem(f"{path.stem}-{number}")
+def _free_path(wanted: Path, may_replace: Callable[[Path], bool] = lambda _: False) -> Path:
+    """Returns the first of `notes.txt`, `notes-2.txt` and so on that is free, or may be replaced."""
+    numbered = (wanted.with_stem(f"{wanted.stem}-{number}") for number in count(2))
+    return next(path for path in chain([wanted], numbered) if not os.path.lexists(path) or may_replace(path))
 
 
 def _make_workspace(destination: Path) -> Path:
@@ -183,5 +177,4 @@ def _salvage(workspace: Path, destination: Path) -> None:
     for replaced in (workspace / "old", workspace / "swapped"):
         with suppress(BundleError):  # it is not there, or was empty
             for entry in _foreign_entries(replaced):
-                # After a kill, the user may have made another file of this name.
-                entry.rename(next(path for path in _numbered(destination / entry.name) if not os.path.lexists(path)))
+                entry.rename(_free_path(destination / entry.name))  # after a kill, the user may have used its name

@@ -59,10 +59,7 @@ MEDIA_SUFFIXES = PHOTO_SUFFIXES.union(*(format.suffixes.split() for format in VI
 
 
 def _first_match(formats: tuple[MediaFormat, ...], header: bytes) -> str | None:
-    for format in formats:
-        if re.match(format.start, header, re.DOTALL):
-            return format.name
-    return None
+    return next((format.name for format in formats if re.match(format.start, header, re.DOTALL)), None)
 
 
 def image_format(header: bytes) -> str | None:

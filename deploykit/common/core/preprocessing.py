@@ -73,13 +73,8 @@ class Preprocessing(Spec):
         new_height, new_width = self._resized_size(height, width)
         spare_rows = new_height - spec.height
         spare_columns = new_width - spec.width
-        if spare_rows > spare_columns:
-            top = self._offset(spare_rows, place)
-            left = self._offset(spare_columns, 0.5)
-        else:
-            top = self._offset(spare_rows, 0.5)
-            left = self._offset(spare_columns, place)
-        return Window(new_height, new_width, top, left)
+        down, across = (place, 0.5) if spare_rows > spare_columns else (0.5, place)
+        return Window(new_height, new_width, self._offset(spare_rows, down), self._offset(spare_columns, across))
 
     def _resized_size(self, height: int, width: int) -> tuple[int, int]:
         new_height, new_width = self.resize

@@ -43,22 +43,12 @@ def cpu_quota(membership: Path = Path("/proc/self/cgroup"), root: Path = Path("/
             continue
         own = Path(group.lstrip("/"))
         for folder in (own, *own.parents):  # a container sees its own group at the root
-            quota = _quota_of_group(root / controllers / folder, is_version_1)
-            if quota is not None:
-                quotas.append(quota)
+            names = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if is_version_1 else ("cpu.max",)
+            with suppress(OSError, ValueError):  # no such file, or `max`
+                quota, period = " ".join((root / controllers / folder / name).read_text() for name in names).split()
+                if int(quota) > 0:
+                    quotas.append(math.ceil(int(quota) / int(period)))
     return min(quotas, default=None)
-
-
-def _quota_of_group(folder: Path, is_version_1: bool) -> int | None:
-    with suppress(OSError, ValueError):  # no such file, or `max`
-        if is_version_1:
-            quota = (folder / "cpu.cfs_quota_us").read_text()
-            period = (folder / "cpu.cfs_period_us").read_text()
-        else:
-            quota, period = (folder / "cpu.max").read_text().split()
-        if int(quota) > 0:
-            return math.ceil(int(quota) / int(period))
-    return None
 
 
 @cache

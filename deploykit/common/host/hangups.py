@@ -2,23 +2,16 @@
 
 import signal
 
-_received = False
+_received: list[int] = []
 
 
 def note_hangups() -> None:
     if hasattr(signal, "SIGHUP"):
-        signal.signal(signal.SIGHUP, _note)
+        signal.signal(signal.SIGHUP, lambda number, _: _received.append(number))
 
 
 def take_hangup() -> bool:
     """Returns whether a SIGHUP has come since the last call."""
-    global _received
-    if not _received:
-        return False
-    _received = False
-    return True
-
-
-def _note(*_: object) -> None:
-    global _received
-    _received = True
+    count = len(_received)
+    del _received[:count]  # one that comes meanwhile stays
+    return count > 0

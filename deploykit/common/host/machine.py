@@ -118,11 +118,8 @@ def require_gpu(device: Device) -> Gpu:
     return found.gpus[device.index]
 
 
-def require_cuda_13(device: Device) -> Gpu:
-    """Returns the device's GPU, or raises UnavailableError if a library built for CUDA 13 cannot use it.
-
-    The current TensorRT, ONNX Runtime and PyTorch are such libraries.
-    """
+def require_cuda_13(device: Device) -> None:
+    """Raises UnavailableError unless a build for CUDA 13, such as today's TensorRT or PyTorch, can use the GPU."""
     gpu = require_gpu(device)
     version = cuda().version or "0"
     if _major(version) < _LEAST_CUDA:
@@ -134,17 +131,16 @@ def require_cuda_13(device: Device) -> Gpu:
         raise UnavailableError(
             f"it needs compute capability 7.5 or more, and this GPU is {gpu}; use {flag('device', 'cpu')}"
         )
-    return gpu
 
 
-def require_gpu_for_torch(built_for_cuda: str | None, device: Device) -> Gpu:
-    """Returns the device's GPU, or raises UnavailableError if this build of torch cannot use it.
+def require_gpu_for_torch(built_for_cuda: str | None, device: Device) -> None:
+    """Raises UnavailableError if this build of torch cannot use the device's GPU.
 
     `built_for_cuda` is `torch.version.cuda`. A build for CUDA 12 also runs on older drivers and GPUs.
     """
+    require_gpu(device)
     if built_for_cuda and _major(built_for_cuda) >= _LEAST_CUDA:
-        return require_cuda_13(device)
-    return require_gpu(device)
+        require_cuda_13(device)
 
 
 def _major(version: str) -> int:

@@ -11,10 +11,6 @@ _PREFIX = ".deploykit-partial-"
 _LOCK = "lock"
 
 
-def _nothing(_: Path) -> None:
-    pass
-
-
 def scratch_folder(parent: Path) -> AbstractContextManager[Path]:
     """Gives a new hidden folder in `parent` for a block. First it removes those that were abandoned there."""
     remove_abandoned(parent, _PREFIX)
@@ -22,7 +18,7 @@ def scratch_folder(parent: Path) -> AbstractContextManager[Path]:
 
 
 @contextmanager
-def held(make_folder: Callable[[], Path], salvage: Callable[[Path], None] = _nothing) -> Iterator[Path]:
+def held(make_folder: Callable[[], Path], salvage: Callable[[Path], None] = lambda _: None) -> Iterator[Path]:
     """Makes a scratch folder, locks it to show that it is in use, and removes it afterwards.
 
     Args:
@@ -35,7 +31,7 @@ def held(make_folder: Callable[[], Path], salvage: Callable[[Path], None] = _not
         yield folder
 
 
-def remove_abandoned(parent: Path, prefix: str, salvage: Callable[[Path], None] = _nothing) -> None:
+def remove_abandoned(parent: Path, prefix: str, salvage: Callable[[Path], None] = lambda _: None) -> None:
     """Removes the scratch folders that no process holds, whether or not they still have their lock's file."""
     for folder in parent.glob(f"{glob.escape(prefix)}*"):
         with suppress(OSError), ExitStack() as cleanup:  # it may be another user's

@@ -27,7 +27,5 @@ def table_lines(rows: Sequence[Sequence[str]], right_aligned: Collection[int] = 
 
     console = Console()
     unlimited = console.options.update_width(sys.maxsize)
-    lines = []
-    for segments in console.render_lines(table, unlimited, pad=False):
-        lines.append("".join(segment.text for segment in segments).rstrip())
-    return lines
+    lines = console.render_lines(table, unlimited, pad=False)
+    return ["".join(segment.text for segment in line).rstrip() for line in lines]

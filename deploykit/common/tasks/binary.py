@@ -39,9 +39,8 @@ class Binary(YesOrNoTask):
         shown = []
         for scores in np.array(answers).tolist():
             order = (1, 0) if scores[1] >= self.threshold else (0, 1)
-            shown.append(
-                Shown(tuple(Prediction(each, self.classes.labels[each], scores[each]) for each in order[:topk]))
-            )
+            predictions = (Prediction(index, self.classes.labels[index], scores[index]) for index in order[:topk])
+            shown.append(Shown(tuple(predictions)))
         return shown
 
     def decide(self, answers: Sequence[Scores]) -> list[float]:
@@ -80,9 +79,7 @@ class Binary(YesOrNoTask):
             return []
         our_ranking, their_ranking = (ScoreRanking(*self.scores_and_truth(each, labels)) for each in (ours, theirs))
         rarest = min(map(len, groups.values()))
-        comparisons: list[Comparison] = [
-            WholeSetMetric("AUC", lambda drawn: (our_ranking.auc(drawn), their_ranking.auc(drawn)), len(labels), rarest)
-        ]
+        comparisons: list[Comparison] = [WholeSetMetric("AUC", our_ranking.auc, their_ranking.auc, len(labels), rarest)]
         for label, metric in ((1, "recall"), (0, "specificity")):
             our_right = [self.class_of(ours[position]) == label for position in groups[label]]
             their_right = [their_task.class_of(theirs[position]) == label for position in groups[label]]

@@ -24,8 +24,9 @@ class WholeSetMetric:
     """A metric that is no average over inputs, such as AUC. The gate asks what fraction of the reference's is kept."""
 
     metric: str
-    of_both: Callable[[NDArray[np.int64]], tuple[float, float]]
-    """Takes how many times each input is drawn, and returns our metric and the reference's. They may be NaN."""
+    ours: Callable[[NDArray[np.int64]], float]
+    theirs: Callable[[NDArray[np.int64]], float]
+    """Each takes how many times a bootstrap has drawn each input, and returns its model's metric, or NaN."""
     inputs: int
     rarest: int
     """How many inputs the metric rests on, such as the positives. Each can move it by about one part in that many."""

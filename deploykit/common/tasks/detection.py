@@ -207,11 +207,7 @@ class Detection(ThresholdTask):
         our_images, their_images = _matched_images(ours, labels), _matched_images(theirs, labels)
         if not their_images.mean() > 0:
             return []
-
-        def of_both(times_drawn: NDArray[np.int64]) -> tuple[float, float]:
-            return our_images.mean(times_drawn), their_images.mean(times_drawn)
-
-        return [WholeSetMetric("AP", of_both, len(labels), rarest=our_images.object_count)]
+        return [WholeSetMetric("AP", our_images.mean, their_images.mean, len(labels), rarest=our_images.object_count)]
 
     def compare_without_labels(self, ours: Decisions, theirs: Decisions) -> list[Agreement]:
         """Inputs in which neither model shows a box prove nothing, so they are left out."""

@@ -68,6 +68,17 @@ class PixelCounts(NamedTuple):
     labelled: NDArray[np.int64]
     predicted: NDArray[np.int64]
 
+    def ious(self, times_drawn: NDArray[np.int64] | None = None) -> dict[int, float]:
+        """Returns the IoU of each class that the labels hold, from counts with a row for each input."""
+        weights = np.ones(len(self.right), np.int64) if times_drawn is None else times_drawn
+        right, labelled, predicted = (weights @ each for each in self)
+        unions = labelled + predicted - right
+        return {index: float(right[index] / unions[index]) for index in np.flatnonzero(labelled).tolist()}
+
+    def miou(self, times_drawn: NDArray[np.int64] | None = None) -> float:
+        each = list(self.ious(times_drawn).values())
+        return float(np.mean(each)) if each else np.nan
+
 
 def pixel_counts(predicted: ClassMap, truth: ClassMap, classes: int) -> PixelCounts:
     is_labelled = truth != VOID

@@ -1,6 +1,7 @@
 """Any number of tags for each input. The network returns a logit for each tag, which a sigmoid scores by itself."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import TypeAlias
 
 import numpy as np
@@ -69,11 +70,8 @@ class MultiLabel(YesOrNoTask):
         our_tags, their_tags = self._rankings(ours, labels), self._rankings(theirs, labels)
         if not their_tags:
             return []
-
-        def of_both(times_drawn: NDArray[np.int64]) -> tuple[float, float]:
-            return _mean_average_precision(our_tags, times_drawn), _mean_average_precision(their_tags, times_drawn)
-
-        return [WholeSetMetric("mAP", of_both, len(labels), rarest=int(np.sum(labels)))]
+        our_map, their_map = partial(_mean_average_precision, our_tags), partial(_mean_average_precision, their_tags)
+        return [WholeSetMetric("mAP", our_map, their_map, len(labels), rarest=int(np.sum(labels)))]
 
     def compare_without_labels(self, ours: Decisions, theirs: Decisions) -> list[Agreement]:
         """Inputs that neither model tags are left out, or they would hide the loss of rare tags."""

@@ -113,13 +113,13 @@ class Segmentation(Task):
         counts = self._counts(decisions, labels)
         if not counts.labelled.any():
             return {}
-        return {"miou": _mean_iou(counts), "pixel_accuracy": float(counts.right.sum() / counts.labelled.sum())}
+        return {"miou": counts.miou(), "pixel_accuracy": float(counts.right.sum() / counts.labelled.sum())}
 
     def by_class(self, decisions: Decisions, labels: Sequence[TrueMask]) -> dict[int, Scorecard]:
         counts = self._counts(decisions, labels)
         return {
             index: Scorecard.of(decisions, np.flatnonzero(counts.labelled[:, index]), {"iou": iou})
-            for index, iou in _ious(counts).items()
+            for index, iou in counts.ious().items()
         }
 
     def _counts(self, decisions: Decisions, labels: Sequence[TrueMask]) -> PixelCounts:
@@ -139,12 +139,8 @@ class Segmentation(Task):
         our_counts, their_counts = self._counts(ours, labels), self._counts(theirs, labels)
         if not their_counts.right.any():
             return []
-
-        def of_both(times_drawn: NDArray[np.int64]) -> tuple[float, float]:
-            return _mean_iou(our_counts, times_drawn), _mean_iou(their_counts, times_drawn)
-
         regions = int(np.count_nonzero(their_counts.labelled))  # each class in each image
-        return [WholeSetMetric("mIoU", of_both, len(labels), rarest=regions)]
+        return [WholeSetMetric("mIoU", our_counts.miou, their_counts.miou, len(labels), rarest=regions)]
 
     def compare_without_labels(self, ours: Decisions, theirs: Decisions) -> list[Agreement]:
         """Equal pixels alone would pass a model that has lost a small class, so each class also counts by itself."""
@@ -178,10 +174,10 @@ class Segmentation(Task):
                 renumbered.append(pixel_counts(decision.unpacked(), truth, count))
         if renumbered:
             own, other = (PixelCounts(*np.stack(rows, axis=1)) for rows in (as_read, renumbered))
-            well_found = sum(iou > 0.5 for iou in _ious(other).values())  # a model that is blind also finds one class
-            if well_found > 1 and _mean_iou(other) > 2 * _mean_iou(own):
+            well_found = sum(iou > 0.5 for iou in other.ious().values())  # a model that is blind also finds one class
+            if well_found > 1 and other.miou() > 2 * own.miou():
                 raise UsageError(
-                    f"The model's mIoU on these masks is {_mean_iou(own):.1%}, and {_mean_iou(other):.1%} if their "
+                    f"The model's mIoU on these masks is {own.miou():.1%}, and {other.miou():.1%} if their "
                     "values are shifted by one; "
                     f"turn {flag('reduce_labels')} on if classes count from 1, or off if from 0."
                 )
@@ -232,16 +228,3 @@ def _of_frames(masks: Sequence[NDArray[Any]]) -> NDArray[Any]:
 
 def _equal_pixels(first: PackedMasks, second: PackedMasks) -> float:
     return float((first.unpacked() == second.unpacked()).mean())
-
-
-def _ious(counts: PixelCounts, times_drawn: NDArray[np.int64] | None = None) -> dict[int, float]:
-    """Returns the IoU of each class that the labels hold, over all inputs together."""
-    weights = np.ones(len(counts.right), np.int64) if times_drawn is None else times_drawn
-    right, labelled, predicted = (weights @ each for each in counts)
-    unions = labelled + predicted - right
-    return {index: float(right[index] / unions[index]) for index in np.flatnonzero(labelled).tolist()}
-
-
-def _mean_iou(counts: PixelCounts, times_drawn: NDArray[np.int64] | None = None) -> float:
-    each = list(_ious(counts, times_drawn).values())
-    return float(np.mean(each)) if each else np.nan

@@ -2,22 +2,19 @@
 
 import logging
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass, replace
 
 import numpy as np
 
-from deploykit.common.bundle.probes import Probes
 from deploykit.common.bundle.reader import Bundle
 from deploykit.common.core.inputs import Pixels
-from deploykit.common.datasets.dataset import Dataset
-from deploykit.common.host.cpu import cores
-from deploykit.common.host.machine import Device, hardware
+from deploykit.common.host.machine import Device
 from deploykit.errors import GateError, UnavailableError
-from deploykit.runtime.bench.file_to_answer import FileToAnswer, time_file_to_answer
+from deploykit.runtime.bench.file_to_answer import FileToAnswer
 from deploykit.runtime.engines.base import Runtime
 from deploykit.runtime.engines.fastest import filled, network_rate
-from deploykit.runtime.engines.registry import BEST_FIRST, devices, load, open_runtime, runtime_named
+from deploykit.runtime.engines.registry import BEST_FIRST, devices, load, open_runtime
 from deploykit.runtime.engines.tuning import Tuning
 
 log = logging.getLogger(__name__)
@@ -78,7 +75,7 @@ def usable_engines(bundle: Bundle, runtime: str, device: str, unusable: dict[str
     For each of the others, it records the reason in `unusable`.
     """
     if runtime != "auto":
-        yield open_runtime(bundle, runtime_named(runtime).name, device)
+        yield open_runtime(bundle, runtime, device)
         return
     place = devices(Device.parse(device))[0]
     for kind in BEST_FIRST[place.kind]:
@@ -88,35 +85,12 @@ def usable_engines(bundle: Bundle, runtime: str, device: str, unusable: dict[str
             unusable[kind.name] = str(error)
 
 
-def bench(
-    bundle: Bundle,
-    data: Dataset | None,
-    runtime: str,
-    frontend: str,
-    device: str,
-    batch_sizes: Sequence[int],
-    seconds: float,
-) -> Benchmark:
-    """Times the network alone on each runtime and batch size, then the whole way from file to answer."""
-    pixels = Probes.of(bundle).pixels
-    rows = []
-    unusable: dict[str, str] = {}
-    for usual in usable_engines(bundle, runtime, device, unusable):
-        for size in batch_sizes:
-            log.info("Timing %s with batches of %d.", usual.name, size)
-            tuning = replace(usual.tuning, batch_size=size)
-            if tuning == usual.tuning:
-                engine = usual
-            else:
-                engine = load(type(usual), usual.graph, usual.device, tuning)
-            rows.append(_network_row(engine, filled(pixels, size), seconds))
-    log.info("Timing the whole way.")
-    engine = open_runtime(bundle, runtime, device)
-    whole = time_file_to_answer(bundle, engine, data, frontend, seconds)
-    return Benchmark(hardware(engine.device), cores(), tuple(rows), whole, unusable)
-
-
-def _network_row(engine: Runtime, batch: Pixels, seconds: float) -> NetworkRow:
+def time_network(usual: Runtime, pixels: Pixels, batch_size: int, seconds: float) -> NetworkRow:
+    """Measures an engine's throughput and latency, after loading it anew if it is tuned for another batch size."""
+    log.info("Timing %s with batches of %d.", usual.name, batch_size)
+    engine, batch = usual, filled(pixels, batch_size)
+    if batch_size != usual.batch_size:
+        engine = load(type(usual), usual.graph, usual.device, replace(usual.tuning, batch_size=batch_size))
     rate = network_rate(engine, batch, seconds)  # which also warms the engine up
     times: list[float] = []
     while len(times) < _LEAST_CALLS or sum(times) < seconds:

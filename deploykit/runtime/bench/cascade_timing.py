@@ -3,13 +3,13 @@
 import math
 import statistics
 import time
-from collections.abc import Sequence
+from contextlib import closing
 from dataclasses import replace
 from itertools import islice
 from typing import NamedTuple
 
 from deploykit.common.datasets.dataset import Dataset
-from deploykit.runtime.inference.cascade import Answered, Cascade
+from deploykit.runtime.inference.cascade import Cascade
 from deploykit.runtime.inference.workers import Workers
 from deploykit.runtime.media.source import Source
 
@@ -49,14 +49,7 @@ def against_its_last_variant(cascade: Cascade, data: Dataset) -> CascadeTiming:
 
 def _run(cascade: Cascade, sources: list[Source]) -> tuple[float, list[object]]:
     """Returns the seconds, and for each input the variant that answered, or its error."""
-
-    def variants(_: Sequence[str], answered: Sequence[Answered]) -> list[str]:
-        return [each.variant for each in answered]
-
-    workers = Workers(cascade)
-    try:
+    with closing(Workers(cascade)) as workers:
         start = time.perf_counter()
-        outcomes: list[object] = list(workers.stream(sources, variants))
+        outcomes: list[object] = list(workers.stream(sources, lambda _, answered: [each.variant for each in answered]))
         return time.perf_counter() - start, outcomes
-    finally:
-        workers.close(cancel=True)

@@ -17,8 +17,7 @@ from deploykit.common.host.cpu import cores, cpu_features, cpu_name
 from deploykit.common.host.machine import CPU, Device
 from deploykit.errors import first_line
 from deploykit.runtime.engines.registry import RUNTIMES
-from deploykit.runtime.media.dali import DaliFrontEnd
-from deploykit.runtime.media.registry import FRONT_ENDS
+from deploykit.runtime.media.dali import DaliFrontEnd, dali_install_command
 from deploykit.version import __version__
 
 # Each pattern matches packages that install the same files, so that the last one installed silently wins.
@@ -58,8 +57,7 @@ class Diagnosis:
 def diagnose() -> Diagnosis:
     cuda = machine.cuda()
     cpu = f"{cpu_name()}, {cores()} cores"
-    instruction_cap = os.environ.get("ONEDNN_MAX_CPU_ISA")
-    if instruction_cap:
+    if instruction_cap := os.environ.get("ONEDNN_MAX_CPU_ISA"):
         cpu += f"; OpenVINO is held to {instruction_cap}"
     gpus = (f"cuda:{index} {gpu}, {gpu.memory_bytes / 2**30:.0f} GiB" for index, gpu in enumerate(cuda.gpus))
     return Diagnosis(
@@ -94,13 +92,12 @@ def _parts() -> Iterator[Part]:
             yield _try_part(
                 "runtime", runtime.name, device, runtime.install_for(device), partial(runtime.require, device)
             )
-    yield _try_part("front end", "cpu", CPU, FRONT_ENDS["cpu"].install, partial(__import__, "av"))
+    yield _try_part("front end", "cpu", CPU, "pip install av", partial(__import__, "av"))
     for device in (CPU, Device("cuda")):
-        yield _try_part("front end", "dali", device, DaliFrontEnd.install_here(), partial(_start_dali, device))
+        yield _try_part("front end", "dali", device, dali_install_command(), partial(_start_dali, device))
 
 
 def _start_dali(device: Device) -> None:
-    DaliFrontEnd.require(device)
     preprocessing = Preprocessing(resize=(32, 32), interpolation="bilinear", mean=(0, 0, 0), std=(1, 1, 1))
     DaliFrontEnd(InputSpec(height=32, width=32), preprocessing, Sampling(), device)
 

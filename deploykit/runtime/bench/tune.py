@@ -3,7 +3,7 @@
 import logging
 import statistics
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import astuple, replace
 
 from deploykit.common.bundle.probes import Probes
 from deploykit.common.bundle.reader import Bundle
@@ -35,7 +35,7 @@ def tune(bundle: Bundle, runtime: str, device: str, seconds: float) -> dict[str,
     engines = [engine for engine in engines if not engine.needs_torch] or engines
     ranked: list[Runtime] = []
     for engine in engines:
-        best = _search(bundle, engine, pixels, seconds)
+        best = _search(engine, pixels, seconds)
         if ranked and _beats(best, ranked[0], pixels, seconds):
             ranked.insert(0, best)
         else:
@@ -48,11 +48,11 @@ def tune(bundle: Bundle, runtime: str, device: str, seconds: float) -> dict[str,
     return found
 
 
-def _search(bundle: Bundle, engine: Runtime, pixels: Pixels, seconds: float) -> Runtime:
+def _search(engine: Runtime, pixels: Pixels, seconds: float) -> Runtime:
     """Starts from the default settings, tries one change at a time, and returns the fastest engine."""
     kind = type(engine)
-    max_batch = bundle.manifest.input.max_batch
-    usual = engine.default_tuning(bundle.manifest.input, engine.device)
+    max_batch = engine.graph.input.max_batch
+    usual = engine.default_tuning(engine.graph.input, engine.device)
     best = load(kind, engine.graph, engine.device, usual)
 
     def candidates() -> Iterator[Tuning]:
@@ -69,13 +69,7 @@ def _search(bundle: Bundle, engine: Runtime, pixels: Pixels, seconds: float) -> 
         if tuning in tried:
             continue
         tried.add(tuning)
-        log.info(
-            "Trying %s with %d threads, %d streams and batches of %d.",
-            engine.name,
-            tuning.threads,
-            tuning.streams,
-            tuning.batch_size,
-        )
+        log.info("Trying %s with %d threads, %d streams and batches of %d.", engine.name, *astuple(tuning))
         challenger = load(kind, engine.graph, engine.device, tuning)
         if _beats(challenger, best, pixels, seconds):
             best = challenger

@@ -9,10 +9,11 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO, Literal
 
+import numpy as np
 from filelock import FileLock, Timeout
 
 from deploykit.common.core.schema import Spec
-from deploykit.common.host.atomic import write_atomically
+from deploykit.common.host.atomic import replacing, write_atomically
 from deploykit.common.host.prompt_writer import PromptWriter
 from deploykit.errors import DeploykitError, UsageError, writing
 
@@ -170,3 +171,13 @@ def _resumed_record(path: Path, job: JobRecord) -> JobRecord:
     except ValueError:
         raise UsageError(f"{record} is damaged, or of a newer deploykit; remove it to resume unchecked.") from None
     return begun.joined(job, path)
+
+
+def write_vectors(lines: Path, array: Path, key: str, rows: int, width: int) -> None:
+    """Gathers what each line of a finished job holds under `key` into a `.npy` file. A failed input's row is NaN."""
+    failed = np.full(width, np.nan)
+    with writing(array, "go on with --resume"), lines.open("rb") as source, replacing(array) as target:
+        header = {"descr": "<f4", "fortran_order": False, "shape": (rows, width)}
+        np.lib.format.write_array_header_1_0(target, header)
+        for line in source:
+            target.write(np.array(json.loads(line).get(key, failed), "<f4").tobytes())

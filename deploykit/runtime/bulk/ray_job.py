@@ -51,9 +51,8 @@ def _open_shipped(files: Mapping[str, bytes], options: Mapping[str, Any], limits
         for name, data in files.items():
             Path(folder, name).write_bytes(data)
         bundle = Bundle.open(folder).with_threshold(options["threshold"]).with_keyframes(options["keyframes"])
-        cascade = Cascade.open(
-            bundle, options["runtime"], options["frontend"], options["device"], options["precision"], limits
-        )
+        choices = {name: options[name] for name in ("runtime", "frontend", "device", "precision")}
+        cascade = Cascade.open(bundle, limits=limits, **choices)
         cascade.warm_up()
     return cascade
 
@@ -76,7 +75,8 @@ def predict_on_ray(
         layout = layout_for(nodes, len(names), use_gpus=options["device"] != "cpu")
         tasks = _tasks(names, layout.block_size)
         actors, threads = min(layout.actors, len(tasks)), layout.threads
-        shipped = ray.put(_bundle_files(bundle))
+        files = [*map(bundle.file, bundle.manifest.files), bundle.folder / MANIFEST_FILE]
+        shipped = ray.put({file.name: file.read_bytes() for file in files})
         log.info("Running on Ray, with %d actors.", actors)
 
         context = ray.data.DataContext.get_current()
@@ -116,12 +116,6 @@ def _tasks(names: Sequence[str], size: int) -> list[dict[str, str]]:
         task = {"folder": str(Path.cwd()), "names": names[start : start + size]}
         tasks.append({"task": json.dumps(task)})  # JSON carries any file name; Arrow refuses one that is not UTF-8
     return tasks
-
-
-def _bundle_files(bundle: Bundle) -> dict[str, bytes]:
-    files = {name: bundle.file(name).read_bytes() for name in bundle.manifest.files}
-    files[MANIFEST_FILE] = (bundle.folder / MANIFEST_FILE).read_bytes()
-    return files
 
 
 def _connect(address: str) -> Any:

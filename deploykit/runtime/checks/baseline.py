@@ -3,7 +3,6 @@
 from pathlib import Path
 
 from deploykit.common.bundle.reader import Bundle
-from deploykit.common.core.limits import Limits
 from deploykit.common.datasets.dataset import Dataset
 from deploykit.common.tasks.base import Task
 from deploykit.errors import UsageError
@@ -30,4 +29,4 @@ def open_baseline(path: Path, task: Task, data: Dataset | None, device: str) -> 
         raise UsageError(
             f"The baseline {path} has other classes than this model; export both with the same {flag('labels')}."
         )
-    return Cascade.open(bundle, "auto", "auto", device, "auto", Limits())
+    return Cascade.open(bundle, device=device)

@@ -16,7 +16,7 @@ from deploykit.runtime.checks.expected_loss import distance_for
 from deploykit.runtime.checks.pairings import Pairing, all_pairings, target_gpu_pairing
 from deploykit.runtime.engines.parity import Stage, replay
 from deploykit.runtime.engines.registry import load_tuned
-from deploykit.runtime.engines.self_check import in_whole_batches, remember
+from deploykit.runtime.engines.self_check import remember
 from deploykit.spelling import flag
 
 ProbeSets: TypeAlias = Mapping[str, Sequence[Probes]]
@@ -74,7 +74,7 @@ def _check_engine(bundle: Bundle, pairing: Pairing, sets: Sequence[Probes], on_f
         engine = load_tuned(runtime, bundle, graph, device)
     except UnavailableError as error:
         return stage.judged("skipped", str(error).rstrip("."))
-    check = replay(bundle.manifest.make_task(), sets, graph.kind, device, in_whole_batches(engine), stage)
+    check = replay(bundle.manifest.make_task(), sets, engine, stage)
     # The self-check replays the stored probes alone, so a failure among real files says nothing about it.
     if not on_files and (len(sets) == 1 or check.verdict == "pass"):
         remember(bundle, engine, check)
@@ -84,6 +84,10 @@ def _check_engine(bundle: Bundle, pairing: Pairing, sets: Sequence[Probes], on_f
 def check_simulations(manifest: Manifest, probes: Probes, has_data: bool) -> Iterator[Check]:
     """Quantization is meant to change the outputs a little. Where there is data, the accuracy gate judges how much."""
     task = manifest.make_task()
+    cause = (
+        "quantization changes the outputs so much that accuracy is probably lost; "
+        f"give {flag('data')} with your own images, or accept a loss with {flag('keep')}"
+    )
     for target, simulated in probes.simulated.items():
         stage = Stage("simulation", f"float -> simulation for the {target.upper()}")
         error, agreed = relative_error(simulated, probes.eager), agreement(task, simulated, probes.eager)
@@ -92,11 +96,5 @@ def check_simulations(manifest: Manifest, probes: Probes, has_data: bool) -> Ite
             limit = distance_for(doubtful_loss(manifest.gate.allowed_loss))
         if math.isinf(error):
             yield stage.judged("fail", "its output is not finite", top1_agreement=agreed)
-        elif limit is not None and error > limit:
-            note = (
-                "quantization changes the outputs so much that accuracy is probably lost; "
-                f"give {flag('data')} with your own images, or accept a loss with {flag('keep')}"
-            )
-            yield stage.judged("fail", note, error=error, limit=limit, top1_agreement=agreed)
         else:
-            yield stage.judged("pass", error=error, limit=limit, top1_agreement=agreed)
+            yield stage.compared(error, limit, agreed, cause)

@@ -5,6 +5,7 @@ import math
 import time
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import closing
 from typing import NamedTuple
 
 from deploykit.common.datasets.dataset import Dataset
@@ -20,26 +21,27 @@ log = logging.getLogger(__name__)
 _FEWEST_INPUTS = 48  # that are judged however long they take
 
 
-class Judged(NamedTuple):
-    """For each input; None where it failed."""
+class ModelRun(NamedTuple):
+    """What one model made of a dataset."""
 
+    task: Task
     decisions: list[Decision | None]
+    """One for each input; None where it failed."""
     answers: list[Answer | None]
     """Empty unless they were asked for."""
     answered_by: Counter[str]
     """How many of the inputs each variant answered."""
 
 
-def decide_all(cascade: Cascade, data: Dataset, keep_answers: bool = False, seconds: float = math.inf) -> Judged:
-    """Judges the inputs in order, until they or the `seconds` run out. An input that fails is named in a warning."""
+def decide_all(cascade: Cascade, data: Dataset, keep_answers: bool = False, seconds: float = math.inf) -> ModelRun:
+    """Runs the inputs in order, until they or the `seconds` run out. An input that fails is named in a warning."""
     deadline = time.monotonic() + seconds
 
     def decide(_: Sequence[str], answered: Sequence[Answered]) -> list[tuple[Decision, Answered]]:
         return list(zip(cascade.task.decide([each.answer for each in answered]), answered, strict=True))
 
-    judged = Judged([], [], Counter())
-    workers = Workers(cascade)
-    try:
+    run = ModelRun(cascade.task, [], [], Counter())
+    with closing(Workers(cascade)) as workers:
         outcomes = workers.stream(AtRest(data), decide)
         for outcome in track(outcomes, f"Evaluating {cascade.engine.precision}", len(data)):
             decision = answer = None
@@ -47,15 +49,13 @@ def decide_all(cascade: Cascade, data: Dataset, keep_answers: bool = False, seco
                 log.warning("%s", outcome)
             else:
                 decision, (answer, _, variant) = outcome
-                judged.answered_by[variant] += 1
-            judged.decisions.append(decision)
+                run.answered_by[variant] += 1
+            run.decisions.append(decision)
             if keep_answers:
-                judged.answers.append(answer)
-            if len(judged.decisions) >= _FEWEST_INPUTS and time.monotonic() > deadline:
+                run.answers.append(answer)
+            if len(run.decisions) >= _FEWEST_INPUTS and time.monotonic() > deadline:
                 break
-    finally:
-        workers.close(cancel=True)
-    return judged
+    return run
 
 
 def class_names(task: Task, data: Dataset) -> Sequence[str]:

@@ -14,7 +14,7 @@ from deploykit.common.tasks.base import Decisions, Metrics, Task, title_of
 from deploykit.common.tasks.comparisons import Agreement, Comparison, ExpectedLoss
 from deploykit.common.tasks.evaluation import agreements, expected_loss
 from deploykit.errors import DeploykitError, UsageError
-from deploykit.runtime.checks.evaluation import Judged, decide_all, warn_of_doubtful_labels
+from deploykit.runtime.checks.evaluation import ModelRun, decide_all, warn_of_doubtful_labels
 from deploykit.runtime.checks.expected_loss import expected_kept
 from deploykit.runtime.checks.intervals import estimate
 from deploykit.runtime.checks.own_metric import OwnMetric
@@ -27,21 +27,13 @@ _LOSS_FOR_EACH_DIFFERENCE = 0.25  # most answers that change are close calls, of
 
 
 @dataclass(frozen=True)
-class Standard:
-    """A model that the engine is held against, with what it made of the data."""
-
-    task: Task
-    judged: Judged
-
-
-@dataclass(frozen=True)
 class Measured:
     accuracy: Accuracy
     data: Dataset
     """The inputs that there was time for."""
-    engine: Judged
-    reference: Standard
-    baseline: Standard | None
+    engine: ModelRun
+    reference: ModelRun
+    baseline: ModelRun | None
 
 
 def measure(
@@ -72,8 +64,8 @@ def measure(
     ours = theirs if reference is tested else decide_all(tested, data, keep_answers)
     if (labels := data.labels) is not None:
         warn_of_doubtful_labels("The float model", tested.task, theirs.decisions, labels)
-    in_production = Standard(baseline.task, decide_all(baseline, data, keep_answers)) if baseline else None
-    return _judge(tested, data, ours, Standard(reference.task, theirs), in_production, metric)
+    in_production = decide_all(baseline, data, keep_answers) if baseline else None
+    return _judge(tested, data, ours, theirs, in_production, metric)
 
 
 def measure_again(tested: Cascade, earlier: Measured, metric: OwnMetric | None = None) -> Measured:
@@ -84,35 +76,32 @@ def measure_again(tested: Cascade, earlier: Measured, metric: OwnMetric | None =
 
 def of_reference(reference: Cascade, earlier: Measured, metric: OwnMetric | None = None) -> Measured:
     """Gives the float model's own accuracy, from an earlier measurement against it."""
-    return _judge(reference, earlier.data, earlier.reference.judged, earlier.reference, earlier.baseline, metric)
+    return _judge(reference, earlier.data, earlier.reference, earlier.reference, earlier.baseline, metric)
 
 
 def _judge(
     tested: Cascade,
     data: Dataset,
-    ours: Judged,
-    reference: Standard,
-    baseline: Standard | None,
+    ours: ModelRun,
+    reference: ModelRun,
+    baseline: ModelRun | None,
     metric: OwnMetric | None,
 ) -> Measured:
     task, engine = tested.task, tested.engine
-    agreed = agreements(task, ours.decisions, reference.judged.decisions)
+    agreed = agreements(task, ours.decisions, reference.decisions)
     if not agreed:
         raise DeploykitError(f"None of the {len(data)} inputs of {data.path} gave an answer.")
 
-    on_labels = _on_labels(task, data, ours, reference, metric)
+    on_labels = _on_labels(data, ours, reference, metric)
     if data.labels is not None and not on_labels:
         log.warning("These labels give the float model no metric to keep, so the gate judges likeness to it.")
     # A cheap variant is another network, so its scores say nothing of the answers that it loses.
-    by_scores = len(tested.variants) == 1 and ours is not reference.judged
-    estimates = against_float(
-        task, ours.decisions, reference.judged.decisions, on_labels, tested.manifest.gate, by_scores
-    )
-    gates = [] if ours is reference.judged else list(estimates)
+    by_scores = len(tested.variants) == 1 and ours is not reference
+    estimates = against_float(task, ours.decisions, reference.decisions, on_labels, tested.manifest.gate, by_scores)
+    gates = [] if ours is reference else list(estimates)
     if baseline:
-        gates += _against_baseline(tested, data, ours, baseline, metric)
+        gates += _against_baseline(tested.manifest.gate, data, ours, baseline, metric)
 
-    metrics = _metrics(Standard(task, ours), data, metric)
     float_metrics = _metrics(reference, data, metric)
     labels = data.labels
     accuracy = Accuracy(
@@ -128,7 +117,7 @@ def _judge(
         top1_agreement=sum(agreed) / len(agreed),
         gate=worst_of(gates or estimates),
         gates=tuple(gates),
-        metrics=metrics,
+        metrics=_metrics(ours, data, metric),
         float_metrics=float_metrics,
         baseline_metrics=_metrics(baseline, data, metric) if baseline else {},
         float_near_chance=labels is not None and task.is_near_chance(float_metrics, labels),
@@ -157,36 +146,31 @@ def against_float(
 
 
 def _against_baseline(
-    tested: Cascade, data: Dataset, ours: Judged, baseline: Standard, metric: OwnMetric | None
+    limits: GateLimits, data: Dataset, ours: ModelRun, baseline: ModelRun, metric: OwnMetric | None
 ) -> list[Estimate]:
-    """Only metrics count. Another model need not give the same answers, nor vectors in the same space."""
-    comparisons = _on_labels(tested.task, data, ours, baseline, metric)
-    estimates = [
-        estimate(each, tested.manifest.gate, len(data)) for each in comparisons if not isinstance(each, Agreement)
-    ]
-    if not estimates:
+    """Judges the metrics alone. Another model need not give the same answers, nor vectors in the same space."""
+    comparisons = [each for each in _on_labels(data, ours, baseline, metric) if not isinstance(each, Agreement)]
+    if not comparisons:
         raise UsageError(
             f"The labels of {data.path} give the baseline no metric to compare; give a larger {flag('val')}."
         )
-    return [each.model_copy(update={"against": "baseline"}) for each in estimates]
+    return [estimate(each, limits, len(data)).model_copy(update={"against": "baseline"}) for each in comparisons]
 
 
-def _on_labels(task: Task, data: Dataset, ours: Judged, other: Standard, metric: OwnMetric | None) -> list[Comparison]:
-    labels = data.labels
-    if labels is None:
+def _on_labels(data: Dataset, ours: ModelRun, other: ModelRun, metric: OwnMetric | None) -> list[Comparison]:
+    if (labels := data.labels) is None:
         return []
-    comparisons = task.compare_on_labels(ours.decisions, other.judged.decisions, labels, other.task)
+    comparisons = ours.task.compare_on_labels(ours.decisions, other.decisions, labels, other.task)
     if metric:
-        comparisons.append(metric.compare(task, ours.answers, other.judged.answers, labels))
+        comparisons.append(metric.compare(ours.task, ours.answers, other.answers, labels))
     return comparisons
 
 
-def _metrics(model: Standard, data: Dataset, metric: OwnMetric | None) -> Metrics:
-    labels = data.labels
-    if labels is None:
+def _metrics(model: ModelRun, data: Dataset, metric: OwnMetric | None) -> Metrics:
+    if (labels := data.labels) is None:
         return {}
-    metrics = model.task.metrics(model.judged.decisions, labels)
+    metrics = model.task.metrics(model.decisions, labels)
     if metric:
-        own = metric.compare(model.task, model.judged.answers, model.judged.answers, labels)
-        metrics[metric.name] = float(own.of_both(np.ones(own.inputs, np.int64))[0])
+        own = metric.compare(model.task, model.answers, model.answers, labels)
+        metrics[metric.name] = float(own.ours(np.ones(own.inputs, np.int64)))
     return metrics

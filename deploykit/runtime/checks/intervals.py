@@ -5,7 +5,7 @@ also allows for half an input more that the engine loses, and half an input that
 it keeps a few inputs on which the models happen to agree from counting as proof.
 """
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
@@ -24,7 +24,7 @@ _GROWTH = 1.15
 _ONE_STANDARD_ERROR_BELOW = 0.16
 
 Draws: TypeAlias = Callable[[float], NDArray[np.float64]]
-"""Gives plausible values of a fraction, as if there had been this many times as many inputs that fell alike."""
+"""Samples the ratio as if the dataset were `scale` times as large."""
 
 
 def estimate(comparison: Comparison, limits: GateLimits, inputs: int) -> Estimate:
@@ -60,11 +60,10 @@ def _asked_of(comparison: Comparison, limits: GateLimits) -> dict[str, Any]:
 
 def value_of(comparison: Comparison) -> float:
     """The fraction alone, which costs far less than its interval."""
-    if isinstance(comparison, Agreement):
-        return _mean_agreement(comparison)[0]
-    if isinstance(comparison, RightAnswers):
-        return _kept_answers(comparison)[0]
-    ours, theirs = comparison.of_both(np.ones(comparison.inputs, np.int64))
+    if not isinstance(comparison, WholeSetMetric):
+        return _value_and_draws(comparison)[0]
+    once = np.ones(comparison.inputs, np.int64)
+    ours, theirs = comparison.ours(once), comparison.theirs(once)
     return ours / theirs if theirs else 1.0  # nothing can be lost of nothing
 
 
@@ -82,27 +81,24 @@ def _value_and_draws(comparison: Comparison) -> tuple[float, Draws]:
 
 
 def _kept_answers(answers: RightAnswers) -> tuple[float, Draws]:
-    """What decides is the inputs that only one of the two models gets right."""
+    """Estimates the fraction of right answers kept. The inputs that only one model gets right decide it."""
     weights = answers.weights or [1.0] * len(answers.ours)
-    groups = Counter(zip(answers.ours, answers.theirs, weights, strict=True))
-    kinds = {"both": (True, True), "gained": (True, False), "lost": (False, True)}
-    totals, squares = dict.fromkeys(kinds, 0.0), dict.fromkeys(kinds, 0.0)
-    for name, kind in kinds.items():
-        for (ours, theirs, weight), count in groups.items():
-            if (ours, theirs) == kind:
-                totals[name] += count * weight
-                squares[name] += count * weight**2
+    totals, squares = defaultdict[tuple[bool, bool], float](float), defaultdict[tuple[bool, bool], float](float)
+    for (ours, theirs, weight), count in Counter(zip(answers.ours, answers.theirs, weights, strict=True)).items():
+        totals[ours, theirs] += count * weight
+        squares[ours, theirs] += count * weight**2
+    both, gained, lost = (True, True), (True, False), (False, True)
 
-    def draws(times: float) -> NDArray[np.float64]:
+    def draws(scale: float) -> NDArray[np.float64]:
         random, heaviest = np.random.default_rng(0), max(weights)
         drawn = {}
-        for name in kinds:  # each sum is drawn from the gamma distribution that has its mean and variance
-            mean = times * totals[name] + _PRIOR * heaviest
-            variance = times * squares[name] + _PRIOR * heaviest**2
-            drawn[name] = random.gamma(mean**2 / variance, variance / mean, _DRAWS)
-        return (drawn["both"] + drawn["gained"]) / (drawn["both"] + drawn["lost"])
+        for kind in (both, gained, lost):  # each sum is drawn from the gamma distribution of its mean and variance
+            mean = scale * totals[kind] + _PRIOR * heaviest
+            variance = scale * squares[kind] + _PRIOR * heaviest**2
+            drawn[kind] = random.gamma(mean**2 / variance, variance / mean, _DRAWS)
+        return (drawn[both] + drawn[gained]) / (drawn[both] + drawn[lost])
 
-    return (totals["both"] + totals["gained"]) / (totals["both"] + totals["lost"]), draws
+    return (totals[both] + totals[gained]) / (totals[both] + totals[lost]), draws
 
 
 def _kept_metric(metric: WholeSetMetric) -> tuple[float, Draws]:
@@ -110,14 +106,14 @@ def _kept_metric(metric: WholeSetMetric) -> tuple[float, Draws]:
     value = value_of(metric)
     random = np.random.default_rng(0)
     resamplings = (random.multinomial(metric.inputs, [1 / metric.inputs] * metric.inputs) for _ in range(_RESAMPLINGS))
-    pairs = [metric.of_both(times_drawn) for times_drawn in resamplings]
+    pairs = [(metric.ours(times_drawn), metric.theirs(times_drawn)) for times_drawn in resamplings]
     ratios = [own / other for own, other in pairs if other > 0 and np.isfinite(own)]
     spread = random.choice(np.array(ratios or [value]) - value, _DRAWS)
     gained, lost = random.gamma(_PRIOR, size=(2, _DRAWS))
 
-    def draws(times: float) -> NDArray[np.float64]:
-        inputs = times * metric.rarest
-        return np.asarray((value + spread / np.sqrt(times)) * (inputs + gained) / (inputs + lost))
+    def draws(scale: float) -> NDArray[np.float64]:
+        inputs = scale * metric.rarest
+        return np.asarray((value + spread / np.sqrt(scale)) * (inputs + gained) / (inputs + lost))
 
     return value, draws
 
@@ -131,9 +127,9 @@ def _mean_agreement(agreement: Agreement) -> tuple[float, Draws]:
     if 0 < mean < 1 and len(values) > 1:
         worth = mean * (1 - mean) / max(values.var(), mean * (1 - mean) / len(values))
 
-    def draws(times: float) -> NDArray[np.float64]:
+    def draws(scale: float) -> NDArray[np.float64]:
         random = np.random.default_rng(0)
-        agreeing, differing = (random.gamma(times * worth * total, 1 / worth, _DRAWS) for total in (alike, unlike))
+        agreeing, differing = (random.gamma(scale * worth * total, 1 / worth, _DRAWS) for total in (alike, unlike))
         prior_agreeing, prior_differing = random.gamma(_PRIOR, size=(2, _DRAWS))
         return np.asarray((agreeing + prior_agreeing) / (agreeing + differing + prior_agreeing + prior_differing))
 

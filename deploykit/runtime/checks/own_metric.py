@@ -33,23 +33,13 @@ class OwnMetric:
         """Leaves out the inputs that either model failed on. Raises UsageError if the function fails on the rest."""
         rows = [row for row in range(len(labels)) if ours[row] is not None and theirs[row] is not None]
         truth = np.array([labels[row] for row in rows])
-        our_scores, their_scores = (task.for_users_metric([each[row] for row in rows]) for each in (ours, theirs))
-        for scores in (our_scores, their_scores):
-            self._check(truth, scores)
+        our_metric, their_metric = (
+            self._bootstrapped(truth, task.for_users_metric([each[row] for row in rows])) for each in (ours, theirs)
+        )
+        return WholeSetMetric(self.name, our_metric, their_metric, len(rows), rarest=len(rows))
 
-        def of_both(times_drawn: NDArray[np.int64]) -> tuple[float, float]:
-            drawn = np.repeat(np.arange(len(rows)), times_drawn)
-            try:
-                with warnings.catch_warnings(action="ignore"):
-                    our_value = self.function(truth[drawn], our_scores[drawn])
-                    their_value = self.function(truth[drawn], their_scores[drawn])
-            except ValueError:  # a resampling may lack a class
-                return np.nan, np.nan
-            return our_value, their_value
-
-        return WholeSetMetric(self.name, of_both, len(rows), rarest=len(rows))
-
-    def _check(self, truth: NDArray[Any], scores: NDArray[Any]) -> None:
+    def _bootstrapped(self, truth: NDArray[Any], scores: NDArray[Any]) -> Callable[[NDArray[np.int64]], float]:
+        """Checks the metric on all inputs, and returns a function that computes it on a resampling of them."""
         given = f"labels of shape {truth.shape} and scores of shape {scores.shape}"
         try:
             value = float(self.function(truth, scores))
@@ -57,3 +47,13 @@ class OwnMetric:
             raise UsageError(f"The metric {self.name} fails on {given}: {first_line(error)}.") from error
         if not 0 <= value < np.inf:
             raise UsageError(f"The metric {self.name} gives {value}; make it 0 or more, with higher being better.")
+
+        def resampled(times_drawn: NDArray[np.int64]) -> float:
+            drawn = np.repeat(np.arange(len(truth)), times_drawn)
+            try:
+                with warnings.catch_warnings(action="ignore"):
+                    return self.function(truth[drawn], scores[drawn])
+            except ValueError:  # a resampling may lack a class
+                return np.nan
+
+        return resampled

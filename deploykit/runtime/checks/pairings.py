@@ -5,7 +5,6 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from deploykit.common.bundle.graphs import (
-    CPU_KINDS,
     MADE_FOR_A_GPU,
     ONNX_FASTEST_FIRST,
     ONNX_INT8_FOR_GPU,
@@ -13,13 +12,12 @@ from deploykit.common.bundle.graphs import (
     GraphFile,
 )
 from deploykit.common.bundle.reader import Bundle
-from deploykit.common.core.limits import Limits
-from deploykit.common.host.machine import CPU, Device, has_bfloat16
+from deploykit.common.host.machine import CPU, Device
 from deploykit.errors import GateError, UnavailableError
 from deploykit.runtime.engines.base import Runtime
 from deploykit.runtime.engines.onnxruntime import OnnxRuntime
 from deploykit.runtime.engines.openvino import OpenVinoRuntime
-from deploykit.runtime.engines.registry import BEST_FIRST, devices, open_checked
+from deploykit.runtime.engines.registry import BEST_FIRST, devices, listed_cpu_graphs, open_checked
 from deploykit.runtime.engines.torchscript import TorchScriptRuntime
 from deploykit.runtime.inference.cascade import Cascade
 
@@ -52,23 +50,16 @@ def all_pairings(bundle: Bundle, device: Device, with_torch: bool) -> list[Pairi
     found = []
     for place in dict.fromkeys([CPU, *devices(device)]):
         found += [each for each in _pairings_on(place, graphs) if with_torch or not each.runtime.needs_torch]
-    found += [each for each in _offered_on_the_cpu(bundle) if each.graph.kind.in_bfloat16]
+    found += [Pairing(graph, OpenVinoRuntime, CPU) for graph in listed_cpu_graphs(bundle) if graph.kind.in_bfloat16]
     # ONNX Runtime can run a GPU's graph on a CPU, slowly. That checks it where there is no GPU.
     found += [Pairing(graph, OnnxRuntime, CPU) for graph in graphs if graph.kind in MADE_FOR_A_GPU]
     return sorted(found, key=lambda each: (each.graph.precision != "float32", each.graph.kind in MADE_FOR_A_GPU))
 
 
-def _offered_on_the_cpu(bundle: Bundle) -> list[Pairing]:
-    """The precisions that the manifest lists, in its order, without bfloat16 where this machine lacks it."""
-    kinds = {kind.label: kind for kind in CPU_KINDS}
-    graphs = filter(None, (bundle.find_graph(kinds[label]) for label in bundle.manifest.precisions_for("cpu")))
-    return [Pairing(graph, OpenVinoRuntime, CPU) for graph in graphs if has_bfloat16() or not graph.kind.in_bfloat16]
-
-
 def gated_graph(bundle: Bundle) -> GraphFile:
     """The graph that answers on the export's target: in the first of its precisions that this machine can run."""
     target = bundle.manifest.quantization.target
-    own = [ONNX_INT8_FOR_GPU] if target == "gpu" else [each.graph.kind for each in _offered_on_the_cpu(bundle)]
+    own = [ONNX_INT8_FOR_GPU] if target == "gpu" else [graph.kind for graph in listed_cpu_graphs(bundle)]
     # A bundle that was packed for the other target holds only that target's graph.
     graph = bundle.first_graph([*own, *ONNX_FASTEST_FIRST["gpu"], *ONNX_FASTEST_FIRST["cpu"]])
     assert graph is not None  # every variant has an ONNX graph
@@ -96,16 +87,16 @@ def open_tested(bundle: Bundle, device: Device) -> Cascade:
         pairings = [_stand_in_for(bundle, graph)]
     else:
         pairings = _pairings_on(CPU, [graph])
-    return Cascade.ending_in(bundle, _first_that_works(bundle, pairings), "auto", Limits())
+    return Cascade.ending_in(bundle, _first_that_works(bundle, pairings))
 
 
 def open_rivals(bundle: Bundle, tested: Cascade) -> Iterator[Cascade]:
     """Opens the bundle in each further precision that `auto` may find faster than `tested` on this CPU."""
     if tested.engine.device != CPU or bundle.manifest.quantization.target == "gpu":
         return
-    for graph, _, _ in _offered_on_the_cpu(bundle):
+    for graph in listed_cpu_graphs(bundle):
         if graph.precision != "float32" and graph.kind != tested.engine.graph.kind:
-            yield Cascade.ending_in(bundle, _first_that_works(bundle, _pairings_on(CPU, [graph])), "auto", Limits())
+            yield Cascade.ending_in(bundle, _first_that_works(bundle, _pairings_on(CPU, [graph])))
 
 
 def open_reference(bundle: Bundle, tested: Cascade) -> Cascade:
@@ -115,7 +106,7 @@ def open_reference(bundle: Bundle, tested: Cascade) -> Cascade:
     pairings = []
     for place in dict.fromkeys([tested.engine.device, CPU]):
         pairings += [each for each in _pairings_on(place, [bundle.reference]) if not each.runtime.builds_slowly]
-    return Cascade.of_one(bundle, _first_that_works(bundle, pairings), "auto", Limits())
+    return Cascade.of_one(bundle, _first_that_works(bundle, pairings))
 
 
 def _stand_in_for(bundle: Bundle, graph: GraphFile) -> Pairing:

@@ -11,7 +11,6 @@ from deploykit.common.bundle.probes import Probes
 from deploykit.common.bundle.reader import Bundle
 from deploykit.common.core.device_pixels import on_host
 from deploykit.common.core.inputs import Pixels
-from deploykit.common.core.limits import Limits
 from deploykit.common.core.outputs import Outputs
 from deploykit.common.host.machine import CPU, Device
 from deploykit.common.tasks.evaluation import agreement
@@ -69,7 +68,7 @@ def check_front_ends(bundle: Bundle, sets: Sequence[Probes], device: Device) -> 
             )
             continue
         try:
-            frontend = open_frontend(name, one_photo, manifest.preprocessing, manifest.sampling, place, Limits())
+            frontend = open_frontend(name, one_photo, manifest.preprocessing, manifest.sampling, place)
         except UnavailableError as error:
             yield stage.judged("skipped", str(error).rstrip("."))
             continue

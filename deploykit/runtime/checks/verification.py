@@ -12,7 +12,6 @@ from deploykit.common.bundle.measurements import WORST_FIRST, Accuracy, Check, G
 from deploykit.common.bundle.probes import Probes
 from deploykit.common.bundle.reader import Bundle
 from deploykit.common.core.inputs import Pixels
-from deploykit.common.core.limits import Limits
 from deploykit.common.datasets.dataset import Dataset
 from deploykit.common.host.machine import CPU, Device
 from deploykit.errors import DeploykitError, UnavailableError, UsageError
@@ -111,7 +110,7 @@ class Verification:
         return {"passed": self.passed, "stages": stages, "accuracy": described}
 
 
-def verify(bundle: Bundle, data: Dataset | None, device: str, baseline: Path | None = None) -> Verification:
+def verify(bundle: Bundle, data: Dataset | None, device: str, baseline: Path | None, strict: bool) -> Verification:
     manifest, place = bundle.manifest, Device.parse(device)
     if data and manifest.reference is None:
         raise UsageError(
@@ -142,7 +141,13 @@ def verify(bundle: Bundle, data: Dataset | None, device: str, baseline: Path | N
     checks = [check for check in checks if check.stage not in stored_stages]
     outcome = manifest.outcome_of(accuracy or manifest.accuracy)
     return Verification(
-        tuple(checks), tuple(stored), accuracy, manifest.accuracy, outcome, lacks_float_graph=not manifest.reference
+        tuple(checks),
+        tuple(stored),
+        accuracy,
+        manifest.accuracy,
+        outcome,
+        strict,
+        lacks_float_graph=not manifest.reference,
     )
 
 
@@ -155,7 +160,8 @@ def _check_on_files(bundle: Bundle, data: Dataset, pairings: Sequence[Pairing], 
 
     pixels = pixels[:count]
     of_full = [pairing for pairing in pairings if pairing.graph.variant == FULL]
-    stand_ins = [pairing for pairing in of_full if _stands_in_for_torch(pairing)]
+    on_the_cpu = [pairing for pairing in of_full if pairing.runtime is OnnxRuntime and pairing.device == CPU]
+    stand_ins = [pairing for pairing in on_the_cpu if pairing.graph.precision != "float16"]
     if not all(pairing.is_installed for pairing in stand_ins):
         log.info("The engines are not compared with each other on your files, because that needs ONNX Runtime.")
         return
@@ -175,13 +181,9 @@ def _compare_front_ends(bundle: Bundle, sources: Sequence[Source], of_cpu: Pixel
         yield compare_pixels(stage, [theirs], [of_cpu.astype(np.float32)], PIXEL_LIMIT[place.kind], PixelJudge(bundle))
 
 
-def _stands_in_for_torch(pairing: Pairing) -> bool:
-    return pairing.runtime is OnnxRuntime and pairing.device == CPU and pairing.graph.precision != "float16"
-
-
 def _frontend(bundle: Bundle, name: str, device: Device) -> FrontEnd:
     manifest = bundle.manifest
-    return open_frontend(name, manifest.input, manifest.preprocessing, manifest.sampling, device, Limits())
+    return open_frontend(name, manifest.input, manifest.preprocessing, manifest.sampling, device)
 
 
 def _first_readable(frontend: FrontEnd, data: Dataset, count: int) -> tuple[list[Source], Pixels]:

@@ -1,6 +1,6 @@
 """Finds which of a bundle's precisions is the fastest on this CPU. It is timed once, and remembered in the cache."""
 
-import hashlib
+import json
 import logging
 import time
 from collections.abc import Callable, Sequence
@@ -13,9 +13,8 @@ from deploykit.common.bundle.graphs import GraphFile
 from deploykit.common.bundle.probes import Probes
 from deploykit.common.bundle.reader import Bundle
 from deploykit.common.core.inputs import Pixels
-from deploykit.common.host.atomic import write_atomically
 from deploykit.common.host.cpu import cores
-from deploykit.common.host.locations import cache_dir
+from deploykit.common.host.locations import record_path, store_record
 from deploykit.common.host.machine import CPU, hardware
 from deploykit.runtime.engines.base import Runtime
 
@@ -35,19 +34,18 @@ def fastest_graph(
     speed = bundle.manifest.speed
     if len(graphs) == 1 or (speed and (speed.runtime, speed.hardware) == (runtime, hardware(CPU))):
         return graphs[0]
-    key = repr([[(graph.file.sha256, graph.kind) for graph in graphs], runtime, hardware(CPU), cores()])
-    record = cache_dir() / "precisions" / hashlib.sha256(key.encode()).hexdigest()[:32]
     by_label = {graph.kind.label: graph for graph in graphs}
-    with suppress(OSError, KeyError, ValueError):
-        return by_label[record.read_text()]
+    files = [(graph.file.sha256, graph.kind) for graph in graphs]
+    record = record_path("precisions", files, runtime, hardware(CPU), cores())
+    with suppress(OSError, KeyError, ValueError, TypeError):
+        return by_label[json.loads(record.read_text())]
     engines = [load(graph) for graph in graphs]
     rates = rates_in_turns(engines, Probes.of(bundle).pixels)
     best = fastest_first(engines, rates)[0].graph
     timed = ", ".join(f"{rate:.1f} in {label}" for label, rate in zip(by_label, rates, strict=True))
     log.info("Inputs a second on this machine: %s. So %s answers.", timed, best.kind.label)
     with suppress(OSError):  # without a cache, they are timed at every start
-        record.parent.mkdir(parents=True, exist_ok=True)
-        write_atomically(record, best.kind.label.encode())
+        store_record(record, json.dumps(best.kind.label))
     return best
 
 

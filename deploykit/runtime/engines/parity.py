@@ -1,6 +1,6 @@
 """Whether an engine computes what the stage before it did, judged on the probes."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple, Self, get_args
 
 import numpy as np
@@ -14,11 +14,12 @@ from deploykit.common.host.machine import Device
 from deploykit.common.tasks.base import Task
 from deploykit.common.tasks.evaluation import agreement
 from deploykit.errors import first_line
+from deploykit.runtime.engines.base import Runtime
+from deploykit.runtime.engines.fastest import filled
 from deploykit.spelling import flag
 
 FLOAT32_LIMIT = {"cpu": 2e-3, "cuda": 2e-2}  # GPUs may compute float32 convolutions with a 10-bit mantissa
-_FLOAT16_LIMIT = 5e-2
-_BFLOAT16_LIMIT = 0.3  # with 8 bits of precision, it is as noisy as int8
+_HALF_LIMIT = {"float16": 5e-2, "bfloat16": 0.3}  # with 8 bits of precision, bfloat16 is as noisy as int8
 LARGEST_INT8_LIMIT = 0.7  # an engine that ignores its input has an error of about 1
 _IN_BATCHES = "an input's answer changes with its batch; look for a fixed batch size, or a step across the batch"
 
@@ -50,62 +51,53 @@ class Stage(NamedTuple):
     def judged(self, verdict: Verdict, note: str = "", **measured: float | None) -> Check:
         return Check(kind=self.kind, stage=self.name, verdict=verdict, note=note, **measured)
 
+    def compared(self, error: float, limit: float | None, agreed: float | None, cause: str) -> Check:
+        """Fails an error that is above the limit, with `cause` as the note, and passes any other."""
+        if limit is not None and error > limit:
+            return self.judged("fail", cause, error=error, limit=limit, top1_agreement=agreed)
+        return self.judged("pass", error=error, limit=limit, top1_agreement=agreed)
 
-class _Distance(NamedTuple):
-    error: float
-    limit: float
-    error_of_first_input: float
-    """The first input runs in a batch of its own."""
 
-
-def replay(
-    task: Task,
-    sets: Sequence[Probes],
-    kind: GraphKind,
-    device: Device,
-    run: Callable[[Pixels], Outputs],
-    stage: Stage,
-) -> Check:
+def replay(task: Task, sets: Sequence[Probes], engine: Runtime, stage: Stage) -> Check:
     """Runs each set as a batch of 1 and a batch of the rest, where 2 was traced. The worst set gives the verdict."""
+    kind = engine.graph.kind
     try:
-        actual = [concatenated([run(probes.pixels[:1]), run(probes.pixels[1:])]) for probes in sets]
+        actual = [concatenated([engine.run(each.pixels[:1]), _run_padded(engine, each.pixels[1:])]) for each in sets]
     except Exception as error:  # each library has its own exception types
         return stage.judged("fail", f"the graph does not run ({first_line(error)})")
-    distances = [_distance(outputs, probes, kind, device) for outputs, probes in zip(actual, sets, strict=True)]
-    worst = max(distances, key=lambda distance: distance.error / distance.limit)
+    expected = [probes.expected_of(kind) for probes in sets]
+    errors = list(map(relative_error, actual, expected))
+    limits = [_limit(probes, kind, engine.device) for probes in sets]
+    worst = max(range(len(sets)), key=lambda at: errors[at] / limits[at])
     cause = _likely_cause(kind.precision)
-    if not np.isfinite(worst.error):
+    if not np.isfinite(errors[worst]):
         return stage.judged("fail", f"its output is not finite, or of another shape; {cause}")
 
-    expected = concatenated([probes.expected_of(kind) for probes in sets])
-    agreed = agreement(task, concatenated(actual), expected)
-    measured = {"error": worst.error, "limit": worst.limit, "top1_agreement": agreed}
-    if worst.error <= worst.limit:
-        return stage.judged("pass", "", **measured)
-    if worst.error_of_first_input <= worst.limit and kind.precision == "float32":
+    error_alone = relative_error(rows_of(actual[worst], 0, 1), rows_of(expected[worst], 0, 1))
+    if error_alone <= limits[worst] and kind.precision == "float32":
         cause = _IN_BATCHES
-    return stage.judged("fail", cause, **measured)
+    agreed = agreement(task, concatenated(actual), concatenated(expected))
+    return stage.compared(errors[worst], limits[worst], agreed, cause)
 
 
-def _distance(actual: Outputs, probes: Probes, kind: GraphKind, device: Device) -> _Distance:
-    expected = probes.expected_of(kind)
-    first = relative_error(rows_of(actual, 0, 1), rows_of(expected, 0, 1))
-    return _Distance(relative_error(actual, expected), _limit(probes, kind, device), first)
+def _run_padded(engine: Runtime, pixels: Pixels) -> Outputs:
+    """Runs a few probes, repeated to fill a batch, since a whole batch may take other kernels."""
+    if not 1 < len(pixels) < engine.batch_size:
+        return engine.run(pixels)
+    return rows_of(engine.run(filled(pixels, engine.batch_size)), 0, len(pixels))
 
 
 def _limit(probes: Probes, kind: GraphKind, device: Device) -> float:
     if kind.precision == "float32":
         return FLOAT32_LIMIT[device.kind]
-    if kind.precision == "float16":
-        return _FLOAT16_LIMIT
-    if kind.precision == "bfloat16":
-        return _BFLOAT16_LIMIT
+    if kind.precision != "int8":
+        return _HALF_LIMIT[kind.precision]
     # One rounding that falls the other way spreads, until the two differ like two draws of the same noise.
     # Few values measure that noise poorly, so both grids' noise counts and the margin widens.
     noise = max(relative_error(simulated, probes.eager) for simulated in probes.simulated.values())
     values = min(output.size for output in probes.eager.values())
-    least = _BFLOAT16_LIMIT if kind.in_bfloat16 else _FLOAT16_LIMIT
-    return float(np.clip((2 + 2 / np.sqrt(values)) * noise, least, LARGEST_INT8_LIMIT))
+    floor = _HALF_LIMIT["bfloat16" if kind.in_bfloat16 else "float16"]
+    return float(np.clip((2 + 2 / np.sqrt(values)) * noise, floor, LARGEST_INT8_LIMIT))
 
 
 def in_order(checks: Iterable[Check]) -> list[Check]:

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Iterator
 from typing import get_args
 
-from deploykit.common.bundle.graphs import CPU_KINDS, MADE_FOR_A_GPU, ONNX_INT8_WITH_BFLOAT16, GraphFile
+from deploykit.common.bundle.graphs import CPU_KINDS, MADE_FOR_A_GPU, ONNX_INT8_WITH_BFLOAT16, GraphFile, GraphKind
 from deploykit.common.bundle.reader import Bundle
 from deploykit.common.core.precision import Precision
 from deploykit.common.host import machine
@@ -43,8 +43,7 @@ def open_runtime(bundle: Bundle, name: str = "auto", device: str = "auto", preci
         engine = _open_best(bundle, wanted, precision)
     else:
         runtime = runtime_named(name)
-        place = device_for(runtime, wanted)
-        engine = _open_in(precision, runtime, bundle, place)
+        engine = _open_in(precision, runtime, bundle, device_for(runtime, wanted))
     if precision == "auto":
         _warn_if_slower_than_exported(bundle, engine)
     elif not bundle.manifest.offers(engine.graph.kind):
@@ -133,14 +132,21 @@ def graph_for(runtime: type[Runtime], bundle: Bundle, device: Device, precision:
     )
 
 
+def listed_cpu_graphs(bundle: Bundle) -> list[GraphFile]:
+    """Returns a graph for each precision that the manifest lists and this CPU can run, in the manifest's order."""
+    kinds = [kind for label in bundle.manifest.precisions_for("cpu") for kind in CPU_KINDS if kind.label == label]
+    return [graph for kind in kinds if _cpu_runs(kind) and (graph := bundle.find_graph(kind))]
+
+
+def _cpu_runs(kind: GraphKind) -> bool:
+    return has_bfloat16() or not kind.in_bfloat16
+
+
 def _fastest_on_a_cpu(runtime: type[Runtime], bundle: Bundle, graphs: list[GraphFile]) -> GraphFile:
-    """Of the ONNX graphs that the manifest lists, the fastest here. A runtime of PyTorch's only imitates int8."""
-    usable = [graph for graph in graphs if has_bfloat16() or not graph.kind.in_bfloat16]
-    by_label = {graph.kind.label: graph for graph in usable if graph.kind.format == "onnx"}
-    listed = [by_label[label] for label in bundle.manifest.precisions_for("cpu") if label in by_label]
-    if not listed:
-        return next(iter(by_label.values()), graphs[0])
-    return fastest_graph(bundle, runtime.name, listed, lambda graph: load_tuned(runtime, bundle, graph, CPU))
+    """Chooses the fastest of the ONNX graphs that the manifest lists. A runtime of PyTorch's only imitates int8."""
+    if listed := [graph for graph in listed_cpu_graphs(bundle) if graph in graphs]:
+        return fastest_graph(bundle, runtime.name, listed, lambda graph: load_tuned(runtime, bundle, graph, CPU))
+    return next((graph for graph in graphs if _cpu_runs(graph.kind)), graphs[0])
 
 
 def _open_in(precision: str, runtime: type[Runtime], bundle: Bundle, device: Device) -> Runtime:
@@ -179,16 +185,10 @@ def _candidates(bundle: Bundle, wanted: Device) -> Iterator[tuple[type[Runtime],
     for device in devices(wanted):
         by_speed = dict.fromkeys([*tuned(bundle, device), *(runtime.name for runtime in BEST_FIRST[device.kind])])
         runtimes = [RUNTIMES[name] for name in by_speed if name in RUNTIMES and device.kind in RUNTIMES[name].takes]
-        ranks = {runtime: _precision_rank(graphs_for(runtime, bundle, device)) for runtime in runtimes}
-        for runtime in sorted(runtimes, key=ranks.__getitem__):
-            yield runtime, device
-
-
-def _precision_rank(graphs: list[GraphFile]) -> int:
-    """Lower is faster. A runtime without a graph comes last, where it only adds its reason to the error."""
-    if not graphs:
-        return len(_FASTEST_FIRST)
-    return _FASTEST_FIRST.index(graphs[0].precision)
+        for precision in (*_FASTEST_FIRST, None):  # a runtime without a graph only adds its reason to the error
+            for runtime in runtimes:
+                if precision == next((graph.precision for graph in graphs_for(runtime, bundle, device)), None):
+                    yield runtime, device
 
 
 def _warn_if_slower_than_exported(bundle: Bundle, engine: Runtime) -> None:

@@ -13,7 +13,7 @@ from deploykit.common.bundle.graphs import (
 from deploykit.common.core.device_pixels import DevicePixels, InputBatch
 from deploykit.common.host.machine import Device
 from deploykit.runtime.engines.base import GraphsTaken
-from deploykit.runtime.engines.torch_base import TorchBasedRuntime
+from deploykit.runtime.engines.torch import TorchBasedRuntime
 from deploykit.runtime.engines.tuning import Tuning
 
 # The quantized network is slower than the float one here, so it runs only if `--precision int8` asks for it.

@@ -1,15 +1,13 @@
 """The settings that `deploykit bench --tune` found best for a bundle on this machine. They live in the cache."""
 
-import hashlib
 import json
 import logging
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from deploykit.common.bundle.reader import Bundle
-from deploykit.common.host.atomic import write_atomically
 from deploykit.common.host.cpu import cores
-from deploykit.common.host.locations import cache_dir
+from deploykit.common.host.locations import record_path, store_record
 from deploykit.common.host.machine import Device, hardware
 
 log = logging.getLogger(__name__)
@@ -46,13 +44,11 @@ def tuned(bundle: Bundle, device: Device) -> dict[str, Tuning]:
 
 def store(bundle: Bundle, device: Device, best_first: dict[str, Tuning]) -> Path:
     path = _path(bundle, device)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    write_atomically(path, json.dumps({name: asdict(each) for name, each in best_first.items()}).encode())
+    store_record(path, json.dumps(best_first, default=asdict))
     return path
 
 
 def _path(bundle: Bundle, device: Device) -> Path:
     manifest = bundle.manifest
     digests = [manifest.files[graph.file].sha256 for graph in manifest.graphs.values() if graph.format == "onnx"]
-    key = repr([_FORMAT, digests, manifest.input.max_batch, hardware(device), cores()])
-    return cache_dir() / "tuning" / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.json"
+    return record_path("tuning", _FORMAT, digests, manifest.input.max_batch, hardware(device), cores())

@@ -82,12 +82,20 @@ class Cascade:
     """The version of its bundle."""
 
     @classmethod
-    def open(cls, bundle: Bundle, runtime: str, frontend: str, device: str, precision: str, limits: Limits) -> Self:
+    def open(
+        cls,
+        bundle: Bundle,
+        runtime: str = "auto",
+        frontend: str = "auto",
+        device: str = "auto",
+        precision: str = "auto",
+        limits: Limits | None = None,
+    ) -> Self:
         """Opens a bundle with the choices of `Predictor`, each of which may be `auto`."""
         return cls.ending_in(bundle, open_runtime(bundle, runtime, device, precision), frontend, limits)
 
     @classmethod
-    def ending_in(cls, bundle: Bundle, last: Runtime, frontend: str, limits: Limits) -> Self:
+    def ending_in(cls, bundle: Bundle, last: Runtime, frontend: str = "auto", limits: Limits | None = None) -> Self:
         """Opens the cheaper variants on the runtime, device and precision of the `last` engine."""
         variants = []
         for variant in bundle.manifest.variants[:-1]:
@@ -101,7 +109,7 @@ class Cascade:
         return cls(bundle.manifest, bundle.manifest.make_task(), tuple(variants), bundle.version)
 
     @classmethod
-    def of_one(cls, bundle: Bundle, engine: Runtime, frontend: str, limits: Limits) -> Self:
+    def of_one(cls, bundle: Bundle, engine: Runtime, frontend: str = "auto", limits: Limits | None = None) -> Self:
         """Makes a cascade in which this engine answers everything, whatever variants the bundle has."""
         variant = _open_variant(bundle, engine, frontend, limits)
         return cls(bundle.manifest, bundle.manifest.make_task(), (variant,), bundle.version)
@@ -167,21 +175,13 @@ class Cascade:
         shown = self.task.show([each.answer for each in answered], topk)
         has_several = len(self.manifest.variants) > 1
         return [
-            Result(
-                name,
-                own.predictions,
-                each.frames,
-                embedding=own.embedding,
-                variant=each.variant if has_several else None,
-                mask=own.mask,
-                extras=own.extras,
-            )
+            Result(name, frames=each.frames, variant=each.variant if has_several else None, **own._asdict())
             for name, own, each in zip(names, shown, answered, strict=True)
         ]
 
 
 def _open_variant(
-    bundle: Bundle, engine: Runtime, frontend: str, limits: Limits, min_confidence: float | None = None
+    bundle: Bundle, engine: Runtime, frontend: str, limits: Limits | None, min_confidence: float | None = None
 ) -> OpenVariant:
     graph = engine.graph
     opened = open_frontend(frontend, graph.input, graph.preprocessing, bundle.manifest.sampling, engine.device, limits)

@@ -61,7 +61,7 @@ class Workers:
         finally:
             cancellation.cancel()
 
-    def close(self, cancel: bool = False) -> None:
+    def close(self, cancel: bool = True) -> None:
         """Waits for the work in flight, which `cancel` cuts short."""
         self._closed = True
         try:

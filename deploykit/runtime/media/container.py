@@ -142,10 +142,7 @@ def _main_stream(container: InputContainer) -> av.VideoStream:
     decodable = [stream for stream in streams if stream.codec_context]
     if not decodable:
         raise MediaError("is a video in a codec that FFmpeg cannot decode")
-    for stream in decodable:
-        if stream.disposition & Disposition.default:
-            return stream
-    return decodable[0]
+    return next((stream for stream in decodable if stream.disposition & Disposition.default), decodable[0])
 
 
 def turn_of(frame: av.VideoFrame) -> Turn:

@@ -11,7 +11,6 @@ from deploykit.common.core.filetypes import numbered_frames
 from deploykit.common.core.geometry import ImageSize
 from deploykit.common.core.inputs import Pixels
 from deploykit.common.core.preprocessing import Preprocessing
-from deploykit.common.host.machine import Device
 from deploykit.errors import InputError
 from deploykit.runtime.media.frontend import FrontEnd, Loaded
 from deploykit.runtime.media.image import content_of_photo, decode_image, from_array, from_pil
@@ -34,11 +33,6 @@ class _Cropped(NamedTuple):
 
 class CpuFrontEnd(FrontEnd):
     name = "cpu"
-    install = "pip install av"
-
-    @classmethod
-    def require(cls, device: Device) -> None:
-        """Accepts any device, because every engine can be fed from host memory."""
 
     @classmethod
     def like(cls, other: FrontEnd, **sampling: int) -> Self:
@@ -92,10 +86,7 @@ class CpuFrontEnd(FrontEnd):
         if isinstance(source, Image.Image):
             check_limit(self.limits, "image_pixels", source.height * source.width)
             return Picture.of(from_pil(source, alpha))
-        if frames_folder(source, self.spec):
-            return None
-        data = content_of_photo(source, self.limits)
-        if data is None:
+        if frames_folder(source, self.spec) or (data := content_of_photo(source, self.limits)) is None:
             return None
         return decode_image(data, self.limits, reduce_for, alpha, source)
 

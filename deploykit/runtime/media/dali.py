@@ -63,30 +63,20 @@ class _Photos:
         return is_large or len(self.requests) == batch_size
 
 
-@dataclass
-class _Work:
-    """The state of one call of `load`."""
-
-    loaded: Loaded = field(default_factory=Loaded)
-    for_the_cpu: dict[int, str] = field(default_factory=dict)
-    """The positions of the inputs that DALI does not take, each with the reason."""
+def dali_install_command() -> str:
+    """Chooses a build. That for CUDA 13 shares its libraries with PyTorch and TensorRT, but needs a new driver."""
+    build = "cuda130" if float(machine.cuda().version or "0") >= 13 else "cuda120"
+    return f"pip install nvidia-dali-{build}"
 
 
 class DaliFrontEnd(FrontEnd):
     """A file that DALI cannot decode, or would decode otherwise than a viewer, goes through the CPU front end."""
 
     name = "dali"
-    install = "pip install nvidia-dali-cuda120"
-
-    @classmethod
-    def install_here(cls) -> str:
-        """The build for CUDA 13 shares its libraries with today's PyTorch and TensorRT, but needs a new driver."""
-        driver_version = machine.cuda().version or "0"
-        return "pip install nvidia-dali-cuda130" if float(driver_version) >= 13 else cls.install
 
     @classmethod
     def require(cls, device: Device) -> None:
-        import_library("nvidia.dali", cls.install_here())
+        import_library("nvidia.dali", dali_install_command())
         if device.kind == "cuda":
             require_gpu(device)
 
@@ -98,6 +88,7 @@ class DaliFrontEnd(FrontEnd):
         device: Device,
         limits: Limits | None = None,
     ) -> None:
+        self.require(device)
         super().__init__(spec, preprocessing, sampling, device, limits)
         if step := lacking_step(preprocessing):
             raise UnavailableError(f"it has no {step}; use {flag('frontend', 'cpu')}")
@@ -111,61 +102,68 @@ class DaliFrontEnd(FrontEnd):
         self._video_faults: dict[ColourStandard, str | None] = {}
         self._one_trial = threading.Lock()
         self._reported: set[str] = set()
-        if fault := self._photo_fault():  # it would otherwise send every file to the CPU front end
+        photo = trial_photo()  # a pipeline that fails would otherwise send every file to the CPU front end
+        if fault := self._fault_on(photo, request_for_photo(photo, Limits()), _PHOTO_TRIAL_LIMIT):
             raise UnavailableError(f"{fault}; use {flag('frontend', 'cpu')}")
 
     def load(self, sources: Sequence[Source]) -> Loaded:
-        work, photos = _Work(), _Photos()
+        loaded, photos = Loaded(), _Photos()
+        for_the_cpu: dict[int, str] = {}  # the positions of the inputs that DALI does not take, each with the reason
         for position, source in enumerate(sources):
             request = self._request_for(source)
             if isinstance(request, InputError):
-                work.loaded.errors[position] = request
+                loaded.errors[position] = request
             elif isinstance(request, NotForDali):
-                work.for_the_cpu[position] = request.reason
+                for_the_cpu[position] = request.reason
             elif request.standard:
-                self._decode_video(position, request, request.standard, work)
+                for_the_cpu |= self._decode_video(position, request, loaded)
             else:
                 photos.add(position, request)
                 if photos.is_full(self.batch_size):
-                    self._decode_photos(photos.requests, work)
+                    for_the_cpu |= self._decode_photos(photos.requests, loaded)
                     photos = _Photos()
         if photos.requests:
-            self._decode_photos(photos.requests, work)
-        if work.for_the_cpu:
-            self._decode_on_cpu(sources, work)
-        return work.loaded
+            for_the_cpu |= self._decode_photos(photos.requests, loaded)
+        loaded.add((position, self._cpu.read_or_error(sources[position])) for position in sorted(for_the_cpu))
+        for position, reason in for_the_cpu.items():
+            if position not in loaded.errors and reason not in self._reported:
+                self._reported.add(reason)
+                name = name_of(sources[position])
+                log.warning("%s and inputs like it go through the CPU front end: %s.", name, reason)
+        return loaded
 
     def _request_for(self, source: Source) -> DecodeRequest | NotForDali | InputError:
         if not self.spec.frames and (ordinary := request_for_ordinary_jpeg(source, self.limits)):
             return ordinary
         return outcome_of(source, lambda: request_for(source, self))
 
-    def _decode_photos(self, requests: dict[int, DecodeRequest], work: _Work) -> None:
-        """One bad sample fails DALI's whole batch, so a failed batch is halved until the sample stands alone."""
+    def _decode_photos(self, requests: dict[int, DecodeRequest], loaded: Loaded) -> dict[int, str]:
+        """Adds photos to `loaded`, and returns the reason for each that is left to the CPU."""
         try:
-            work.loaded.blocks.append(Block(self._run(list(requests.values())), list(requests)))
-            work.loaded.sizes |= {position: [(each.height, each.width)] for position, each in requests.items()}
-        except RuntimeError:
+            loaded.blocks.append(Block(self._run(list(requests.values())), list(requests)))
+        except RuntimeError:  # one bad sample fails the whole batch, so that is halved until the sample stands alone
+            if len(requests) == 1:
+                return dict.fromkeys(requests, "DALI failed on it")
             entries, middle = list(requests.items()), len(requests) // 2
-            if len(entries) == 1:
-                work.for_the_cpu |= dict.fromkeys(requests, "DALI failed on it")
-            else:
-                self._decode_photos(dict(entries[:middle]), work)
-                self._decode_photos(dict(entries[middle:]), work)
+            first, second = dict(entries[:middle]), dict(entries[middle:])
+            return self._decode_photos(first, loaded) | self._decode_photos(second, loaded)
+        loaded.sizes |= {position: [(each.height, each.width)] for position, each in requests.items()}
+        return {}
 
-    def _decode_video(self, position: int, request: DecodeRequest, standard: ColourStandard, work: _Work) -> None:
+    def _decode_video(self, position: int, request: DecodeRequest, loaded: Loaded) -> dict[int, str]:
+        """Adds a video to `loaded`, or returns the reason why it is left to the CPU."""
         assert request.frames is not None
-        if fault := self._video_fault(standard):
-            work.for_the_cpu[position] = f"on a trial of {standard} video, {fault}"
-            return
+        assert request.standard is not None
+        if fault := self._video_fault(request.standard):
+            return {position: f"on a trial of {request.standard} video, {fault}"}
         try:
             crops = [self._run([request._replace(place=place)]) for place in self.sampling.places]
         except RuntimeError:
-            work.for_the_cpu[position] = "DALI failed on it"
-            return
-        work.loaded.blocks += [Block(pixels, [position] * len(pixels)) for pixels in crops]
-        work.loaded.frames[position] = request.frames
-        work.loaded.sizes[position] = [(request.height, request.width)] * len(request.frames)
+            return {position: "DALI failed on it"}
+        loaded.blocks += [Block(pixels, [position] * len(pixels)) for pixels in crops]
+        loaded.frames[position] = request.frames
+        loaded.sizes[position] = [(request.height, request.width)] * len(request.frames)
+        return {}
 
     def _run(self, requests: Sequence[DecodeRequest]) -> Pixels | DevicePixels:
         """Decodes a batch of photos, or one video."""
@@ -183,31 +181,13 @@ class DaliFrontEnd(FrontEnd):
             return DevicePixels(tensor.data_ptr(), shape, to_host)
         return to_host()
 
-    def _decode_on_cpu(self, sources: Sequence[Source], work: _Work) -> None:
-        loaded, positions = work.loaded, sorted(work.for_the_cpu)
-        own = self._cpu.load([sources[position] for position in positions])
-        loaded.blocks += [Block(block.pixels, [positions[owner] for owner in block.owners]) for block in own.blocks]
-        loaded.errors |= {positions[index]: error for index, error in own.errors.items()}
-        loaded.frames |= {positions[index]: frames for index, frames in own.frames.items()}
-        loaded.sizes |= {positions[index]: sizes for index, sizes in own.sizes.items()}
-        for position, reason in work.for_the_cpu.items():
-            if position not in loaded.errors and reason not in self._reported:
-                self._reported.add(reason)
-                name = name_of(sources[position])
-                log.warning("%s and inputs like it go through the CPU front end: %s.", name, reason)
-
-    def _photo_fault(self) -> str | None:
-        data = trial_photo()
-        return self._fault_on(data, request_for_photo(data, Limits()), _PHOTO_TRIAL_LIMIT)
-
     def _video_fault(self, standard: ColourStandard) -> str | None:
         """Each standard is tried once, when the first video of it comes."""
         with self._one_trial:
             if standard not in self._video_faults:
                 data = trial_video(standard)
-                self._video_faults[standard] = self._fault_on(
-                    data, request_for(data, self._unlimited), _VIDEO_TRIAL_LIMIT
-                )
+                request = request_for(data, self._unlimited)
+                self._video_faults[standard] = self._fault_on(data, request, _VIDEO_TRIAL_LIMIT)
             return self._video_faults[standard]
 
     @property

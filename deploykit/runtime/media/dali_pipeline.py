@@ -50,14 +50,11 @@ def define_pipeline(
             pixels = fn.decoders.video(encoded, device="mixed" if on_gpu else "cpu", frames=frames, affine=False)
         else:
             pixels = decode_photos(encoded, on_gpu)
-        standard = video_standard or "BT.601"
+        size = fn.external_source(name="size", dtype=types.FLOAT, ndim=1) if preprocessing.border else None
+        pixels = resize_region(pixels, start, end, spec, preprocessing, video_standard or "BT.601", size)
         if preprocessing.border:
-            size = fn.external_source(name="size", dtype=types.FLOAT, ndim=1)
             corner = fn.external_source(name="corner", dtype=types.INT32, ndim=1)
-            pixels = resize_region(pixels, start, end, spec, preprocessing, standard, size)
             pixels = add_border(pixels, corner, spec, preprocessing.border)
-        else:
-            pixels = resize_region(pixels, start, end, spec, preprocessing, standard)
         pipeline.set_outputs(pixels)
     pipeline.build()
     return pipeline

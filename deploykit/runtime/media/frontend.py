@@ -40,34 +40,30 @@ class Loaded:
 
     @classmethod
     def of(cls, outcomes: Iterable[Read | InputError]) -> Self:
-        """Gathers the rows of inputs that were read one by one into one block."""
-        loaded = cls()
+        return cls().add(enumerate(outcomes))
+
+    def add(self, outcomes: Iterable[tuple[int, Read | InputError]]) -> Self:
+        """Gathers inputs that were read one by one, each with its position, into one block."""
         rows: list[Pixels] = []
         owners: list[int] = []
-        for position, outcome in enumerate(outcomes):
+        for position, outcome in outcomes:
             if isinstance(outcome, InputError):
-                loaded.errors[position] = outcome
+                self.errors[position] = outcome
                 continue
-            images, frames, loaded.sizes[position] = outcome
+            images, frames, self.sizes[position] = outcome
             rows += images
             owners += [position] * len(images)
             if frames is not None:
-                loaded.frames[position] = frames
+                self.frames[position] = frames
         if rows:
-            loaded.blocks.append(Block(np.stack(rows), owners))
-        return loaded
+            self.blocks.append(Block(np.stack(rows), owners))
+        return self
 
 
 class FrontEnd(ABC):
     """Turns photos and videos into pixels at the network's input size."""
 
     name: ClassVar[str]
-    install: ClassVar[str]
-
-    @classmethod
-    @abstractmethod
-    def require(cls, device: Device) -> None:
-        """Raises UnavailableError, with the remedy, unless this front end can feed the device on this machine."""
 
     def __init__(
         self,

@@ -18,7 +18,12 @@ FRONT_ENDS: dict[str, type[FrontEnd]] = {"dali": DaliFrontEnd, "cpu": CpuFrontEn
 
 
 def open_frontend(
-    name: str, spec: InputSpec, preprocessing: Preprocessing, sampling: Sampling, device: Device, limits: Limits
+    name: str,
+    spec: InputSpec,
+    preprocessing: Preprocessing,
+    sampling: Sampling,
+    device: Device,
+    limits: Limits | None = None,
 ) -> FrontEnd:
     """Starts the front end called `name`, to feed a network on `device`.
 
@@ -31,7 +36,6 @@ def open_frontend(
 
     def start(kind: type[FrontEnd]) -> FrontEnd:
         with explaining(f"The {kind.name} front end cannot run on {device}"):
-            kind.require(device)
             return kind(spec, preprocessing, sampling, device, limits)
 
     if name in FRONT_ENDS:

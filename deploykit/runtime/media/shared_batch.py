@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
 
 import numpy as np
 import simplejpeg
@@ -22,8 +23,8 @@ class SharedBatch:
         self._frontends = frontends
         self._sources = [source if may_be_video(source) else content_of(source) for source in sources]
         self._small_jpegs = {position for position, source in enumerate(self._sources) if _is_small_jpeg(source)}
-        self._ready: dict[int, Sequence[Read | InputError]] = {}
-        """For the position of each input that is decoded once: what each front end made of it."""
+        self._ready: dict[int, list[Read] | InputError] = {}
+        """For the position of each input that is decoded once: what each front end made of it, or its error."""
         self._photos: dict[int, Picture] = {}
         """The small JPEGs that an earlier turn decoded in full."""
 
@@ -33,7 +34,7 @@ class SharedBatch:
                 # What is quick to decode is resized for a later variant only if it is handed on.
                 is_quick = position in self._small_jpegs or isinstance(source, np.ndarray | Image.Image)
                 if not is_quick:
-                    self._ready[position] = _read_once(on_cpu, source)
+                    self._ready[position] = outcome_of(source, partial(read_for_each, on_cpu, source))
 
     def load(self, turn: int, positions: Sequence[int]) -> Loaded:
         """What the front end at index `turn` makes of the inputs at these positions."""
@@ -43,8 +44,8 @@ class SharedBatch:
         return Loaded.of(self._read(frontend, turn, position) for position in positions)
 
     def _read(self, frontend: CpuFrontEnd, turn: int, position: int) -> Read | InputError:
-        if position in self._ready:
-            return self._ready[position][turn]
+        if ready := self._ready.get(position):
+            return ready if isinstance(ready, InputError) else ready[turn]
         source = self._sources[position]
         if frontend.preprocessing.reduced_decoding or position not in self._small_jpegs:
             return frontend.read_or_error(source)
@@ -57,11 +58,6 @@ class SharedBatch:
             return frontend.read(source)
         self._photos[position] = picture
         return frontend.of_still(picture)
-
-
-def _read_once(frontends: Sequence[CpuFrontEnd], source: Source) -> Sequence[Read | InputError]:
-    outcome = outcome_of(source, lambda: read_for_each(frontends, source))
-    return [outcome] * len(frontends) if isinstance(outcome, InputError) else outcome
 
 
 def _is_small_jpeg(source: Source) -> bool:

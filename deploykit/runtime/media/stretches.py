@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator
+from itertools import groupby
 from typing import NamedTuple
 
 import av
@@ -26,16 +27,16 @@ class Clock:
     def __init__(self, frame_seconds: float) -> None:
         self._frame_seconds = frame_seconds
         self._origin: float | None = None
-        self._elapsed = 0.0
+        self.elapsed = 0.0
 
     def elapsed_at(self, time: float) -> float:
         """Takes the time of each frame in turn."""
         if self._origin is None:
             self._origin = time
-        elif time - self._origin <= self._elapsed:  # the time jumped back, as where two recordings are joined
-            self._origin = time - self._elapsed - self._frame_seconds
-        self._elapsed = time - self._origin
-        return self._elapsed
+        elif time - self._origin <= self.elapsed:  # the time jumped back, as where two recordings are joined
+            self._origin = time - self.elapsed - self._frame_seconds
+        self.elapsed = time - self._origin
+        return self.elapsed
 
 
 def frame_rate(video: Opened) -> float:
@@ -81,22 +82,13 @@ def stretches(times: Iterable[float], seconds: float, frame_seconds: float) -> I
     Raises:
         MediaError: There are no frames.
     """
-    clock = Clock(frame_seconds)
-    elapsed = 0.0
-    stretch = 0
-    first_index = 0
-    frame_count = 0
-    for index, time in enumerate(times):
-        elapsed = clock.elapsed_at(time)
-        stretch_of_frame = stretch_at(elapsed, seconds)
-        if stretch_of_frame > stretch:
-            yield span_of(stretch, seconds), first_index, index - first_index
-            stretch = stretch_of_frame
-            first_index = index
-        frame_count += 1
-    if frame_count == 0:
+    clock, first_index = Clock(frame_seconds), 0
+    for stretch, frames in groupby(stretch_at(clock.elapsed_at(time), seconds) for time in times):
+        count = sum(1 for _ in frames)  # which takes the clock past this stretch, unless it is the last
+        yield span_of(stretch, seconds, clock.elapsed + frame_seconds), first_index, count
+        first_index += count
+    if not first_index:
         raise MediaError(NO_FRAME)
-    yield span_of(stretch, seconds, elapsed + frame_seconds), first_index, frame_count - first_index
 
 
 def stretch_at(elapsed: float, seconds: float) -> int:

@@ -135,12 +135,12 @@ class _Indexed:
         self._starts = [position for position, entry in enumerate(self._entries) if entry.is_keyframe]
         if not self._starts or self._starts[0] != 0:
             raise NotSeekableError
+        self._group = -1
         self._load_group(0)
 
     def locate(self, index: int) -> Spot:
         group = bisect_right(self._starts, index) - 1
-        if group != self._group:
-            self._load_group(group)
+        self._load_group(group)
         pts = self._ordered[index - self._starts[group]]
         if pts < self._keyframe_pts:
             return Spot(self._earliest_keyframe_pts, pts)
@@ -148,12 +148,13 @@ class _Indexed:
 
     def nearest_keyframe(self, index: int) -> int:
         group = _position_of_nearest(self._starts, index)
-        if group != self._group:
-            self._load_group(group)
+        self._load_group(group)
         return self._starts[group] + self._ordered.index(self._keyframe_pts)
 
     def _load_group(self, group: int) -> None:
         """Reads the times of one group's frames, and of the keyframes that they are decoded from."""
+        if group == self._group:
+            return
         times = self._times(group)
         keyframe_pts = times[0]
         earliest_keyframe_pts = keyframe_pts

@@ -46,9 +46,7 @@ def _end_of_boxes(file: BinaryIO, size: int) -> int:
         length = int.from_bytes(header[:4])
         if header[:4] == b"\0\0\0\1":  # a 64-bit length follows the kind
             length = int.from_bytes(header[8:])
-        if length < 8:
-            break
-        if at + length > size and kind not in _MEDIA_BOXES:
+        if length < 8 or (at + length > size and kind not in _MEDIA_BOXES):
             break
         at += length
         if at >= size:

@@ -59,21 +59,21 @@ class Video(Generic[T]):
         Raises:
             MediaError: The video is over a limit, or too damaged for an answer. Slight damage only gets a notice.
         """
-        sampled = self._sample_by_seeking(choose)
-        if sampled is None:
+        try:
+            sampled = self._sample_by_seeking(choose)
+        except NotSeekableError:
             self._say_if_keyframes_are_unknown()
             sampled = self._sample_in_order(choose)
         self._report_damage()
         return sampled
 
-    def _sample_by_seeking(self, choose: Choose) -> tuple[list[T], tuple[int, ...]] | None:
-        """Returns None for a video in which seeking is not exact."""
-        with suppress(NotSeekableError), self._open() as video:
+    def _sample_by_seeking(self, choose: Choose) -> tuple[list[T], tuple[int, ...]]:
+        """Seeks to each chosen frame. Raises NotSeekableError for a video in which that is not exact."""
+        with self._open() as video:
             timeline = read_timeline(video, self.limits)
             indices = self._moved(timeline, choose(timeline.count), range(timeline.count))
             frames = self._seek_side_by_side(video, _spots(timeline, indices))
             return [frames[index] for index in indices], indices
-        return None
 
     def _sample_in_order(self, choose: Choose) -> tuple[list[T], tuple[int, ...]]:
         with self._open() as video:
@@ -141,7 +141,7 @@ class Video(Generic[T]):
 
     def _seek_side_by_side(self, video: Opened, spots: Mapping[int, Spot]) -> dict[int, T]:
         """Decodes frames on several threads. Those that follow different keyframes need nothing of each other."""
-        groups = _grouped_by_keyframe(spots)
+        groups = [dict(run) for _, run in groupby(spots.items(), key=lambda entry: entry[1].keyframe_pts)]
         helpers = min(cores(), _MOST_DECODERS, len(groups)) - 1
         # Longest first, and each decoder takes the next when it is free. Threads can share a list's iterator.
         waiting = iter(sorted(groups, key=_ticks_to_decode, reverse=True))
@@ -214,11 +214,6 @@ class FrameCursor(Generic[T]):
 
 def _spots(timeline: Timeline, indices: Iterable[int]) -> dict[int, Spot]:
     return {index: timeline.locate(index) for index in sorted(set(indices))}
-
-
-def _grouped_by_keyframe(spots: Mapping[int, Spot]) -> list[dict[int, Spot]]:
-    runs = groupby(spots.items(), key=lambda entry: entry[1].keyframe_pts)
-    return [dict(run) for _, run in runs]
 
 
 def _ticks_to_decode(group: Mapping[int, Spot]) -> int:

@@ -206,8 +206,5 @@ def _tensor(name: str, datatype: str, dims: Sequence[int]) -> dict[str, Any]:
 
 
 def _step(model: str, taken: str, given: list[str]) -> dict[str, Any]:
-    maps = {
-        "input_map": [{"key": taken, "value": taken}],
-        "output_map": [{"key": each, "value": each} for each in given],
-    }
-    return {"model_name": model, "model_version": -1, **maps}
+    inputs, outputs = ([{"key": name, "value": name} for name in names] for names in ([taken], given))
+    return {"model_name": model, "model_version": -1, "input_map": inputs, "output_map": outputs}
