@@ -18,7 +18,7 @@ from deploykit.common.bundle.reader import Bundle
 from deploykit.common.core.limits import Limits
 from deploykit.common.core.outputs import LOGITS, Outputs
 from deploykit.common.core.tensors import is_tensor
-from deploykit.common.host.forks import keep_for_ever
+from deploykit.common.host.libraries import keep_for_ever
 from deploykit.errors import InputError, UsageError
 from deploykit.results import Result
 from deploykit.runtime.inference.cascade import Cascade
@@ -160,9 +160,8 @@ class Predictor:
         except TypeError:
             raise UsageError(_ONE_INPUT) from None
         workers = self._opened()
-        return workers.stream(
-            AtRest(sources) if is_at_rest(inputs) else sources, partial(workers.cascade.results, topk=_checked(topk))
-        )
+        as_results = partial(workers.cascade.results, topk=_checked(topk))
+        return workers.stream(AtRest(sources) if is_at_rest(inputs) else sources, as_results)
 
     def predict_timeline(self, input: Input, window: float, topk: int = 5) -> Iterator[Result]:
         """Cuts a video into windows, and runs the model on each.

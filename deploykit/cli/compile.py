@@ -10,6 +10,9 @@ import typer
 
 from deploykit.cli.options import BundleOption, DeviceOption, PrecisionOption, bundle_path
 from deploykit.cli.output import print_table
+from deploykit.common.host.atomic import write_atomically
+from deploykit.common.host.locations import cache_dir, store_record
+from deploykit.common.host.machine import Device
 from deploykit.errors import UsageError, explaining
 
 if TYPE_CHECKING:
@@ -35,36 +38,33 @@ def compile(
     if kind is OpenVinoRuntime:
         if out:
             raise UsageError("An OpenVINO engine fits this machine only, so it goes to the cache; leave out -o.")
-        rows = _compile_openvino(bundle_path(bundle), runtime, device, precision)
+        rows = _compile_openvino(bundle_path(bundle), device, precision)
     elif kind is not None and issubclass(kind, TensorRtRuntime):
-        rows = _compile_tensorrt(kind, bundle_path(bundle), runtime, device, precision, out)
+        rows = _compile_tensorrt(kind, bundle_path(bundle), device, precision, out)
     else:
         raise UsageError(f"{runtime} needs no build ahead of time; compile takes openvino, tensorrt or tensorrt-rtx.")
     print_table(rows)
 
 
-def _compile_openvino(path: Path, runtime: str, device: str, precision: str) -> list[tuple[str, str]]:
+def _compile_openvino(path: Path, device: str, precision: str) -> list[tuple[str, str]]:
     from deploykit.common.bundle.reader import Bundle
-    from deploykit.common.core.limits import Limits
     from deploykit.runtime.engines.openvino import OpenVinoRuntime
     from deploykit.runtime.inference.cascade import Cascade
 
-    cascade = Cascade.open(Bundle.open(path), runtime, "cpu", device, precision, Limits())
+    cascade = Cascade.open(Bundle.open(path), "openvino", "cpu", device, precision)
     keys = []
     for variant in reversed(cascade.variants):
         assert isinstance(variant.engine, OpenVinoRuntime)
         keys += variant.engine.compile_all()
     engines = [("engine", str(key.path)) for key in keys]
-    return [*engines, ("for", f"{runtime} {cascade.engine.version}, {keys[0].hardware}")]
+    return [*engines, ("for", f"openvino {cascade.engine.version}, {keys[0].hardware}")]
 
 
 def _compile_tensorrt(
-    kind: type["TensorRtRuntime"], path: Path, runtime: str, device: str, precision: str, out: Path | None
+    kind: type["TensorRtRuntime"], path: Path, device: str, precision: str, out: Path | None
 ) -> list[tuple[str, str]]:
     """Builds an engine for each variant. `out` gets the last variant's, which is the one that can stand alone."""
     from deploykit.common.bundle.reader import Bundle
-    from deploykit.common.host.atomic import write_atomically
-    from deploykit.common.host.machine import Device
     from deploykit.runtime.engines.registry import device_for, graph_for
 
     if out:
@@ -73,7 +73,7 @@ def _compile_tensorrt(
     place = device_for(kind, Device.parse(device))
     graph = graph_for(kind, opened, place, precision)
     cheaper_rows = []
-    with explaining(f"{runtime} cannot compile {opened.folder}"):
+    with explaining(f"{kind.name} cannot compile {opened.folder}"):
         engine = kind.compile(graph, place)
         key = kind.engine_key(graph, place)
         for variant in opened.manifest.variants[:-1]:
@@ -82,10 +82,8 @@ def _compile_tensorrt(
                 cheaper_rows.append((f"{variant.name} engine", str(kind.engine_key(cheaper, place).path)))
     if out:
         _check_replaceable(out)
-        receipt = _receipt_for(hashlib.sha256(engine.plan).hexdigest())
         with suppress(OSError):  # without a cache, the next run asks for the file to be removed
-            receipt.parent.mkdir(parents=True, exist_ok=True)
-            receipt.touch()
+            store_record(_receipt_for(hashlib.sha256(engine.plan).hexdigest()), "")
         write_atomically(out, engine.plan)
     return [
         ("engine", f"{out or key.path} ({len(engine.plan) / 1e6:.1f} MB)"),
@@ -108,6 +106,4 @@ def _check_replaceable(out: Path) -> None:
 
 def _receipt_for(sha256: str) -> Path:
     """A bare engine has no room for a signature, so an empty file in the cache shows that it is ours."""
-    from deploykit.common.host.locations import cache_dir
-
     return cache_dir() / "written" / sha256

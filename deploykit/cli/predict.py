@@ -1,6 +1,7 @@
 """`deploykit predict`."""
 
 import logging
+import os
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import closing, nullcontext
@@ -10,7 +11,6 @@ from typing import Annotated, Any, BinaryIO
 
 import typer
 
-from deploykit.cli.default_bundle import bundle_or_default
 from deploykit.cli.options import (
     BundleOption,
     Command,
@@ -20,11 +20,14 @@ from deploykit.cli.options import (
     PrecisionOption,
     RuntimeOption,
     ThresholdOption,
+    bundle_path,
 )
 from deploykit.cli.output import OutputFormat
 from deploykit.cli.stdin import STDIN, listed_paths, piped, whole_input
-from deploykit.errors import DeploykitError, UsageError
+from deploykit.common.host.locations import cache_dir
+from deploykit.errors import BundleError, DeploykitError, UsageError
 from deploykit.runtime.inference.streaming import AtRest
+from deploykit.version import __version__
 
 log = logging.getLogger(__name__)
 
@@ -108,7 +111,7 @@ def predict(
     if STDIN in (inputs or []) and (output or draw):
         raise UsageError("--output and --draw read each input by its name, so they take no `-`; save it to a file.")
 
-    opened = Bundle.open(bundle_or_default(bundle)).with_threshold(threshold).with_keyframes(keyframes)
+    opened = Bundle.open(_bundle_or_default(bundle)).with_threshold(threshold).with_keyframes(keyframes)
     manifest, task = opened.manifest, opened.manifest.make_task()
     clips = manifest.input.frames is not None
     if topk and task.topk_warning:
@@ -139,6 +142,30 @@ def predict(
     if empty_folders:
         raise _nothing_found(empty_folders)
     raise typer.Exit(1 if failed else 0)
+
+
+def _bundle_or_default(option: Path | None) -> Path:
+    """Returns the bundle that is named or lies here. Else it is the default one, which is built once into the cache."""
+    if option or os.environ.get("DEPLOYKIT_BUNDLE") or bundle_path(None).exists():
+        return bundle_path(option)
+    from filelock import FileLock
+
+    path = cache_dir() / "bundles" / f"default-{__version__}"
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if not path.exists():
+        with FileLock(f"{path}.lock"):
+            if not path.exists():  # another process may have built it while this one waited
+                _build_default(path)
+    return path
+
+
+def _build_default(path: Path) -> None:
+    log.info("There is no bundle here, so the default model is built once into %s.", path)
+    try:
+        from deploykit.api.export import export
+    except ImportError as error:
+        raise BundleError(f"Building needs {error.name}, which is not installed; give -b BUNDLE.") from error
+    export(recipe="resnet50-int8", out=path)
 
 
 def _nothing_found(folders: list[str]) -> DeploykitError:

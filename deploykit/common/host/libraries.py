@@ -1,5 +1,6 @@
-"""Imports the libraries behind runtimes and front ends, with a remedy on failure and with telemetry stopped."""
+"""Loads the libraries behind runtimes and front ends: with a remedy, without telemetry, and safely after a fork."""
 
+import ctypes
 import os
 import sys
 import threading
@@ -8,7 +9,6 @@ from importlib import import_module
 from types import SimpleNamespace
 from typing import Any
 
-from deploykit.common.host.forks import keep_for_ever
 from deploykit.errors import UnavailableError, first_line
 
 EXPORTING_PACKAGES = (
@@ -19,6 +19,7 @@ EXPORTING_PACKAGES = (
 _PACKAGE_NAMES = {"yaml": "pyyaml", "sklearn": "scikit-learn", "PIL": "pillow"}
 _CONVERTER = "openvino.tools.ovc"
 _lock = threading.RLock()
+_first_users: dict[str, int] = {}
 
 
 def install_command(module: str | None) -> str:
@@ -95,3 +96,20 @@ def import_onnxruntime() -> Any:
     onnxruntime = import_library("onnxruntime", "pip install onnxruntime")
     onnxruntime.disable_telemetry_events()
     return onnxruntime
+
+
+def claim(library: str) -> None:
+    """Notes that this process starts a library's threads. Raises UnavailableError if its parent had done so.
+
+    A process made by `fork` has its parent's memory but none of its threads, so some libraries hang in it for good.
+    """
+    if _first_users.setdefault(library, os.getpid()) != os.getpid():
+        raise UnavailableError(
+            "it would hang, since this process was forked from one that had used it; "
+            'start workers with the "spawn" method, or make Predictors only inside them'
+        )
+
+
+def keep_for_ever(inherited: object) -> None:
+    """Never frees an object, not even at exit: its destructor would wait for threads that this process lacks."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(inherited))

@@ -89,9 +89,8 @@ def _driver_release() -> str:
 def _parts() -> Iterator[Part]:
     for runtime in RUNTIMES.values():
         for device in map(Device.parse, runtime.takes):
-            yield _try_part(
-                "runtime", runtime.name, device, runtime.install_for(device), partial(runtime.require, device)
-            )
+            install = runtime.install_for(device)
+            yield _try_part("runtime", runtime.name, device, install, partial(runtime.require, device))
     yield _try_part("front end", "cpu", CPU, "pip install av", partial(__import__, "av"))
     for device in (CPU, Device("cuda")):
         yield _try_part("front end", "dali", device, dali_install_command(), partial(_start_dali, device))

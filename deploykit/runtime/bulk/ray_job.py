@@ -2,9 +2,11 @@
 
 import json
 import logging
+import math
 import os
 import tempfile
 from collections.abc import Callable, Generator, Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,7 +17,6 @@ from deploykit.common.core.limits import Limits
 from deploykit.common.host.cpu import cores
 from deploykit.common.host.libraries import import_library
 from deploykit.errors import DeploykitError, explaining
-from deploykit.runtime.bulk.ray_layout import layout_for
 from deploykit.runtime.inference.cascade import Cascade
 from deploykit.runtime.inference.workers import Workers
 
@@ -23,6 +24,34 @@ log = logging.getLogger(__name__)
 
 _INSTALL = 'pip install "ray[data]"'
 _RETRIES = 5  # a file that kills every worker must not do so for ever
+_INPUTS_FOR_A_CORE = 32
+# A GPU is idle while a block starts and ends, so its blocks hold many batches.
+_INPUTS_FOR_A_GPU = 8192
+_MOST_BLOCKS = 20_000
+
+
+@dataclass(frozen=True)
+class RayLayout:
+    """How a job is divided among the machines of a cluster."""
+
+    actors: int
+    threads: int
+    gpus_each: int
+    block_size: int
+
+
+def layout_for(nodes: Sequence[Mapping[str, float]], inputs: int, use_gpus: bool) -> RayLayout:
+    """`nodes` holds each machine's resources. A GPU gets an actor with its share of the cores; else each core does."""
+    with_gpus = [node for node in nodes if use_gpus and node.get("GPU", 0) >= 1]
+    least_block = math.ceil(inputs / _MOST_BLOCKS)
+    if not with_gpus:
+        cpus = max(1, sum(int(node.get("CPU", 0)) for node in nodes))
+        return RayLayout(actors=cpus, threads=1, gpus_each=0, block_size=max(_INPUTS_FOR_A_CORE, least_block))
+    gpus = sum(int(node["GPU"]) for node in with_gpus)
+    # All actors ask for the same, so the poorest machine decides. Ray's own tasks need a core too.
+    threads = min((int(node.get("CPU", 0)) - 1) // int(node["GPU"]) for node in with_gpus)
+    block_size = max(min(_INPUTS_FOR_A_GPU, math.ceil(inputs / gpus)), least_block)
+    return RayLayout(actors=gpus, threads=max(1, threads), gpus_each=1, block_size=block_size)
 
 
 class _Actor:
@@ -75,8 +104,7 @@ def predict_on_ray(
         layout = layout_for(nodes, len(names), use_gpus=options["device"] != "cpu")
         tasks = _tasks(names, layout.block_size)
         actors, threads = min(layout.actors, len(tasks)), layout.threads
-        files = [*map(bundle.file, bundle.manifest.files), bundle.folder / MANIFEST_FILE]
-        shipped = ray.put({file.name: file.read_bytes() for file in files})
+        shipped = ray.put(_bundle_files(bundle))
         log.info("Running on Ray, with %d actors.", actors)
 
         context = ray.data.DataContext.get_current()
@@ -116,6 +144,11 @@ def _tasks(names: Sequence[str], size: int) -> list[dict[str, str]]:
         task = {"folder": str(Path.cwd()), "names": names[start : start + size]}
         tasks.append({"task": json.dumps(task)})  # JSON carries any file name; Arrow refuses one that is not UTF-8
     return tasks
+
+
+def _bundle_files(bundle: Bundle) -> dict[str, bytes]:
+    files = [*map(bundle.file, bundle.manifest.files), bundle.folder / MANIFEST_FILE]
+    return {file.name: file.read_bytes() for file in files}
 
 
 def _connect(address: str) -> Any:

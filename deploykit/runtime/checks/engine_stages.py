@@ -51,11 +51,8 @@ def check_engines(
     So is one that cannot load its graph, unless it is needed: the `target` is needed, and so is some engine on the
     CPU for each graph. A failure of one of the `spares` is only a warning.
     """
-    checks = [_check_engine(bundle, pairing, probes[pairing.graph.variant], on_files) for pairing in chosen]
-    rows = list(zip(chosen, checks, strict=True))
-    run_on_a_cpu = {
-        pairing.graph.name for pairing, check in rows if pairing.device == CPU and check.verdict != "skipped"
-    }
+    rows = [(pairing, _check_engine(bundle, pairing, probes[pairing.graph.variant], on_files)) for pairing in chosen]
+    run_on_a_cpu = {each.graph.name for each, check in rows if each.device == CPU and check.verdict != "skipped"}
     judged = []
     for pairing, check in rows:
         is_last_hope = pairing.device == CPU and pairing.graph.name not in run_on_a_cpu and not on_files

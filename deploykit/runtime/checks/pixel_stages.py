@@ -15,7 +15,6 @@ from deploykit.common.core.outputs import Outputs
 from deploykit.common.host.machine import CPU, Device
 from deploykit.common.tasks.evaluation import agreement
 from deploykit.errors import UnavailableError
-from deploykit.runtime.checks.padding import padding_cause
 from deploykit.runtime.engines.base import Runtime
 from deploykit.runtime.engines.onnxruntime import OnnxRuntime
 from deploykit.runtime.engines.parity import Stage
@@ -28,6 +27,7 @@ Levels = NDArray[np.float32]
 """RGB from 0 to 255, not rounded."""
 
 PIXEL_LIMIT = {"cpu": 2.0, "cuda": 4.0}  # on average; GPU decoders upsample colour in their own way
+_SAME_LEVEL = 0.5
 
 
 class PixelJudge:
@@ -63,9 +63,8 @@ def check_front_ends(bundle: Bundle, sets: Sequence[Probes], device: Device) -> 
         where = "" if place == CPU else f" ({place})"
         stage = Stage("front end", f"training transform -> {name} front end{where}")
         if not sets:
-            yield stage.judged(
-                "skipped", f"there is no reference for this resize; name your own with {flag('transform')}"
-            )
+            note = f"there is no reference for this resize; name your own with {flag('transform')}"
+            yield stage.judged("skipped", note)
             continue
         try:
             frontend = open_frontend(name, one_photo, manifest.preprocessing, manifest.sampling, place)
@@ -137,3 +136,32 @@ def _correlation(first: Levels, second: Levels) -> float:
     first, second = _centred(first), _centred(second)
     by_channel = (first * second).mean(axis=0) / (first.std(axis=0) * second.std(axis=0) + 1e-9)
     return float(by_channel.min())
+
+
+def padding_cause(ours: NDArray[np.float32], theirs: NDArray[np.float32]) -> str | None:
+    """Returns advice if the front end pads otherwise than the transform. The photos must have no flat edges."""
+    our_edges, their_edges = _flat_edges(ours), _flat_edges(theirs)
+    if not their_edges:
+        remedy = f"give {flag('resize')} or {flag('resize_to')}"
+        return f"the front end pads and the transform does not; {remedy}" if our_edges else None
+    if not ({"top", "bottom"} <= their_edges.keys() or {"left", "right"} <= their_edges.keys()):
+        return "the transform pads on one side, and only padding that is centred is supported"
+    colour = next(iter(their_edges.values()))
+    pad_colour = flag("pad_colour", tuple(np.broadcast_to(colour, 3).tolist()))
+    if not our_edges:
+        return f"the transform pads; give {flag('letterbox', True)}" + (f" {pad_colour}" if any(colour) else "")
+    if colour not in our_edges.values():
+        return f"the padding has another colour; give {pad_colour}"
+    return None
+
+
+def _flat_edges(images: NDArray[np.float32]) -> dict[str, tuple[int, ...]]:
+    """Returns the colour of each edge that has only one colour in some image."""
+    images = images.reshape(-1, *images.shape[-3:])  # a clip's frames count as images
+    edges = {"top": images[:, 0], "bottom": images[:, -1], "left": images[:, :, 0], "right": images[:, :, -1]}
+    return {
+        name: tuple(int(level) for level in np.rint(line[0]).clip(0, 255))
+        for name, lines in edges.items()
+        for line in lines
+        if np.ptp(line, axis=0).max() < _SAME_LEVEL
+    }

@@ -8,7 +8,7 @@ from deploykit.common.bundle.graphs import CPU_KINDS, MADE_FOR_A_GPU, ONNX_INT8_
 from deploykit.common.bundle.reader import Bundle
 from deploykit.common.core.precision import Precision
 from deploykit.common.host import machine
-from deploykit.common.host.forks import claim
+from deploykit.common.host.libraries import claim
 from deploykit.common.host.machine import CPU, Device, has_bfloat16
 from deploykit.errors import GateError, UnavailableError, UsageError, did_you_mean, explaining
 from deploykit.runtime.engines.base import Runtime

@@ -34,11 +34,8 @@ class Workers:
         """Runs one batch on the caller's thread. An input that is already an error stays one."""
         readable = [source for source in sources if not isinstance(source, InputError)]
         outcomes = list(self.cascade.answer(readable))
-        names, answered = [], []
-        for source, outcome in zip(readable, outcomes, strict=True):
-            if isinstance(outcome, Answered):
-                names.append(name_of(source))
-                answered.append(outcome)
+        answered = [outcome for outcome in outcomes if isinstance(outcome, Answered)]
+        names = [name_of(source) for source, own in zip(readable, outcomes, strict=True) if isinstance(own, Answered)]
         kept = keep(names, answered) if answered else []
         return _among_errors(_among_errors(kept, outcomes), sources)
 

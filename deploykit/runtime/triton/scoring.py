@@ -36,9 +36,8 @@ def with_added_outputs(path: Path, task: Task) -> bytes:
     if SCORES_NAME in shapes:
         graph.node.append(onnx.helper.make_node(_OPERATORS[task.meaning.score], [LOGITS], [SCORES_NAME]))
     if DECISIONS_NAME in shapes:
-        graph.node.append(
-            onnx.helper.make_node("Cast", [_decided(graph, task.meaning)], [DECISIONS_NAME], to=onnx.TensorProto.FLOAT)
-        )
+        decided = _decided(graph, task.meaning)
+        graph.node.append(onnx.helper.make_node("Cast", [decided], [DECISIONS_NAME], to=onnx.TensorProto.FLOAT))
     batch = graph.output[0].type.tensor_type.shape.dim[0].dim_param or None
     for name, shape in shapes.items():
         graph.output.append(onnx.helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, [batch, *shape]))

@@ -1,4 +1,4 @@
-from deploykit.runtime.bulk.ray_layout import RayLayout, layout_for
+from deploykit.runtime.bulk.ray_job import RayLayout, layout_for
 
 HEAD, BIG, SMALL = {"CPU": 64}, {"CPU": 33, "GPU": 2}, {"CPU": 9, "GPU": 1}
 
