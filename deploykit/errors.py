@@ -113,11 +113,11 @@ def writing(path: object, advice: str = "") -> Iterator[None]:
         raise WriteError(f"Cannot write {path}: {os.strerror(error.errno)}; {remedy}.", error.errno) from error
 
 
-def shortened(text: str, most: int) -> str:
+def shortened(text: str, max_length: int) -> str:
     """Cuts the middle out of a text that is too long, since a message starts with its cause and ends with advice."""
-    if len(text) <= most:
+    if len(text) <= max_length:
         return text
-    return f"{text[: most // 2]} ... {text[-most // 2 :]}"
+    return f"{text[: max_length // 2]} ... {text[-max_length // 2 :]}"
 
 
 def quoted(value: object) -> str:
@@ -156,7 +156,7 @@ def explaining(failure: str) -> Iterator[None]:
 
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str:
-    """A clause that suggests the nearest choice, or nothing when none is near."""
+    """Suggests the nearest choice in a clause, which is empty when none is near."""
     nearest = difflib.get_close_matches(word[:200], list(choices), n=1)
     return f" (did you mean {nearest[0]!r}?)" if nearest else ""
 

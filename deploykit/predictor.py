@@ -30,7 +30,7 @@ from deploykit.runtime.media.python_objects import Input, as_source, is_open_fil
 from deploykit.runtime.media.source import Read, Source, name_of
 
 if TYPE_CHECKING:
-    from deploykit.runtime.media.stretches import Span
+    from deploykit.runtime.media.windows import Span
 
 _ONE_INPUT = "predict_many takes several inputs; for one, call predict or put it in a list."
 
@@ -268,7 +268,7 @@ class Predictor:
 
 
 def _is_one_input(inputs: Any) -> bool:
-    """Whether it can be iterated, but is meant as a whole: a path, a file or its bytes, or one image."""
+    """Tells whether it can be iterated, but is meant as a whole: a path, a file or its bytes, or one image."""
     if isinstance(inputs, np.ndarray):
         return inputs.ndim == 3 and inputs.shape[-1] in (1, 3, 4)
     if is_tensor(inputs):

@@ -68,7 +68,7 @@ def _quick_exports():
 def _untimed_precisions():
     """No precision passes int8 by its speed, which for a tiny network is chance."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(fastest, "_LEAST_SPEEDUP", math.inf)
+        patch.setattr(fastest, "_MIN_SPEEDUP", math.inf)
         yield
 
 

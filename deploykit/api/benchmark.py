@@ -21,7 +21,7 @@ from deploykit.spelling import flag
 
 log = logging.getLogger(__name__)
 
-_MOST_INPUTS = 1000
+_MAX_INPUTS = 1000
 
 
 def bench(
@@ -60,7 +60,7 @@ def bench(
     if not 0.01 <= seconds <= 3600:
         raise UsageError(f"{flag('seconds')} must be from 0.01 to 3600, not {seconds}.")
     opened = Bundle.open(bundle)
-    dataset = None if data is None else open_for_bundle(data, opened.manifest, labelled=False, most=_MOST_INPUTS)
+    dataset = None if data is None else open_for_bundle(data, opened.manifest, labelled=False, limit=_MAX_INPUTS)
     sizes = _batch_sizes(batch_size, opened.manifest.input.max_batch, device)
     tuned = search(opened, runtime, device, seconds) if tune else None
     pixels, unusable = Probes.of(opened).pixels, dict[str, str]()

@@ -13,16 +13,16 @@ from deploykit.runtime.media.image import from_pil
 from deploykit.runtime.media.source import blaming
 
 
-def python_data(data: Data, keyword: str, most: int | None = None) -> PythonData | None:
+def python_data(data: Data, keyword: str, limit: int | None = None) -> PythonData | None:
     """Wraps data that is a Python object. Returns None for a path."""
     if isinstance(data, str | os.PathLike):
         return None
-    return PythonData(data, keyword, _decoded, most)
+    return PythonData(data, keyword, _decoded, limit)
 
 
-def open_for_bundle(data: Data, manifest: Manifest, labelled: bool = True, most: int | None = None) -> Dataset:
+def open_for_bundle(data: Data, manifest: Manifest, labelled: bool = True, limit: int | None = None) -> Dataset:
     """Opens data with the kind of labels that a bundle's task takes."""
-    source = python_data(data, "data", most) or name_of_data(data)
+    source = python_data(data, "data", limit) or name_of_data(data)
     classes = manifest.classes if labelled else None
     return open_source(source, manifest.input, manifest.preprocessing, classes, manifest.make_task().label_kind)
 

@@ -217,11 +217,11 @@ def _each_class(
 
 
 def _commonest_confusions(
-    task: Task, decisions: Decisions, labels: Sequence[Label], names: Sequence[str], most: int
+    task: Task, decisions: Decisions, labels: Sequence[Label], names: Sequence[str], limit: int
 ) -> tuple[Confusion, ...]:
     pairs = zip(labels, map(task.class_of, decisions), strict=True)
     counts = Counter((true, predicted) for true, predicted in pairs if predicted is not None and predicted != true)
     return tuple(
         Confusion(true, names[true], predicted, names[predicted], count)
-        for (true, predicted), count in counts.most_common(most)
+        for (true, predicted), count in counts.most_common(limit)
     )

@@ -105,5 +105,5 @@ def _check_replaceable(out: Path) -> None:
 
 
 def _receipt_for(sha256: str) -> Path:
-    """A bare engine has no room for a signature, so an empty file in the cache shows that it is ours."""
+    """Names the empty file in the cache that marks a bare engine as ours, since that has no room for a signature."""
     return cache_dir() / "written" / sha256

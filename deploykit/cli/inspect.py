@@ -38,7 +38,7 @@ def inspect(
 
 
 def _is_checkpoint(address: str) -> bool:
-    """Whether it names a file or a URL. A missing path without a suffix is taken for a bundle."""
+    """Tells whether it names a file or a URL. A missing path without a suffix is taken for a bundle."""
     path = Path(address)
     if path.is_dir():
         return False

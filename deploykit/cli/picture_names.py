@@ -60,5 +60,5 @@ class PictureNames:
 
 
 def _folded(stem: str) -> str:
-    """Some file systems tell neither cases apart, nor the two ways to write an accent."""
+    """Normalises a name for file systems that tell neither cases apart, nor the two ways to write an accent."""
     return unicodedata.normalize("NFD", stem).casefold()

@@ -109,7 +109,7 @@ def serve(
 
 
 def _bundles_by_name(options: list[str], only_name: str | None) -> dict[str, Path]:
-    """A single bundle without a name is `model`, and one of several is called after its folder."""
+    """Names the bundles. A single one without a name is `model`, and one of several is called after its folder."""
     given = [_name_and_path(option) for option in options] or [(None, bundle_path(None))]
     if only_name is not None and (len(given) > 1 or given[0][0]):
         raise UsageError("--name is for one bundle that has no name; write -b NAME=BUNDLE for each instead.")
@@ -130,7 +130,7 @@ def _bundles_by_name(options: list[str], only_name: str | None) -> dict[str, Pat
 
 
 def _name_and_path(option: str) -> tuple[str | None, Path]:
-    """A folder such as `lr=0.1` stays a path."""
+    """Splits `NAME=BUNDLE`. A folder such as `lr=0.1` stays a path."""
     name, _, path = option.partition("=")
     if path and MODEL_NAME.fullmatch(name) and not Path(option).exists():
         return name, Path(path).expanduser()  # not every shell expands a tilde after the sign

@@ -138,7 +138,7 @@ def test_data_that_does_not_fit_is_refused_with_its_cause(change, message, float
 
 
 def test_an_endless_stream_is_refused(monkeypatch, float_bundle, pixels):
-    monkeypatch.setattr(python_data, "_MOST_OF_UNKNOWN_LENGTH", 100)
+    monkeypatch.setattr(python_data, "_MAX_INPUTS_OF_UNKNOWN_LENGTH", 100)
     with pytest.raises(UsageError, match="no length and more than 100 inputs"):
         deploykit.evaluate(float_bundle, ((pixels[0], 0) for _ in iter(int, 1)))
 

@@ -13,7 +13,7 @@ from deploykit.cli.pictures import PictureWriter
 from deploykit.common.bundle.reader import Bundle
 from deploykit.common.core.outputs import Meaning
 from deploykit.results import Result
-from deploykit.runtime.media.container import Opened
+from deploykit.runtime.media.container import OpenVideo
 from tests.support import all_frames, write_video
 
 FORMAT_1 = Path(__file__).parents[1] / "formats/1/bundle"
@@ -104,8 +104,8 @@ def test_a_name_that_is_taken_is_found_without_trying_all_earlier_numbers(monkey
 
 
 def test_drawing_a_timeline_costs_one_more_pass(predict, monkeypatch):
-    decoded, decode = [], Opened.decode
-    monkeypatch.setattr(Opened, "decode", lambda own, packet: decoded.append(1) or decode(own, packet))
+    decoded, decode = [], OpenVideo.decode
+    monkeypatch.setattr(OpenVideo, "decode", lambda own, packet: decoded.append(1) or decode(own, packet))
     write_video(Path("a.ts"), 50)
     assert predict("a.ts", "--window", 0.4, "--draw", "drawn").status == 0
     assert len(decoded) < 3.1 * 50  # one pass finds the frames' times, and one feeds the network

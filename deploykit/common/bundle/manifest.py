@@ -149,13 +149,13 @@ class Manifest(Spec):
         return self.precisions.get(target, ("int8",))
 
     def offers(self, kind: GraphKind) -> bool:
-        """Whether `auto` may take a graph of this kind. Float32 and float16 are always there to fall back on."""
+        """Tells whether `auto` may take a graph of this kind. Float32 and float16 are always there to fall back on."""
         if kind.grid is None and not kind.in_bfloat16:
             return True
         return kind.label in self.precisions_for(kind.grid or "cpu")
 
     def outcome_of(self, accuracy: Accuracy | None) -> GateOutcome:
-        """The verdict on this bundle's accuracy, in a word."""
+        """Returns the verdict on this bundle's accuracy, in a word."""
         # deploykit 0.1 could measure a quantized bundle with its float graph, which shows nothing.
         answers_in_float = self.quantization.method == "none" or self.precisions_for("cpu")[0] == "float32"
         if accuracy is None or (accuracy.precision == "float32" and not answers_in_float):

@@ -17,7 +17,7 @@ StageKind = Literal["front end", "adapter", "float engine", "simulation", "int8 
 """In the order that an input passes through them."""
 EstimateKind = Literal["kept", "agreement", "cosine", "bound", "expected"]
 
-_LIKENESSES = {
+_AGREEMENT_PHRASES = {
     "agreement": "gives float's class on {:.1%}",
     "agreement on positives": "agrees on {:.1%} of float's positives",
     "agreement on negatives": "agrees on {:.1%} of float's negatives",
@@ -52,11 +52,11 @@ class Estimate(Spec):
     """A fraction, with its 95% interval, against the least that is wanted."""
 
     kind: EstimateKind
-    """`kept` is a metric on labels. `agreement` and `cosine` are likenesses to float, against the gate's settings of
+    """`kept` is a metric on labels. `agreement` and `cosine` compare with float, against the gate's settings of
     those names. `bound` is an agreement so high that it would prove the metric kept, and `expected` is what the scores
     suggest where nothing is proved."""
     measure: str
-    """A metric followed by "kept", such as "top-1 kept", or a measure of likeness, such as "agreement"."""
+    """A metric followed by "kept", such as "top-1 kept", or a comparison with float, such as "agreement"."""
     metric: str | None = None
     """For `kept` and `expected`, the title of the metric."""
     value: float
@@ -93,7 +93,7 @@ class Estimate(Spec):
     def __str__(self) -> str:
         low, high = self.interval
         interval = f"95% interval {low:.1%} to {high:.1%}"
-        agrees = _LIKENESSES.get(self.measure, "agrees with float to {:.1%}").format(self.value)
+        agrees = _AGREEMENT_PHRASES.get(self.measure, "agrees with float to {:.1%}").format(self.value)
         if self.kind == "bound":
             return f"{agrees} ({interval})"
         if self.metric:
@@ -106,12 +106,12 @@ class Estimate(Spec):
 
 
 def doubtful_loss(allowed: float) -> float:
-    """The least estimate of a loss at which an engine is probably bad. Such estimates are rough, so it has a margin."""
+    """Returns the estimated loss from which an engine is probably bad. Estimates are rough, so it has a margin."""
     return 1.5 * allowed + 0.005
 
 
 def worst_of(estimates: Sequence[Estimate]) -> Estimate:
-    """The estimate that decides: the one with the worst verdict, and then the one that is furthest short."""
+    """Picks the estimate that decides: the one with the worst verdict, and then the one that is furthest short."""
     return min(estimates, key=lambda each: (WORST_FIRST.index(each.verdict), each.value - each.wanted))
 
 

@@ -18,7 +18,7 @@ _FAR_FROM_FLOAT = 0.26  # the relative error from which an export without data n
 
 
 def migrated(raw: RawManifest) -> RawManifest:
-    """Raises KeyError, TypeError or AttributeError if the manifest is not of the format that it claims."""
+    """Migrates a manifest. Raises KeyError, TypeError or AttributeError if it is not of the format that it claims."""
     if raw["format_version"] == 1:
         raw = _from_format_1(raw)
     if raw["format_version"] <= 2:
@@ -27,7 +27,7 @@ def migrated(raw: RawManifest) -> RawManifest:
 
 
 def _from_format_1(raw: RawManifest) -> RawManifest:
-    """Format 1 held one classifier, and its float graph was the reference."""
+    """Migrates format 1, which held one classifier, and whose float graph was the reference."""
     graphs = {}
     for name, graph in raw["graphs"].items():
         grid = name if graph["precision"] == "int8" else None
@@ -43,7 +43,7 @@ def _from_format_1(raw: RawManifest) -> RawManifest:
 
 
 def _accuracy_of_format_2(accuracy: dict[str, Any] | None) -> dict[str, Any] | None:
-    """Format 1 had one gate, which meant nothing for float32, and two metrics."""
+    """Migrates the accuracy of format 1, which had two metrics, and one gate that meant nothing for float32."""
     if accuracy is None:
         return None
     accuracy = accuracy | {"gates": [] if accuracy["precision"] == "float32" else [accuracy["gate"]]}
@@ -56,7 +56,7 @@ def _accuracy_of_format_2(accuracy: dict[str, Any] | None) -> dict[str, Any] | N
 
 
 def _from_format_2(raw: RawManifest) -> RawManifest:
-    """Format 2 told the kind of an estimate by its words, and always stored a least agreement."""
+    """Migrates format 2, which told the kind of an estimate by its words, and always stored a minimum agreement."""
     raw = raw | {"width": prod(raw["outputs"][0]["shape"]) // prod(raw.get("places", ()))}
     if accuracy := raw.get("accuracy"):
         gates = [_estimate_of_format_3(each) for each in accuracy["gates"]]

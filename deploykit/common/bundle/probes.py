@@ -29,12 +29,12 @@ class Probes:
     """What the training transform makes of each file, as RGB from 0 to 255."""
 
     def expected_of(self, kind: GraphKind) -> Outputs:
-        """What a graph of this kind should return for `pixels`."""
+        """Returns what a graph of this kind should return for `pixels`."""
         return self.eager if kind.grid is None else self.simulated[kind.grid]
 
     @classmethod
     def of(cls, bundle: Bundle, variant: str | None = None) -> Self:
-        """The stored probes of a variant, which is the cascade's last by default."""
+        """Reads the stored probes of a variant, which is the cascade's last by default."""
         names = [output.name for output in bundle.manifest.outputs]
         with np.load(bundle.file(probes_file(variant or bundle.manifest.last_variant))) as archive:
 
@@ -64,5 +64,5 @@ def probes_file(variant: str) -> str:
 
 
 def _key(stage: str, output: str) -> str:
-    """Logits are stored under the stage's bare name, which is how format 1 has them."""
+    """Names an array of the archive. Logits have the stage's bare name, as in format 1."""
     return stage if output == LOGITS else f"{stage}.{output}"

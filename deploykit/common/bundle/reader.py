@@ -48,7 +48,7 @@ class Bundle:
         return cls(folder, manifest, hashlib.sha256(content).hexdigest()[:_VERSION_DIGITS])
 
     def with_threshold(self, threshold: float | None) -> Self:
-        """The same bundle with another threshold, in memory only. None leaves the stored one.
+        """Returns the same bundle with another threshold, in memory only. None leaves the stored one.
 
         Raises:
             UsageError: The task has no threshold, or this one is no number from 0 to 1.
@@ -62,7 +62,7 @@ class Bundle:
         return replace(self, manifest=manifest)
 
     def with_keyframes(self, wanted: bool) -> Self:
-        """If `wanted`, the same bundle taking keyframes of videos, in memory only. Raises UsageError if it cannot."""
+        """Returns the bundle sampling keyframes if `wanted`, in memory only. Raises UsageError if it cannot."""
         if not wanted:
             return self
         if self.manifest.sampling.frames_per_segment > 1:
@@ -78,7 +78,7 @@ class Bundle:
         return StoredFile(self.folder / name, self.manifest.files[name].sha256)
 
     def file(self, name: str) -> Path:
-        """The path of one of the bundle's files, once its hash has been checked."""
+        """Returns the path of one of the bundle's files, once its hash has been checked."""
         return self.stored(name).checked_path()
 
     def check_hashes(self) -> None:
@@ -99,14 +99,14 @@ class Bundle:
         )
 
     def find_graph(self, kind: GraphKind, variant: str | None = None) -> GraphFile | None:
-        """A variant's graph of this kind, if the bundle holds one. The default variant is the cascade's last."""
+        """Finds a variant's graph of this kind, if the bundle holds one. The default variant is the cascade's last."""
         for name, graph in self.manifest.graphs.items():
             if graph.kind == kind.of_file and graph.variant == (variant or self.manifest.last_variant):
                 return replace(self.graph(name), kind=kind)
         return None
 
     def first_graph(self, kinds: Iterable[GraphKind]) -> GraphFile | None:
-        """The last variant's graph of the first of these kinds that the bundle holds and offers, if there is one."""
+        """Finds the last variant's graph of the first of these kinds that the bundle holds and offers."""
         return next((graph for kind in kinds if self.manifest.offers(kind) and (graph := self.find_graph(kind))), None)
 
     @property
@@ -122,7 +122,7 @@ def record_of(path: Path) -> FileRecord:
 
 
 def own_file_names(folder: Path) -> set[str]:
-    """The names of a bundle's manifest and of the files that it lists, whatever its format version.
+    """Returns the names of a bundle's manifest and of the files that it lists, whatever its format version.
 
     Raises:
         BundleError: The folder has no manifest that tells the bundle's files from the user's.

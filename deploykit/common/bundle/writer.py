@@ -61,7 +61,7 @@ class Staging:
 
 @contextmanager
 def staged(destination: Path) -> Iterator[Staging]:
-    """Its folder becomes `destination` if the block ends without an error."""
+    """Yields a staging folder, which becomes `destination` if the block ends without an error."""
     destination = destination.resolve()
     salvage = partial(_salvage, destination=destination)
     cleanup = ExitStack()
@@ -102,7 +102,7 @@ def _free_path(wanted: Path, may_replace: Callable[[Path], bool] = lambda _: Fal
 
 
 def _make_workspace(destination: Path) -> Path:
-    """Beside the destination if a folder can move from there into it, which it cannot into a mount point."""
+    """Makes a folder beside the destination, or inside it if that is a mount point, which no folder can move into."""
     prefix = _workspace_prefix(destination)
     if not destination.exists() or not os.access(destination, os.W_OK):
         return Path(tempfile.mkdtemp(prefix=prefix, dir=destination.parent))
@@ -114,7 +114,7 @@ def _make_workspace(destination: Path) -> Path:
 
 
 def _users_entries(destination: Path) -> list[Path]:
-    """What the user has put into the bundle that is being replaced. Raises if it is not a bundle."""
+    """Lists what the user has put into the bundle that is being replaced. Raises if it is not a bundle."""
     if Path.cwd().is_relative_to(destination):
         raise UsageError(f"{destination} holds the current folder and cannot be replaced; choose another -o.")
     if not destination.exists():
@@ -154,7 +154,7 @@ def _commit(new: Path, destination: Path) -> None:
 
 
 def _replace_files(new: Path, destination: Path) -> None:
-    """For a folder that cannot be swapped. The manifest goes first, so that a kill leaves what export will replace."""
+    """Fills a folder that cannot be swapped. The manifest goes first, so a kill leaves what export will replace."""
     if (destination / MANIFEST_FILE).exists():
         own = own_file_names(destination)
         for entry in destination.iterdir():

@@ -47,7 +47,7 @@ def dotted_key(key: Key) -> str:
 
 
 def _field_at(key: Key) -> FieldInfo | None:
-    """Returns None for an unknown key. A teacher has the fields of a recipe."""
+    """Finds a key's field, or returns None for an unknown key. A teacher has the fields of a recipe."""
     return recipe_fields().get(dotted_key(key).rpartition("train.teacher.")[2])
 
 

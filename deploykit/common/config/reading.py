@@ -19,7 +19,7 @@ from deploykit.errors import UsageError, quoted, shortened
 from deploykit.spelling import flag, override
 
 _LARGEST_MEGABYTES = 1
-_MOST_VALUES = 100_000
+_MAX_VALUES = 100_000
 _DEEPEST = 32
 _BAD_SCALAR = (ValueError, KeyError, IndexError)  # what PyYAML raises for a value that does not fit its type
 _VALUES_FOR_A_FILE = 500  # which bounds the number of includes
@@ -39,7 +39,7 @@ _Loader.add_implicit_resolver(
 class _Budget:
     """Limits a recipe's size, since aliases and includes let a few lines stand for billions of values."""
 
-    values: int = _MOST_VALUES
+    values: int = _MAX_VALUES
 
     def spend_on(self, node: yaml.Node, where: str, around: tuple[yaml.Node, ...] = ()) -> None:
         """Counts `node` and all that it holds. `around` is the nodes that it is nested in."""
@@ -49,7 +49,7 @@ class _Budget:
         if len(around) > _DEEPEST:
             raise RecursionError
         if self.values < 0:
-            raise UsageError(f"{where} holds over {_MOST_VALUES:,} values, with its aliases and includes written out.")
+            raise UsageError(f"{where} holds over {_MAX_VALUES:,} values, with its aliases and includes written out.")
         if isinstance(node, yaml.CollectionNode):
             for child in chain.from_iterable(node.value) if isinstance(node, yaml.MappingNode) else node.value:
                 self.spend_on(child, where, (*around, node))

@@ -29,7 +29,7 @@ class TrueBoxes:
 
     @classmethod
     def of(cls, corners: Corners, classes: NDArray[np.int64]) -> Self:
-        """Objects that all count."""
+        """Makes objects that all count."""
         none = np.zeros(len(classes), np.bool_)
         return cls(corners, classes, none, none)
 
@@ -39,7 +39,7 @@ class TrueMask(ABC):
 
     @abstractmethod
     def read(self) -> ClassMap:
-        """Raises UsageError if the mask is damaged, or holds a value that is no class."""
+        """Reads the mask. Raises UsageError if it is damaged, or holds a value that is no class."""
 
     def read_renumbered(self) -> ClassMap | None:
         """Reads it as if the classes counted from 1 in place of 0, or the reverse. None if that is ruled out."""

@@ -76,7 +76,7 @@ def video_format(header: bytes) -> str | None:
 
 
 def is_media(path: Path) -> bool:
-    """Whether a file found in a folder is an input. A damaged `a.jpg` is one, so that it gets its error."""
+    """Tells whether a file found in a folder is an input. A damaged `a.jpg` is one, so that it gets its error."""
     if path.suffix.lower() in MEDIA_SUFFIXES:
         return path.is_file() or not path.exists()
     try:

@@ -45,7 +45,7 @@ class Framing(NamedTuple):
         return np.clip(pixels * scale + shift, 0, 1)
 
     def centres_in_input(self) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
-        """The centre of each row and of each column of the source, as a fraction of the input.
+        """Returns the centre of each row and of each column of the source, as a fraction of the input.
 
         What the crop cuts off lies below 0 or above 1.
         """
@@ -54,13 +54,13 @@ class Framing(NamedTuple):
         return (np.arange(height) + 0.5) * scale[1] + shift[1], (np.arange(width) + 0.5) * scale[0] + shift[0]
 
     def centres_in_source(self) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
-        """The centre of each row and of each column of the input, in pixels of the source. Padding lies outside it."""
+        """Returns the centre of each row and column of the input, in pixels of the source. Padding lies outside it."""
         scale, shift = self._scale_and_shift()
         rows, columns = ((np.arange(side) + 0.5) / side for side in (self.spec.height, self.spec.width))
         return (rows - shift[1]) / scale[1], (columns - shift[0]) / scale[0]
 
     def _scale_and_shift(self) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
-        """For each of a box's four numbers: fraction of the input = pixel of the source * scale + shift."""
+        """Returns, for a box's four numbers, the terms of: fraction of the input = pixel * scale + shift."""
         window, spec = self.window, self.spec
         height, width = self.source
         scale = (window.width / width / spec.width, window.height / height / spec.height)
@@ -73,7 +73,7 @@ def areas(boxes: Corners) -> NDArray[np.float64]:
 
 
 def intersections(first: Corners, second: Corners) -> NDArray[np.float64]:
-    """The area that each of the first boxes, in the rows, shares with each of the second."""
+    """Returns the area that each of the first boxes, in the rows, shares with each of the second."""
     starts = np.maximum(first[:, None, :2], second[None, :, :2])
     ends = np.minimum(first[:, None, 2:], second[None, :, 2:])
     sides = np.maximum(ends - starts, 0)
@@ -81,6 +81,6 @@ def intersections(first: Corners, second: Corners) -> NDArray[np.float64]:
 
 
 def ious(first: Corners, second: Corners) -> NDArray[np.float64]:
-    """The intersection over union of each of the first boxes, in the rows, with each of the second."""
+    """Returns the intersection over union of each of the first boxes, in the rows, with each of the second."""
     shared = intersections(first, second)
     return np.asarray(shared / np.maximum(areas(first)[:, None] + areas(second) - shared, 1e-12))

@@ -81,18 +81,18 @@ def concatenated(batches: Sequence[Outputs]) -> Outputs:
 
 
 def rows_of(outputs: Outputs, start: int, stop: int) -> Outputs:
-    """The outputs of a part of the batch."""
+    """Returns the outputs of a part of the batch."""
     return {name: values[start:stop] for name, values in outputs.items()}
 
 
 def finite_rows(outputs: Outputs) -> NDArray[np.bool_]:
-    """For each row of the batch, whether all of its outputs are free of NaN and infinity."""
+    """Tells for each row of the batch whether all of its outputs are free of NaN and infinity."""
     each_output = [np.isfinite(values).reshape(len(values), -1).all(axis=1) for values in outputs.values()]
     return np.asarray(np.logical_and.reduce(each_output))
 
 
 def relative_error(actual: Outputs, expected: Outputs) -> float:
-    """The size of the difference, as a fraction of how far the expected values spread. The worst output counts."""
+    """Returns the norm of the difference, relative to the spread of the expected values. The worst output counts."""
     return max(_relative_error_of_one(actual[name], values) for name, values in expected.items())
 
 

@@ -15,7 +15,7 @@ Normalised: TypeAlias = NDArray[np.float32]
 
 _CHANNEL_COUNTS = (1, 3, 4)
 _LEVELS = 256
-_FEWEST_TELLING_LEVELS = 16
+_MIN_TELLING_LEVELS = 16
 _OVERSHOOT = 8  # levels by which a bicubic resize of floats may leave the range of pixels
 
 
@@ -92,7 +92,7 @@ def wrong_normalisation(images: Sequence[Normalised], preprocessing: Preprocessi
     """Says what shows that images were normalised otherwise than the model's are, as a clause, or returns None."""
     channels = _by_channel(images)
     levels = _levels(channels[:, None], preprocessing)
-    from_8_bits = all(_FEWEST_TELLING_LEVELS <= len(np.unique(channel)) <= _LEVELS for channel in channels)
+    from_8_bits = all(_MIN_TELLING_LEVELS <= len(np.unique(channel)) <= _LEVELS for channel in channels)
     misses_the_levels = from_8_bits and _fraction_whole(levels) < 0.7  # random erasing moves some values off them
     if not misses_the_levels and _fraction_outside(levels) <= 0.05:
         return None

@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 
 _SLACK_PIXELS = 1  # tools differ in whether they count from 0 or from 1
 _LARGEST_FRACTION = 2  # a centre and a size, read as a corner and a size, add up to less
-_MOST_CLIPPED_BY_ACCIDENT = 0.2
+_MAX_CLIPPED_BY_ACCIDENT = 0.2
 
 Box: TypeAlias = tuple[float, float, float, float]
 
@@ -98,7 +98,7 @@ def true_boxes(images: Sequence[WrittenImage]) -> list[TrueBoxes]:
         )
     if clipped:
         log.warning("%d boxes reach outside their images, and were clipped: %s.", len(clipped), join_first(clipped, 3))
-    if len(clipped) > _MOST_CLIPPED_BY_ACCIDENT * len(written):
+    if len(clipped) > _MAX_CLIPPED_BY_ACCIDENT * len(written):
         log.warning("Check how the boxes are written: COCO has x, y, width and height, and VOC two corners.")
     if empty:
         log.warning("%d boxes have no area, and were left out: %s.", len(empty), join_first(empty, 3))

@@ -114,7 +114,7 @@ def tag_names(path: Path) -> tuple[str, ...] | None:
 
 
 def declared_names(path: Path) -> tuple[str, ...] | None:
-    """Like `tag_names`, for data with boxes or masks: COCO's categories, VOC's objects, or a `classes.txt`."""
+    """Returns the class names of data with boxes or masks: COCO's categories, VOC's objects, or a `classes.txt`."""
     with suppress(UsageError, OSError):
         if path.is_file() and is_coco(path):
             return tag_names(path)

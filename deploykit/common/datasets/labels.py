@@ -20,7 +20,7 @@ _BRACKETED = re.compile(r"\[.*\]|\{.*\}|\(.*\)")
 _NUMPY_SCALAR = re.compile(r"np\.\w+\(([^()]*)\)")  # how NumPy 2 prints the items of a list
 _WORD = re.compile(r"""(?:"(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*')(?!\w)|[^\s,;|]+""")
 _NO_TAGS = ("nan", "none", "null", "na", "n/a", "set()", "-")
-_MOST_WORDS = 24  # in a name with its synonyms
+_MAX_WORDS = 24  # in a name with its synonyms
 
 
 def _plain(name: str) -> str:
@@ -120,7 +120,7 @@ class ClassIndex:
             return self._tags[text]
         tags, words = set(), [] if text.casefold() in _NO_TAGS and not self.matches(text) else tag_words(text)
         while words:
-            length = 1 if WORDNET_ID.match(words[0][0]) else min(len(words), _MOST_WORDS)  # an id fits any ending
+            length = 1 if WORDNET_ID.match(words[0][0]) else min(len(words), _MAX_WORDS)  # an id fits any ending
             while length > 1 and not self.matches(_text_of(words[:length])):
                 length -= 1
             name = _text_of(words[:length])

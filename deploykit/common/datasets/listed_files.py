@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 
 _FOLDER_OF_LISTS = re.compile(r"annotations?|anns?|labels?|lists?|splits?|meta(data)?|imagesets", re.IGNORECASE)
 _USUAL_FOLDERS = ("images", "JPEGImages", "data")
-_MOST_RIVALS = 100  # keeps the cost linear where thousands of folders each hold a 0.jpg
+_MAX_RIVALS = 100  # keeps the cost linear where thousands of folders each hold a 0.jpg
 
 
 class _Match(NamedTuple):
@@ -109,7 +109,7 @@ def _search(names: Sequence[str], files: Iterable[Path]) -> dict[str, list[_Matc
     most_shared = max((len(ending) for ending, _ in matches.values()), default=0)
     least_dropped = min((dropped for _, dropped in matches.values()), default=0)
     return {
-        name: [_Match(file, file.parents[len(ending) - 1]) for file in by_ending[ending][:_MOST_RIVALS]]
+        name: [_Match(file, file.parents[len(ending) - 1]) for file in by_ending[ending][:_MAX_RIVALS]]
         for name, (ending, dropped) in matches.items()
         if len(ending) == most_shared or dropped == least_dropped
     }

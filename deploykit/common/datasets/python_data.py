@@ -25,7 +25,7 @@ from deploykit.spelling import flag
 log = logging.getLogger(__name__)
 
 _SAMPLE_SIZE = 64
-_MOST_OF_UNKNOWN_LENGTH = 100_000
+_MAX_INPUTS_OF_UNKNOWN_LENGTH = 100_000
 
 
 class Indexed(Protocol):
@@ -39,7 +39,7 @@ Data: TypeAlias = str | os.PathLike[str] | Iterable[Any] | Indexed
 
 
 def name_of_data(data: object) -> Path:
-    """The path, or what stands for an object in messages and records, such as `<DataLoader>`."""
+    """Returns the path, or what stands for an object in messages and records, such as `<DataLoader>`."""
     if isinstance(data, str | os.PathLike):
         return Path(data)
     return Path(f"<{type(data).__name__}>")
@@ -52,11 +52,11 @@ class PythonData:
         data: The user's object.
         keyword: The argument that it was given as.
         decode: Gives the upright RGB pixels of a PIL image.
-        most: How many inputs are enough: a seeded random choice where they can be indexed, and otherwise the first.
+        limit: How many inputs are enough: a seeded random choice where they can be indexed, and otherwise the first.
     """
 
     def __init__(
-        self, data: Any, keyword: str, decode: Callable[[Image.Image, Preprocessing], Pixels], most: int | None = None
+        self, data: Any, keyword: str, decode: Callable[[Image.Image, Preprocessing], Pixels], limit: int | None = None
     ) -> None:
         if isinstance(data, Mapping | bytes) or not (isinstance(data, Iterable) or can_be_indexed(data)):
             raise UsageError(
@@ -64,14 +64,14 @@ class PythonData:
                 "paths or images, an array, or the pair (images, labels)."
             )
         self.name = name_of_data(data)
-        self._data, self._keyword, self._decode, self._most = data, keyword, decode, most
+        self._data, self._keyword, self._decode, self._limit = data, keyword, decode, limit
         self._first: list[Item] = []
         self._rest: Iterator[Item] | None = None
         self._spool: Spool | None = None
         self._labels: list[Any] = []
 
     def normalised_sample(self, clips: bool) -> list[tensors.Normalised]:
-        """The normalised images among the first inputs."""
+        """Returns the normalised images among the first inputs."""
         if self._rest is None:
             self._rest = self._items(clips)
             for item in islice(self._rest, _SAMPLE_SIZE):
@@ -108,19 +108,19 @@ class PythonData:
         return items_of(elements, self._keyword, clips, batched=False)
 
     def _rows(self, count: int) -> Iterable[int]:
-        if self._most is None or count <= self._most:
+        if self._limit is None or count <= self._limit:
             return range(count)
-        log.info("Taking %d of the %d inputs of %s at random.", self._most, count, self._keyword)
-        return sorted(np.random.default_rng(0).choice(count, self._most, replace=False).tolist())
+        log.info("Taking %d of the %d inputs of %s at random.", self._limit, count, self._keyword)
+        return sorted(np.random.default_rng(0).choice(count, self._limit, replace=False).tolist())
 
     def _draw(self, spec: InputSpec, preprocessing: Preprocessing) -> Spool:
         self._check_normalisation(spec, preprocessing)
         assert self._rest is not None
-        most = self._most
-        if most is None and not hasattr(self._data, "__len__"):
-            most = _MOST_OF_UNKNOWN_LENGTH
+        limit = self._limit
+        if limit is None and not hasattr(self._data, "__len__"):
+            limit = _MAX_INPUTS_OF_UNKNOWN_LENGTH
         items, spool = chain(self._first, self._rest), Spool()
-        for item in track(islice(items, most), f"Reading {self._keyword}", None):
+        for item in track(islice(items, limit), f"Reading {self._keyword}", None):
             self._labels.append(item.label)
             if isinstance(item.input, Image.Image):
                 spool.add(self._decode(item.input, preprocessing))
@@ -138,16 +138,16 @@ class PythonData:
         return spool
 
     def _say_that_there_is_more(self) -> None:
-        if self._most is None:
+        if self._limit is None:
             raise UsageError(
-                f"{self._keyword} has no length and more than {_MOST_OF_UNKNOWN_LENGTH:,} inputs; "
+                f"{self._keyword} has no length and more than {_MAX_INPUTS_OF_UNKNOWN_LENGTH:,} inputs; "
                 "cut it with itertools.islice, or give a Dataset."
             )
         is_shuffled = "Random" in type(getattr(self._data, "sampler", None)).__name__
         if is_shuffled:
-            log.info("Taking the first %d inputs of %s.", self._most, self._keyword)
+            log.info("Taking the first %d inputs of %s.", self._limit, self._keyword)
         else:
-            log.warning("Taking the first %d inputs of %s; if it is sorted, shuffle it.", self._most, self._keyword)
+            log.warning("Taking the first %d inputs of %s; if it is sorted, shuffle it.", self._limit, self._keyword)
 
     def _check_normalisation(self, spec: InputSpec, preprocessing: Preprocessing) -> None:
         sample = self.normalised_sample(clips=spec.frames is not None)

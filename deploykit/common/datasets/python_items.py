@@ -37,7 +37,7 @@ def can_be_indexed(data: object) -> bool:
 
 
 def is_images_and_labels(data: Any) -> bool:
-    """Whether it is the pair `(images, labels)`, and not two inputs."""
+    """Tells whether it is the pair `(images, labels)`, and not two inputs."""
     if not isinstance(data, tuple) or len(data) != 2:
         return False
     images, labels = data

@@ -21,7 +21,7 @@ Locate = Callable[[str], Path | None]
 """Finds the file at a path that is relative to the list, if it exists."""
 
 _LINES_TO_JUDGE = 40
-_MOST_SPACES = 64  # in one path
+_MAX_SPACES = 64  # in one path
 _PATH_HEADING = re.compile(r"(?=.)(image|img|photo|video|clip|frame|file|input)?s?(file)?(path|name|id|dir|folder)?s?")
 _USUAL_HEADING = re.compile(r".*(id|name|path)|(label|tag|class|target)(e?s)?|image|img|file|video|category")
 _BOOKKEEPING = re.compile(r"(image|img|row)?(id|index|idx)|unnamed\d+|k?fold|split|is(train|val|valid|test)|")
@@ -177,7 +177,7 @@ def _separator(lines: list[Line], locate: Locate) -> str | None:
 
 def _at_spaces(text: str, locate: Locate) -> list[str]:
     """Cuts a line after its longest start that is a file, or else after its first media suffix or its first word."""
-    gaps = [gap.start() for gap in islice(re.finditer(r"\s+", text), _MOST_SPACES)]
+    gaps = [gap.start() for gap in islice(re.finditer(r"\s+", text), _MAX_SPACES)]
     ends = (end for end in (len(text), *reversed(gaps)) if locate(unquoted(text[:end])))
     end = next(ends, 0) or len(_first_name(text)) or min(gaps, default=len(text))
     return [cell for cell in (unquoted(text[:end]), unquoted(text[end:])) if cell]

@@ -44,7 +44,7 @@ def voc_boxes(pairs: Mapping[Path, Path], classes: Classes) -> list[TrueBoxes]:
 
 
 def voc_names(files: Iterable[Path]) -> tuple[str, ...]:
-    """The names of all the objects, sorted."""
+    """Returns the names of all the objects, sorted."""
     names = {element.findtext("name", "").strip() for file in files for element in _parsed(file).findall("object")}
     return tuple(sorted(names))
 

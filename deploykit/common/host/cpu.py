@@ -14,7 +14,7 @@ _KERNEL_FEATURES = ("avx2", "avx512f", "avx512_vnni", "avx_vnni", "avx512_bf16",
 
 
 def cores() -> int:
-    """How many threads to keep busy: the cores that this process may run on, within its container's quota."""
+    """Counts the cores that this process may keep busy: those it may run on, within its container's quota."""
     wanted = os.environ.get("DEPLOYKIT_THREADS")
     if wanted:
         if not wanted.isdecimal() or int(wanted) == 0:

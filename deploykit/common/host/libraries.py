@@ -111,5 +111,5 @@ def claim(library: str) -> None:
 
 
 def keep_for_ever(inherited: object) -> None:
-    """Never frees an object, not even at exit: its destructor would wait for threads that this process lacks."""
+    """Keeps an object from being freed, even at exit: its destructor would wait for threads that a fork lacks."""
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(inherited))

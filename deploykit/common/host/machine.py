@@ -11,8 +11,8 @@ from deploykit.common.host.cpu import cpu_features, cpu_name
 from deploykit.errors import UnavailableError, UsageError
 from deploykit.spelling import flag
 
-_LEAST_CUDA = 13
-_LEAST_CAPABILITY = (7, 5)
+_MIN_CUDA = 13
+_MIN_CAPABILITY = (7, 5)
 _CAPABILITY_ATTRIBUTES = (75, 76)  # CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR and _MINOR
 
 
@@ -100,7 +100,7 @@ def hardware(device: Device) -> str:
 
 
 def has_bfloat16() -> bool:
-    """Whether the CPU computes in bfloat16. OpenVINO also claims so where it would emulate it, or is held back."""
+    """Tells whether the CPU computes in bfloat16. OpenVINO also claims so where it would emulate it, or is capped."""
     cap = _instruction_cap().upper()
     return "avx512_bf16" in cpu_features() and (not cap or any(name in cap for name in ("BF16", "AMX", "ALL")))
 
@@ -122,12 +122,12 @@ def require_cuda_13(device: Device) -> None:
     """Raises UnavailableError unless a build for CUDA 13, such as today's TensorRT or PyTorch, can use the GPU."""
     gpu = require_gpu(device)
     version = cuda().version or "0"
-    if _major(version) < _LEAST_CUDA:
+    if _major(version) < _MIN_CUDA:
         raise UnavailableError(
             f"it needs CUDA 13, and this driver has {version}; "
             f"install NVIDIA driver 580 or newer, or use {flag('device', 'cpu')}"
         )
-    if gpu.capability < _LEAST_CAPABILITY:
+    if gpu.capability < _MIN_CAPABILITY:
         raise UnavailableError(
             f"it needs compute capability 7.5 or more, and this GPU is {gpu}; use {flag('device', 'cpu')}"
         )
@@ -139,7 +139,7 @@ def require_gpu_for_torch(built_for_cuda: str | None, device: Device) -> None:
     `built_for_cuda` is `torch.version.cuda`. A build for CUDA 12 also runs on older drivers and GPUs.
     """
     require_gpu(device)
-    if built_for_cuda and _major(built_for_cuda) >= _LEAST_CUDA:
+    if built_for_cuda and _major(built_for_cuda) >= _MIN_CUDA:
         require_cuda_13(device)
 
 

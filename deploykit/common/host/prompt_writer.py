@@ -5,7 +5,7 @@ import time
 from contextlib import suppress
 from typing import IO, AnyStr, Generic
 
-_MOST_DELAY_SECONDS = 0.02
+_MAX_DELAY_SECONDS = 0.02
 
 
 class PromptWriter(Generic[AnyStr]):
@@ -22,11 +22,11 @@ class PromptWriter(Generic[AnyStr]):
             self._file.write(text)
             if self._is_scheduled:
                 return
-            if time.monotonic() - self._flushed_at > 2 * _MOST_DELAY_SECONDS:  # lines are rare, so none need wait
+            if time.monotonic() - self._flushed_at > 2 * _MAX_DELAY_SECONDS:  # lines are rare, so none need wait
                 self._flush()
                 return
             self._is_scheduled = True
-        threading.Timer(_MOST_DELAY_SECONDS, self._flush_later).start()
+        threading.Timer(_MAX_DELAY_SECONDS, self._flush_later).start()
 
     def flush(self) -> None:
         with self._lock:

@@ -12,15 +12,15 @@ log = logging.getLogger(__name__)
 _DOS_END_OF_FILE = b"\x1a"
 
 
-def read_text(path: Path, most_megabytes: int) -> str:
+def read_text(path: Path, max_megabytes: int) -> str:
     """Returns the text of a file, with each line ending in `\\n`.
 
     Raises:
-        UsageError: The file cannot be read, is larger than `most_megabytes`, or is not text in a known encoding.
+        UsageError: The file cannot be read, is larger than `max_megabytes`, or is not text in a known encoding.
     """
     import chardet  # slow to import, and most commands read no text
 
-    data = _read_bytes(path, most_megabytes).rstrip(_DOS_END_OF_FILE)
+    data = _read_bytes(path, max_megabytes).rstrip(_DOS_END_OF_FILE)
     encoding = chardet.detect(data, max_bytes=len(data) + 1, encoding_era=chardet.EncodingEra.MODERN_WEB)["encoding"]
     if encoding is None:
         kind = "a photo or video, not a text file" if is_media(path) else "not a text file; save it as UTF-8 text"
@@ -35,9 +35,9 @@ def read_text(path: Path, most_megabytes: int) -> str:
     return re.sub(r"\r+\n?", "\n", text.replace("\ufeff", ""))
 
 
-def _read_bytes(path: Path, most_megabytes: int) -> bytes:
-    limit = most_megabytes * 10**6
-    too_large = UsageError(f"{path} is over the limit of {most_megabytes:,} MB for such a file; check the path.")
+def _read_bytes(path: Path, max_megabytes: int) -> bytes:
+    limit = max_megabytes * 10**6
+    too_large = UsageError(f"{path} is over the limit of {max_megabytes:,} MB for such a file; check the path.")
     try:
         if path.stat().st_size > limit:
             raise too_large

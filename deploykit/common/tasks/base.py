@@ -187,7 +187,7 @@ class Task(ABC):
 
     @abstractmethod
     def agree(self, first: Decision, second: Decision) -> bool:
-        """Whether a user would get the same result from both."""
+        """Tells whether a user would get the same result from both."""
 
     @abstractmethod
     def metrics(self, decisions: Decisions, labels: Sequence[Label]) -> Metrics:
@@ -212,7 +212,7 @@ class Task(ABC):
 
     @abstractmethod
     def is_near_chance(self, metrics: Metrics, labels: Sequence[Label]) -> bool:
-        """Whether guessing would score about as well, so that keeping these metrics shows nothing."""
+        """Tells whether guessing would score about as well, so that keeping these metrics shows nothing."""
 
     def doubt_about_labels(self, decisions: Decisions, labels: Sequence[Label]) -> str | None:
         """Returns the rest of a sentence that starts with the model's name, if the scores suggest a mix-up."""

@@ -72,7 +72,7 @@ class Binary(YesOrNoTask):
     def compare_on_labels(
         self, ours: Decisions, theirs: Decisions, labels: Sequence[int], their_task: Task
     ) -> list[Comparison]:
-        """AUC misses a shift of all scores. Recall shows one downwards, and the negatives' recall one upwards."""
+        """Compares AUC, and also recall and specificity, which show the shift of all scores that AUC misses."""
         assert isinstance(their_task, Binary)
         groups = positions_by_label(labels)
         if len(groups) < 2:
@@ -88,7 +88,7 @@ class Binary(YesOrNoTask):
         return comparisons
 
     def compare_without_labels(self, ours: Decisions, theirs: Decisions) -> list[Agreement]:
-        """Each class is judged alone, so that the rare one cannot hide behind the other."""
+        """Measures agreement on each class alone, so that the rare one cannot hide behind the other."""
         pairs = [(self.class_of(own), self.class_of(other)) for own, other in zip(ours, theirs, strict=True)]
         comparisons = []
         for label, measure in ((1, "agreement on positives"), (0, "agreement on negatives")):

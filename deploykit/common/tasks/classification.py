@@ -50,7 +50,7 @@ class Classification(ScoringTask):
     def compare_on_labels(
         self, ours: Decisions, theirs: Decisions, labels: Sequence[int], their_task: Task
     ) -> list[Comparison]:
-        """Top-1 hardly notices the loss of a rare class. The mean recall of the classes does."""
+        """Compares top-1, and the mean recall of the classes, since top-1 hardly notices the loss of a rare one."""
         our_right, their_right = _right(ours, labels), _right(theirs, labels)
         if not any(their_right):
             return []
@@ -69,7 +69,7 @@ class Classification(ScoringTask):
         return metrics["top1"] < chance + NEAR_CHANCE * (1 - chance)
 
     def doubt_about_labels(self, decisions: Decisions, labels: Sequence[int]) -> str | None:
-        """A low top-1 is more often a mix-up than a bad model, and quantization keeps all of it."""
+        """Explains a low top-1, which is more often a mix-up than a bad model. Quantization keeps all of it."""
         count = len(self.classes.labels)
         metrics = top_metrics(decisions, labels)
         top1 = metrics["top1"]
@@ -98,7 +98,7 @@ class Classification(ScoringTask):
         return ExpectedLoss.of("top-1", score_shifts(*logits))
 
     def _logits_of(self, classes: NDArray[np.intp], decisions: Sequence[Ranking]) -> Logits:
-        """A class that a model has not ranked gets the most that it can have had: that of the last ranked."""
+        """Recovers these classes' logits. An unranked one gets the most it can have had: the last ranked one's."""
         ranked, scores = (np.array(part) for part in zip(*decisions, strict=True))
         scores = np.where(classes[:, :, None] == ranked[:, None, :], scores[:, None, :], scores[:, None, -1:]).max(2)
         activation = self.meaning.final_activation or self.meaning.score
@@ -135,6 +135,6 @@ def _right(decisions: Decisions, labels: Sequence[int]) -> list[bool]:
 
 
 def _class_weights(labels: Sequence[int]) -> list[float]:
-    """With these weights for the inputs, each class counts the same."""
+    """Weights the inputs so that each class counts the same."""
     sizes = Counter(labels)
     return [1 / sizes[label] for label in labels]

@@ -28,7 +28,7 @@ class ScoreRanking:
         self._thresholds = ordered[self._ends]
 
     def auc(self, times_drawn: NDArray[np.int64] | None = None) -> float:
-        """The area under the ROC curve. NaN unless there are both positives and negatives."""
+        """Computes the area under the ROC curve. It is NaN unless there are both positives and negatives."""
         hits, false_alarms = self._counts(times_drawn)
         if not hits[-1] or not false_alarms[-1]:
             return np.nan
@@ -36,7 +36,7 @@ class ScoreRanking:
         return float(area / (hits[-1] * false_alarms[-1]))
 
     def average_precision(self, times_drawn: NDArray[np.int64] | None = None) -> float:
-        """NaN without positives."""
+        """Computes the average precision, which is NaN without positives."""
         hits, false_alarms = self._counts(times_drawn)
         if not hits[-1]:
             return np.nan
@@ -44,7 +44,7 @@ class ScoreRanking:
         return float(np.diff(hits, prepend=0) @ precisions / hits[-1])
 
     def operating_points(self) -> list[OperatingPoint]:
-        """One for each distinct score, the highest first. Each threshold lies halfway down to the next score."""
+        """Lists a point for each distinct score, highest first. Each threshold lies halfway down to the next score."""
         hits, false_alarms = self._counts(None)
         is_real = self._thresholds >= 0  # an input that failed has a score of -1
         scores = self._thresholds[is_real]
@@ -53,14 +53,14 @@ class ScoreRanking:
         return [operating_point(threshold, found, wrong, int(hits[-1])) for threshold, found, wrong in rows]
 
     def _counts(self, times_drawn: NDArray[np.int64] | None) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-        """How many positives, and how many negatives, reach each threshold."""
+        """Counts the positives, and the negatives, that reach each threshold."""
         weights = np.ones(len(self._order), np.int64) if times_drawn is None else times_drawn[self._order]
         hits = np.cumsum(weights * self._is_positive)[self._ends]
         return hits, np.cumsum(weights)[self._ends] - hits
 
 
 def operating_point(threshold: float, hits: int, false_alarms: int, positives: int) -> OperatingPoint:
-    """A ratio of nothing to nothing is 0."""
+    """Computes precision, recall and F1 from counts. A ratio of 0 to 0 is 0."""
     precision = hits / max(1, hits + false_alarms)
     f1 = 2 * hits / max(1, hits + false_alarms + positives)
     return OperatingPoint(threshold, precision, hits / max(1, positives), f1)

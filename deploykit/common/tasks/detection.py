@@ -195,7 +195,7 @@ class Detection(ThresholdTask):
         }
 
     def scores_and_truth(self, decisions: Decisions, labels: Sequence[TrueBoxes]) -> tuple[Scores, NDArray[np.bool_]]:
-        """A detection is right at an IoU of 0.5. An object that none found is a positive without a score."""
+        """Matches detections at an IoU of 0.5. An object that none found is a positive without a score."""
         images = _matched_images(decisions, labels)
         scores, is_hit = images.at_half_overlap()
         missed = images.object_count - int(is_hit.sum())
@@ -210,7 +210,7 @@ class Detection(ThresholdTask):
         return [WholeSetMetric("AP", our_images.mean, their_images.mean, len(labels), rarest=our_images.object_count)]
 
     def compare_without_labels(self, ours: Decisions, theirs: Decisions) -> list[Agreement]:
-        """Inputs in which neither model shows a box prove nothing, so they are left out."""
+        """Measures how many boxes match. Inputs in which neither model shows one prove nothing, and are left out."""
         values = []
         for own, other in zip(ours, theirs, strict=True):
             if other is None:

@@ -46,17 +46,17 @@ class Embedding(Task):
         return [[f"{value:.8g}" for value in result.embedding or ()]]
 
     def decide(self, answers: Sequence[Vector]) -> list[Vector]:
-        return list(_at_unit_length(np.array(answers)))
+        return list(_l2_normalised(np.array(answers)))
 
     def agree(self, first: Vector, second: Vector) -> bool:
         return _cosine(first, second) >= _SAME_COSINE
 
     def metrics(self, decisions: Decisions, labels: Sequence[int]) -> Metrics:
-        found = self._finds_own_kind(decisions, labels)
+        found = self._neighbour_hits(decisions, labels)
         return {"recall_at_1": sum(found.values()) / len(found)} if found else {}
 
     def by_class(self, decisions: Decisions, labels: Sequence[int]) -> dict[int, Scorecard]:
-        found, evaluations = self._finds_own_kind(decisions, labels), {}
+        found, evaluations = self._neighbour_hits(decisions, labels), {}
         for label, positions in positions_by_label(labels).items():
             if len(positions) > 1:
                 recall = sum(found[position] for position in positions) / len(positions)
@@ -66,8 +66,8 @@ class Embedding(Task):
     def compare_on_labels(
         self, ours: Decisions, theirs: Decisions, labels: Sequence[int], their_task: Task
     ) -> list[Comparison]:
-        """The cosine counts here too, since new vectors are often searched among those that the float model made."""
-        our_right, their_right = ([*self._finds_own_kind(each, labels).values()] for each in (ours, theirs))
+        """Compares recall@1 and the cosine, since new vectors are often searched among the float model's."""
+        our_right, their_right = ([*self._neighbour_hits(each, labels).values()] for each in (ours, theirs))
         if not any(their_right):
             return []
         recall = RightAnswers("recall@1", our_right, their_right)
@@ -86,15 +86,15 @@ class Embedding(Task):
         return metrics["recall_at_1"] < chance + NEAR_CHANCE / 2 * (1 - chance)
 
     def expected_loss(self, ours: Sequence[Vector], theirs: Sequence[Vector]) -> ExpectedLoss:
-        """Nothing says which neighbours are right. The gate's usual cosine, 0.98, stands for a loss of 1%."""
+        """Estimates the loss from the cosine. The gate's usual one, 0.98, stands for a loss of 1%."""
         return ExpectedLoss.of("recall@1", [(1 - _cosine(*pair)) / 2 for pair in zip(ours, theirs, strict=True)])
 
     def describe(self, decision: Vector, reference: Vector) -> str:
         return f"cosine {_cosine(decision, reference):.3f}"
 
-    def _finds_own_kind(self, decisions: Decisions, labels: Sequence[int]) -> dict[int, bool]:
-        """By position, for each input whose label occurs again: whether its nearest other input has that label."""
-        nearest, sizes = _nearest_others(decisions), Counter(labels)
+    def _neighbour_hits(self, decisions: Decisions, labels: Sequence[int]) -> dict[int, bool]:
+        """Tells, at the position of each input whose label occurs again, whether its nearest neighbour has it."""
+        nearest, sizes = _nearest_neighbours(decisions), Counter(labels)
         return {
             position: position in nearest and labels[nearest[position]] == label
             for position, label in enumerate(labels)
@@ -102,7 +102,7 @@ class Embedding(Task):
         }
 
 
-def _nearest_others(decisions: Decisions) -> dict[int, int]:
+def _nearest_neighbours(decisions: Decisions) -> dict[int, int]:
     """Maps the position of each input that has a vector to that of the other input with the highest cosine."""
     answered = np.array([position for position, decision in enumerate(decisions) if decision is not None], int)
     if len(answered) < 2:
@@ -117,12 +117,12 @@ def _nearest_others(decisions: Decisions) -> dict[int, int]:
     return nearest
 
 
-def _at_unit_length(vectors: Vector) -> Vector:
+def _l2_normalised(vectors: Vector) -> Vector:
     return np.asarray(vectors / np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-20))
 
 
 def _cosine(first: Vector, second: Vector) -> float:
-    """Of two vectors at unit length. Two vectors of zeros count as the same."""
+    """Returns the cosine of two unit vectors. Two vectors of zeros count as the same."""
     if not first.any() and not second.any():
         return 1
     return min(1, float(first @ second))

@@ -39,7 +39,7 @@ def decide_each(
 
 
 def agreements(task: Task, decisions: Decisions, reference: Decisions) -> list[bool]:
-    """For each input that the reference answers, whether the other model agrees. Giving no answer is disagreeing."""
+    """Tells for each input that the reference answers whether the other model agrees. No answer is disagreeing."""
     pairs = zip(decisions, reference, strict=True)
     return [ours is not None and task.agree(ours, theirs) for ours, theirs in pairs if theirs is not None]
 

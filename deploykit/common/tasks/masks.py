@@ -14,7 +14,7 @@ from deploykit.errors import UsageError
 _VALUES_AT_ONCE = 2**22
 
 
-class _Between(NamedTuple):
+class _Neighbours(NamedTuple):
     """For each pixel along one axis: the two nearest cells of the logits, and the second one's weight."""
 
     first: NDArray[np.intp]
@@ -23,42 +23,42 @@ class _Between(NamedTuple):
 
 
 def class_map(logits: Scores, framing: Framing) -> ClassMap:
-    """The best class of each pixel of the source, once the logits (classes, rows, columns) are enlarged bilinearly.
+    """Returns the best class of each source pixel, once logits of (classes, rows, columns) are enlarged bilinearly.
 
     That is `interpolate(logits, align_corners=False).argmax()` in PyTorch, without holding the enlarged logits.
     """
     row_centres, column_centres = framing.centres_in_input()
-    rows, columns = _between(row_centres, logits.shape[1]), _between(column_centres, logits.shape[2])
+    rows, columns = _neighbours(row_centres, logits.shape[1]), _neighbours(column_centres, logits.shape[2])
     cells = np.ascontiguousarray(np.moveaxis(logits, 0, -1))
     result = np.empty(framing.source, np.int16)
     step = max(1, _VALUES_AT_ONCE // (len(logits) * max(len(column_centres), cells.shape[1])))
     for start in range(0, len(result), step):
         band = slice(start, start + step)
-        lines = _mixed(cells[rows.first[band]], cells[rows.second[band]], rows.weight[band, None, None])
+        lines = _lerp(cells[rows.first[band]], cells[rows.second[band]], rows.weight[band, None, None])
         result[band] = _across(lines, columns)
     result[(row_centres < 0) | (row_centres > 1)] = VOID
     result[:, (column_centres < 0) | (column_centres > 1)] = VOID
     return result
 
 
-def _across(lines: Scores, columns: _Between) -> ClassMap:
-    """A class that wins in two neighbouring cells wins everywhere between them, so only borders are interpolated."""
+def _across(lines: Scores, columns: _Neighbours) -> ClassMap:
+    """Picks each column's class. One that wins in two neighbouring cells wins between them, so only borders blend."""
     winners = lines.argmax(axis=2).astype(np.int16)
     result = winners[:, columns.first]
     line, column = np.nonzero(result != winners[:, columns.second])
     left, right = lines[line, columns.first[column]], lines[line, columns.second[column]]
-    result[line, column] = _mixed(left, right, columns.weight[column, None]).argmax(axis=1)
+    result[line, column] = _lerp(left, right, columns.weight[column, None]).argmax(axis=1)
     return np.asarray(result)
 
 
-def _mixed(first: Scores, second: Scores, weight: NDArray[np.float32]) -> Scores:
+def _lerp(first: Scores, second: Scores, weight: NDArray[np.float32]) -> Scores:
     return first + (second - first) * weight
 
 
-def _between(centres: NDArray[np.float64], cells: int) -> _Between:
+def _neighbours(centres: NDArray[np.float64], cells: int) -> _Neighbours:
     places = np.clip(centres * cells - 0.5, 0, cells - 1)
     first = places.astype(np.intp)
-    return _Between(first, np.minimum(first + 1, cells - 1), (places - first).astype(np.float32))
+    return _Neighbours(first, np.minimum(first + 1, cells - 1), (places - first).astype(np.float32))
 
 
 class PixelCounts(NamedTuple):

@@ -45,7 +45,7 @@ class MultiLabel(YesOrNoTask):
         return self._matrix(decisions).ravel(), np.array(labels, bool).ravel()
 
     def metrics(self, decisions: Decisions, labels: Sequence[Tags]) -> Metrics:
-        """mAP is the mean over the tags that occur. F1 counts all tags together, which is called micro-averaging."""
+        """Computes mAP, the mean over the tags that occur, and the micro-averaged F1, which pools all tags."""
         metrics = {}
         if by_tag := self._rankings(decisions, labels):
             metrics["map"] = _mean_average_precision(by_tag, None)
@@ -74,7 +74,7 @@ class MultiLabel(YesOrNoTask):
         return [WholeSetMetric("mAP", our_map, their_map, len(labels), rarest=int(np.sum(labels)))]
 
     def compare_without_labels(self, ours: Decisions, theirs: Decisions) -> list[Agreement]:
-        """Inputs that neither model tags are left out, or they would hide the loss of rare tags."""
+        """Measures the overlap of tags, without the inputs that neither model tags: they would hide a rare tag."""
         answered = [decision is not None for decision in theirs]
         our_tags, their_tags = (self._matrix(each)[answered] >= self.threshold for each in (ours, theirs))
         both, either = (our_tags & their_tags).sum(axis=1), (our_tags | their_tags).sum(axis=1)
@@ -82,7 +82,7 @@ class MultiLabel(YesOrNoTask):
         return [Agreement("tag overlap", overlaps or [1.0])]  # a single value leaves the gate undecided
 
     def is_near_chance(self, metrics: Metrics, labels: Sequence[Tags]) -> bool:
-        """Guessing has an average precision of about the tag's frequency."""
+        """Compares mAP with that of guessing, which is about the tags' frequency."""
         if "map" not in metrics:
             return False
         frequencies = np.mean(labels, axis=0)
@@ -107,7 +107,7 @@ class MultiLabel(YesOrNoTask):
         return np.array([failed if scores is None else scores for scores in decisions])
 
     def _rankings(self, decisions: Decisions, labels: Sequence[Tags]) -> dict[int, ScoreRanking]:
-        """A ranking of the inputs for each tag that some input has."""
+        """Ranks the inputs for each tag that some input has."""
         scores, truth = self._matrix(decisions), np.array(labels, bool)
         return {int(tag): ScoreRanking(scores[:, tag], truth[:, tag]) for tag in np.flatnonzero(truth.any(axis=0))}
 

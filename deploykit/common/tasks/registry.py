@@ -18,7 +18,7 @@ TASKS: dict[str, type[Task]] = {task.name: task for task in _TASKS}
 
 
 def make_task(classes: Classes, meaning: Meaning) -> Task:
-    """Raises UsageError for a threshold that the task has no use for."""
+    """Makes the task of a meaning. Raises UsageError for a threshold that the task has no use for."""
     task = TASKS[meaning.task](classes, meaning)
     if meaning.threshold is not None and not _marks_a_foreground(task):
         with_threshold(task)

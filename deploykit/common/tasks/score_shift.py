@@ -30,12 +30,12 @@ def score_shifts(ours: Logits, theirs: Logits) -> NDArray[np.float64]:
 
 
 def log_odds(scores: NDArray[np.float64]) -> Logits:
-    """The reverse of a sigmoid."""
+    """Inverts a sigmoid."""
     return log_scores(scores) - np.log(np.maximum(1 - scores, np.finfo(np.float64).eps))
 
 
 def log_scores(scores: NDArray[np.float64]) -> Logits:
-    """The reverse of a softmax, up to a constant."""
+    """Inverts a softmax, up to a constant."""
     return np.log(np.maximum(scores, _SMALLEST_SCORE))
 
 

@@ -17,7 +17,7 @@ Scores: TypeAlias = NDArray[np.floating[Any]]
 
 NEAR_CHANCE = 0.2  # of the way from guessing to being always right
 
-_MOST_PICKED_IN_TURN = 32  # for more classes than this, sorting them all is quicker
+_MAX_PICKED_IN_TURN = 32  # for more classes than this, sorting them all is quicker
 _UNDERFLOW = -80  # below this, an exponential no longer fits float32
 _TINY = 1e-30
 
@@ -80,7 +80,7 @@ def logit(probability: float) -> float:
 def best_classes(scores: Scores, count: int) -> NDArray[np.intp]:
     """Returns the indices of each row's highest scores, best first. Of equal scores, the lower index comes first."""
     count = min(count, scores.shape[1])
-    if count > _MOST_PICKED_IN_TURN:
+    if count > _MAX_PICKED_IN_TURN:
         return np.argsort(-scores, axis=1, kind="stable")[:, :count]
     remaining, rows = scores.copy(), np.arange(len(scores))
     best = np.empty((len(scores), count), np.intp)

@@ -143,7 +143,7 @@ class Segmentation(Task):
         return [WholeSetMetric("mIoU", our_counts.miou, their_counts.miou, len(labels), rarest=regions)]
 
     def compare_without_labels(self, ours: Decisions, theirs: Decisions) -> list[Agreement]:
-        """Equal pixels alone would pass a model that has lost a small class, so each class also counts by itself."""
+        """Measures equal pixels, and the overlap of the smaller classes, whose loss equal pixels would hide."""
         equal, overlaps = [], []
         for own, other in zip(ours, theirs, strict=True):
             if other is not None:
@@ -155,7 +155,7 @@ class Segmentation(Task):
         return agreements
 
     def _overlap_beside_largest(self, ours: PackedMasks, theirs: PackedMasks) -> float:
-        """Dice's coefficient of all classes but the reference's largest, which is usually the background."""
+        """Returns Dice's coefficient of all classes but the reference's largest, which is usually the background."""
         counts = pixel_counts(ours.unpacked(), theirs.unpacked(), len(self.classes.labels))
         right, labelled, predicted = np.delete(counts, counts.labelled.argmax(), axis=1).sum(axis=1)
         return float(2 * right / (labelled + predicted)) if labelled + predicted else np.nan
@@ -184,7 +184,7 @@ class Segmentation(Task):
         return super().doubt_about_labels(decisions, labels)
 
     def expected_loss(self, ours: Sequence[PackedMasks], theirs: Sequence[PackedMasks]) -> ExpectedLoss:
-        """The difference of the masks adds to the model's own error as noise does, by its square."""
+        """Estimates the loss from the masks' difference, which adds to the model's own error by its square."""
         overlaps = np.array([self._overlap_beside_largest(*pair) for pair in zip(ours, theirs, strict=True)])
         errors = np.hypot(_USUAL_ERROR, 1 - np.nan_to_num(overlaps))
         losses = np.minimum((errors - _USUAL_ERROR) / (1 - _USUAL_ERROR), 1)

@@ -19,7 +19,7 @@ from deploykit.runtime.engines.tuning import Tuning
 
 log = logging.getLogger(__name__)
 
-_LEAST_CALLS = 5
+_MIN_CALLS = 5
 
 
 @dataclass(frozen=True)
@@ -93,7 +93,7 @@ def time_network(usual: Runtime, pixels: Pixels, batch_size: int, seconds: float
         engine = load(type(usual), usual.graph, usual.device, replace(usual.tuning, batch_size=batch_size))
     rate = network_rate(engine, batch, seconds)  # which also warms the engine up
     times: list[float] = []
-    while len(times) < _LEAST_CALLS or sum(times) < seconds:
+    while len(times) < _MIN_CALLS or sum(times) < seconds:
         start = time.perf_counter()
         engine.run(batch)
         times.append(time.perf_counter() - start)

@@ -16,8 +16,8 @@ from deploykit.runtime.media.source import Source
 _INPUTS = 240
 _TURNS = 5
 # A short turn mostly times the first and the last batch, during which some cores are idle. So its inputs are repeated.
-_LEAST_SECONDS = 1.5
-_MOST_REPEATS = 16
+_MIN_SECONDS = 1.5
+_MAX_REPEATS = 16
 
 
 class CascadeTiming(NamedTuple):
@@ -27,7 +27,7 @@ class CascadeTiming(NamedTuple):
 
 
 def against_its_last_variant(cascade: Cascade, data: Dataset) -> CascadeTiming:
-    """The two take turns, so that a noisy moment hits both."""
+    """Times a cascade and its last variant. The two take turns, so that a noisy moment hits both."""
     alone = replace(cascade, variants=cascade.variants[-1:])
     sources: list[Source] = list(islice(data.subset(range(0, len(data), max(1, len(data) // _INPUTS))), _INPUTS))
     for each in (cascade, alone):  # an engine prepares for whole batches when the first one comes
@@ -35,7 +35,7 @@ def against_its_last_variant(cascade: Cascade, data: Dataset) -> CascadeTiming:
 
     warm = sources[: cascade.workers * cascade.batch_size]
     seconds_of_a_turn = _run(alone, warm)[0] / len(warm) * len(sources) / _TURNS
-    repeats = min(_MOST_REPEATS, math.ceil(_LEAST_SECONDS / seconds_of_a_turn))
+    repeats = min(_MAX_REPEATS, math.ceil(_MIN_SECONDS / seconds_of_a_turn))
 
     speedups, answered_by = [], []
     for turn in range(min(_TURNS, len(sources))):

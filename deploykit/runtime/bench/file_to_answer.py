@@ -26,8 +26,8 @@ from deploykit.runtime.media.source import Source
 
 log = logging.getLogger(__name__)
 
-_LEAST_INPUTS = 5
-_MOST_INPUTS = 200
+_MIN_INPUTS = 5
+_MAX_INPUTS = 200
 _FIRST_ANSWER = """
 import sys, deploykit, deploykit.common.host.memory
 deploykit.Predictor(sys.argv[1], runtime=sys.argv[2], frontend=sys.argv[3], device=sys.argv[4]).predict(sys.argv[5])
@@ -74,7 +74,7 @@ def time_file_to_answer(
             sources.append(source)
         except InputError as error:
             log.warning("Left out %s.", error)
-        if np.sum(step_seconds) > 2 * seconds and len(sources) >= _LEAST_INPUTS:
+        if np.sum(step_seconds) > 2 * seconds and len(sources) >= _MIN_INPUTS:
             break
     if not sources:
         raise DeploykitError(f"None of the first {len(candidates)} inputs can be read.")
@@ -98,7 +98,7 @@ def time_file_to_answer(
 
 def _candidates(bundle: Bundle, data: Dataset | None) -> list[Source]:
     if data:
-        return list(islice(data, _MOST_INPUTS))
+        return list(islice(data, _MAX_INPUTS))
     probes = Probes.of(bundle)
     return list(probes.files) or list(probes.pixels)
 

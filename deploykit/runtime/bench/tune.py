@@ -19,7 +19,7 @@ from deploykit.runtime.engines.tuning import Tuning, store, tuned
 log = logging.getLogger(__name__)
 
 _TURNS = 3
-_LEAST_SPEEDUP = 1.03  # less than this is noise, and the settings before stand
+_MIN_SPEEDUP = 1.03  # less than this is noise, and the settings before stand
 
 
 def tune(bundle: Bundle, runtime: str, device: str, seconds: float) -> dict[str, Tuning]:
@@ -79,10 +79,10 @@ def _search(engine: Runtime, pixels: Pixels, seconds: float) -> Runtime:
 
 
 def _beats(challenger: Runtime, holder: Runtime, pixels: Pixels, seconds: float) -> bool:
-    """Whether the challenger is clearly faster. The two take turns, so that a noisy moment hits both."""
+    """Tells whether the challenger is clearly faster. The two take turns, so that a noisy moment hits both."""
 
     def rate(engine: Runtime) -> float:
         return network_rate(engine, filled(pixels, engine.batch_size), seconds / _TURNS)
 
     speedups = [rate(challenger) / rate(holder) for _ in range(_TURNS)]
-    return statistics.median(speedups) > _LEAST_SPEEDUP
+    return statistics.median(speedups) > _MIN_SPEEDUP

@@ -110,7 +110,7 @@ class Journal:
 
 
 def _is_cut_short(line: bytes) -> bool:
-    """Whether a line is what a kill leaves behind: the start of a result, or only zero bytes."""
+    """Tells whether a line is what a kill leaves behind: the start of a result, or only zero bytes."""
     if line.endswith(b"\n"):
         return False
     return _LINE_START.startswith(line[: len(_LINE_START)]) or not line.strip(b"\0")

@@ -46,7 +46,7 @@ def check_engines(
     target: Pairing | None = None,
     spares: Collection[Pairing] = (),
 ) -> list[Check]:
-    """A row for each pairing. A runtime that is not installed is skipped.
+    """Checks each pairing's engine. A runtime that is not installed is skipped.
 
     So is one that cannot load its graph, unless it is needed: the `target` is needed, and so is some engine on the
     CPU for each graph. A failure of one of the `spares` is only a warning.
@@ -79,7 +79,7 @@ def _check_engine(bundle: Bundle, pairing: Pairing, sets: Sequence[Probes], on_f
 
 
 def check_simulations(manifest: Manifest, probes: Probes, has_data: bool) -> Iterator[Check]:
-    """Quantization is meant to change the outputs a little. Where there is data, the accuracy gate judges how much."""
+    """Checks how far quantization moves the outputs. Where there is data, the accuracy gate judges that instead."""
     task = manifest.make_task()
     cause = (
         "quantization changes the outputs so much that accuracy is probably lost; "

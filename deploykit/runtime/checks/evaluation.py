@@ -18,7 +18,7 @@ from deploykit.runtime.inference.workers import Workers
 
 log = logging.getLogger(__name__)
 
-_FEWEST_INPUTS = 48  # that are judged however long they take
+_MIN_INPUTS = 48  # that are judged however long they take
 
 
 class ModelRun(NamedTuple):
@@ -53,19 +53,19 @@ def decide_all(cascade: Cascade, data: Dataset, keep_answers: bool = False, seco
             run.decisions.append(decision)
             if keep_answers:
                 run.answers.append(answer)
-            if len(run.decisions) >= _FEWEST_INPUTS and time.monotonic() > deadline:
+            if len(run.decisions) >= _MIN_INPUTS and time.monotonic() > deadline:
                 break
     return run
 
 
 def class_names(task: Task, data: Dataset) -> Sequence[str]:
-    """A model that gives embeddings has no classes, so there the data names its own."""
+    """Returns the names of the classes. A model that gives embeddings has none, so there the data names its own."""
     return task.classes.labels or data.label_names
 
 
 def warn_of_doubtful_labels(
     who: str, task: Task, decisions: Sequence[Decision | None], labels: Sequence[Label]
 ) -> None:
-    """`who` is the subject of the warning, such as "The float model"."""
+    """Warns if the scores suggest a mix-up of labels. `who` is the warning's subject, such as "The float model"."""
     if doubt := task.doubt_about_labels(decisions, labels):
         log.warning("%s %s", who, doubt)

@@ -11,7 +11,7 @@ from deploykit.common.tasks.comparisons import ExpectedLoss
 _Z = 1.96  # a 95% interval reaches this many standard errors to each side
 # Even from endless inputs, the scores tell a loss only roughly: to this fraction of it, and this much beyond.
 _RELATIVE_ERROR = 0.4
-_LEAST_ERROR = 0.002
+_MIN_ERROR = 0.002
 _LOSS_FOR_EACH_SQUARE = 0.3  # on photos, against the square of the relative error on generated images
 
 
@@ -33,11 +33,11 @@ def expected_kept(expected: ExpectedLoss, on_labels: Sequence[Estimate], wanted:
 
 
 def distance_for(loss: float) -> float:
-    """The relative error of the outputs on generated images at which about this fraction of a metric is lost."""
+    """Returns the relative error on generated images at which about this fraction of a metric is lost."""
     return math.sqrt(loss / _LOSS_FOR_EACH_SQUARE)
 
 
 def _standard_error(expected: ExpectedLoss) -> float:
     residuals = expected.weights * (expected.losses - expected.value)
     of_sampling = np.sqrt(np.square(residuals).sum()) / max(expected.weights.sum(), 1e-12)
-    return float(np.hypot(of_sampling, _RELATIVE_ERROR * expected.value + _LEAST_ERROR))
+    return float(np.hypot(of_sampling, _RELATIVE_ERROR * expected.value + _MIN_ERROR))

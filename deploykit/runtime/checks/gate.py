@@ -49,7 +49,7 @@ def measure(
     Args:
         tested: What will ship.
         reference: The float model. For a float bundle, pass `tested` again; it then runs once.
-        data: The inputs. Without labels, the gate judges likeness to the reference.
+        data: The inputs. Without labels, the gate judges agreement with the reference.
         baseline: The bundle in production.
         metric: A metric to judge beside the task's own.
         seconds: How long the float model may take. The inputs that it has not reached by then are left out.
@@ -133,7 +133,7 @@ def against_float(
     limits: GateLimits,
     by_scores: bool = True,
 ) -> list[Estimate]:
-    """Judges the comparisons on labels or, without any, the likeness. The scores judge what those leave undecided."""
+    """Judges the comparisons on labels or, without any, agreement. The scores judge what those leave undecided."""
     comparisons = on_labels or task.compare_without_labels(ours, theirs)
     estimates = [estimate(each, limits, len(ours)) for each in comparisons]
     if any(each.verdict == "warn" and each.setting == "kept" for each in estimates):

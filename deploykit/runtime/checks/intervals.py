@@ -15,11 +15,11 @@ from numpy.typing import NDArray
 from deploykit.common.bundle.measurements import Estimate, GateLimits
 from deploykit.common.tasks.comparisons import Agreement, Comparison, RightAnswers, WholeSetMetric
 
-_LEAST_ACCURACY = 0.5  # without labels, the float model is taken to be right at least this often
+_MIN_ACCURACY = 0.5  # without labels, the float model is taken to be right at least this often
 _DRAWS = 20_000
 _RESAMPLINGS = 300
 _PRIOR = 0.5
-_MOST_INPUTS = 10**6
+_MAX_INPUTS = 10**6
 _GROWTH = 1.15
 _ONE_STANDARD_ERROR_BELOW = 0.16
 
@@ -28,8 +28,8 @@ Draws: TypeAlias = Callable[[float], NDArray[np.float64]]
 
 
 def estimate(comparison: Comparison, limits: GateLimits, inputs: int) -> Estimate:
-    """`inputs` is the size of the whole data, of which the comparison may use only a part."""
-    asked = _asked_of(comparison, limits)
+    """Estimates a fraction and its interval. `inputs` counts all data, of which the comparison may use a part."""
+    asked = _target_fields(comparison, limits)
     value, draws = _value_and_draws(comparison)
 
     def estimate_on(total: int) -> Estimate:
@@ -40,26 +40,26 @@ def estimate(comparison: Comparison, limits: GateLimits, inputs: int) -> Estimat
     if found.verdict != "warn" or (found.kind == "bound" and value <= found.wanted):
         return found
     total = _rounded_up(inputs * _GROWTH)
-    while total <= _MOST_INPUTS:
+    while total <= _MAX_INPUTS:
         if estimate_on(total).verdict != "warn":
             return found.model_copy(update={"inputs_to_decide": total})
         total = _rounded_up(total * _GROWTH)
     return found
 
 
-def _asked_of(comparison: Comparison, limits: GateLimits) -> dict[str, Any]:
-    """The fields of an estimate that say what is measured and what it must reach."""
+def _target_fields(comparison: Comparison, limits: GateLimits) -> dict[str, Any]:
+    """Returns the fields of an estimate that say what is measured and what it must reach."""
     if not isinstance(comparison, Agreement):
         metric = comparison.metric
         return {"kind": "kept", "measure": f"{metric} kept", "metric": metric, "wanted": limits.kept}
     if (wanted := getattr(limits, comparison.limit)) is not None:
         return {"kind": comparison.limit, "measure": comparison.measure, "wanted": wanted}
     # Were every answer that differs a right one lost, the metric would still be kept.
-    return {"kind": "bound", "measure": comparison.measure, "wanted": 1 - _LEAST_ACCURACY * (1 - limits.kept)}
+    return {"kind": "bound", "measure": comparison.measure, "wanted": 1 - _MIN_ACCURACY * (1 - limits.kept)}
 
 
 def value_of(comparison: Comparison) -> float:
-    """The fraction alone, which costs far less than its interval."""
+    """Returns the fraction alone, which costs far less than its interval."""
     if not isinstance(comparison, WholeSetMetric):
         return _value_and_draws(comparison)[0]
     once = np.ones(comparison.inputs, np.int64)
@@ -68,7 +68,7 @@ def value_of(comparison: Comparison) -> float:
 
 
 def cautious_value(comparison: Comparison) -> float:
-    """The fraction less one standard error."""
+    """Returns the fraction less one standard error."""
     return float(np.quantile(_value_and_draws(comparison)[1](1), _ONE_STANDARD_ERROR_BELOW))
 
 
@@ -102,7 +102,7 @@ def _kept_answers(answers: RightAnswers) -> tuple[float, Draws]:
 
 
 def _kept_metric(metric: WholeSetMetric) -> tuple[float, Draws]:
-    """By the bootstrap. More inputs would narrow its spread by their square root."""
+    """Estimates the fraction kept by the bootstrap. More inputs would narrow its spread by their square root."""
     value = value_of(metric)
     random = np.random.default_rng(0)
     resamplings = (random.multinomial(metric.inputs, [1 / metric.inputs] * metric.inputs) for _ in range(_RESAMPLINGS))
@@ -120,7 +120,7 @@ def _kept_metric(metric: WholeSetMetric) -> tuple[float, Draws]:
 
 def _mean_agreement(agreement: Agreement) -> tuple[float, Draws]:
     values = np.clip(np.array(agreement.values, np.float64), 0, 1)
-    alike, unlike = values.sum(), (1 - values).sum()
+    same, different = values.sum(), (1 - values).sum()
     mean = float(values.mean())
     # Values between 0 and 1 vary less than a yes or no of the same mean does, so each tells as much as several.
     worth = 1.0
@@ -129,7 +129,7 @@ def _mean_agreement(agreement: Agreement) -> tuple[float, Draws]:
 
     def draws(scale: float) -> NDArray[np.float64]:
         random = np.random.default_rng(0)
-        agreeing, differing = (random.gamma(scale * worth * total, 1 / worth, _DRAWS) for total in (alike, unlike))
+        agreeing, differing = (random.gamma(scale * worth * total, 1 / worth, _DRAWS) for total in (same, different))
         prior_agreeing, prior_differing = random.gamma(_PRIOR, size=(2, _DRAWS))
         return np.asarray((agreeing + prior_agreeing) / (agreeing + differing + prior_agreeing + prior_differing))
 
@@ -137,6 +137,6 @@ def _mean_agreement(agreement: Agreement) -> tuple[float, Draws]:
 
 
 def _rounded_up(count: float) -> int:
-    """To two significant digits."""
+    """Rounds up to two significant digits."""
     step: int = 10 ** max(0, len(str(int(count))) - 2)
     return (int(count) // step + 1) * step

@@ -45,7 +45,7 @@ class Pairing(NamedTuple):
 
 
 def all_pairings(bundle: Bundle, device: Device, with_torch: bool) -> list[Pairing]:
-    """Every graph with every runtime that takes it here: float first, so that the earliest fault is the first row."""
+    """Pairs each graph with each runtime that takes it here: float first, so the earliest fault is the first row."""
     graphs = [bundle.graph(name) for name in bundle.manifest.graphs]
     found = []
     for place in dict.fromkeys([CPU, *devices(device)]):
@@ -57,7 +57,7 @@ def all_pairings(bundle: Bundle, device: Device, with_torch: bool) -> list[Pairi
 
 
 def gated_graph(bundle: Bundle) -> GraphFile:
-    """The graph that answers on the export's target: in the first of its precisions that this machine can run."""
+    """Finds the graph that answers on the export's target, in the first of its precisions that runs here."""
     target = bundle.manifest.quantization.target
     own = [ONNX_INT8_FOR_GPU] if target == "gpu" else [graph.kind for graph in listed_cpu_graphs(bundle)]
     # A bundle that was packed for the other target holds only that target's graph.
@@ -67,7 +67,7 @@ def gated_graph(bundle: Bundle) -> GraphFile:
 
 
 def target_gpu_pairing(bundle: Bundle, device: Device) -> Pairing | None:
-    """The best GPU runtime that is installed and takes the gated graph, if that graph is meant for a GPU."""
+    """Finds the best GPU runtime that is installed and takes the gated graph, if that is meant for a GPU."""
     graph, place = gated_graph(bundle), devices(device)[0]
     is_for_a_gpu = graph.kind in MADE_FOR_A_GPU or bundle.manifest.quantization.target == "gpu"
     if place.kind != "cuda" or not is_for_a_gpu:
@@ -76,7 +76,7 @@ def target_gpu_pairing(bundle: Bundle, device: Device) -> Pairing | None:
 
 
 def open_tested(bundle: Bundle, device: Device) -> Cascade:
-    """The bundle's cascade, with the gated graph in its own precision."""
+    """Opens the bundle's cascade, with the gated graph in its own precision."""
     graph = gated_graph(bundle)
     if on_gpu := target_gpu_pairing(bundle, device):
         pairings = [on_gpu]
@@ -100,7 +100,7 @@ def open_rivals(bundle: Bundle, tested: Cascade) -> Iterator[Cascade]:
 
 
 def open_reference(bundle: Bundle, tested: Cascade) -> Cascade:
-    """The user's float model: on the device of `tested` if that takes no slow build, and otherwise on the CPU."""
+    """Opens the user's float model: on the device of `tested` if that takes no slow build, or else on the CPU."""
     if len(tested.variants) == 1 and tested.engine.graph == bundle.reference:
         return tested
     pairings = []
@@ -110,7 +110,7 @@ def open_reference(bundle: Bundle, tested: Cascade) -> Cascade:
 
 
 def _stand_in_for(bundle: Bundle, graph: GraphFile) -> Pairing:
-    """ONNX Runtime on the CPU or, if that is too old, the same integers as TorchScript."""
+    """Pairs a GPU's graph with ONNX Runtime on the CPU or, if that is too old, takes its TorchScript twin."""
     on_cpu = Pairing(graph, OnnxRuntime, CPU)
     same_integers = bundle.find_graph(TORCHSCRIPT_INT8_FOR_GPU)
     if on_cpu.is_installed or same_integers is None:
@@ -120,7 +120,7 @@ def _stand_in_for(bundle: Bundle, graph: GraphFile) -> Pairing:
 
 
 def _pairings_on(place: Device, graphs: Sequence[GraphFile]) -> list[Pairing]:
-    """The best runtime first."""
+    """Pairs graphs with the runtimes that take them on a device, the best runtime first."""
     pairings = []
     for runtime in BEST_FIRST[place.kind]:
         for kind in runtime.takes[place.kind]:

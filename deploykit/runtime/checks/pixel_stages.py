@@ -55,7 +55,7 @@ class PixelJudge:
 
 
 def check_front_ends(bundle: Bundle, sets: Sequence[Probes], device: Device) -> Iterator[Check]:
-    """The training transform against each front end, on photos. A video's frames take the same resize."""
+    """Compares each front end with the training transform, on photos. A video's frames take the same resize."""
     manifest, judge = bundle.manifest, PixelJudge(bundle)
     sets = [probes for probes in sets if probes.files]
     one_photo = manifest.input.model_copy(update={"frames": None})
@@ -76,12 +76,12 @@ def check_front_ends(bundle: Bundle, sets: Sequence[Probes], device: Device) -> 
 
 
 def front_ends(device: Device) -> list[tuple[str, Device]]:
-    """Each front end with the device that it would use, the CPU's first."""
+    """Lists each front end with the device that it would use, the CPU's first."""
     return [(name, CPU if name == "cpu" else devices(device)[0]) for name in sorted(FRONT_ENDS)]
 
 
 def host_rows(loaded: Loaded) -> Pixels:
-    """The loaded pixels as one array, in the order of the inputs. Raises the error of an input that failed."""
+    """Joins the loaded pixels into one array, in the order of the inputs. Raises the error of an input that failed."""
     if loaded.errors:
         raise next(iter(loaded.errors.values()))
     pixels = np.concatenate([on_host(block.pixels) for block in loaded.blocks])
@@ -92,7 +92,7 @@ def host_rows(loaded: Loaded) -> Pixels:
 def compare_pixels(
     stage: Stage, actual: Sequence[Pixels], expected: Sequence[Levels], limit: float, judge: PixelJudge
 ) -> Check:
-    """The worst set gives the verdict. Agreement is that of the last, which is the real files if there are any."""
+    """Judges sets of pixels by the worst. Agreement is that of the last, which is the real files if there are any."""
     if actual[0].shape != expected[0].shape:
         note = f"the front end gives pixels of shape {actual[0].shape[1:]} and the reference {expected[0].shape[1:]}"
         return stage.judged("fail", f"{note}; check {flag('input_size')}")
@@ -126,13 +126,13 @@ def _colour_cause(ours: Levels, theirs: Levels, limit: float) -> str | None:
 
 
 def _centred(levels: Levels) -> Levels:
-    """One row for each pixel, less the mean of each channel."""
+    """Returns one row for each pixel, less the mean of each channel."""
     flat = levels.reshape(-1, levels.shape[-1])
     return np.asarray(flat - flat.mean(axis=0))
 
 
 def _correlation(first: Levels, second: Levels) -> float:
-    """The lowest correlation between a channel of the first and the same channel of the second."""
+    """Returns the lowest correlation between a channel of the first and the same channel of the second."""
     first, second = _centred(first), _centred(second)
     by_channel = (first * second).mean(axis=0) / (first.std(axis=0) * second.std(axis=0) + 1e-9)
     return float(by_channel.min())

@@ -97,7 +97,7 @@ class Verification:
         return self.failure is None
 
     def __bool__(self) -> bool:
-        """So that `assert verify(bundle)` can fail."""
+        """Returns `passed`, so that `assert verify(bundle)` can fail."""
         return self.passed
 
     def to_dict(self) -> dict[str, object]:
@@ -152,7 +152,7 @@ def verify(bundle: Bundle, data: Dataset | None, device: str, baseline: Path | N
 
 
 def _check_on_files(bundle: Bundle, data: Dataset, pairings: Sequence[Pairing], device: Device) -> Iterator[Check]:
-    """The CPU front end and ONNX Runtime, which follows the simulation to the bit, stand in for what needs torch."""
+    """Checks the stages on a user's files. The CPU front end and ONNX Runtime, which is exact, stand in for torch."""
     count = max(2, _FILES // (bundle.manifest.input.frames or 1))
     sources, pixels = _first_readable(_frontend(bundle, "cpu", CPU), data, count)
     if not isinstance(sources[0], np.ndarray):  # the other front ends hand arrays to the CPU's

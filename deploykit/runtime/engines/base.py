@@ -65,7 +65,7 @@ class Runtime(ABC):
 
     @classmethod
     def install_for(cls, device: Device) -> str:
-        """The command that installs this runtime for a device."""
+        """Returns the command that installs this runtime for a device."""
         return cls.install
 
     @classmethod
@@ -75,7 +75,7 @@ class Runtime(ABC):
 
     @classmethod
     def require_for(cls, kind: GraphKind, device: Device) -> None:
-        """Like `require`, and the installed version must also be able to run this kind of graph."""
+        """Raises as `require` does, and also if the installed version cannot run this kind of graph."""
         cls.require(device)
 
     @abstractmethod
@@ -119,5 +119,5 @@ class Runtime(ABC):
 
 
 def padded_size(rows: int, max_batch: int) -> int:
-    """The next power of two, within `max_batch`. Some libraries prepare anew for each batch size that they meet."""
+    """Rounds up to a power of two, within `max_batch`. Some libraries prepare anew for each batch size."""
     return min(1 << (rows - 1).bit_length(), max_batch)

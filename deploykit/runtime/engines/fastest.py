@@ -23,8 +23,8 @@ log = logging.getLogger(__name__)
 _TURNS = 4
 _SECONDS_A_TURN = 0.12
 # A smaller gain is within the noise of timing, as a factor and in seconds of one core for an input.
-_LEAST_SPEEDUP = 1.03
-_LEAST_SAVING = 5e-5
+_MIN_SPEEDUP = 1.03
+_MIN_SAVING = 5e-5
 
 
 def fastest_graph(
@@ -54,14 +54,14 @@ def fastest_first(engines: Sequence[Runtime], rates: Sequence[float]) -> list[Ru
     seconds = {engine: engine.tuning.threads / rate for engine, rate in zip(engines, rates, strict=True)}
     ranked: list[Runtime] = []
     for engine in engines:
-        to_beat = max(seconds[engine] * _LEAST_SPEEDUP, seconds[engine] + _LEAST_SAVING)
+        to_beat = max(seconds[engine] * _MIN_SPEEDUP, seconds[engine] + _MIN_SAVING)
         place = next((at for at, other in enumerate(ranked) if seconds[other] > to_beat), len(ranked))
         ranked.insert(place, engine)
     return ranked
 
 
 def rates_in_turns(engines: Sequence[Runtime], pixels: Pixels) -> list[float]:
-    """Each engine's inputs a second. They take turns, and the best counts, since a busy host only slows one down."""
+    """Measures each engine's inputs a second. They take turns, and the best counts: a busy host only slows one."""
     turns = [
         [network_rate(engine, filled(pixels, engine.batch_size), _SECONDS_A_TURN, warm=turn > 0) for engine in engines]
         for turn in range(_TURNS)

@@ -32,7 +32,7 @@ class Stage(NamedTuple):
 
     @classmethod
     def of_engine(cls, graph: GraphFile, engine: str, on_files: bool = False) -> Self:
-        """On a user's files there is no eager model or simulation, so ONNX Runtime gives the expected outputs."""
+        """Names an engine's stage. On a user's files, ONNX Runtime stands in for the eager model and the simulation."""
         is_int8 = graph.precision == "int8"
         tested = f"{graph.name} graph ({graph.kind.label}) on {engine}"
         if on_files:
@@ -106,7 +106,7 @@ def in_order(checks: Iterable[Check]) -> list[Check]:
 
 
 def failure(check: Check) -> str:
-    """The message for a stage that failed."""
+    """Words the message for a stage that failed."""
     measured = "" if check.error is None else f"the error is {check.error:.3g} and the limit {check.limit:.3g}; "
     return f"Parity failed at '{check.stage}': {measured}{check.note}."
 

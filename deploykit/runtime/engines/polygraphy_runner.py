@@ -17,7 +17,7 @@ from deploykit.errors import UnavailableError
 
 
 def import_polygraphy(module: str, install: str) -> Any:
-    """Polygraphy binds to `tensorrt` or to `tensorrt_rtx` when its utilities are first imported.
+    """Imports Polygraphy, which binds to `tensorrt` or to `tensorrt_rtx` when its utilities are first imported.
 
     Nearly all of its modules import those, so this must come before them.
     """
@@ -35,7 +35,7 @@ def import_polygraphy(module: str, install: str) -> Any:
 
 @cache
 def cuda_runtime() -> Any:
-    """Polygraphy's handle on libcudart. It does not know the folder of the CUDA 13 wheels, so it is shown it."""
+    """Returns Polygraphy's handle on libcudart. It is shown the CUDA 13 wheels, which it would not find."""
     from polygraphy import cuda
 
     wheels = [str(folder) for entry in sys.path if (folder := Path(entry, "nvidia/cu13/lib")).is_dir()]
@@ -51,7 +51,7 @@ def cuda_runtime() -> Any:
 
 
 def select_gpu(index: int) -> None:
-    """CUDA's current device belongs to the calling thread."""
+    """Sets CUDA's current device, which belongs to the calling thread."""
     if status := cuda_runtime().handle.cudaSetDevice(index):
         raise UnavailableError(f"CUDA cannot use GPU {index} (error {status}); see `deploykit doctor`")
 
@@ -60,7 +60,7 @@ class Runner:
     """One execution context, so calls take turns."""
 
     def __init__(self, backend: Any, engine: Any, owner: object, gpu: int) -> None:
-        """`owner` is the TensorRT runtime that loaded the engine, and must outlive it."""
+        """Activates the engine. `owner` is the TensorRT runtime that loaded it, and must outlive it."""
         self._gpu = gpu
         self._lock = threading.Lock()
         self._runner = backend.TrtRunner(engine)

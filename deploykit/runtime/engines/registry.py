@@ -59,7 +59,7 @@ def open_checked(runtime: type[Runtime], bundle: Bundle, graph: GraphFile, devic
 
 
 def load_tuned(runtime: type[Runtime], bundle: Bundle, graph: GraphFile, device: Device) -> Runtime:
-    """Like `load`, with the settings that `bench --tune` stored for this bundle, if there are any."""
+    """Loads a graph with the settings that `bench --tune` stored for this bundle, if there are any."""
     with explaining(f"{runtime.name} cannot run on {device}"):
         tuning = tuned(bundle, device).get(runtime.name)
     return load(runtime, graph, device, tuning)
@@ -90,7 +90,7 @@ def devices(wanted: Device) -> list[Device]:
 
 
 def device_for(runtime: type[Runtime], wanted: Device) -> Device:
-    """A named runtime gets one device: a GPU if there is one and it can use it."""
+    """Chooses the one device of a named runtime: a GPU if there is one and it can use it."""
     for device in devices(wanted):
         if device.kind in runtime.takes:
             return device

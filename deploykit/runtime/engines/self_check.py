@@ -28,7 +28,7 @@ def self_check(bundle: Bundle, engine: Runtime) -> None:
 
 
 def remember(bundle: Bundle, engine: Runtime, check: Check) -> None:
-    """An engine that did not run at all may have lacked memory for a moment, so that is not kept."""
+    """Stores a check, unless the engine did not run at all: it may have lacked memory for a moment."""
     if check.error is not None:
         with suppress(OSError):  # without a cache, the check runs at every start
             store_record(_record(bundle, engine), check.model_dump_json())

@@ -22,7 +22,7 @@ _one_build = threading.Lock()  # the logger, and so its list of errors, is share
 
 @cache
 def logger_for(trt: Any) -> Any:
-    """TensorRT keeps the first logger that it is given for the life of the process, so there is only one."""
+    """Returns the one logger, since TensorRT keeps the first that it is given for the life of the process."""
 
     class Logger(trt.ILogger):  # type: ignore[misc]
         def __init__(self) -> None:
@@ -39,7 +39,7 @@ def logger_for(trt: Any) -> Any:
 
 
 def build_engine(trt: Any, graph: Path, spec: InputSpec, timing_cache: Path | None) -> SerializedEngine:
-    """Precision comes from the graph's types. The profile covers batches from 1 to `max_batch`."""
+    """Builds an engine in the precision of the graph's types, for batches from 1 to `max_batch`."""
     with _one_build, meter("Building the engine", _PROGRESS_STEPS) as advance:
         logger = logger_for(trt)
         logger.errors = []
@@ -111,7 +111,7 @@ def _monitor(trt: Any, advance: Callable[[int], None]) -> Any:
 
 
 def _layers_by_precision(trt: Any, network: Any) -> dict[str, int]:
-    """A layer is int8 when both its operands come from a dequantizer, and otherwise has its output's type."""
+    """Counts the layers: as int8 if both operands come from a dequantizer, and otherwise by their output's type."""
     layers = [network.get_layer(index) for index in range(network.num_layers)]
     dequantized = set()
     counts: Counter[str] = Counter()

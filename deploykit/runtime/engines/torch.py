@@ -70,7 +70,7 @@ class TorchRuntime(TorchBasedRuntime):
         self._replayer = Replayer(forward, graph, calls, self.lanes)
 
     def _load(self) -> Any:
-        """The network as a function of a batch that is on the device."""
+        """Loads the network as a function of a batch that is on the device."""
         import torch
 
         from deploykit.runtime.engines.torch_modules import load_module, prefer_channels_last

@@ -71,7 +71,7 @@ def prefer_channels_last(module: Any, example: Tensor) -> None:
 
 
 def move_constants(module: Any, device: str) -> None:
-    """A trace records `device=x.device` as the constant "cpu", which `map_location` leaves as it is."""
+    """Moves the constant "cpu" that a trace records for `device=x.device`, which `map_location` leaves as it is."""
     for graph in _graphs_of(module):
         for node in graph.findAllNodes("prim::Constant"):
             if node.output().type().kind() == "DeviceObjType":

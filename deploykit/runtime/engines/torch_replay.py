@@ -44,7 +44,7 @@ class PlainCalls:
         return torch.empty(shape, dtype=dtype)
 
     def queueing(self) -> AbstractContextManager[Any]:
-        """The context in which work is given to the device."""
+        """Returns the context in which work is given to the device."""
         return nullcontext()
 
     def record(self, run: Recording) -> Recording:

@@ -65,7 +65,7 @@ class OpenVariant:
                 yield Answered(task.merge(rows[position], framings, frames), frames, self.engine.graph.variant)
 
     def is_unsure(self, task: Task, outcome: Answered | InputError) -> bool:
-        """Whether the next variant should have a try. It gets errors too, since only this network may have failed."""
+        """Tells whether the next variant should have a try. It gets errors too: only this network may have failed."""
         if self.min_confidence is None:
             return False
         return isinstance(outcome, InputError) or task.confidence(outcome.answer) < self.min_confidence

@@ -73,27 +73,27 @@ class Streamer(Generic[In, Out]):
             check_open: Called while waiting for an input. It raises if the wait has become pointless.
         """
         running: deque[Future[list[Out]]] = deque()
-        drawer = _Drawer(inputs, ahead=2 * self.workers * self.batch_size)
+        prefetcher = _Prefetcher(inputs, ahead=2 * self.workers * self.batch_size)
         try:
-            while not drawer.ended or drawer.drawn or running:
+            while not prefetcher.ended or prefetcher.drawn or running:
                 unfinished = sum(not future.done() for future in running)
                 has_free_worker = unfinished < self.workers
-                if len(drawer.drawn) >= self.batch_size or (drawer.drawn and has_free_worker):
-                    for future in self._start(drawer.take(self.batch_size)):
+                if len(prefetcher.drawn) >= self.batch_size or (prefetcher.drawn and has_free_worker):
+                    for future in self._start(prefetcher.take(self.batch_size)):
                         running.append(future)
-                        future.add_done_callback(drawer.wake)
+                        future.add_done_callback(prefetcher.wake)
                 elif running and running[0].done():
                     for outcome in running.popleft().result():
                         yield outcome
-                        drawer.make_room()
+                        prefetcher.make_room()
                 else:
-                    if not running and not drawer.ended:
+                    if not running and not prefetcher.ended:
                         check_open()
-                    drawer.wait()
+                    prefetcher.wait()
         finally:
-            drawer.stop()
-        if drawer.failure:
-            raise drawer.failure
+            prefetcher.stop()
+        if prefetcher.failure:
+            raise prefetcher.failure
 
     def _start(self, batch: Sequence[In]) -> Iterator[Future[list[Out]]]:
         """Submits each slow input alone, and the inputs between them together."""
@@ -107,7 +107,7 @@ class Streamer(Generic[In, Out]):
                 yield self.submit(list(inputs))
 
 
-class _Drawer(Generic[In]):
+class _Prefetcher(Generic[In]):
     """Draws inputs on its own thread, up to `ahead` beyond those that have been answered."""
 
     def __init__(self, inputs: Iterator[In], ahead: int) -> None:
@@ -121,8 +121,8 @@ class _Drawer(Generic[In]):
         context = contextvars.copy_context()
         threading.Thread(target=context.run, args=(self._draw, inputs), name="deploykit-inputs", daemon=True).start()
 
-    def take(self, most: int) -> list[In]:
-        return [self.drawn.popleft() for _ in range(min(most, len(self.drawn)))]
+    def take(self, limit: int) -> list[In]:
+        return [self.drawn.popleft() for _ in range(min(limit, len(self.drawn)))]
 
     def make_room(self) -> None:
         """Lets one more input be drawn, now that one has been answered."""

@@ -40,7 +40,7 @@ class Workers:
         return _among_errors(_among_errors(kept, outcomes), sources)
 
     def stream(self, inputs: Iterable[Source | InputError], keep: Keep[Kept]) -> Iterator[Kept | InputError]:
-        """One outcome for each input, in order. Work that nobody waits for any longer is cancelled."""
+        """Yields one outcome for each input, in order. Work that nobody waits for any longer is cancelled."""
         cancellation = Cancellation(self._everything)
         submit = partial(self._submit, cancellation, keep)
         size = self.cascade.batch_size
@@ -82,6 +82,6 @@ class Workers:
 
 
 def _among_errors(values: Sequence[Kept], places: Sequence[object]) -> list[Kept | InputError]:
-    """The errors of `places`, with `values` in the other places, in order."""
+    """Returns the errors of `places`, with `values` in the other places, in order."""
     remaining = iter(values)
     return [place if isinstance(place, InputError) else next(remaining) for place in places]

@@ -27,7 +27,7 @@ _OPTIONS = {
 _PYAV_MAJOR = int(av.__version__.partition(".")[0])
 _LENIENT_TAGS: dict[str, Any] = {"metadata_errors": "replace"} if _PYAV_MAJOR < 19 else {}
 _ALIGNMENT_ROOM = 2**20  # decoders count their padding against FFmpeg's own limit
-_MOST_THREADS = 16
+_MAX_THREADS = 16
 _WIDEST_PIXEL = 16
 # In these only the codec says what shape a pixel has, and it may say so late, or say something else later on.
 _FORMATS_WITHOUT_ASPECT = ("mpegts", "mpeg", "h264", "hevc", "mpegvideo")
@@ -35,7 +35,7 @@ _STREAM_PROBE_MICROSECONDS = "500000"  # by default FFmpeg watches a stream for 
 
 
 @dataclass
-class Opened:
+class OpenVideo:
     """An open video. All reads go through its methods, so that each can be cancelled and survives a bad packet."""
 
     container: InputContainer
@@ -64,7 +64,7 @@ class Opened:
         return frames
 
     def _raise_unless_damage(self, error: av.FFmpegError) -> None:
-        """A frame over the limit fails as a damaged one does. The decoder then holds its size, or no size at all."""
+        """Raises for a frame over the limit, which fails as a damaged one does, but leaves its size or none behind."""
         context = self.stream.codec_context
         check_limit(self.limits, "frame_pixels", context.height * context.width)
         if isinstance(error, av.ArgumentError) and not context.width:
@@ -90,7 +90,7 @@ class Opened:
 
 
 @contextmanager
-def open_video(source: Encoded, limits: Limits, bad_packets: set[int | None] | None = None) -> Iterator[Opened]:
+def open_video(source: Encoded, limits: Limits, bad_packets: set[int | None] | None = None) -> Iterator[OpenVideo]:
     """Opens the main video stream of a file.
 
     FFmpeg gets an open file and never a name, which it might take for a URL or a pattern.
@@ -111,15 +111,15 @@ def open_video(source: Encoded, limits: Limits, bad_packets: set[int | None] | N
             yield video
 
 
-def open_stream(pipe: Any, header: bytes, limits: Limits) -> AbstractContextManager[Opened]:
-    """Like `open_video`, for an object that can only `read`, and whose first bytes are `header`. It may be endless."""
+def open_stream(pipe: Any, header: bytes, limits: Limits) -> AbstractContextManager[OpenVideo]:
+    """Opens a video, which may be endless, from an object that can only `read` and whose first bytes are `header`."""
     return _opened(pipe, header, limits, _OPTIONS | {"analyzeduration": _STREAM_PROBE_MICROSECONDS}, set())
 
 
 @contextmanager
 def _opened(
     file: Any, header: bytes, limits: Limits, options: dict[str, str], bad_packets: set[int | None]
-) -> Iterator[Opened]:
+) -> Iterator[OpenVideo]:
     # This limit also holds while FFmpeg probes the file, and when the size changes in mid-stream.
     guard = {"max_pixels": str(int(min(limits.frame_pixels + _ALIGNMENT_ROOM, 2**31 - 1)))}
     demuxer = "mjpeg" if video_format(header) == "mjpeg" else None  # FFmpeg's own probe would take it for a photo
@@ -131,8 +131,8 @@ def _opened(
         stream = _main_stream(container)
         check_limit(limits, "frame_pixels", stream.codec_context.height * stream.codec_context.width)
         stream.codec_context.options = guard
-        stream.codec_context.thread_count = min(cores(), _MOST_THREADS)
-        yield Opened(container, stream, bad_packets, limits)
+        stream.codec_context.thread_count = min(cores(), _MAX_THREADS)
+        yield OpenVideo(container, stream, bad_packets, limits)
 
 
 def _main_stream(container: InputContainer) -> av.VideoStream:

@@ -11,7 +11,7 @@ from av.video.reformatter import ColorPrimaries, ColorTrc, Interpolation, VideoR
 from deploykit.common.core.inputs import Pixels
 from deploykit.common.core.preprocessing import Preprocessing
 from deploykit.runtime.media.colour_standards import HDR_TRANSFERS
-from deploykit.runtime.media.container import Opened, turn_of
+from deploykit.runtime.media.container import OpenVideo, turn_of
 from deploykit.runtime.media.image import Turn, turned
 from deploykit.runtime.media.resize import Picture, reduction
 
@@ -21,7 +21,7 @@ _REDUCING = Interpolation.AREA | Interpolation.FULL_CHR_H_INT
 class Converter:
     """Gives the frames of one stream as a player shows them, by the stream's own colour matrix and range."""
 
-    def __init__(self, video: Opened, reduce_for: Preprocessing | None) -> None:
+    def __init__(self, video: OpenVideo, reduce_for: Preprocessing | None) -> None:
         self._video = video
         self._reduce_for = reduce_for
         self._reformatter = VideoReformatter()

@@ -18,8 +18,8 @@ from deploykit.runtime.media.resize import Picture, fit
 from deploykit.runtime.media.source import MediaError, Read, Source, blaming, check_limit, frames_folder, outcome_of
 
 if TYPE_CHECKING:
-    from deploykit.runtime.media.stretches import Span
     from deploykit.runtime.media.video import Choose
+    from deploykit.runtime.media.windows import Span
 
 T = TypeVar("T")
 
@@ -50,7 +50,7 @@ class CpuFrontEnd(FrontEnd):
         return read_for_each([self], source)[0]
 
     def windows(self, source: Source, seconds: float) -> Generator[tuple["Span | None", Read], None, None]:
-        """Yields the span of each stretch of a video, and what `read` would give for that stretch.
+        """Yields the span of each window of a video, and what `read` would give for that window.
 
         Any other input has no time, so it is read whole and its span is None.
         """
@@ -65,7 +65,7 @@ class CpuFrontEnd(FrontEnd):
         yield None, self.read(source)
 
     def live_windows(self, stream: BinaryIO, seconds: float) -> Generator[tuple["Span | None", Read], None, None]:
-        """Like `windows`, for a video that cannot seek."""
+        """Yields what `windows` does, for a video that cannot seek."""
         from deploykit.runtime.media.live import live_windows
 
         with blaming(stream):

@@ -24,7 +24,7 @@ from deploykit.runtime.media.colour_standards import ColourStandard
 from deploykit.runtime.media.cpu import CpuFrontEnd
 from deploykit.runtime.media.dali_pipeline import PipelinePool, define_pipeline, feed, lacking_step
 from deploykit.runtime.media.dali_requests import (
-    MOST_BYTES_HELD,
+    MAX_BYTES_HELD,
     DecodeRequest,
     NotForDali,
     request_for,
@@ -39,7 +39,7 @@ from deploykit.spelling import flag
 log = logging.getLogger(__name__)
 
 _PHOTO_PIPELINES = 3
-_MOST_PIXELS_DECODED = 200e6  # in one call; DALI holds every photo of a batch at its full size
+_MAX_PIXELS_DECODED = 200e6  # in one call; DALI holds every photo of a batch at its full size
 # How far a trial may be off, in levels of 255 on average. GPU decoders upsample colour in their own way.
 _PHOTO_TRIAL_LIMIT = 4
 _VIDEO_TRIAL_LIMIT = 2.5
@@ -59,7 +59,7 @@ class _Photos:
         self.pixels += request.height * request.width
 
     def is_full(self, batch_size: int) -> bool:
-        is_large = self.bytes_held >= MOST_BYTES_HELD or self.pixels >= _MOST_PIXELS_DECODED
+        is_large = self.bytes_held >= MAX_BYTES_HELD or self.pixels >= _MAX_PIXELS_DECODED
         return is_large or len(self.requests) == batch_size
 
 
@@ -182,7 +182,7 @@ class DaliFrontEnd(FrontEnd):
         return to_host()
 
     def _video_fault(self, standard: ColourStandard) -> str | None:
-        """Each standard is tried once, when the first video of it comes."""
+        """Tries DALI on a colour standard, once, when the first video of it comes."""
         with self._one_trial:
             if standard not in self._video_faults:
                 data = trial_video(standard)
@@ -197,7 +197,7 @@ class DaliFrontEnd(FrontEnd):
         return CpuFrontEnd(self.spec, in_full, self.sampling.model_copy(update={"crops": 1}))
 
     def _fault_on(self, data: bytes, request: DecodeRequest | NotForDali, limit: float) -> str | None:
-        """What DALI gets wrong on a trial file, if anything."""
+        """Returns what DALI gets wrong on a trial file, if anything."""
         assert isinstance(request, DecodeRequest)
         try:
             actual = on_host(self._run([request]))[0]

@@ -18,7 +18,7 @@ FILTERS = {"bilinear": "INTERP_LINEAR", "bicubic": "INTERP_CUBIC", "lanczos": "I
 
 
 def lacking_step(preprocessing: Preprocessing) -> str | None:
-    """The step that keeps this pipeline from giving the pixels of training, if there is one."""
+    """Returns the step that keeps this pipeline from giving the pixels of training, if there is one."""
     if preprocessing.interpolation not in FILTERS:
         return f"{preprocessing.interpolation} filter"
     return None
@@ -27,7 +27,7 @@ def lacking_step(preprocessing: Preprocessing) -> str | None:
 def define_pipeline(
     spec: InputSpec, preprocessing: Preprocessing, device: Device, video_standard: ColourStandard | None
 ) -> Any:
-    """Encoded bytes and a region in, uint8 pixels at the input size out. Without a `video_standard` it takes photos.
+    """Builds the pipeline from encoded bytes and a region to uint8 pixels. With no standard, it takes photos.
 
     The region comes from `Preprocessing.window`. DALI's own `resize_shorter` and centre crop round otherwise than
     training did, which shifts the image by up to a pixel.
@@ -61,11 +61,11 @@ def define_pipeline(
 
 
 class PipelinePool:
-    """Lets up to `most` pipelines run at once, so that one's work on the CPU overlaps another's on the GPU."""
+    """Lets up to `size` pipelines run at once, so that one's work on the CPU overlaps another's on the GPU."""
 
-    def __init__(self, define: Callable[[], Any], most: int) -> None:
+    def __init__(self, define: Callable[[], Any], size: int) -> None:
         self._define = define
-        self._places = threading.Semaphore(most)
+        self._places = threading.Semaphore(size)
         self._idle: list[Any] = []
 
     def run(self, inputs: dict[str, Any]) -> Any:
@@ -132,7 +132,7 @@ def add_border(pixels: Any, corner: Any, spec: InputSpec, colour: tuple[int, ...
 
 
 def feed(requests: Sequence[DecodeRequest], spec: InputSpec, preprocessing: Preprocessing) -> dict[str, Any]:
-    """The pipeline's inputs for one batch, which may be smaller than its largest."""
+    """Returns the pipeline's inputs for one batch, which may be smaller than its largest."""
     shapes = [(request.height, request.width, request.place) for request in requests]
     window_of = {shape: preprocessing.window(shape[0], shape[1], spec, shape[2]) for shape in set(shapes)}
     windows = np.array([window_of[shape] for shape in shapes])

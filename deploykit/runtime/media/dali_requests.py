@@ -18,7 +18,7 @@ from deploykit.runtime.media.source import Encoded, Source, frames_folder, open_
 if TYPE_CHECKING:
     import av
 
-MOST_BYTES_HELD = 64 * 2**20
+MAX_BYTES_HELD = 64 * 2**20
 """DALI takes whole files in memory. No thread holds more of them than this, however many or large its inputs are."""
 
 _CPU_CODECS = ("vp8", "vp9")
@@ -26,7 +26,7 @@ _GPU_CODECS = (*_CPU_CODECS, "h264", "hevc", "mpeg4", "av1")
 _FULL_RANGE = 2
 _LARGEST_IMAGE_PIXELS = 50e6  # DALI decodes a whole batch in full, all at once
 _LARGEST_ORDINARY_JPEG_BYTES = 2**24
-_MOST_BYTES_FOR_A_PIXEL = 1.25  # few photos have more, and half a second of Motion JPEG does
+_MAX_BYTES_FOR_A_PIXEL = 1.25  # few photos have more, and half a second of Motion JPEG does
 _JPEG_SUFFIXES = (".jpg", ".jpeg")
 _PNG_BIT_DEPTH_AT = 24
 
@@ -59,13 +59,13 @@ def request_for_ordinary_jpeg(source: Source, limits: Limits) -> DecodeRequest |
     if not data.endswith(b"\xff\xd9"):
         return None
     # Searching a file for further pictures costs more than all else that we do to it, so only a large one is searched.
-    if len(data) > _MOST_BYTES_FOR_A_PIXEL * height * width and is_jpeg_stream(data):
+    if len(data) > _MAX_BYTES_FOR_A_PIXEL * height * width and is_jpeg_stream(data):
         return None
     return DecodeRequest(data, height, width)
 
 
 def _content_of_small_jpeg(source: Source) -> bytes:
-    """Empty for any other input."""
+    """Reads a small file that is named as a JPEG. Returns no bytes for any other input."""
     if isinstance(source, str | os.PathLike) and os.fsdecode(source).lower().endswith(_JPEG_SUFFIXES):
         try:
             size = os.stat(source).st_size  # noqa: PTH116
@@ -94,7 +94,7 @@ def request_for(source: Source, frontend: FrontEnd) -> DecodeRequest | NotForDal
 
 def request_for_photo(data: bytes, limits: Limits) -> DecodeRequest | NotForDali:
     image = open_image(data, limits)
-    if image.height * image.width > _LARGEST_IMAGE_PIXELS or len(data) > MOST_BYTES_HELD:
+    if image.height * image.width > _LARGEST_IMAGE_PIXELS or len(data) > MAX_BYTES_HELD:
         return NotForDali("it is too large to decode in a batch")
     is_jpeg = image.format in ("JPEG", "MPO")
     if not is_jpeg and image.format not in ("PNG", "BMP"):
@@ -122,7 +122,7 @@ def _request_for_video(source: Encoded, frontend: FrontEnd) -> DecodeRequest | N
 
     with open_encoded(source) as file:
         check_complete(file)
-        if file.seek(0, os.SEEK_END) > MOST_BYTES_HELD:
+        if file.seek(0, os.SEEK_END) > MAX_BYTES_HELD:
             return NotForDali("it is too large to hold in memory")
     with open_video(source, frontend.limits) as video:
         container, stream = video.container, video.stream

@@ -19,7 +19,7 @@ def trial_photo() -> bytes:
 
 
 def trial_video(standard: ColourStandard) -> bytes:
-    """It is VP9, which DALI decodes on a CPU and on a GPU. Its colours are strong, so that a wrong standard shows."""
+    """Encodes VP9, which DALI decodes on a CPU and on a GPU. Its colours are strong, so that a wrong standard shows."""
     import av
 
     tag = next(tag for tag, named in STANDARD_OF_TAG.items() if named == standard)

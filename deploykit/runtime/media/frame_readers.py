@@ -6,8 +6,8 @@ from typing import Generic, TypeVar
 
 import av
 
-from deploykit.runtime.media.container import Opened
-from deploykit.runtime.media.timeline import NotSeekableError, Spot
+from deploykit.runtime.media.container import OpenVideo
+from deploykit.runtime.media.timeline import NotSeekableError, SeekPoint
 
 T = TypeVar("T")
 
@@ -15,25 +15,25 @@ T = TypeVar("T")
 class Seeker(Generic[T]):
     """Reaches each frame from the keyframe before it, and keeps what `finish` makes of the frame."""
 
-    def __init__(self, video: Opened, finish: Callable[[av.VideoFrame], T]) -> None:
+    def __init__(self, video: OpenVideo, finish: Callable[[av.VideoFrame], T]) -> None:
         self._video = video
         self._finish = finish
         self._decoded: Iterator[av.VideoFrame] = iter(())
         self._last_pts: int | None = None
         self._wanted: set[int] = set()
 
-    def take(self, spots: Mapping[int, Spot]) -> dict[int, T]:
-        """Returns the frames at `spots`, which must be in order. Raises NotSeekableError if one is not reached."""
+    def take(self, points: Mapping[int, SeekPoint]) -> dict[int, T]:
+        """Returns the frames at `points`, which must be in order. Raises NotSeekableError if one is not reached."""
         # Changed in place, because a decode that an earlier call started still reads this set.
         self._wanted.clear()
-        self._wanted.update(spot.pts for spot in spots.values())
+        self._wanted.update(point.pts for point in points.values())
         frames = {}
-        for index, spot in spots.items():
-            is_on_the_way = self._last_pts is not None and spot.keyframe_pts <= self._last_pts < spot.pts
+        for index, point in points.items():
+            is_on_the_way = self._last_pts is not None and point.keyframe_pts <= self._last_pts < point.pts
             if not is_on_the_way:
-                self._decoded = _decode_from(self._video, spot.keyframe_pts, self._wanted)
-            frames[index] = self._finish(self._decode_up_to(spot.pts))
-            self._last_pts = spot.pts
+                self._decoded = _decode_from(self._video, point.keyframe_pts, self._wanted)
+            frames[index] = self._finish(self._decode_up_to(point.pts))
+            self._last_pts = point.pts
         return frames
 
     def _decode_up_to(self, pts: int) -> av.VideoFrame:
@@ -46,7 +46,7 @@ class Seeker(Generic[T]):
         raise NotSeekableError
 
 
-def _decode_from(video: Opened, keyframe_pts: int, wanted: set[int]) -> Iterator[av.VideoFrame]:
+def _decode_from(video: OpenVideo, keyframe_pts: int, wanted: set[int]) -> Iterator[av.VideoFrame]:
     context = video.stream.codec_context
     may_skip = context.codec.canonical_name != "av1"  # its decoder reads the setting once, as it opens
     video.container.seek(keyframe_pts, stream=video.stream)
@@ -60,7 +60,7 @@ def _decode_from(video: Opened, keyframe_pts: int, wanted: set[int]) -> Iterator
 class InOrder(Generic[T]):
     """Decodes every frame from the start, and keeps what `finish` makes of the wanted ones."""
 
-    def __init__(self, video: Opened, finish: Callable[[av.VideoFrame], T]) -> None:
+    def __init__(self, video: OpenVideo, finish: Callable[[av.VideoFrame], T]) -> None:
         self._decoded = video.frames()
         self._finish = finish
         self._next_index = 0

@@ -18,7 +18,7 @@ from deploykit.common.core.filetypes import HEADER_BYTES, image_format
 from deploykit.common.core.inputs import Pixels
 from deploykit.common.core.limits import Limits, variable_of
 from deploykit.common.core.preprocessing import Alpha, Preprocessing
-from deploykit.runtime.media.jpeg import STREAM_SAMPLE_BYTES, check_length, is_jpeg_stream, mended
+from deploykit.runtime.media.jpeg import STREAM_SAMPLE_BYTES, check_length, is_jpeg_stream, repair_jpeg
 from deploykit.runtime.media.jpeg_header import JpegHeader, read_header
 from deploykit.runtime.media.levels import as_rgb
 from deploykit.runtime.media.resize import Picture, reduction
@@ -111,7 +111,7 @@ def decode_image(
         header = JpegHeader(image.height, image.width, orientation(image))
         if picture := _decode_sound_jpeg(data, header, reduce_for):
             return picture
-    data, flaw = mended(data, "CMYK" if image.mode == "CMYK" else "RGB")
+    data, flaw = repair_jpeg(data, "CMYK" if image.mode == "CMYK" else "RGB")
     picture = Picture.of(from_pil(open_image(data, limits), alpha))
     if flaw:
         warn_of_flaw(source, flaw)

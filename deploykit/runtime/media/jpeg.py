@@ -17,7 +17,7 @@ _TRUNCATED = "is truncated: its data ends before its pixels do"
 
 
 def is_jpeg_stream(data: bytes) -> bool:
-    """Whether the start of a file is Motion JPEG: pictures of one size, each right after the one before.
+    """Tells whether the start of a file is Motion JPEG: pictures of one size, each right after the one before.
 
     Phones append a second picture to a photo too. They declare it as MPF, or else it is the only one and has EXIF.
     """
@@ -38,7 +38,7 @@ def is_jpeg_stream(data: bytes) -> bool:
 
 
 def is_too_short(data: bytes, pixels: int) -> bool:
-    """Whether the header promises more pixels than the file could hold."""
+    """Tells whether the header promises more pixels than the file could hold."""
     return pixels > _PIXELS_IN_A_BYTE * len(data) and not any(marker in data for marker in _ARITHMETIC_CODING)
 
 
@@ -48,8 +48,8 @@ def check_length(data: bytes, pixels: int) -> None:
         raise MediaError(_TRUNCATED)
 
 
-def mended(data: bytes, colourspace: str) -> tuple[bytes, str]:
-    """The file as Pillow can read it, and its flaw as a clause, if it has one that is worth a notice.
+def repair_jpeg(data: bytes, colourspace: str) -> tuple[bytes, str]:
+    """Repairs a file for Pillow, and returns it with its flaw as a clause, if it has one that is worth a notice.
 
     Raises MediaError if a part of the picture is missing. Decoders would fill that part with grey.
     """
@@ -68,7 +68,7 @@ def mended(data: bytes, colourspace: str) -> tuple[bytes, str]:
 
 
 def _complaint(data: bytes, colourspace: str) -> str:
-    """What libjpeg objects to, if anything."""
+    """Returns what libjpeg objects to, if anything."""
     try:
         simplejpeg.decode_jpeg(data, colourspace, min_height=1, min_width=1)
     except ValueError as error:

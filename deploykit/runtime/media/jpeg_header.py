@@ -71,7 +71,7 @@ def _walk_segments(data: bytes) -> JpegHeader:
 
 
 def _orientation(exif: bytes) -> int:
-    """EXIF is a small TIFF file, whose first directory has entries of 12 bytes."""
+    """Reads the orientation from EXIF, a small TIFF file whose first directory has entries of 12 bytes."""
     order = _BYTE_ORDERS.get(exif[:4])
     if order is None:
         raise ValueError("not the start of a TIFF file")

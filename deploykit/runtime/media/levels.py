@@ -37,12 +37,11 @@ def _eight_bits(image: Image.Image) -> Image.Image:
     values = np.asarray(image)
     if not np.isfinite(values).all():
         raise MediaError("holds NaN or infinity, which has no brightness; replace those values as in training")
-    least, most = float(values.min()), float(values.max())
-    white = _white_level(image, least, most)
+    low, high = float(values.min()), float(values.max())
+    white = _white_level(image, low, high)
     if white is None:
         raise MediaError(
-            f"holds values from {least:g} to {most:g}, so black and white are unknown; "
-            "scale it to 0..255 as in training"
+            f"holds values from {low:g} to {high:g}, so black and white are unknown; scale it to 0..255 as in training"
         )
     scaled = values * np.float32(255 / white)
     grey = Image.fromarray(np.rint(scaled.clip(0, 255)).astype(np.uint8))
@@ -51,27 +50,27 @@ def _eight_bits(image: Image.Image) -> Image.Image:
     return grey
 
 
-def _white_level(image: Image.Image, least: float, most: float) -> int | None:
-    """Returns the value that stands for white, or None if the values from `least` to `most` fit no known range.
+def _white_level(image: Image.Image, low: float, high: float) -> int | None:
+    """Returns the value that stands for white, or None if the values from `low` to `high` fit no known range.
 
     Integers of up to 16 bits declare their range. Floats and 32-bit integers do not, so their values tell it.
     """
     if image.mode == "F":
-        white = 1 if most <= 1 + _OVERSHOOT else 255
+        white = 1 if high <= 1 + _OVERSHOOT else 255
     elif _declared_bits(image) == 32:
-        return _white_level_of_32_bits(least, most)
+        return _white_level_of_32_bits(low, high)
     else:
         white = (1 << _declared_bits(image)) - 1
-    if least < -_OVERSHOOT * white or most > (1 + _OVERSHOOT) * white:
+    if low < -_OVERSHOOT * white or high > (1 + _OVERSHOOT) * white:
         return None
     return white
 
 
-def _white_level_of_32_bits(least: float, most: float) -> int | None:
+def _white_level_of_32_bits(low: float, high: float) -> int | None:
     """Accepts only 8-bit or 16-bit pixels. Other values are measurements, which would come out nearly black."""
-    if least < 0 or most > 65535:
+    if low < 0 or high > 65535:
         return None
-    return 255 if most <= 255 else 65535
+    return 255 if high <= 255 else 65535
 
 
 def _declared_bits(image: Image.Image) -> int:

@@ -10,16 +10,16 @@ import av
 from deploykit.common.core.filetypes import HEADER_BYTES
 from deploykit.common.core.limits import Limits
 from deploykit.common.core.preprocessing import Preprocessing
-from deploykit.runtime.media.container import Opened, open_stream
+from deploykit.runtime.media.container import OpenVideo, open_stream
 from deploykit.runtime.media.conversion import Converter
 from deploykit.runtime.media.resize import Picture
 from deploykit.runtime.media.source import MediaError, warn_of_flaw
-from deploykit.runtime.media.stretches import NO_FRAME, Clock, Span, frame_rate, frame_time, span_of, stretch_at
 from deploykit.runtime.media.video import Choose
+from deploykit.runtime.media.windows import NO_FRAME, Clock, Span, frame_rate, frame_time, span_of, window_at
 
 T = TypeVar("T")
 
-_MOST_PACKETS_BEFORE_A_FRAME = 3000  # far more than lie between two keyframes
+_MAX_PACKETS_BEFORE_A_FRAME = 3000  # far more than lie between two keyframes
 _NEEDS_SEEKING = "an MP4 or MOV usually needs seeking, so name its file, or pipe `ffmpeg -i FILE -f mpegts -`"
 
 
@@ -51,7 +51,7 @@ def live_windows(
     reduce_for: Preprocessing,
     limits: Limits,
 ) -> Generator[tuple[Span, list[T], tuple[int, ...]], None, None]:
-    """Yields each stretch as soon as a frame of a later one arrives, with its chosen frames and their indices."""
+    """Yields each window as soon as a frame of a later one arrives, with its chosen frames and their indices."""
     pipe = _Pipe(file)
     if not pipe.header:
         raise MediaError("is empty")
@@ -70,10 +70,10 @@ def live_windows(
         warn_of_flaw(file, f"has damaged packets ({len(video.bad_packets)})")
 
 
-def _frames_from_first_keyframe(video: Opened) -> Iterator[av.VideoFrame]:
+def _frames_from_first_keyframe(video: OpenVideo) -> Iterator[av.VideoFrame]:
     """Yields the frames of a stream that may have been joined anywhere. What fails before the first is no damage."""
     packets = video.packets()
-    for packet in islice(packets, _MOST_PACKETS_BEFORE_A_FRAME):
+    for packet in islice(packets, _MAX_PACKETS_BEFORE_A_FRAME):
         if frames := video.decode(packet):
             video.bad_packets.clear()
             yield from frames
@@ -83,16 +83,16 @@ def _frames_from_first_keyframe(video: Opened) -> Iterator[av.VideoFrame]:
 
 
 def _sampled(
-    video: Opened, seconds: float, choose: Choose, finish: Callable[[av.VideoFrame], T]
+    video: OpenVideo, seconds: float, choose: Choose, finish: Callable[[av.VideoFrame], T]
 ) -> Generator[tuple[Span, list[T], tuple[int, ...]], None, None]:
-    """A stretch's number of frames is not known as it begins, so frames are chosen by time, at the stream's rate.
+    """Samples each window by time, at the stream's rate, since its number of frames is not known as it begins.
 
-    Each wanted place takes the first frame at or after it. Places that no frame reaches take the stretch's last.
+    Each wanted place takes the first frame at or after it. Places that no frame reaches take the window's last.
     """
     frame_seconds = 1 / frame_rate(video)
     places = choose(max(1, math.floor(seconds / frame_seconds + 1e-6)))
     in_order = sorted(set(places))
-    stretch = 0
+    window = 0
     taken: list[tuple[int, T]] = []  # the index and the finished frame, for each wanted place that has passed
     last: tuple[int, av.VideoFrame] | None = None
 
@@ -100,15 +100,15 @@ def _sampled(
         if missing := len(in_order) - len(taken):
             taken.extend([(index, finish(frame))] * missing)
         indices, frames = zip(*(taken[in_order.index(place)] for place in places), strict=True)
-        return span_of(stretch, seconds, end), list(frames), indices
+        return span_of(window, seconds, end), list(frames), indices
 
     clock = Clock(frame_seconds)
     for index, frame in enumerate(_frames_from_first_keyframe(video)):
         elapsed = clock.elapsed_at(frame_time(video, frame, index))
-        if last and stretch_at(elapsed, seconds) > stretch:
+        if last and window_at(elapsed, seconds) > window:
             yield ended(*last)
-            stretch, taken = stretch_at(elapsed, seconds), []
-        place = math.floor((elapsed - stretch * seconds) / frame_seconds + 0.25)  # containers round their times
+            window, taken = window_at(elapsed, seconds), []
+        place = math.floor((elapsed - window * seconds) / frame_seconds + 0.25)  # containers round their times
         if reached := sum(wanted <= place for wanted in in_order) - len(taken):
             taken += [(index, finish(frame))] * reached
         last = index, frame

@@ -25,12 +25,12 @@ def is_open_file(value: object) -> bool:
 
 
 def is_stream(value: Any) -> TypeGuard[BinaryIO]:
-    """Whether it is a binary file that cannot seek, such as a pipe."""
+    """Tells whether it is a binary file that cannot seek, such as a pipe."""
     return isinstance(value, io.BufferedIOBase | io.RawIOBase) and not value.closed and not value.seekable()
 
 
 def as_source(given: Any, spec: InputSpec, preprocessing: Preprocessing, bgr: bool) -> Source | InputError:
-    """`bgr` applies to uint8 arrays and tensors. Files and PIL images know the order of their own channels."""
+    """Converts an input. `bgr` applies to uint8 arrays and tensors; files and PIL images know their own order."""
     source: Source = given
     if isinstance(given, str | bytes | os.PathLike):
         return source

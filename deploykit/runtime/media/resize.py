@@ -14,7 +14,7 @@ from deploykit.common.core.preprocessing import Preprocessing, Window
 _WIDEST_KERNEL = 3  # Lanczos reaches this many output pixels to each side
 LARGE_PIXELS = 900_000
 _REDUCTION_MARGIN = 1.5
-_LEAST_MARGIN = 0.85  # a little under 1, so that a photo just short of twice the resize is halved too
+_MIN_MARGIN = 0.85  # a little under 1, so that a photo just short of twice the resize is halved too
 _FILTERS = {
     "bilinear": FilterType.bilinear,
     "bicubic": FilterType.catmull_rom,  # Pillow's bicubic: a = -0.5
@@ -43,7 +43,7 @@ class Picture:
         return self.height, self.width
 
     def as_shown(self) -> Image.Image:
-        """The whole picture, at the size that a viewer shows."""
+        """Returns the whole picture, at the size that a viewer shows."""
         return Image.fromarray(self.rgb).resize((self.width, self.height))
 
 
@@ -55,7 +55,7 @@ def reduction(height: int, width: int, preprocessing: Preprocessing | None) -> f
     if not preprocessing or not preprocessing.antialias or preprocessing.interpolation == "nearest":
         return 1  # these pick single pixels, which a reduced image no longer has
     if preprocessing.reduced_decoding:
-        return max(1, min(height, width) / (_LEAST_MARGIN * max(preprocessing.resize)))
+        return max(1, min(height, width) / (_MIN_MARGIN * max(preprocessing.resize)))
     if height * width < LARGE_PIXELS:
         return 1
     return max(1, min(height, width) / (_REDUCTION_MARGIN * max(preprocessing.resize)))

@@ -37,7 +37,7 @@ class SharedBatch:
                     self._ready[position] = outcome_of(source, partial(read_for_each, on_cpu, source))
 
     def load(self, turn: int, positions: Sequence[int]) -> Loaded:
-        """What the front end at index `turn` makes of the inputs at these positions."""
+        """Returns what the front end at index `turn` makes of the inputs at these positions."""
         frontend = self._frontends[turn]
         if not isinstance(frontend, CpuFrontEnd):
             return frontend.load([self._sources[position] for position in positions])

@@ -20,7 +20,7 @@ def signed(picture: bytes) -> bytes:
 
 
 def is_signed(path: Path) -> bool:
-    """Whether the path is a file, and not a link, that is exactly as `signed` made it."""
+    """Tells whether the path is a file, and not a link, that is exactly as `signed` made it."""
     if path.is_symlink() or not path.is_file():
         return False
     with path.open("rb") as file:

@@ -34,7 +34,7 @@ def snapshot(source: Source | InputError, frontend: CpuFrontEnd) -> Source | Inp
 
 
 def content_of(source: Source) -> Source:
-    """The bytes of a regular file that is not too large, under its name. Any other input is returned as it is."""
+    """Reads a regular file that is not too large, under its name. Any other input is returned as it is."""
     if isinstance(source, str | os.PathLike):
         with suppress(OSError, ValueError):  # the front end names the cause
             name = name_of(source)

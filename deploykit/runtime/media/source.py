@@ -68,7 +68,7 @@ def check_limit(limits: Limits, name: str, amount: float) -> None:
 
 
 def may_be_video(source: object) -> bool:
-    """A quick guess, for sharing work among threads. It reads a file only if its name says nothing."""
+    """Guesses quickly, for sharing work among threads. It reads a file only if its name says nothing."""
     if isinstance(source, bytes):
         return not source.startswith(b"\xff\xd8") and image_format(source[:HEADER_BYTES]) is None
     if not isinstance(source, str | os.PathLike):
@@ -138,7 +138,7 @@ def warn_of_flaw(source: object, flaw: str) -> None:
 
 
 def frames_folder(source: object, spec: InputSpec) -> Path | None:
-    """For a model that takes clips, an input that is a folder stands for the video whose frames it holds."""
+    """Returns the input as a path if it is a folder and the model takes clips. It then stands for a video."""
     if spec.frames and isinstance(source, str | os.PathLike) and os.path.isdir(source):  # noqa: PTH112
         return Path(source)
     return None

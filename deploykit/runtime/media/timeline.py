@@ -13,7 +13,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from deploykit.common.core.limits import Limits
-from deploykit.runtime.media.container import Opened
+from deploykit.runtime.media.container import OpenVideo
 from deploykit.runtime.media.source import check_limit
 
 # Here one packet is one frame and carries its presentation time.
@@ -22,7 +22,7 @@ _SEEKABLE_CODECS = ("h264", "hevc", "vp9", "av1", "mpeg4", "mjpeg", "prores")
 _INDEXED_FROM_FRAMES = 2000
 
 
-class Spot(NamedTuple):
+class SeekPoint(NamedTuple):
     """The presentation times of a frame, and of the keyframe from which it can be decoded."""
 
     keyframe_pts: int
@@ -36,13 +36,13 @@ class NotSeekableError(Exception):
 class Timeline(Protocol):
     count: int
 
-    def locate(self, index: int) -> Spot: ...
+    def locate(self, index: int) -> SeekPoint: ...
 
     def nearest_keyframe(self, index: int) -> int:
-        """The index of the keyframe that is nearest to a frame."""
+        """Returns the index of the keyframe that is nearest to a frame."""
 
 
-def read_timeline(video: Opened, limits: Limits) -> Timeline:
+def read_timeline(video: OpenVideo, limits: Limits) -> Timeline:
     """Returns the timeline of a video. It may move the container's position whenever it is used.
 
     Raises:
@@ -58,7 +58,7 @@ def read_timeline(video: Opened, limits: Limits) -> Timeline:
     return _Scanned(video, limits)
 
 
-def _has_long_and_complete_index(video: Opened) -> bool:
+def _has_long_and_complete_index(video: OpenVideo) -> bool:
     entries = video.stream.index_entries
     if len(entries) < _INDEXED_FROM_FRAMES:
         return False
@@ -66,17 +66,17 @@ def _has_long_and_complete_index(video: Opened) -> bool:
     return len(entries) == video.stream.frames and all(entry.size and not entry.is_discard for entry in entries)
 
 
-def count_packets(video: Opened, limits: Limits) -> int:
+def count_packets(video: OpenVideo, limits: Limits) -> int:
     """Counts the packets of a video that is not seekable, as a guess at its number of frames."""
     packets = (packet for packet in video.packets() if packet.size and not packet.is_discard)
-    most = int(min(limits.video_frames, 2**62))  # the limit may be infinite
-    count = sum(1 for _ in islice(packets, most + 1))
+    limit = int(min(limits.video_frames, 2**62))  # the limit may be infinite
+    count = sum(1 for _ in islice(packets, limit + 1))
     check_limit(limits, "video_frames", count)
     return count
 
 
 def _position_of_nearest(ascending: Sequence[int], value: int) -> int:
-    """Of two numbers that are equally near to `value`, the earlier one counts."""
+    """Finds the number that is nearest to `value`. Of two that are equally near, the earlier one counts."""
     after = bisect_right(ascending, value)
     neighbours = [position for position in (after - 1, after) if 0 <= position < len(ascending)]
     return min(neighbours, key=lambda position: abs(ascending[position] - value))
@@ -85,7 +85,7 @@ def _position_of_nearest(ascending: Sequence[int], value: int) -> int:
 class _Scanned:
     """A timeline that is made by reading every packet."""
 
-    def __init__(self, video: Opened, limits: Limits) -> None:
+    def __init__(self, video: OpenVideo, limits: Limits) -> None:
         shown, keyframes = array("q"), array("q")
         for packet in video.packets():
             if not packet.size:
@@ -107,9 +107,9 @@ class _Scanned:
         if has_repeated_times or starts_before_a_keyframe:
             raise NotSeekableError
 
-    def locate(self, index: int) -> Spot:
+    def locate(self, index: int) -> SeekPoint:
         pts = int(self._frames[index])
-        return Spot(self._keyframes[bisect_right(self._keyframes, pts) - 1], pts)
+        return SeekPoint(self._keyframes[bisect_right(self._keyframes, pts) - 1], pts)
 
     def nearest_keyframe(self, index: int) -> int:
         shown = self._indices_of_keyframes
@@ -128,7 +128,7 @@ class _Indexed:
     An MP4's index lists the frames in the order of decoding. Frames change places only within their group.
     """
 
-    def __init__(self, video: Opened) -> None:
+    def __init__(self, video: OpenVideo) -> None:
         self._video = video
         self._entries = video.stream.index_entries
         self.count = len(self._entries)
@@ -138,13 +138,13 @@ class _Indexed:
         self._group = -1
         self._load_group(0)
 
-    def locate(self, index: int) -> Spot:
+    def locate(self, index: int) -> SeekPoint:
         group = bisect_right(self._starts, index) - 1
         self._load_group(group)
         pts = self._ordered[index - self._starts[group]]
         if pts < self._keyframe_pts:
-            return Spot(self._earliest_keyframe_pts, pts)
-        return Spot(self._keyframe_pts, pts)
+            return SeekPoint(self._earliest_keyframe_pts, pts)
+        return SeekPoint(self._keyframe_pts, pts)
 
     def nearest_keyframe(self, index: int) -> int:
         group = _position_of_nearest(self._starts, index)

@@ -9,7 +9,7 @@ from deploykit.runtime.media.source import MediaError
 
 _MEDIA_BOXES = (b"moov", b"mdat", b"moof")  # cameras append data of their own, which only looks like a box
 _SEGMENT = b"\x18\x53\x80\x67"
-_MOST_PARTS = 1_000_000
+_MAX_PARTS = 1_000_000
 
 
 def check_complete(file: BinaryIO) -> None:
@@ -40,7 +40,7 @@ def _read(file: BinaryIO, at: int, count: int) -> bytes:
 def _end_of_boxes(file: BinaryIO, size: int) -> int:
     """Returns where the last top-level box of an MP4 or QuickTime file says that it ends."""
     at = 0
-    for _ in range(_MOST_PARTS):
+    for _ in range(_MAX_PARTS):
         header = _read(file, at, 16)
         kind = header[4:8]
         length = int.from_bytes(header[:4])
@@ -60,7 +60,7 @@ def _end_of_riff(file: BinaryIO) -> int:
     An AVI of over a gigabyte is several RIFF chunks. One that was written to a pipe has no size.
     """
     end = 0
-    for _ in range(_MOST_PARTS):
+    for _ in range(_MAX_PARTS):
         start = end + end % 2  # chunks start on even bytes
         header = _read(file, start, 8)
         if header[:4] != b"RIFF" or header[4:] == b"\xff" * 4:

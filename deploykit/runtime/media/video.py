@@ -17,14 +17,14 @@ from deploykit.common.core.limits import Limits
 from deploykit.common.core.preprocessing import Preprocessing
 from deploykit.common.host.cancellation import Cancellation, current_cancellation
 from deploykit.common.host.cpu import cores
-from deploykit.runtime.media.container import Opened, open_video
+from deploykit.runtime.media.container import OpenVideo, open_video
 from deploykit.runtime.media.conversion import Converter
 from deploykit.runtime.media.frame_readers import InOrder, Seeker
 from deploykit.runtime.media.resize import Picture
 from deploykit.runtime.media.source import Encoded, MediaError, name_of, open_encoded, warn_of_flaw
-from deploykit.runtime.media.stretches import NO_FRAME, Span, decoded_times, frame_rate, listed_times, stretches
-from deploykit.runtime.media.timeline import NotSeekableError, Spot, Timeline, count_packets, read_timeline
+from deploykit.runtime.media.timeline import NotSeekableError, SeekPoint, Timeline, count_packets, read_timeline
 from deploykit.runtime.media.truncation import check_complete
+from deploykit.runtime.media.windows import NO_FRAME, Span, decoded_times, frame_rate, listed_times, split_into_windows
 
 log = logging.getLogger(__name__)
 
@@ -32,8 +32,8 @@ T = TypeVar("T")
 Choose = Callable[[int], Sequence[int]]
 """Takes a number of frames and returns the indices that are wanted, in any order and with repeats."""
 
-_MOST_DECODERS = 4  # each holds a dozen frames or more
-_MOST_DAMAGE = 0.25  # the share of packets that may be bad in a video that still gets an answer
+_MAX_DECODERS = 4  # each holds a dozen frames or more
+_MAX_DAMAGE = 0.25  # the share of packets that may be bad in a video that still gets an answer
 
 
 @dataclass(frozen=True)
@@ -72,7 +72,7 @@ class Video(Generic[T]):
         with self._open() as video:
             timeline = read_timeline(video, self.limits)
             indices = self._moved(timeline, choose(timeline.count), range(timeline.count))
-            frames = self._seek_side_by_side(video, _spots(timeline, indices))
+            frames = self._seek_side_by_side(video, _points(timeline, indices))
             return [frames[index] for index in indices], indices
 
     def _sample_in_order(self, choose: Choose) -> tuple[list[T], tuple[int, ...]]:
@@ -87,7 +87,7 @@ class Video(Generic[T]):
                 reader = InOrder(video, self._finisher(video))
                 frames = reader.take(indices)
                 decoded = reader.count()
-            if len(self._bad_packets) > max(1, _MOST_DAMAGE * count):
+            if len(self._bad_packets) > max(1, _MAX_DAMAGE * count):
                 raise MediaError(f"is damaged: {len(self._bad_packets)} of its {count} packets cannot be decoded")
             if decoded == count:
                 return [frames[index] for index in indices], indices
@@ -97,13 +97,13 @@ class Video(Generic[T]):
         raise MediaError("changed while it was read")
 
     def windows(self, seconds: float, choose: Choose) -> Generator[tuple[Span, list[T], tuple[int, ...]], None, None]:
-        """Samples each stretch of so many seconds by itself. One in which no frame starts is left out.
+        """Samples each window of so many seconds by itself. One in which no frame starts is left out.
 
         Yields:
-            The span of a stretch, its chosen frames, and their indices in the whole video.
+            The span of a window, its chosen frames, and their indices in the whole video.
         """
         with self.cursor() as cursor:
-            for span, first, count in cursor.stretches(seconds):
+            for span, first, count in cursor.windows(seconds):
                 chosen = [first + index for index in choose(count)]
                 frames, indices = cursor.take(chosen, within=range(first, first + count))
                 yield span, frames, indices
@@ -116,7 +116,7 @@ class Video(Generic[T]):
             yield FrameCursor(self, lambda: stack.enter_context(self._open()))
 
     def _moved(self, timeline: Timeline, indices: Iterable[int], within: range) -> tuple[int, ...]:
-        """With `keyframes`, moves each frame to its nearest keyframe, unless that would leave its stretch."""
+        """Moves each frame to its nearest keyframe if `keyframes` is set, unless that would leave its window."""
         if not self.keyframes:
             return tuple(indices)
         nearest = ((index, timeline.nearest_keyframe(index)) for index in indices)
@@ -128,25 +128,25 @@ class Video(Generic[T]):
                 "%s does not allow seeking, so its exact frames are taken and not keyframes.", name_of(self.source)
             )
 
-    def _open(self) -> AbstractContextManager[Opened]:
+    def _open(self) -> AbstractContextManager[OpenVideo]:
         return open_video(self.source, self.limits, self._bad_packets)
 
     def _report_damage(self) -> None:
         if self._bad_packets:
             warn_of_flaw(self.source, f"has damaged packets ({len(self._bad_packets)})")
 
-    def _finisher(self, video: Opened) -> Callable[[av.VideoFrame], T]:
+    def _finisher(self, video: OpenVideo) -> Callable[[av.VideoFrame], T]:
         convert = Converter(video, self.reduce_for)
         return lambda frame: self.finish(convert(frame))
 
-    def _seek_side_by_side(self, video: Opened, spots: Mapping[int, Spot]) -> dict[int, T]:
+    def _seek_side_by_side(self, video: OpenVideo, points: Mapping[int, SeekPoint]) -> dict[int, T]:
         """Decodes frames on several threads. Those that follow different keyframes need nothing of each other."""
-        groups = [dict(run) for _, run in groupby(spots.items(), key=lambda entry: entry[1].keyframe_pts)]
-        helpers = min(cores(), _MOST_DECODERS, len(groups)) - 1
+        groups = [dict(run) for _, run in groupby(points.items(), key=lambda entry: entry[1].keyframe_pts)]
+        helpers = min(cores(), _MAX_DECODERS, len(groups)) - 1
         # Longest first, and each decoder takes the next when it is free. Threads can share a list's iterator.
         waiting = iter(sorted(groups, key=_ticks_to_decode, reverse=True))
 
-        def work(own: Opened) -> dict[int, T]:
+        def work(own: OpenVideo) -> dict[int, T]:
             if helpers:
                 own.stream.codec_context.thread_count = 1
             seeker = Seeker(own, self._finisher(own))
@@ -174,7 +174,7 @@ class Video(Generic[T]):
 class FrameCursor(Generic[T]):
     """Takes frames from a video, each time later ones. It seeks for as long as that is exact. See `Video.cursor`."""
 
-    def __init__(self, video: Video[T], reopen: Callable[[], Opened]) -> None:
+    def __init__(self, video: Video[T], reopen: Callable[[], OpenVideo]) -> None:
         self._video = video
         self._reopen = reopen
         self._scout = reopen()  # a timeline moves its container's position, so it gets a container of its own
@@ -186,10 +186,10 @@ class FrameCursor(Generic[T]):
         self._in_order: InOrder[T] | None = None
         """Once seeking has failed, this reads all the frames that are left."""
 
-    def stretches(self, seconds: float) -> Iterator[tuple[Span, int, int]]:
-        """Yields the span, the first frame's index and the number of frames of each stretch of so many seconds."""
+    def windows(self, seconds: float) -> Iterator[tuple[Span, int, int]]:
+        """Yields the span, the first frame's index and the number of frames of each window of so many seconds."""
         times = decoded_times(self._reopen()) if self._timeline is None else listed_times(self._scout, self._timeline)
-        return stretches(times, seconds, 1 / frame_rate(self._scout))
+        return split_into_windows(times, seconds, 1 / frame_rate(self._scout))
 
     def take(self, chosen: Sequence[int], within: range = range(0)) -> tuple[list[T], tuple[int, ...]]:
         """Returns the chosen frames, and their indices. A keyframe takes a frame's place only if it lies `within`.
@@ -200,7 +200,7 @@ class FrameCursor(Generic[T]):
         if self._timeline is not None and self._in_order is None and max(chosen) < self._timeline.count:
             with suppress(NotSeekableError):
                 indices = self._video._moved(self._timeline, chosen, within)
-                frames = self._seeker.take(_spots(self._timeline, indices))
+                frames = self._seeker.take(_points(self._timeline, indices))
                 return [frames[index] for index in indices], indices
         if self._in_order is None:
             self._video._say_if_keyframes_are_unknown()
@@ -212,11 +212,11 @@ class FrameCursor(Generic[T]):
         return [frames[index] for index in chosen], tuple(chosen)
 
 
-def _spots(timeline: Timeline, indices: Iterable[int]) -> dict[int, Spot]:
+def _points(timeline: Timeline, indices: Iterable[int]) -> dict[int, SeekPoint]:
     return {index: timeline.locate(index) for index in sorted(set(indices))}
 
 
-def _ticks_to_decode(group: Mapping[int, Spot]) -> int:
+def _ticks_to_decode(group: Mapping[int, SeekPoint]) -> int:
     """Returns the time from a group's keyframe to its last wanted frame."""
     last = max(group.values())
     return last.pts - last.keyframe_pts

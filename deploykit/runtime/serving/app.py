@@ -102,7 +102,7 @@ def make_app(service: Service) -> FastAPI:
 
     @app.post("/predict", openapi_extra={"requestBody": _PREDICT_BODY}, responses=_PREDICT_RESPONSES)
     async def predict(request: Request, query: Annotated[PredictQuery, Query()]) -> Response:
-        """The result for a photo or video that is the body, or a list of them for multipart files.
+        """Returns the result for a photo or video that is the body, or a list of them for multipart files.
 
         With `mask`, a segmenter adds `masks`: a PNG in base64 for the photo, or for each sampled frame. The headers
         `X-Model-Name` and `X-Model-Version` say what answered.
@@ -111,12 +111,12 @@ def make_app(service: Service) -> FastAPI:
 
     @app.post("/models/{name}/predict", openapi_extra={"requestBody": _PREDICT_BODY}, responses=_PREDICT_RESPONSES)
     async def predict_by_name(name: str, request: Request, query: Annotated[PredictQuery, Query()]) -> Response:
-        """Like `/predict`, which is the first model's."""
+        """Answers as `/predict` does, which is the first model's."""
         return await _predict(request, service, service.slot(name), query)
 
     @app.get("/models")
     async def models() -> Response:
-        """What each name serves now. `load_error` says why its last load failed, and is null if it did not."""
+        """Lists what each name serves now. `load_error` says why its last load failed, and is null if it did not."""
         return JSONResponse([slot.current.describe() | {"load_error": slot.failure} for slot in service.slots.values()])
 
     @app.get("/health/live")
@@ -127,7 +127,7 @@ def make_app(service: Service) -> FastAPI:
     @app.get("/health/ready")
     @app.get("/v2/health/ready", tags=["Open Inference Protocol"])
     async def ready() -> Response:
-        """The port opens only once the model has passed its self-check. Not ready means that it is stopping."""
+        """Says ready unless the server is stopping. The port opens only once the model has passed its self-check."""
         if service.draining:
             return JSONResponse({"ready": False}, 503)
         return JSONResponse({"ready": True})

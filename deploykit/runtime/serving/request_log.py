@@ -17,8 +17,8 @@ from deploykit.errors import shortened
 from deploykit.runtime.serving.settings import LogFormat
 
 _STDOUT = 1
-_MOST_WAITING_LINES = 10_000
-_MOST_NAMES = 10
+_MAX_WAITING_LINES = 10_000
+_MAX_NAMES = 10
 _LONGEST_TEXT = 300
 _CLIENTS_ID = re.compile(rb"[\w.:-]{1,128}")
 _PLAIN_WORD = re.compile(r"[\w./:+-]+", re.ASCII)
@@ -40,7 +40,7 @@ class RequestRecord:
 
 
 def record_of(scope: Scope) -> RequestRecord:
-    """The request's one record. It has the client's `X-Request-ID` if that is a plain word, and otherwise a new id."""
+    """Returns the request's one record. Its id is the client's `X-Request-ID` if that is a plain word, or else new."""
     if "deploykit.record" not in scope:
         given = dict(scope["headers"]).get(b"x-request-id", b"")
         scope["deploykit.record"] = RequestRecord(given.decode() if _CLIENTS_ID.fullmatch(given) else uuid.uuid4().hex)
@@ -54,7 +54,7 @@ class RequestLog:
     def __init__(self, format: LogFormat, count_dropped: Callable[[], None]) -> None:
         self._format = format
         self._count_dropped = count_dropped
-        self._waiting: Queue[bytes | None] = Queue(_MOST_WAITING_LINES)
+        self._waiting: Queue[bytes | None] = Queue(_MAX_WAITING_LINES)
         self._writer = threading.Thread(target=self._write_lines, daemon=True)
         self._writer.start()
 
@@ -72,7 +72,7 @@ class RequestLog:
             "model": record.model,
             "version": record.version,
             "count": len(record.inputs) or None,
-            "inputs": [shortened(name, _LONGEST_TEXT) for name in record.inputs[:_MOST_NAMES]] or None,
+            "inputs": [shortened(name, _LONGEST_TEXT) for name in record.inputs[:_MAX_NAMES]] or None,
             "error": record.error and shortened(record.error, _LONGEST_TEXT),
         }
         fields = {name: value for name, value in fields.items() if value is not None}

@@ -106,7 +106,7 @@ class Slot:
 
 
 def _state_of_files(bundle: Path) -> list[object]:
-    """It changes when any of the bundle's own files is written or replaced, or when a link leads elsewhere."""
+    """Returns a value that changes when a file of the bundle is written or replaced, or a link leads elsewhere."""
     names = [MANIFEST_FILE]
     with suppress(BundleError, OSError):
         names = sorted(own_file_names(bundle))

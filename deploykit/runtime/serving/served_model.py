@@ -24,7 +24,7 @@ Kept = TypeVar("Kept")
 
 
 @dataclass(frozen=True)
-class _Question:
+class _FileJob:
     """One file of a request."""
 
     name: str
@@ -88,10 +88,10 @@ class ServedModel:
         slow = [upload.is_slow for upload in uploads]
         cancellation = Cancellation(self._closing)
         with self._video_places.take(sum(slow)):
-            questions = [_Question(each.name, each.source, threshold, keep, cancellation) for each in uploads]
+            jobs = [_FileJob(each.name, each.source, threshold, keep, cancellation) for each in uploads]
             futures = [
                 (self._videos if is_slow else self._photos).submit(each)
-                for each, is_slow in zip(questions, slow, strict=True)
+                for each, is_slow in zip(jobs, slow, strict=True)
             ]
             try:
                 outcomes = await _wait_for_all(futures)
@@ -112,39 +112,39 @@ class ServedModel:
             queue.close()
         del self._photos, self._videos, self._pixels  # they refer back to this, which would keep its engines loaded
 
-    def _answer(self, batch: Sequence[_Question]) -> list[object]:
-        """Returns an outcome for each question. Those at one threshold run together."""
+    def _answer(self, batch: Sequence[_FileJob]) -> list[object]:
+        """Returns an outcome for each job. Those at one threshold run together."""
         self._metrics.batches.observe(len(batch))
-        outcomes: list[object] = [InputError(question.name, "was cancelled") for question in batch]
-        for threshold in {question.threshold for question in batch}:
-            questions = {
-                position: question
-                for position, question in enumerate(batch)
-                if question.threshold == threshold and not question.cancellation.cancelled
+        outcomes: list[object] = [InputError(job.name, "was cancelled") for job in batch]
+        for threshold in {job.threshold for job in batch}:
+            jobs = {
+                position: job
+                for position, job in enumerate(batch)
+                if job.threshold == threshold and not job.cancellation.cancelled
             }
-            sources = [question.source for question in questions.values()]
+            sources = [job.source for job in jobs.values()]
             largest = max((pixels_in_photo(source, self._limits) for source in sources), default=0)
             with self._pixel_budget.take(largest):  # they are decoded, and their masks enlarged, one after another
                 answers = self.cascade.with_threshold(threshold).answer(sources)
-                for position, question in questions.items():
-                    outcomes[position] = self._outcome(question, next(answers))
+                for position, job in jobs.items():
+                    outcomes[position] = self._outcome(job, next(answers))
         return outcomes
 
-    def _answer_video(self, batch: Sequence[_Question]) -> list[object]:
-        (question,) = batch
+    def _answer_video(self, batch: Sequence[_FileJob]) -> list[object]:
+        (job,) = batch
         try:
-            return question.cancellation.run(self._answer, batch)
+            return job.cancellation.run(self._answer, batch)
         except Cancelled:
-            return [InputError(question.name, "was cancelled")]
+            return [InputError(job.name, "was cancelled")]
 
-    def _outcome(self, question: _Question, answered: Answered | InputError) -> object:
+    def _outcome(self, job: _FileJob, answered: Answered | InputError) -> object:
         if isinstance(answered, InputError):
             self._metrics.inputs.labels("refused").inc()
-            return InputError(question.name, answered.reason)
+            return InputError(job.name, answered.reason)
         try:
-            kept = question.keep(question.name, answered)
+            kept = job.keep(job.name, answered)
         except RefusedError as refusal:  # returned, or the batcher would run the whole batch again
-            question.cancellation.cancel()
+            job.cancellation.cancel()
             return RefusedError(refusal.status, str(refusal))  # without the traceback, which holds the answer
         self._metrics.inputs.labels("answered").inc()
         self._metrics.answers.labels(self.name, self.version, answered.variant).inc()

@@ -43,7 +43,7 @@ class Service:
         remove_abandoned_uploads()
 
     def slot(self, name: str | None = None) -> Slot:
-        """The first by default. A client's `name` is only ever looked up, and never taken for a path."""
+        """Finds a model, by default the first. A client's `name` is only ever looked up, and never taken for a path."""
         if name is None:
             return next(iter(self.slots.values()))
         if name not in self.slots:

@@ -28,7 +28,7 @@ class ServerSettings:
     """How long an input may wait for its batch to fill."""
     stall_seconds: float = 30
     """An upload that sends nothing for so long gives up its place, and so does a client that stops reading."""
-    least_bytes_a_second: float = 8000
+    min_bytes_a_second: float = 8000
     """An upload that falls `stall_seconds` behind this rate gives up its place."""
     header_seconds: float = 20
     """A connection is closed if a request's headers take longer to arrive."""

@@ -135,7 +135,7 @@ def _json_length(body: bytes, header_length: str | None) -> int:
 
 
 def parse_raw(body: bytes, taken: Mapping[str, Any]) -> tuple[InferenceRequest, bytes]:
-    """Triton's raw binary request has no JSON. Its body is one row of the input `taken`, and its answer is binary."""
+    """Reads Triton's raw request, which has no JSON: its body is one row of `taken`, and its answer is binary."""
     tensor = Input(name=taken["name"], datatype=taken["datatype"], shape=[1, *taken["shape"][1:]])
     request = InferenceRequest(inputs=(tensor,), parameters=_RequestParameters(binary_data_output=True))
     if tensor.datatype == "BYTES":

@@ -106,7 +106,7 @@ async def chunks(request: Request, limit: int, settings: ServerSettings) -> Asyn
             raise RefusedError(
                 408,
                 f"Nothing came for {settings.stall_seconds:g} seconds, "
-                f"or less than {settings.least_bytes_a_second:,g} bytes a second.",
+                f"or less than {settings.min_bytes_a_second:,g} bytes a second.",
             ) from None
         except ClientDisconnect:
             raise RefusedError(400, "The client left before its upload ended.") from None
@@ -114,7 +114,7 @@ async def chunks(request: Request, limit: int, settings: ServerSettings) -> Asyn
             return
         received += len(chunk)
         # A quick start earns no time for later, or a large upload could hold its bytes for hours by trickling.
-        deadline = min(deadline + len(chunk) / settings.least_bytes_a_second, time.monotonic() + settings.stall_seconds)
+        deadline = min(deadline + len(chunk) / settings.min_bytes_a_second, time.monotonic() + settings.stall_seconds)
         if received > limit:
             raise too_large
         allowance_of(request.scope).take(len(chunk), max(0, declared - received))  # a header alone reserves nothing

@@ -195,7 +195,7 @@ def _optimization(graph: GraphFile, name: str) -> dict[str, Any]:
 
 
 def _warm_up(manifest: Manifest) -> dict[str, Any]:
-    """A request that Triton runs before it calls the model ready, so that no client waits for an engine's build."""
+    """Describes a request that Triton runs before the model is ready, so that no client waits for an engine's build."""
     tensor = _pixels_tensor(manifest)
     zeros = {"data_type": tensor["data_type"], "dims": tensor["dims"], "zero_data": True}
     return {"name": "zeros", "batch_size": manifest.input.max_batch, "inputs": [{"key": INPUT_NAME, "value": zeros}]}

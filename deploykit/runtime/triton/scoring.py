@@ -67,11 +67,11 @@ def _decided(graph: onnx.GraphProto, meaning: Meaning) -> str:
         positive = column(LOGITS, meaning.width - 1)
         if meaning.width == 2 and meaning.score == "softmax":
             positive = node("Sub", positive, column(LOGITS, 0))
-        least = threshold if meaning.score == "none" else _logit(threshold)
-        yes = node("GreaterOrEqual", positive, np.array(least, np.float32))
+        cutoff = threshold if meaning.score == "none" else _logit(threshold)
+        yes = node("GreaterOrEqual", positive, np.array(cutoff, np.float32))
         return node("Concat", node("Not", yes), yes, axis=1)
-    compared, least = (LOGITS, _logit(threshold)) if meaning.score == "sigmoid" else (SCORES_NAME, threshold)
-    for_each_class = np.full(meaning.width, least, np.float32)
+    compared, cutoff = (LOGITS, _logit(threshold)) if meaning.score == "sigmoid" else (SCORES_NAME, threshold)
+    for_each_class = np.full(meaning.width, cutoff, np.float32)
     if meaning.background != "none":
         for_each_class[0 if meaning.background == "first" else -1] = _OUT_OF_REACH
     return node("GreaterOrEqual", compared, for_each_class)

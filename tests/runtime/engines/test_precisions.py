@@ -23,7 +23,7 @@ from deploykit.runtime.engines.openvino_input import transpose_last
 from deploykit.runtime.engines.registry import open_runtime
 from tests.support import QUICK, agreement_gate, leaves, logit_error, run_python, tiny_model
 
-LEAST_SPEEDUP = fastest._LEAST_SPEEDUP  # read before conftest.py lifts it
+MIN_SPEEDUP = fastest._MIN_SPEEDUP  # read before conftest.py lifts it
 HAS_BFLOAT16 = has_bfloat16()
 FASTER = "bfloat16" if HAS_BFLOAT16 else "float32"
 
@@ -38,7 +38,7 @@ def pretend_rates(monkeypatch, **rates):
 
     for module in (fastest, precisions):
         monkeypatch.setattr(module, "rates_in_turns", rates_in_turns)
-    monkeypatch.setattr(fastest, "_LEAST_SPEEDUP", LEAST_SPEEDUP)
+    monkeypatch.setattr(fastest, "_MIN_SPEEDUP", MIN_SPEEDUP)
     return timed
 
 

@@ -197,7 +197,7 @@ def endless(own):
             if packet.size:
                 yield from own.decode(packet)
 
-container.Opened.frames = endless
+container.OpenVideo.frames = endless
 from deploykit.cli import main
 main()
 """

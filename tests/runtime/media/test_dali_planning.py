@@ -122,7 +122,7 @@ def test_wrong_colours_fail_the_video_trial_and_the_cpu_front_end_answers(fronte
 
 def test_large_photos_are_decoded_before_the_batch_is_full(frontend, monkeypatch):
     data = encoded(SMALL, "JPEG")
-    monkeypatch.setattr(dali, "MOST_BYTES_HELD", 3 * len(data))
+    monkeypatch.setattr(dali, "MAX_BYTES_HELD", 3 * len(data))
     assert [list(block.owners) for block in frontend.load([data] * 7).blocks] == [[0, 1, 2], [3, 4, 5], [6]]
 
 

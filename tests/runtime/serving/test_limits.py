@@ -31,7 +31,7 @@ def endless(own):
             if packet.size:
                 yield from own.decode(packet)
 
-container.Opened.frames = endless
+container.OpenVideo.frames = endless
 load = cpu.CpuFrontEnd.load
 cpu.CpuFrontEnd.load = lambda own, sources: 1 / 0 if sources[0] == b"x" else load(own, sources)
 """

@@ -226,7 +226,7 @@ def test_each_request_has_one_line_in_which_a_file_name_stays_text(float_bundle,
 
 def test_a_log_that_nobody_reads_holds_up_no_request(float_bundle):
     with serving(
-        float_bundle, prelude="import deploykit.runtime.serving.request_log as own; own._MOST_WAITING_LINES = 5; "
+        float_bundle, prelude="import deploykit.runtime.serving.request_log as own; own._MAX_WAITING_LINES = 5; "
     ) as server:
         for _ in range(250):  # a pipe holds 64 KB
             assert server.request(f"/{'x' * 300}").status == 404

@@ -1,4 +1,4 @@
-"""Finds the time of each frame of a video, and cuts the frames into stretches of so many seconds."""
+"""Finds the time of each frame of a video, and cuts the frames into windows of so many seconds."""
 
 import math
 from collections.abc import Iterable, Iterator
@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import av
 
-from deploykit.runtime.media.container import Opened
+from deploykit.runtime.media.container import OpenVideo
 from deploykit.runtime.media.source import MediaError
 from deploykit.runtime.media.timeline import NotSeekableError, Timeline
 
@@ -15,7 +15,7 @@ NO_FRAME = "is a video with no frame that can be decoded"
 
 
 class Span(NamedTuple):
-    """The start and end of a stretch, in seconds from the video's first frame."""
+    """The start and end of a window, in seconds from the video's first frame."""
 
     start: float
     end: float
@@ -39,12 +39,12 @@ class Clock:
         return self.elapsed
 
 
-def frame_rate(video: Opened) -> float:
+def frame_rate(video: OpenVideo) -> float:
     """Returns the frames per second that FFmpeg guesses, or 25 if it has no guess."""
     return float(video.stream.guessed_rate or 25)
 
 
-def listed_times(video: Opened, timeline: Timeline) -> Iterator[float]:
+def listed_times(video: OpenVideo, timeline: Timeline) -> Iterator[float]:
     """Yields the time of each frame in seconds, without decoding."""
     try:
         for index in range(timeline.count):
@@ -53,13 +53,13 @@ def listed_times(video: Opened, timeline: Timeline) -> Iterator[float]:
         raise MediaError("is damaged: its index does not match its frames") from None
 
 
-def decoded_times(video: Opened) -> Iterator[float]:
+def decoded_times(video: OpenVideo) -> Iterator[float]:
     """Yields the time of each frame in seconds, by decoding the whole video."""
     for index, frame in enumerate(video.frames()):
         yield frame_time(video, frame, index)
 
 
-def frame_time(video: Opened, frame: av.VideoFrame, index: int) -> float:
+def frame_time(video: OpenVideo, frame: av.VideoFrame, index: int) -> float:
     # An AVI has no presentation times, and those that FFmpeg makes up for it are out of order.
     ticks = frame.dts if video.container.format.name == "avi" else frame.pts
     if ticks is None:
@@ -67,33 +67,33 @@ def frame_time(video: Opened, frame: av.VideoFrame, index: int) -> float:
     return _as_seconds(video, ticks)
 
 
-def _as_seconds(video: Opened, ticks: int) -> float:
+def _as_seconds(video: OpenVideo, ticks: int) -> float:
     return float(ticks * (video.stream.time_base or 0))
 
 
-def stretches(times: Iterable[float], seconds: float, frame_seconds: float) -> Iterator[tuple[Span, int, int]]:
-    """Yields the span, the first frame's index and the number of frames of each stretch in which a frame starts.
+def split_into_windows(times: Iterable[float], seconds: float, frame_seconds: float) -> Iterator[tuple[Span, int, int]]:
+    """Yields the span, the first frame's index and the number of frames of each window in which a frame starts.
 
     Args:
         times: The time of each frame, in seconds.
-        seconds: The length of a stretch.
+        seconds: The length of a window.
         frame_seconds: How long one frame shows.
 
     Raises:
         MediaError: There are no frames.
     """
     clock, first_index = Clock(frame_seconds), 0
-    for stretch, frames in groupby(stretch_at(clock.elapsed_at(time), seconds) for time in times):
-        count = sum(1 for _ in frames)  # which takes the clock past this stretch, unless it is the last
-        yield span_of(stretch, seconds, clock.elapsed + frame_seconds), first_index, count
+    for window, frames in groupby(window_at(clock.elapsed_at(time), seconds) for time in times):
+        count = sum(1 for _ in frames)  # which takes the clock past this window, unless it is the last
+        yield span_of(window, seconds, clock.elapsed + frame_seconds), first_index, count
         first_index += count
     if not first_index:
         raise MediaError(NO_FRAME)
 
 
-def stretch_at(elapsed: float, seconds: float) -> int:
+def window_at(elapsed: float, seconds: float) -> int:
     return int(elapsed / seconds + 1e-6)
 
 
-def span_of(stretch: int, seconds: float, end_of_video: float = math.inf) -> Span:
-    return Span(round(stretch * seconds, 6), round(min((stretch + 1) * seconds, end_of_video), 6))
+def span_of(window: int, seconds: float, end_of_video: float = math.inf) -> Span:
+    return Span(round(window * seconds, 6), round(min((window + 1) * seconds, end_of_video), 6))
