@@ -12,15 +12,17 @@ from deploykit.common.bundle.reader import Bundle
 from deploykit.common.core.device_pixels import on_host
 from deploykit.common.core.inputs import Pixels
 from deploykit.common.core.outputs import Outputs
+from deploykit.common.datasets.dataset import Dataset
 from deploykit.common.host.machine import CPU, Device
 from deploykit.common.tasks.evaluation import agreement
-from deploykit.errors import UnavailableError
+from deploykit.errors import DeploykitError, UnavailableError
 from deploykit.runtime.engines.base import Runtime
 from deploykit.runtime.engines.onnxruntime import OnnxRuntime
 from deploykit.runtime.engines.parity import Stage
 from deploykit.runtime.engines.registry import devices, load
-from deploykit.runtime.media.frontend import Loaded
+from deploykit.runtime.media.frontend import FrontEnd, Loaded
 from deploykit.runtime.media.registry import FRONT_ENDS, open_frontend
+from deploykit.runtime.media.source import Source
 from deploykit.spelling import flag
 
 Levels = NDArray[np.float32]
@@ -73,6 +75,38 @@ def check_front_ends(bundle: Bundle, sets: Sequence[Probes], device: Device) -> 
             continue
         actual = [host_rows(frontend.load(probes.files)) for probes in sets]
         yield compare_pixels(stage, actual, [probes.transformed for probes in sets], PIXEL_LIMIT[place.kind], judge)
+
+
+def check_front_ends_on_files(bundle: Bundle, data: Dataset, count: int, device: Device) -> tuple[list[Check], Pixels]:
+    """Compares the other front ends with the CPU's on the first readable inputs, whose pixels it also returns."""
+    settings = (bundle.manifest.input, bundle.manifest.preprocessing, bundle.manifest.sampling)
+    sources, of_cpu = _first_readable(open_frontend("cpu", *settings, CPU), data, count)
+    if isinstance(sources[0], np.ndarray):  # the other front ends hand arrays to the CPU's
+        return [], of_cpu
+    checks, judge = [], PixelJudge(bundle)
+    for name, place in front_ends(device)[1:]:
+        try:
+            theirs = host_rows(open_frontend(name, *settings, place).load(sources))
+        except UnavailableError:
+            continue  # the probes' row says why
+        stage = Stage("front end", f"cpu front end -> {name} front end, on your files")
+        checks.append(compare_pixels(stage, [theirs], [of_cpu.astype(np.float32)], PIXEL_LIMIT[place.kind], judge))
+    return checks, of_cpu
+
+
+def _first_readable(frontend: FrontEnd, data: Dataset, count: int) -> tuple[list[Source], Pixels]:
+    sources: list[Source] = []
+    rows = []
+    for source in data:
+        loaded = frontend.load([source])
+        if not loaded.errors:
+            sources.append(source)
+            rows.append(host_rows(loaded))
+        if len(sources) == count:
+            break
+    if not sources:
+        raise DeploykitError(f"None of the {len(data)} inputs of {data.path} can be read.")
+    return sources, np.concatenate(rows)
 
 
 def front_ends(device: Device) -> list[tuple[str, Device]]:

@@ -5,16 +5,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-import numpy as np
-
 from deploykit.common.bundle.graphs import FULL
 from deploykit.common.bundle.measurements import WORST_FIRST, Accuracy, Check, GateOutcome
 from deploykit.common.bundle.probes import Probes
 from deploykit.common.bundle.reader import Bundle
-from deploykit.common.core.inputs import Pixels
 from deploykit.common.datasets.dataset import Dataset
 from deploykit.common.host.machine import CPU, Device
-from deploykit.errors import DeploykitError, UnavailableError, UsageError
+from deploykit.errors import UnavailableError, UsageError
 from deploykit.runtime.checks.baseline import open_baseline
 from deploykit.runtime.checks.engine_stages import check_engines
 from deploykit.runtime.checks.gate import measure, measure_again
@@ -26,20 +23,10 @@ from deploykit.runtime.checks.pairings import (
     open_tested,
     target_gpu_pairing,
 )
-from deploykit.runtime.checks.pixel_stages import (
-    PIXEL_LIMIT,
-    PixelJudge,
-    check_front_ends,
-    compare_pixels,
-    front_ends,
-    host_rows,
-)
+from deploykit.runtime.checks.pixel_stages import check_front_ends, check_front_ends_on_files
 from deploykit.runtime.engines.onnxruntime import OnnxRuntime
-from deploykit.runtime.engines.parity import Stage, failure, in_order
+from deploykit.runtime.engines.parity import failure, in_order
 from deploykit.runtime.engines.registry import load
-from deploykit.runtime.media.frontend import FrontEnd
-from deploykit.runtime.media.registry import open_frontend
-from deploykit.runtime.media.source import Source
 
 log = logging.getLogger(__name__)
 
@@ -154,9 +141,8 @@ def verify(bundle: Bundle, data: Dataset | None, device: str, baseline: Path | N
 def _check_on_files(bundle: Bundle, data: Dataset, pairings: Sequence[Pairing], device: Device) -> Iterator[Check]:
     """Checks the stages on a user's files. The CPU front end and ONNX Runtime, which is exact, stand in for torch."""
     count = max(2, _FILES // (bundle.manifest.input.frames or 1))
-    sources, pixels = _first_readable(_frontend(bundle, "cpu", CPU), data, count)
-    if not isinstance(sources[0], np.ndarray):  # the other front ends hand arrays to the CPU's
-        yield from _compare_front_ends(bundle, sources, pixels, device)
+    checks, pixels = check_front_ends_on_files(bundle, data, count, device)
+    yield from checks
 
     pixels = pixels[:count]
     of_full = [pairing for pairing in pairings if pairing.graph.variant == FULL]
@@ -169,33 +155,3 @@ def _check_on_files(bundle: Bundle, data: Dataset, pairings: Sequence[Pairing], 
     expected = Probes(pixels, outputs[None], {grid: each for grid, each in outputs.items() if grid})
     tested = [pairing for pairing in of_full if pairing not in stand_ins]
     yield from check_engines(bundle, tested, {FULL: [expected]}, on_files=True)
-
-
-def _compare_front_ends(bundle: Bundle, sources: Sequence[Source], of_cpu: Pixels, device: Device) -> Iterator[Check]:
-    for name, place in front_ends(device)[1:]:
-        try:
-            theirs = host_rows(_frontend(bundle, name, place).load(sources))
-        except UnavailableError:
-            continue  # the probes' row says why
-        stage = Stage("front end", f"cpu front end -> {name} front end, on your files")
-        yield compare_pixels(stage, [theirs], [of_cpu.astype(np.float32)], PIXEL_LIMIT[place.kind], PixelJudge(bundle))
-
-
-def _frontend(bundle: Bundle, name: str, device: Device) -> FrontEnd:
-    manifest = bundle.manifest
-    return open_frontend(name, manifest.input, manifest.preprocessing, manifest.sampling, device)
-
-
-def _first_readable(frontend: FrontEnd, data: Dataset, count: int) -> tuple[list[Source], Pixels]:
-    sources: list[Source] = []
-    rows = []
-    for source in data:
-        loaded = frontend.load([source])
-        if not loaded.errors:
-            sources.append(source)
-            rows.append(host_rows(loaded))
-        if len(sources) == count:
-            break
-    if not sources:
-        raise DeploykitError(f"None of the {len(data)} inputs of {data.path} can be read.")
-    return sources, np.concatenate(rows)
