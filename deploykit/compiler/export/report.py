@@ -117,7 +117,7 @@ def _class_rows(draft: Draft) -> list[_ClassRow]:
     labels = data.labels if data else None
     if data is None or measured is None or labels is None:
         return []
-    theirs, names = task.by_class(measured.reference.judged.decisions, labels), class_names(task, data)
+    theirs, names = task.by_class(measured.reference.decisions, labels), class_names(task, data)
     rows = []
     for index, ours in task.by_class(measured.engine.decisions, labels).items():
         metric = next(iter(ours.metrics))
@@ -133,7 +133,7 @@ def _changes(draft: Draft) -> Iterator[_Change]:
         return
     labels = data.labels
     for position, (ours, theirs) in enumerate(
-        zip(measured.engine.decisions, measured.reference.judged.decisions, strict=True)
+        zip(measured.engine.decisions, measured.reference.decisions, strict=True)
     ):
         if theirs is None or (ours is not None and task.agree(ours, theirs)):
             continue

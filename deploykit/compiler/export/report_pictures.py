@@ -33,7 +33,7 @@ def _pairs(draft: Draft) -> Iterator[PicturePair]:
     data, measured, task = draft.inputs.verdict, draft.measured, draft.model.task
     if data is None or measured is None:
         return
-    both = enumerate(zip(measured.reference.judged.decisions, measured.engine.decisions, strict=True))
+    both = enumerate(zip(measured.reference.decisions, measured.engine.decisions, strict=True))
     answered = [(at, theirs, ours) for at, (theirs, ours) in both if theirs is not None and ours is not None]
     for position, theirs, ours in sorted(answered, key=lambda each: task.agree(each[1], each[2])):
         if picture := draft.model.reader.frontend.still(data[position], None):

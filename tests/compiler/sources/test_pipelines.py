@@ -23,7 +23,7 @@ from deploykit.common.config.schema import Recipe
 from deploykit.compiler.sources.loading import load_model
 from deploykit.compiler.sources.settings import resolve_input
 from deploykit.compiler.sources.transforms import as_levels, reference_transform
-from deploykit.runtime.checks.padding import padding_cause
+from deploykit.runtime.checks.pixel_stages import padding_cause
 from deploykit.runtime.media.resize import Picture, fit
 from tests.support import TinyResNet, photo
 
