@@ -10,7 +10,7 @@ from deploykit.api.data import python_data
 from deploykit.common.config.recipes import build_recipe
 from deploykit.common.config.schema import Recipe
 from deploykit.common.datasets.python_data import name_of_data
-from deploykit.compiler.planning.given import Given
+from deploykit.compiler.planning.plan import Given
 from deploykit.errors import UsageError
 from deploykit.spelling import flag
 

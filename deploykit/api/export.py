@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 
 from deploykit.api.arguments import Settings, StrPath, keywords_of, recipe_and_objects
-from deploykit.api.qat_export import qat_module_in, recipe_and_objects_of_qat
+from deploykit.api.qat import qat_module_in, recipe_and_objects_of_qat
 from deploykit.common.core.precision import Quant, Target
 from deploykit.common.core.preprocessing import Alpha, Interpolation
 from deploykit.common.datasets.python_data import Data

@@ -1,6 +1,6 @@
-"""`deploykit.prepare_qat`."""
+"""`deploykit.prepare_qat`, and how `export` takes its module: as a PACT checkpoint that was never written to a file."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -8,15 +8,16 @@ import torch
 from torch import nn
 
 from deploykit.api.arguments import Settings, StrPath, keywords_of, recipe_and_objects
-from deploykit.api.qat_export import qat_module_in
+from deploykit.common.config.schema import Recipe
 from deploykit.common.config.sections import WeightSettings
+from deploykit.common.config.traits import Trait, fields_with
 from deploykit.common.core.precision import Target
+from deploykit.common.core.schema import Spec
 from deploykit.common.datasets.python_data import Data
-from deploykit.compiler.graphs.capture import capture
 from deploykit.compiler.meaning.prepared import prepare_model
 from deploykit.compiler.planning.defaults import FEWEST_BITS_FOR_FROZEN_NORMS
-from deploykit.compiler.planning.plan import plan_export
-from deploykit.compiler.planning.training_checkpoints import RunHeader
+from deploykit.compiler.planning.plan import Given, plan_export
+from deploykit.compiler.planning.training_checkpoints import RunHeader, TrainingCheckpoint
 from deploykit.compiler.quant.layer import Layer, Norm
 from deploykit.compiler.sources.loading import bare_module
 from deploykit.compiler.sources.source import Transform
@@ -27,6 +28,13 @@ from deploykit.compiler.training.qat_module import QatModule, QatOrigin
 from deploykit.compiler.training.seeding import seeded
 from deploykit.errors import UsageError
 from deploykit.spelling import flag
+
+_SETTLED = (
+    *fields_with(Trait.QUANTIZER, Recipe),
+    *WeightSettings.model_fields,
+    *fields_with(Trait.FIXED_BY_QAT, Recipe),
+)
+_RESIZES = fields_with(Trait.RESIZE, Recipe)
 
 
 def prepare_qat(
@@ -80,23 +88,20 @@ def prepare_qat(
     keywords.pop("freeze_norms", None)
     if qat_module_in(model) is not None:
         raise UsageError("This module has its quantizers already; give prepare_qat the float one.")
-    built, given = recipe_and_objects(keywords)
-    plan = plan_export(built, given)
-    if plan.quantization.method != "pact" or (plan.trained and plan.trained.is_pact):
+    plan = plan_export(*recipe_and_objects(keywords))
+    resolved, given = plan.recipe, plan.given
+    if resolved.quant != "pact" or (plan.trained and plan.trained.is_pact):
         raise UsageError(
             f"prepare_qat starts PACT from float weights; leave out {flag('quant')}, and any PACT checkpoint."
         )
-    with seeded(plan.seed), torch.inference_mode(False):
+    with seeded(resolved.seed), torch.inference_mode(False):
         prepared = prepare_model(plan)
-        table = find_table(plan.quantization.table, prepared.subject)
-        fitting = fitting_data(plan.data, prepared)
-        fitting = fitting or generated_data(plan.data, prepared.spec, prepared.preprocessing, prepared.sampling)
-        program = capture(prepared.network, prepared.spec)
-        where = torch_device(plan.device)
-        simulation, table = calibrated_simulation(plan.quantization, prepared, program, fitting, table, where)
+        table = find_table(resolved.calib, prepared.subject)
+        fitting = fitting_data(plan, prepared) or generated_data(plan, prepared)
+        simulation, table = calibrated_simulation(resolved, prepared, fitting, table, torch_device(resolved.device))
 
         header = RunHeader(
-            recipe=plan.record,
+            recipe=resolved,
             input=prepared.spec,
             preprocessing=prepared.preprocessing,
             classes=prepared.classes,
@@ -106,9 +111,9 @@ def prepare_qat(
         )
         if given.model is not None:  # the export starts from our own copy, in which the checkpoints are loaded
             given = replace(given, model=prepared.as_given)
-            header = header.model_copy(update={"recipe": plan.record.model_copy(update=dict(WeightSettings()))})
+            header = header.model_copy(update={"recipe": resolved.model_copy(update=dict(WeightSettings()))})
         if freeze_norms is None:
-            freeze_norms = plan.record.fewest_bits >= FEWEST_BITS_FOR_FROZEN_NORMS
+            freeze_norms = resolved.fewest_bits >= FEWEST_BITS_FOR_FROZEN_NORMS
         trainable = QatModule(simulation, prepared, QatOrigin(header, given), freeze_norms)
     return _placed_like(trainable, model)
 
@@ -131,3 +136,49 @@ def _freeze_like(trainable: QatModule, model: nn.Module) -> None:
     for name, parameter in trainable.simulation.body.named_parameters():  # such as a transformer's layer norms
         if name.removeprefix("model.") in frozen:
             parameter.requires_grad_(False)
+
+
+def qat_module_in(model: object) -> QatModule | None:
+    """Returns the module if `prepare_qat` made it, also from inside DDP or torch.compile."""
+    if not isinstance(model, nn.Module):
+        return None
+    module = bare_module(model)
+    if isinstance(module, QatModule):
+        return module
+    for name, part in module.named_modules():
+        if isinstance(part, QatModule):
+            raise UsageError(f"Only the part {name!r} of this module came from prepare_qat; give that part alone.")
+    return None
+
+
+def recipe_and_objects_of_qat(module: QatModule, keywords: Mapping[str, Any]) -> tuple[Recipe, Given]:
+    """Lays the keywords of `export` over those of `prepare_qat`."""
+    header, before = module.origin.header, module.origin.given
+    asked, given = recipe_and_objects({**keywords, "model": None})
+    changes = _changes(header.recipe, asked)
+    for name in _SETTLED:
+        settled = getattr(header.recipe, name)
+        if changes.get(name, settled) != settled:
+            raise UsageError(f"The module was prepared with {name}={settled!r}; give any other to prepare_qat.")
+    if changes.keys() & _RESIZES:
+        changes = dict.fromkeys(_RESIZES) | changes
+    given = replace(
+        given,
+        model=before.model,
+        transform=given.transform if "transform" in changes else given.transform or before.transform,
+        data=given.data if "data" in changes else before.data,
+        val=given.val if "val" in changes else before.val,
+        trained=TrainingCheckpoint(header, module.trained_state(), progress=None),
+    )
+    return header.recipe.model_copy(update=changes), given
+
+
+def _changes(before: Spec, asked: Spec) -> dict[str, Any]:
+    """Returns the fields that were given in `asked`. A section, such as `gate`, keeps its other fields of `before`."""
+    changes = {}
+    for name in asked.model_fields_set:
+        old, new = getattr(before, name), getattr(asked, name)
+        if isinstance(old, Spec):
+            new = old.model_copy(update=_changes(old, new))
+        changes[name] = new
+    return changes

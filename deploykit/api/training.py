@@ -7,7 +7,7 @@ from typing import Any, Literal
 from torch import nn
 
 from deploykit.api.arguments import Settings, StrPath, keywords_of, recipe_and_objects
-from deploykit.api.qat_export import qat_module_in
+from deploykit.api.qat import qat_module_in
 from deploykit.common.datasets.python_data import Data
 from deploykit.compiler.training.train import TrainingResult, run_training
 from deploykit.errors import UsageError

@@ -57,30 +57,27 @@ def survey(network: Network, batch: Tensor) -> Survey:
 
 
 def least_useful(blocks: Iterable[NetworkBlock], share: float) -> tuple[str, ...]:
-    """Of the residual blocks, that share which changes its input least."""
+    """Names that share of the residual blocks which change their input least."""
     changes = {block.name: block.change for block in blocks if block.change}
     return tuple(sorted(changes, key=changes.__getitem__)[: int(share * len(changes))])
 
 
-def drop(module: nn.Module, names: Iterable[str]) -> None:
-    for name in names:
-        module.set_submodule(name, _Dropped())
-
-
 def first_tensor(returned: object) -> Tensor | None:
-    """A transformer's block may return its attention weights after its tokens."""
+    """Returns a block's output. A transformer's block may return its attention weights after its tokens."""
     if isinstance(returned, tuple) and returned:
         returned = returned[0]
     return returned if isinstance(returned, Tensor) else None
 
 
-class _Dropped(nn.Module):
+class Dropped(nn.Module):
+    """Takes the place of a block. Unlike `nn.Identity`, it takes the block's other arguments too."""
+
     def forward(self, x: Tensor, *_: object, **__: object) -> Tensor:
         return x
 
 
 def _listed_parts(module: nn.Module) -> dict[str, nn.Module]:
-    """The members of the model's lists that have several layers or, in a plain stack of layers, all the members."""
+    """Finds the members of the model's lists that have several layers or, in a plain stack of layers, all members."""
     listed: dict[str, nn.Module] = {}
     for path, container in module.named_modules():
         if isinstance(container, nn.Sequential | nn.ModuleList):

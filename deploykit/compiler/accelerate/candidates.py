@@ -7,7 +7,7 @@ import torch
 
 from deploykit.common.core.inputs import InputSpec
 from deploykit.common.core.preprocessing import Preprocessing
-from deploykit.compiler.accelerate.blocks import drop
+from deploykit.compiler.accelerate.blocks import Dropped
 from deploykit.compiler.accelerate.heads import Cut, CutNetwork
 from deploykit.compiler.accelerate.input_size import adapt_to_size, patch_side
 from deploykit.compiler.graphs.capture import example_input
@@ -44,7 +44,7 @@ class Candidate:
 
 
 def smaller(model: PreparedModel, share: float, tight_crop: bool = True, reduced_decoding: bool = False) -> Candidate:
-    """The candidate whose input's sides are about this `share` of the model's own."""
+    """Makes the candidate whose input's sides are about this `share` of the model's own."""
     own, steps = model.spec, model.preprocessing
     step = patch_side(model.network.model) or max(1, min(own.height, own.width) // 14)
     height, width = (step * max(1, round(share * side / step)) for side in (own.height, own.width))
@@ -58,7 +58,7 @@ def smaller(model: PreparedModel, share: float, tight_crop: bool = True, reduced
 
 
 def rewritten(model: PreparedModel, candidate: Candidate) -> PreparedModel:
-    """A copy of the model with the candidate's rewrites. Raises ModelError if the model does not allow them."""
+    """Copies the model with the candidate's rewrites. Raises ModelError if the model does not allow them."""
     original, spec, steps = model.network, candidate.spec, candidate.preprocessing
     module = copy.deepcopy(original.model)
     kind = CutNetwork if candidate.cut else Network
@@ -66,7 +66,8 @@ def rewritten(model: PreparedModel, candidate: Candidate) -> PreparedModel:
     network.needs_pairs = original.needs_pairs
     if isinstance(network, CutNetwork) and candidate.cut:
         network.cut_at(candidate.cut)
-    drop(module, candidate.dropped)
+    for name in candidate.dropped:
+        module.set_submodule(name, Dropped())
     network.eval()
 
     if _failure_of(network, spec):

@@ -25,31 +25,9 @@ _MOST_INPUTS = 2000
 _TIME_FOR_THE_REFERENCE = 0.35  # of the whole
 
 
-@dataclass
-class Exploration:
-    search: Search
-    has_enough_data: bool
-    tried: list[list[Choice]] = field(default_factory=list)
-    """For each trial, its choices."""
-    skipped: list[str] = field(default_factory=list)
-    """A sentence for each rewrite that was not tried, with the reason."""
-    best: Choice | None = None
-
-    def add(self, trials: list[Trial]) -> bool:
-        """Returns whether any of them keeps enough."""
-        choices = [self.search.choices(trial) for trial in trials]
-        self.tried += choices
-        self.best = self.search.best(self.tried)
-        return any(own[-1].kept >= self.search.keep for own in choices if own)
-
-    def skip(self, what: object, reason: object) -> None:
-        self.skipped.append(f"Not tried: {what}, since {reason}.")
-        log.info("  %s", self.skipped[-1])
-
-
 def explore(
     model: PreparedModel, data: Dataset, plain: Accuracy, network_seconds: float, keep: float, seconds: float
-) -> Exploration:
+) -> "Exploration":
     """Tries candidates on `data` for about `seconds`.
 
     Args:
@@ -71,17 +49,16 @@ def explore(
                 f"The model seems to have been trained on {flag('data')}; inputs that are new to it would find more."
             )
     search = Search(model.task, trials.reference.decisions, trials.data.labels, keep)
-    found = Exploration(search, search.can_show_keep())
+    found = Exploration(model, trials, search, deadline, search.can_show_keep())
     if found.has_enough_data:
-        explorer = _Explorer(model, trials, found, deadline)
-        explorer.try_sizes()
-        explorer.try_front_ends()
-        explorer.try_dropping_blocks()
+        found.try_sizes()
+        found.try_front_ends()
+        found.try_dropping_blocks()
     return found
 
 
 def _was_trained_on(task: Task, trials: Trials, plain: Accuracy) -> bool:
-    """Whether the float model does better on the search's inputs than on the gate's, by two standard errors."""
+    """Tells whether the float model does better on the search's inputs than on the gate's, by two standard errors."""
     labels = trials.data.labels
     if labels is None or not plain.float_metrics:
         return False
@@ -91,18 +68,28 @@ def _was_trained_on(task: Task, trials: Trials, plain: Accuracy) -> bool:
     return on_these - on_new > 2 * math.sqrt(max(0, variance))
 
 
-@dataclass(frozen=True)
-class _Explorer:
+@dataclass
+class Exploration:
+    """Tries candidates until the deadline, and keeps what it found."""
+
     model: PreparedModel
     trials: Trials
-    found: Exploration
+    search: Search
     deadline: float
+    has_enough_data: bool
+    tried: list[list[Choice]] = field(default_factory=list)
+    """For each trial, its choices."""
+    skipped: list[str] = field(default_factory=list)
+    """A sentence for each rewrite that was not tried, with the reason."""
+    best: Choice | None = None
+    chosen: Choice | None = None
+    """What the bundle holds, once the gate has passed it."""
 
     def try_sizes(self) -> None:
         if not self.trials.can_refit:
             needed = INPUTS_FOR_EACH_OUTPUT * self.model.task.meaning.width
-            self.found.skip("cutting the last blocks", f"a new head needs {needed:,} inputs")
-        self.found.add(self.trials.at_full_size())
+            self._skip("cutting the last blocks", f"a new head needs {needed:,} inputs")
+        self._add(self.trials.at_full_size())
 
         too_small = 0.0
         seen = [self.model.spec]
@@ -116,8 +103,7 @@ class _Explorer:
 
     def try_front_ends(self) -> None:
         """Tries reduced decoding, and then the model's own crop, each on the best size. Either may gain or lose."""
-        best = self.found.best
-        side = self._side_of(best.trial.candidate) if best else max(_SIDES)
+        side = self._side_of(self.best.trial.candidate) if self.best else max(_SIDES)
         if side == 1:
             return
         self._try(smaller(self.model, side, reduced_decoding=True))
@@ -126,14 +112,13 @@ class _Explorer:
             self._try(own_crop)
 
     def try_dropping_blocks(self) -> None:
-        best = self.found.best
-        whole = replace(best.trial.candidate, cut=None) if best else self.trials.reference.candidate
+        whole = replace(self.best.trial.candidate, cut=None) if self.best else self.trials.reference.candidate
         blocks = survey_of(rewritten(self.model, whole), self.trials.data).blocks
-        if best and best.trial.candidate.cut:  # dropping a block after the cut would save nothing
-            blocks = blocks[: [block.name for block in blocks].index(best.trial.candidate.cut.block)]
+        if cut := self.best and self.best.trial.candidate.cut:  # dropping a block after the cut would save nothing
+            blocks = blocks[: [block.name for block in blocks].index(cut.block)]
         choices = [dropped for share in _SHARES_DROPPED if (dropped := least_useful(blocks, share))]
         if not choices:
-            self.found.skip("dropping blocks", "too few residual blocks are left in the best candidate")
+            self._skip("dropping blocks", "too few residual blocks are left in the best candidate")
         for dropped in dict.fromkeys(choices):
             if not self._try(replace(whole, dropped=dropped)):
                 break
@@ -141,22 +126,32 @@ class _Explorer:
     def _try(self, candidate: Candidate) -> bool | None:
         """Returns whether it keeps enough at some threshold, or None if it was not tried."""
         if time.monotonic() + self.trials.seconds_of_a_full_pass * self._side_of(candidate) ** 2 > self.deadline:
-            self.found.skip(candidate, f"the time was up; raise {flag('search_minutes')}")
+            self._skip(candidate, f"the time was up; raise {flag('search_minutes')}")
             return None
         try:
-            keeps_enough = self.found.add(self.trials.of(candidate))
+            keeps_enough = self._add(self.trials.of(candidate))
         except ModelError as error:
-            self.found.skip(candidate, error)
+            self._skip(candidate, error)
             return None
-        best = self.found.best
+        best = self.best
         so_far = f"the best so far is about {best.speedup:.2f} times as fast" if best else "nothing qualifies so far"
         log.info("  Tried %s; %s.", candidate, so_far)
         return keeps_enough
 
+    def _add(self, trials: list[Trial]) -> bool:
+        """Records these trials, and returns whether any of them keeps enough."""
+        choices = [self.search.choices(trial) for trial in trials]
+        self.tried += choices
+        self.best = self.search.best(self.tried)
+        return any(own[-1].kept >= self.search.keep for own in choices if own)
+
+    def _skip(self, what: object, reason: object) -> None:
+        self.skipped.append(f"Not tried: {what}, since {reason}.")
+        log.info("  %s", self.skipped[-1])
+
     def _could_win(self, side: float) -> bool:
         least_depth = min(CUTS) if self.trials.can_refit else 1
-        best = self.found.best
-        return best is None or self.trials.least_time(least_depth * side**2) < 1 / best.speedup
+        return self.best is None or self.trials.least_time(least_depth * side**2) < 1 / self.best.speedup
 
     def _side_of(self, candidate: Candidate) -> float:
         return candidate.spec.height / self.model.spec.height

@@ -11,7 +11,7 @@ _MOST_EXTRA_TOKENS = 8  # the class token, and those for distillation or registe
 
 
 def patch_side(module: nn.Module) -> int | None:
-    """The side of the patches that the model's first layer cuts an image into, if it does that."""
+    """Returns the side of the patches that the model's first layer cuts an image into, if it does that."""
     first = next((part for part in module.modules() if isinstance(part, nn.Conv2d)), None)
     if first is None or first.kernel_size != first.stride or first.stride[0] == 1:
         return None
@@ -43,7 +43,7 @@ def _is_position_embedding(parameter: Tensor, grid: Size) -> bool:
 
 
 def _interpolated(embedding: Tensor, old_grid: Size, new_grid: Size) -> Tensor:
-    """The extra tokens come first, and stay as they are."""
+    """Resizes a position embedding to a new grid. The extra tokens come first, and stay as they are."""
     patches = old_grid[0] * old_grid[1]
     extra, of_patches = embedding[:, :-patches], embedding[:, -patches:]
     as_image = of_patches.unflatten(1, old_grid).permute(0, 3, 1, 2)

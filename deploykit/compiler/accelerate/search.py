@@ -16,7 +16,7 @@ LEAST_SPEEDUP = 1.05
 
 _SHARES_HANDED_ON = (0, 0.02, 0.04, 0.07, 0.1, 0.13, 0.16, 0.2, 0.25, 0.3, 0.4, 0.5)
 _MORE_HANDED_ON = (0.1, 0.25)  # by the two safer choices that follow the fastest
-_TIE = 1.03
+_TIE = 1.03  # choices whose speeds are within this factor count as equally fast
 
 
 @dataclass(frozen=True)
@@ -61,16 +61,17 @@ class Search:
     keep: float
 
     def can_show_keep(self) -> bool:
-        """Whether there are so many inputs that the reference itself would qualify."""
+        """Tells whether there are so many inputs that the reference itself would qualify."""
         return self._is_safe(self.reference)
 
-    def choices(self, trial: Trial) -> list[Choice]:
-        """The candidate at each threshold that leaves it faster than plain int8, the fastest first."""
-        thresholds = sorted({_threshold(trial, share) for share in _SHARES_HANDED_ON})
-        return [self._at(trial, threshold) for threshold in thresholds if _is_faster(trial, threshold)]
+    def choices(self, trial: Trial, shares: Sequence[float] = _SHARES_HANDED_ON) -> list[Choice]:
+        """Scores a trial with each share of the inputs handed on, while it beats plain int8. The fastest is first."""
+        thresholds = sorted({float(np.quantile(trial.confidences, share)) if share else 0.0 for share in shares})
+        choices = (Choice(trial, threshold, kept=0) for threshold in thresholds)
+        return [replace(choice, kept=self._kept(choice)) for choice in choices if choice.speedup >= LEAST_SPEEDUP]
 
     def best(self, choices_of_trials: Sequence[Sequence[Choice]]) -> Choice | None:
-        """The fastest choice that keeps enough, or the simplest of those that are nearly as fast.
+        """Picks the fastest choice that keeps enough, or the simplest of those that are nearly as fast.
 
         Of many choices, some keep enough by luck. So a choice counts only if it still does at one standard error
         below its figure, and if the same candidate also does at every safer threshold.
@@ -90,18 +91,15 @@ class Search:
         return min(tied, key=_complexity, default=None)
 
     def safer_than(self, choice: Choice) -> list[Choice]:
-        """The same candidate with more inputs handed on, for when the gate rejects `choice`."""
-        trial = choice.trial
-        thresholds = sorted({_threshold(trial, min(1, choice.handed_on + more)) for more in _MORE_HANDED_ON})
-        higher = [threshold for threshold in thresholds if threshold > choice.min_confidence]
-        return [self._at(trial, threshold) for threshold in higher if _is_faster(trial, threshold)]
+        """Scores the same candidate with more inputs handed on, for when the gate rejects `choice`."""
+        shares = [min(1, choice.handed_on + more) for more in _MORE_HANDED_ON]
+        return [safer for safer in self.choices(choice.trial, shares) if safer.min_confidence > choice.min_confidence]
 
-    def _at(self, trial: Trial, min_confidence: float) -> Choice:
-        choice = Choice(trial, min_confidence, kept=0)
-        return replace(choice, kept=min(map(value_of, self._compare(self._decisions(choice)))))
+    def _kept(self, choice: Choice) -> float:
+        return min(map(value_of, self._compare(self._decisions(choice))))
 
     def _decisions(self, choice: Choice) -> Decisions:
-        """The reference stands in for the full int8 model. The gate then measures the real one."""
+        """Returns the cascade's decisions, with the reference in place of the full int8 model, which the gate runs."""
         rows = zip(choice.is_handed_on, self.reference, choice.trial.decisions, strict=True)
         return [full if is_handed_on else cheap for is_handed_on, full, cheap in rows]
 
@@ -114,17 +112,6 @@ class Search:
             if on_labels:
                 return on_labels
         return self.task.compare_without_labels(decisions, self.reference)
-
-
-def _threshold(trial: Trial, share: float) -> float:
-    """The confidence that this share of the inputs is below."""
-    if share == 0:
-        return 0.0
-    return float(np.quantile(trial.confidences, share))
-
-
-def _is_faster(trial: Trial, min_confidence: float) -> bool:
-    return Choice(trial, min_confidence, kept=0).speedup >= LEAST_SPEEDUP
 
 
 def _complexity(choice: Choice) -> int:

@@ -85,12 +85,12 @@ class Trials:
         return True
 
     def at_full_size(self) -> list[Trial]:
-        """The cuts of the model as it is, which need no further pass."""
+        """Tries the cuts of the model as it is, which need no further pass."""
         reading = self._plain_seconds - self._network_seconds
         return self._cuts(self.reference.candidate, self._own_pass, self._full, reading)
 
     def of(self, candidate: Candidate) -> list[Trial]:
-        """The candidate and its cuts. Raises ModelError if the model does not allow it."""
+        """Tries a candidate and its cuts. Raises ModelError if the model does not allow it."""
         model = rewritten(self._model, candidate)
         surveyed = survey_of(model, self.data)
         blocks = _blocks_to_cut(surveyed) if self.can_refit else []
@@ -105,7 +105,7 @@ class Trials:
         return [whole, *cuts]
 
     def least_time(self, share_of_arithmetic: float) -> float:
-        """The time of a candidate with that share, if reading took none."""
+        """Estimates the time of a candidate with that share, if reading took none."""
         return self._time(0, share_of_arithmetic * self._full.operations)
 
     def _cuts(self, candidate: Candidate, done: Pass, surveyed: Survey, reading: float) -> list[Trial]:
@@ -140,7 +140,7 @@ def survey_of(model: PreparedModel, data: Dataset) -> Survey:
 
 
 def reading_seconds(model: PreparedModel, data: Dataset) -> float:
-    """What the CPU front end takes for one input, in the better of two turns."""
+    """Times the CPU front end for one input, in the better of two turns."""
     sources, turns = list(islice(data, _TIMED_INPUTS)), []
     for _ in range(2):
         start = time.perf_counter()
@@ -168,7 +168,7 @@ def _run(
     names = [block.name for block in blocks]
     with meter(f"Trying {description}", len(data)) as advance, pooled_features(model.network.model, names) as pooled:
         for batch in model.reader.whole_inputs(data, model.batch_size):
-            outputs.append(model.objective.named(model.network(model.graph_input(batch.pixels))))
+            outputs.append(model.objective.named(model.network(model.reader.graph_input(batch.pixels))))
             features.append({name: _mean_by_input(pooled[name], batch.rows_per_input) for name in names})
             positions += batch.positions
             rows_per_input += batch.rows_per_input
@@ -179,6 +179,6 @@ def _run(
 
 
 def _mean_by_input(rows: Tensor, rows_per_input: Sequence[int]) -> Tensor:
-    """A model that fails on a batch of one is given a pair, so there may be a row to spare."""
+    """Averages each input's rows. A model that fails on a batch of one is given a pair, so a row may be spare."""
     own_rows = torch.split(rows[: sum(rows_per_input)], list(rows_per_input))
     return torch.stack([own.mean(dim=0) for own in own_rows])

@@ -13,8 +13,7 @@ from torch import Tensor, nn
 from deploykit.common.bundle.origin import WeightSource
 from deploykit.common.config.sections import WeightSettings
 from deploykit.compiler.checkpoints.applying import apply_state
-from deploykit.compiler.checkpoints.conversion import State, has_shape_of, in_current_layout
-from deploykit.compiler.checkpoints.folding import folded, saved_forms
+from deploykit.compiler.checkpoints.conversion import State, folded, has_shape_of, in_current_layout, saved_forms
 from deploykit.compiler.checkpoints.matching import ChosenWeights, Rule, choose_weights, renamed, unwrapped
 from deploykit.compiler.checkpoints.reading import Checkpoint
 from deploykit.errors import ModelError, UsageError, join_first
@@ -58,10 +57,10 @@ def load_checkpoints(
         ModelError: A checkpoint does not fit the model, or holds NaN.
         UsageError: A pattern is invalid, or the settings do not pick out one set of weights.
     """
-    filler = _Filler(module, settings, aliases)
+    loading = _Loading(module, settings, aliases)
     for checkpoint in checkpoints:
-        filler.load(checkpoint)
-    return filler.finish()
+        loading.load(checkpoint)
+    return loading.finish()
 
 
 def _compiled(pattern: str, setting: str, replacement: str = "") -> re.Pattern[str]:
@@ -73,7 +72,7 @@ def _compiled(pattern: str, setting: str, replacement: str = "") -> re.Pattern[s
     return compiled
 
 
-class _Filler:
+class _Loading:
     """Remembers, from one checkpoint to the next, which tensors are filled and which patterns have matched."""
 
     def __init__(self, module: nn.Module, settings: WeightSettings, aliases: Mapping[str, str]) -> None:

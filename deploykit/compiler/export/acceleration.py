@@ -1,47 +1,51 @@
 """The step of `--accelerate`: search, add the cheap variant, gate the cascade, and step back if it falls short."""
 
 import logging
-from typing import NamedTuple
 
+import torch
+
+from deploykit.common.bundle.manifest import Variant
 from deploykit.common.bundle.measurements import Acceleration, Accuracy, Estimate
-from deploykit.common.bundle.probes import Probes
+from deploykit.common.bundle.probes import Probes, probes_file
+from deploykit.common.config.schema import Recipe
 from deploykit.common.core.limits import Limits
-from deploykit.common.host.machine import Device
+from deploykit.compiler.accelerate.candidates import Candidate, rewritten
 from deploykit.compiler.accelerate.exploring import Exploration, explore
+from deploykit.compiler.accelerate.heads import HEAD_LAYER
 from deploykit.compiler.accelerate.search import LEAST_SPEEDUP, Choice
-from deploykit.compiler.export.cheap_variant import at_threshold, with_cheap_variant
+from deploykit.compiler.export.checking import measure_accuracy, timing_device
 from deploykit.compiler.export.draft import Draft
-from deploykit.compiler.export.proving import measure_accuracy, timing_device
+from deploykit.compiler.export.probing import real_probes, synthetic_probes, with_simulation
+from deploykit.compiler.export.writing import write_lowered
+from deploykit.compiler.quant.template import export_template
+from deploykit.compiler.training.calibrating import calibrated_simulation
+from deploykit.compiler.training.devices import torch_device
 from deploykit.errors import GateError, ModelError, first_line
 from deploykit.runtime.bench.cascade_timing import against_its_last_variant
+from deploykit.runtime.checks.engine_stages import check_engines_of_export
 from deploykit.runtime.checks.pairings import open_tested
 from deploykit.runtime.engines.fastest import filled, network_rate
-from deploykit.runtime.engines.parity import failure
+from deploykit.runtime.engines.parity import failure, in_order
 from deploykit.runtime.engines.registry import open_runtime
 from deploykit.runtime.inference.cascade import Cascade
 from deploykit.spelling import flag
 
 log = logging.getLogger(__name__)
+FAST = "fast"
 
 
 class _NoGainError(Exception):
     """Why the bundle stays plain int8, as a clause."""
 
 
-class Searched(NamedTuple):
-    exploration: Exploration
-    choice: Choice | None = None
-    """Of all that was tried, what the bundle holds."""
-
-
-def accelerate(plain: Draft) -> tuple[Draft, Searched | None]:
+def accelerate(plain: Draft) -> tuple[Draft, Exploration | None]:
     """Adds a cheap variant, if one is asked for and holds. Either way the manifest says what was found."""
-    if plain.has_failed or not plain.plan.search_minutes:
+    if plain.has_failed or not plain.plan.recipe.accelerate:
         return plain, None
     searched = None
     try:
-        searched = Searched(_explore(plain, plain.plan.search_minutes))
-        draft, choice = _accelerated(plain, searched.exploration)
+        searched = _explore(plain)
+        draft, searched.chosen = _accelerated(plain, searched)
     except _NoGainError as reason:
         for file in plain.folder.iterdir():
             if file.name not in plain.manifest.files:
@@ -49,11 +53,11 @@ def accelerate(plain: Draft) -> tuple[Draft, Searched | None]:
         log.warning("The bundle stays plain int8, since %s.", reason)
         return plain.with_manifest(acceleration=Acceleration(reason_for_none=str(reason))), searched
     log.info("Accelerated: %s.", draft.manifest.acceleration)
-    return draft, searched._replace(choice=choice)
+    return draft, searched
 
 
-def _explore(plain: Draft, minutes: float) -> Exploration:
-    data = plain.inputs.for_search
+def _explore(plain: Draft) -> Exploration:
+    data, minutes = plain.inputs.for_search, plain.plan.recipe.search_minutes
     if data is None:
         raise _NoGainError(
             f"{flag('accelerate', True)} has no inputs to search on; "
@@ -88,12 +92,12 @@ def _accelerated(plain: Draft, found: Exploration) -> tuple[Draft, Choice]:
     candidate = found.best.trial.candidate
     log.info("Quantizing the fast variant: %s.", candidate)
     try:
-        draft = with_cheap_variant(plain, candidate)
+        draft = _with_cheap_variant(plain, candidate)
     except (ModelError, GateError) as error:
         raise _NoGainError(f"the fast variant cannot be exported ({first_line(error)})") from error
     if draft.failed_stage:
         raise _NoGainError(f"the fast variant fails a check ({failure(draft.failed_stage)})")
-    if len(open_tested(draft.bundle, Device.parse(plain.plan.device)).variants) == 1:
+    if len(open_tested(draft.bundle, plain.device).variants) == 1:
         raise _NoGainError("no runtime here can measure the fast variant")
 
     draft, choice, rejected = _first_that_holds(draft, plain, [found.best, *found.search.safer_than(found.best)])
@@ -109,10 +113,11 @@ def _accelerated(plain: Draft, found: Exploration) -> tuple[Draft, Choice]:
 def _first_that_holds(draft: Draft, plain: Draft, choices: list[Choice]) -> tuple[Draft, Choice, int]:
     """Gates the choices in turn, and returns the first that holds, with its draft and its place in the list."""
     assert plain.manifest.accuracy is not None
+    keep, strict = plain.plan.gate.kept, plain.plan.recipe.strict
     for rejected, choice in enumerate(choices):
-        measured = measure_accuracy(at_threshold(draft, choice.min_confidence))
+        measured = measure_accuracy(_at_threshold(draft, choice.min_confidence))
         assert measured.manifest.accuracy is not None
-        short = shortfall(measured.manifest.accuracy, plain.manifest.accuracy, plain.plan.gate.kept, plain.plan.strict)
+        short = shortfall(measured.manifest.accuracy, plain.manifest.accuracy, keep, strict)
         if short is None:
             return measured, choice, rejected
         log.info("With about %.0f%% handed on, the cascade %s. That is not enough.", 100 * choice.handed_on, short)
@@ -134,3 +139,36 @@ def shortfall(cascade: Accuracy, plain: Accuracy, keep: float, strict: bool) -> 
         if ours.value < least or ours.verdict == "fail" or (strict and ours.verdict != "pass"):
             return ours
     return None
+
+
+def _with_cheap_variant(draft: Draft, candidate: Candidate) -> Draft:
+    """Quantizes a candidate at 8 bits, with the full model's layers in float, and adds it as the first variant."""
+    fitting, verdict, recipe = draft.inputs.fitting, draft.inputs.verdict, draft.plan.recipe
+    assert fitting is not None
+    assert verdict is not None
+    model = rewritten(draft.model, candidate)
+    at_8_bits = Recipe(target=recipe.target, calibration=recipe.calibration)
+    simulation, _ = calibrated_simulation(at_8_bits, model, fitting, None, torch_device(recipe.device))
+    simulation.move(torch.device("cpu"))
+
+    in_float = {*draft.manifest.quantization.float_layers, HEAD_LAYER}
+    probes = [
+        with_simulation(each, simulation, model, in_float)
+        for each in (synthetic_probes(model), real_probes(model, verdict))
+    ]
+    template = export_template(simulation, model.spec)
+    graphs, _ = write_lowered(draft.folder, FAST, template, simulation, model, probes, in_float)
+    probes[0].write(draft.folder / probes_file(FAST))
+
+    variant = Variant(
+        name=FAST, description=str(candidate), input=model.spec, preprocessing=model.preprocessing, least_confidence=0
+    )
+    draft = draft.with_manifest(graphs=draft.manifest.graphs | graphs, variants=(variant, *draft.manifest.variants))
+    draft = draft.with_files(probes_file(FAST), *(graph.file for graph in graphs.values()))
+    checks = check_engines_of_export(draft.bundle, {FAST: probes}, draft.device)
+    return draft.with_manifest(checks=tuple(in_order([*draft.manifest.checks, *checks])))
+
+
+def _at_threshold(draft: Draft, min_confidence: float) -> Draft:
+    cheap, full = draft.manifest.variants
+    return draft.with_manifest(variants=(cheap.model_copy(update={"least_confidence": min_confidence}), full))

@@ -8,6 +8,7 @@ from deploykit.common.bundle.manifest import Manifest
 from deploykit.common.bundle.measurements import Check
 from deploykit.common.bundle.probes import Probes
 from deploykit.common.bundle.reader import Bundle, record_of
+from deploykit.common.host.machine import Device
 from deploykit.compiler.export.inputs import ExportInputs
 from deploykit.compiler.meaning.prepared import PreparedModel
 from deploykit.compiler.planning.plan import Plan
@@ -30,6 +31,10 @@ class Draft:
     @property
     def bundle(self) -> Bundle:
         return Bundle(self.folder, self.manifest)
+
+    @property
+    def device(self) -> Device:
+        return Device.parse(self.plan.recipe.device)
 
     @property
     def failed_stage(self) -> Check | None:

@@ -37,18 +37,19 @@ class ExportInputs:
 
 
 def open_inputs(plan: Plan, model: PreparedModel) -> ExportInputs:
-    inputs, metric = _divided(plan, model), plan.given.metric
-    if plan.search_minutes and inputs.for_search:
+    """Opens the data, the baseline and the metric, and refuses what could give no verdict."""
+    recipe, inputs, metric = plan.recipe, _divided(plan, model), plan.given.metric
+    if recipe.accelerate and inputs.for_search:
         inputs = replace(inputs, for_search=_with_labels_if_any(inputs.for_search, plan, model))
-    if plan.baseline:
-        inputs = replace(inputs, baseline=open_baseline(plan.baseline, model.task, inputs.verdict, plan.device))
+    if recipe.baseline:
+        inputs = replace(inputs, baseline=open_baseline(recipe.baseline, model.task, inputs.verdict, recipe.device))
     if metric is not None:
         if not callable(metric):
             raise UsageError(f"metric must be a function of the labels and the scores, not a {type(metric).__name__}.")
         if inputs.verdict is None or inputs.verdict.all_labels is None:
             raise UsageError("metric needs labelled data; give some as val.")
         inputs = replace(inputs, metric=OwnMetric(metric))
-    if plan.strict and inputs.verdict is None:
+    if recipe.strict and inputs.verdict is None:
         raise GateError(
             f"With {flag('strict', True)}, accuracy must be shown, and there is no data to measure it on; "
             f"give {flag('val')}."
@@ -57,12 +58,12 @@ def open_inputs(plan: Plan, model: PreparedModel) -> ExportInputs:
 
 
 def _divided(plan: Plan, model: PreparedModel) -> ExportInputs:
-    val = model.open_labelled(plan.data.val) if plan.data.val else None
-    if not plan.quantization.is_int8:
+    val = model.open_labelled(plan.val) if plan.val else None
+    if not plan.recipe.is_int8:
         return ExportInputs(val)
-    fitting = fitting_data(plan.data, model)
+    fitting = fitting_data(plan, model)
     if fitting is None:
-        generated = generated_data(plan.data, model.spec, model.preprocessing, model.sampling)
+        generated = generated_data(plan, model)
         return ExportInputs(val, generated, generated.fit)
     if val is None:
         verdict = _with_labels_if_any(fitting.unfitted, plan, model)
@@ -75,7 +76,7 @@ def _divided(plan: Plan, model: PreparedModel) -> ExportInputs:
 
     everything = replace(fitting.fit, rows=[*fitting.fit.rows, *fitting.unfitted.rows])
     in_fitting, in_val = shared_inputs(everything, val)
-    in_val.update(np.flatnonzero(is_recorded(val, plan.data.trained_on)).tolist())
+    in_val.update(np.flatnonzero(is_recorded(val, plan.trained_on)).tolist())
     if in_val:
         message = (
             f"%d of the %d inputs of {flag('val')} are also in {flag('data')}, so accuracy may look better than it is."
@@ -91,14 +92,14 @@ def _was_trained_on(data: Dataset, plan: Plan) -> bool:
         return True
     if plan.trained is None:
         return False
-    if plan.data.trained_on:
-        return bool(is_recorded(data, plan.data.trained_on).all())
+    if plan.trained_on:
+        return bool(is_recorded(data, plan.trained_on).all())
     theirs = plan.trained.header.recipe.data  # before format 3, a checkpoint names only its folder
     return theirs is not None and theirs.resolve() == data.path.resolve()
 
 
 def _val_of_training(plan: Plan, model: PreparedModel) -> Dataset | None:
-    """What the checkpoint's run was validated on, if that is still there."""
+    """Opens what the checkpoint's run was validated on, if that is still there."""
     path = plan.trained.header.recipe.val if plan.trained else None
     if path is None or not path.exists():
         return None
@@ -113,7 +114,7 @@ def _with_labels_if_any(data: Dataset, plan: Plan, model: PreparedModel) -> Data
     if data.all_labels is not None:
         return data
     try:
-        labelled = model.open_labelled(plan.data.source or data.path)
+        labelled = model.open_labelled(plan.data or data.path)
     except UsageError as error:  # --data need not be sorted into this model's classes
         log.warning(f"The labels of {flag('data')} are not used. %s", error)
         return data

@@ -38,7 +38,7 @@ _ADVICE = {
 
 
 def check_odd_files(model: PreparedModel, datasets: Sequence[Dataset | None]) -> Iterator[Check]:
-    """A row for each kind of such file that the data holds. Its worst file counts."""
+    """Yields a check for each kind of such file that the data holds. Its worst file counts."""
     limit = PIXEL_LIMIT["cpu"]
     for kind, files in _odd_files(model, datasets).items():
         measured = [each for path, image in files if (each := _distance(model, path, image))]
@@ -76,7 +76,7 @@ def _kind_of(image: Image.Image) -> str:
 
 
 def _distance(model: PreparedModel, path: Path, image: Image.Image) -> tuple[float, bool] | None:
-    """In levels of 255 on average, and whether the reference is sure to be what training saw."""
+    """Returns the front end's mean error in levels of 255, and whether training surely saw the reference."""
     if not (rows := model.reader.read(path)):
         return None
     try:

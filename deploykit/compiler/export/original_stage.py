@@ -137,7 +137,7 @@ def _found(shown: Shown, model: PreparedModel) -> Found:
 
 
 def _are_shown(boxes: Found, other: Found, nms: float | None) -> bool:
-    """Whether the other side has each box, or one that suppresses it, as it may where two scores are tied."""
+    """Tells whether the other side has each box, or one that suppresses it, as it may where two scores are tied."""
     is_same = np.abs(boxes.corners[:, None] - other.corners).max(axis=2, initial=0) <= _LIMIT
     if nms is not None:
         is_same |= ious(boxes.corners, other.corners) > nms - _IOU_SLACK

@@ -8,8 +8,8 @@ from deploykit.common.bundle.measurements import Speed
 from deploykit.common.core.limits import Limits
 from deploykit.common.core.outputs import relative_error
 from deploykit.common.host.machine import CPU, hardware
+from deploykit.compiler.export.checking import timing_device
 from deploykit.compiler.export.draft import Draft
-from deploykit.compiler.export.proving import timing_device
 from deploykit.errors import GateError, UnavailableError
 from deploykit.runtime.checks import gate
 from deploykit.runtime.checks.expected_loss import distance_for
@@ -31,7 +31,7 @@ def choose_precisions(draft: Draft) -> Draft:
     if draft.failed_stage:
         return draft
     draft = _without_a_doubtful_spare(draft)
-    if draft.plan.quantization.target == "gpu":
+    if draft.plan.recipe.target == "gpu":
         return with_speed(draft)
     if draft.has_failed and not _may_do_without_int8(draft):
         return draft
@@ -41,16 +41,14 @@ def choose_precisions(draft: Draft) -> Draft:
 def _with_cpu_precisions(draft: Draft) -> Draft:
     int8 = open_runtime(draft.bundle, device="cpu", precision="int8")
     is_bound = _is_bound_to_int8(draft)
-    others = (
-        [kinds.ONNX_FLOAT32] if is_bound else [kinds.ONNX_INT8_WITH_BFLOAT16, kinds.ONNX_BFLOAT16, kinds.ONNX_FLOAT32]
-    )
-    engines = [int8, *filter(None, (_open_like(draft, int8, kind) for kind in others))]
+    in_bfloat16 = [] if is_bound else [kinds.ONNX_INT8_WITH_BFLOAT16, kinds.ONNX_BFLOAT16]
+    engines = [int8, *filter(None, (_open_like(draft, int8, kind) for kind in (*in_bfloat16, kinds.ONNX_FLOAT32)))]
     rates = dict(zip(engines, rates_in_turns(engines, draft.probes[0].pixels), strict=True))
     ranked = fastest_first(engines, list(rates.values()))
     accuracy = draft.manifest.accuracy
     is_undecided = accuracy is not None and accuracy.verdict == "warn"
     is_trifling = int8.tuning.threads / rates[int8] < _TRIFLING_SECONDS and not draft.has_failed
-    if is_bound or is_trifling or (is_undecided and draft.plan.strict):  # `seal` then judges int8 itself
+    if is_bound or is_trifling or (is_undecided and draft.plan.recipe.strict):  # `seal` then judges int8 itself
         ranked = [int8]
 
     holding: dict[Runtime, Draft] = {}
@@ -88,18 +86,18 @@ def _with_cpu_precisions(draft: Draft) -> Draft:
 
 
 def _is_bound_to_int8(draft: Draft) -> bool:
-    """Few bits, a network that the user has trained, and a cascade are what was asked for, whatever their speed."""
+    """Tells whether int8 was asked for whatever its speed: with few bits, a user's PACT run or a cascade."""
     trained = draft.plan.trained
     has_variants = len(draft.manifest.variants) > 1
     return bool(draft.manifest.quantization.bits or (trained and trained.is_pact) or has_variants)
 
 
 def _may_do_without_int8(draft: Draft) -> bool:
-    """Leaving int8 out is the last step of repair. It cannot help against a baseline."""
+    """Tells whether to leave int8 out, as the last step of repair. That cannot help against a baseline."""
     accuracy = draft.manifest.accuracy
     assert accuracy is not None
     lost_to_float = all(each.against == "float" for each in accuracy.gates if each.verdict == "fail")
-    return lost_to_float and draft.plan.gate.repair and not draft.plan.strict and not _is_bound_to_int8(draft)
+    return lost_to_float and draft.plan.gate.repair and not draft.plan.recipe.strict and not _is_bound_to_int8(draft)
 
 
 def _open_like(draft: Draft, int8: Runtime, kind: GraphKind) -> Runtime | None:
@@ -128,7 +126,7 @@ def _gated(draft: Draft, engine: Runtime) -> Draft | None:
     cascade = Cascade.of_one(draft.bundle, engine, "auto", Limits())
     measured = gate.measure_again(cascade, draft.measured, draft.inputs.metric)
     gates = measured.accuracy.gates
-    short = [each for each in gates if each.falls_short or (draft.plan.strict and each.verdict != "pass")]
+    short = [each for each in gates if each.falls_short or (draft.plan.recipe.strict and each.verdict != "pass")]
     if short:
         log.info("%s is not offered, since it %s.", label, short[0])
         return None
@@ -144,7 +142,7 @@ def _as_float(draft: Draft) -> Draft:
 
 def _without_a_doubtful_spare(draft: Draft) -> Draft:
     """Withdraws the other target's int8 graph if it is further from float than the gate has vouched for."""
-    probes, target = draft.probes[-1], draft.plan.quantization.target
+    probes, target = draft.probes[-1], draft.plan.recipe.target
     distances = {grid: relative_error(outputs, probes.eager) for grid, outputs in probes.simulated.items()}
     vouched = max(_AS_NOISY * distances[target], distance_for(draft.manifest.gate.allowed_loss))
     (spare,) = distances.keys() - {target}
@@ -163,7 +161,7 @@ def with_speed(draft: Draft) -> Draft:
 
     Float32 is not timed where it would need a slow build of its own.
     """
-    if draft.failed_stage or draft.plan.quantization.method == "none":
+    if draft.failed_stage or draft.plan.recipe.quant == "none":
         return draft
     engine = open_runtime(draft.bundle, device=timing_device(draft))
     has_half = engine.device != CPU and draft.bundle.find_graph(kinds.ONNX_FLOAT16) is not None

@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,12 +16,11 @@ from PIL import Image, ImageOps
 from deploykit.common.bundle.probes import Probes
 from deploykit.common.core.inputs import InputSpec, Pixels
 from deploykit.common.core.outputs import Outputs, finite_rows, relative_error
-from deploykit.common.core.precision import Target
+from deploykit.common.core.precision import TARGETS
 from deploykit.common.datasets.dataset import Dataset
 from deploykit.common.datasets.generated import dead_leaves
 from deploykit.compiler.graphs.capture import tracing_failure
 from deploykit.compiler.meaning.prepared import PreparedModel
-from deploykit.compiler.objectives.base import as_arrays, concatenated_tensors
 from deploykit.compiler.quant.simulation import Simulation
 from deploykit.compiler.sources.transforms import as_levels
 from deploykit.errors import GateError
@@ -32,7 +31,7 @@ from deploykit.spelling import flag
 _PHOTO_SHAPES = ((2.3, 3.1), (2.9, 2.2))  # in sizes of the resize: one wide and one tall
 _GRAIN = 20
 _RANGE_BATCH = 4  # an int8 graph dequantizes its weights once in each call
-_PROBES_OF_MANY_PLACES = 4
+_PROBES_OF_BOXES_OR_MASKS = 4
 _LARGEST_PHOTO_PIXELS = 5e7
 
 
@@ -58,38 +57,34 @@ def real_probes(model: PreparedModel, data: Dataset) -> Probes:
 
 
 def range_samples(model: PreparedModel, sets: Sequence[Probes]) -> list[NDArray[Any]]:
-    """Small batches as the graphs take them, to measure activations on: the probes, and all black and all white."""
+    """Makes small batches to measure a graph's activations on: the probes, and all black and all white."""
     flat = [np.full(model.spec.pixel_shape, level, np.uint8) for level in (0, 255)]
     rows = np.stack([*flat, *(row for probes in sets for row in probes.pixels)])
     step = min(model.batch_size, _RANGE_BATCH)
-    return [model.graph_input(rows[start : start + step]).numpy() for start in range(0, len(rows), step)]
+    return [model.reader.graph_input(rows[start : start + step]).numpy() for start in range(0, len(rows), step)]
 
 
-@torch.no_grad()
 def with_simulation(
     probes: Probes, simulation: Simulation, model: PreparedModel, also_float: Collection[str]
 ) -> Probes:
-    simulated = {}
-    for target in get_args(Target):
-        with simulation.simulating(target, also_float):
-            simulated[target] = as_arrays(simulation.named_outputs(model.graph_input(probes.pixels)))
+    """Adds the simulation's outputs for each target."""
+    batches = [model.reader.graph_input(probes.pixels)]
+    simulated = {target: simulation.quantized_outputs(batches, target, also_float) for target in TARGETS}
     return replace(probes, simulated=simulated)
 
 
-@torch.no_grad()
 def eager_outputs(model: PreparedModel, pixels: Pixels, batch_size: int = 1) -> Outputs:
     """Calls the user's bare module, so that the graphs' own normalisation is checked too."""
     normalised = torch.from_numpy(model.preprocessing.normalise(pixels))
     if model.network.time_first:
         normalised = normalised.transpose(1, 2).contiguous()
-    batches = [model.objective.named(model.network.call_model(batch)) for batch in normalised.split(batch_size)]
-    return as_arrays(concatenated_tensors(batches))
+    return model.objective.run(model.network.call_model, normalised.split(batch_size))
 
 
 def _count(model: PreparedModel, usual: int) -> int:
-    """A model with few classes needs more inputs for as steady a measure."""
+    """Chooses the number of probes. A model with few classes needs more for as steady a measure."""
     if model.task.meaning.locates:
-        return _PROBES_OF_MANY_PLACES
+        return _PROBES_OF_BOXES_OR_MASKS
     frames = 16 if model.task.meaning.width < 32 else usual
     return max(4, frames // (model.spec.frames or 1))
 
@@ -112,7 +107,7 @@ def _probes(model: PreparedModel, pixels: Pixels, files: Sequence[bytes]) -> Pro
 
 
 def _grainy_photo(side: int, shape: tuple[float, float], seed: int) -> bytes:
-    """Its grain is finer than the resize keeps, so that a resize without antialiasing shows."""
+    """Makes a JPEG whose grain is finer than the resize keeps, so that a resize without antialiasing shows."""
     height, width = (min(round(side * share), 940) | 1 for share in shape)
     scene = Image.fromarray(dead_leaves(InputSpec(height=height // 2 + 1, width=width // 2 + 1), seed)).resize(
         (width, height)
@@ -124,7 +119,7 @@ def _grainy_photo(side: int, shape: tuple[float, float], seed: int) -> bytes:
 
 
 def opened_photo(model: PreparedModel, source: Path | Pixels) -> tuple[bytes, Image.Image] | None:
-    """A file's content, and its image with only the header read. None for a video, an array or a huge photo."""
+    """Reads a file, and opens its image without decoding it. Returns None for a video, an array or a huge photo."""
     if isinstance(source, Path):
         limits = model.reader.frontend.limits
         with suppress(Exception), source.open("rb") as file:  # a bad file is reported where accuracy is measured
@@ -135,7 +130,7 @@ def opened_photo(model: PreparedModel, source: Path | Pixels) -> tuple[bytes, Im
 
 
 def is_plain(image: Image.Image) -> bool:
-    """Whether there is only one way to make 8-bit RGB of it. `odd_files.py` checks the others."""
+    """Tells whether there is only one way to make 8-bit RGB of it. `odd_files.py` checks the others."""
     return image.mode in ("RGB", "L", "P", "1") and not image.has_transparency_data
 
 

@@ -48,12 +48,12 @@ def read_cases(path: Path) -> list[Case]:
         row = _four_cells(line.text)
         if row and position == 0 and heading(row[0]) == "top1":
             continue
-        case = _parse_case(row, path.parent)
-        if case is None:
+        top1 = _parse_top1(row[0]) if row else None
+        if top1 is None:
             raise UsageError(
                 f"{path}, line {line.number}: expected `top1 name recipe checkpoint`, not {quoted(line.text)}."
             )
-        cases.append(case)
+        cases.append(_case(path.parent, top1, *row[1:]))
     if not cases:
         raise UsageError(f"{path} holds no `top1 name recipe checkpoint` line.")
     return cases
@@ -72,13 +72,7 @@ def _four_cells(text: str) -> list[str]:
     return words if len(words) == 4 else []
 
 
-def _parse_case(row: list[str], folder: Path) -> Case | None:
-    if not row:
-        return None
-    top1_text, name, recipe, checkpoint = row
-    top1 = _parse_top1(top1_text)
-    if top1 is None:
-        return None
+def _case(folder: Path, top1: float, name: str, recipe: str, checkpoint: str) -> Case:
     if os.path.isfile(folder / recipe):  # noqa: PTH113
         recipe = str(folder / recipe)
     if checkpoint == "-":
@@ -110,18 +104,11 @@ def run_cases(
         try:
             top1 = _measure_top1(case, flags, settings)
         except Exception as error:  # whatever one model does, the others still run
-            yield CaseResult(case.name, "failed", case.top1, error=_cause(error))
-            continue
-        if round(abs(top1 - case.top1), 9) <= tolerance:
-            yield CaseResult(case.name, "ok", case.top1, top1)
+            cause = str(error) if isinstance(error, DeploykitError) else f"{type(error).__name__}: {first_line(error)}"
+            yield CaseResult(case.name, "failed", case.top1, error=cause)
         else:
-            yield CaseResult(case.name, "off", case.top1, top1)
-
-
-def _cause(error: Exception) -> str:
-    if isinstance(error, DeploykitError):
-        return str(error)
-    return f"{type(error).__name__}: {first_line(error)}"
+            is_near = round(abs(top1 - case.top1), 9) <= tolerance
+            yield CaseResult(case.name, "ok" if is_near else "off", case.top1, top1)
 
 
 def _measure_top1(case: Case, flags: Mapping[str, Any], settings: Sequence[str]) -> float:

@@ -7,20 +7,17 @@ from functools import cache
 from itertools import islice
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from deploykit.common.bundle.measurements import Estimate
-from deploykit.common.core.outputs import Outputs, relative_error
-from deploykit.common.core.precision import Target
+from deploykit.common.core.outputs import relative_error
 from deploykit.common.datasets.dataset import Dataset
 from deploykit.common.tasks.evaluation import decide_each, expected_loss
+from deploykit.compiler.export.checking import check_stages, measure_accuracy
 from deploykit.compiler.export.draft import Draft
-from deploykit.compiler.export.proving import check_stages, measure_accuracy
 from deploykit.compiler.export.quantizing import Quantized
 from deploykit.compiler.export.writing import write_int8_graphs
 from deploykit.compiler.meaning.prepared import FRAMES_IN_A_BATCH, PreparedModel
-from deploykit.compiler.objectives.base import as_arrays, concatenated_tensors
 from deploykit.compiler.quant.costs import by_noise_for_cost, layer_costs
 from deploykit.compiler.quant.sensitivity import profile
 from deploykit.compiler.quant.simulation import Simulation
@@ -52,7 +49,7 @@ class RepairAttempt(NamedTuple):
     """If layers were returned to float: what the gate had measured until then."""
 
 
-def repaired(draft: Draft, quantized: Quantized) -> tuple[Draft, RepairAttempt | None]:
+def repair_accuracy(draft: Draft, quantized: Quantized) -> tuple[Draft, RepairAttempt | None]:
     """Repairs a draft that falls short. A second round follows only if the first has helped, and not enough to pass."""
     shortfall = _shortfall_of(draft)
     if shortfall is None:
@@ -70,7 +67,7 @@ def _shortfall_of(draft: Draft) -> _Shortfall | None:
         short = [each for each in accuracy.gates if each.falls_short and each.against == "float"]
         return min(map(_of_gate, short), key=lambda each: each.tolerable, default=None)
     failed, probes = draft.failed_stage, draft.probes[-1]
-    distance = relative_error(probes.simulated[draft.plan.quantization.target], probes.eager)
+    distance = relative_error(probes.simulated[draft.plan.recipe.target], probes.eager)
     allowed = distance_for(draft.manifest.gate.allowed_loss)
     if failed and failed.kind == "int8 engine":  # so much noise alone can part an engine from its simulation
         allowed = LARGEST_INT8_LIMIT / 2
@@ -97,12 +94,9 @@ def _repair(draft: Draft, quantized: Quantized, shortfall: _Shortfall) -> tuple[
     if inputs.for_repair is None:
         return draft, RepairAttempt(f"and {flag('data')} holds no other inputs to repair it on")
     log.info("The engine %s. Repairing, on other inputs.", shortfall.finding)
-    batches = _last_batches(draft.model, inputs.for_repair, draft.plan.gate.repair_inputs)
-    simulation, target = quantized.simulation, draft.plan.quantization.target
+    simulation, before = quantized.simulation, draft.manifest.quantization.float_layers
     by_scores = shortfall.gate is not None and not inputs.fitting.generated
-    before = draft.manifest.quantization.float_layers
-    search = _Search(simulation, draft.model, batches, target, frozenset(before), by_scores)
-    added = search.cheapest_layers(shortfall.tolerable)
+    added = _cheapest_layers(draft, simulation, inputs.for_repair, shortfall.tolerable, by_scores)
     if not added:
         reason = "only all of them would do" if added is None else "the other inputs show no need"
         log.info("No layer is returned to float: %s.", reason)
@@ -118,44 +112,35 @@ def _repair(draft: Draft, quantized: Quantized, shortfall: _Shortfall) -> tuple[
     return draft, RepairAttempt(f"even with {len(layers)} layers in float", shortfall.gate)
 
 
-class _Search(NamedTuple):
-    simulation: Simulation
-    model: PreparedModel
-    batches: Sequence[Tensor]
-    target: Target
-    in_float: frozenset[str]
-    by_scores: bool
-    """Whether the task can estimate the loss. Generated images are of no class, so there the outputs' error counts."""
+def _cheapest_layers(
+    draft: Draft, simulation: Simulation, data: Dataset, tolerable: float, by_scores: bool
+) -> list[str] | None:
+    """Finds the layers that shrink the loss to the `tolerable` fraction of itself, or None if it takes them all.
 
-    def cheapest_layers(self, tolerable: float) -> list[str] | None:
-        """Finds the layers that shrink the loss to this fraction of itself, or None if it takes them all."""
-        simulation = self.simulation
-        sensitivity = profile(simulation, self.batches[:_PROFILED_BATCHES], self.target).sensitivity
-        for name in simulation.float_layers(self.target, self.in_float):
-            del sensitivity[name]
-        costs = layer_costs(simulation, self.batches[0])
-        reference = self._outputs(self.model.network)
+    With `by_scores` the task estimates the loss. Generated images are of no class, so there the outputs' error counts.
+    """
+    model, task, target = draft.model, draft.model.task, draft.plan.recipe.target
+    in_float = frozenset(draft.manifest.quantization.float_layers)
+    batches = _last_batches(model, data, draft.plan.gate.repair_inputs)
+    sensitivity = profile(simulation, batches[:_PROFILED_BATCHES], target).sensitivity
+    for name in simulation.float_layers(target, in_float):
+        del sensitivity[name]
+    costs = layer_costs(simulation, batches[0])
+    reference = model.objective.run(model.network, batches)
 
-        @cache
-        def loss_with(added: frozenset[str]) -> float:
-            with simulation.simulating(self.target, self.in_float | added):
-                loss = self._loss(self._outputs(simulation), reference)
-            log.info("  %d more layers in float: a loss of %.2g", len(added), loss)
-            return loss
+    @cache
+    def loss_with(added: frozenset[str]) -> float:
+        outputs = simulation.quantized_outputs(batches, target, in_float | added)
+        if by_scores:
+            loss = expected_loss(task, decide_each(task, outputs), decide_each(task, reference)).value
+        else:
+            loss = relative_error(outputs, reference) ** 2
+        log.info("  %d more layers in float: a loss of %.2g", len(added), loss)
+        return loss
 
-        allowed = tolerable * loss_with(frozenset())
-        ranked = by_noise_for_cost(sensitivity, costs)
-        return cheapest(ranked, costs, lambda layers: loss_with(frozenset(layers)) <= allowed)
-
-    @torch.no_grad()
-    def _outputs(self, network: torch.nn.Module) -> Outputs:
-        return as_arrays(concatenated_tensors([self.model.objective.named(network(each)) for each in self.batches]))
-
-    def _loss(self, outputs: Outputs, reference: Outputs) -> float:
-        if not self.by_scores:
-            return relative_error(outputs, reference) ** 2
-        task = self.model.task
-        return expected_loss(task, decide_each(task, outputs), decide_each(task, reference)).value
+    allowed = tolerable * loss_with(frozenset())
+    ranked = by_noise_for_cost(sensitivity, costs)
+    return cheapest(ranked, costs, lambda layers: loss_with(frozenset(layers)) <= allowed)
 
 
 def cheapest(

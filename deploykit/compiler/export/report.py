@@ -1,35 +1,33 @@
 """The report: one HTML page with no script and no outside resource."""
 
+import base64
 from collections.abc import Iterator
 from importlib.resources import files
+from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
 import jinja2
+from PIL import Image
 from torch import nn
 
 from deploykit.common.datasets.dataset import Dataset
-from deploykit.common.tasks.base import title_of
+from deploykit.common.tasks.base import Decision, Task, title_of
+from deploykit.common.tasks.drawing import Canvas
+from deploykit.compiler.accelerate.exploring import Exploration
 from deploykit.compiler.export import charts
-from deploykit.compiler.export.acceleration import Searched
 from deploykit.compiler.export.draft import Draft
 from deploykit.compiler.export.quantizing import Quantized
 from deploykit.compiler.export.repair import RepairAttempt
-from deploykit.compiler.export.report_pictures import picture_pairs
-from deploykit.compiler.export.search_chart import search_chart
+from deploykit.compiler.meaning.prepared import PreparedModel
+from deploykit.results import Result
 from deploykit.runtime.checks import stage_table
 from deploykit.runtime.checks.evaluation import class_names
+from deploykit.runtime.checks.gate import Measured
 
 _MOST_CHANGES = 200
-
-
-class _Change(NamedTuple):
-    """A row of the table of inputs whose answer changed."""
-
-    input: str
-    label: str
-    float_answer: str
-    engine_answer: str
+_MOST_PICTURES = 4
+_LONGEST_SIDE = 500
 
 
 class _ClassRow(NamedTuple):
@@ -41,7 +39,7 @@ class _ClassRow(NamedTuple):
 
 
 def render(
-    draft: Draft, failure: str, quantized: Quantized | None, repair: RepairAttempt | None, searched: Searched | None
+    draft: Draft, failure: str, quantized: Quantized | None, repair: RepairAttempt | None, searched: Exploration | None
 ) -> bytes:
     """Renders the page for a draft. After a `failure` it shows what was known by then."""
     environment = jinja2.Environment(
@@ -50,7 +48,8 @@ def render(
     template = environment.from_string(files("deploykit.compiler.export").joinpath("report.html.j2").read_text("utf-8"))
     manifest, module = draft.manifest, draft.model.network.model
     parts = [(name, type(part).__name__, _parameters(part)) for name, part in module.named_children()]
-    changes, data = list(_changes(draft)), draft.inputs.verdict
+    task, measured = draft.model.task, draft.measured
+    changes = list(_changes(task, measured)) if measured else []
     page = template.render(
         manifest=manifest,
         failure=failure,
@@ -65,13 +64,13 @@ def render(
         sensitivity=quantized.profile.sensitivity if quantized else {},
         histograms=list(_histograms(quantized)) if quantized else [],
         curves=list(_curves(draft, quantized)),
-        pictures=[(_name_within(data, pair.position), pair) for pair in picture_pairs(draft) if data],
+        pictures=list(islice(_pictures(draft.model, measured), _MOST_PICTURES)) if measured and task.draws else [],
         changes=changes[:_MOST_CHANGES],
         metrics=_metric_rows(draft),
-        classes=_class_rows(draft),
+        classes=_class_rows(task, measured) if measured else [],
         change_count=len(changes),
-        search=search_chart(*searched) if searched else None,
-        not_tried=searched.exploration.skipped if searched else [],
+        search=charts.search_chart(searched) if searched else None,
+        not_tried=searched.skipped if searched else [],
         width=charts.WIDTH,
         height=charts.HEIGHT,
     )
@@ -101,7 +100,7 @@ def _curves(draft: Draft, quantized: Quantized | None) -> Iterator[charts.Chart]
 
 
 def _metric_rows(draft: Draft) -> list[tuple[str, float, float | None, float | None]]:
-    """Each metric's title, with its value for the engine, the float model and the baseline."""
+    """Lists each metric's title, with its value for the engine, the float model and the baseline."""
     accuracy = draft.manifest.accuracy
     if accuracy is None:
         return []
@@ -111,11 +110,10 @@ def _metric_rows(draft: Draft) -> list[tuple[str, float, float | None, float | N
     ]
 
 
-def _class_rows(draft: Draft) -> list[_ClassRow]:
-    """The class that loses most comes first."""
-    data, measured, task = draft.inputs.verdict, draft.measured, draft.model.task
-    labels = data.labels if data else None
-    if data is None or measured is None or labels is None:
+def _class_rows(task: Task, measured: Measured) -> list[_ClassRow]:
+    """Compares the two models on each class. The class that loses most comes first."""
+    data, labels = measured.data, measured.data.labels
+    if labels is None:
         return []
     theirs, names = task.by_class(measured.reference.judged.decisions, labels), class_names(task, data)
     rows = []
@@ -127,26 +125,41 @@ def _class_rows(draft: Draft) -> list[_ClassRow]:
     return sorted(rows, key=lambda row: (row.engine_value - row.float_value, row.engine_value))
 
 
-def _changes(draft: Draft) -> Iterator[_Change]:
-    data, measured, task = draft.inputs.verdict, draft.measured, draft.model.task
-    if data is None or measured is None:
-        return
-    labels = data.labels
-    for position, (ours, theirs) in enumerate(
-        zip(measured.engine.decisions, measured.reference.judged.decisions, strict=True)
-    ):
-        if theirs is None or (ours is not None and task.agree(ours, theirs)):
-            continue
-        yield _Change(
-            input=_name_within(data, position),
-            label=task.describe_label(labels[position], class_names(task, data)) if labels else "",
-            float_answer=task.describe(theirs, theirs),
-            engine_answer="none" if ours is None else task.describe(ours, theirs),
-        )
+def _decisions(measured: Measured) -> Iterator[tuple[int, Decision, Decision | None]]:
+    """Yields the position of each input that the float model answers, with its decision and the engine's."""
+    pairs = zip(measured.reference.judged.decisions, measured.engine.decisions, strict=True)
+    return ((position, theirs, ours) for position, (theirs, ours) in enumerate(pairs) if theirs is not None)
+
+
+def _changes(task: Task, measured: Measured) -> Iterator[tuple[str, str, str, str]]:
+    """Yields each input whose answer changed: its name, its label, the float model's answer and the engine's."""
+    data, labels = measured.data, measured.data.labels
+    for position, theirs, ours in _decisions(measured):
+        if ours is None or not task.agree(ours, theirs):
+            label = task.describe_label(labels[position], class_names(task, data)) if labels else ""
+            answer = "none" if ours is None else task.describe(ours, theirs)
+            yield _name_within(data, position), label, task.describe(theirs, theirs), answer
+
+
+def _pictures(model: PreparedModel, measured: Measured) -> Iterator[tuple[str, str, str]]:
+    """Yields inputs by name, with pictures of what the float model and the engine found. Changed answers come first."""
+    data, task = measured.data, model.task
+    answered = [(position, theirs, ours) for position, theirs, ours in _decisions(measured) if ours is not None]
+    for position, theirs, ours in sorted(answered, key=lambda each: task.agree(each[1], each[2])):
+        if picture := model.reader.frontend.still(data[position], None):
+            image = picture.as_shown()
+            yield _name_within(data, position), _drawn(task, image, theirs), _drawn(task, image, ours)
+
+
+def _drawn(task: Task, image: Image.Image, decision: Decision) -> str:
+    """Draws a decision on its image, as a JPEG in base64."""
+    canvas = Canvas(image, _LONGEST_SIDE)
+    task.draw(canvas, Result("", **task.picture_of(decision)._asdict()), position=0)
+    return base64.b64encode(canvas.as_jpeg(quality=80)).decode()
 
 
 def _name_within(data: Dataset, position: int) -> str:
-    """An input's name, without the folders of the machine that exported."""
+    """Names an input without the folders of the machine that exported."""
     source = data[position]
     if not isinstance(source, Path):
         return f"row {data.rows[position]}"

@@ -8,7 +8,7 @@ from deploykit.common.bundle.manifest import REPORT_FILE, Manifest
 from deploykit.common.bundle.measurements import Accuracy, Speed
 from deploykit.common.bundle.writer import write_manifest
 from deploykit.common.host.atomic import write_atomically
-from deploykit.compiler.export.acceleration import Searched
+from deploykit.compiler.accelerate.exploring import Exploration
 from deploykit.compiler.export.draft import Draft
 from deploykit.compiler.export.quantizing import Quantized
 from deploykit.compiler.export.repair import RepairAttempt
@@ -30,7 +30,7 @@ def seal(
     failed_report: Path,
     quantized: Quantized | None = None,
     repair: RepairAttempt | None = None,
-    searched: Searched | None = None,
+    searched: Exploration | None = None,
 ) -> None:
     """Makes a bundle of the draft's folder. If a check has failed, writes `failed_report` and raises GateError."""
     if not draft.failed_stage:
@@ -52,7 +52,7 @@ def _failure(draft: Draft, repair: RepairAttempt | None) -> str | None:
     accuracy = draft.manifest.accuracy
     if accuracy is None:
         return None
-    if accuracy.verdict == "warn" and draft.plan.strict:
+    if accuracy.verdict == "warn" and draft.plan.recipe.strict:
         return f"With {flag('strict', True)}, an undecided accuracy gate fails: {accuracy.doubt}."
     if accuracy.verdict != "fail":
         return None
@@ -67,7 +67,10 @@ def _failure(draft: Draft, repair: RepairAttempt | None) -> str | None:
 
 def _explain(manifest: Manifest, quantized: Quantized | None) -> None:
     if manifest.speed:
-        explain_speed(manifest.speed, [*manifest.quantization.float_layers, *_float_operators(quantized)])
+        nodes = quantized.simulation.body.graph.nodes if quantized else ()
+        operators = {getattr(op_of(node), "__name__", "") for node in nodes}
+        costly = sorted(name for name in operators if name.startswith(_NEVER_QUANTIZED))
+        explain_speed(manifest.speed, [*manifest.quantization.float_layers, *costly])
     if len(offered := manifest.precisions_for("cpu")) > 1:
         log.info("On a CPU, the fastest of these answers: %s. Here that is %s.", ", ".join(offered), offered[0])
     if manifest.accuracy:
@@ -97,11 +100,3 @@ def explain_speed(speed: Speed, left_in_float: Sequence[str]) -> None:
     if left_in_float:
         cause = f"Left in float: {join_first(left_in_float, 12)}."
     log.warning("%s does not pay on this machine: %s. %s", speed.precision, speed, cause)
-
-
-def _float_operators(quantized: Quantized | None) -> list[str]:
-    """Lists the network's costly operators that the quantizer does not handle."""
-    if quantized is None:
-        return []
-    names = {getattr(op_of(node), "__name__", "") for node in quantized.simulation.body.graph.nodes}
-    return sorted(name for name in names if name.startswith(_NEVER_QUANTIZED))

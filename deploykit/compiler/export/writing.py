@@ -1,6 +1,7 @@
 """The steps that write a bundle's graphs and probes."""
 
 import copy
+import json
 import logging
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
@@ -16,18 +17,17 @@ from deploykit.common.bundle.graphs import FULL, Graph, GraphKind
 from deploykit.common.bundle.manifest import TABLE_FILE, Manifest, Quantization
 from deploykit.common.bundle.measurements import GateLimits
 from deploykit.common.bundle.probes import Probes, probes_file
+from deploykit.common.config.schema import Recipe
 from deploykit.compiler.export.draft import Draft
 from deploykit.compiler.export.inputs import ExportInputs
-from deploykit.compiler.export.metadata import metadata_of
 from deploykit.compiler.export.probing import range_samples, real_probes, synthetic_probes, with_simulation
 from deploykit.compiler.export.quantizing import Quantized
 from deploykit.compiler.graphs.capture import to_onnx
-from deploykit.compiler.graphs.half import convert_to_half
-from deploykit.compiler.graphs.ranges import large_activations
+from deploykit.compiler.graphs.half import convert_to_half, large_activations
 from deploykit.compiler.graphs.tensorrt_rules import check_for_tensorrt
 from deploykit.compiler.graphs.torch_files import write_graph_as_torchscript, write_program, write_torchscript
 from deploykit.compiler.meaning.prepared import PreparedModel
-from deploykit.compiler.planning.plan import Plan, QuantizationPlan
+from deploykit.compiler.planning.plan import Plan
 from deploykit.compiler.quant.fake_quantized import fake_quantized
 from deploykit.compiler.quant.lowering import lower
 from deploykit.compiler.quant.simulation import Simulation
@@ -35,6 +35,7 @@ from deploykit.errors import GateError, UnavailableError, first_line, join_first
 from deploykit.version import __version__
 
 log = logging.getLogger(__name__)
+METADATA_VERSION = 1
 
 
 def write_float_graphs(
@@ -54,8 +55,8 @@ def write_float_graphs(
         input=model.spec,
         preprocessing=model.preprocessing,
         sampling=model.sampling,
-        quantization=Quantization(method=plan.quantization.method, target=plan.quantization.target),
-        graphs=_float_graphs(folder, plan.quantization, model, program, probes),
+        quantization=Quantization(method=plan.recipe.quant, target=plan.recipe.target),
+        graphs=_float_graphs(folder, plan.recipe, model, program, probes),
         files={},
         gate=GateLimits(kept=plan.gate.kept, agreement=plan.gate.agreement, cosine=plan.gate.cosine),
         classes=model.classes,
@@ -105,7 +106,7 @@ def write_lowered(
 
 
 def _float_graphs(
-    folder: Path, plan: QuantizationPlan, model: PreparedModel, program: ExportedProgram, probes: Sequence[Probes]
+    folder: Path, recipe: Recipe, model: PreparedModel, program: ExportedProgram, probes: Sequence[Probes]
 ) -> dict[str, Graph]:
     onnx_model = to_onnx(program, model.objective.output_names)
     graphs = {"float": _save(onnx_model, folder / "float.onnx", kinds.ONNX_FLOAT32, model)}
@@ -116,16 +117,16 @@ def _float_graphs(
         log.warning("The bundle has no torchscript.pt: %s.", error)
 
     all_fits_half = False
-    if plan.method == "fp16" or (plan.is_int8 and plan.target == "gpu"):  # on a GPU, float16 is what int8 must beat
+    if recipe.quant == "fp16" or (recipe.is_int8 and recipe.target == "gpu"):  # there, int8 must beat float16
         large = _too_large_for_half(onnx_model, model, probes)
         all_fits_half = not large
         convert_to_half(onnx_model, large)
         check_for_tensorrt(onnx_model)
-        name = "half" if plan.is_int8 else "gpu"
+        name = "half" if recipe.is_int8 else "gpu"
         graphs[name] = _save(onnx_model, folder / f"{name}.onnx", kinds.ONNX_FLOAT16, model)
         graphs |= _torchscript_in_half(graphs, large)
 
-    if plan.target == "gpu":
+    if recipe.target == "gpu":
         network, kind = model.network, kinds.PROGRAM_FLOAT32
         if all_fits_half:  # a program has one type throughout
             network, kind = copy.deepcopy(network).half(), kinds.PROGRAM_FLOAT16
@@ -142,7 +143,7 @@ def _torchscript_in_half(graphs: Mapping[str, Graph], large: Collection[str]) ->
 
 
 def _quantized_torchscript(draft: Draft, simulation: Simulation, also_float: Collection[str]) -> dict[str, Graph]:
-    target, path = draft.plan.quantization.target, draft.folder / "torchscript_int8.pt"
+    target, path = draft.plan.recipe.target, draft.folder / "torchscript_int8.pt"
     try:
         write_graph_as_torchscript(fake_quantized(simulation, target, also_float), path)
     except UnavailableError as error:
@@ -167,10 +168,34 @@ def _too_large_for_half(graph: ir.Model, model: PreparedModel, probes: Sequence[
 
 
 def _save(graph: ir.Model, path: Path, kind: GraphKind, model: PreparedModel) -> Graph:
-    graph.metadata_props.update(metadata_of(model))
+    graph.metadata_props.update(_metadata(model))
     ir.save(graph, path)
     try:
         onnx.checker.check_model(path.read_bytes())  # the checker takes no path that is not UTF-8
     except onnx.checker.ValidationError as error:
         raise GateError(f"{path.name} does not pass ONNX's checker: {first_line(error)}.") from error
     return Graph.of(path.name, kind)
+
+
+def _metadata(model: PreparedModel) -> dict[str, str]:
+    """Describes an ONNX graph in values of JSON, so that a program needs no other file of the bundle to run it.
+
+    The threshold is left out, because `eval --save` changes it in the manifest alone.
+    """
+    meaning, steps = model.task.meaning, model.preprocessing
+    if model.spec.layout == "uint8_nhwc" and steps.channel_order == "bgr":  # the graph takes RGB, and swaps it itself
+        steps = steps.model_copy(update={"channel_order": "rgb", "mean": steps.mean[::-1], "std": steps.std[::-1]})
+    values = {
+        "format_version": METADATA_VERSION,
+        "model": model.origin.name,
+        "task": model.task.name,
+        "score": meaning.score,
+        "inside": meaning.final_activation,
+        "background": meaning.background,
+        "nms": meaning.nms,
+        "labels": model.classes.labels,
+        "input": model.spec.model_dump(mode="json"),
+        "preprocessing": steps.model_dump(mode="json"),
+        "sampling": model.sampling.model_dump(mode="json"),
+    }
+    return {f"deploykit.{key}": json.dumps(value) for key, value in values.items()}

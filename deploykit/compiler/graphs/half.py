@@ -3,16 +3,25 @@
 An operator that reads or writes a value too large for float16 stays in float32.
 """
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
+from typing import Any
 
 import numpy as np
+import onnx
 import onnx_ir as ir
+from numpy.typing import NDArray
 from onnx_ir.passes.common import LiftConstantsToInitializersPass, NameFixPass, RemoveUnusedNodesPass
+
+from deploykit.common.core.inputs import INPUT_NAME
+from deploykit.common.host.libraries import import_onnxruntime
+from deploykit.errors import ModelError, first_line
 
 _FLOAT, _HALF = ir.DataType.FLOAT, ir.DataType.FLOAT16
 _HALF_RANGE = np.finfo(np.float16)
 _FLOAT32_INPUTS = {"Resize": (2,)}  # ONNX allows no float16 here
 _FLOAT32_OPERATORS = ("Range",)
+_LIMIT = float(_HALF_RANGE.max) / 8  # with room for inputs that excite the network more than the samples do
+_SQUARING = ("ReduceL2", "LpNormalization")  # what overflows in these lies inside them
 
 
 def convert_to_half(model: ir.Model, large: Collection[str] = (), marker_domain: str | None = None) -> None:
@@ -20,7 +29,7 @@ def convert_to_half(model: ir.Model, large: Collection[str] = (), marker_domain:
 
     Args:
         model: Is changed in place.
-        large: The names of the activations that need float32, as `ranges.py` finds them.
+        large: The names of the activations that need float32, as `large_activations` finds them.
         marker_domain: Nodes of this domain will become Q/DQ, so no cast may come between one and its readers.
     """
     LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
@@ -64,7 +73,7 @@ def _float32_nodes(graph: ir.Graph, large: Collection[str], marker_domain: str |
         return bool((np.isfinite(magnitudes) & (magnitudes > _HALF_RANGE.max)).any())
 
     def is_marked(node: ir.Node) -> bool:
-        """A linear layer's weight reaches it through a transpose."""
+        """Tells whether a node is a marker, or the transpose through which a linear layer reads one."""
         is_transposed_marker = node.op_type == "Transpose" and any(map(is_marked, node.predecessors()))
         return node.domain == marker_domain or is_transposed_marker
 
@@ -121,3 +130,48 @@ def _halved(tensor: ir.TensorProtocol, name: str | None) -> ir.TensorProtocol:
     if values.size == 1 and 0 < np.abs(values).max() < _HALF_RANGE.smallest_subnormal:  # an epsilon must not vanish
         values = np.sign(values) * _HALF_RANGE.smallest_subnormal
     return ir.tensor(np.asarray(values.clip(_HALF_RANGE.min, _HALF_RANGE.max), np.float16), name=name)
+
+
+def large_activations(model: ir.Model, samples: Iterable[NDArray[Any]]) -> set[str]:
+    """Returns the names of the activations that come near float16's largest number on any of these batches.
+
+    Running the float16 graph on a CPU would not show them: ONNX Runtime computes most of such a graph in float32 there.
+    """
+    values = [value for node in model.graph for value in node.outputs if value.dtype == _FLOAT]
+    peaks = np.zeros(len(values))
+    try:
+        session = _peak_session(model, [str(value.name) for value in values])
+        for batch in samples:
+            peaks = np.fmax(peaks, np.array(session.run(None, {INPUT_NAME: batch}), np.float64))
+    except Exception as error:
+        raise ModelError(f"ONNX Runtime cannot run the graph to measure its ranges: {first_line(error)}.") from error
+
+    large = set()
+    for value, peak in zip(values, peaks, strict=True):
+        is_squared = any(reader.op_type in _SQUARING for reader in value.consumers())
+        largest = peak**2 if is_squared else peak
+        if largest > _LIMIT:
+            large.add(str(value.name))
+    return large
+
+
+def _peak_session(model: ir.Model, names: list[str]) -> Any:
+    """Returns a session whose outputs are the largest magnitude of each of these tensors."""
+    proto = ir.to_proto(model)
+    wanted = set(names)
+    nodes = []
+    for node in proto.graph.node:  # each tensor is measured as soon as it exists, so that its memory can be reused
+        nodes.append(node)
+        for name in sorted(wanted.intersection(node.output)):
+            nodes.append(onnx.helper.make_node("Abs", [name], [f"{name}/magnitude"]))
+            nodes.append(onnx.helper.make_node("ReduceMax", [f"{name}/magnitude"], [f"{name}/peak"], keepdims=0))
+    del proto.graph.node[:], proto.graph.output[:]
+    proto.graph.node.extend(nodes)
+    for name in names:
+        proto.graph.output.append(onnx.helper.make_tensor_value_info(f"{name}/peak", onnx.TensorProto.FLOAT, []))
+    onnxruntime = import_onnxruntime()
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 3
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.execution_order = onnxruntime.ExecutionOrder.PRIORITY_BASED  # which is the order of the list
+    return onnxruntime.InferenceSession(proto.SerializeToString(), options, ["CPUExecutionProvider"])

@@ -1,12 +1,12 @@
-"""Wraps a user's model so that it takes what a bundle's graphs take, and returns what they return."""
+"""Wraps a user's model to take what a bundle's graphs take, and such a network to take a loader's batches."""
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from deploykit.common.core.inputs import ClipAxes, InputSpec, Pixels
+from deploykit.common.core.inputs import ClipAxes, InputSpec
 from deploykit.common.core.preprocessing import Preprocessing
-from deploykit.compiler.objectives.base import GraphOutputs, Objective
+from deploykit.compiler.objectives.base import GraphOutputs, Objective, Tensors
 
 
 class Network(nn.Module):
@@ -75,8 +75,25 @@ def at_inner_size(batch: Tensor, inner_size: tuple[int, int] | None) -> Tensor:
     return functional.interpolate(batch, inner_size, mode="bilinear") if inner_size else batch
 
 
-def graph_input(pixels: Pixels, spec: InputSpec, preprocessing: Preprocessing) -> Tensor:
-    """Converts a front end's pixels to what a `Network` takes."""
-    if spec.layout == "uint8_nhwc":
-        return torch.tensor(pixels)
-    return torch.tensor(preprocessing.normalise(pixels))
+class FromNormalised(nn.Module):
+    """Lets a network that takes a graph's input take a loader's normalised batches. It returns named outputs."""
+
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, network: nn.Module, objective: Objective, spec: InputSpec, preprocessing: Preprocessing) -> None:
+        super().__init__()
+        self.network = network
+        self.objective = objective
+        self.wants_pixels = spec.layout == "uint8_nhwc"
+        self.is_bgr = preprocessing.channel_order == "bgr"
+        self.register_buffer("mean", 255 * torch.tensor(preprocessing.mean), persistent=False)
+        self.register_buffer("std", 255 * torch.tensor(preprocessing.std), persistent=False)
+
+    def forward(self, images: Tensor) -> Tensors:
+        if self.wants_pixels:
+            images = images.movedim(1, -1) * self.std + self.mean
+            if self.is_bgr:
+                images = images.flip(-1)
+        outputs = self.objective.named(self.network(images))
+        return {name: output.float() for name, output in outputs.items()}  # losses are not computed in half precision

@@ -6,7 +6,7 @@ Every size but the batch's is fixed by then, which is what makes these rewrites 
 import math
 import sys
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from itertools import cycle
 from typing import Any
@@ -30,20 +30,14 @@ class PlainOperators(TorchFunctionMode):
 
     def __init__(self, constants: Mapping[SourceLine, Sequence[object]]) -> None:
         super().__init__()
-        self._constants: dict[SourceLine, Iterator[object]] = {
-            place: cycle(values) for place, values in constants.items()
-        }
+        self._constants = {line: cycle(values) for line, values in constants.items()}
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func in _READS:
-            place = _caller()
-            if place in self._constants:
-                return next(self._constants[place])
-        if func in _REWRITES:
-            result = _REWRITES[func](*args, **kwargs)
-            if result is not None:
-                return result
+        if func in _READS and (line := _caller()) in self._constants:
+            return next(self._constants[line])
+        if func in _REWRITES and (result := _REWRITES[func](*args, **kwargs)) is not None:
+            return result
         return func(*args, **kwargs)
 
 
@@ -54,7 +48,7 @@ def constants_of(network: nn.Module, example: Tensor) -> dict[SourceLine, list[o
     """
     with torch.no_grad(), _Watching(example) as watch:
         network(example)
-    return {place: values for place, values in watch.values.items() if place not in watch.varying_places}
+    return {line: values for line, values in watch.values.items() if line not in watch.varying_lines}
 
 
 class _Watching(TorchFunctionMode):
@@ -63,7 +57,7 @@ class _Watching(TorchFunctionMode):
     def __init__(self, source: Tensor) -> None:
         super().__init__()
         self.values: dict[SourceLine, list[object]] = defaultdict(list)
-        self.varying_places: set[SourceLine] = set()
+        self.varying_lines: set[SourceLine] = set()
         # By storage, so that views count too. The tensors are held so that no address is used again.
         self._varying = {_address(source): source}
 
@@ -73,7 +67,7 @@ class _Watching(TorchFunctionMode):
         if func in _READS:
             self.values[_caller()].append(result)
             if varies:
-                self.varying_places.add(_caller())
+                self.varying_lines.add(_caller())
         elif varies:
             written = args[0] if func is Tensor.__setitem__ else result
             self._varying.update((_address(tensor), tensor) for tensor in _tensors(written))
@@ -97,7 +91,7 @@ def _caller() -> SourceLine:
 
 
 def _squeeze(input: Tensor, *by_position: object, **by_name: object) -> Tensor | None:
-    """`squeeze()` and `squeeze(0)` would take the batch's axis from a batch of one. The captured batch has two."""
+    """Keeps the batch's axis, which `squeeze()` and `squeeze(0)` would take from a batch of one."""
     axes = [*by_position, *by_name.values()]  # torch takes `dim=`, `axis=`, and several axes in a row
     if not axes:
         for axis in reversed(range(input.ndim)):
@@ -115,12 +109,12 @@ def _has_one(tensor: Tensor, axis: int) -> bool:
 
 
 def _data(input: Tensor) -> Tensor | None:
-    """A trace takes `x.data`, and so `x.data.size()`, for a constant."""
+    """Detaches a tensor, since a trace takes `x.data`, and so `x.data.size()`, for a constant."""
     return input.detach() if torch._C._get_tracing_state() else None
 
 
 def _pad(input: Tensor, pad: Sequence[int], mode: str = "constant", value: object = None) -> Tensor | None:
-    """OpenVINO has no circular padding."""
+    """Pads circularly by slices, since OpenVINO has no circular padding."""
     if mode != "circular" or min(pad) < 0:
         return None
     for axis, (before, after) in enumerate(zip(pad[::2], pad[1::2], strict=True), 1):
@@ -131,7 +125,7 @@ def _pad(input: Tensor, pad: Sequence[int], mode: str = "constant", value: objec
 
 
 def _adaptive_max_pool(axes: int, input: Tensor, output_size: Any, return_indices: bool = False) -> Tensor | None:
-    """The ONNX exporter has it only where the output's sizes divide the input's."""
+    """Pools by slices where the output's sizes do not divide the input's, which the ONNX exporter lacks."""
     counts = _output_sizes(input, output_size, axes)
     if return_indices or all(int(input.shape[axis]) % count == 0 for axis, count in counts.items()):
         return None
@@ -139,7 +133,7 @@ def _adaptive_max_pool(axes: int, input: Tensor, output_size: Any, return_indice
 
 
 def _adaptive_avg_pool3d(input: Tensor, output_size: Any) -> Tensor | None:
-    """The ONNX exporter has it only for an output of one value."""
+    """Pools by slices, since the ONNX exporter has this operator only for an output of one value."""
     counts = _output_sizes(input, output_size, 3)
     return None if set(counts.values()) == {1} else _pooled(input, counts, torch.mean)
 
@@ -162,7 +156,7 @@ def _pooled(input: Tensor, counts: Mapping[int, int], reduce: Callable[..., Tens
 
 
 def _interpolate(input: Tensor, size: Any = None, mode: str = "nearest", **options: Any) -> Tensor | None:
-    """The ONNX exporter leaves antialiasing out, which torchvision's `Resize` asks for. It is two matrix products."""
+    """Resizes by two matrix products, since the ONNX exporter leaves out the antialiasing of torchvision's `Resize`."""
     is_batch = isinstance(input.shape[0], torch.SymInt)
     if not (is_batch and options.get("antialias") and size is not None and not options.get("align_corners")):
         return None
@@ -171,7 +165,7 @@ def _interpolate(input: Tensor, size: Any = None, mode: str = "nearest", **optio
         return None
 
     def weights(axis: int) -> Tensor:
-        """Pillow's filters are the ones that PyTorch imitates."""
+        """Makes one axis's matrix with Pillow, whose filters PyTorch imitates."""
         length = int(input.shape[axis])
         resized = Image.fromarray(np.eye(length, dtype=np.float32)).resize(
             (sizes[axis], length), Image.Resampling[mode.upper()]

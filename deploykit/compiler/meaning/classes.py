@@ -11,7 +11,7 @@ from deploykit.common.datasets.dataset import declared_names, tag_names
 from deploykit.common.datasets.label_files import read_label_file
 from deploykit.compiler.meaning.folder_classes import BestClass, names_of_folders
 from deploykit.compiler.meaning.task import scores_classes
-from deploykit.compiler.planning.plan import DataPlan
+from deploykit.compiler.planning.plan import Plan
 from deploykit.compiler.sources.loading import LoadedModel
 from deploykit.errors import UsageError, join_first
 from deploykit.spelling import flag
@@ -21,14 +21,13 @@ log = logging.getLogger(__name__)
 _WITH_BOXES_OR_MASKS = ("detection", "segmentation")
 
 
-def name_classes(
-    wanted: ModelSettings, model: LoadedModel, meaning: Meaning, data: DataPlan, best: BestClass
-) -> Classes:
+def name_classes(plan: Plan, model: LoadedModel, meaning: Meaning, best: BestClass) -> Classes:
     """Returns the names that the user gave, else the model's own, else those of the data, and else numbers.
 
     Raises:
         UsageError: The given labels or the given number of classes do not fit the model.
     """
+    wanted = plan.recipe
     if wanted.reduce_labels is not None and meaning.task != "segmentation":
         raise UsageError(f"{flag('reduce_labels')} is for masks, and the task is {meaning.task}; leave it out.")
     if meaning.task == "embedding":
@@ -49,7 +48,7 @@ def name_classes(
         if not _is_one_logit(meaning):
             raise
         raise UsageError(f"{error} One logit counts as two outputs: name the negative, then the positive.") from error
-    classes = classes or _classes_of_data(model, meaning, data, best) or _numbered(meaning, counts)
+    classes = classes or _classes_of_data(plan, model, meaning, best) or _numbered(meaning, counts)
     if len(classes.labels) < meaning.class_count:
         first = f"not {classes.labels[0]}" if _is_one_logit(meaning) else BACKGROUND
         classes = Classes(labels=(first, *classes.labels))
@@ -98,15 +97,15 @@ def _own_classes(wanted: ModelSettings, model: LoadedModel, meaning: Meaning) ->
     return own
 
 
-def _classes_of_data(model: LoadedModel, meaning: Meaning, data: DataPlan, best: BestClass) -> Classes | None:
+def _classes_of_data(plan: Plan, model: LoadedModel, meaning: Meaning, best: BestClass) -> Classes | None:
     """Takes the names that the data declares for its tags, boxes or masks, or else those of its class folders."""
     if meaning.task in ("multilabel", *_WITH_BOXES_OR_MASKS):
-        for path in filter(None, (data.path, data.val_path)):
+        for path in (source for source in (plan.data, plan.val) if isinstance(source, Path)):
             names = declared_names(path) if meaning.locates else tag_names(path)
             if names and len(names) in _label_counts(model, meaning):
                 log.warning("The model has no class names, so they are those of %s: %s.", path, join_first(names))
                 return Classes(labels=names)
-    if scores_classes(meaning.task) and (folders := names_of_folders(data, meaning, bool(model.clip_axes), best)):
+    if scores_classes(meaning.task) and (folders := names_of_folders(plan, meaning, bool(model.clip_axes), best)):
         return Classes(labels=tuple(folders))
     return None
 

@@ -39,7 +39,7 @@ _TAG = re.compile(r"\w(?:[^,;|]*\w)?")  # without the brackets and quotes of a l
 _STRAY_SHARE = 0.05  # of the inputs of a list of classes may be listed twice by mistake
 
 
-def confirmed(
+def confirm_task(
     objective: Objective, returned: object, plan: Plan, model: LoadedModel, spec: InputSpec, steps: Preprocessing
 ) -> Objective:
     """Weighs the evidence on a task that was guessed from the shape of the outputs alone.
@@ -57,7 +57,7 @@ def confirmed(
     Raises:
         UsageError: Nothing shows that the values are logits.
     """
-    wanted, meaning = plan.model, objective.meaning
+    wanted, meaning = plan.recipe, objective.meaning
     is_stated = wanted.task != "auto" or wanted.score is not None or model.own_labels
     if is_stated or meaning.task == "detection" or meaning.final_activation or meaning.score == "none":
         return objective
@@ -70,7 +70,7 @@ def confirmed(
         return objective
 
     kinds = set()
-    for source in (plan.data.val, plan.data.source):
+    for source in (plan.val, plan.data):
         if source is not None:
             classes = _known_classes(source, wanted, model, meaning.class_count)
             kinds.add(_kind_of_labels(source, classes, meaning, spec, steps))
@@ -90,7 +90,7 @@ def _is_said_to_classify(wanted: ModelSettings, model: LoadedModel, objective: O
 
 
 def _look_like_logits(values: Tensor, model: LoadedModel) -> bool:
-    """Whether the values mean nothing yet, or balance around 0 as training with a softmax leaves them.
+    """Tells whether the values mean nothing yet, or balance around 0 as training with a softmax leaves them.
 
     Many classes also drift below 0 together, where measurements rarely lie. A few values get no such allowance.
     """
@@ -106,7 +106,7 @@ def _look_like_logits(values: Tensor, model: LoadedModel) -> bool:
 
 
 def _has_untrained_head(module: nn.Module) -> bool:
-    """Whether the last layer is as a library initialises it: its bias is 0, or all lies within PyTorch's bounds."""
+    """Tells whether the last layer is as initialised: its bias is 0, or all lies within PyTorch's bounds."""
     layers = [part for part in module.modules() if isinstance(part, nn.Linear | nn.modules.conv._ConvNd)]
     if not layers:
         return False

@@ -10,7 +10,7 @@ import numpy as np
 from deploykit.common.core.outputs import Meaning
 from deploykit.common.datasets.folders import class_folders, walk
 from deploykit.common.host.textfiles import as_text
-from deploykit.compiler.planning.plan import DataPlan
+from deploykit.compiler.planning.plan import Plan
 from deploykit.spelling import flag
 
 log = logging.getLogger(__name__)
@@ -25,14 +25,14 @@ Ask = Callable[[Path, int], list[Answer]]
 """Gives the answers for up to so many files of a folder."""
 
 
-def names_of_folders(data: DataPlan, meaning: Meaning, clips: bool, best: BestClass) -> list[str] | None:
+def names_of_folders(plan: Plan, meaning: Meaning, clips: bool, best: BestClass) -> list[str] | None:
     """Returns the names of the class folders in the order of the outputs."""
 
     def ask(folder: Path, most: int) -> list[Answer]:
         return [best(file) for file in islice(walk(folder, clips), most)]
 
     count = meaning.class_count
-    found = {root: class_folders(root) for root in (data.val_path, data.path) if root and root.is_dir()}
+    found = {root: class_folders(root) for root in (plan.val, plan.data) if isinstance(root, Path) and root.is_dir()}
     found = {root: names for root, names in found.items() if len(names) == count}
     for root, names in found.items():
         is_numbered = all(name.isdecimal() for name in names)
@@ -42,7 +42,7 @@ def names_of_folders(data: DataPlan, meaning: Meaning, clips: bool, best: BestCl
             return _negative_then_positive(root, names, ask)
         if is_numbered:
             return _as_numbers_or_as_text(root, names, ask)
-        if root == data.path:
+        if root == plan.data:
             log.warning("The model has no class names, so they are the folders of %s, in sorted order.", root)
             return list(map(as_text, names))
     return None

@@ -113,7 +113,7 @@ def _refuse_what_changes_the_boxes(others: dict[HeadPath, Tensor], scores: Tenso
 
 
 def _is_made_of(tensor: Tensor, scores: Tensor) -> bool:
-    """Whether it ranks the candidates as the scores do, as their probabilities or the best of them would."""
+    """Tells whether it ranks the candidates as the scores do, as their probabilities or the best of them would."""
     ours, theirs = (torch.atleast_3d(each).amax(dim=2).flatten() for each in (tensor.float(), scores))
     return bool((ours[theirs.sort().indices].diff() >= -1e-6).all())
 
@@ -153,7 +153,7 @@ def _detection(
         is_in_pixels = float(boxes.abs().amax(dim=2).median()) > _LARGEST_FRACTION
         whole = (spec.width, spec.height) if is_in_pixels else (1, 1)
         reading = BoxReading(box_path, wanted.box_format or _box_format(boxes), whole)
-        activation = _activation_inside(scores, axis=2)
+        activation = _final_activation(scores, axis=2)
         background = wanted.background or _background(width, activation, wanted)
         score, nms = _score(activation, background, wanted), _USUAL_NMS
         log.info(
@@ -189,7 +189,7 @@ def _box_format(boxes: Tensor) -> BoxFormat:
     return "xyxy"
 
 
-def _activation_inside(values: Tensor, axis: int) -> Activation | None:
+def _final_activation(values: Tensor, axis: int) -> Activation | None:
     if values.min() < 0 or values.max() > 1:
         return None
     sums_to_one = values.shape[axis] > 1 and torch.allclose(values.sum(dim=axis), torch.tensor(1.0), atol=1e-4)
@@ -237,11 +237,11 @@ def _segmentation(outputs: dict[HeadPath, Tensor], wanted: ModelSettings, model:
 
     path = min(maps, key=lambda path: head_name(path) not in _MASK_NAMES)
     logits = maps[path] if maps[path].ndim == 4 else maps[path].unsqueeze(1)
-    _, width, *places = logits.shape
+    _, width, *size = logits.shape
     if not is_asked_for:
-        log.info("The task is segmentation, since the model gives %d values for each of %dx%d places.", width, *places)
+        log.info("The task is segmentation, since the model gives %d values for each of %dx%d places.", width, *size)
     _name_left_out({other: tensor for other, tensor in everything.items() if other != path}, model)
-    activation = _activation_inside(logits, axis=1)
+    activation = _final_activation(logits, axis=1)
     if activation == "sigmoid" and width > 1:
         log.warning("A sigmoid scores each class by itself, but a mask holds only the best class of each pixel.")
     score: Score = "none" if activation or wanted.score == "none" else "softmax"
@@ -251,4 +251,4 @@ def _segmentation(outputs: dict[HeadPath, Tensor], wanted: ModelSettings, model:
     meaning = Meaning(
         task="segmentation", width=width, score=score, final_activation=activation, threshold=wanted.threshold
     )
-    return make_objective(replace(meaning, locations=tuple(places)), path)
+    return make_objective(replace(meaning, locations=tuple(size)), path)

@@ -10,9 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from deploykit.common.bundle.origin import Origin
+from deploykit.common.config.schema import Recipe
 from deploykit.common.config.sections import ModelSettings
 from deploykit.common.core.classes import Classes
-from deploykit.common.core.inputs import InputSpec, Pixels
+from deploykit.common.core.inputs import InputSpec
 from deploykit.common.core.outputs import Meaning
 from deploykit.common.core.preprocessing import Preprocessing
 from deploykit.common.core.sampling import Sampling
@@ -22,22 +23,21 @@ from deploykit.common.datasets.python_data import DataSource, open_source
 from deploykit.common.tasks.base import Task
 from deploykit.common.tasks.registry import make_task
 from deploykit.compiler.graphs.capture import example_input, tracing_failure
-from deploykit.compiler.graphs.network import Network, at_inner_size, graph_input
+from deploykit.compiler.graphs.network import Network, at_inner_size
 from deploykit.compiler.meaning.classes import name_classes
-from deploykit.compiler.meaning.evidence import confirmed
+from deploykit.compiler.meaning.evidence import confirm_task
 from deploykit.compiler.meaning.folder_classes import Answer
 from deploykit.compiler.meaning.locating import locating_objective
 from deploykit.compiler.meaning.reader import Reader
 from deploykit.compiler.meaning.task import read_meaning
-from deploykit.compiler.meaning.tensor_input import with_input_of_tensors
-from deploykit.compiler.objectives.base import Objective, as_arrays
+from deploykit.compiler.objectives.base import Objective
 from deploykit.compiler.objectives.registry import make_objective
 from deploykit.compiler.planning.plan import Plan
 from deploykit.compiler.quant.table import Subject
 from deploykit.compiler.sources.blame import offending_line
 from deploykit.compiler.sources.loading import LoadedModel, load_model
 from deploykit.compiler.sources.originals import Original
-from deploykit.compiler.sources.settings import input_for_a_trial, settle_input, stated_input
+from deploykit.compiler.sources.settings import settle_input, stated_input, with_input_of_tensors
 from deploykit.compiler.sources.source import KnownDetector, Transform
 from deploykit.compiler.sources.transforms import alpha_of, own_transform, reference_transform
 from deploykit.errors import DeploykitError, ModelError, UsageError, first_line
@@ -86,10 +86,6 @@ class PreparedModel:
         return self.task.classes
 
     @property
-    def takes_clips(self) -> bool:
-        return self.spec.frames is not None
-
-    @property
     def batch_size(self) -> int:
         """How many inputs to give a pass that keeps its activations."""
         if self.task.meaning.locates:  # their inputs are large, and each holds many answers
@@ -110,40 +106,42 @@ class PreparedModel:
     def open_unlabelled(self, data: DataSource) -> Dataset:
         return open_source(data, self.spec, self.preprocessing, None, self.task.label_kind)
 
-    def graph_input(self, pixels: Pixels) -> Tensor:
-        return graph_input(pixels, self.spec, self.preprocessing)
-
 
 def prepare_model(plan: Plan) -> PreparedModel:
-    module = plan.given.model
-    log.info("Loading %s.", plan.model.model if module is None else type(module).__name__)
-    loaded = load_model(plan.model, module)
+    """Loads the model, runs it on a trial batch, and settles its input, its task and its classes."""
+    recipe, module = plan.recipe, plan.given.model
+    log.info("Loading %s.", recipe.model if module is None else type(module).__name__)
+    leniency = {"drop_mismatched": True, "allow_random_weights": True} if plan.fills_head else {}
+    loaded = load_model(recipe.model_copy(update=leniency), module)
     if plan.trained:  # what its run settled on counts as the model's own settings
         header = plan.trained.header
         settings = header.preprocessing.model_dump() | {"input_size": (header.input.height, header.input.width)}
         loaded = replace(loaded, settings=settings, classes=header.classes, own_labels=True, transform=None)
-    transform = own_transform(plan.input, plan.given.transform)
+    transform = own_transform(recipe, plan.given.transform)
     if transform and plan.trained and loaded.inner_transform:
         log.info("The transform is not read, since training has settled it together with the detector's own.")
         transform = None
-    wanted = plan.input if transform or plan.trained else with_input_of_tensors(plan, loaded)
+    data = plan.given.data or plan.given.val
+    wanted = recipe if transform or plan.trained else with_input_of_tensors(recipe, data, loaded)
     stated = stated_input(wanted, loaded, transform)
-    objective, returned = _first_reading(plan.model, loaded, *input_for_a_trial(stated, wanted, loaded))
+    # What the model returns decides how an unknown resize is filled in, so it first runs on a provisional one.
+    provisional = {"resize": stated["input_size"], "interpolation": "bilinear"} | stated
+    objective, returned = read_objective(recipe, loaded, *settle_input(provisional, wanted, loaded))
     locates = objective.meaning.locates
-    spec, preprocessing = settle_input(stated, wanted, loaded, plan.quantization.target == "gpu", locates)
+    spec, preprocessing = settle_input(stated, wanted, loaded, recipe.target == "gpu", locates)
     reference = reference_transform(wanted, loaded, spec, preprocessing, transform, locates)
     if reference and wanted.alpha is None and not plan.trained:
         preprocessing = preprocessing.model_copy(update={"alpha": alpha_of(reference, preprocessing)})
-    objective = confirmed(objective, returned, plan, loaded, spec, preprocessing)
+    objective = confirm_task(objective, returned, plan, loaded, spec, preprocessing)
     meaning = objective.meaning
-    _check_fit(plan, meaning, spec, preprocessing)
+    _check_fit(recipe, meaning, spec, preprocessing)
     reader = Reader(CpuFrontEnd(spec, preprocessing, loaded.sampling))
     network = Network(loaded.module, objective, spec, preprocessing, loaded.clip_axes).eval()
     network.needs_pairs = _fails_on_one_input(network, spec)
 
     unnamed = make_task(Classes.numbered(meaning.class_count), meaning)
     best = partial(_best_class, network, unnamed, reader, is_trained=not loaded.origin.random_weights)
-    classes = name_classes(plan.model, loaded, meaning, plan.data, best)
+    classes = name_classes(plan, loaded, meaning, best)
     asked_alpha = wanted.alpha or (plan.trained.header.recipe.alpha if plan.trained else None)
     return PreparedModel(
         network=network,
@@ -161,17 +159,17 @@ def prepare_model(plan: Plan) -> PreparedModel:
     )
 
 
-def _check_fit(plan: Plan, meaning: Meaning, spec: InputSpec, preprocessing: Preprocessing) -> None:
-    """Refuses a plan that the task cannot carry out."""
+def _check_fit(recipe: Recipe, meaning: Meaning, spec: InputSpec, preprocessing: Preprocessing) -> None:
+    """Refuses a recipe that the task cannot carry out."""
     is_one_number = meaning.width == 1 and meaning.score == "none" and not meaning.final_activation
-    if is_one_number and meaning.task in ("classification", "embedding") and plan.quantization.is_int8:
+    if is_one_number and meaning.task in ("classification", "embedding") and recipe.is_int8:
         raise UsageError(
             "The model gives one number that is no score, so the accuracy gate could not see what int8 does to it; "
             f"use {flag('quant', 'none')}."
         )
     if not meaning.locates:
         return
-    if plan.search_minutes:
+    if recipe.accelerate:
         remedy = f"leave it out, and try a smaller {flag('input_size')}"
         raise UsageError(f"{flag('accelerate', True)} has no rewrites for boxes or masks; {remedy}.")
     keeps_all = preprocessing.border or not preprocessing.keep_ratio
@@ -180,17 +178,10 @@ def _check_fit(plan: Plan, meaning: Meaning, spec: InputSpec, preprocessing: Pre
         log.warning("The centre crop hides the edges of an image from the model; %s.", remedy)
 
 
-def objective_for(
-    wanted: ModelSettings, model: LoadedModel, spec: InputSpec, preprocessing: Preprocessing
-) -> Objective:
-    """Runs the model once, and reads from what it returns which output is meant and what it stands for."""
-    return _first_reading(wanted, model, spec, preprocessing)[0]
-
-
-def _first_reading(
+def read_objective(
     wanted: ModelSettings, model: LoadedModel, spec: InputSpec, preprocessing: Preprocessing
 ) -> tuple[Objective, object]:
-    """Returns what `objective_for` does, and what the model returned."""
+    """Runs the model once, and reads which output is meant and what it stands for. Also returns what the model did."""
     pixels = np.stack([dead_leaves(spec, seed) for seed in range(_TRIAL_INPUTS)])
     batch = at_inner_size(torch.from_numpy(preprocessing.normalise(pixels)), preprocessing.inner_size)
     if model.clip_axes == "tchw":
@@ -230,12 +221,10 @@ def _call_with_record(module: nn.Module, batch: Tensor) -> object:
             weight.requires_grad_(True)
 
 
-@torch.no_grad()
 def _best_class(network: Network, task: Task, reader: Reader, file: Path, is_trained: bool) -> Answer:
     if not is_trained or not (rows := reader.read(file)):
         return None
-    batch = graph_input(np.stack(rows), reader.frontend.spec, reader.frontend.preprocessing)
-    answer = task.merge(task.answers(as_arrays(network.objective.named(network(batch)))))
+    answer = task.merge(task.answers(network.objective.run(network, [reader.graph_input(np.stack(rows))])))
     (shown,) = task.show([answer], topk=1)
     return next(((best.index, best.score) for best in shown.predictions), None)
 

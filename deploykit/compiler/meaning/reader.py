@@ -1,27 +1,25 @@
 """Reads the inputs of calibration and training."""
 
 import logging
-from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from deploykit.common.core.geometry import Framing
 from deploykit.common.core.inputs import Pixels
 from deploykit.common.datasets.dataset import Dataset
-from deploykit.compiler.graphs.network import graph_input
 from deploykit.errors import DeploykitError, InputError
 from deploykit.runtime.media.cpu import CpuFrontEnd
 from deploykit.runtime.media.resize import Picture, fit
 from deploykit.runtime.media.source import blaming
 
 log = logging.getLogger(__name__)
-
-T = TypeVar("T")
 
 
 class WholeInputs(NamedTuple):
@@ -49,7 +47,23 @@ class Reader:
 
     def draw(self, source: Path | Pixels, seed: int, whole: bool) -> Pixels | None:
         """Draws one image or clip from a random place in a video: at the input size, or `whole`."""
-        return self._leaving_out(partial(self._draw, source, seed, whole))
+        frontend, length = self.frontend, self.frontend.spec.frames
+
+        def choose(count: int) -> Sequence[int]:
+            random = np.random.default_rng(seed)
+            return frontend.sampling.indices(count, random.random) if length else [int(random.integers(count))]
+
+        def finish(picture: Picture) -> Pixels:
+            return self._whole(picture) if whole else fit(picture, frontend.preprocessing, frontend.spec)
+
+        reduce_for = None if whole else frontend.preprocessing  # a small crop needs every pixel
+        with self._leaving_out(), blaming(source):
+            if (picture := frontend.still(source, reduce_for)) is not None:
+                frames = [finish(picture)] * (length or 1)
+            else:
+                frames, _ = frontend.frames(source, choose, finish, reduce_for)
+            return np.stack(frames) if length else frames[0]
+        return None
 
     def rows(self, data: Dataset) -> Iterator[Pixels]:
         """Yields each image or clip once, unaugmented."""
@@ -65,14 +79,21 @@ class Reader:
         """Yields the images or clips of `rows` in batches, as a graph takes them."""
         rows = self.rows(data)
         while batch := list(islice(rows, batch_size)):
-            yield graph_input(np.stack(batch), self.frontend.spec, self.frontend.preprocessing)
+            yield self.graph_input(np.stack(batch))
+
+    def graph_input(self, pixels: Pixels) -> Tensor:
+        """Converts the front end's pixels to what a `Network` takes."""
+        if self.frontend.spec.layout == "uint8_nhwc":
+            return torch.tensor(pixels)
+        return torch.tensor(self.frontend.preprocessing.normalise(pixels))
 
     def whole_inputs(self, data: Dataset, inputs_per_batch: int) -> Iterator[WholeInputs]:
         """Yields each input with all the rows that a prediction would average."""
         for start in range(0, len(data), inputs_per_batch):
-            positions = range(start, min(start + inputs_per_batch, len(data)))
-            outcomes = {at: self._leaving_out(partial(self.frontend.read, data[at])) for at in positions}
-            readable = {position: read for position, read in outcomes.items() if read}
+            readable = {}
+            for position in range(start, min(start + inputs_per_batch, len(data))):
+                with self._leaving_out():
+                    readable[position] = self.frontend.read(data[position])
             if readable:
                 yield WholeInputs(
                     list(readable),
@@ -82,34 +103,19 @@ class Reader:
                 )
 
     def _read(self, frontend: CpuFrontEnd, source: Path | Pixels) -> list[Pixels]:
-        return self._leaving_out(lambda: frontend.read(source).rows) or []
+        with self._leaving_out():
+            return frontend.read(source).rows
+        return []
 
-    def _leaving_out(self, read: Callable[[], T]) -> T | None:
+    @contextmanager
+    def _leaving_out(self) -> Iterator[None]:
+        """Ends the block if its input cannot be read, and says so the first time."""
         try:
-            return read()
+            yield
         except InputError as error:
             if str(error) not in self._reported:
                 self._reported.add(str(error))
                 log.warning("Left out %s.", error)
-            return None
-
-    def _draw(self, source: Path | Pixels, seed: int, whole: bool) -> Pixels:
-        frontend, length = self.frontend, self.frontend.spec.frames
-
-        def choose(count: int) -> Sequence[int]:
-            random = np.random.default_rng(seed)
-            return frontend.sampling.indices(count, random.random) if length else [int(random.integers(count))]
-
-        def finish(picture: Picture) -> Pixels:
-            return self._whole(picture) if whole else fit(picture, frontend.preprocessing, frontend.spec)
-
-        reduce_for = None if whole else frontend.preprocessing  # a small crop needs every pixel
-        with blaming(source):
-            if (picture := frontend.still(source, reduce_for)) is not None:
-                frames = [finish(picture)] * (length or 1)
-            else:
-                frames, _ = frontend.frames(source, choose, finish, reduce_for)
-            return np.stack(frames) if length else frames[0]
 
     def _whole(self, picture: Picture) -> Pixels:
         image = picture.as_shown()

@@ -23,7 +23,7 @@ _CLASS_TOKEN = re.compile(r"cls|class_(token|embed)")
 
 
 def scores_classes(task: str) -> bool:
-    """Whether a task turns a row of logits into a score for each class. Any other takes its output as it is."""
+    """Tells whether a task turns a row of logits into a score for each class. Any other takes its output as it is."""
     return issubclass(TASKS[task], ScoringTask)
 
 
@@ -44,8 +44,8 @@ def read_meaning(returned: object, wanted: ModelSettings, model: LoadedModel) ->
     if path[-1:] == ("last_hidden_state",) and not is_rows(tensor):
         path = (*path, _pooling(tensor, model.module))
     elif task != "auto" and not scores_classes(task) and tensor.ndim > 2 and not is_rows(tensor):
-        _, width, *places = tensor.shape  # the task's objective says whether it takes more than rows
-        return path, Meaning(task=task, width=width, score="none", threshold=wanted.threshold, locations=tuple(places))
+        _, width, *size = tensor.shape  # the task's objective says whether it takes more than rows
+        return path, Meaning(task=task, width=width, score="none", threshold=wanted.threshold, locations=tuple(size))
     output = head_at(returned, path)
     width, last_step = output.shape[1], last_step_of(output)
     if task == "auto":
@@ -112,7 +112,7 @@ def _named_head(heads: dict[HeadPath, Tensor], name: str) -> HeadPath:
 
 
 def _suits(tensor: Tensor, wants_vectors: bool, class_count: int | None) -> bool:
-    """Whether an output looks like the wanted one. Logits come from a layer, and features from a pooling or a norm."""
+    """Tells whether an output is of the wanted kind: logits from a layer, or features from a pooling or a norm."""
     if wants_vectors:
         return last_step_of(tensor) == "other"
     if class_count is not None and tensor.ndim > 1:

@@ -1,7 +1,7 @@
 """What calibration, training and repair may ask about a module's outputs. It is the torch side of a task."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import TypeAlias
 
 import torch
@@ -34,7 +34,7 @@ class Objective(ABC):
 
     @abstractmethod
     def distance(self, student: Tensors, teacher: Tensors, temperature: float = 1) -> Tensor:
-        """For each input, how far the student's answer is from the teacher's. Zero where they are equal."""
+        """Measures, for each input, how far the student's answer is from the teacher's. Zero where they are equal."""
 
     def check_supervised(self) -> None:  # noqa: B027
         """Raises UsageError if this model has no `supervised_loss`."""
@@ -43,35 +43,40 @@ class Objective(ABC):
     def supervised_loss(
         self, outputs: Tensors, labels: Tensor, smoothing: float = 0, class_weights: Tensor | None = None
     ) -> Tensor:
-        """For each input, how far the answer is from its label. `class_weights` holds a factor for each class."""
+        """Measures how far each input's answer is from its label. `class_weights` holds a factor for each class."""
 
     @abstractmethod
     def margin(self, outputs: Tensors) -> Tensor:
-        """How far the outputs are from giving another answer, summed over the batch.
+        """Measures how far the outputs are from giving another answer, summed over the batch.
 
         Its gradient tells the quantizer which rounding errors matter.
         """
 
     def to_linear(self, outputs: Tensors) -> Tensor:
-        """The outputs as the model's last linear layer gives them, which is what a new head is fitted to."""
+        """Returns the outputs as the model's last linear layer gives them, which is what a new head is fitted to."""
         (values,) = outputs.values()
         return values
 
     def from_linear(self, values: Tensor) -> GraphOutputs:
-        """The reverse of `to_linear`."""
+        """Undoes `to_linear`."""
         return values
 
     def to_hard_labels(self, values: Tensor) -> Tensor:
-        """Rows of `to_linear` that keep each input's decision, and nothing else that is particular to that input."""
+        """Reduces rows of `to_linear` to each input's decision, with nothing else that is particular to that input."""
         return values
 
     def named(self, outputs: GraphOutputs) -> Tensors:
         tensors = (outputs,) if isinstance(outputs, Tensor) else outputs
         return dict(zip(self.output_names, tensors, strict=True))
 
+    @torch.no_grad()
+    def run(self, network: Callable[[Tensor], GraphOutputs], batches: Iterable[Tensor]) -> Outputs:
+        """Runs a network on each batch, and joins its outputs as arrays."""
+        return as_arrays(concatenated_tensors([self.named(network(batch)) for batch in batches]))
+
 
 def as_arrays(tensors: Tensors) -> Outputs:
-    """The outputs in the form that a task takes."""
+    """Converts outputs to the form that a task takes."""
     return {name: tensor.detach().float().cpu().numpy() for name, tensor in tensors.items()}
 
 

@@ -1,11 +1,11 @@
-"""The losses of a classifier whose classes exclude each other."""
+"""The losses of a classifier: of classes that exclude each other, of a yes or a no, or of any number of tags."""
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from deploykit.common.core.outputs import LOGITS
-from deploykit.compiler.objectives.base import Objective, Tensors
+from deploykit.compiler.objectives.base import Objective, Tensors, random_signs
 
 _SMALLEST_PROBABILITY = 1e-30
 _CLOSEST_TO_ONE = 1 - 2**-24
@@ -44,7 +44,7 @@ class ClassificationObjective(Objective):
         return torch.where(is_chosen, values[is_chosen].mean(), values[~is_chosen].mean())
 
     def distance(self, student: Tensors, teacher: Tensors, temperature: float = 1) -> Tensor:
-        """The Kullback-Leibler divergence of the scores or, where they are no probabilities, the squared error."""
+        """Returns the Kullback-Leibler divergence of the scores, or the squared error of other values."""
         ours, theirs = self.logits(student), self.logits(teacher)
         if self._activation == "none":
             return (ours - theirs).square().mean(dim=1)
@@ -66,7 +66,7 @@ class ClassificationObjective(Objective):
         return losses if class_weights is None else losses * class_weights[labels]
 
     def margin(self, outputs: Tensors) -> Tensor:
-        """The lead of the best class over the second."""
+        """Sums the lead of the best class over the second."""
         logits = self.logits(outputs)
         if logits.shape[1] == 1:
             return logits.sum()
@@ -81,3 +81,33 @@ class ClassificationObjective(Objective):
         if self._activation == "sigmoid":  # each class is a choice between itself and nothing
             logits = torch.stack([logits, torch.zeros_like(logits)], dim=1)
         return logits.log_softmax(dim=1)
+
+
+class BinaryObjective(ClassificationObjective):
+    def supervised_loss(
+        self, outputs: Tensors, labels: Tensor, smoothing: float = 0, class_weights: Tensor | None = None
+    ) -> Tensor:
+        """Returns the binary cross-entropy. A model with two outputs has the loss of any classifier."""
+        if self.meaning.width == 2:
+            return super().supervised_loss(outputs, labels, smoothing, class_weights)
+        logits = self.logits(outputs)[:, 0]
+        wanted = labels.to(logits.dtype) * (1 - smoothing) + smoothing / 2
+        losses = functional.binary_cross_entropy_with_logits(logits, wanted, reduction="none")
+        return losses if class_weights is None else losses * class_weights[labels]
+
+
+class MultiLabelObjective(ClassificationObjective):
+    def supervised_loss(
+        self, outputs: Tensors, labels: Tensor, smoothing: float = 0, class_weights: Tensor | None = None
+    ) -> Tensor:
+        """Sums the tags' binary cross-entropy. A tag's weight multiplies the loss of the inputs that have it."""
+        logits = self.logits(outputs)
+        wanted = labels.to(logits.dtype) * (1 - smoothing) + smoothing / 2
+        losses = functional.binary_cross_entropy_with_logits(logits, wanted, pos_weight=class_weights, reduction="none")
+        return losses.sum(dim=1)
+
+    def margin(self, outputs: Tensors) -> Tensor:
+        """Sums the logits of all tags, each with more weight the less sure the model is of it."""
+        logits = self.logits(outputs)
+        scores = logits.detach().sigmoid()
+        return (logits * random_signs(logits) * 2 * (scores * (1 - scores)).sqrt()).sum()

@@ -32,7 +32,7 @@ class BoxReading:
     """The width and the height of the input, in the boxes' own unit."""
 
     def fractions(self, returned: object) -> Tensor:
-        """The boxes as x0, y0, x1, y1, in fractions of the input."""
+        """Returns the boxes as x0, y0, x1, y1, in fractions of the input."""
         boxes = tensor_at(returned, self.path)
         if self.whole != (1, 1):
             boxes = boxes * boxes.new_tensor([1 / side for side in self.whole] * 2)
@@ -44,7 +44,7 @@ class BoxReading:
         return torch.cat([place - size / 2, place + size / 2], dim=-1)
 
     def in_own_form(self, fractions: Tensor) -> Tensor:
-        """The reverse of `fractions`."""
+        """Undoes `fractions`."""
         corners = fractions * fractions.new_tensor(self.whole * 2)
         start, end = corners[..., :2], corners[..., 2:]
         if self.format == "xyxy":
@@ -71,11 +71,11 @@ class DetectionObjective(ClassificationObjective):
         return logits, self._boxes.fractions(returned)
 
     def as_returned(self, outputs: Tensors) -> dict[HeadPath, Tensor]:
-        """The scores and the boxes in the module's own form, by their places in what it returns."""
+        """Returns the scores and the boxes in the module's own form, by their places in what it returns."""
         return {self.head: outputs[LOGITS], self._boxes.path: self._boxes.in_own_form(outputs[BOXES])}
 
     def distance(self, student: Tensors, teacher: Tensors, temperature: float = 1) -> Tensor:
-        """The divergence of each candidate's scores and the shift of its box, for each object that the teacher sees."""
+        """Sums each candidate's divergence and the shift of its box, over the number of the teacher's objects."""
         ours, theirs = ({LOGITS: each[LOGITS].flatten(0, 1)} for each in (student, teacher))
         divergence = super().distance(ours, theirs, temperature).view(len(teacher[LOGITS]), -1)
         chance = self._chance_of_object(teacher)
@@ -93,7 +93,7 @@ class DetectionObjective(ClassificationObjective):
     def supervised_loss(
         self, outputs: Tensors, labels: Tensor, smoothing: float = 0, class_weights: Tensor | None = None
     ) -> Tensor:
-        """`labels` has a row for each object: its box and its class. Rows of -1 fill it up.
+        """Returns the detector's own loss. `labels` has a box and a class for each object, and is padded with -1.
 
         The detector's own loss is one number for the batch, so every input gets that.
         """
@@ -103,7 +103,7 @@ class DetectionObjective(ClassificationObjective):
         return self._loss(outputs[LOGITS], outputs[BOXES], targets).expand(len(labels))
 
     def margin(self, outputs: Tensors) -> Tensor:
-        """A score counts the more, the less sure it is, and a box the more, the likelier it holds an object."""
+        """Sums the scores, weighed by how unsure they are, and the boxes, weighed by the chance of an object."""
         logits, boxes = self.logits(outputs), outputs[BOXES]
         scores, chance = self.scores(outputs), self._chance_of_object(outputs)[..., None]
         of_scores = logits * random_signs(logits) * 2 * (scores * (1 - scores) * chance).sqrt()
@@ -111,7 +111,7 @@ class DetectionObjective(ClassificationObjective):
         return of_scores.sum() + of_boxes.sum()
 
     def scores(self, outputs: Tensors) -> Tensor:
-        """The probability of each class for each candidate, the background among them."""
+        """Returns the probability of each class for each candidate, the background among them."""
         logits = self.logits(outputs).detach()
         return logits.softmax(dim=2) if self._activation == "softmax" else logits.sigmoid()
 

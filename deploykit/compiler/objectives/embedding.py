@@ -15,14 +15,14 @@ class EmbeddingObjective(Objective):
     refused_settings = ("mix", "mixup", "class_weights")  # triplets are of one dataset's inputs, unblended
 
     def distance(self, student: Tensors, teacher: Tensors, temperature: float = 1) -> Tensor:
-        """The squared error as a fraction of the teacher's squared length. Small angles give twice 1 - cosine."""
+        """Returns the squared error over the teacher's squared length. Small angles give twice 1 - cosine."""
         ours, theirs = student[EMBEDDING], teacher[EMBEDDING]
         return (ours - theirs).square().sum(dim=1) / theirs.square().sum(dim=1).clamp(min=1e-20)
 
     def supervised_loss(
         self, outputs: Tensors, labels: Tensor, smoothing: float = 0, class_weights: Tensor | None = None
     ) -> Tensor:
-        """The batch-hard triplet loss with a soft margin (Hermans et al. 2017), on cosines.
+        """Returns the batch-hard triplet loss with a soft margin (Hermans et al. 2017), on cosines.
 
         Each input should be nearer to the farthest of its own label in the batch than to the nearest of another.
         An input that lacks either has no loss, which is why the `pk` sampler suits this best.
@@ -37,6 +37,6 @@ class EmbeddingObjective(Objective):
         return losses * (is_partner.any(dim=1) & is_other.any(dim=1))
 
     def margin(self, outputs: Tensors) -> Tensor:
-        """Every direction of the vector counts alike, relative to its length."""
+        """Sums the vector's values with random signs, so that every direction counts alike, relative to its length."""
         vectors = functional.normalize(outputs[EMBEDDING], dim=1)
         return (vectors * random_signs(vectors)).sum()

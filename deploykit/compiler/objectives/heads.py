@@ -43,7 +43,7 @@ def tensor_at(returned: object, path: HeadPath) -> Tensor:
 
 
 def head_at(returned: object, path: HeadPath) -> Tensor:
-    """The tensor at `path`, as one row of values for each input. Raises ModelError if it is not that."""
+    """Returns the tensor at `path`, as one row of values for each input. Raises ModelError if it is not that."""
     if path and isinstance(path[-1], Pooling):
         return _pooled(tensor_at(returned, path[:-1]), path[-1])
     returned = tensor_at(returned, path)
@@ -70,7 +70,7 @@ def is_rows(tensor: Tensor) -> bool:
 
 
 def first_head(returned: object) -> Tensor:
-    """The output named `logits`, or else the first."""
+    """Returns the output named `logits`, or else the first."""
     paths = [path for path, _ in heads_of(returned)]
     return head_at(returned, ("logits",) if ("logits",) in paths else next(iter(paths), ()))
 

@@ -36,5 +36,5 @@ def last_step_of(output: Tensor) -> LastStep:
 
 
 def is_straight_from_a_layer(output: Tensor) -> bool:
-    """Whether nothing at all comes after the last linear layer or convolution, not even a factor or an offset."""
+    """Tells whether nothing at all comes after the last linear layer or convolution, not even a factor or an offset."""
     return output.grad_fn is not None and _LAYER.match(output.grad_fn.name()) is not None

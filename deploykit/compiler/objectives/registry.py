@@ -2,11 +2,9 @@
 
 from deploykit.common.core.outputs import Meaning
 from deploykit.compiler.objectives.base import Objective
-from deploykit.compiler.objectives.binary import BinaryObjective
-from deploykit.compiler.objectives.classification import ClassificationObjective
+from deploykit.compiler.objectives.classification import BinaryObjective, ClassificationObjective, MultiLabelObjective
 from deploykit.compiler.objectives.embedding import EmbeddingObjective
 from deploykit.compiler.objectives.heads import HeadPath
-from deploykit.compiler.objectives.multilabel import MultiLabelObjective
 from deploykit.compiler.objectives.segmentation import SegmentationObjective
 
 _OBJECTIVES: dict[str, type[Objective]] = {

@@ -23,7 +23,7 @@ class SegmentationObjective(ClassificationObjective):
         return torch.cat([torch.zeros_like(logits), logits], dim=1) if self.meaning.width == 1 else logits
 
     def distance(self, student: Tensors, teacher: Tensors, temperature: float = 1) -> Tensor:
-        """The Kullback-Leibler divergence of the scores, averaged over the pixels."""
+        """Returns the Kullback-Leibler divergence of the scores, averaged over the pixels."""
         ours, theirs = ((self._class_logits(each) / temperature).log_softmax(dim=1) for each in (student, teacher))
         divergence = functional.kl_div(ours, theirs, log_target=True, reduction="none")
         return divergence.sum(dim=1).mean(dim=(1, 2)) * temperature**2
@@ -31,7 +31,7 @@ class SegmentationObjective(ClassificationObjective):
     def supervised_loss(
         self, outputs: Tensors, labels: Tensor, smoothing: float = 0, class_weights: Tensor | None = None
     ) -> Tensor:
-        """Cross-entropy at the size of the masks, averaged over the pixels that are not void."""
+        """Returns the cross-entropy at the size of the masks, averaged over the pixels that are not void."""
         logits = self._class_logits(outputs)
         if logits.shape[2:] != labels.shape[1:]:
             logits = functional.interpolate(logits, labels.shape[1:], mode="bilinear", align_corners=False)
@@ -41,7 +41,7 @@ class SegmentationObjective(ClassificationObjective):
         return losses.sum(dim=(1, 2)) / (labels != VOID).sum(dim=(1, 2)).clamp(min=1)
 
     def margin(self, outputs: Tensors) -> Tensor:
-        """Each pixel's lead of the best class over the second. It counts the more, the closer the call is."""
+        """Sums each pixel's lead of the best class over the second, with more weight the closer the call is."""
         best, second = self._class_logits(outputs).topk(2, dim=1).values.unbind(dim=1)
         lead = best - second
         closeness = 2 * (lead.detach().sigmoid() * (-lead.detach()).sigmoid()).sqrt()

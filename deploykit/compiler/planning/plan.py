@@ -1,4 +1,4 @@
-"""Resolves a recipe, once, into a frozen plan. Each later step is given its part of the plan, and changes none."""
+"""Resolves a recipe, and what a checkpoint of `train` passes on, into the plan of a run. No later step changes it."""
 
 import logging
 from dataclasses import dataclass
@@ -6,19 +6,21 @@ from itertools import compress
 from pathlib import Path
 from typing import Literal
 
+from torch import nn
+
 from deploykit.common.config.recipes import build_recipe
-from deploykit.common.config.schema import CalibrationSettings, GateSettings, Recipe
-from deploykit.common.config.sections import InputSettings, ModelSettings
+from deploykit.common.config.schema import GateSettings, Recipe
 from deploykit.common.config.training import TrainingSettings
-from deploykit.common.core.precision import Quant, Target
-from deploykit.common.datasets.python_data import DataSource
+from deploykit.common.config.traits import Trait, fields_with
+from deploykit.common.datasets.python_data import DataSource, PythonData
 from deploykit.compiler.planning.defaults import gate_settings, low_bit_defaults, training_settings
-from deploykit.compiler.planning.given import NOTHING, Given
-from deploykit.compiler.planning.inheritance import inherit_settings, own_checkpoint
-from deploykit.compiler.planning.training_checkpoints import TrainingCheckpoint
-from deploykit.compiler.quant.widths import WidthChange, WidthRules, Widths
+from deploykit.compiler.planning.training_checkpoints import TrainingCheckpoint, read_training_checkpoint
+from deploykit.compiler.quant.widths import WidthRules, Widths
+from deploykit.compiler.sources.loading import is_factory
+from deploykit.compiler.sources.source import Transform
 from deploykit.errors import UsageError
 from deploykit.redaction import without_secrets
+from deploykit.runtime.checks.own_metric import MetricFunction
 from deploykit.spelling import flag
 
 log = logging.getLogger(__name__)
@@ -28,87 +30,67 @@ _TRAIN_EPOCHS = 10
 
 DataUse = Literal["fit", "calibrate and gate", "learn and gate"]
 """What `data` is for. It gives the verdict only in an export without `val`. PACT and the search learn from it."""
+_QUANTIZER = fields_with(Trait.QUANTIZER, Recipe)
+_FILTERS = fields_with(Trait.FILTER, Recipe)
 
 
 @dataclass(frozen=True)
-class DataPlan:
-    """Which inputs are fitted on, and which judge the result."""
+class Given:
+    """The objects that a Python caller gives, each in place of the recipe's field of the same name."""
 
-    source: DataSource | None
-    val: DataSource | None
-    calibration: CalibrationSettings
-    selection: TrainingSettings
-    """Its subset, folds, class and further datasets apply to calibration too."""
-    seed: int
-    use: DataUse
-    trained_on: str
-    """The inputs that the checkpoint was trained on, as `common/datasets/fingerprints.py` records them."""
-
-    @property
-    def path(self) -> Path | None:
-        """`source` if it is on disk, where it may name the classes."""
-        return self.source if isinstance(self.source, Path) else None
-
-    @property
-    def val_path(self) -> Path | None:
-        return self.val if isinstance(self.val, Path) else None
+    model: nn.Module | None = None
+    transform: Transform | None = None
+    data: PythonData | None = None
+    val: PythonData | None = None
+    metric: MetricFunction | None = None
+    trained: TrainingCheckpoint | None = None
+    """The state of a module that `prepare_qat` made, in place of a PACT checkpoint."""
 
 
-@dataclass(frozen=True)
-class QuantizationPlan:
-    method: Quant
-    target: Target
-    widths: WidthRules
-    calibration: CalibrationSettings
-    table: Path | None
-    """A calibration table to reuse."""
-
-    @property
-    def is_int8(self) -> bool:
-        return self.method in ("ptq", "pact")
-
-
-@dataclass(frozen=True)
-class TeacherPlan:
-    model: ModelSettings
-    input: InputSettings
+NOTHING = Given()
 
 
 @dataclass(frozen=True)
 class Plan:
-    model: ModelSettings
-    input: InputSettings
-    data: DataPlan
-    quantization: QuantizationPlan
-    training: TrainingSettings
-    """No default is left open in it."""
+    recipe: Recipe
+    """With what a checkpoint passes on, and with every default of `train` filled in. Training checkpoints store it."""
     training_as_given: TrainingSettings
     """What the user set. An export chooses the rest anew once it has seen the calibrated network."""
-    teacher: TeacherPlan | None
-    """None where the model's own float weights teach, or nothing does."""
-    gate: GateSettings
-    strict: bool
-    baseline: Path | None
-    search_minutes: float | None
-    """How long the planner may search. None without `--accelerate`."""
+    given: Given
     trained: TrainingCheckpoint | None
     """The last checkpoint, if deploykit wrote it."""
-    seed: int
-    device: str
-    out: Path
-    record: Recipe
-    """The resolved recipe. It is only stored in training checkpoints, so that a later run can follow them."""
-    given: Given
+    teacher: Recipe | None
+    """None where the model's own float weights teach, or nothing does."""
+    use: DataUse = "fit"
+    fills_head: bool = False
+    """Whether it trains in float, which fills a new head. A tensor that does not fit the model is then dropped."""
+
+    @property
+    def gate(self) -> GateSettings:
+        return gate_settings(self.recipe)
+
+    @property
+    def data(self) -> DataSource | None:
+        return self.given.data or self.recipe.data
+
+    @property
+    def val(self) -> DataSource | None:
+        return self.given.val or self.recipe.val
+
+    @property
+    def trained_on(self) -> str:
+        """The inputs that the checkpoint was trained on, as `common/datasets/fingerprints.py` records them."""
+        return self.trained.header.trained_on if self.trained else ""
 
 
 def plan_export(recipe: Recipe, given: Given = NOTHING) -> Plan:
     """Plans an export. What the recipe leaves open comes from its last checkpoint, if `train` wrote that."""
-    trained = given.trained or own_checkpoint(recipe)
+    trained = given.trained or _own_checkpoint(recipe)
     if trained and not given.trained:
         if trained.header.is_untrained and not trained.is_pact:
             name = without_secrets(recipe.checkpoint[-1])
             log.warning("%s holds the weights that its run started with, so a new head is still random.", name)
-        recipe = inherit_settings(recipe, trained, has_module=given.model is not None)
+        recipe = _inherit_settings(recipe, trained, has_module=given.model is not None)
     if recipe.has_few_bits:
         recipe = recipe.with_defaults(quant="pact")
     elif recipe.accelerate:
@@ -127,7 +109,7 @@ def plan_export(recipe: Recipe, given: Given = NOTHING) -> Plan:
     use: DataUse = "fit"
     if not (given.val or recipe.val):
         use = "learn and gate" if trains or recipe.accelerate else "calibrate and gate"
-    return _plan(recipe, recipe.section(ModelSettings), training, teacher, trained, given, use)
+    return Plan(recipe.model_copy(update={"train": training}), recipe.train, given, trained, teacher, use)
 
 
 def plan_training(recipe: Recipe, usual_folder: Path, given: Given = NOTHING, resumed: Recipe | None = None) -> Plan:
@@ -137,67 +119,29 @@ def plan_training(recipe: Recipe, usual_folder: Path, given: Given = NOTHING, re
     """
     if recipe.quant not in ("none", "pact"):
         raise UsageError(f"train has nothing to do for quant: {recipe.quant}; use none or pact, or `deploykit export`.")
-    trained = own_checkpoint(recipe)
+    trained = _own_checkpoint(recipe)
     if trained:
         if trained.is_pact:
             remedy = f"export it, or go on with its run by {flag('resume', True)}"
             raise UsageError(f"{recipe.checkpoint[-1]} is the result of PACT; {remedy}.")
-        recipe = inherit_settings(recipe, trained, has_module=given.model is not None)
+        recipe = _inherit_settings(recipe, trained, has_module=given.model is not None)
 
     training = training_settings(recipe, length={"epochs": _TRAIN_EPOCHS})
     if resumed and low_bit_defaults(recipe):
         chosen = training.model_fields_set - recipe.train.model_fields_set
         training = training.model_copy(update={name: getattr(resumed.train, name) for name in chosen})
     training = training.model_copy(update={"out": training.out or usual_folder})
-    model = recipe.section(ModelSettings)
-    if recipe.quant == "none":  # float training is what fills a new head, so a tensor that does not fit is dropped
-        model = model.model_copy(update={"drop_mismatched": True, "allow_random_weights": True})
-    recipe = recipe.model_copy(update={"accelerate": False})  # it is for the export
-    return _plan(recipe, model, training, _teacher(recipe, training), trained, given, "fit")
+    resolved = recipe.model_copy(update={"train": training, "accelerate": False})  # that is for the export
+    return Plan(resolved, recipe.train, given, trained, _teacher(recipe, training), fills_head=recipe.quant == "none")
 
 
 def width_rules(recipe: Recipe) -> WidthRules:
-    changes = {}
-    for pattern, bits in recipe.layer_bits.items():
-        if isinstance(bits, int):
-            changes[pattern] = WidthChange(bits, bits)
-        else:
-            changes[pattern] = WidthChange(bits.weights, bits.activations)
+    changes = {
+        pattern: (bits, bits) if isinstance(bits, int) else (bits.weights, bits.activations)
+        for pattern, bits in recipe.layer_bits.items()
+    }
     usual = Widths(recipe.weight_bits or recipe.bits, recipe.activation_bits or recipe.bits)
     return WidthRules(usual, recipe.keep_ends, changes, recipe.keep_float)
-
-
-def _plan(
-    recipe: Recipe,
-    model: ModelSettings,
-    training: TrainingSettings,
-    teacher: TeacherPlan | None,
-    trained: TrainingCheckpoint | None,
-    given: Given,
-    use: DataUse,
-) -> Plan:
-    data, val = given.data or recipe.data, given.val or recipe.val
-    trained_on = trained.header.trained_on if trained else ""
-    widths = width_rules(recipe)
-    return Plan(
-        model=model,
-        input=recipe.section(InputSettings),
-        data=DataPlan(data, val, recipe.calibration, training, recipe.seed, use, trained_on),
-        quantization=QuantizationPlan(recipe.quant, recipe.target, widths, recipe.calibration, recipe.calib),
-        training=training,
-        teacher=teacher,
-        gate=gate_settings(recipe),
-        strict=recipe.strict,
-        baseline=recipe.baseline,
-        search_minutes=recipe.search_minutes if recipe.accelerate else None,
-        trained=trained,
-        seed=recipe.seed,
-        device=recipe.device,
-        out=recipe.out,
-        training_as_given=recipe.train,
-        record=recipe.model_copy(update={"train": training}),
-        given=given,
-    )
 
 
 def _refuse_settings_of_int8(recipe: Recipe) -> None:
@@ -206,12 +150,51 @@ def _refuse_settings_of_int8(recipe: Recipe) -> None:
         raise UsageError(f"{name} has no use with {flag('quant', recipe.quant)}; use {flag('quant', 'ptq')} or pact.")
 
 
-def _teacher(recipe: Recipe, training: TrainingSettings) -> TeacherPlan | None:
+def _teacher(recipe: Recipe, training: TrainingSettings) -> Recipe | None:
     if not training.distill or training.teacher is None:
         return None
     if isinstance(training.teacher, Path):
         own = build_recipe(training.teacher)
     else:
         own = build_recipe(flags=training.teacher)
-    own = own.model_copy(update={"allow_pickle": recipe.allow_pickle, "layout": "uint8_nhwc"})
-    return TeacherPlan(own.section(ModelSettings), own.section(InputSettings))
+    return own.model_copy(update={"allow_pickle": recipe.allow_pickle, "layout": "uint8_nhwc"})
+
+
+def _own_checkpoint(recipe: Recipe) -> TrainingCheckpoint | None:
+    """Reads the recipe's last checkpoint, if deploykit wrote it."""
+    if not recipe.checkpoint:
+        return None
+    return read_training_checkpoint(recipe.checkpoint[-1], recipe.allow_pickle)
+
+
+def _inherit_settings(recipe: Recipe, trained: TrainingCheckpoint, has_module: bool) -> Recipe:
+    """Fills in what the recipe leaves open from the run that wrote its last checkpoint.
+
+    A PACT checkpoint holds the student only. The recipe then loads the float weights that the student started from:
+    the checkpoints given before it, or else those that its run loaded.
+    """
+    name, theirs = recipe.checkpoint[-1], trained.header.recipe
+    given = recipe.model_fields_set
+    if is_factory(theirs.model) and not has_module and "model" not in given:  # a file must not choose code to run
+        raise UsageError(f"{name} was trained from {theirs.model}; name that model, or pass its {flag('recipe')}.")
+    if trained.header.module and not has_module and "model" not in given:
+        raise UsageError(
+            f"{name} was trained from a {trained.header.module} that was given in Python; give that module again, "
+            "or name a function that builds it, as file.py:factory."
+        )
+    update = {key: getattr(theirs, key) for key in fields_with(Trait.INHERITED, Recipe) if key not in given}
+    if update.get("score") == "softmax":  # the default, which must not look like a demand for a second softmax
+        del update["score"]
+    update["sampling"] = recipe.sampling.over(theirs.sampling)
+
+    if not trained.is_pact:
+        # The filters of the recipe that it was trained with were for the weights that it started from.
+        spent = [key for key in _FILTERS if getattr(recipe, key) == getattr(theirs, key)]
+        return recipe.model_copy(update=update | {key: Recipe.model_fields[key].default for key in spent})
+
+    for key in _QUANTIZER:
+        if key in given and getattr(recipe, key) != getattr(theirs, key):
+            raise UsageError(f"{name} was trained with {key}: {getattr(theirs, key)}, so it cannot take another.")
+    update |= {key: getattr(theirs, key) for key in (*_QUANTIZER, *_FILTERS, "pretrained")}
+    update["checkpoint"] = recipe.checkpoint[:-1] or theirs.checkpoint
+    return recipe.model_copy(update=update)

@@ -9,8 +9,7 @@ The correction can also do harm. Where clipping has weakened a signal, the later
 recover, and restoring their means takes that away. It costs a ResNet accuracy and ruins DETR, so its caller checks it.
 """
 
-from collections.abc import Callable, Iterable
-from contextlib import ExitStack
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor
@@ -25,47 +24,32 @@ _TRIMMED = 0.1  # of the inputs, at each end
 @torch.no_grad()
 def correct_biases(simulation: Simulation, batches: Iterable[Tensor]) -> None:
     """Sets each layer's `bias_correction` for both targets."""
+    in_float: dict[Layer, Tensor] = {}
+    # For each batch, the mean error of the layer's output, with a row for each input and a column for each channel.
     errors: dict[tuple[Layer, Target], list[Tensor]] = {}
+
+    def record(layer: Layer, _: Tensor, output: Tensor) -> None:
+        in_float[layer] = _means(layer, output)
+
+    def correct(layer: Layer, _: Tensor, output: Tensor) -> None:
+        if layer.target:
+            error = _means(layer, output) - in_float[layer]
+            errors.setdefault((layer, layer.target), []).append(error.flatten(1))
+            output.sub_(error)
+
     for batch in batches:
-        for key, error in _mean_errors(simulation, batch).items():
-            errors.setdefault(key, []).append(error)
+        simulation.observe(batch, simulation.layers, record)
+        for target in TARGETS:
+            with simulation.simulating(target):
+                simulation.observe(batch, simulation.layers, correct)
     for (layer, target), of_batches in errors.items():
         layer.bias_correction[TARGETS.index(target)] = -_robust_mean(torch.cat(of_batches))
 
 
-def _mean_errors(simulation: Simulation, batch: Tensor) -> dict[tuple[Layer, Target], Tensor]:
-    """Returns the error of each quantized layer's output, with a row for each image and a column for each channel."""
-    in_float: dict[Layer, Tensor] = {}
-    errors: dict[tuple[Layer, Target], Tensor] = {}
-
-    def record(layer: Layer, _: object, output: Tensor) -> None:
-        in_float[layer] = _means(layer, output)
-
-    def correct(layer: Layer, _: object, output: Tensor) -> Tensor:
-        if layer.target is None:
-            return output
-        error = _means(layer, output) - in_float[layer]
-        errors[layer, layer.target] = error.flatten(1)
-        return output.sub_(error)
-
-    _run(simulation, batch, record)
-    for target in TARGETS:
-        with simulation.simulating(target):
-            _run(simulation, batch, correct)
-    return errors
-
-
-def _run(simulation: Simulation, batch: Tensor, hook: Callable[[Layer, object, Tensor], Tensor | None]) -> None:
-    with ExitStack() as hooks:
-        for layer in simulation.layers:
-            hooks.enter_context(layer.register_forward_hook(hook))
-        simulation(batch)
-
-
 def _means(layer: Layer, output: Tensor) -> Tensor:
     """Averages over the pixels or the tokens."""
-    places = layer.other_axes(output)[1:]
-    return output.mean(places, keepdim=True) if places else output.clone()
+    axes = layer.other_axes(output)[1:]
+    return output.mean(axes, keepdim=True) if axes else output.clone()
 
 
 def _robust_mean(errors: Tensor) -> Tensor:

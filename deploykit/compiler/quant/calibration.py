@@ -2,8 +2,6 @@
 
 import math
 from collections.abc import Iterable
-from contextlib import ExitStack
-from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -11,7 +9,7 @@ from torch import Tensor, nn
 from deploykit.common.core.precision import Target
 from deploykit.compiler.quant.grids import FEW_BITS, activation_grid, round_to_odd, weight_limit
 from deploykit.compiler.quant.layer import Layer
-from deploykit.compiler.quant.pact import SMALLEST_THRESHOLD, Quantizer
+from deploykit.compiler.quant.pact import SMALLEST_THRESHOLD, Quantizer, Site
 from deploykit.compiler.quant.simulation import Simulation
 from deploykit.errors import ModelError
 
@@ -93,25 +91,17 @@ def calibrate(simulation: Simulation, batches: Iterable[Tensor], target: Target)
     counts = dict.fromkeys(simulation.layers, 0)
     observed: set[Quantizer] = set()
 
-    def observe_activation(quantizer: Quantizer, _: nn.Module, inputs: tuple[Tensor]) -> None:
-        if quantizer not in observed:  # its later sites see the same tensor, or values selected from it
-            observed.add(quantizer)
-            histograms[quantizer].add(inputs[0])
+    def record(module: Layer | Site, x: Tensor, _: Tensor) -> None:
+        if isinstance(module, Layer):
+            counts[module] += len(x)
+            module.input_mean += (x.mean(dim=module.other_axes(x)) - module.input_mean) * (len(x) / counts[module])
+        elif module.quantizer not in observed:  # its later sites see the same tensor, or values selected from it
+            observed.add(module.quantizer)
+            histograms[module.quantizer].add(x)
 
-    def observe_input(layer: Layer, inputs: tuple[Tensor]) -> None:
-        (x,) = inputs
-        mean = x.mean(dim=layer.other_axes(x))
-        counts[layer] += len(x)
-        layer.input_mean += (mean - layer.input_mean) * (len(x) / counts[layer])
-
-    with ExitStack() as hooks:
-        for site in simulation.sites:
-            hooks.enter_context(site.register_forward_pre_hook(partial(observe_activation, site.quantizer)))
-        for layer in simulation.layers:
-            hooks.enter_context(layer.register_forward_pre_hook(observe_input))
-        for batch in batches:
-            observed.clear()
-            simulation(batch)
+    for batch in batches:
+        observed.clear()
+        simulation.observe(batch, simulation.layers_and_sites, record)
     for quantizer, histogram in histograms.items():
         quantizer.set_thresholds(*histogram.best_thresholds(quantizer, target))
 
@@ -124,10 +114,8 @@ def fit_weight_thresholds(simulation: Simulation, target: Target) -> None:
         weight = layer.weight.flatten(1)
         largest = weight.abs().amax(dim=1).clamp(min=1e-12)
         has_few_bits = layer.bits <= FEW_BITS
-        if has_few_bits:
-            shares = torch.linspace(1, 0.1, 46, device=weight.device)
-        else:
-            shares = torch.linspace(1, 0.8, 9, device=weight.device)
+        least_share, count = (0.1, 46) if has_few_bits else (0.8, 9)
+        shares = torch.linspace(1, least_share, count, device=weight.device)
         errors = []
         for share in shares:
             scale = (largest * share / limit)[:, None]

@@ -1,7 +1,6 @@
 """What each layer costs in time, and which layers are not worth quantizing for that."""
 
 from collections.abc import Mapping
-from contextlib import ExitStack
 
 import torch
 from torch import Tensor
@@ -24,15 +23,12 @@ def layer_costs(simulation: Simulation, batch: Tensor) -> dict[str, float]:
     """Estimates each layer's time for one input, in multiply-adds. Unlike a timing, it is the same at every export."""
     costs = {}
 
-    def count(layer: Layer, inputs: tuple[Tensor], output: Tensor) -> None:
+    def count(layer: Layer, x: Tensor, output: Tensor) -> None:
         arithmetic = output.numel() * layer.weight[0].numel()
-        traffic = _COST_OF_AN_ACTIVATION * (inputs[0].numel() + output.numel())
+        traffic = _COST_OF_AN_ACTIVATION * (x.numel() + output.numel())
         costs[layer.name] = (arithmetic + traffic) / len(batch) + _COST_OF_A_WEIGHT * layer.weight.numel()
 
-    with ExitStack() as hooks:
-        for layer in simulation.layers:
-            hooks.enter_context(layer.register_forward_hook(count))
-        simulation(batch)
+    simulation.observe(batch, simulation.layers, count)
     return costs
 
 
@@ -64,13 +60,10 @@ def single_pixel_convolutions(simulation: Simulation, batch: Tensor, costs: Mapp
     """
     found = []
 
-    def look(layer: Layer, inputs: tuple[Tensor]) -> None:
+    def look(layer: Layer, x: Tensor, _: Tensor) -> None:
         is_small = costs[layer.name] < _SMALL_SHARE_OF_COST * sum(costs.values())
-        if layer.is_conv and inputs[0][0, 0].numel() == 1 and is_small:
+        if layer.is_conv and x[0, 0].numel() == 1 and is_small:
             found.append(layer.name)
 
-    with ExitStack() as hooks:
-        for layer in simulation.layers:
-            hooks.enter_context(layer.register_forward_pre_hook(look))
-        simulation(batch)
+    simulation.observe(batch, simulation.layers, look)
     return found

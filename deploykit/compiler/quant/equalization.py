@@ -10,11 +10,9 @@ takes any factor at no cost.
 """
 
 from collections.abc import Iterable
-from contextlib import ExitStack
-from functools import partial
 
 import torch
-from torch import Tensor, fx, nn
+from torch import Tensor, fx
 
 from deploykit.compiler.quant.folding import layer_of, op_of, submodule_of
 from deploykit.compiler.quant.layer import Layer
@@ -60,22 +58,19 @@ def measure_factors(simulation: Simulation, batches: Iterable[Tensor]) -> dict[s
     groups = readers_by_source(simulation)
     if not groups:
         return {}
-    peaks = {source: torch.zeros_like(readers[0].input_mean) for source, readers in groups.items()}
+    peaks = {readers[0]: torch.zeros_like(readers[0].input_mean) for readers in groups.values()}
 
-    def observe(source: Layer | Gain, _: nn.Module, inputs: tuple[Tensor]) -> None:
-        (x,) = inputs
-        peaks[source] = torch.maximum(peaks[source], x.abs().amax(dim=groups[source][0].other_axes(x)))
+    def record(reader: Layer, x: Tensor, _: Tensor) -> None:
+        peaks[reader] = torch.maximum(peaks[reader], x.abs().amax(dim=reader.other_axes(x)))
 
-    with ExitStack() as hooks:
-        for source, readers in groups.items():
-            hooks.enter_context(readers[0].register_forward_pre_hook(partial(observe, source)))
-        for batch in batches:
-            simulation(batch)
-    factors = {}
-    for source, peak in peaks.items():
-        exact = _factor(peak, groups[source]).tolist()
-        factors[source.name] = [float(f"{value:.3g}") for value in exact]  # rounded as a table has them
-    return factors
+    for batch in batches:
+        simulation.observe(batch, peaks, record)
+    return {source.name: rounded(_factor(peaks[readers[0]], readers)) for source, readers in groups.items()}
+
+
+def rounded(values: Tensor) -> list[float]:
+    """Rounds to the three digits that a calibration table stores."""
+    return [float(f"{value:.3g}") for value in values.tolist()]
 
 
 def _factor(peak: Tensor, readers: list[Layer]) -> Tensor:

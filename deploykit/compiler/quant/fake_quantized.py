@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Collection
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -23,26 +24,23 @@ def fake_quantized(simulation: Simulation, target: Target, also_float: Collectio
     The simulation must be on the CPU. The layers `also_float` are left unquantized, beside its own.
     """
     module = fx.GraphModule(simulation.body, copy.deepcopy(simulation.body.graph))
-    _Inlining(module, target, simulation.float_layers(target, also_float)).run()
+    inlining = _Inlining(module, target, simulation.float_layers(target, also_float))
+    for node in module.graph.find_nodes(op="call_module"):
+        with module.graph.inserting_before(node):
+            node.replace_all_uses_with(inlining.operators(str(node.target), node.all_input_nodes[0]))
+        module.graph.erase_node(node)
     return fx.GraphModule(module, module.graph)  # which keeps only the attributes that are still used
 
 
+@dataclass(frozen=True)
 class _Inlining:
-    """Replaces each call of one of our modules by the operators that it stands for."""
+    """Adds to a graph the operators that a call of one of our modules stands for."""
 
-    def __init__(self, module: fx.GraphModule, target: Target, in_float: frozenset[str]) -> None:
-        self.module = module
-        self.graph = module.graph
-        self.target = target
-        self.in_float = in_float
+    module: fx.GraphModule
+    target: Target
+    in_float: frozenset[str]
 
-    def run(self) -> None:
-        for node in self.graph.find_nodes(op="call_module"):
-            with self.graph.inserting_before(node):
-                node.replace_all_uses_with(self._operators(str(node.target), node.all_input_nodes[0]))
-            self.graph.erase_node(node)
-
-    def _operators(self, key: str, x: fx.Node) -> fx.Node:
+    def operators(self, key: str, x: fx.Node) -> fx.Node:
         called = self.module.get_submodule(key)
         if isinstance(called, Site):
             return self._activation(called, x)
@@ -70,10 +68,11 @@ class _Inlining:
         else:
             codes, scale, bias, _ = layer.integers(self.target)
             weight = self._quantized_weight(key, layer, codes, scale)
-        return self.graph.call_function(layer.op, (x, weight, self._constant(f"{key}_bias", bias)), layer.options)
+        arguments = (x, weight, self._constant(f"{key}_bias", bias))
+        return self.module.graph.call_function(layer.op, arguments, layer.options)
 
     def _quantized_weight(self, key: str, layer: Layer, codes: Tensor, scale: Tensor) -> fx.Node:
-        """The weight is already on its grid. The fake quantizer is for converters, which read the grid from it."""
+        """Dequantizes a weight. The fake quantizer after that is only for converters, which read the grid from it."""
         scales = self._constant(f"{key}_scale", scale)
         by_channel = self._call(aten.reshape.default, scales, list(layer.per_channel(scale).shape))
         weight = self._call(aten.mul.Tensor, self._constant(f"{key}_codes", codes.to(torch.int8)), by_channel)
@@ -82,7 +81,7 @@ class _Inlining:
 
     def _constant(self, name: str, tensor: Tensor) -> fx.Node:
         self.module.register_buffer(name, tensor.detach().clone())
-        return self.graph.get_attr(name)
+        return self.module.graph.get_attr(name)
 
     def _call(self, operator: Any, *arguments: Any) -> fx.Node:
-        return self.graph.call_function(operator, arguments)
+        return self.module.graph.call_function(operator, arguments)

@@ -44,15 +44,10 @@ def module_path(node: fx.Node) -> str:
     return ".".join(paths[-1].split(".")[1:]) if paths else ""
 
 
-class Names:
-    """Keeps names apart when one module runs several times."""
-
-    def __init__(self) -> None:
-        self._uses: Counter[str] = Counter()
-
-    def unique(self, name: str) -> str:
-        self._uses[name] += 1
-        return name if self._uses[name] == 1 else f"{name}#{self._uses[name]}"
+def unique_name(name: str, uses: Counter[str]) -> str:
+    """Numbers a name from its second use on, which keeps names apart when one module runs several times."""
+    uses[name] += 1
+    return name if uses[name] == 1 else f"{name}#{uses[name]}"
 
 
 def fold(program: ExportedProgram) -> fx.GraphModule:
@@ -64,10 +59,10 @@ def fold(program: ExportedProgram) -> fx.GraphModule:
     module = fx.GraphModule(captured, graph)
     _simplify(graph)
 
-    names = Names()
+    uses = Counter[str]()
     for node in list(graph.nodes):
         if op_of(node) in _LAYERS:
-            _replace_layer(module, node, names)
+            _replace_layer(module, node, uses)
         elif op_of(node) is _NORM:
             _replace_norm(module, node)
     graph.eliminate_dead_code()
@@ -116,16 +111,10 @@ def _constant(module: fx.GraphModule, node: fx.Node) -> Any:
 
 def _constants(module: fx.GraphModule, *arguments: Any) -> list[Any] | None:
     """Returns the values of optional tensor arguments, or None if one that is given is not constant."""
-    values: list[Tensor | None] = []
-    for argument in arguments:
-        if argument is None:
-            values.append(None)
-            continue
-        value = _constant(module, argument)
-        if not isinstance(value, Tensor):
-            return None
-        values.append(value)
-    return values
+    values = {node: _constant(module, node) for node in arguments if node is not None}
+    if not all(isinstance(value, Tensor) for value in values.values()):
+        return None
+    return [values.get(node) for node in arguments]
 
 
 def _arguments(node: fx.Node) -> dict[str, Any]:
@@ -136,7 +125,7 @@ def _arguments(node: fx.Node) -> dict[str, Any]:
     return dict(normal.kwargs)
 
 
-def _replace_layer(module: fx.GraphModule, node: fx.Node, names: Names) -> None:
+def _replace_layer(module: fx.GraphModule, node: fx.Node, uses: Counter[str]) -> None:
     options = _arguments(node)
     x = options.pop("input")
     tensors = _constants(module, options.pop("weight"), options.pop("bias"))
@@ -144,12 +133,12 @@ def _replace_layer(module: fx.GraphModule, node: fx.Node, names: Names) -> None:
         return
     assert callable(node.target)
     plain = {key: list(value) if isinstance(value, list) else value for key, value in options.items()}
-    layer = Layer(names.unique(module_path(node) or "model"), node.target, plain, *tensors)
+    layer = Layer(unique_name(module_path(node) or "model", uses), node.target, plain, *tensors)
     _call(module, node, layer, x)
 
 
 def _depends_on_nothing(node: fx.Node) -> bool:
-    """A layer on constants, such as one that computes position biases, is folded by the exporter."""
+    """Tells whether a node is constant. The exporter folds a layer on constants, such as one for position biases."""
     pending, seen = [node], {node}
     while pending:
         current = pending.pop()
@@ -189,7 +178,7 @@ def _can_absorb_norm(layer: Layer, output: fx.Node) -> bool:
 
 
 def _replace_users(norm: fx.Node, replacement: fx.Node) -> None:
-    """A captured norm returns a tuple. This puts `replacement` in place of the nodes that take its first item."""
+    """Puts `replacement` in place of the nodes that take the first item of the tuple that a captured norm returns."""
     for user in list(norm.users):
         user.replace_all_uses_with(replacement)
         norm.graph.erase_node(user)

@@ -39,7 +39,7 @@ def activation_grid(low: float, high: float, bits: int, target: Target) -> Grid:
 def activation_grid_on_device(
     low: Tensor, high: Tensor, signed: bool, bits: int, target: Target
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The three numbers of `activation_grid` as float32 tensors, computed where the thresholds are."""
+    """Computes the three numbers of `activation_grid` as float32 tensors, where the thresholds are."""
     low, high, levels = low.double(), high.double(), 2**bits - 1
     if target == "cpu":
         scale = (high - low) / levels

@@ -5,14 +5,12 @@ does. Deep layers also tolerate a coarser step best. One backward pass tells whi
 """
 
 import statistics
-from contextlib import ExitStack
-from functools import partial
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from deploykit.common.core.precision import Target
-from deploykit.compiler.quant.pact import Quantizer
+from deploykit.compiler.quant.pact import Quantizer, Site
 from deploykit.compiler.quant.simulation import Simulation
 from deploykit.compiler.quant.smoothing import quantizers_behind_gains
 
@@ -42,13 +40,11 @@ def _noise_in_margin(simulation: Simulation, batch: Tensor, target: Target) -> d
     """Estimates, to first order, the variance that each quantizer adds to the objective's margin."""
     tensors: dict[Quantizer, Tensor] = {}
 
-    def keep(quantizer: Quantizer, _: nn.Module, inputs: tuple[Tensor]) -> None:
-        tensors.setdefault(quantizer, inputs[0].requires_grad_())
+    def keep(site: Site, x: Tensor, _: Tensor) -> None:
+        tensors.setdefault(site.quantizer, x.requires_grad_())  # in float, a site returns its input
 
-    with ExitStack() as hooks, torch.enable_grad():
-        for site in simulation.sites:
-            hooks.enter_context(site.register_forward_pre_hook(partial(keep, site.quantizer)))
-        outputs = simulation.named_outputs(batch.clone())
+    with torch.enable_grad():
+        outputs = simulation.observe(batch.clone(), simulation.sites, keep)
         gradients = simulation.margin_gradients(outputs, list(tensors.values()))
     noise = {}
     for (quantizer, x), gradient in zip(tensors.items(), gradients, strict=True):

@@ -90,7 +90,7 @@ class _Lowering:
         return self.constant(name, tensor.contiguous().numpy().astype(self.float))
 
     def hide_quantized_input(self, layer: Layer) -> None:
-        """ONNX Runtime would quantize a float layer that reads a DequantizeLinear. A sum of one term stops it."""
+        """Puts a sum of one term between a DequantizeLinear and a float layer, or ONNX Runtime would quantize it."""
         (reader,) = self.marker.outputs[0].consumers()
         x = reader.inputs[0]
         producer = x.producer() if x else None

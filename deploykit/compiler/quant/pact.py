@@ -110,7 +110,7 @@ class Quantizer(nn.Module):
         return result
 
     def _bounds(self, target: Target) -> tuple[Tensor, Tensor]:
-        """Where values are clipped. A GPU's grid is symmetric, so there the wider threshold sets both ends."""
+        """Returns the clipping range. A GPU's grid is symmetric, so there the wider threshold sets both ends."""
         if self.signed and target == "gpu":
             reach = torch.maximum(self.high, -self.low)
             return -reach, reach

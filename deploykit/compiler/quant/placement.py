@@ -8,19 +8,18 @@ engine, fuses that function in float, and rounding twice there costs a MobileNet
 """
 
 import operator
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, fx
 
-from deploykit.common.core.precision import Target
-from deploykit.compiler.quant.folding import Names, attach, layer_of, module_path, op_of, submodule_of
+from deploykit.common.core.precision import TARGETS, Target
+from deploykit.compiler.quant.folding import attach, layer_of, module_path, op_of, submodule_of, unique_name
 from deploykit.compiler.quant.pact import Quantizer, Site
 
 aten = torch.ops.aten
-_BOTH: tuple[Target, ...] = ("cpu", "gpu")
 _CPU: tuple[Target, ...] = ("cpu",)
 
 # These only select values, so their output lies on the grid of their input.
@@ -43,12 +42,12 @@ class _Edge(NamedTuple):
     serves: frozenset[str]
 
 
-def place(module: fx.GraphModule, input_bits: Mapping[str, int]) -> None:
+def insert_quantizers(module: fx.GraphModule, input_bits: Mapping[str, int]) -> None:
     """Inserts a `Site` on each edge that some target quantizes. `input_bits` has each layer's width, by its name."""
     nodes = list(module.graph.nodes)
     edges = _edges(module, nodes)
     non_negative = _non_negative(nodes)
-    names = Names()
+    uses = Counter[str]()
     # A tensor that only holds values of another shares that one's key, and so its quantizer.
     selects_from = {node: node.all_input_nodes[0] for node in nodes if op_of(node) in _SELECTING}
     selects_from |= _reshuffled(nodes)
@@ -58,11 +57,7 @@ def place(module: fx.GraphModule, input_bits: Mapping[str, int]) -> None:
         if node not in edges:
             continue
         origin = selects_from.get(node, node)
-        if origin in keys:
-            key = keys[origin]
-        else:
-            key = names.unique(_name(module, node))
-        keys[node] = key
+        key = keys[node] = keys.get(origin) or unique_name(_name(module, node), uses)
         signed = node not in non_negative
         bounded = key == "input" or op_of(node) in (aten.relu6, aten.hardtanh, aten.sigmoid, aten.hardsigmoid)
         sites: dict[tuple[int, tuple[Target, ...]], tuple[fx.Node, Site]] = {}
@@ -75,7 +70,10 @@ def place(module: fx.GraphModule, input_bits: Mapping[str, int]) -> None:
                 quantizers[key, bits] = Quantizer(name, signed, bounded, bits)
             quantizer = quantizers[key, bits]
             if (bits, targets) not in sites:
-                sites[bits, targets] = _insert_site(module, node, Site(quantizer, targets, owns_it=is_new))
+                site = Site(quantizer, targets, owns_it=is_new)
+                with module.graph.inserting_after(node):
+                    call = module.graph.call_module(attach(module, f"site {quantizer.name}", site), (node,))
+                sites[bits, targets] = call, site
             call, site = sites[bits, targets]
             user.replace_input_with(node, call)
             site.serves |= serves
@@ -89,13 +87,6 @@ def sites_after_sums(module: fx.GraphModule) -> list[Site]:
     sums = [node for node in module.graph.nodes if op_of(node) is aten.add and len(_tensor_inputs(node)) == 2]
     readers = (submodule_of(module, reader) for node in sums for reader in _readers(_through_relu(node)))
     return [reader for reader in readers if isinstance(reader, Site)]
-
-
-def _insert_site(module: fx.GraphModule, node: fx.Node, site: Site) -> tuple[fx.Node, Site]:
-    """Makes a site read `node`. Returns the node that calls the site, and the site."""
-    name = attach(module, f"site {site.quantizer.name}", site)
-    with module.graph.inserting_after(node):
-        return module.graph.call_module(name, (node,)), site
 
 
 def _reshuffled(nodes: list[fx.Node]) -> dict[fx.Node, fx.Node]:
@@ -149,7 +140,7 @@ def _edges(module: fx.GraphModule, nodes: list[fx.Node]) -> dict[fx.Node, dict[f
         depth[node] = max((depth[source] for source in node.all_input_nodes), default=0)
         if layer:
             depth[node] += 1
-            quantize(node.all_input_nodes[0], node, _BOTH, layer.name)
+            quantize(node.all_input_nodes[0], node, TARGETS, layer.name)
             if layer.is_conv:
                 conv_outputs[_through_relu(node)] = layer.name
                 if _through_relu(node) in feeds_a_layer:  # it is named even so, since tables number a ReLU's calls
@@ -160,7 +151,7 @@ def _edges(module: fx.GraphModule, nodes: list[fx.Node]) -> dict[fx.Node, dict[f
             # The main branch is the deeper one. Of two equally deep, it is the one that ends in a convolution.
             skip, main = sorted(node.all_input_nodes, key=lambda source: (depth[source], source in conv_outputs))
             if main in conv_outputs:
-                quantize(skip, node, _BOTH, conv_outputs[main])
+                quantize(skip, node, TARGETS, conv_outputs[main])
                 quantize_output(node, conv_outputs[main])
     return edges
 

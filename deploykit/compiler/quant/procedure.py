@@ -11,16 +11,15 @@ from torch import Tensor
 from deploykit.common.core.outputs import relative_error, rows_of
 from deploykit.common.core.precision import Target
 from deploykit.common.host.progress import meter
-from deploykit.compiler.objectives.base import as_arrays, concatenated_tensors
 from deploykit.compiler.quant.bias_correction import correct_biases
 from deploykit.compiler.quant.calibration import calibrate, fit_weight_thresholds
 from deploykit.compiler.quant.costs import cheap_and_sensitive, layer_costs, single_pixel_convolutions
-from deploykit.compiler.quant.equalization import equalize, measure_factors
+from deploykit.compiler.quant.equalization import equalize, measure_factors, rounded
 from deploykit.compiler.quant.headroom import add_headroom
 from deploykit.compiler.quant.sensitivity import profile
 from deploykit.compiler.quant.simulation import Simulation
 from deploykit.compiler.quant.smoothing import Gain
-from deploykit.compiler.quant.table import CalibrationTable, Subject, rounded, thresholds_of
+from deploykit.compiler.quant.table import CalibrationTable, Subject, thresholds_of
 
 _EQUALIZATION_INPUTS = 48
 _HARMLESS_NOISE = 0.2  # a ResNet has about half of this, and a MobileNet twice
@@ -48,11 +47,9 @@ class CalibrationInputs:
 def run_calibration(
     simulation: Simulation, inputs: CalibrationInputs, target: Target, model: str, subject: Subject
 ) -> CalibrationTable:
-    """Calibrates a fresh simulation.
+    """Calibrates a fresh simulation, and returns the table with which `apply_table` takes another to the same state.
 
-    Returns:
-        The table with which `apply_table` takes another fresh simulation to the same state. `model` and `subject`
-        are only recorded in it.
+    `model` and `subject` are only recorded in the table.
     """
     factors = measure_factors(simulation, inputs.with_progress("Equalizing", _EQUALIZATION_INPUTS))
     equalize(simulation, factors)
@@ -94,13 +91,9 @@ def _choose_float_layers(simulation: Simulation, batch: Tensor, costs: dict[str,
         simulation.leave_in_float([*simulation.sensitive_layers, *cheap_and_sensitive(sensitivity, costs)])
 
 
-@torch.no_grad()
 def _noise(simulation: Simulation, batches: Sequence[Tensor], target: Target) -> float:
     """Measures how far quantization moves the outputs of a typical input, as a fraction of their spread."""
-    in_float = concatenated_tensors([simulation.named_outputs(batch) for batch in batches])
-    with simulation.simulating(target):
-        quantized = concatenated_tensors([simulation.named_outputs(batch) for batch in batches])
-    pair = as_arrays(quantized), as_arrays(in_float)
+    pair = simulation.quantized_outputs(batches, target), simulation.objective.run(simulation, batches)
     rows = range(sum(map(len, batches)))
     return statistics.median(relative_error(*(rows_of(outputs, row, row + 1) for outputs in pair)) for row in rows)
 

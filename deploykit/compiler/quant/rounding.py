@@ -1,8 +1,8 @@
 """Rounds a convolution's weights so that their errors cancel on smooth inputs.
 
-Neighbouring pixels are alike, and so are a photo's colour channels. Each tap is rounded in turn, and the taps still
-to come absorb its error, by the update of Optimal Brain Quantization. A fixed model of that likeness stands in for
-measured covariances, so the result depends on the weights alone.
+Neighbouring pixels are correlated, and so are a photo's colour channels. Each tap is rounded in turn, and the taps
+still to come absorb its error, by the update of Optimal Brain Quantization. A fixed model of that correlation stands
+in for measured covariances, so the result depends on the weights alone.
 """
 
 from functools import cache
@@ -10,18 +10,18 @@ from functools import cache
 import torch
 from torch import Tensor
 
-_NEIGHBOUR_LIKENESS_IN_PHOTOS = 0.95
-_NEIGHBOUR_LIKENESS_IN_FEATURES = 0.8
-_COLOUR_LIKENESS = 0.95
+_NEIGHBOUR_CORRELATION_IN_PHOTOS = 0.95
+_NEIGHBOUR_CORRELATION_IN_FEATURES = 0.8
+_COLOUR_CORRELATION = 0.95
 
 
 @cache
 def _feedback(kernel: tuple[int, ...], colours: int, device: torch.device) -> Tensor:
     """Returns a matrix whose row i says how much of tap i's error each later tap takes."""
     taps = torch.cartesian_prod(*map(torch.arange, kernel)).view(-1, len(kernel)).double()
-    across_colours = torch.full((colours, colours), _COLOUR_LIKENESS, dtype=torch.float64).fill_diagonal_(1)
-    likeness = _NEIGHBOUR_LIKENESS_IN_PHOTOS if colours > 1 else _NEIGHBOUR_LIKENESS_IN_FEATURES
-    covariance = torch.kron(across_colours, likeness ** torch.cdist(taps, taps))
+    across_colours = torch.full((colours, colours), _COLOUR_CORRELATION, dtype=torch.float64).fill_diagonal_(1)
+    correlation = _NEIGHBOUR_CORRELATION_IN_PHOTOS if colours > 1 else _NEIGHBOUR_CORRELATION_IN_FEATURES
+    covariance = torch.kron(across_colours, correlation ** torch.cdist(taps, taps))
     factor = torch.linalg.cholesky(torch.linalg.inv(covariance), upper=True)
     feedback: Tensor = (factor / factor.diagonal()[:, None]).float().to(device)
     return feedback

@@ -7,12 +7,11 @@ the margin is the lead of the best class over the second.
 
 from collections import defaultdict
 from collections.abc import Iterable
-from contextlib import ExitStack
+from contextlib import nullcontext
 from dataclasses import dataclass
-from functools import partial
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from deploykit.common.core.precision import Target
 from deploykit.compiler.quant.calibration import Histogram
@@ -34,20 +33,13 @@ def profile(simulation: Simulation, batches: Iterable[Tensor], target: Target) -
 
     A network of few bits is measured as quantized, since after its training it no longer works in float.
     """
-    if simulation.has_few_bits:
-        with simulation.simulating(target):
-            return _profile(simulation, batches, target)
-    return _profile(simulation, batches, target)
-
-
-def _profile(simulation: Simulation, batches: Iterable[Tensor], target: Target) -> Profile:
     squares: dict[str, float] = defaultdict(float)
     histograms: dict[str, Histogram] = defaultdict(Histogram)
     count = 0
     for batch in batches:
         count += len(batch)
         shifts: dict[str, list[Tensor]] = defaultdict(list)
-        for module, x, gradient in _gradients(simulation, batch):
+        for module, x, gradient in _gradients(simulation, batch, target):
             if isinstance(module, Site):
                 histograms[module.quantizer.name].add(x)
                 if target not in module.targets:
@@ -66,20 +58,17 @@ def _profile(simulation: Simulation, batches: Iterable[Tensor], target: Target) 
     return Profile(sensitivity, dict(histograms))
 
 
-def _gradients(simulation: Simulation, batch: Tensor) -> list[tuple[Layer | Site, Tensor, Tensor]]:
+def _gradients(simulation: Simulation, batch: Tensor, target: Target) -> list[tuple[Layer | Site, Tensor, Tensor]]:
     """Lists each site and layer, with its input and the gradient at its output."""
     calls: list[tuple[Layer | Site, Tensor, Tensor]] = []
 
-    def keep(module: Layer | Site, _: nn.Module, inputs: tuple[Tensor], output: Tensor) -> Tensor:
+    def keep(module: Layer | Site, x: Tensor, output: Tensor) -> Tensor:
         own = output.view_as(output).requires_grad_()  # a site returns its input, which others read too
-        calls.append((module, inputs[0].detach(), own))
+        calls.append((module, x.detach(), own))
         return own
 
-    modules: list[Layer | Site] = [*simulation.sites, *simulation.layers]
-    with ExitStack() as hooks, torch.enable_grad():
-        for module in modules:
-            hooks.enter_context(module.register_forward_hook(partial(keep, module)))
-        outputs = simulation.named_outputs(batch)
+    with torch.enable_grad(), simulation.simulating(target) if simulation.has_few_bits else nullcontext():
+        outputs = simulation.observe(batch, simulation.layers_and_sites, keep)
         gradients = simulation.margin_gradients(outputs, [output for _, _, output in calls])
     return [(module, x, gradient) for (module, x, _), gradient in zip(calls, gradients, strict=True)]
 

@@ -1,24 +1,28 @@
 """The captured network with fake quantizers: what calibration measures, PACT trains and lowering reads."""
 
-from collections.abc import Collection, Iterator, Sequence
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.export import ExportedProgram
 
+from deploykit.common.core.outputs import Outputs
 from deploykit.common.core.precision import Target
 from deploykit.compiler.objectives.base import GraphOutputs, Objective, Tensors
 from deploykit.compiler.quant.folding import fold
 from deploykit.compiler.quant.layer import Layer
-from deploykit.compiler.quant.narrow_layers import narrow_layers
 from deploykit.compiler.quant.pact import Quantizer, Site
-from deploykit.compiler.quant.placement import place
+from deploykit.compiler.quant.placement import insert_quantizers
 from deploykit.compiler.quant.smoothing import add_gains
-from deploykit.compiler.quant.widths import WidthRules
+from deploykit.compiler.quant.widths import WidthRules, Widths
 from deploykit.errors import ModelError, first_line
 from deploykit.spelling import flag
+
+M = TypeVar("M", bound=nn.Module)
+
+_TENSOR_CORE_CHANNELS = 16
 
 
 class Simulation(nn.Module):
@@ -46,7 +50,7 @@ class Simulation(nn.Module):
         self.widths = rules.widths_of([layer.name for layer in self.layers])
         for layer in self.layers:
             layer.bits = self.widths[layer.name].weights
-        place(self.body, {name: widths.activations for name, widths in self.widths.items()})
+        insert_quantizers(self.body, {name: widths.activations for name, widths in self.widths.items()})
         add_gains(self.body)
         self.kept_in_float = rules.float_layers_of(self.widths)
         """The layers that the user has asked never to quantize."""
@@ -59,11 +63,20 @@ class Simulation(nn.Module):
         outputs: GraphOutputs = self.body(x.to(self.device))
         return outputs
 
-    def named_outputs(self, x: Tensor) -> Tensors:
-        return self.objective.named(self(x))
+    def quantized_outputs(self, batches: Iterable[Tensor], target: Target, also_float: Collection[str] = ()) -> Outputs:
+        """Runs these batches with a target's integers, and joins the outputs as arrays."""
+        with self.simulating(target, also_float):
+            return self.objective.run(self, batches)
+
+    def observe(self, batch: Tensor, modules: Iterable[M], hook: Callable[[M, Tensor, Tensor], Any]) -> Tensors:
+        """Runs a batch, and gives `hook` each of these modules with its input and its output, which it may replace."""
+        with ExitStack() as hooks:
+            for module in modules:
+                hooks.enter_context(module.register_forward_hook(lambda own, x, output: hook(own, x[0], output)))
+            return self.objective.named(self(batch))
 
     def margin_gradients(self, outputs: Tensors, tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:
-        """The gradient of the objective's margin at each tensor. Raises ModelError if an operator has none."""
+        """Differentiates the objective's margin by each tensor. Raises ModelError if an operator has none."""
         try:
             return torch.autograd.grad(self.objective.margin(outputs), tensors, materialize_grads=True)
         except RuntimeError as error:
@@ -91,6 +104,10 @@ class Simulation(nn.Module):
         return [module for module in self.modules() if isinstance(module, Site)]
 
     @property
+    def layers_and_sites(self) -> list[Layer | Site]:
+        return [*self.layers, *self.sites]
+
+    @property
     def quantizers(self) -> list[Quantizer]:
         return [module for module in self.modules() if isinstance(module, Quantizer)]
 
@@ -100,11 +117,22 @@ class Simulation(nn.Module):
         self.is_sensitive.copy_(torch.tensor([layer.name in names for layer in self.layers]))
 
     def float_layers(self, target: Target, also_float: Collection[str] = ()) -> frozenset[str]:
-        """The layers that a target computes in float. A GPU's narrow ones are among them."""
+        """Names the layers that a target computes in float. A GPU's narrow ones are among them."""
         layers = self.kept_in_float.union(self.sensitive_layers, also_float)
-        if target == "gpu":
-            return layers | narrow_layers(self.layers, self.widths)
-        return layers
+        return layers.union(self._narrow_layers()) if target == "gpu" else layers
+
+    def _narrow_layers(self) -> Iterator[str]:
+        """Names the layers that are faster in float16 than in int8 on a GPU, by the rule of NVIDIA's ModelOpt.
+
+        The int8 kernels of tensor cores work on 16 channels at a time, so TensorRT would pad a narrower layer and
+        convert its tensors on both sides. The stem is narrow too, but has int8 kernels of its own. A layer of fewer
+        than 8 bits is never left out, since it was trained to work only with its rounding.
+        """
+        for position, layer in enumerate(self.layers):
+            is_narrow = min(len(layer.input_mean), len(layer.weight)) < _TENSOR_CORE_CHANNELS
+            is_stem = position == 0 and layer.is_conv
+            if is_narrow and not is_stem and self.widths[layer.name] == Widths():
+                yield layer.name
 
     def simulate(self, target: Target, also_float: Collection[str] = ()) -> None:
         """Computes with a target's integers from now on, except in its `float_layers`."""
@@ -116,18 +144,17 @@ class Simulation(nn.Module):
 
     @contextmanager
     def simulating(self, target: Target, also_float: Collection[str] = ()) -> Iterator[None]:
-        """Like `simulate`, but only inside the block."""
-        modules: list[Layer | Site] = [*self.layers, *self.sites]
-        before = [module.target for module in modules]
+        """Computes with a target's integers, as after `simulate`, but only inside the block."""
+        before = {module: module.target for module in self.layers_and_sites}
         self.simulate(target, also_float)
         try:
             yield
         finally:
-            for module, earlier_target in zip(modules, before, strict=True):
+            for module, earlier_target in before.items():
                 module.target = earlier_target
 
     def move(self, device: torch.device) -> None:
-        """Like `to`, and also for the tensors that the graph creates: capture bakes their device in."""
+        """Moves it to a device, with the tensors that the graph creates: capture bakes their device in."""
         self.to(device)
         for node in self.body.graph.nodes:
             if "device" in node.kwargs:

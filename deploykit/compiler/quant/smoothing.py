@@ -65,7 +65,7 @@ def _takes_tokens(readers: list[Layer], source: fx.Node) -> bool:
 
 
 def _convolutions_gain(site: Site, readers: list[Layer], source: fx.Node) -> bool:
-    """A gain is free where the tensor is in float anyway. A depthwise layer after a ReLU6 is worth one all the same."""
+    """Tells whether a gain pays: where the tensor is in float anyway, or for depthwise layers after a ReLU6."""
     if not all(reader.is_conv for reader in readers) or site.quantizer.name == "input":
         return False
     comes_in_float = site.serves == {reader.name for reader in readers}

@@ -7,7 +7,6 @@ from typing import Final, Literal
 
 import torch
 from pydantic import Field, FiniteFloat, ValidationError
-from torch import Tensor
 
 from deploykit.common.core.inputs import InputSpec
 from deploykit.common.core.precision import Target
@@ -70,11 +69,6 @@ class CalibrationTable(Spec):
 
 def thresholds_of(simulation: Simulation) -> dict[str, tuple[float, float]]:
     return {quantizer.name: quantizer.thresholds for quantizer in simulation.quantizers}
-
-
-def rounded(values: Tensor) -> list[float]:
-    """Rounds to the three digits that a table stores."""
-    return [float(f"{value:.3g}") for value in values.tolist()]
 
 
 def read_table(path: Path, subject: Subject) -> CalibrationTable:

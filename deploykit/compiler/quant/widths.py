@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from deploykit.errors import UsageError, join_first
@@ -14,13 +14,6 @@ class Widths(NamedTuple):
     """The width of the layer's input. Residual connections and other tensors that only pass values on stay at 8."""
 
 
-class WidthChange(NamedTuple):
-    """New bit widths for a layer. None leaves a width as it is."""
-
-    weights: int | None = None
-    activations: int | None = None
-
-
 @dataclass(frozen=True)
 class WidthRules:
     """Says how many bits each layer gets.
@@ -28,11 +21,12 @@ class WidthRules:
     The keys of `layer_bits` and the entries of `keep_float` are regular expressions on the names of layers.
     """
 
-    usual: Widths = field(default_factory=Widths)
-    keep_ends: bool = True
+    usual: Widths
+    keep_ends: bool
     """Whether the first and the last layer stay at 8 bits."""
-    layer_bits: Mapping[str, WidthChange] = field(default_factory=dict)
-    keep_float: Sequence[str] = ()
+    layer_bits: Mapping[str, tuple[int | None, int | None]]
+    """The widths of weights and of activations. None leaves one as it is."""
+    keep_float: Sequence[str]
 
     def widths_of(self, layers: Sequence[str]) -> dict[str, Widths]:
         """Returns the widths of `layers`, which must be in the order that they run.
@@ -42,10 +36,9 @@ class WidthRules:
         widths = dict.fromkeys(layers, self.usual)
         if self.keep_ends:
             widths[layers[0]] = widths[layers[-1]] = Widths()
-        for pattern, change in self.layer_bits.items():
+        for pattern, (weights, activations) in self.layer_bits.items():
             for name in _matching(pattern, layers, "layer_bits"):
-                before = widths[name]
-                widths[name] = Widths(change.weights or before.weights, change.activations or before.activations)
+                widths[name] = Widths(weights or widths[name].weights, activations or widths[name].activations)
         return widths
 
     def float_layers_of(self, layers: Collection[str]) -> frozenset[str]:

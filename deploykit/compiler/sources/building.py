@@ -1,10 +1,16 @@
 """Finds the source that a model's name points to, and has it build the model."""
 
 import logging
+import os
 from collections.abc import Callable
 from dataclasses import replace
+from pathlib import Path
+
+from torch import nn
 
 from deploykit.common.config.sections import ModelSettings
+from deploykit.compiler.checkpoints.archives import SUFFIXES
+from deploykit.compiler.checkpoints.file_kinds import GRAPHS, kind_of
 from deploykit.compiler.checkpoints.filtering import tensors_of
 from deploykit.compiler.checkpoints.reading import Checkpoint
 from deploykit.compiler.sources import (
@@ -17,10 +23,9 @@ from deploykit.compiler.sources import (
     torchvision_models,
 )
 from deploykit.compiler.sources.blame import offending_line
-from deploykit.compiler.sources.headless import without_head
-from deploykit.compiler.sources.paths import refuse_a_path
 from deploykit.compiler.sources.source import ModelRequest, SourceModel
-from deploykit.errors import DeploykitError, ModelError, UnavailableError, first_line
+from deploykit.errors import DeploykitError, ModelError, UnavailableError, UsageError, first_line
+from deploykit.spelling import flag
 
 log = logging.getLogger(__name__)
 
@@ -92,7 +97,7 @@ def _with_class_count(wanted: ModelSettings) -> ModelSettings:
 
 def source_of(model: str) -> tuple[Builder, str]:
     """Returns the function that builds this model, and the name to ask it for."""
-    refuse_a_path(model)
+    _refuse_a_path(model)
     if model in cifar.DEPTHS:
         return cifar.build, model
     scheme, colon, rest = model.partition(":")
@@ -119,5 +124,45 @@ def _built(build: Builder, request: ModelRequest) -> SourceModel:
         advice = "; install it, or run from the folder that holds it" if isinstance(error, ModuleNotFoundError) else ""
         raise ModelError(f"Cannot load {request.name}{where}: {first_line(error)}{advice}.") from error
     if request.headless and build in (torchvision_models.build, cifar.build):  # the other libraries do it themselves
-        return without_head(built)
+        return _without_head(built)
     return built
+
+
+def _without_head(built: SourceModel) -> SourceModel:
+    """Replaces the last layer by nothing. Raises UsageError unless that layer is linear."""
+    layers = [(name, part) for name, part in built.module.named_modules() if isinstance(part, nn.Linear | nn.Conv2d)]
+    name, last = layers[-1]
+    if not isinstance(last, nn.Linear):
+        raise UsageError("This model's head is no linear layer; name a file.py:factory that returns its features.")
+    built.module.set_submodule(name, nn.Identity())
+    return replace(built, classes=None, is_headless=True)
+
+
+def _refuse_a_path(model: str) -> None:
+    """Raises UsageError, with what to write instead, if `model` is a file or a folder.
+
+    A model's name wins over a file or folder that happens to be called the same.
+    """
+    if model in cifar.DEPTHS or timm_models.is_known(model):
+        return
+    path = Path(model)
+    if os.path.isdir(path):  # noqa: PTH112 - Path.is_dir raises on a name that is too long
+        raise UsageError(
+            f"{model} is a folder; write hf:{model} if transformers saved it, or local-dir:{model} if timm did."
+        )
+    is_file = os.path.isfile(path)  # noqa: PTH113
+    if is_file and (graph := GRAPHS.get(kind_of(path))):
+        raise UsageError(f"{model} is {graph}, which is a finished graph; {_what_export_takes()}.")
+    if ":" in model and not is_file:
+        return
+    if path.suffix == ".py":
+        raise UsageError(f"Name the class or function in {model} that makes the model, as in {model}:Net.")
+    if path.suffix in (".yaml", ".yml"):
+        raise UsageError(f"{model} looks like a recipe; give it as {flag('recipe', model)}.")
+    if is_file or model.endswith((*SUFFIXES, ".onnx")):
+        raise UsageError(f"{model} names a file, and not a model; {_what_export_takes()}.")
+
+
+def _what_export_takes() -> str:
+    sources = "a timm name, torchvision:NAME, hf:NAME or file.py:factory"
+    return f"export takes a model's code and its weights: {sources}, with {flag('checkpoint', like='FILE')}"

@@ -62,7 +62,7 @@ class AnchorDetector(nn.Module):
         return (starts + ends) / 2, ends - starts
 
     def _decoded(self, offsets: Tensor) -> Tensor:
-        """An offset moves the anchor's centre by a fraction of its size, and scales that size by an exponential."""
+        """Turns offsets into boxes. One moves its anchor by a fraction of its size, and scales that exponentially."""
         centres, sizes = self._anchor_centres_and_sizes()
         offsets = offsets.to(sizes.dtype) / sizes.new_tensor(self._coder.weights)
         centres = centres + offsets[..., :2] * sizes
@@ -70,7 +70,7 @@ class AnchorDetector(nn.Module):
         return torch.cat([centres - halves, centres + halves], dim=-1)
 
     def _encoded(self, boxes: Tensor) -> Tensor:
-        """The reverse of `_decoded`."""
+        """Undoes `_decoded`."""
         centres, sizes = self._anchor_centres_and_sizes()
         starts, ends = boxes[..., :2], boxes[..., 2:]
         moved = ((starts + ends) / 2 - centres) / sizes
@@ -83,7 +83,7 @@ class AnchorDetector(nn.Module):
         return {"cls_logits": logits.contiguous(), "bbox_regression": self._encoded(boxes)}
 
     def loss(self, logits: Tensor, boxes: Tensor, targets: list[dict[str, Tensor]]) -> Tensor:
-        """torchvision's own loss. It starts from the decoded boxes, which is all that a quantized copy returns."""
+        """Computes torchvision's own loss from the decoded boxes, which is all that a quantized copy returns."""
         outputs = self.as_head_outputs(logits, boxes)
         matches = []
         for target in targets:

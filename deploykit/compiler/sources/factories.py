@@ -108,7 +108,7 @@ def _import_file(path: Path) -> ModuleType:
 
 
 def _is_importable_from(root: Path, package: str) -> bool:
-    """Whether this name imports the package in `root`, and not another that is called the same."""
+    """Tells whether this name imports the package in `root`, and not another that is called the same."""
     spec = importlib.util.find_spec(package) if package.isidentifier() else None
     return spec is not None and spec.origin is not None and Path(spec.origin).resolve().is_relative_to(root / package)
 

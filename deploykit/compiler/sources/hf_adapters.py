@@ -39,7 +39,7 @@ def adapted(built: SourceModel) -> SourceModel:
 
 
 def has_two_towers(model: object) -> bool:
-    """Whether a model, or its class, embeds both images and text, as CLIP does."""
+    """Tells whether a model, or its class, embeds both images and text, as CLIP does."""
     return hasattr(model, "get_image_features") and hasattr(model, "get_text_features")
 
 
@@ -102,9 +102,9 @@ def _add_pixel_mask(tolerance: float, _: nn.Module, inputs: tuple[Tensor], keywo
     """
 
     def content(lines: Tensor) -> Tensor:
-        places = torch.arange(lines.shape[1], device=lines.device, dtype=lines.dtype)
-        last = (places * (lines > tolerance).to(lines.dtype)).amax(dim=1, keepdim=True)
-        return (places <= last).to(lines.dtype)
+        positions = torch.arange(lines.shape[1], device=lines.device, dtype=lines.dtype)
+        last = (positions * (lines > tolerance).to(lines.dtype)).amax(dim=1, keepdim=True)
+        return (positions <= last).to(lines.dtype)
 
     strength = inputs[0].abs().amax(dim=1)
     rows, columns = content(strength.amax(dim=2)), content(strength.amax(dim=1))

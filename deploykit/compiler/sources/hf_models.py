@@ -25,15 +25,13 @@ from deploykit.errors import ModelError
 log = logging.getLogger(__name__)
 
 # The kinds of model, as transformers names their classes, each with its list of the configs that have one.
-_CLASSIFYING = {
+_KINDS = {
     "VideoClassification": "MODEL_FOR_VIDEO_CLASSIFICATION_MAPPING",
     "ImageClassification": "MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING",
-}
-_LOCATING = {
     "ObjectDetection": "MODEL_FOR_OBJECT_DETECTION_MAPPING",
     "SemanticSegmentation": "MODEL_FOR_SEMANTIC_SEGMENTATION_MAPPING",
 }
-_KINDS = _CLASSIFYING | _LOCATING
+_LOCATING = ("ObjectDetection", "SemanticSegmentation")
 # Or a repository with only `.bin` weights makes transformers ask a hosted service to convert them.
 _NO_CONVERSION = {"DISABLE_SAFETENSORS_CONVERSION": "1"}
 
@@ -112,7 +110,7 @@ def _is_backbone(config: Any) -> bool:
 
 
 def _is_headless(config: Any, kind: str | None, request: ModelRequest) -> bool:
-    """Whether to build no head. A backbone alone, such as DINOv2's, becomes a classifier only if one is asked for."""
+    """Decides whether to build no head. A backbone alone, such as DINOv2's, gets one only if that is asked for."""
     if request.headless is not None:
         return request.headless
     return _is_backbone(config) and (request.pretrained or kind is None)

@@ -18,13 +18,14 @@ from deploykit.compiler.checkpoints.reading import Checkpoint, read_checkpoint
 from deploykit.compiler.sources import factories, temporal
 from deploykit.compiler.sources.adapters import adapted
 from deploykit.compiler.sources.building import build_model, source_of
-from deploykit.compiler.sources.headless import has_no_head
 from deploykit.compiler.sources.originals import copy_of
 from deploykit.compiler.sources.source import SourceModel
 from deploykit.errors import ModelError, join_first
 from deploykit.spelling import flag
 
 log = logging.getLogger(__name__)
+
+_NAMES_OF_A_HEAD = ("fc", "classifier", "head", "heads", "linear")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -85,7 +86,7 @@ def load_model(wanted: ModelSettings, given: nn.Module | None = None) -> LoadedM
         score=wanted.score or built.score,
         clip_axes=wanted.clip_axes or built.clip_axes,
         sampling=wanted.sampling.over(built.sampling),
-        is_headless=built.is_headless or has_no_head(module),
+        is_headless=built.is_headless or _has_no_head(module),
     )
     weights, random = tuple(outcome.reports), tuple(outcome.unloaded)
     origin = Origin(name=name, weights=weights, weights_sha256=_digest(module), random_weights=random)
@@ -93,7 +94,7 @@ def load_model(wanted: ModelSettings, given: nn.Module | None = None) -> LoadedM
 
 
 def is_factory(model: str) -> bool:
-    """Whether loading this model runs the user's own code."""
+    """Tells whether loading this model runs the user's own code."""
     return source_of(temporal.backbone_of(model))[0] is factories.build
 
 
@@ -125,6 +126,17 @@ def _as_built(built: SourceModel, wanted: ModelSettings) -> LoadReport:
     if built.weights is None:
         return LoadReport(unloaded=keys)
     return LoadReport([WeightSource(source=built.weights)], [key for key in keys if key in built.random])
+
+
+def _has_no_head(module: nn.Module) -> bool:
+    """Tells whether it is one of timm's with `num_classes=0`, or its head was replaced by `nn.Identity`."""
+    if getattr(module, "num_classes", None) == 0:
+        return True
+    children = list(module.named_children())
+    if not children:
+        return False
+    name, last = children[-1]
+    return name in _NAMES_OF_A_HEAD and isinstance(last, nn.Identity)
 
 
 def _digest(module: nn.Module) -> str:

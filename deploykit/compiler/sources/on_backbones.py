@@ -35,13 +35,13 @@ class _Levels(nn.Module):
         own_strides, own_channels = info.reduction(), info.channels()  # type: ignore[operator, union-attr]
         if not set(strides) <= set(own_strides):
             raise UsageError(f"{name} has no feature maps at strides of {strides}; use a convolutional backbone.")
-        self._places = [own_strides.index(stride) for stride in strides]
-        self.channels: list[int] = [own_channels[place] for place in self._places]
+        self._indices = [own_strides.index(stride) for stride in strides]
+        self.channels: list[int] = [own_channels[index] for index in self._indices]
         self._channels_last = getattr(body, "output_fmt", None) == "NHWC"
 
     def forward(self, images: Tensor) -> list[Tensor]:
         features = self.body(images)
-        levels = [features[place] for place in self._places]
+        levels = [features[index] for index in self._indices]
         return [level.permute(0, 3, 1, 2) for level in levels] if self._channels_last else levels
 
 

@@ -30,7 +30,7 @@ class Geometry:
             self._settings["antialias"] = antialias
 
     def covers(self, size: tuple[int, int]) -> bool:
-        """Whether every image has at least this height and width by now."""
+        """Tells whether every image has at least this height and width by now."""
         if not self._settings:
             raise UnreadableError("it crops or pads before any resize")
         if self._fits_inside and "input_size" not in self._settings:

@@ -11,6 +11,8 @@ from deploykit.common.config.traits import Trait, fields_with
 from deploykit.common.config.transform_ops import settings_of
 from deploykit.common.core.inputs import InputSpec
 from deploykit.common.core.preprocessing import Preprocessing
+from deploykit.common.core.tensors import normalisation_of
+from deploykit.common.datasets.python_data import PythonData
 from deploykit.compiler.sources.loading import LoadedModel
 from deploykit.compiler.sources.pipeline_settings import settings_of_pipeline
 from deploykit.compiler.sources.source import Transform
@@ -69,13 +71,6 @@ def stated_input(wanted: InputSettings, model: LoadedModel, transform: Transform
         settings = inner.after(settings)
         log.info("The detector then normalises and resizes as its own `transform` says, and so does the bundle.")
     return settings
-
-
-def input_for_a_trial(
-    stated: dict[str, Any], wanted: InputSettings, model: LoadedModel
-) -> tuple[InputSpec, Preprocessing]:
-    """Settles enough to run the model once. What it returns decides how an unknown resize is filled in."""
-    return settle_input({"resize": stated["input_size"], "interpolation": "bilinear"} | stated, wanted, model)
 
 
 def settle_input(
@@ -179,3 +174,25 @@ def _overrides(wanted: InputSettings, own: dict[str, Any]) -> dict[str, Any]:
         sides = zip(wanted.input_size, own["resize"], own["input_size"], strict=True)
         given["resize"] = tuple(new * resized // cropped for new, resized, cropped in sides)
     return given
+
+
+def with_input_of_tensors(wanted: InputSettings, data: PythonData | None, model: LoadedModel) -> InputSettings:
+    """Reads the size from data that is already normalised, and the mean and deviation if nothing else gives them."""
+    if data is None or model.clip_axes or wanted.transform_ops:
+        return wanted
+    sample = data.normalised_sample(clips=False)
+    if any(image.ndim != 3 for image in sample) or {len(image) for image in sample} not in ({1}, {3}):
+        return wanted  # there are no tensors, or opening the data says what is wrong with them
+
+    found: dict[str, Any] = {}
+    size = sample[0].shape[1:]
+    if not (wanted.input_size or wanted.resize_to) and size != model.settings.get("input_size"):
+        found["input_size"] = size
+    is_known = wanted.mean or wanted.std or "mean" in model.settings
+    if not is_known and (normalisation := normalisation_of(sample)):
+        found["mean"], found["std"] = normalisation
+    elif not is_known:
+        log.warning("The first tensors do not lie on 256 levels from black to white, so they show no mean and std.")
+    if found:
+        log.info("The tensors show %s.", ", ".join(f"{name} {value}" for name, value in found.items()))
+    return wanted.model_copy(update=found)

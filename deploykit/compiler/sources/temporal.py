@@ -9,10 +9,11 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from torchvision.models.video import R3D_18_Weights
 
+from deploykit.common.core.classes import Classes
 from deploykit.compiler.objectives.heads import first_head
 from deploykit.compiler.sources.source import SourceModel
-from deploykit.compiler.sources.torchvision_models import kinetics_classes
 from deploykit.errors import UsageError
 
 KINDS = ("tsn", "tsm")
@@ -75,7 +76,7 @@ def over_time(image_model: SourceModel, kind: str, frames: int, shift_divisor: o
     shifted = _add_shifts(base, frames, shift_divisor) if kind == "tsm" else []
     linear = [(name, layer) for name, layer in base.named_modules() if isinstance(layer, nn.Linear)]
     head_name, head = linear[-1] if linear else (None, None)
-    kinetics = kinetics_classes()
+    kinetics = Classes(labels=tuple(R3D_18_Weights.KINETICS400_V1.meta["categories"]))
     fits_kinetics = head is not None and head.out_features == len(kinetics.labels)
     return replace(
         image_model,

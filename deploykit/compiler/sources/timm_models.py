@@ -25,7 +25,7 @@ SCHEMES = ("hf-hub", "hf_hub", "local-dir")
 
 
 def is_known(name: str) -> bool:
-    """Whether the registry has this name, or had it in an earlier version."""
+    """Tells whether the registry has this name, or had it in an earlier version."""
     name = _current_name(name)
     architecture, _, tag = name.partition(".")
     return bool(timm.is_model(architecture) and (not tag or name in timm.list_pretrained(f"{architecture}.*")))

@@ -78,10 +78,6 @@ def _take_tail_of(model: Any, checkpoint: Checkpoint) -> None:
     model.head = ssdlite.SSDLiteHead(channels, anchors, classes, norm)
 
 
-def kinetics_classes() -> Classes:
-    return Classes(labels=tuple(torchvision.models.video.R3D_18_Weights.KINETICS400_V1.meta["categories"]))
-
-
 def _published_sampling(description: str) -> Sampling:
     """Reads the sampling of clips from the weights' description, since torchvision states it only in prose.
 

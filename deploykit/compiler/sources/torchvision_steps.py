@@ -63,7 +63,7 @@ def _filter(step: Any, geometry: Geometry) -> str:
 
 
 def _antialiases(step: Any, geometry: Geometry) -> bool:
-    """Pillow always does, whatever the step says."""
+    """Tells whether a resize antialiases. Pillow's always does, whatever the step says."""
     return not geometry.is_tensor or step.antialias is True
 
 

@@ -11,8 +11,10 @@ from torch.export import ExportedProgram
 from deploykit.common.bundle.manifest import TABLE_FILE
 from deploykit.common.bundle.reader import Bundle
 from deploykit.common.config.recipes import shipped_table
+from deploykit.common.config.schema import Recipe
+from deploykit.compiler.graphs.capture import capture
 from deploykit.compiler.meaning.prepared import PreparedModel
-from deploykit.compiler.planning.plan import QuantizationPlan
+from deploykit.compiler.planning.plan import width_rules
 from deploykit.compiler.quant.procedure import CalibrationInputs, run_calibration
 from deploykit.compiler.quant.simulation import Simulation
 from deploykit.compiler.quant.table import CalibrationTable, Subject, apply_table, read_table
@@ -37,32 +39,30 @@ def find_table(path: Path | None, subject: Subject) -> CalibrationTable | None:
 
 
 def calibrated_simulation(
-    plan: QuantizationPlan,
+    recipe: Recipe,
     model: PreparedModel,
-    program: ExportedProgram,
     data: FittingData,
     table: CalibrationTable | None,
     device: torch.device,
+    program: ExportedProgram | None = None,
 ) -> tuple[Simulation, CalibrationTable]:
-    """Sets every threshold, from a saved `table` or else by calibrating. Also returns the table that it matches."""
-    simulation = Simulation(program, model.objective, plan.widths)
+    """Sets every threshold, from a saved `table` or else by calibrating. Also returns the table that it matches.
+
+    The model is captured here, unless that `program` is given.
+    """
+    simulation = Simulation(program or capture(model.network, model.spec), model.objective, width_rules(recipe))
     simulation.move(device)
     if table:
-        apply_table(simulation, table, plan.target)
-    else:
-        inputs = _calibration_inputs(plan, model, data)
-        table = run_calibration(simulation, inputs, plan.target, model.origin.name, model.subject)
-    return simulation, table
+        apply_table(simulation, table, recipe.target)
+        return simulation, table
 
-
-def _calibration_inputs(plan: QuantizationPlan, model: PreparedModel, data: FittingData) -> CalibrationInputs:
     def first(count: int) -> Iterator[Tensor]:
         return model.reader.in_order(data.fit.subset(range(count)), model.batch_size)
 
     if data.generated:
-        count = min(len(data.fit), plan.calibration.generated_images)
-        log.info("Calibrating on %d generated images.", count)
-        return CalibrationInputs("generated", count, first)
-    count = min(len(data.fit), plan.calibration.images)
-    log.info("Calibrating on %d inputs of %s.", count, data.fit.path)
-    return CalibrationInputs("files", count, first)
+        inputs = CalibrationInputs("generated", min(len(data.fit), recipe.calibration.generated_images), first)
+        log.info("Calibrating on %d generated images.", inputs.count)
+    else:
+        inputs = CalibrationInputs("files", min(len(data.fit), recipe.calibration.images), first)
+        log.info("Calibrating on %d inputs of %s.", inputs.count, data.fit.path)
+    return simulation, run_calibration(simulation, inputs, recipe.target, model.origin.name, model.subject)

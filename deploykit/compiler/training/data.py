@@ -8,8 +8,6 @@ import numpy as np
 
 from deploykit.common.core.classes import Classes
 from deploykit.common.core.inputs import InputSpec, Pixels
-from deploykit.common.core.preprocessing import Preprocessing
-from deploykit.common.core.sampling import Sampling
 from deploykit.common.datasets.dataset import Dataset
 from deploykit.common.datasets.fingerprints import is_recorded
 from deploykit.common.datasets.folders import walk
@@ -17,7 +15,7 @@ from deploykit.common.datasets.generated import dead_leaves
 from deploykit.common.datasets.labels import ClassIndex
 from deploykit.common.datasets.splits import fold_of, of_class, stratified_subset
 from deploykit.compiler.meaning.prepared import PreparedModel
-from deploykit.compiler.planning.plan import DataPlan
+from deploykit.compiler.planning.plan import Plan
 from deploykit.errors import UsageError
 
 log = logging.getLogger(__name__)
@@ -39,9 +37,9 @@ class FittingData:
     generated: bool = False
 
 
-def fitting_data(plan: DataPlan, model: PreparedModel, val: Dataset | None = None) -> FittingData | None:
+def fitting_data(plan: Plan, model: PreparedModel, val: Dataset | None = None) -> FittingData | None:
     """Opens the data, if there is any, and holds out the plan's fold, else `val`, else a random part."""
-    path, settings, task = plan.source, plan.selection, model.task
+    path, settings, task = plan.data, plan.recipe.train, model.task
     if path is None and any(DEFAULT_DATA.glob("[!.]*")) and any(walk(DEFAULT_DATA)):
         log.info("Using the images in %s.", DEFAULT_DATA)
         path = DEFAULT_DATA
@@ -54,8 +52,8 @@ def fitting_data(plan: DataPlan, model: PreparedModel, val: Dataset | None = Non
     open_data = model.open_labelled if by_label or learns_from_labels or ranks_checkpoints else model.open_unlabelled
     data = open_data(path)
     if settings.subset:
-        data = stratified_subset(data, settings.subset, plan.seed)
-    data = data.subset(np.random.default_rng(plan.seed).permutation(len(data)).tolist())
+        data = stratified_subset(data, settings.subset, plan.recipe.seed)
+    data = data.subset(np.random.default_rng(plan.recipe.seed).permutation(len(data)).tolist())
     if settings.folds:
         fit, held_out = fold_of(data, settings.folds, settings.fold, settings.groups)
         unfitted = held_out
@@ -75,14 +73,14 @@ def fitting_data(plan: DataPlan, model: PreparedModel, val: Dataset | None = Non
     return FittingData(fit, held_out, unfitted, tuple(open_data(part.data) for part in settings.mix))
 
 
-def _split(data: Dataset, plan: DataPlan) -> tuple[Dataset, Dataset]:
+def _split(data: Dataset, plan: Plan) -> tuple[Dataset, Dataset]:
     """Returns the inputs to fit on and the others. Those that the checkpoint was trained on are fitted on first."""
     count = len(data)
     held = _count_for_training(count, plan)
     if plan.use == "learn and gate":
         held = max(held, min(_MOST_HELD_FROM_LEARNING, count // 3))
     elif plan.use == "calibrate and gate":
-        held = count - min(plan.calibration.images, max(count // 2, min(_ENOUGH_TO_CALIBRATE, count - held)))
+        held = count - min(plan.recipe.calibration.images, max(count // 2, min(_ENOUGH_TO_CALIBRATE, count - held)))
     if plan.use != "fit":
         is_known = is_recorded(data, plan.trained_on)
         data = data.subset([*np.flatnonzero(~is_known).tolist(), *np.flatnonzero(is_known).tolist()])
@@ -90,17 +88,18 @@ def _split(data: Dataset, plan: DataPlan) -> tuple[Dataset, Dataset]:
     return data.subset(range(held, count)), data.subset(range(held))
 
 
-def _count_for_training(count: int, plan: DataPlan) -> int:
-    return max(1, min(plan.calibration.held_out, count // 5))
+def _count_for_training(count: int, plan: Plan) -> int:
+    return max(1, min(plan.recipe.calibration.held_out, count // 5))
 
 
-def generated_data(plan: DataPlan, spec: InputSpec, preprocessing: Preprocessing, sampling: Sampling) -> FittingData:
+def generated_data(plan: Plan, model: PreparedModel) -> FittingData:
     """Stands in for the user's data with images or clips that are drawn as they are read."""
-    held = plan.calibration.held_out
-    count = held + max(plan.calibration.generated_images, _GENERATED_FOR_TRAINING)
-    height, width = preprocessing.resize  # so that the front end only crops them
+    recipe, spec, sampling = plan.recipe, model.spec, model.sampling
+    held = recipe.calibration.held_out
+    count = held + max(recipe.calibration.generated_images, _GENERATED_FOR_TRAINING)
+    height, width = model.preprocessing.resize  # so that the front end only crops them
     frames = spec.frames and sampling.segments * (sampling.reach + 1)
-    store = _Generated(spec.model_copy(update={"height": height, "width": width, "frames": frames}), plan.seed)
+    store = _Generated(spec.model_copy(update={"height": height, "width": width, "frames": frames}), recipe.seed)
     data = Dataset(Path("generated images"), store, range(count), None)
     held_out = data.subset(range(held))
     return FittingData(data.subset(range(held, count)), held_out, held_out, generated=True)

@@ -1,8 +1,14 @@
-"""Where PyTorch computes, and on how many threads."""
+"""Where PyTorch computes: on which device, on how many threads, and in which of the processes that torchrun started."""
 
 import logging
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import TypeVar
 
 import torch
+from torch import distributed, nn
 
 from deploykit.common.host import machine
 from deploykit.common.host.cpu import cores
@@ -11,6 +17,7 @@ from deploykit.errors import UnavailableError
 from deploykit.spelling import flag
 
 log = logging.getLogger(__name__)
+Gathered = TypeVar("Gathered")
 
 
 def respect_quota() -> None:
@@ -38,3 +45,58 @@ def torch_device(text: str, local_rank: int = 0) -> torch.device:
             f"There is no cuda:{index}: PyTorch sees {found} GPUs here; use {flag('device', 'cpu')}."
         )
     return torch.device("cuda", index)
+
+
+@dataclass(frozen=True)
+class World:
+    device: torch.device
+    rank: int = 0
+    size: int = 1
+
+    @property
+    def is_main(self) -> bool:
+        """Whether this is the process that writes."""
+        return self.rank == 0
+
+    def sum(self, values: Sequence[float]) -> list[float]:
+        if self.size == 1:
+            return list(values)
+        totals = torch.tensor(values, dtype=torch.float64, device=self.device)
+        distributed.all_reduce(totals)
+        return totals.tolist()
+
+    def gather(self, own: Gathered) -> list[Gathered]:
+        """Collects what each process passes, in the order of their ranks."""
+        if self.size == 1:
+            return [own]
+        everyones = [own] * self.size
+        distributed.all_gather_object(everyones, own)
+        return everyones
+
+    def share_buffers(self, module: nn.Module) -> None:
+        """Gives every process the leader's batch-norm statistics, which are the ones that get saved."""
+        if self.size == 1:
+            return
+        for buffer in module.buffers():
+            distributed.broadcast(buffer, src=0)
+
+    def parallel(self, module: nn.Module) -> nn.Module:
+        if self.size == 1:
+            return module
+        # A quantizer that only the other target uses gets no gradient.
+        return nn.parallel.DistributedDataParallel(module, broadcast_buffers=False, find_unused_parameters=True)
+
+
+@contextmanager
+def process_group(device_name: str) -> Iterator[World]:
+    if int(os.environ.get("WORLD_SIZE", "1")) == 1:
+        yield World(torch_device(device_name))
+        return
+    device = torch_device(device_name, int(os.environ.get("LOCAL_RANK", "0")))
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    distributed.init_process_group("nccl" if device.type == "cuda" else "gloo")
+    try:
+        yield World(device, distributed.get_rank(), distributed.get_world_size())
+    finally:
+        distributed.destroy_process_group()

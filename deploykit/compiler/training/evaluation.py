@@ -12,8 +12,8 @@ from deploykit.common.tasks.evaluation import decide_each, evaluate
 from deploykit.compiler.meaning.prepared import PreparedModel
 from deploykit.compiler.meaning.reader import WholeInputs
 from deploykit.compiler.objectives.base import Tensors, as_arrays
+from deploykit.compiler.training.devices import World
 from deploykit.compiler.training.loaders import label_tensor
-from deploykit.compiler.training.world import World
 from deploykit.errors import DeploykitError
 
 
@@ -77,18 +77,14 @@ class HeldOutEvaluation:
     ) -> Tensor:
         objective = self.model.objective
         if self.teacher is not None:
-            return objective.distance(outputs, self._teachers_outputs(batch, images), self.temperature)
+            teachers = self._of_teacher.get(batch.positions[0]) or self.teacher(images)
+            if not self.model.task.meaning.locates:  # boxes and masks would take too much memory
+                self._of_teacher[batch.positions[0]] = teachers
+            return objective.distance(outputs, teachers, self.temperature)
         assert labels is not None
         of_inputs = label_tensor(self.data.kind, [labels[at] for at in batch.positions], batch.framings)
         of_rows = of_inputs.repeat_interleave(torch.tensor(batch.rows_per_input), dim=0)
         return objective.supervised_loss(outputs, of_rows.to(images.device))
-
-    def _teachers_outputs(self, batch: WholeInputs, images: Tensor) -> Tensors:
-        assert self.teacher is not None
-        outputs: Tensors = self._of_teacher.get(batch.positions[0]) or self.teacher(images)
-        if not self.model.task.meaning.locates:  # boxes and masks would take too much memory
-            self._of_teacher[batch.positions[0]] = outputs
-        return outputs
 
     def _metric(self, decisions: dict[int, Decision | None]) -> float | None:
         labels, task = self.data.labels, self.model.task

@@ -18,13 +18,13 @@ from deploykit.common.core.curves import Curves
 from deploykit.compiler.objectives.base import Objective, Tensors
 from deploykit.compiler.quant.layer import Norm
 from deploykit.compiler.quant.pact import Quantizer
+from deploykit.compiler.training.devices import World
 from deploykit.compiler.training.evaluation import HeldOutScores
-from deploykit.compiler.training.features import Features
+from deploykit.compiler.training.features import FeatureDistillation
 from deploykit.compiler.training.loaders import STOP_SIGNALS, Loader, TrainingBatch
 from deploykit.compiler.training.monitor import Monitor
 from deploykit.compiler.training.optimizers import learning_rate_share, make_optimizers
 from deploykit.compiler.training.seeding import seeded
-from deploykit.compiler.training.world import World
 from deploykit.errors import DeploykitError
 from deploykit.spelling import flag
 
@@ -38,9 +38,9 @@ class InterruptedTrainingError(DeploykitError):
         self.exit_code = 128 + signal_number
 
 
-@dataclass(frozen=True)
-class TrainingSetup:
-    """Everything that a `Trainer` works with.
+@dataclass
+class Trainer:
+    """Trains a student, and keeps its best state.
 
     Both networks take normalised NCHW batches and return named outputs. `settings` has no default left open.
     """
@@ -52,61 +52,47 @@ class TrainingSetup:
     settings: TrainingSettings
     objective: Objective
     world: World
-    by_metric: bool
-    """Whether the best state is the one with the highest main metric, and not the one with the least loss."""
-    features: Features | None = None
+    features: FeatureDistillation | None = None
     class_weights: Tensor | None = None
+    by_metric: bool = True
+    """Whether the best state is the one with the highest main metric, and not the one with the least loss."""
     curves: Curves = field(default_factory=dict)
     """The losses and the metric by step, which are filled in as the run goes on."""
-    save: Callable[[str, dict[str, Any] | None], None] | None = None
+    save: Callable[[str, Curves, dict[str, Any] | None], None] | None = None
     """Stores the student as `best` or `last`, the latter with the loop's progress."""
+    step: int = 0
+    best_step: int = 0
+    best_rank: list[float] | None = None
+    best_state: dict[str, Tensor] | None = None
+    """The best student of this process's part of the run."""
 
-
-class Trainer:
-    """Trains the student of a setup, and keeps its best state.
-
-    Args:
-        setup: The networks, the data and the settings.
-        progress: To resume a run, what was saved with `last`. The student must already have that checkpoint's weights.
-        trial_share: After this share of the steps, the run ends unless it has beaten its start.
-    """
-
-    def __init__(
-        self, setup: TrainingSetup, progress: dict[str, Any] | None = None, trial_share: float | None = None
-    ) -> None:
-        self.setup = setup
-        settings = setup.settings
-        self.total = settings.steps or (settings.epochs or 1) * setup.loader.sampler.steps_per_epoch
-        self._trial_step = None if trial_share is None else math.ceil(trial_share * self.total)
-        self.optimizers = make_optimizers(setup.student, settings)
-        self.scaler = torch.amp.GradScaler(setup.world.device.type, enabled=settings.amp == "float16")
-        self.step = 0
-        self.best_step = 0
-        self.best_rank: list[float] | None = None
-        self.best_state: dict[str, Tensor] | None = None
-        """The best student of this process's part of the run."""
-        if progress:
-            self.step = progress["step"]
-            self.best_step = progress["best_step"]
-            self.best_rank = progress["best_rank"]
-            self.scaler.load_state_dict(progress["scaler"])
-            for optimizer, state in zip(self.optimizers, progress["optimizers"], strict=True):
-                # deploykit 0.2 had thresholds in more places. The moments of Adam for the rest are soon learned again.
-                if len(state["param_groups"]) == len(optimizer.param_groups):
-                    optimizer.load_state_dict(state)
-
-    def run(self) -> None:
+    def run(self, progress: dict[str, Any] | None = None, trial_share: float | None = None) -> None:
         """Trains up to the last step, and evaluates and saves on the way.
+
+        Args:
+            progress: To resume a run, what was saved with `last`. The student must have that checkpoint's weights.
+            trial_share: After this share of the steps, the run ends unless it has beaten its start.
 
         Raises:
             InterruptedTrainingError: SIGINT or SIGTERM came, and the run was saved.
             DeploykitError: The training loss or the held-out loss is not finite.
         """
-        setup = self.setup
-        self._parallel = setup.world.parallel(setup.student)
-        log_folder = setup.settings.out if setup.world.leads else None
-        self._monitor = Monitor(setup.student, log_folder, self.step, self.total, setup.curves)
-        with closing(self._monitor), _catching_signals(setup.save is not None) as caught, torch.enable_grad():
+        settings = self.settings
+        self.total = settings.steps or (settings.epochs or 1) * self.loader.sampler.steps_per_epoch
+        self._trial_step = None if trial_share is None else math.ceil(trial_share * self.total)
+        self.optimizers = make_optimizers(self.student, settings)
+        self.scaler = torch.amp.GradScaler(self.world.device.type, enabled=settings.amp == "float16")
+        if progress:
+            self.step, self.best_step, self.best_rank = progress["step"], progress["best_step"], progress["best_rank"]
+            self.scaler.load_state_dict(progress["scaler"])
+            for optimizer, state in zip(self.optimizers, progress["optimizers"], strict=True):
+                # deploykit 0.2 had thresholds in more places. The moments of Adam for the rest are soon learned again.
+                if len(state["param_groups"]) == len(optimizer.param_groups):
+                    optimizer.load_state_dict(state)
+        self._parallel = self.world.parallel(self.student)
+        log_folder = settings.out if self.world.is_main else None
+        self._monitor = Monitor(self.student, log_folder, self.step, self.total, self.curves)
+        with closing(self._monitor), _catching_signals(self.save is not None) as caught, torch.enable_grad():
             if self.best_rank is None:
                 self._checkpoint()  # the start competes too
             while self.step < self.total and not self.gave_up:
@@ -118,12 +104,12 @@ class Trainer:
 
     def _finish_epoch(self, caught: list[int]) -> None:
         """Trains from the current step to the end of its epoch, or of the run if that comes first."""
-        per_epoch = self.setup.loader.sampler.steps_per_epoch
+        per_epoch = self.loader.sampler.steps_per_epoch
         epoch, start = divmod(self.step, per_epoch)
-        with closing(self.setup.loader.epoch(epoch, start)) as batches:
+        with closing(self.loader.epoch(epoch, start)) as batches:
             for batch in islice(batches, self.total - self.step):
                 signal_number = self._step(batch, caught)
-                is_due = self.step % (per_epoch * self.setup.settings.eval_every) == 0
+                is_due = self.step % (per_epoch * self.settings.eval_every) == 0
                 if is_due or self.step in (self._trial_step, self.total):
                     self._checkpoint()
                 if signal_number and self.step < self.total:
@@ -137,30 +123,29 @@ class Trainer:
 
     def _step(self, batch: TrainingBatch, caught: list[int]) -> int:
         """Trains on one batch. Returns the number of a signal that any process has caught, or 0."""
-        setup = self.setup
         self._set_learning_rates()
         self._train_mode()
-        with seeded(setup.loader.sampler.seed, setup.world.rank, self.step, device=setup.world.device):
+        with seeded(self.loader.sampler.seed, self.world.rank, self.step, device=self.world.device):
             loss = self._loss(batch)
         # All processes learn of a bad loss or a signal together, so that none waits for one that has left.
         own_loss = loss.item()
         own_signal = caught[0] if caught else 0
-        loss_sum, images, signalled_processes, signal_sum = setup.world.sum(
+        loss_sum, images, signalled_processes, signal_sum = self.world.sum(
             [own_loss, len(batch.images), bool(own_signal), own_signal]
         )
         if not math.isfinite(loss_sum):
-            kept = f" The last good checkpoint is in {setup.settings.out}." if setup.save else ""
+            kept = f" The last good checkpoint is in {self.settings.out}." if self.save else ""
             raise DeploykitError(f"The loss is {loss_sum} at step {self.step + 1}; lower train.lr.{kept}")
         self._update_weights(loss)
         self.step += 1
         rate = self.optimizers[0].param_groups[0]["lr"]
-        self._monitor.stepped(self.step, loss_sum / setup.world.size, rate, int(images))
+        self._monitor.stepped(self.step, loss_sum / self.world.size, rate, int(images))
         if not signalled_processes:
             return 0
         return round(signal_sum / signalled_processes)
 
     def _set_learning_rates(self) -> None:
-        share = learning_rate_share(self.step, self.total, self.setup.settings)
+        share = learning_rate_share(self.step, self.total, self.settings)
         for optimizer in self.optimizers:
             for group in optimizer.param_groups:
                 group["lr"] = group["peak_lr"] * share
@@ -171,14 +156,13 @@ class Trainer:
             self.scaler.step(optimizer)
             optimizer.zero_grad()
         self.scaler.update()
-        for module in self.setup.student.modules():
+        for module in self.student.modules():
             if isinstance(module, Quantizer):
                 module.keep_valid()
 
     def _loss(self, batch: TrainingBatch) -> Tensor:
         """Adds up the weighted losses against the teacher's activations, the teacher's outputs and the labels."""
-        setup = self.setup
-        settings = setup.settings
+        settings = self.settings
         images, labels = batch
         own_share = 1.0
         if settings.mixup:  # each image is blended with the one before it
@@ -187,57 +171,55 @@ class Trainer:
         outputs, teachers = self._forward(images)
 
         loss = torch.zeros((), device=images.device)
-        if setup.features:
-            loss = loss + settings.feature_weight * setup.features.loss()
+        if self.features:
+            loss = loss + settings.feature_weight * self.features.loss()
         teacher_share = settings.distill or 0
         if teachers is not None:
-            loss = loss + teacher_share * setup.objective.distance(outputs, teachers, settings.temperature).mean()
+            loss = loss + teacher_share * self.objective.distance(outputs, teachers, settings.temperature).mean()
         for wanted, share in ((labels, own_share), (labels.roll(1, 0), 1 - own_share)):
             if teacher_share < 1 and share:
-                supervised = setup.objective.supervised_loss(
-                    outputs, wanted, settings.label_smoothing, setup.class_weights
+                supervised = self.objective.supervised_loss(
+                    outputs, wanted, settings.label_smoothing, self.class_weights
                 )
                 loss = loss + (1 - teacher_share) * share * supervised.mean()
         return loss
 
     def _forward(self, images: Tensor) -> tuple[Tensors, Tensors | None]:
         """Returns the outputs of the student, and those of the teacher if there is one."""
-        setup = self.setup
-        amp = setup.settings.amp
+        amp = self.settings.amp
         precision = torch.float16 if amp == "float16" else torch.bfloat16
-        recording = setup.features.recording() if setup.features else nullcontext()
-        with torch.autocast(setup.world.device.type, precision, enabled=amp != "none"), recording:
+        recording = self.features.recording() if self.features else nullcontext()
+        with torch.autocast(self.world.device.type, precision, enabled=amp != "none"), recording:
             outputs = self._parallel(images)
-            if setup.teacher is None:
+            if self.teacher is None:
                 return outputs, None
             with torch.no_grad():
-                return outputs, setup.teacher(images)
+                return outputs, self.teacher(images)
 
     def _train_mode(self) -> None:
-        self.setup.student.train()
-        for module in self.setup.student.modules():
+        self.student.train()
+        for module in self.student.modules():
             if isinstance(module, Norm):
-                module.live = bool(self.setup.settings.live_norm)
+                module.live = bool(self.settings.live_norm)
             elif isinstance(module, nn.modules.batchnorm._BatchNorm):
-                module.train(bool(self.setup.settings.live_norm))
+                module.train(bool(self.settings.live_norm))
 
     def _checkpoint(self) -> None:
         """Evaluates the student, and saves it as `last`, and also as `best` if no earlier one was as good."""
-        setup = self.setup
-        has_norms = any(isinstance(module, Norm) for module in setup.student.modules())
-        if self.step and setup.settings.live_norm and has_norms:
+        has_norms = any(isinstance(module, Norm) for module in self.student.modules())
+        if self.step and self.settings.live_norm and has_norms:
             self._refresh_norms()
-        setup.world.share_buffers(setup.student)
-        scores = setup.evaluate()
+        self.world.share_buffers(self.student)
+        scores = self.evaluate()
         if not math.isfinite(scores.loss):
             raise DeploykitError(f"The held-out loss is {scores.loss} after step {self.step}; lower train.lr.")
-        metric = scores.metric if setup.by_metric else None
+        metric = scores.metric if self.by_metric else None
         rank = [metric or 0, -scores.loss]  # the loss breaks ties
         is_best = self.best_rank is None or rank > self.best_rank
         if is_best:
             self.best_rank = rank
             self.best_step = self.step
-            self.best_state = copy.deepcopy(setup.student.state_dict())
+            self.best_state = copy.deepcopy(self.student.state_dict())
         self._monitor.evaluated(self.step, scores, is_best)
         if is_best:
             self._save("best")
@@ -247,12 +229,12 @@ class Trainer:
     def _refresh_norms(self) -> None:
         """Renews the running statistics. They lag behind quantized weights, which flip between levels at every step."""
         self._train_mode()
-        with closing(self.setup.loader.epoch(_REFRESH_EPOCH)) as batches:
+        with closing(self.loader.epoch(_REFRESH_EPOCH)) as batches:
             for images, _ in islice(batches, _REFRESH_STEPS):
-                self.setup.student(images.float())
+                self.student(images.float())
 
     def _save(self, name: str) -> None:
-        if self.setup.save and self.setup.world.leads:
+        if self.save and self.world.is_main:
             progress = {
                 "step": self.step,
                 "best_step": self.best_step,
@@ -260,7 +242,7 @@ class Trainer:
                 "scaler": self.scaler.state_dict(),
                 "optimizers": [optimizer.state_dict() for optimizer in self.optimizers],
             }
-            self.setup.save(name, progress if name == "last" else None)
+            self.save(name, self.curves, progress if name == "last" else None)
 
 
 @contextmanager

@@ -9,10 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from deploykit.compiler.graphs.normalised import FromNormalised
+from deploykit.compiler.graphs.network import FromNormalised
 from deploykit.compiler.meaning.prepared import PreparedModel
 from deploykit.compiler.objectives.base import Tensors
-from deploykit.compiler.planning.given import Given
+from deploykit.compiler.planning.plan import Given
 from deploykit.compiler.planning.training_checkpoints import RunHeader
 from deploykit.compiler.quant.layer import Norm
 from deploykit.compiler.quant.simulation import Simulation
@@ -110,7 +110,7 @@ class QatModule(nn.Module):
         return outputs
 
     def trained_state(self) -> dict[str, Tensor]:
-        """A copy of the simulation's state, on the CPU. Raises ModelError if it is not fit to be exported."""
+        """Copies the simulation's state to the CPU. Raises ModelError if it is not fit to be exported."""
         if not _same_bits(self.float_weights_sha256, self._float_weights):
             raise ModelError(
                 "The loaded state_dict started from other float weights than this module did, so the accuracy gate "

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from itertools import accumulate
 
 import numpy as np
@@ -13,6 +14,7 @@ from deploykit.errors import UsageError
 Indices = NDArray[np.int64]
 
 
+@dataclass
 class Sampler:
     """Deals out each epoch's indices to the processes of a run.
 
@@ -28,24 +30,19 @@ class Sampler:
         UsageError: The sampler needs labels or classes that the data lacks, or the data does not fill one batch.
     """
 
-    def __init__(
-        self,
-        sizes: Sequence[int],
-        labels: Sequence[int] | None,
-        settings: TrainingSettings,
-        seed: int,
-        rank: int,
-        world: int,
-    ) -> None:
-        self.sizes = sizes
-        self.settings = settings
-        self.seed = seed
-        self.rank = rank
-        self.world = world
+    sizes: Sequence[int]
+    labels: Sequence[int] | None
+    settings: TrainingSettings
+    seed: int
+    rank: int
+    world: int
+
+    def __post_init__(self) -> None:
+        sizes, labels, settings = self.sizes, self.labels, self.settings
         if settings.sampler != "random" and labels is None:
             raise UsageError(f"The {settings.sampler} sampler needs labelled data.")
-        self._labels = np.asarray(labels[: sizes[0]] if labels else [], np.int64)
-        self._members = [np.flatnonzero(self._labels == label) for label in np.unique(self._labels)]
+        classes = np.asarray(labels[: sizes[0]] if labels else [], np.int64)
+        self._members = [np.flatnonzero(classes == label) for label in np.unique(classes)]
         if settings.sampler == "pk" and len(self._members) < settings.classes_per_batch:
             raise UsageError(
                 f"train.classes_per_batch exceeds the {len(self._members)} classes that the data has; lower it."
@@ -79,10 +76,10 @@ class Sampler:
         if self.settings.sampler == "random":
             return random.permutation(self.sizes[0])
         # Each class is spread evenly over the epoch, so every stretch of it has the data's proportions.
-        places = np.empty(self.sizes[0])
+        positions = np.empty(self.sizes[0])
         for members in self._members:
-            places[random.permutation(members)] = (np.arange(len(members)) + random.random()) / len(members)
-        return np.argsort(places)
+            positions[random.permutation(members)] = (np.arange(len(members)) + random.random()) / len(members)
+        return np.argsort(positions)
 
     def _pk(self, random: np.random.Generator) -> Indices:
         """Draws P classes for each batch, and K inputs of each of those classes."""

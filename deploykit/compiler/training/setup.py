@@ -5,34 +5,34 @@ import copy
 import torch
 from torch import Tensor, nn
 
+from deploykit.common.config.schema import Recipe
 from deploykit.common.config.training import TrainingSettings
 from deploykit.common.datasets.dataset import Dataset
 from deploykit.common.datasets.kinds.base import LabelKind
 from deploykit.common.datasets.kinds.boxes import Boxes
 from deploykit.common.datasets.kinds.registry import LABEL_KINDS
-from deploykit.compiler.graphs.network import Network
-from deploykit.compiler.graphs.normalised import FromNormalised
-from deploykit.compiler.meaning.prepared import PreparedModel, objective_for
-from deploykit.compiler.planning.plan import Plan, TeacherPlan
+from deploykit.compiler.graphs.network import FromNormalised, Network
+from deploykit.compiler.meaning.prepared import PreparedModel, read_objective
+from deploykit.compiler.planning.plan import Plan
 from deploykit.compiler.quant.simulation import Simulation
 from deploykit.compiler.sources.loading import load_model
 from deploykit.compiler.sources.settings import resolve_input
 from deploykit.compiler.training.dali_box_loader import DaliBoxLoader
 from deploykit.compiler.training.dali_loader import DaliLoader
 from deploykit.compiler.training.data import FittingData
+from deploykit.compiler.training.devices import World
 from deploykit.compiler.training.evaluation import HeldOutEvaluation
-from deploykit.compiler.training.features import Features
+from deploykit.compiler.training.features import FeatureDistillation
 from deploykit.compiler.training.loaders import Loader, TorchLoader
 from deploykit.compiler.training.located_loader import LocatedLoader
-from deploykit.compiler.training.loop import TrainingSetup
+from deploykit.compiler.training.loop import Trainer
 from deploykit.compiler.training.samplers import Sampler
-from deploykit.compiler.training.world import World
 from deploykit.errors import UsageError
 
 
-def make_loader(settings: TrainingSettings, seed: int, data: FittingData, model: PreparedModel, world: World) -> Loader:
+def make_loader(recipe: Recipe, data: FittingData, model: PreparedModel, world: World) -> Loader:
     """Makes a run's loader. Raises UsageError if the data or the settings do not suit the model."""
-    datasets, kind = [data.fit, *data.mixed], LABEL_KINDS[model.task.label_kind]
+    settings, datasets, kind = recipe.train, [data.fit, *data.mixed], LABEL_KINDS[model.task.label_kind]
     if (settings.distill or 0) < 1:
         model.objective.check_supervised()
         if refused := [f"train.{name}" for name in model.objective.refused_settings if getattr(settings, name)]:
@@ -44,7 +44,7 @@ def make_loader(settings: TrainingSettings, seed: int, data: FittingData, model:
     if settings.sampler != "random" and not kind.is_one_class:
         raise UsageError(f"The {settings.sampler} sampler needs one class an input; with {kind.name}, use random.")
     labels = data.fit.labels if kind.is_one_class else None
-    sampler = Sampler([len(part) for part in datasets], labels, settings, seed, world.rank, world.size)
+    sampler = Sampler([len(part) for part in datasets], labels, settings, recipe.seed, world.rank, world.size)
     dtype = torch.float16 if settings.amp == "float16" else torch.float32
     steps = settings.augment or ()
     loader = _loader_class(settings, kind)(datasets, kind, sampler, steps, model.reader, world.device, dtype)
@@ -65,17 +65,11 @@ def _loader_class(settings: TrainingSettings, kind: LabelKind) -> type[Loader]:
     return DaliBoxLoader if kind.shapes else DaliLoader
 
 
-def make_setup(
-    plan: Plan,
-    model: PreparedModel,
-    network: nn.Module,
-    data: FittingData,
-    loader: Loader,
-    world: World,
-    by_metric: bool,
-) -> TrainingSetup:
+def make_trainer(
+    plan: Plan, model: PreparedModel, network: nn.Module, data: FittingData, loader: Loader, world: World
+) -> Trainer:
     """Sets up the training of `network`: the model's own, or a simulation of it that still computes in float."""
-    settings = plan.training
+    settings = plan.recipe.train
     student = FromNormalised(network, model.objective, model.spec, model.preprocessing).to(world.device)
     teacher = None
     if settings.distill:
@@ -86,26 +80,17 @@ def make_setup(
         raise UsageError(f"{data.held_out.path} has no labels to evaluate on.")
 
     weights = class_weights(settings, len(model.classes.labels), data.fit)
+    if weights is not None:
+        weights = weights.to(world.device)
     features = None
     if settings.features:
         if not isinstance(network, Simulation) or teacher is None or plan.teacher:
             raise UsageError("train.features needs PACT that is distilled from the model's own float weights.")
-        features = Features(student, teacher, settings.features)
+        features = FeatureDistillation(student, teacher, settings.features)
 
     batch_size = max(settings.batch_size, model.batch_size)
     evaluation = HeldOutEvaluation(student, teacher, model, data.held_out, world, batch_size, settings.temperature)
-    return TrainingSetup(
-        student,
-        teacher,
-        loader,
-        evaluation.run,
-        settings,
-        model.objective,
-        world,
-        by_metric,
-        features,
-        None if weights is None else weights.to(world.device),
-    )
+    return Trainer(student, teacher, loader, evaluation.run, settings, model.objective, world, features, weights)
 
 
 def class_weights(settings: TrainingSettings, count: int, data: Dataset) -> Tensor | None:
@@ -122,14 +107,14 @@ def class_weights(settings: TrainingSettings, count: int, data: Dataset) -> Tens
     return torch.tensor(wanted, dtype=torch.float32)
 
 
-def _named_teacher(plan: TeacherPlan, student: PreparedModel) -> nn.Module:
+def _named_teacher(recipe: Recipe, student: PreparedModel) -> nn.Module:
     """Loads a teacher, which sees the student's pixels through its own mean and deviation."""
-    loaded = load_model(plan.model)
-    spec, preprocessing = resolve_input(plan.input, loaded)
+    loaded = load_model(recipe)
+    spec, preprocessing = resolve_input(recipe, loaded)
     if spec.pixel_shape != student.spec.pixel_shape:
         shapes = f"The teacher takes {spec.pixel_shape} and the student {student.spec.pixel_shape}"
         raise UsageError(f"{shapes}; set the teacher's input_size.")
-    objective = objective_for(plan.model, loaded, spec, preprocessing)
+    objective, _ = read_objective(recipe, loaded, spec, preprocessing)
     if objective.meaning.final_activation != student.objective.meaning.final_activation:
         raise UsageError(
             "Of the teacher and the student, only one ends in a softmax or sigmoid; remove it from that one."

@@ -2,28 +2,32 @@
 
 import logging
 import shlex
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from torch import nn
 
 from deploykit.common.config.schema import Recipe
 from deploykit.common.core.curves import Curves
-from deploykit.compiler.graphs.capture import capture
 from deploykit.compiler.meaning.prepared import PreparedModel, prepare_model
-from deploykit.compiler.planning.given import NOTHING, Given
-from deploykit.compiler.planning.plan import Plan, plan_training
+from deploykit.compiler.planning.plan import NOTHING, Given, Plan, plan_training
 from deploykit.compiler.planning.training_checkpoints import TrainingCheckpoint
+from deploykit.compiler.quant.simulation import Simulation
 from deploykit.compiler.sources.loading import is_factory
 from deploykit.compiler.training.calibrating import calibrated_simulation, find_table
 from deploykit.compiler.training.data import fitting_data
-from deploykit.compiler.training.loop import Trainer
-from deploykit.compiler.training.run_folder import claimed, last_of
-from deploykit.compiler.training.saving import check_resumable, header_of, saving_to
+from deploykit.compiler.training.devices import World, process_group
+from deploykit.compiler.training.run_folder import (
+    check_resumable,
+    checkpoint_to_resume,
+    header_of,
+    locked,
+    save_checkpoint,
+)
 from deploykit.compiler.training.seeding import seeded
-from deploykit.compiler.training.setup import make_loader, make_setup
-from deploykit.compiler.training.world import World, joined
+from deploykit.compiler.training.setup import make_loader, make_trainer
 from deploykit.errors import UsageError
 from deploykit.spelling import flag
 
@@ -53,46 +57,44 @@ def run_training(
     recipe: Recipe, resume: bool, usual_folder: Path = Path("runs"), given: Given = NOTHING
 ) -> TrainingResult:
     """Trains as the recipe says, into `train.out` or else `usual_folder`."""
-    with joined(recipe.device) as world, seeded(recipe.seed):
-        if not world.leads:
+    with process_group(recipe.device) as world, seeded(recipe.seed):
+        if not world.is_main:
             logging.getLogger("deploykit").setLevel(logging.ERROR)
         folder = recipe.train.out or usual_folder
-        with claimed(folder) if world.leads else nullcontext():
-            last = last_of(folder, resume)
+        with locked(folder) if world.is_main else nullcontext():
+            last = checkpoint_to_resume(folder, resume)
             plan = plan_training(recipe, folder, given, last.header.recipe if last else None)
             return _train(plan, folder, last, world)
 
 
 def _train(plan: Plan, folder: Path, last: TrainingCheckpoint | None, world: World) -> TrainingResult:
-    model = prepare_model(plan)
-    val = model.open_labelled(plan.data.val) if plan.data.val else None
-    data = fitting_data(plan.data, model, val)
+    recipe, model = plan.recipe, prepare_model(plan)
+    val = model.open_labelled(plan.val) if plan.val else None
+    data = fitting_data(plan, model, val)
     if data is None:
         raise UsageError(f"There is nothing to train on; set `data` in the recipe, or pass {flag('data')}.")
-    loader = make_loader(plan.training, plan.seed, data, model, world)
+    loader = make_loader(recipe, data, model, world)
 
     network: nn.Module = model.network
     weights, table = model.network.model, None
-    arithmetic: AbstractContextManager[None] = nullcontext()
-    if plan.quantization.method == "pact":
-        table = last.header.table if last else find_table(plan.quantization.table, model.subject)
-        program = capture(model.network, model.spec)
-        simulation, table = calibrated_simulation(plan.quantization, model, program, data, table, world.device)
-        network = weights = simulation
-        arithmetic = simulation.simulating(plan.quantization.target)
+    if recipe.quant == "pact":
+        table = last.header.table if last else find_table(recipe.calib, model.subject)
+        network, table = calibrated_simulation(recipe, model, data, table, world.device)
+        weights = network
 
-    setup = make_setup(plan, model, network, data, loader, world, by_metric=True)
-    header = header_of(plan, model, data, setup, table)
+    trainer = make_trainer(plan, model, network, data, loader, world)
+    header = header_of(plan, model, data, loader.sampler, table)
     if last:
         check_resumable(last.header, header)
         weights.load_state_dict(last.state)
-        setup.curves.update(last.header.curves)
+        trainer.curves.update(last.header.curves)
     log.info("Training %s on %s, into %s.", "with PACT" if table else "in float", world.device, folder)
-    trainer = Trainer(saving_to(folder, setup, weights, header), last.progress if last else None)
-    with arithmetic:
-        trainer.run()
+    trainer.save = partial(save_checkpoint, folder, weights, header)
+    if isinstance(network, Simulation):  # only now, since a teacher that is copied from it computes in float
+        network.simulate(recipe.target)
+    trainer.run(last.progress if last else None)
     _announce_result(plan, model, trainer.best_step, folder / "best.pt")
-    return TrainingResult(folder / "best.pt", trainer.best_step, trainer.total, setup.curves)
+    return TrainingResult(folder / "best.pt", trainer.best_step, trainer.total, trainer.curves)
 
 
 def _announce_result(plan: Plan, model: PreparedModel, best_step: int, best: Path) -> None:
@@ -100,7 +102,7 @@ def _announce_result(plan: Plan, model: PreparedModel, best_step: int, best: Pat
         log.info("The best step was %d. Export it with `export(model, checkpoint=%r)`.", best_step, str(best))
         return
     if best_step:
-        own_model = [plan.model.model] if is_factory(plan.model.model) else []
+        own_model = [plan.recipe.model] if is_factory(plan.recipe.model) else []
         command = shlex.join(["deploykit", "export", *own_model, "--checkpoint", str(best)])
         log.info("The best step was %d. Export it with `%s`.", best_step, command)
         return

@@ -14,8 +14,7 @@ from deploykit.compiler.accelerate import heads
 from deploykit.compiler.accelerate.blocks import least_useful, survey
 from deploykit.compiler.accelerate.candidates import Candidate, rewritten, smaller
 from deploykit.compiler.meaning.prepared import prepare_model
-from deploykit.compiler.planning.given import Given
-from deploykit.compiler.planning.plan import plan_export
+from deploykit.compiler.planning.plan import Given, plan_export
 from tests.support import leaves, need, tiny_model
 
 INPUT = {"input_size": (64, 64), "resize": 64, "interpolation": "bilinear", "mean": [0.5] * 3, "std": [0.25] * 3}

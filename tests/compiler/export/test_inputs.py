@@ -11,8 +11,7 @@ from deploykit.common.bundle.reader import Bundle
 from deploykit.common.config.recipes import build_recipe
 from deploykit.compiler.export.inputs import open_inputs
 from deploykit.compiler.meaning.prepared import prepare_model
-from deploykit.compiler.planning.given import Given
-from deploykit.compiler.planning.plan import plan_export
+from deploykit.compiler.planning.plan import Given, plan_export
 from tests import shapes
 from tests.support import LABELS, leaves, tiny_model
 

@@ -16,8 +16,7 @@ from deploykit.compiler.objectives.base import as_arrays
 from deploykit.compiler.objectives.classification import ClassificationObjective
 from deploykit.compiler.objectives.embedding import EmbeddingObjective
 from deploykit.compiler.objectives.heads import tensor_at
-from deploykit.compiler.planning.given import Given
-from deploykit.compiler.planning.plan import plan_export
+from deploykit.compiler.planning.plan import Given, plan_export
 from tests.support import leaves
 
 SMALL = {"input_size": (32, 32), "resize": 32, "interpolation": "bilinear", "mean": [0.5] * 3, "std": [0.25] * 3}

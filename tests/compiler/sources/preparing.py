@@ -7,8 +7,7 @@ from deploykit.common.config.recipes import build_recipe
 from deploykit.compiler.export.original_stage import check_original
 from deploykit.compiler.export.probing import eager_outputs, synthetic_probes
 from deploykit.compiler.meaning.prepared import prepare_model
-from deploykit.compiler.planning.given import Given
-from deploykit.compiler.planning.plan import plan_export
+from deploykit.compiler.planning.plan import Given, plan_export
 
 
 def prepared(model, transform=None, **flags):

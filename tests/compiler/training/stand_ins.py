@@ -9,15 +9,15 @@ from deploykit.common.config.recipes import build_recipe
 from deploykit.compiler.meaning.reader import Reader
 from deploykit.compiler.planning.plan import plan_training
 from deploykit.compiler.training.data import FittingData
+from deploykit.compiler.training.devices import World
 from deploykit.compiler.training.setup import make_loader
-from deploykit.compiler.training.world import World
 from deploykit.runtime.media.cpu import CpuFrontEnd
 from tests.support import OBJECTIVE
 
 
 def loader_for(data, label_kind, spec, preprocessing, flags, rank, processes):
     plan = plan_training(build_recipe(flags=flags), Path("runs"))
-    reader = Reader(CpuFrontEnd(spec, preprocessing, plan.model.sampling))
+    reader = Reader(CpuFrontEnd(spec, preprocessing, plan.recipe.sampling))
     model = SimpleNamespace(reader=reader, objective=OBJECTIVE, task=SimpleNamespace(label_kind=label_kind))
     world = World(torch.device("cpu"), rank, processes)
-    return make_loader(plan.training, plan.seed, FittingData(data, data, data), model, world)
+    return make_loader(plan.recipe, FittingData(data, data, data), model, world)

@@ -12,9 +12,8 @@ from deploykit.common.config.schema import Recipe
 from deploykit.common.config.training import TrainingSettings
 from deploykit.compiler.export.inputs import open_inputs
 from deploykit.compiler.meaning.prepared import prepare_model
-from deploykit.compiler.planning.given import Given
-from deploykit.compiler.planning.plan import plan_export, width_rules
-from deploykit.compiler.training.features import Features
+from deploykit.compiler.planning.plan import Given, plan_export, width_rules
+from deploykit.compiler.training.features import FeatureDistillation
 from deploykit.compiler.training.in_export import PactRun
 from deploykit.compiler.training.optimizers import make_optimizers
 from tests.support import calibrated, leaves, tiny_model
@@ -35,7 +34,7 @@ def pact(student, data=None, **train):
     plan = plan_export(build_recipe(flags=flags), Given(tiny_model()))
     model = prepare_model(plan)
     run = PactRun(plan, model, open_inputs(plan, model).fitting, torch.device("cpu"))
-    return run.train(student, table=None).beat_its_start
+    return run.train(student, table=None).best_step > 0
 
 
 @pytest.mark.parametrize("with_data", [False, True])
@@ -96,14 +95,14 @@ def test_the_feature_loss_is_the_relative_error_and_reaches_only_the_layers_befo
     with torch.no_grad():
         student.layers[0].norm.weight *= 1.5
         student.layers[0].norm.bias *= 1.5
-    features = Features(student, teacher, r"^stem\.2:relu$")
+    features = FeatureDistillation(student, teacher, r"^stem\.2:relu$")
     with features.recording():
         student(x), teacher(x)
     (loss := features.loss()).backward()
     assert loss.item() == pytest.approx(0.5**2)
     assert [layer.weight.grad is not None for layer in student.layers] == [True] + [False] * 6
     with pytest.raises(deploykit.UsageError, match="matches no activation; the last ones are"):
-        Features(student, teacher, "nothing")
+        FeatureDistillation(student, teacher, "nothing")
 
 
 def test_a_run_of_the_usual_length_ends_early_unless_it_beats_its_start(student, calibrated_start, photos, caplog):
@@ -120,7 +119,8 @@ def test_a_run_of_the_usual_length_ends_early_unless_it_beats_its_start(student,
 
 def test_few_bits_alone_choose_their_settings_and_leave_the_users_own():
     plan = plan_export(build_recipe(flags={"bits": 3}, settings={"train.threshold_decay": 0.2}))
-    chosen = (plan.quantization.method, plan.training.live_norm, plan.training.features, plan.training.threshold_decay)
+    train = plan.recipe.train
+    chosen = (plan.recipe.quant, train.live_norm, train.features, train.threshold_decay)
     assert chosen == ("pact", True, "auto", 0.2)
     assert (plan.gate.kept, plan.gate.repair) == (0.97, False)
 

@@ -16,8 +16,7 @@ from deploykit.common.config.training import TrainingSettings
 from deploykit.common.core.classes import Classes
 from deploykit.common.datasets.dataset import open_dataset
 from deploykit.compiler.meaning.prepared import prepare_model
-from deploykit.compiler.planning.given import Given
-from deploykit.compiler.planning.plan import plan_training
+from deploykit.compiler.planning.plan import Given, plan_training
 from deploykit.compiler.sources.timm_models import imagenet_classes
 from deploykit.compiler.training.data import fitting_data
 from deploykit.compiler.training.samplers import Sampler
@@ -77,7 +76,7 @@ def test_mixed_datasets_each_get_their_part_of_every_batch():
 def split(colours, **train):
     recipe = build_recipe(flags={"data": colours, "labels": COLOURS, "train": train})
     plan = plan_training(recipe, Path("runs"), Given(TinyResNet(len(COLOURS))))
-    return fitting_data(plan.data, prepare_model(plan))
+    return fitting_data(plan, prepare_model(plan))
 
 
 def test_folds_are_stratified_disjoint_and_cover_the_data(colours):

@@ -15,7 +15,7 @@ from deploykit.common.bundle.reader import Bundle
 from deploykit.common.config.training import TrainingSettings
 from deploykit.compiler.training import loop
 from deploykit.compiler.training.optimizers import learning_rate_share
-from deploykit.compiler.training.run_folder import claimed
+from deploykit.compiler.training.run_folder import locked
 from tests.compiler.training.conftest import COLOURS
 from tests.support import need, tiny_model
 
@@ -182,7 +182,7 @@ def test_the_rate_warms_up_into_its_decay(schedule, shares):
 
 
 def test_a_second_run_in_the_same_folder_is_refused_while_the_first_loads(cli, recipe):
-    with claimed(Path("runs/job")):
+    with locked(Path("runs/job")):
         run = cli("train", recipe())
     assert run.status == 2
     assert "Another run is writing to runs/job" in run.err

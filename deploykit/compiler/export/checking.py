@@ -3,16 +3,12 @@
 import logging
 import math
 
-import torch
-
 from deploykit.common.bundle.graphs import FULL
-from deploykit.common.host.machine import Device
 from deploykit.common.tasks.base import Decision
 from deploykit.common.tasks.evaluation import decide_each
 from deploykit.compiler.export.draft import Draft
 from deploykit.compiler.export.odd_files import check_odd_files
 from deploykit.compiler.export.original_stage import check_original
-from deploykit.compiler.objectives.base import as_arrays
 from deploykit.compiler.quant.simulation import Simulation
 from deploykit.runtime.checks import gate, stage_table
 from deploykit.runtime.checks.engine_stages import check_engines_of_export, check_simulations
@@ -25,7 +21,7 @@ log = logging.getLogger(__name__)
 
 def check_stages(draft: Draft) -> Draft:
     log.info("Checking each stage.")
-    bundle, device = draft.bundle, Device.parse(draft.plan.device)
+    bundle, device = draft.bundle, draft.device
     fitting = draft.inputs.fitting
     datasets = [draft.inputs.verdict, fitting.fit if fitting and not fitting.generated else None]
     checks = in_order(
@@ -52,23 +48,22 @@ def measure_accuracy(draft: Draft) -> Draft:
     data = draft.inputs.verdict
     if draft.failed_stage or data is None:
         return draft
-    tested = open_tested(draft.bundle, Device.parse(draft.plan.device))
+    tested = open_tested(draft.bundle, draft.device)
     if draft.measured:
         measured = gate.measure_again(tested, draft.measured, draft.inputs.metric)
     else:
         reference, inputs = open_reference(draft.bundle, tested), draft.inputs
-        seconds = math.inf if draft.plan.data.val else 60 * draft.plan.gate.minutes
+        seconds = math.inf if draft.plan.val else 60 * draft.plan.gate.minutes
         measured = gate.measure(tested, reference, data, inputs.baseline, inputs.metric, seconds)
     return draft.with_measured(measured)
 
 
 def timing_device(draft: Draft) -> str:
     """Names the device where the target's engine runs, so that timing builds no other."""
-    on_gpu = target_gpu_pairing(draft.bundle, Device.parse(draft.plan.device))
+    on_gpu = target_gpu_pairing(draft.bundle, draft.device)
     return str(on_gpu.device) if on_gpu else "cpu"
 
 
-@torch.no_grad()
 def with_simulated_top1(draft: Draft, simulation: Simulation) -> Draft:
     """Measures the simulation's accuracy too, since with few bits the limit on an engine's outputs is wide."""
     data, model = draft.inputs.verdict, draft.model
@@ -82,7 +77,7 @@ def with_simulated_top1(draft: Draft, simulation: Simulation) -> Draft:
     decisions: dict[int, Decision | None] = {}
     with simulation.simulating(record.target, record.float_layers):
         for batch in model.reader.whole_inputs(data, model.spec.max_batch):
-            outputs = as_arrays(simulation.named_outputs(model.graph_input(batch.pixels)))
+            outputs = model.objective.run(simulation, [model.reader.graph_input(batch.pixels)])
             decisions.update(zip(batch.positions, decide_each(model.task, outputs, batch.rows_per_input), strict=True))
     in_data_order = [decisions.get(position) for position in range(len(data))]
     top1 = model.task.metrics(in_data_order, data.labels)["top1"]
