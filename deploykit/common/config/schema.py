@@ -1,7 +1,7 @@
 """The recipe. Every flag of `export` is a field here, under the same name."""
 
 from pathlib import Path
-from typing import Annotated, Literal, TypeVar, cast
+from typing import Annotated, Literal
 
 from pydantic import AfterValidator, NonNegativeInt, PositiveInt
 
@@ -11,8 +11,6 @@ from deploykit.common.config.traits import SECRET, HoldsPath, Trait, path_or_shi
 from deploykit.common.config.types import DATA_PATH, AboveZero, Bits, Pattern, Patterns, Share
 from deploykit.common.core.precision import Quant, Target
 from deploykit.common.core.schema import Spec
-
-Section = TypeVar("Section", bound=Spec)
 
 
 class CalibrationSettings(Spec):
@@ -84,11 +82,6 @@ class Recipe(InputSettings, ModelSettings):
         "auto", "Where calibration and training run: auto, cpu or cuda:N.", Trait.FREE_ON_RESUME
     )
     out: Path = setting(Path("bundle"), "The bundle to write.", Trait.FREE_ON_RESUME)
-
-    def section(self, kind: type[Section]) -> Section:
-        """Returns a copy of only the fields that `kind` has."""
-        values = {name: getattr(self, name) for name in kind.model_fields}
-        return cast(Section, kind.model_construct(self.model_fields_set & values.keys(), **values))
 
     @property
     def has_few_bits(self) -> bool:
