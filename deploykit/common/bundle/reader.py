@@ -172,5 +172,5 @@ def _validated(raw: RawManifest, folder: Path) -> Manifest:
         return Manifest.model_validate(raw)
     except ValidationError as error:
         problem = error.errors()[0]
-        where = ".".join(map(str, problem["loc"])) or "its top level"
+        where = ".".join(map(str, problem["loc"])).removeprefix("meaning.") or "its top level"
         raise damaged(folder, f"{MANIFEST_FILE} is wrong at {where} ({problem['msg']})") from error
