@@ -1,32 +1,41 @@
-"""Turns a checkpoint's address into a local file.
+"""Turns a checkpoint's address into a local file, by way of a cache that the processes of a host share.
 
 An address is a path or a URL, with options after `#`: `sha256=` or `md5=` of the file as it is stored, and `member=`
 for a file inside a tar or zip.
 """
 
+import bz2
+import gzip
 import hashlib
 import logging
+import lzma
 import os
 import posixpath
 import re
-from contextlib import suppress
+import shutil
+import tarfile
+import zipfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Self
+from typing import IO, Any, Self
 from urllib.parse import quote, unquote, urlsplit
 
+from filelock import FileLock
+
 from deploykit.common.bundle.graphs import sha256_of
+from deploykit.common.host.locations import cache_dir
 from deploykit.common.host.textfiles import as_text
-from deploykit.compiler.checkpoints.archives import decompressed, unpacked
-from deploykit.compiler.checkpoints.cache import cache_entry, fill_once
-from deploykit.compiler.checkpoints.file_kinds import COMPRESSED, kind_by_start, kind_of
-from deploykit.errors import ModelError, UsageError
+from deploykit.compiler.checkpoints.file_kinds import DAMAGE, SUFFIXES, kind_by_start, kind_of
+from deploykit.errors import ModelError, UsageError, did_you_mean, first_line, join_first, writing
 from deploykit.redaction import without_secrets
 
 log = logging.getLogger(__name__)
 
 _HASH_LENGTHS = {"sha256": 64, "md5": 32}
+_DECOMPRESSORS: dict[str, Callable[[Path], Any]] = {"gzip": gzip.open, "bzip2": bz2.open, "xz": lzma.open}
 
 
 @dataclass(frozen=True)
@@ -76,7 +85,7 @@ class Address:
 
     @property
     def cached(self) -> Path:
-        return cache_entry(f"{self.location} {sorted(self.hashes.items())}")
+        return _cache_entry(f"{self.location} {sorted(self.hashes.items())}")
 
 
 def fetch(address: Address) -> Path:
@@ -96,10 +105,11 @@ def fetch(address: Address) -> Path:
             raise UsageError(f"There is no checkpoint file {path}.")
         if wrong := _wrong_hash(path, address):
             raise ModelError(f"The checkpoint {path} {wrong}.")
-    if kind_of(path) in COMPRESSED:
-        path = decompressed(path, str(address))
+    name = str(address)
+    if kind_of(path) in _DECOMPRESSORS:
+        path = _decompressed(path, name)
     if address.member or kind_of(path) in ("zip", "tar"):
-        return unpacked(path, address.member, str(address))
+        return _extracted(path, address.member, name, partial(_opened_member, path, address.member, name))
     return path
 
 
@@ -142,7 +152,7 @@ def _download(address: Address) -> Path:
     if urlsplit(address.location).scheme not in ("http", "https"):
         raise UsageError(f"Cannot download {address}: only http and https are supported.")
     write = partial(_download_checked, address)
-    return fill_once(address.cached, write, is_sound=lambda path: path.exists() and not _wrong_hash(path, address))
+    return _fill_once(address.cached, write, is_sound=lambda path: path.exists() and not _wrong_hash(path, address))
 
 
 def _download_checked(address: Address, path: Path) -> None:
@@ -153,7 +163,72 @@ def _download_checked(address: Address, path: Path) -> None:
     download(address.location, path, str(address))
     if not (wrong := _wrong_hash(path, address)):
         return
-    if kind_by_start(path) in COMPRESSED:
-        decompressed(path, str(address)).replace(path)
+    if kind_by_start(path) in _DECOMPRESSORS:
+        _decompressed(path, str(address)).replace(path)
     if _wrong_hash(path, address):
         raise ModelError(f"The download of {address} {wrong}; check the address and the hash.")
+
+
+def _decompressed(path: Path, name: str) -> Path:
+    """Returns a decompressed copy in the cache. `name` is what messages call the file."""
+    return _extracted(path, "decompressed", name, partial(_DECOMPRESSORS[kind_by_start(path)], path))
+
+
+def _extracted(path: Path, part: str, name: str, open_part: Callable[[], Any]) -> Path:
+    """Copies a part of a file into the cache, once."""
+
+    def write(destination: Path) -> None:
+        with open_part() as source, writing(destination.parent), destination.open("wb") as file:
+            shutil.copyfileobj(source, file)
+
+    try:
+        return _fill_once(_cache_entry(f"{sha256_of(path)} {part}"), write)
+    except DAMAGE as error:
+        raise ModelError(f"{name} is not a whole archive or compressed file ({first_line(error)}).") from error
+
+
+@contextmanager
+def _opened_member(path: Path, member: str, name: str) -> Iterator[IO[bytes] | None]:
+    """Opens `member` or, without one, the archive's only checkpoint.
+
+    Links are never followed, and no member's name is ever used as a path.
+    """
+    if kind_by_start(path) == "zipped":
+        with zipfile.ZipFile(path) as zipped:
+            files = {posixpath.normpath(info.filename): info for info in zipped.infolist() if not info.is_dir()}
+            yield zipped.open(files[_chosen(list(files), member, name)])
+    else:
+        with tarfile.open(path) as tar:
+            members = {posixpath.normpath(info.name): info for info in tar if info.isfile()}
+            yield tar.extractfile(members[_chosen(list(members), member, name)])
+
+
+def _chosen(names: list[str], member: str, archive: str) -> str:
+    if member:
+        if posixpath.normpath(member) not in names:
+            hint = did_you_mean(member, names)
+            raise UsageError(f"{archive} is not there{hint}; the archive holds {join_first(names)}.")
+        return posixpath.normpath(member)
+    found = [name for name in names if name.lower().endswith(SUFFIXES) and not posixpath.basename(name).startswith(".")]
+    if len(found) != 1:
+        holds = f"{len(found)} checkpoints among {join_first(found or names) or 'no files'}"
+        raise UsageError(f"The archive {archive} holds {holds}; name one with #member=PATH.")
+    return found[0]
+
+
+def _cache_entry(key: str) -> Path:
+    return cache_dir() / "downloads" / hashlib.sha256(os.fsencode(key)).hexdigest()[:32]
+
+
+def _fill_once(entry: Path, write: Callable[[Path], None], is_sound: Callable[[Path], bool] = Path.exists) -> Path:
+    """Has one process of this host `write` an entry of the cache, while the others wait. It appears only whole."""
+    entry.parent.mkdir(parents=True, exist_ok=True)
+    unfinished = entry.with_suffix(".partial")
+    with FileLock(entry.with_suffix(".lock")):
+        if is_sound(entry):
+            return entry
+        try:
+            write(unfinished)
+            return unfinished.replace(entry)
+        finally:
+            unfinished.unlink(missing_ok=True)

@@ -10,7 +10,7 @@ import zlib
 from contextlib import suppress
 from pathlib import Path
 
-COMPRESSED = ("gzip", "bzip2", "xz")
+SUFFIXES = (".pt", ".pth", ".th", ".bin", ".ckpt", ".pth.tar", ".safetensors")
 GRAPHS = {"onnx": "an ONNX graph", "pt2": "a program of torch.export", "torchscript": "a TorchScript program"}
 """What messages call the finished graphs, which people take for a model or a checkpoint."""
 DAMAGE = (tarfile.TarError, zipfile.BadZipFile, gzip.BadGzipFile, zlib.error, lzma.LZMAError, EOFError)

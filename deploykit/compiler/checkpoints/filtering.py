@@ -1,7 +1,9 @@
 """Loads checkpoints into a model through the recipe's filters, and accounts for every tensor on both sides."""
 
+import inspect
 import logging
 import re
+from collections import OrderedDict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import product
@@ -12,11 +14,10 @@ from torch import Tensor, nn
 
 from deploykit.common.bundle.origin import WeightSource
 from deploykit.common.config.sections import WeightSettings
-from deploykit.compiler.checkpoints.applying import apply_state
 from deploykit.compiler.checkpoints.conversion import State, folded, has_shape_of, in_current_layout, saved_forms
 from deploykit.compiler.checkpoints.matching import ChosenWeights, Rule, choose_weights, renamed, unwrapped
 from deploykit.compiler.checkpoints.reading import Checkpoint
-from deploykit.errors import ModelError, UsageError, join_first
+from deploykit.errors import ModelError, UsageError, first_line, join_first
 from deploykit.spelling import flag
 
 log = logging.getLogger(__name__)
@@ -106,11 +107,11 @@ class _Loading:
         if not versions and state.keys() <= self.wanted.keys():
             versions = getattr(self.module.state_dict(), "_metadata", {})
         given = {key: tensor for key, tensor in state.items() if key not in misfits}
-        applied = apply_state(self.module, given | extra_state, versions, checkpoint.name)
-        misfits |= applied.mismatched
+        missing, unexpected, refused = self._apply(given | extra_state, versions, checkpoint.name)
+        misfits |= refused
 
         self.wanted = tensors_of(self.module)  # a hook may have replaced them
-        loaded = [key for key in self.wanted if key not in applied.missing and key not in misfits]
+        loaded = [key for key in self.wanted if key not in missing and key not in misfits]
         self._refuse_nan(loaded, checkpoint.name)
         self.filled.update(loaded)
         accounted = {*loaded, *ignored, *misfits}
@@ -123,7 +124,7 @@ class _Loading:
             ignored=tuple(ignored),
             mismatched={key: _misfit(state[key], self.wanted[key]) for key in state if key in misfits},
             missing=tuple(key for key in self.wanted if key not in accounted),
-            unexpected=tuple(key for key in state if key in applied.unexpected and unwrapped(key) not in self.derived),
+            unexpected=tuple(key for key in state if key in unexpected and unwrapped(key) not in self.derived),
         )
         self.outcome.reports.append(report)
         log.info("%s", report)
@@ -154,6 +155,28 @@ class _Loading:
             else:
                 state[key], origins[key] = checkpoint.tensors[stored], old
         return state, moved, ignored
+
+    def _apply(self, state: State, versions: dict[str, Any], source: str) -> tuple[set[str], set[str], set[str]]:
+        """Loads `state` by the module's own `load_state_dict`, so that its hooks and overrides take part.
+
+        Returns:
+            The missing keys, the unexpected ones, and those that were left out because the module refuses their shape.
+        """
+        module, mismatched = self.module, set[str]()
+        while True:
+            given: Any = OrderedDict((key, value) for key, value in state.items() if key not in mismatched)
+            given._metadata = versions  # by which a module knows an older form of itself
+            try:  # an override may lack `strict`, or return nothing
+                takes_strict = len(inspect.signature(module.load_state_dict).parameters) > 1
+                result = module.load_state_dict(given, strict=False) if takes_strict else None
+                missing, unexpected = result or nn.Module.load_state_dict(module, given, strict=False)
+                return set(missing), set(unexpected), mismatched
+            except Exception as error:
+                # Only the module knows whether it can take another shape, and it tells only in this way.
+                refused = set(re.findall(r"size mismatch for (\S+):", str(error))) & given.keys()
+                if not refused:
+                    raise ModelError(f"{source} does not load into the model: {first_line(error)}.") from error
+                mismatched |= refused
 
     def finish(self) -> LoadReport:
         for pattern in sorted(each.pattern for each in {*self.ignores, *dict(self.rules)} - self.used):

@@ -9,8 +9,7 @@ from pathlib import Path
 from torch import nn
 
 from deploykit.common.config.sections import ModelSettings
-from deploykit.compiler.checkpoints.archives import SUFFIXES
-from deploykit.compiler.checkpoints.file_kinds import GRAPHS, kind_of
+from deploykit.compiler.checkpoints.file_kinds import GRAPHS, SUFFIXES, kind_of
 from deploykit.compiler.checkpoints.filtering import tensors_of
 from deploykit.compiler.checkpoints.reading import Checkpoint
 from deploykit.compiler.sources import (
@@ -28,7 +27,6 @@ from deploykit.errors import DeploykitError, ModelError, UnavailableError, Usage
 from deploykit.spelling import flag
 
 log = logging.getLogger(__name__)
-
 
 Builder = Callable[[ModelRequest], SourceModel]
 
@@ -60,13 +58,7 @@ def build_model(wanted: ModelSettings) -> tuple[SourceModel, list[Checkpoint] | 
         return _built(build, empty), None
     if build is factories.build or build in _ON_BACKBONES.values():
         return _built(build, replace(empty, pretrained=True)), None
-    return _with_library_weights(build, empty, wanted)
 
-
-def _with_library_weights(
-    build: Builder, empty: ModelRequest, wanted: ModelSettings
-) -> tuple[SourceModel, list[Checkpoint] | None]:
-    """Does `build_model`'s work for a library's pretrained model. `empty` asks for that model without weights."""
     try:
         pretrained = _built(build, replace(empty, pretrained=True, num_classes=None))
     except ModelError as error:
@@ -146,13 +138,15 @@ def _refuse_a_path(model: str) -> None:
     if model in cifar.DEPTHS or timm_models.is_known(model):
         return
     path = Path(model)
+    sources = "a timm name, torchvision:NAME, hf:NAME or file.py:factory"
+    takes = f"export takes a model's code and its weights: {sources}, with {flag('checkpoint', like='FILE')}"
     if os.path.isdir(path):  # noqa: PTH112 - Path.is_dir raises on a name that is too long
         raise UsageError(
             f"{model} is a folder; write hf:{model} if transformers saved it, or local-dir:{model} if timm did."
         )
     is_file = os.path.isfile(path)  # noqa: PTH113
     if is_file and (graph := GRAPHS.get(kind_of(path))):
-        raise UsageError(f"{model} is {graph}, which is a finished graph; {_what_export_takes()}.")
+        raise UsageError(f"{model} is {graph}, which is a finished graph; {takes}.")
     if ":" in model and not is_file:
         return
     if path.suffix == ".py":
@@ -160,9 +154,4 @@ def _refuse_a_path(model: str) -> None:
     if path.suffix in (".yaml", ".yml"):
         raise UsageError(f"{model} looks like a recipe; give it as {flag('recipe', model)}.")
     if is_file or model.endswith((*SUFFIXES, ".onnx")):
-        raise UsageError(f"{model} names a file, and not a model; {_what_export_takes()}.")
-
-
-def _what_export_takes() -> str:
-    sources = "a timm name, torchvision:NAME, hf:NAME or file.py:factory"
-    return f"export takes a model's code and its weights: {sources}, with {flag('checkpoint', like='FILE')}"
+        raise UsageError(f"{model} names a file, and not a model; {takes}.")
