@@ -1,15 +1,23 @@
 """Names a model's classes, in the way that its task needs."""
 
 import logging
+from collections.abc import Callable
 from contextlib import suppress
+from itertools import islice
 from pathlib import Path
+
+import numpy as np
 
 from deploykit.common.config.sections import ModelSettings
 from deploykit.common.core.classes import BACKGROUND, Classes
 from deploykit.common.core.outputs import Meaning
 from deploykit.common.datasets.dataset import declared_names, tag_names
+from deploykit.common.datasets.folders import class_folders, walk
 from deploykit.common.datasets.label_files import read_label_file
-from deploykit.compiler.meaning.folder_classes import BestClass, names_of_folders
+from deploykit.common.host.textfiles import as_text
+from deploykit.common.tasks.registry import make_task
+from deploykit.compiler.graphs.network import Network
+from deploykit.compiler.meaning.reader import Reader
 from deploykit.compiler.meaning.task import scores_classes
 from deploykit.compiler.planning.plan import Plan
 from deploykit.compiler.sources.loading import LoadedModel
@@ -19,15 +27,20 @@ from deploykit.spelling import flag
 log = logging.getLogger(__name__)
 
 _WITH_BOXES_OR_MASKS = ("detection", "segmentation")
+_FILES_OF_A_CLASS = 40
+_FILES_OF_NUMBERED_CLASSES = 200
+
+Ask = Callable[[Path, int], list[tuple[int, float] | None]]
+"""Gives the model's best class and its score for up to so many files of a folder, or None where it has no answer."""
 
 
-def name_classes(plan: Plan, model: LoadedModel, meaning: Meaning, best: BestClass) -> Classes:
+def name_classes(plan: Plan, model: LoadedModel, network: Network, reader: Reader) -> Classes:
     """Returns the names that the user gave, else the model's own, else those of the data, and else numbers.
 
     Raises:
         UsageError: The given labels or the given number of classes do not fit the model.
     """
-    wanted = plan.recipe
+    wanted, meaning, ask = plan.recipe, network.objective.meaning, _asking(model, network, reader)
     if wanted.reduce_labels is not None and meaning.task != "segmentation":
         raise UsageError(f"{flag('reduce_labels')} is for masks, and the task is {meaning.task}; leave it out.")
     if meaning.task == "embedding":
@@ -48,7 +61,7 @@ def name_classes(plan: Plan, model: LoadedModel, meaning: Meaning, best: BestCla
         if not _is_one_logit(meaning):
             raise
         raise UsageError(f"{error} One logit counts as two outputs: name the negative, then the positive.") from error
-    classes = classes or _classes_of_data(plan, model, meaning, best) or _numbered(meaning, counts)
+    classes = classes or _classes_of_data(plan, model, meaning, ask) or _numbered(meaning, counts)
     if len(classes.labels) < meaning.class_count:
         first = f"not {classes.labels[0]}" if _is_one_logit(meaning) else BACKGROUND
         classes = Classes(labels=(first, *classes.labels))
@@ -97,7 +110,7 @@ def _own_classes(wanted: ModelSettings, model: LoadedModel, meaning: Meaning) ->
     return own
 
 
-def _classes_of_data(plan: Plan, model: LoadedModel, meaning: Meaning, best: BestClass) -> Classes | None:
+def _classes_of_data(plan: Plan, model: LoadedModel, meaning: Meaning, ask: Ask) -> Classes | None:
     """Takes the names that the data declares for its tags, boxes or masks, or else those of its class folders."""
     if meaning.task in ("multilabel", *_WITH_BOXES_OR_MASKS):
         for path in (source for source in (plan.data, plan.val) if isinstance(source, Path)):
@@ -105,7 +118,7 @@ def _classes_of_data(plan: Plan, model: LoadedModel, meaning: Meaning, best: Bes
             if names and len(names) in _label_counts(model, meaning):
                 log.warning("The model has no class names, so they are those of %s: %s.", path, join_first(names))
                 return Classes(labels=names)
-    if scores_classes(meaning.task) and (folders := names_of_folders(plan, meaning, bool(model.clip_axes), best)):
+    if scores_classes(meaning.task) and (folders := _names_of_folders(plan, meaning, ask)):
         return Classes(labels=tuple(folders))
     return None
 
@@ -121,3 +134,75 @@ def _numbered(meaning: Meaning, counts: tuple[int, ...]) -> Classes:
         remedy = f"give names with {flag('labels', like='FILE')}"
         log.warning("The model has no class names, so labels are indices; %s.", remedy)
     return Classes(labels=numbered.labels[-counts[-1] :])  # without a background, which has a name of its own
+
+
+def _asking(model: LoadedModel, network: Network, reader: Reader) -> Ask:
+    meaning = network.objective.meaning
+    task = make_task(Classes.numbered(meaning.class_count), meaning)
+
+    def best_class(file: Path) -> tuple[int, float] | None:
+        if model.origin.random_weights or not (rows := reader.read(file)):
+            return None
+        answer = task.merge(task.answers(network.objective.run(network, [reader.graph_input(np.stack(rows))])))
+        (shown,) = task.show([answer], topk=1)
+        return next(((best.index, best.score) for best in shown.predictions), None)
+
+    return lambda folder, most: [best_class(file) for file in islice(walk(folder, bool(model.clip_axes)), most)]
+
+
+def _names_of_folders(plan: Plan, meaning: Meaning, ask: Ask) -> list[str] | None:
+    """Returns the names of the class folders in the order of the outputs. Where two are possible, the model decides."""
+    count = meaning.class_count
+    found = {root: class_folders(root) for root in (plan.val, plan.data) if isinstance(root, Path) and root.is_dir()}
+    found = {root: names for root, names in found.items() if len(names) == count}
+    for root, names in found.items():
+        is_numbered = all(name.isdecimal() for name in names)
+        if is_numbered and names == sorted(names, key=int) and int(names[-1]) == count - 1:
+            continue  # they are only the outputs' indices
+        if count > meaning.width:
+            return _negative_then_positive(root, names, ask)
+        if is_numbered:
+            return _as_numbers_or_as_text(root, names, ask)
+        if root == plan.data:
+            log.warning("The model has no class names, so they are the folders of %s, in sorted order.", root)
+            return list(map(as_text, names))
+    return None
+
+
+def _negative_then_positive(root: Path, names: list[str], ask: Ask) -> list[str]:
+    """Takes the folder that the model scores higher as the positive. An untrained model gets the sorted order."""
+    first, second = (
+        [score if index == 1 else 1 - score for index, score in filter(None, ask(root / name, _FILES_OF_A_CLASS))]
+        for name in names
+    )
+    names, reason = list(map(as_text, names)), "it sorts last"
+    if first and second:
+        reason = "the model scores it higher"
+        if np.mean(first) > np.mean(second):
+            names.reverse()
+    remedy = f"{flag('labels')} sets the order"
+    log.warning("The positive class is the folder %r of %s, since %s; %s.", names[1], root, reason, remedy)
+    return names
+
+
+def _as_numbers_or_as_text(root: Path, by_text: list[str], ask: Ask) -> list[str]:
+    """Orders folders that are named by numbers. ImageFolder sorts them as text, so that 10 comes before 2."""
+    by_number = sorted(by_text, key=int)
+    disputed = [name for name, other in zip(by_text, by_number, strict=True) if name != other]
+    if not disputed:
+        return by_number
+    asked = disputed[:: max(1, len(disputed) // _FILES_OF_NUMBERED_CLASSES)]
+    each = max(1, _FILES_OF_NUMBERED_CLASSES // len(asked))
+    answers = [(name, answer) for name in asked for answer in ask(root / name, each)]
+    right_by_text, right_by_number = (
+        sum(order[answer[0]] == name for name, answer in answers if answer) for order in (by_text, by_number)
+    )
+    message = "The classes are the folders of %s %s: the model is right on %d of %d inputs that way, and on %d %s."
+    # A model that knows nothing of this data must not decide by luck.
+    if right_by_text > 2 * right_by_number and right_by_text > len(answers) / 4:
+        order = "sorted as text (0, 1, 10, 11, 2, ...), as ImageFolder sorts them"
+        log.warning(message, root, order, right_by_text, len(answers), right_by_number, "in the order of the numbers")
+        return by_text
+    order = "in the order of their numbers"
+    log.info(message, root, order, right_by_number, len(answers), right_by_text, "if they are sorted as text")
+    return by_number

@@ -21,9 +21,9 @@ from deploykit.common.datasets.folders import class_folders
 from deploykit.common.datasets.named import is_named
 from deploykit.common.datasets.python_data import DataSource, open_source
 from deploykit.compiler.meaning.classes import given_classes
+from deploykit.compiler.meaning.task import is_straight_from_a_layer, last_step_of
 from deploykit.compiler.objectives.base import Objective
 from deploykit.compiler.objectives.heads import head_name
-from deploykit.compiler.objectives.last_step import is_straight_from_a_layer, last_step_of
 from deploykit.compiler.objectives.registry import make_objective
 from deploykit.compiler.planning.plan import Plan
 from deploykit.compiler.sources.loading import LoadedModel

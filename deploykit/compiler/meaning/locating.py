@@ -13,7 +13,7 @@ from deploykit.common.core.outputs import Activation, Background, BoxFormat, Mea
 from deploykit.compiler.meaning.classes import given_classes
 from deploykit.compiler.meaning.task import with_shapes
 from deploykit.compiler.objectives.base import Objective
-from deploykit.compiler.objectives.detection import BoxReading, DetectionObjective
+from deploykit.compiler.objectives.detection import DetectionObjective
 from deploykit.compiler.objectives.heads import HeadPath, head_name, heads_of, is_rows
 from deploykit.compiler.objectives.registry import make_objective
 from deploykit.compiler.sources.loading import LoadedModel
@@ -146,19 +146,19 @@ def _detection(
     known, activation = model.detector, None
     if known:
         _refuse_other_reading(known, wanted, model.origin.name)
-        reading = BoxReading(box_path, known.box_format)
+        box_format, whole = known.box_format, (1, 1)
         score, background, nms = known.score, wanted.background or known.background, known.nms
     else:
         _refuse_what_changes_the_boxes(others, scores)
         is_in_pixels = float(boxes.abs().amax(dim=2).median()) > _LARGEST_FRACTION
         whole = (spec.width, spec.height) if is_in_pixels else (1, 1)
-        reading = BoxReading(box_path, wanted.box_format or _box_format(boxes), whole)
+        box_format = wanted.box_format or _box_format(boxes)
         activation = _final_activation(scores, axis=2)
         background = wanted.background or _background(width, activation, wanted)
         score, nms = _score(activation, background, wanted), _USUAL_NMS
         log.info(
             "The task is detection, with %d boxes as %s in %s. The scores are %s, with `background: %s`.",
-            *(candidates, reading.format, "pixels" if is_in_pixels else "fractions"),
+            *(candidates, box_format, "pixels" if is_in_pixels else "fractions"),
             *("probabilities already" if activation else f"logits for a {score}", background),
         )
     _name_left_out(others, model)
@@ -168,7 +168,7 @@ def _detection(
         task="detection", width=width, score=score, final_activation=activation, threshold=wanted.threshold
     )
     meaning = replace(meaning, locations=(candidates,), background=background, nms=nms)
-    return DetectionObjective(meaning, score_path, reading, known.loss if known else None)
+    return DetectionObjective(meaning, score_path, box_path, box_format, whole, known.loss if known else None)
 
 
 def _refuse_other_reading(known: KnownDetector, wanted: ModelSettings, name: str) -> None:

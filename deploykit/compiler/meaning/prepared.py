@@ -2,8 +2,6 @@
 
 import logging
 from dataclasses import dataclass, replace
-from functools import partial
-from pathlib import Path
 
 import numpy as np
 import torch
@@ -26,7 +24,6 @@ from deploykit.compiler.graphs.capture import example_input, tracing_failure
 from deploykit.compiler.graphs.network import Network, at_inner_size
 from deploykit.compiler.meaning.classes import name_classes
 from deploykit.compiler.meaning.evidence import confirm_task
-from deploykit.compiler.meaning.folder_classes import Answer
 from deploykit.compiler.meaning.locating import locating_objective
 from deploykit.compiler.meaning.reader import Reader
 from deploykit.compiler.meaning.task import read_meaning
@@ -138,10 +135,7 @@ def prepare_model(plan: Plan) -> PreparedModel:
     reader = Reader(CpuFrontEnd(spec, preprocessing, loaded.sampling))
     network = Network(loaded.module, objective, spec, preprocessing, loaded.clip_axes).eval()
     network.needs_pairs = _fails_on_one_input(network, spec)
-
-    unnamed = make_task(Classes.numbered(meaning.class_count), meaning)
-    best = partial(_best_class, network, unnamed, reader, is_trained=not loaded.origin.random_weights)
-    classes = name_classes(plan, loaded, meaning, best)
+    classes = name_classes(plan, loaded, network, reader)
     asked_alpha = wanted.alpha or (plan.trained.header.recipe.alpha if plan.trained else None)
     return PreparedModel(
         network=network,
@@ -219,14 +213,6 @@ def _call_with_record(module: nn.Module, batch: Tensor) -> object:
     finally:
         for weight in trainable:
             weight.requires_grad_(True)
-
-
-def _best_class(network: Network, task: Task, reader: Reader, file: Path, is_trained: bool) -> Answer:
-    if not is_trained or not (rows := reader.read(file)):
-        return None
-    answer = task.merge(task.answers(network.objective.run(network, [reader.graph_input(np.stack(rows))])))
-    (shown,) = task.show([answer], topk=1)
-    return next(((best.index, best.score) for best in shown.predictions), None)
 
 
 @torch.no_grad()

@@ -43,7 +43,9 @@ class Reader:
 
     def read(self, source: Path | Pixels) -> list[Pixels]:
         """Returns the rows that a prediction would average. Empty if it cannot be read."""
-        return self._read(self.frontend, source)
+        with self._leaving_out():
+            return self.frontend.read(source).rows
+        return []
 
     def draw(self, source: Path | Pixels, seed: int, whole: bool) -> Pixels | None:
         """Draws one image or clip from a random place in a video: at the input size, or `whole`."""
@@ -69,9 +71,10 @@ class Reader:
         """Yields each image or clip once, unaugmented."""
         found = False
         for source in data:
-            for row in self._read(self._middle, source):
-                found = True
-                yield row
+            with self._leaving_out():
+                for row in self._middle.read(source).rows:
+                    found = True
+                    yield row
         if not found:
             raise DeploykitError(f"None of the {len(data)} inputs taken from {data.path} can be read.")
 
@@ -101,11 +104,6 @@ class Reader:
                     np.stack([row for read in readable.values() for row in read.rows]),
                     self.frontend.framings(size for read in readable.values() for size in read.sizes),
                 )
-
-    def _read(self, frontend: CpuFrontEnd, source: Path | Pixels) -> list[Pixels]:
-        with self._leaving_out():
-            return frontend.read(source).rows
-        return []
 
     @contextmanager
     def _leaving_out(self) -> Iterator[None]:

@@ -22,36 +22,7 @@ _SHIFT_AS_LOGIT = 10  # a side that moves by a tenth of its box counts like a ch
 _SMALLEST_SIDE = 0.02
 
 
-@dataclass(frozen=True)
-class BoxReading:
-    """Where a module returns its boxes, and in which form."""
-
-    path: HeadPath
-    format: BoxFormat = "xyxy"
-    whole: tuple[float, float] = (1, 1)
-    """The width and the height of the input, in the boxes' own unit."""
-
-    def fractions(self, returned: object) -> Tensor:
-        """Returns the boxes as x0, y0, x1, y1, in fractions of the input."""
-        boxes = tensor_at(returned, self.path)
-        if self.whole != (1, 1):
-            boxes = boxes * boxes.new_tensor([1 / side for side in self.whole] * 2)
-        if self.format == "xyxy":
-            return boxes
-        place, size = boxes[..., :2], boxes[..., 2:]
-        if self.format == "xywh":
-            return torch.cat([place, place + size], dim=-1)
-        return torch.cat([place - size / 2, place + size / 2], dim=-1)
-
-    def in_own_form(self, fractions: Tensor) -> Tensor:
-        """Undoes `fractions`."""
-        corners = fractions * fractions.new_tensor(self.whole * 2)
-        start, end = corners[..., :2], corners[..., 2:]
-        if self.format == "xyxy":
-            return corners
-        return torch.cat([start if self.format == "xywh" else (start + end) / 2, end - start], dim=-1)
-
-
+@dataclass(eq=False)
 class DetectionObjective(ClassificationObjective):
     """Each candidate box has a classifier's logits. `head` leads to those."""
 
@@ -59,20 +30,35 @@ class DetectionObjective(ClassificationObjective):
     has_steady_distance = False  # it leaps when an object passes from one candidate to another, which changes no result
     refused_settings = ("label_smoothing", "class_weights")  # the loss is the detector's own
 
-    def __init__(self, meaning: Meaning, head: HeadPath, boxes: BoxReading, loss: DetectorLoss | None = None) -> None:
-        super().__init__(meaning, head)
-        self._boxes = boxes
-        self._loss = loss
+    meaning: Meaning
+    head: HeadPath
+    box_head: HeadPath
+    box_format: BoxFormat
+    whole: tuple[float, float]
+    """The width and the height of the input, in the boxes' own unit."""
+    loss: DetectorLoss | None
 
     def outputs_of(self, returned: object) -> GraphOutputs:
-        logits = tensor_at(returned, self.head)
+        """Returns the logits, and the boxes as x0, y0, x1, y1, in fractions of the input."""
+        logits, boxes = tensor_at(returned, self.head), tensor_at(returned, self.box_head)
         if logits.ndim != 3:  # one score for each candidate
             logits = logits.unsqueeze(2)
-        return logits, self._boxes.fractions(returned)
+        if self.whole != (1, 1):
+            boxes = boxes * boxes.new_tensor([1 / side for side in self.whole] * 2)
+        if self.box_format == "xyxy":
+            return logits, boxes
+        place, size = boxes[..., :2], boxes[..., 2:]
+        if self.box_format == "xywh":
+            return logits, torch.cat([place, place + size], dim=-1)
+        return logits, torch.cat([place - size / 2, place + size / 2], dim=-1)
 
     def as_returned(self, outputs: Tensors) -> dict[HeadPath, Tensor]:
         """Returns the scores and the boxes in the module's own form, by their places in what it returns."""
-        return {self.head: outputs[LOGITS], self._boxes.path: self._boxes.in_own_form(outputs[BOXES])}
+        boxes = outputs[BOXES] * outputs[BOXES].new_tensor(self.whole * 2)
+        if self.box_format != "xyxy":
+            start, end = boxes[..., :2], boxes[..., 2:]
+            boxes = torch.cat([start if self.box_format == "xywh" else (start + end) / 2, end - start], dim=-1)
+        return {self.head: outputs[LOGITS], self.box_head: boxes}
 
     def distance(self, student: Tensors, teacher: Tensors, temperature: float = 1) -> Tensor:
         """Sums each candidate's divergence and the shift of its box, over the number of the teacher's objects."""
@@ -84,7 +70,7 @@ class DetectionObjective(ClassificationObjective):
         return (divergence + chance * box_error).sum(dim=1) / chance.sum(dim=1).clamp(min=1)
 
     def check_supervised(self) -> None:
-        if self._loss is None:
+        if self.loss is None:
             raise UsageError(
                 "Only SSD and RetinaNet can learn from labelled boxes here; train this detector with its own code. "
                 f"{flag('quant', 'pact')} needs no labels, as long as train.distill stays at 1."
@@ -97,10 +83,10 @@ class DetectionObjective(ClassificationObjective):
 
         The detector's own loss is one number for the batch, so every input gets that.
         """
-        assert self._loss is not None
+        assert self.loss is not None
         objects = [rows[rows[:, 4] >= 0] for rows in labels]
         targets = [{"boxes": rows[:, :4], "labels": rows[:, 4].long()} for rows in objects]
-        return self._loss(outputs[LOGITS], outputs[BOXES], targets).expand(len(labels))
+        return self.loss(outputs[LOGITS], outputs[BOXES], targets).expand(len(labels))
 
     def margin(self, outputs: Tensors) -> Tensor:
         """Sums the scores, weighed by how unsure they are, and the boxes, weighed by the chance of an object."""

@@ -14,8 +14,7 @@ from torchvision.models.detection.generalized_rcnn import GeneralizedRCNN
 from torchvision.models.detection.ssd import SSD
 
 from deploykit.compiler.sources import hf_adapters
-from deploykit.compiler.sources.detectors import AnchorDetector, own_detections
-from deploykit.compiler.sources.inner_transform import InnerTransform
+from deploykit.compiler.sources.detectors import AnchorDetector, inner_on_photo, inner_settings, own_detections
 from deploykit.compiler.sources.originals import Original, sharing_weights
 from deploykit.compiler.sources.source import SourceModel
 from deploykit.errors import ModelError
@@ -76,10 +75,11 @@ def _anchor_detector(built: SourceModel, model: SSD | detection.RetinaNet) -> So
     detector = AnchorDetector(sharing_weights(model))
     original = Original(model, partial(own_detections, model))
     built = replace(built, module=detector, detector=detector.known, original=original)
-    inner = InnerTransform(model.transform)
+    inner = model.transform
+    settings = inner_settings(inner)
     if built.settings:  # its source, such as `ssd:`, says what the backbone takes
-        return replace(built, settings=inner.settings() | built.settings)
-    return replace(built, settings=inner.settings(), transform=inner.of_photo, inner_transform=inner)
+        return replace(built, settings=settings | built.settings)
+    return replace(built, settings=settings, transform=partial(inner_on_photo, inner), inner_transform=inner)
 
 
 def _unfreeze_norms(module: nn.Module) -> None:

@@ -1,15 +1,24 @@
 """torchvision's one-stage detectors, as modules that take a normalised batch and return tensors of a fixed shape.
 
 Their own `forward` takes a list of images, resizes it and runs non-maximum suppression, and no graph can hold that.
+Their `transform` normalises and resizes after any of the user's, so it is called the inner transform.
 """
 
+import copy
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
 import torch
+from PIL import Image
 from torch import Tensor, nn
 from torch.nn import functional
 from torchvision.models.detection import RetinaNet
 from torchvision.models.detection.image_list import ImageList
 from torchvision.models.detection.ssd import SSD
+from torchvision.models.detection.transform import GeneralizedRCNNTransform
 from torchvision.ops import box_iou
+from torchvision.transforms.functional import convert_image_dtype, to_tensor
 
 from deploykit.compiler.sources.originals import Detections, Query, sharing_weights
 from deploykit.compiler.sources.source import KnownDetector
@@ -106,3 +115,46 @@ def own_detections(model: SSD | RetinaNet, query: Query) -> Detections:
     mean, std = (torch.tensor(values).view(-1, 1, 1) for values in (transform.image_mean, transform.image_std))
     found: Detections = model(list(query.batch * std + mean))
     return found
+
+
+def inner_settings(inner: GeneralizedRCNNTransform) -> dict[str, Any]:
+    """Returns fields of `Preprocessing`, and `input_size`. A transform that keeps the aspect ratio gets a square."""
+    size = _resized(inner, (inner.min_size[-1],) * 2)
+    return {
+        "input_size": size,
+        "resize": size,
+        "keep_ratio": False,
+        "interpolation": "bilinear",
+        "antialias": False,
+        "mean": tuple(inner.image_mean),
+        "std": tuple(inner.image_std),
+    }
+
+
+def followed_by_inner(outer: Mapping[str, Any], inner: GeneralizedRCNNTransform) -> dict[str, Any]:
+    """Returns the settings of the user's transform, `outer`, followed by the detector's."""
+    mean, std = np.array(outer["mean"]), np.array(outer["std"])
+    size = _resized(inner, outer["input_size"])
+    return dict(outer) | {
+        "mean": tuple((mean + std * inner.image_mean).tolist()),
+        "std": tuple((std * inner.image_std).tolist()),
+        "inner_size": None if size == tuple(outer["input_size"]) else size,
+    }
+
+
+def inner_normalised(inner: GeneralizedRCNNTransform, image: Any) -> Any:
+    """Normalises what the user's transform gave. Whole numbers are levels of 255, which a loader divides."""
+    return inner.normalize(convert_image_dtype(torch.as_tensor(image)))
+
+
+def inner_on_photo(inner: GeneralizedRCNNTransform, image: Image.Image) -> Any:
+    """Returns what the detector makes of a photo, if it is held to the size of `inner_settings`."""
+    height, width = inner_settings(inner)["input_size"]
+    fixed = copy.copy(inner)
+    fixed.fixed_size = (width, height)
+    return fixed([to_tensor(image)])[0].tensors[0, :, :height, :width]
+
+
+def _resized(inner: GeneralizedRCNNTransform, size: tuple[int, int]) -> tuple[int, int]:
+    height, width = inner.resize(torch.zeros(1, *size))[0].shape[1:]
+    return height, width

@@ -13,6 +13,7 @@ from deploykit.common.core.inputs import InputSpec
 from deploykit.common.core.preprocessing import Preprocessing
 from deploykit.common.core.tensors import normalisation_of
 from deploykit.common.datasets.python_data import PythonData
+from deploykit.compiler.sources.detectors import followed_by_inner
 from deploykit.compiler.sources.loading import LoadedModel
 from deploykit.compiler.sources.pipeline_settings import settings_of_pipeline
 from deploykit.compiler.sources.source import Transform
@@ -68,7 +69,7 @@ def stated_input(wanted: InputSettings, model: LoadedModel, transform: Transform
     if wanted.pad_colour:
         settings["border"] = _border(wanted.pad_colour, settings)
     if inner:
-        settings = inner.after(settings)
+        settings = followed_by_inner(settings, inner)
         log.info("The detector then normalises and resizes as its own `transform` says, and so does the bundle.")
     return settings
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from PIL import Image
 from torch import nn
+from torchvision.models.detection.transform import GeneralizedRCNNTransform
 
 from deploykit.common.core.classes import Classes
 from deploykit.common.core.inputs import ClipAxes
@@ -13,7 +14,6 @@ from deploykit.common.core.outputs import Background, BoxFormat, Score
 from deploykit.common.core.sampling import Sampling
 from deploykit.compiler.checkpoints.reading import Checkpoint
 from deploykit.compiler.objectives.detection import DetectorLoss
-from deploykit.compiler.sources.inner_transform import InnerTransform
 from deploykit.compiler.sources.originals import Original
 
 Transform = Callable[[Image.Image], Any]
@@ -81,7 +81,7 @@ class SourceModel:
     detector: KnownDetector | None = None
     original: Original | None = None
     """The model as it was given, if `module` is an adapter or its library has post-processing of its own."""
-    inner_transform: InnerTransform | None = None
+    inner_transform: GeneralizedRCNNTransform | None = None
     """What the original does to its input, and `module` does not."""
     take_form_of: Callable[[Checkpoint], None] | None = None
     """For a name that stands for several architectures: changes `module` to the one that a checkpoint holds."""

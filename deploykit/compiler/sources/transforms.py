@@ -14,6 +14,7 @@ from deploykit.common.config.traits import Trait, fields_with
 from deploykit.common.core.inputs import InputSpec
 from deploykit.common.core.preprocessing import Alpha, Preprocessing
 from deploykit.compiler.sources import factories
+from deploykit.compiler.sources.detectors import inner_normalised
 from deploykit.compiler.sources.loading import LoadedModel
 from deploykit.compiler.sources.pipelines import on_photo
 from deploykit.compiler.sources.source import Transform
@@ -60,7 +61,7 @@ def reference_transform(
     if given is not None:
         given = partial(on_photo, given, bgr=preprocessing.channel_order == "bgr")
         if model and model.inner_transform:
-            given = Compose([given, model.inner_transform.normalised])
+            given = Compose([given, partial(inner_normalised, model.inner_transform)])
         sizes = [(2 * spec.height, 3 * spec.width), (3 * spec.height, 2 * spec.width)]
         # This also refuses a bad transform before the work.
         results = [as_levels(given, Image.new("RGB", size[::-1]), preprocessing).shape[:2] for size in sizes]
