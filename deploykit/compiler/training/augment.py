@@ -9,7 +9,7 @@ from functools import partial
 
 import torch
 from torch import Tensor
-from torchvision.transforms import v2
+from torchvision.transforms import Compose, v2
 from torchvision.transforms.v2 import functional
 
 from deploykit.common.config import augmentation as steps
@@ -39,14 +39,8 @@ def mean_colour(preprocessing: Preprocessing) -> list[int]:
 
 def build_transform(chosen: Sequence[steps.Step], spec: InputSpec, preprocessing: Preprocessing) -> Augmentation:
     """Returns a function that applies the chosen steps in their order."""
-    transforms = [_transform(step.arguments, spec, preprocessing) for step in chosen]
-
-    def apply(image: Tensor) -> Tensor:
-        for transform in transforms:
-            image = transform(image)
-        return image
-
-    return apply
+    transform: Augmentation = Compose([_transform(step.arguments, spec, preprocessing) for step in chosen])
+    return transform
 
 
 def _transform(step: object, spec: InputSpec, preprocessing: Preprocessing) -> Augmentation:

@@ -1,4 +1,4 @@
-"""The training loader on DALI. It takes the same sampler as the torch loader, so it shards and fills alike."""
+"""The training loaders on DALI. They take the same sampler as the torch loader, so they shard and fill alike."""
 
 import io
 from collections.abc import Callable, Generator, Sequence
@@ -12,12 +12,14 @@ from PIL import Image
 from torch.utils.dlpack import from_dlpack
 
 from deploykit.common.config import augmentation as steps
+from deploykit.common.core.annotations import TrueBoxes
 from deploykit.common.core.geometry import ImageSize
 from deploykit.common.core.inputs import Pixels
 from deploykit.common.core.limits import Limits
+from deploykit.common.datasets.kinds.boxes import stack_objects
 from deploykit.common.host.cpu import cores
 from deploykit.common.host.machine import Device
-from deploykit.compiler.training.augment import COLOUR_AXES, COLOUR_SPREADS, mean_colour
+from deploykit.compiler.training.augment import COLOUR_AXES, COLOUR_SPREADS, COLOURING_STEPS, mean_colour
 from deploykit.compiler.training.loaders import Loader, TrainingBatch, label_tensor
 from deploykit.compiler.training.samplers import Indices
 from deploykit.errors import InputError, UsageError, explaining
@@ -30,6 +32,9 @@ from deploykit.runtime.media.source import blaming
 _LACKING = ("efficientnet_crop", "policy")
 _COLOUR_STEPS = ("color_jitter", "lighting", "auto_augment", "rand_augment")
 _POLICIES = {"imagenet": "image_net", "cifar10": "reduced_cifar10", "svhn": "svhn"}
+_LEAST_IOUS = [0.0, 0.1, 0.3, 0.5, 0.7, 0.9]  # one is drawn for each image, as in SSD (Liu et al. 2016)
+_CROP_ATTEMPTS = 40
+_NO_OBJECTS = TrueBoxes.of(np.empty((0, 4)), np.empty(0, np.int64))
 
 
 class EncodedImage(NamedTuple):
@@ -41,20 +46,20 @@ class EncodedImage(NamedTuple):
 class DaliLoader(Loader):
     """Decodes and augments in a DALI pipeline, on the GPU where the training runs on one."""
 
-    def check(self) -> None:
+    def __post_init__(self) -> None:
         """Raises an error if DALI lacks a step that this run needs, or cannot run on this device."""
+        super().__post_init__()
         if lacking := self._lacking():
             raise UsageError(f"The DALI loader lacks {' and '.join(lacking)} for this model; use train.loader: torch.")
         with explaining("The DALI loader cannot run"):
             DaliFrontEnd.require(Device.parse(str(self.device)))
 
     def _lacking(self) -> list[str]:
-        spec, interpolation = self.reader.frontend.spec, self.reader.frontend.preprocessing.interpolation
-        unusable = (*_LACKING, *_COLOUR_STEPS) if spec.channels == 1 else _LACKING
+        unusable = (*_LACKING, *_COLOUR_STEPS) if self.spec.channels == 1 else _LACKING
         lacking = [step.name for step in self.steps if step.name in unusable]
-        if self.sees_whole_images and interpolation not in FILTERS:
-            lacking.append(f"the {interpolation} filter")
-        return [*lacking, "clips"] if spec.frames else lacking
+        if self.sees_whole_images and self.preprocessing.interpolation not in FILTERS:
+            lacking.append(f"the {self.preprocessing.interpolation} filter")
+        return [*lacking, "clips"] if self.spec.frames else lacking
 
     def epoch(self, number: int, start: int = 0) -> Generator[TrainingBatch, None, None]:
         pipeline = self._pipeline(seed=self.step_seed(number, 0))
@@ -84,13 +89,13 @@ class DaliLoader(Loader):
     def _pipeline(self, seed: int) -> Any:
         from nvidia.dali import fn, pipeline_def, types
 
-        frontend = self.reader.frontend
         on_gpu = self.device.type == "cuda"
 
         def graph() -> Any:
             encoded = fn.external_source(name="encoded", dtype=types.UINT8, ndim=1)
-            colours = types.RGB if frontend.spec.channels == 3 else types.GRAY
-            return self._outputs(fn.decoders.image(encoded, device="mixed" if on_gpu else "cpu", output_type=colours))
+            colours = types.RGB if self.spec.channels == 3 else types.GRAY
+            images = fn.decoders.image(encoded, device="mixed" if on_gpu else "cpu", output_type=colours)
+            return self._outputs(images, self.steps)
 
         return pipeline_def(graph, enable_conditionals=True)(
             batch_size=self.sampler.settings.batch_size,
@@ -100,24 +105,18 @@ class DaliLoader(Loader):
             prefetch_queue_depth=1,
         )
 
-    def _outputs(self, images: Any) -> Any:
-        """Adds all that follows the decoder to the pipeline's graph."""
-        return self._finished(images, self.steps)
-
-    def _finished(self, images: Any, chosen: Sequence[steps.Step]) -> Any:
-        """Adds the chosen steps, and then the normalisation."""
+    def _outputs(self, images: Any, chosen: Sequence[steps.Step]) -> Any:
+        """Adds all that follows the decoder to the pipeline's graph: the chosen steps, and then the normalisation."""
         from nvidia.dali import fn, types
 
-        frontend = self.reader.frontend
-        preprocessing = frontend.preprocessing
         for step in chosen:
             images = self._apply(step.arguments, images)
-        if preprocessing.channel_order == "bgr" and frontend.spec.channels == 3:
+        if self.preprocessing.channel_order == "bgr" and self.spec.channels == 3:
             images = fn.color_space_conversion(images, image_type=types.RGB, output_type=types.BGR)
         return fn.crop_mirror_normalize(
             images,
-            mean=[255 * value for value in preprocessing.mean],
-            std=[255 * value for value in preprocessing.std],
+            mean=[255 * value for value in self.preprocessing.mean],
+            std=[255 * value for value in self.preprocessing.std],
             output_layout="HWC",
             dtype=types.FLOAT16 if self.dtype == torch.float16 else types.FLOAT,
         )
@@ -133,10 +132,8 @@ class DaliLoader(Loader):
         from nvidia.dali import fn, types
         from nvidia.dali.auto_aug import auto_augment, rand_augment
 
-        spec = self.reader.frontend.spec
-        preprocessing = self.reader.frontend.preprocessing
-        size = (spec.height, spec.width)
-        fill = mean_colour(preprocessing)
+        size = (self.spec.height, self.spec.width)
+        fill = mean_colour(self.preprocessing)
         grey = round(sum(fill) / len(fill))  # its automatic policies take one value
 
         def uniform(low: float, high: float, **options: Any) -> Any:
@@ -148,8 +145,8 @@ class DaliLoader(Loader):
                 size=size,
                 random_area=step.scale,
                 random_aspect_ratio=step.ratio,
-                interp_type=getattr(types, FILTERS[preprocessing.interpolation]),
-                antialias=preprocessing.antialias,
+                interp_type=getattr(types, FILTERS[self.preprocessing.interpolation]),
+                antialias=self.preprocessing.antialias,
             )
         if isinstance(step, steps.PadCrop):
             start = fn.random.uniform(values=list(range(-step.padding, step.padding + 1)), shape=2, dtype=types.INT32)
@@ -171,6 +168,60 @@ class DaliLoader(Loader):
             return auto_augment.auto_augment(images, _POLICIES[step.policy], shape=size, fill_value=grey)
         assert isinstance(step, steps.RandAugment)
         return rand_augment.rand_augment(images, step.operations, step.magnitude, shape=size, fill_value=grey)
+
+
+class DaliBoxLoader(DaliLoader):
+    """SSD's pipeline: a crop and a flip that move the boxes with the pixels.
+
+    Boxes pass through it as fractions of the image, which a stretching resize leaves as they are.
+    """
+
+    def _lacking(self) -> list[str]:
+        lacking = [step.name for step in self.steps if step.name not in ("iou_crop", "flip", *COLOURING_STEPS)]
+        if self.preprocessing.keep_ratio or self.preprocessing.resize != (self.spec.height, self.spec.width):
+            lacking.append("any resize but a stretch")
+        return super()._lacking() or lacking
+
+    def _run(self, run: Callable[..., Any], encoded: list[EncodedImage]) -> tuple[Any, torch.Tensor]:
+        corners, indices = [], []
+        for _, (height, width), label in encoded:
+            label = label or _NO_OBJECTS
+            fractions = label.corners[~label.is_crowd] / (width, height, width, height)
+            corners.append(fractions.clip(0, 1).astype(np.float32))
+            indices.append(label.classes[~label.is_crowd].astype(np.int32))
+        images, boxes, classes = run(boxes=corners, classes=indices)
+        objects = [np.column_stack([boxes.at(at).reshape(-1, 4), classes.at(at)]) for at in range(len(boxes))]
+        return images, torch.from_numpy(stack_objects(objects))
+
+    def _outputs(self, images: Any, chosen: Sequence[steps.Step]) -> Any:
+        from nvidia.dali import fn, types
+
+        boxes = fn.external_source(name="boxes", dtype=types.FLOAT, ndim=2)
+        classes = fn.external_source(name="classes", dtype=types.INT32, ndim=1)
+        for step in (each.arguments for each in chosen):
+            if isinstance(step, steps.IouCrop):
+                start, shape, boxes, classes = fn.random_bbox_crop(
+                    boxes,
+                    classes,
+                    bbox_layout="xyXY",
+                    thresholds=_LEAST_IOUS,
+                    scaling=[step.least_side, 1.0],
+                    aspect_ratio=[0.5, 2.0],
+                    num_attempts=_CROP_ATTEMPTS,
+                    allow_no_crop=True,
+                )
+                images = fn.slice(images, start, shape, axis_names="WH", out_of_bounds_policy="trim_to_shape")
+            elif isinstance(step, steps.Flip):
+                axes = self._flip_axes(step)
+                images, boxes = fn.flip(images, **axes), fn.bb_flip(boxes, ltrb=True, **axes)
+
+        images = fn.resize(
+            images,
+            size=(self.spec.height, self.spec.width),
+            interp_type=getattr(types, FILTERS[self.preprocessing.interpolation]),
+            antialias=self.preprocessing.antialias,
+        )
+        return super()._outputs(images, [step for step in chosen if step.name in COLOURING_STEPS]), boxes, classes
 
 
 def _as_request(source: Path | Pixels, limits: Limits) -> DecodeRequest | None:

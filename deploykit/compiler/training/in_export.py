@@ -4,7 +4,6 @@ import logging
 import math
 from contextlib import ExitStack
 from dataclasses import replace
-from functools import partial
 
 import torch
 
@@ -19,7 +18,7 @@ from deploykit.compiler.quant.table import CalibrationTable
 from deploykit.compiler.training.data import FittingData
 from deploykit.compiler.training.devices import World
 from deploykit.compiler.training.loop import Trainer
-from deploykit.compiler.training.run_folder import checkpoint_to_resume, header_of, locked, save_checkpoint
+from deploykit.compiler.training.run_folder import checkpoint_to_resume, header_of, locked
 from deploykit.compiler.training.setup import make_loader, make_trainer
 
 log = logging.getLogger(__name__)
@@ -58,8 +57,7 @@ class PactRun:
             if folder := plan.recipe.train.out:
                 stack.enter_context(locked(folder))
                 checkpoint_to_resume(folder, resume=False)
-                header = header_of(self._plan, model, data, loader.sampler, table)
-                trainer.save = partial(save_checkpoint, folder, simulation, header)
+                trainer.header = header_of(self._plan, model, data, loader.sampler, table)
             trainer.run(trial_share=_TRIAL_SHARE if is_trial else None)
         assert trainer.best_state is not None
         trainer.student.eval().load_state_dict(trainer.best_state)

@@ -2,28 +2,35 @@
 
 import signal
 from abc import ABC, abstractmethod
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import DataLoader
+from torchvision import tv_tensors
+from torchvision.transforms import v2
 
-from deploykit.common.config.augmentation import Step
+from deploykit.common.config import augmentation as steps
+from deploykit.common.core.annotations import VOID
 from deploykit.common.core.geometry import Framing
 from deploykit.common.core.inputs import Pixels
 from deploykit.common.datasets.dataset import Dataset
 from deploykit.common.datasets.kinds.base import LabelKind
 from deploykit.compiler.meaning.reader import Reader
-from deploykit.compiler.training.augment import build_transform
+from deploykit.compiler.training.augment import COLOURING_STEPS, build_transform, mean_colour
 from deploykit.compiler.training.samplers import Indices, Sampler
 from deploykit.compiler.training.seeding import seed_of, seeded
-from deploykit.errors import DeploykitError
+from deploykit.errors import DeploykitError, UsageError
+from deploykit.runtime.media.resize import Picture, fit
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+_MOVING = ("random_resized_crop", "pad_crop", "flip", "iou_crop", "zoom_out")
 
 
 class TrainingBatch(NamedTuple):
@@ -47,13 +54,14 @@ class Loader(ABC):
     datasets: Sequence[Dataset]
     kind: LabelKind
     sampler: Sampler
-    steps: Sequence[Step]
     reader: Reader
     device: torch.device
-    dtype: torch.dtype = torch.float32
 
-    def check(self) -> None:  # noqa: B027
-        """Raises an error if this loader cannot do what the run needs."""
+    def __post_init__(self) -> None:
+        """Takes up the settings. A subclass raises an error here if it cannot do what the run needs."""
+        self.steps = self.sampler.settings.augment or ()
+        self.dtype = torch.float16 if self.sampler.settings.amp == "float16" else torch.float32
+        self.spec, self.preprocessing = self.reader.frontend.spec, self.reader.frontend.preprocessing
 
     @abstractmethod
     def epoch(self, number: int, start: int = 0) -> Generator[TrainingBatch, None, None]:
@@ -110,9 +118,8 @@ class TorchLoader(Loader):
 
     def __getitem__(self, work: tuple[int, Indices]) -> TrainingBatch:
         seed, indices = work
-        frontend = self.reader.frontend
         images, labels = zip(*self.read(indices, seed), strict=True)
-        transform = build_transform(self.steps, frontend.spec, frontend.preprocessing)
+        transform = build_transform(self.steps, self.spec, self.preprocessing)
         with seeded(seed):
             augmented = [transform(torch.tensor(image.copy()).movedim(-1, -3)) for image in images]
         return TrainingBatch(self.normalised(augmented), label_tensor(self.kind, labels))
@@ -120,8 +127,80 @@ class TorchLoader(Loader):
     def normalised(self, images: list[Tensor]) -> Tensor:
         """Makes a batch, with the channels last in memory, of uint8 images or clips."""
         pixels = torch.stack(images).movedim(-3, -1).numpy()
-        batch = torch.from_numpy(self.reader.frontend.preprocessing.normalise(pixels))
+        batch = torch.from_numpy(self.preprocessing.normalise(pixels))
         return batch.movedim(1, -1).contiguous().movedim(-1, 1)
+
+
+class LocatedLoader(TorchLoader):
+    """Loads labels that must move with the pixels, such as boxes and masks.
+
+    It moves the whole image first, then resizes it as the front end will, and changes its colours last.
+    """
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        usable = (*_MOVING, *COLOURING_STEPS)
+        for step in self.steps:
+            if step.name not in usable:
+                raise UsageError(f"{step.name} would leave boxes and masks behind; use some of {', '.join(usable)}.")
+
+    def __getitem__(self, work: tuple[int, Indices]) -> TrainingBatch:
+        seed, indices = work
+        moves = [self._move(step.arguments) for step in self.steps if step.name in _MOVING]
+        colouring = [step for step in self.steps if step.name in COLOURING_STEPS]
+        colour = build_transform(colouring, self.spec, self.preprocessing)
+        images, labels, sizes = [], [], []
+        with seeded(seed):
+            for whole, label in self.read(indices, seed):
+                pixels, label = self._moved(whole, label, moves)
+                rgb = pixels.repeat(3, axis=2) if pixels.shape[2] == 1 else pixels
+                fitted = fit(Picture.of(rgb), self.preprocessing, self.spec)
+                images.append(colour(torch.tensor(fitted).movedim(-1, 0)))
+                labels.append(label)
+                sizes.append((pixels.shape[0], pixels.shape[1]))
+        framings = self.reader.frontend.framings(sizes)
+        return TrainingBatch(self.normalised(images), label_tensor(self.kind, labels, framings))
+
+    def _moved(self, pixels: Pixels, label: Any, moves: Sequence[Callable[[Any], Any]]) -> tuple[Pixels, Any]:
+        size, shapes = pixels.shape[:2], {} if label is None else self.kind.shapes_of(label)
+        boxes = shapes.get("boxes", np.empty((0, 4)))  # iou_crop asks for them, also of an input without a label
+        sample = {
+            "image": tv_tensors.Image(torch.tensor(pixels).movedim(-1, 0)),
+            "boxes": tv_tensors.BoundingBoxes(boxes, format="XYXY", canvas_size=size, dtype=torch.float32),
+        }
+        if "points" in shapes:
+            sample["points"] = tv_tensors.KeyPoints(shapes["points"], canvas_size=size, dtype=torch.float32)
+        if "mask" in shapes:
+            sample["mask"] = tv_tensors.Mask(shapes["mask"])
+            if sample["mask"].shape != size:
+                raise UsageError(f"{label} has another size than its image; resize one of them.")
+        for move in moves:
+            sample = move(sample)
+        if label is not None:
+            label = self.kind.moved(label, {name: sample[name].numpy() for name in shapes})
+        return sample["image"].movedim(0, -1).numpy(), label
+
+    def _move(self, step: object) -> Any:
+        """Returns the transform of a sample that a step stands for."""
+        fill = {tv_tensors.Image: mean_colour(self.preprocessing), "others": VOID}
+        match step:
+            case steps.ResizedCrop():
+                return partial(_random_crop, step)
+            case steps.PadCrop():
+                return lambda sample: v2.RandomCrop(sample["image"].shape[1:], step.padding, fill=fill)(sample)
+            case steps.Flip():
+                flips = {"horizontal": v2.RandomHorizontalFlip(1), "vertical": v2.RandomVerticalFlip(1)}
+                return v2.RandomApply([flip for axis, flip in flips.items() if step.axes in (axis, "both")], step.p)
+            case steps.IouCrop():
+                return v2.RandomIoUCrop(min_scale=step.least_side)
+        assert isinstance(step, steps.ZoomOut)
+        return v2.RandomZoomOut(fill, (1, step.most), step.p)
+
+
+def _random_crop(step: steps.ResizedCrop, sample: dict[str, Any]) -> dict[str, Any]:
+    """Crops at random, and leaves the resize to the front end: torchvision's would shift a mask by half a pixel."""
+    window = v2.RandomResizedCrop.get_params(sample["image"], step.scale, step.ratio)
+    return {name: v2.functional.crop(part, *window) for name, part in sample.items()}
 
 
 def _leave_signals_to_the_trainer(_: int) -> None:

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from deploykit.common.config.training import TrainingSettings
 from deploykit.common.core.curves import Curves
 from deploykit.compiler.objectives.base import Objective, Tensors
+from deploykit.compiler.planning.training_checkpoints import RunHeader, TrainingCheckpoint, write_training_checkpoint
 from deploykit.compiler.quant.layer import Norm
 from deploykit.compiler.quant.pact import Quantizer
 from deploykit.compiler.training.devices import World
@@ -46,6 +47,8 @@ class Trainer:
     """
 
     student: nn.Module
+    weights: nn.Module
+    """The part of the student that a checkpoint holds."""
     teacher: nn.Module | None
     loader: Loader
     evaluate: Callable[[], HeldOutScores]
@@ -58,8 +61,8 @@ class Trainer:
     """Whether the best state is the one with the highest main metric, and not the one with the least loss."""
     curves: Curves = field(default_factory=dict)
     """The losses and the metric by step, which are filled in as the run goes on."""
-    save: Callable[[str, Curves, dict[str, Any] | None], None] | None = None
-    """Stores the student as `best` or `last`, the latter with the loop's progress."""
+    header: RunHeader | None = None
+    """If there is one, `best.pt` and `last.pt` are written to `settings.out`, the latter with the loop's progress."""
     step: int = 0
     best_step: int = 0
     best_rank: list[float] | None = None
@@ -92,7 +95,7 @@ class Trainer:
         self._parallel = self.world.parallel(self.student)
         log_folder = settings.out if self.world.is_main else None
         self._monitor = Monitor(self.student, log_folder, self.step, self.total, self.curves)
-        with closing(self._monitor), _catching_signals(self.save is not None) as caught, torch.enable_grad():
+        with closing(self._monitor), _catching_signals(self.header is not None) as caught, torch.enable_grad():
             if self.best_rank is None:
                 self._checkpoint()  # the start competes too
             while self.step < self.total and not self.gave_up:
@@ -134,7 +137,7 @@ class Trainer:
             [own_loss, len(batch.images), bool(own_signal), own_signal]
         )
         if not math.isfinite(loss_sum):
-            kept = f" The last good checkpoint is in {self.settings.out}." if self.save else ""
+            kept = f" The last good checkpoint is in {self.settings.out}." if self.header else ""
             raise DeploykitError(f"The loss is {loss_sum} at step {self.step + 1}; lower train.lr.{kept}")
         self._update_weights(loss)
         self.step += 1
@@ -234,7 +237,7 @@ class Trainer:
                 self.student(images.float())
 
     def _save(self, name: str) -> None:
-        if self.save and self.world.is_main:
+        if self.header and self.settings.out and self.world.is_main:
             progress = {
                 "step": self.step,
                 "best_step": self.best_step,
@@ -242,7 +245,9 @@ class Trainer:
                 "scaler": self.scaler.state_dict(),
                 "optimizers": [optimizer.state_dict() for optimizer in self.optimizers],
             }
-            self.save(name, self.curves, progress if name == "last" else None)
+            header = self.header.model_copy(update={"curves": self.curves})
+            saved = TrainingCheckpoint(header, self.weights.state_dict(), progress if name == "last" else None)
+            write_training_checkpoint(self.settings.out / f"{name}.pt", saved)
 
 
 @contextmanager

@@ -26,12 +26,11 @@ class Monitor:
         self, student: nn.Module, folder: Path | None, first_step: int, total_steps: int, curves: Curves
     ) -> None:
         self._curves = curves
-        self._since_point: list[float] = []
         self._quantizers = [module for module in student.modules() if isinstance(module, Quantizer)]
-        self._first = first_step
+        self._first = self._reported = first_step
         self._total = total_steps
         self._start = self._last = time.monotonic()
-        self._losses: list[float] = []
+        self._losses: list[float] = []  # of each step since the first
         self._images = 0
         self._board = None
         if folder:
@@ -43,26 +42,23 @@ class Monitor:
         """Records a training step. It logs a line on the first step, the last, and every few seconds between."""
         self._losses.append(loss)
         self._images += images
-        self._extend_curve(step, loss)
+        span = math.ceil(self._total / _POINTS)  # each point of the curve averages so many steps
+        if step % span == 0:
+            self._curves.setdefault("training loss", []).append((step, self._mean_loss(span)))
         now = time.monotonic()
         if now - self._last >= _SECONDS_BETWEEN_LINES or step in (self._first + 1, self._total):
             self._report(step, rate, now)
 
-    def _extend_curve(self, step: int, loss: float) -> None:
-        """Averages the training loss over enough steps that its curve has at most `_POINTS` points."""
-        self._since_point.append(loss)
-        steps_per_point = math.ceil(self._total / _POINTS)
-        if step % steps_per_point == 0:
-            mean_loss = sum(self._since_point) / len(self._since_point)
-            self._curves.setdefault("training loss", []).append((step, mean_loss))
-            self._since_point = []
+    def _mean_loss(self, steps: int) -> float:
+        recent = self._losses[-steps:]
+        return sum(recent) / len(recent)
 
     def _report(self, step: int, rate: float, now: float) -> None:
         """Logs the averages since the last line, and writes them for TensorBoard."""
-        loss = sum(self._losses) / len(self._losses)
+        loss = self._mean_loss(step - self._reported)
         speed = self._images / (now - self._last)
         left = round((now - self._start) / (step - self._first) * (self._total - step))
-        self._losses = []
+        self._reported = step
         self._images = 0
         self._last = now
         thresholds = {f"thresholds/{quantizer.name}": quantizer.high.item() for quantizer in self._quantizers}

@@ -7,22 +7,15 @@ from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
-from torch import nn
 
 from deploykit.common.config.schema import Recipe
 from deploykit.common.config.training import TrainingSettings
 from deploykit.common.config.traits import Trait, fields_with
-from deploykit.common.core.curves import Curves
 from deploykit.common.datasets.fingerprints import record_of
 from deploykit.compiler.checkpoints.fetching import storable
 from deploykit.compiler.meaning.prepared import PreparedModel
 from deploykit.compiler.planning.plan import Plan
-from deploykit.compiler.planning.training_checkpoints import (
-    RunHeader,
-    TrainingCheckpoint,
-    read_training_checkpoint,
-    write_training_checkpoint,
-)
+from deploykit.compiler.planning.training_checkpoints import RunHeader, TrainingCheckpoint, read_training_checkpoint
 from deploykit.compiler.quant.table import CalibrationTable
 from deploykit.compiler.training.data import FittingData
 from deploykit.compiler.training.samplers import Sampler
@@ -87,14 +80,6 @@ def header_of(
         trained_on=record_of([] if data.generated else [data.fit, *data.mixed], plan.trained_on),
         module=None if plan.given.model is None else model.origin.name,
     )
-
-
-def save_checkpoint(
-    folder: Path, weights: nn.Module, header: RunHeader, name: str, curves: Curves, progress: dict[str, Any] | None
-) -> None:
-    """Writes the state of `weights` as the run's `best` or `last` checkpoint."""
-    saved = TrainingCheckpoint(header.model_copy(update={"curves": curves}), weights.state_dict(), progress)
-    write_training_checkpoint(folder / f"{name}.pt", saved)
 
 
 def check_resumable(before: RunHeader, now: RunHeader) -> None:

@@ -17,14 +17,12 @@ from deploykit.compiler.planning.plan import Plan
 from deploykit.compiler.quant.simulation import Simulation
 from deploykit.compiler.sources.loading import load_model
 from deploykit.compiler.sources.settings import resolve_input
-from deploykit.compiler.training.dali_box_loader import DaliBoxLoader
-from deploykit.compiler.training.dali_loader import DaliLoader
+from deploykit.compiler.training.dali_loader import DaliBoxLoader, DaliLoader
 from deploykit.compiler.training.data import FittingData
 from deploykit.compiler.training.devices import World
 from deploykit.compiler.training.evaluation import HeldOutEvaluation
 from deploykit.compiler.training.features import FeatureDistillation
-from deploykit.compiler.training.loaders import Loader, TorchLoader
-from deploykit.compiler.training.located_loader import LocatedLoader
+from deploykit.compiler.training.loaders import Loader, LocatedLoader, TorchLoader
 from deploykit.compiler.training.loop import Trainer
 from deploykit.compiler.training.samplers import Sampler
 from deploykit.errors import UsageError
@@ -45,11 +43,7 @@ def make_loader(recipe: Recipe, data: FittingData, model: PreparedModel, world: 
         raise UsageError(f"The {settings.sampler} sampler needs one class an input; with {kind.name}, use random.")
     labels = data.fit.labels if kind.is_one_class else None
     sampler = Sampler([len(part) for part in datasets], labels, settings, recipe.seed, world.rank, world.size)
-    dtype = torch.float16 if settings.amp == "float16" else torch.float32
-    steps = settings.augment or ()
-    loader = _loader_class(settings, kind)(datasets, kind, sampler, steps, model.reader, world.device, dtype)
-    loader.check()
-    return loader
+    return _loader_class(settings, kind)(datasets, kind, sampler, model.reader, world.device)
 
 
 def _loader_class(settings: TrainingSettings, kind: LabelKind) -> type[Loader]:
@@ -79,9 +73,9 @@ def make_trainer(
     elif data.held_out.all_labels is None:
         raise UsageError(f"{data.held_out.path} has no labels to evaluate on.")
 
-    weights = class_weights(settings, len(model.classes.labels), data.fit)
-    if weights is not None:
-        weights = weights.to(world.device)
+    factors = class_weights(settings, len(model.classes.labels), data.fit)
+    if factors is not None:
+        factors = factors.to(world.device)
     features = None
     if settings.features:
         if not isinstance(network, Simulation) or teacher is None or plan.teacher:
@@ -89,8 +83,9 @@ def make_trainer(
         features = FeatureDistillation(student, teacher, settings.features)
 
     batch_size = max(settings.batch_size, model.batch_size)
-    evaluation = HeldOutEvaluation(student, teacher, model, data.held_out, world, batch_size, settings.temperature)
-    return Trainer(student, teacher, loader, evaluation.run, settings, model.objective, world, features, weights)
+    evaluate = HeldOutEvaluation(student, teacher, model, data.held_out, world, batch_size, settings.temperature).run
+    weights = network if isinstance(network, Simulation) else model.network.model
+    return Trainer(student, weights, teacher, loader, evaluate, settings, model.objective, world, features, factors)
 
 
 def class_weights(settings: TrainingSettings, count: int, data: Dataset) -> Tensor | None:

@@ -4,7 +4,6 @@ import logging
 import shlex
 from contextlib import nullcontext
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 
 from torch import nn
@@ -19,13 +18,7 @@ from deploykit.compiler.sources.loading import is_factory
 from deploykit.compiler.training.calibrating import calibrated_simulation, find_table
 from deploykit.compiler.training.data import fitting_data
 from deploykit.compiler.training.devices import World, process_group
-from deploykit.compiler.training.run_folder import (
-    check_resumable,
-    checkpoint_to_resume,
-    header_of,
-    locked,
-    save_checkpoint,
-)
+from deploykit.compiler.training.run_folder import check_resumable, checkpoint_to_resume, header_of, locked
 from deploykit.compiler.training.seeding import seeded
 from deploykit.compiler.training.setup import make_loader, make_trainer
 from deploykit.errors import UsageError
@@ -76,20 +69,18 @@ def _train(plan: Plan, folder: Path, last: TrainingCheckpoint | None, world: Wor
     loader = make_loader(recipe, data, model, world)
 
     network: nn.Module = model.network
-    weights, table = model.network.model, None
+    table = None
     if recipe.quant == "pact":
         table = last.header.table if last else find_table(recipe.calib, model.subject)
         network, table = calibrated_simulation(recipe, model, data, table, world.device)
-        weights = network
 
     trainer = make_trainer(plan, model, network, data, loader, world)
-    header = header_of(plan, model, data, loader.sampler, table)
+    trainer.header = header_of(plan, model, data, loader.sampler, table)
     if last:
-        check_resumable(last.header, header)
-        weights.load_state_dict(last.state)
+        check_resumable(last.header, trainer.header)
+        trainer.weights.load_state_dict(last.state)
         trainer.curves.update(last.header.curves)
     log.info("Training %s on %s, into %s.", "with PACT" if table else "in float", world.device, folder)
-    trainer.save = partial(save_checkpoint, folder, weights, header)
     if isinstance(network, Simulation):  # only now, since a teacher that is copied from it computes in float
         network.simulate(recipe.target)
     trainer.run(last.progress if last else None)
