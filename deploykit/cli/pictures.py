@@ -1,6 +1,16 @@
-"""Writes the files of `predict --draw` and `predict --masks`. It replaces only those that it has written itself."""
+"""Writes the files of `predict --draw` and `predict --masks`. It replaces only those that it has written itself.
 
+It knows them by a signature: a comment with the hash of the rest of the file. So a mask that was corrected by hand is
+the user's.
+"""
+
+import hashlib
+import logging
 import os
+import re
+import unicodedata
+import zlib
+from collections import Counter
 from collections.abc import Iterable
 from contextlib import ExitStack
 from itertools import product
@@ -9,7 +19,6 @@ from typing import TYPE_CHECKING
 
 from PIL import Image
 
-from deploykit.cli.picture_names import PictureNames
 from deploykit.cli.stdin import STDIN_NAME
 from deploykit.common.bundle.manifest import Manifest
 from deploykit.common.host.scratch import scratch_folder
@@ -18,13 +27,20 @@ from deploykit.errors import UsageError, writing
 from deploykit.results import Result
 from deploykit.runtime.media.cpu import CpuFrontEnd
 from deploykit.runtime.media.resize import Picture
-from deploykit.runtime.media.signatures import is_signed, signed
 from deploykit.runtime.media.source import MediaError, blaming, may_be_video
 
 if TYPE_CHECKING:
     from deploykit.runtime.media.video import FrameCursor
 
+log = logging.getLogger(__name__)
+
+_LONGEST_STEM_BYTES = 230  # of the 255 of a file's name; the rest is for a number, a frame and a suffix
+_ENDS_LIKE_A_FRAME = re.compile(r"(.*)\.\d{6,}", re.DOTALL)
 _LONGEST_JPEG_SIDE = 65_500
+_SIGNATURE = b"Written by deploykit, sha256 "
+_PNG = b"\x89PNG"
+_END_OF_PNG_HEADER = 33  # IHDR must come first
+_END_OF_JFIF_HEADER = 20
 
 
 class PictureWriter:
@@ -49,8 +65,10 @@ class PictureWriter:
         self._masks = masks and _PictureFolder(masks, "--masks", ".png", self._cleanup)
         self._folders = [folder for folder in (self._draw, self._masks) if folder]
         self._names = PictureNames()
-        self._sources = _SourceReader(CpuFrontEnd(manifest.input, manifest.preprocessing, manifest.sampling))
-        self._cleanup.callback(self._sources.close)
+        self._frontend = CpuFrontEnd(manifest.input, manifest.preprocessing, manifest.sampling)
+        self._open_video = self._cleanup.enter_context(ExitStack())
+        self._cursor: FrameCursor[Image.Image] | None = None
+        self._last_taken = ("", 0)
         for name, folder in product(inputs, self._folders):
             if os.path.isdir(name) and folder.real_path.is_relative_to(Path(name).resolve()):  # noqa: PTH112
                 raise UsageError(f"{folder.path} lies in the input {name}, whose files are all read; choose another.")
@@ -79,12 +97,31 @@ class PictureWriter:
             if self._masks:
                 self._masks.write(name, masks[position])
             if self._draw:
-                canvas = Canvas(self._sources.image(result.input, frame), _LONGEST_JPEG_SIDE)
+                with blaming(result.input):
+                    image = self._decoded(result.input, frame)
+                canvas = Canvas(image, _LONGEST_JPEG_SIDE)
                 self._task.draw(canvas, result, position)
                 self._draw.write(name, canvas.as_jpeg(quality=90))
 
     def close(self) -> None:
         self._cleanup.close()
+
+    def _decoded(self, input: str, frame: int | None) -> Image.Image:
+        """Decodes an input again, to draw on it. A video stays open, so that all its windows cost one pass."""
+        if frame is None:
+            if picture := self._frontend.still(input, None):
+                return picture.as_shown()
+            raise MediaError("changed while it was read")
+        from deploykit.runtime.media.video import FrameCursor, Video  # PyAV is slow to import
+
+        last_input, last_frame = self._last_taken
+        if self._cursor is None or input != last_input or frame <= last_frame:
+            self._cursor = None
+            self._open_video.close()
+            self._cursor = FrameCursor(Video(input, self._frontend.limits, Picture.as_shown), self._open_video)
+        self._last_taken = (input, frame)
+        (image,), _ = self._cursor.take([frame])
+        return image
 
 
 class _PictureFolder:
@@ -109,7 +146,7 @@ class _PictureFolder:
     def check_free(self, name: str) -> Path:
         """Returns the path of a picture. Raises UsageError if anything but an earlier run's picture is there."""
         file = self.path / f"{name}{self._suffix}"
-        if os.path.lexists(file) and not is_signed(file):
+        if os.path.lexists(file) and not _is_signed(file):
             raise UsageError(
                 f"{file} was not written by deploykit, or was changed since, so it is left alone; "
                 f"give {self._flag} another folder, or move that file away."
@@ -122,40 +159,82 @@ class _PictureFolder:
                 self.path.mkdir(parents=True, exist_ok=True)
                 self._scratch = self._cleanup.enter_context(scratch_folder(self.path))
             partial = self._scratch / "partial"  # half a picture would pass for a user's file in the next run
-            partial.write_bytes(signed(picture))
+            partial.write_bytes(_signed(picture))
             partial.replace(self.check_free(name))
 
 
-class _SourceReader:
-    """Decodes inputs again, to draw on them. A video stays open, so that all its windows cost one pass."""
+class PictureNames:
+    """A picture is called after its input, and a video's also after the frame: `clip.000042`.
 
-    def __init__(self, frontend: CpuFrontEnd) -> None:
-        self._frontend = frontend
-        self._open_video = ExitStack()
-        self._cursor: FrameCursor[Image.Image] | None = None
-        self._last_taken = ("", 0)
+    An input whose name is taken gets a number, as in `clip-2`. The names depend only on the order of the inputs, so a
+    job that is resumed gives the same ones.
+    """
 
-    def image(self, input: str, frame: int | None) -> Image.Image:
-        with blaming(input):
-            if frame is not None:
-                return self._frame(input, frame)
-            if picture := self._frontend.still(input, None):
-                return picture.as_shown()
-            raise MediaError("changed while it was read")
+    def __init__(self) -> None:
+        self._stems: dict[str, str] = {}
+        self._tries: Counter[str] = Counter()
+        self._taken: set[str] = set()
+        self._taken_for_frames: set[str] = set()
+        """After an input `clip.000042.jpg` this holds `clip`, since a video of that name might meet it."""
 
-    def close(self) -> None:
-        self._open_video.close()
+    def of(self, input: str, frame: int | None = None) -> str:
+        """Returns the name without a suffix."""
+        if input not in self._stems:
+            self._stems[input] = self._new_stem(input)
+        return self._stems[input] if frame is None else f"{self._stems[input]}.{frame:06}"
 
-    def _frame(self, input: str, frame: int) -> Image.Image:
-        from deploykit.runtime.media.video import Video  # PyAV is slow to import
+    def _new_stem(self, input: str) -> str:
+        own = "stdin" if input == STDIN_NAME else Path(input).stem[:_LONGEST_STEM_BYTES]
+        while len(os.fsencode(own)) > _LONGEST_STEM_BYTES:
+            own = own[:-1]
+        while True:
+            self._tries[_folded(own)] += 1
+            number = self._tries[_folded(own)]
+            stem = own if number == 1 else f"{own}-{number}"
+            if self._take(_folded(stem)):
+                break
+        if number > 1:
+            log.warning("An earlier input has the name of %s, so its pictures are called %s.", input, stem)
+        return stem
 
-        last_input, last_frame = self._last_taken
-        if self._cursor is None or input != last_input or frame <= last_frame:
-            self._cursor = None
-            self._open_video.close()
-            self._cursor = self._open_video.enter_context(
-                Video(input, self._frontend.limits, Picture.as_shown).cursor()
-            )
-        self._last_taken = (input, frame)
-        (image,), _ = self._cursor.take([frame])
-        return image
+    def _take(self, stem: str) -> bool:
+        as_frame = _ENDS_LIKE_A_FRAME.fullmatch(stem)
+        if stem in self._taken or stem in self._taken_for_frames or (as_frame and as_frame[1] in self._taken):
+            return False
+        self._taken.add(stem)
+        if as_frame:
+            self._taken_for_frames.add(as_frame[1])
+        return True
+
+
+def _folded(stem: str) -> str:
+    """Normalises a name for file systems that tell neither cases apart, nor the two ways to write an accent."""
+    return unicodedata.normalize("NFD", stem).casefold()
+
+
+def _signed(picture: bytes) -> bytes:
+    """Adds the signature to a PNG or a JPEG that Pillow has encoded."""
+    at, comment = _comment_for(picture)
+    return picture[:at] + comment + picture[at:]
+
+
+def _is_signed(path: Path) -> bool:
+    """Tells whether the path is a file, and not a link, that is exactly as `_signed` made it."""
+    if path.is_symlink() or not path.is_file():
+        return False
+    with path.open("rb") as file:
+        content = file.read(100)
+        if _SIGNATURE not in content:
+            return False
+        content += file.read()
+    at, comment = _comment_for(content[: len(_PNG)])  # its place and its length depend on the format alone
+    return _signed(content[:at] + content[at + len(comment) :]) == content
+
+
+def _comment_for(picture: bytes) -> tuple[int, bytes]:
+    """Returns where the comment goes, and its bytes: a tEXt chunk of PNG, or a COM segment of JPEG."""
+    text = _SIGNATURE + hashlib.sha256(picture).hexdigest().encode()
+    if picture.startswith(_PNG):
+        data = b"Comment\0" + text
+        return _END_OF_PNG_HEADER, len(data).to_bytes(4) + b"tEXt" + data + zlib.crc32(b"tEXt" + data).to_bytes(4)
+    return _END_OF_JFIF_HEADER, b"\xff\xfe" + (2 + len(text)).to_bytes(2) + text

@@ -8,8 +8,7 @@ from PIL import Image
 from PIL.PngImagePlugin import PngInfo
 
 from deploykit import Predictor
-from deploykit.cli.picture_names import PictureNames
-from deploykit.cli.pictures import PictureWriter
+from deploykit.cli.pictures import PictureNames, PictureWriter
 from deploykit.common.bundle.reader import Bundle
 from deploykit.common.core.outputs import Meaning
 from deploykit.results import Result

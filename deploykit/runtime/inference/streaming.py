@@ -1,4 +1,7 @@
-"""Runs a stream of inputs on a pool of threads, and gives the outcomes back in order."""
+"""Runs a stream of inputs on a pool of threads, and gives the outcomes back in order.
+
+If drawing an input raises, the outcomes of the inputs before it come first, and then the error.
+"""
 
 import contextvars
 import threading
@@ -7,12 +10,14 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import groupby, islice
+from itertools import islice
 from queue import Empty, SimpleQueue
 from typing import Generic, TypeVar
 
 In = TypeVar("In")
 Out = TypeVar("Out")
+Start = Callable[[Sequence[In]], Iterable[Future[list[Out]]]]
+"""Starts the work on a batch, as one task or several."""
 
 _POLL_SECONDS = 0.1
 
@@ -31,80 +36,56 @@ def is_at_rest(inputs: object) -> bool:
     return isinstance(inputs, list | tuple | AtRest)
 
 
-@dataclass(frozen=True)
-class Streamer(Generic[In, Out]):
-    """Cuts a stream of inputs into batches, keeps the workers busy with them, and yields the outcomes in order.
-
-    If drawing an input raises, the outcomes of the inputs before it come first, and then the error.
-    """
-
-    submit: Callable[[Sequence[In]], Future[list[Out]]]
-    """Starts the work on a batch."""
-    batch_size: int
-    workers: int
-    is_slow: Callable[[In], bool]
-    """Picks the inputs that are a task of their own, so that several workers can share them."""
-
-    def at_rest(self, inputs: Iterable[In]) -> Iterator[Out]:
-        """Yields the outcomes of inputs that never keep us waiting, drawn in whole batches on the caller's thread."""
-        running: deque[Future[list[Out]]] = deque()
-        iterator, ended, failure = iter(inputs), False, None
-        while not ended:
-            batch: list[In] = []
-            try:
-                batch += islice(iterator, self.batch_size)  # which keeps those before an error
-            except Exception as error:
-                failure = error
-            ended = len(batch) < self.batch_size
-            running.extend(self._start(batch))
-            while running and (ended or len(running) > 2 * self.workers or running[0].done()):
-                yield from running.popleft().result()
-        if failure:
-            raise failure
-
-    def live(self, inputs: Iterator[In], check_open: Callable[[], object]) -> Iterator[Out]:
-        """Yields the outcomes of inputs that may be slow to come, such as a camera's frames.
-
-        The inputs are drawn on a thread of their own, so that a slow one holds back no earlier answer. A batch that is
-        not full starts when a worker is free.
-
-        Args:
-            inputs: The inputs to draw.
-            check_open: Called while waiting for an input. It raises if the wait has become pointless.
-        """
-        running: deque[Future[list[Out]]] = deque()
-        prefetcher = _Prefetcher(inputs, ahead=2 * self.workers * self.batch_size)
+def stream_at_rest(inputs: Iterable[In], start: Start[In, Out], batch_size: int, workers: int) -> Iterator[Out]:
+    """Yields the outcomes of inputs that never keep us waiting, drawn in whole batches on the caller's thread."""
+    running: deque[Future[list[Out]]] = deque()
+    iterator, ended, failure = iter(inputs), False, None
+    while not ended:
+        batch: list[In] = []
         try:
-            while not prefetcher.ended or prefetcher.drawn or running:
-                unfinished = sum(not future.done() for future in running)
-                has_free_worker = unfinished < self.workers
-                if len(prefetcher.drawn) >= self.batch_size or (prefetcher.drawn and has_free_worker):
-                    for future in self._start(prefetcher.take(self.batch_size)):
-                        running.append(future)
-                        future.add_done_callback(prefetcher.wake)
-                elif running and running[0].done():
-                    for outcome in running.popleft().result():
-                        yield outcome
-                        prefetcher.make_room()
-                else:
-                    if not running and not prefetcher.ended:
-                        check_open()
-                    prefetcher.wait()
-        finally:
-            prefetcher.stop()
-        if prefetcher.failure:
-            raise prefetcher.failure
+            batch += islice(iterator, batch_size)  # which keeps those before an error
+        except Exception as error:
+            failure = error
+        ended = len(batch) < batch_size
+        running.extend(start(batch))
+        while running and (ended or len(running) > 2 * workers or running[0].done()):
+            yield from running.popleft().result()
+    if failure:
+        raise failure
 
-    def _start(self, batch: Sequence[In]) -> Iterator[Future[list[Out]]]:
-        """Submits each slow input alone, and the inputs between them together."""
-        if len(batch) == 1:
-            yield self.submit(batch)
-            return
-        for is_slow, inputs in groupby(batch, self.is_slow):
-            if is_slow:
-                yield from (self.submit([each]) for each in inputs)
+
+def stream_live(
+    inputs: Iterator[In], start: Start[In, Out], batch_size: int, workers: int, check_open: Callable[[], object]
+) -> Iterator[Out]:
+    """Yields the outcomes of inputs that may be slow to come, such as a camera's frames.
+
+    The inputs are drawn on a thread of their own, so that a slow one holds back no earlier answer. A batch that is
+    not full starts when a worker is free.
+
+    `check_open` is called while waiting for an input. It raises if the wait has become pointless.
+    """
+    running: deque[Future[list[Out]]] = deque()
+    prefetcher = _Prefetcher(inputs, ahead=2 * workers * batch_size)
+    try:
+        while not prefetcher.ended or prefetcher.drawn or running:
+            unfinished = sum(not future.done() for future in running)
+            has_free_worker = unfinished < workers
+            if len(prefetcher.drawn) >= batch_size or (prefetcher.drawn and has_free_worker):
+                for future in start(prefetcher.take(batch_size)):
+                    running.append(future)
+                    future.add_done_callback(prefetcher.wake)
+            elif running and running[0].done():
+                for outcome in running.popleft().result():
+                    yield outcome
+                    prefetcher.room.release()
             else:
-                yield self.submit(list(inputs))
+                if not running and not prefetcher.ended:
+                    check_open()
+                prefetcher.wait()
+    finally:
+        prefetcher.stop()
+    if prefetcher.failure:
+        raise prefetcher.failure
 
 
 class _Prefetcher(Generic[In]):
@@ -114,7 +95,8 @@ class _Prefetcher(Generic[In]):
         self.drawn: deque[In] = deque()
         self.ended = False
         self.failure: BaseException | None = None
-        self._room = threading.Semaphore(ahead)
+        self.room = threading.Semaphore(ahead)
+        """Release it once for each input that has been answered."""
         self._stopped = False
         self._news: SimpleQueue[None] = SimpleQueue()
         # A daemon, because the inputs may wait for ever on a camera or a queue.
@@ -123,10 +105,6 @@ class _Prefetcher(Generic[In]):
 
     def take(self, limit: int) -> list[In]:
         return [self.drawn.popleft() for _ in range(min(limit, len(self.drawn)))]
-
-    def make_room(self) -> None:
-        """Lets one more input be drawn, now that one has been answered."""
-        self._room.release()
 
     def wake(self, _: object = None) -> None:
         self._news.put(None)
@@ -140,11 +118,11 @@ class _Prefetcher(Generic[In]):
 
     def stop(self) -> None:
         self._stopped = True
-        self._room.release()
+        self.room.release()
 
     def _draw(self, inputs: Iterator[In]) -> None:
         try:
-            while self._room.acquire() and not self._stopped:
+            while self.room.acquire() and not self._stopped:
                 self.drawn.append(next(inputs))
                 self.wake()
         except StopIteration:

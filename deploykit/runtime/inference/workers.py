@@ -3,15 +3,16 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
+from itertools import groupby
 from typing import TypeAlias, TypeVar
 
 from deploykit.common.host.cancellation import Cancellation, Cancelled
 from deploykit.common.host.machine import CPU
 from deploykit.errors import InputError, UsageError
 from deploykit.runtime.inference.cascade import Answered, Cascade
-from deploykit.runtime.inference.streaming import Streamer, is_at_rest
+from deploykit.runtime.inference.streaming import is_at_rest, stream_at_rest, stream_live
 from deploykit.runtime.media.cpu import CpuFrontEnd
-from deploykit.runtime.media.snapshots import snapshot
+from deploykit.runtime.media.python_objects import snapshot
 from deploykit.runtime.media.source import Source, may_be_video, name_of
 
 Kept = TypeVar("Kept")
@@ -42,17 +43,17 @@ class Workers:
     def stream(self, inputs: Iterable[Source | InputError], keep: Keep[Kept]) -> Iterator[Kept | InputError]:
         """Yields one outcome for each input, in order. Work that nobody waits for any longer is cancelled."""
         cancellation = Cancellation(self._everything)
-        submit = partial(self._submit, cancellation, keep)
-        size = self.cascade.batch_size
+        start = partial(self._start, cancellation, keep)
+        size, workers = self.cascade.batch_size, self.cascade.workers
         if size > 1 and self.cascade.engine.device == CPU:  # fewer hand-overs gain a small network 5%
             size *= 2
-        streamer = Streamer(submit, size, self.cascade.workers, is_slow=may_be_video)
         try:
             if is_at_rest(inputs):
-                yield from streamer.at_rest(inputs)
+                yield from stream_at_rest(inputs, start, size, workers)
             else:
                 reader = CpuFrontEnd.like(self.cascade.frontend)
-                yield from streamer.live((snapshot(source, reader) for source in inputs), self._check_open)
+                copies = (snapshot(source, reader) for source in inputs)
+                yield from stream_live(copies, start, size, workers, self._check_open)
         except Cancelled:
             raise UsageError(CLOSED) from None
         finally:
@@ -71,11 +72,16 @@ class Workers:
         if self._closed:
             raise UsageError(CLOSED)
 
-    def _submit(
+    def _start(
         self, cancellation: Cancellation, keep: Keep[Kept], batch: Sequence[Source | InputError]
-    ) -> Future[list[Kept | InputError]]:
+    ) -> list[Future[list[Kept | InputError]]]:
+        """Submits each video alone, so that several workers can share them, and the inputs between them together."""
+        tasks: list[list[Source | InputError]] = []
+        for is_video, group in groupby(batch, lambda source: len(batch) > 1 and may_be_video(source)):
+            sources = list(group)
+            tasks += [[each] for each in sources] if is_video else [sources]
         try:
-            return self._pool.submit(cancellation.run, self.run, batch, keep)
+            return [self._pool.submit(cancellation.run, self.run, task, keep) for task in tasks]
         except RuntimeError:
             self._check_open()
             raise

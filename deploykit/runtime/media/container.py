@@ -1,7 +1,7 @@
 """Opens a video's container, and reads its packets and frames."""
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from fractions import Fraction
 from typing import Any
@@ -106,25 +106,22 @@ def open_video(source: Encoded, limits: Limits, bad_packets: set[int | None] | N
     with open_encoded(source) as file:
         header = file.read(HEADER_BYTES)
         file.seek(0)
-        with _opened(file, header, limits, _OPTIONS, set() if bad_packets is None else bad_packets) as video:
+        with open_stream(file, header, limits, bad_packets) as video:
             check_limit(limits, "video_seconds", (video.container.duration or 0) / av.time_base)
             yield video
 
 
-def open_stream(pipe: Any, header: bytes, limits: Limits) -> AbstractContextManager[OpenVideo]:
-    """Opens a video, which may be endless, from an object that can only `read` and whose first bytes are `header`."""
-    return _opened(pipe, header, limits, _OPTIONS | {"analyzeduration": _STREAM_PROBE_MICROSECONDS}, set())
-
-
 @contextmanager
-def _opened(
-    file: Any, header: bytes, limits: Limits, options: dict[str, str], bad_packets: set[int | None]
+def open_stream(
+    file: Any, header: bytes, limits: Limits, bad_packets: set[int | None] | None = None
 ) -> Iterator[OpenVideo]:
+    """Opens a video from an object whose first bytes are `header`. If that can only `read`, it may be endless."""
+    options = _OPTIONS | ({} if hasattr(file, "seek") else {"analyzeduration": _STREAM_PROBE_MICROSECONDS})
     # This limit also holds while FFmpeg probes the file, and when the size changes in mid-stream.
     guard = {"max_pixels": str(int(min(limits.frame_pixels + _ALIGNMENT_ROOM, 2**31 - 1)))}
     demuxer = "mjpeg" if video_format(header) == "mjpeg" else None  # FFmpeg's own probe would take it for a photo
     try:
-        container = av.open(file, "r", demuxer, options=guard, container_options=dict(options), **_LENIENT_TAGS)
+        container = av.open(file, "r", demuxer, options=guard, container_options=options, **_LENIENT_TAGS)
     except av.FFmpegError as error:
         raise MediaError("is not a photo or video in a known format, or its header is damaged") from error
     with container:
@@ -132,7 +129,7 @@ def _opened(
         check_limit(limits, "frame_pixels", stream.codec_context.height * stream.codec_context.width)
         stream.codec_context.options = guard
         stream.codec_context.thread_count = min(cores(), _MAX_THREADS)
-        yield OpenVideo(container, stream, bad_packets, limits)
+        yield OpenVideo(container, stream, set() if bad_packets is None else bad_packets, limits)
 
 
 def _main_stream(container: InputContainer) -> av.VideoStream:

@@ -1,26 +1,27 @@
 """The DALI front end. On a GPU it decodes there and leaves the pixels for the engine."""
 
+import io
 import logging
 import threading
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from fractions import Fraction
 from functools import partial
 from math import prod
 from typing import get_args
 
 import numpy as np
+from PIL import Image
 
 from deploykit.common.core.device_pixels import DevicePixels, on_host
-from deploykit.common.core.inputs import InputSpec, Pixels
+from deploykit.common.core.inputs import Pixels
 from deploykit.common.core.limits import Limits
-from deploykit.common.core.preprocessing import Preprocessing
-from deploykit.common.core.sampling import Sampling
 from deploykit.common.host import machine
 from deploykit.common.host.cpu import cores
 from deploykit.common.host.libraries import import_library
 from deploykit.common.host.machine import Device, require_gpu
 from deploykit.errors import InputError, UnavailableError, first_line
-from deploykit.runtime.media.colour_standards import ColourStandard
+from deploykit.runtime.media.colour_standards import STANDARD_OF_TAG, ColourStandard
 from deploykit.runtime.media.cpu import CpuFrontEnd
 from deploykit.runtime.media.dali_pipeline import PipelinePool, define_pipeline, feed, lacking_step
 from deploykit.runtime.media.dali_requests import (
@@ -31,7 +32,6 @@ from deploykit.runtime.media.dali_requests import (
     request_for_ordinary_jpeg,
     request_for_photo,
 )
-from deploykit.runtime.media.dali_trials import trial_photo, trial_video
 from deploykit.runtime.media.frontend import Block, FrontEnd, Loaded
 from deploykit.runtime.media.source import Source, name_of, outcome_of
 from deploykit.spelling import flag
@@ -40,27 +40,12 @@ log = logging.getLogger(__name__)
 
 _PHOTO_PIPELINES = 3
 _MAX_PIXELS_DECODED = 200e6  # in one call; DALI holds every photo of a batch at its full size
+# DALI must give the CPU front end's pixels on small trial files, before it is trusted with the user's.
+_TRIAL_WIDTH, _TRIAL_HEIGHT = 320, 240
+_TRIAL_FRAMES = 4
 # How far a trial may be off, in levels of 255 on average. GPU decoders upsample colour in their own way.
 _PHOTO_TRIAL_LIMIT = 4
 _VIDEO_TRIAL_LIMIT = 2.5
-
-
-@dataclass
-class _Photos:
-    """Photos that wait to be decoded together, by their positions among the inputs."""
-
-    requests: dict[int, DecodeRequest] = field(default_factory=dict)
-    bytes_held: int = 0
-    pixels: int = 0
-
-    def add(self, position: int, request: DecodeRequest) -> None:
-        self.requests[position] = request
-        self.bytes_held += len(request.data)
-        self.pixels += request.height * request.width
-
-    def is_full(self, batch_size: int) -> bool:
-        is_large = self.bytes_held >= MAX_BYTES_HELD or self.pixels >= _MAX_PIXELS_DECODED
-        return is_large or len(self.requests) == batch_size
 
 
 def dali_install_command() -> str:
@@ -69,6 +54,7 @@ def dali_install_command() -> str:
     return f"pip install nvidia-dali-{build}"
 
 
+@dataclass(eq=False)
 class DaliFrontEnd(FrontEnd):
     """A file that DALI cannot decode, or would decode otherwise than a viewer, goes through the CPU front end."""
 
@@ -80,21 +66,16 @@ class DaliFrontEnd(FrontEnd):
         if device.kind == "cuda":
             require_gpu(device)
 
-    def __init__(
-        self,
-        spec: InputSpec,
-        preprocessing: Preprocessing,
-        sampling: Sampling,
-        device: Device,
-        limits: Limits | None = None,
-    ) -> None:
-        self.require(device)
-        super().__init__(spec, preprocessing, sampling, device, limits)
-        if step := lacking_step(preprocessing):
+    def __post_init__(self) -> None:
+        self.require(self.device)
+        if step := lacking_step(self.preprocessing):
             raise UnavailableError(f"it has no {step}; use {flag('frontend', 'cpu')}")
-        self.batch_size = spec.max_batch
+        self.batch_size = self.spec.max_batch
         self._cpu = CpuFrontEnd.like(self)
-        define = partial(define_pipeline, spec, preprocessing, device)
+        in_full = self.preprocessing.model_copy(update={"reduced_decoding": False})  # as DALI decodes
+        self._unlimited = CpuFrontEnd(self.spec, in_full, self.sampling.model_copy(update={"crops": 1}))
+        """The CPU front end for the trials: one crop, and none of the user's limits."""
+        define = partial(define_pipeline, self.spec, self.preprocessing, self.device)
         self._pools: dict[ColourStandard | None, PipelinePool] = {
             None: PipelinePool(partial(define, None), _PHOTO_PIPELINES),
             **{standard: PipelinePool(partial(define, standard), cores()) for standard in get_args(ColourStandard)},
@@ -102,28 +83,32 @@ class DaliFrontEnd(FrontEnd):
         self._video_faults: dict[ColourStandard, str | None] = {}
         self._one_trial = threading.Lock()
         self._reported: set[str] = set()
-        photo = trial_photo()  # a pipeline that fails would otherwise send every file to the CPU front end
+        photo = _trial_photo()  # a pipeline that fails would otherwise send every file to the CPU front end
         if fault := self._fault_on(photo, request_for_photo(photo, Limits()), _PHOTO_TRIAL_LIMIT):
             raise UnavailableError(f"{fault}; use {flag('frontend', 'cpu')}")
 
     def load(self, sources: Sequence[Source]) -> Loaded:
-        loaded, photos = Loaded(), _Photos()
+        loaded = Loaded()
+        photos: dict[int, DecodeRequest] = {}  # these wait to be decoded together
+        bytes_held = pixels = 0
         for_the_cpu: dict[int, str] = {}  # the positions of the inputs that DALI does not take, each with the reason
         for position, source in enumerate(sources):
             request = self._request_for(source)
             if isinstance(request, InputError):
                 loaded.errors[position] = request
             elif isinstance(request, NotForDali):
-                for_the_cpu[position] = request.reason
+                for_the_cpu[position] = request
             elif request.standard:
                 for_the_cpu |= self._decode_video(position, request, loaded)
             else:
-                photos.add(position, request)
-                if photos.is_full(self.batch_size):
-                    for_the_cpu |= self._decode_photos(photos.requests, loaded)
-                    photos = _Photos()
-        if photos.requests:
-            for_the_cpu |= self._decode_photos(photos.requests, loaded)
+                photos[position] = request
+                bytes_held += len(request.data)
+                pixels += request.height * request.width
+                if len(photos) == self.batch_size or bytes_held >= MAX_BYTES_HELD or pixels >= _MAX_PIXELS_DECODED:
+                    for_the_cpu |= self._decode_photos(photos, loaded)
+                    photos, bytes_held, pixels = {}, 0, 0
+        if photos:
+            for_the_cpu |= self._decode_photos(photos, loaded)
         loaded.add((position, self._cpu.read_or_error(sources[position])) for position in sorted(for_the_cpu))
         for position, reason in for_the_cpu.items():
             if position not in loaded.errors and reason not in self._reported:
@@ -185,16 +170,10 @@ class DaliFrontEnd(FrontEnd):
         """Tries DALI on a colour standard, once, when the first video of it comes."""
         with self._one_trial:
             if standard not in self._video_faults:
-                data = trial_video(standard)
+                data = _trial_video(standard)
                 request = request_for(data, self._unlimited)
                 self._video_faults[standard] = self._fault_on(data, request, _VIDEO_TRIAL_LIMIT)
             return self._video_faults[standard]
-
-    @property
-    def _unlimited(self) -> CpuFrontEnd:
-        """The CPU front end for the trials: one crop, and none of the user's limits."""
-        in_full = self.preprocessing.model_copy(update={"reduced_decoding": False})  # as DALI decodes
-        return CpuFrontEnd(self.spec, in_full, self.sampling.model_copy(update={"crops": 1}))
 
     def _fault_on(self, data: bytes, request: DecodeRequest | NotForDali, limit: float) -> str | None:
         """Returns what DALI gets wrong on a trial file, if anything."""
@@ -208,3 +187,34 @@ class DaliFrontEnd(FrontEnd):
         if difference > limit:
             return f"its pixels are off by {difference:.1f} of 255"
         return None
+
+
+def _trial_photo() -> bytes:
+    file = io.BytesIO()
+    _gradients().save(file, "JPEG", quality=95)
+    return file.getvalue()
+
+
+def _trial_video(standard: ColourStandard) -> bytes:
+    """Encodes VP9, which DALI decodes on a CPU and on a GPU. Its colours are strong, so that a wrong standard shows."""
+    import av
+
+    tag = next(tag for tag, named in STANDARD_OF_TAG.items() if named == standard)
+    pixels = (np.asarray(_gradients()) * 0.75 + 32).astype(np.uint8)
+    file = io.BytesIO()
+    with av.open(file, "w", "webm") as container:
+        stream = container.add_stream(
+            "libvpx-vp9", 25, {"deadline": "realtime"}, width=_TRIAL_WIDTH, height=_TRIAL_HEIGHT
+        )
+        stream.codec_context.colorspace = tag
+        for number in range(_TRIAL_FRAMES):
+            frame = av.VideoFrame.from_ndarray(pixels)
+            frame.pts, frame.time_base = number, Fraction(1, 25)
+            container.mux(stream.encode(frame))
+        container.mux(stream.encode())
+    return file.getvalue()
+
+
+def _gradients() -> Image.Image:
+    ramp = Image.linear_gradient("L")
+    return Image.merge("RGB", (Image.radial_gradient("L"), ramp, ramp.rotate(90))).resize((_TRIAL_WIDTH, _TRIAL_HEIGHT))

@@ -1,8 +1,7 @@
 """Reads an input's header, and decides whether DALI would give the pixels that the CPU front end gives."""
 
 import os
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 from PIL import Image
@@ -11,12 +10,8 @@ from deploykit.common.core.limits import Limits
 from deploykit.runtime.media.colour_standards import HDR_TRANSFERS, STANDARD_OF_TAG, ColourStandard
 from deploykit.runtime.media.frontend import FrontEnd
 from deploykit.runtime.media.image import content_of_photo, open_image, orientation
-from deploykit.runtime.media.jpeg import is_jpeg_stream, is_too_short
-from deploykit.runtime.media.jpeg_header import SIDEWAYS_ORIENTATIONS, upright_size
+from deploykit.runtime.media.jpeg import SIDEWAYS_ORIENTATIONS, is_jpeg_stream, is_too_short, upright_size
 from deploykit.runtime.media.source import Encoded, Source, frames_folder, open_encoded
-
-if TYPE_CHECKING:
-    import av
 
 MAX_BYTES_HELD = 64 * 2**20
 """DALI takes whole files in memory. No thread holds more of them than this, however many or large its inputs are."""
@@ -42,9 +37,8 @@ class DecodeRequest(NamedTuple):
     """Where the crop lies along the side that has more to spare, from 0 to 1."""
 
 
-@dataclass(frozen=True)
-class NotForDali:
-    reason: str
+NotForDali: TypeAlias = str
+"""The reason why an input is left to the CPU front end."""
 
 
 def request_for_ordinary_jpeg(source: Source, limits: Limits) -> DecodeRequest | None:
@@ -79,82 +73,74 @@ def _content_of_small_jpeg(source: Source) -> bytes:
 
 def request_for(source: Source, frontend: FrontEnd) -> DecodeRequest | NotForDali:
     if isinstance(source, np.ndarray | Image.Image):
-        return NotForDali("it is already decoded")
+        return "it is already decoded"
     if frames_folder(source, frontend.spec):
-        return NotForDali("it is a folder of frames")
+        return "it is a folder of frames"
     data = content_of_photo(source, frontend.limits)
     if data is None and frontend.sampling.keyframes:
-        return NotForDali("only its keyframes are wanted")
+        return "only its keyframes are wanted"
     if data is None:
         return _request_for_video(source, frontend)
     if frontend.spec.frames:
-        return NotForDali("it is a photo, and the model takes clips")
+        return "it is a photo, and the model takes clips"
     return request_for_photo(data, frontend.limits)
 
 
 def request_for_photo(data: bytes, limits: Limits) -> DecodeRequest | NotForDali:
     image = open_image(data, limits)
     if image.height * image.width > _LARGEST_IMAGE_PIXELS or len(data) > MAX_BYTES_HELD:
-        return NotForDali("it is too large to decode in a batch")
+        return "it is too large to decode in a batch"
     is_jpeg = image.format in ("JPEG", "MPO")
     if not is_jpeg and image.format not in ("PNG", "BMP"):
-        return NotForDali(f"it is {image.format}")
+        return f"it is {image.format}"
     deep = image.format == "PNG" and data[_PNG_BIT_DEPTH_AT] != 8
     if image.mode not in ("RGB", "L") or image.has_transparency_data or deep:
-        return NotForDali("it is not plain 8-bit colour or grey")
+        return "it is not plain 8-bit colour or grey"
     if not is_jpeg:
         # Asking Pillow for a PNG's orientation would decode the image.
         turned = b"eXIf" in data or "xmp" in image.info
-        return NotForDali("it may be rotated") if turned else DecodeRequest(data, image.height, image.width)
+        return "it may be rotated" if turned else DecodeRequest(data, image.height, image.width)
     if b"\xff\xd9" not in data[-64:]:  # a GPU decoder may fill a truncated JPEG with grey
-        return NotForDali("it does not end as a JPEG should")
+        return "it does not end as a JPEG should"
     if orientation(image) != 1 and "exif" not in image.info:
-        return NotForDali("it may be rotated")
+        return "it may be rotated"
     if orientation(image) in SIDEWAYS_ORIENTATIONS:
         return DecodeRequest(data, height=image.width, width=image.height)
     return DecodeRequest(data, image.height, image.width)
 
 
 def _request_for_video(source: Encoded, frontend: FrontEnd) -> DecodeRequest | NotForDali:
-    from deploykit.runtime.media.container import open_video
+    from deploykit.runtime.media.container import open_video, turn_of
     from deploykit.runtime.media.timeline import NotSeekableError, read_timeline
     from deploykit.runtime.media.truncation import check_complete
 
     with open_encoded(source) as file:
         check_complete(file)
         if file.seek(0, os.SEEK_END) > MAX_BYTES_HELD:
-            return NotForDali("it is too large to hold in memory")
+            return "it is too large to hold in memory"
     with open_video(source, frontend.limits) as video:
-        container, stream = video.container, video.stream
+        stream = video.stream
         codec = stream.codec_context.codec.canonical_name
         if codec not in (_GPU_CODECS if frontend.device.kind == "cuda" else _CPU_CODECS):
-            return NotForDali(f"DALI does not decode {codec} on {frontend.device}")
+            return f"DALI does not decode {codec} on {frontend.device}"
         try:
-            timeline = read_timeline(video, frontend.limits)
+            timeline = read_timeline(video)
         except NotSeekableError:
-            return NotForDali("its frames cannot be counted without decoding")
+            return "its frames cannot be counted without decoding"
         start = timeline.locate(0)
         if start.keyframe_pts != start.pts:
-            return NotForDali("it has an edit list")
-        container.seek(start.pts, stream=stream)
+            return "it has an edit list"
+        video.container.seek(start.pts, stream=stream)
         first = next(video.frames(), None)
         if first is None or video.bad_packets:
-            return NotForDali("it is damaged")
-        if reason := _why_pixels_would_differ(first, float(stream.sample_aspect_ratio or 1)):
-            return NotForDali(reason)
+            return "it is damaged"
+        if any(turn_of(first)) or (stream.sample_aspect_ratio or 1) != 1:
+            return "it is rotated, or its pixels are not square"
+        is_plain_yuv = first.format.name == "yuv420p" and first.color_range != _FULL_RANGE
+        if not is_plain_yuv or first.colorspace not in STANDARD_OF_TAG or first.color_trc in HDR_TRANSFERS:
+            return "DALI would misread its colours"
+        if first.height % 2 or first.width % 2:
+            return "its height or width is odd"
     frames = frontend.choose(timeline.count)
     with open_encoded(source) as file:
         return DecodeRequest(file.read(), first.height, first.width, frames, STANDARD_OF_TAG[first.colorspace])
-
-
-def _why_pixels_would_differ(frame: "av.VideoFrame", pixel_aspect: float) -> str | None:
-    from deploykit.runtime.media.container import turn_of
-
-    if any(turn_of(frame)) or pixel_aspect != 1:
-        return "it is rotated, or its pixels are not square"
-    is_plain_yuv = frame.format.name == "yuv420p" and frame.color_range != _FULL_RANGE
-    if not is_plain_yuv or frame.colorspace not in STANDARD_OF_TAG or frame.color_trc in HDR_TRANSFERS:
-        return "DALI would misread its colours"
-    if frame.height % 2 or frame.width % 2:
-        return "its height or width is odd"
-    return None

@@ -60,26 +60,18 @@ class Loaded:
         return self
 
 
+@dataclass(eq=False)
 class FrontEnd(ABC):
     """Turns photos and videos into pixels at the network's input size."""
 
     name: ClassVar[str]
-
-    def __init__(
-        self,
-        spec: InputSpec,
-        preprocessing: Preprocessing,
-        sampling: Sampling,
-        device: Device = CPU,
-        limits: Limits | None = None,
-    ) -> None:
-        self.limits = limits or Limits()
-        self.spec = spec
-        self.preprocessing = preprocessing
-        self.sampling = sampling
-        self.device = device
-        self.batch_size = 1
-        """The least number of inputs that this front end wants in each call of `load`."""
+    spec: InputSpec
+    preprocessing: Preprocessing
+    sampling: Sampling
+    device: Device = CPU
+    limits: Limits = field(default_factory=Limits)
+    batch_size: int = field(default=1, init=False)
+    """The least number of inputs that this front end wants in each call of `load`."""
 
     def choose(self, frame_count: int) -> tuple[int, ...]:
         """Returns the indices that are sampled of so many frames."""

@@ -18,8 +18,14 @@ from deploykit.common.core.filetypes import HEADER_BYTES, image_format
 from deploykit.common.core.inputs import Pixels
 from deploykit.common.core.limits import Limits, variable_of
 from deploykit.common.core.preprocessing import Alpha, Preprocessing
-from deploykit.runtime.media.jpeg import STREAM_SAMPLE_BYTES, check_length, is_jpeg_stream, repair_jpeg
-from deploykit.runtime.media.jpeg_header import JpegHeader, read_header
+from deploykit.runtime.media.jpeg import (
+    STREAM_SAMPLE_BYTES,
+    JpegHeader,
+    check_length,
+    is_jpeg_stream,
+    read_header,
+    repair_jpeg,
+)
 from deploykit.runtime.media.levels import as_rgb
 from deploykit.runtime.media.resize import Picture, reduction
 from deploykit.runtime.media.source import Encoded, MediaError, check_limit, name_of, open_encoded, warn_of_flaw

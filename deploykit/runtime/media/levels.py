@@ -58,19 +58,14 @@ def _white_level(image: Image.Image, low: float, high: float) -> int | None:
     if image.mode == "F":
         white = 1 if high <= 1 + _OVERSHOOT else 255
     elif _declared_bits(image) == 32:
-        return _white_level_of_32_bits(low, high)
+        if low < 0 or high > 65535:  # measurements, and not 8-bit or 16-bit pixels; they would come out nearly black
+            return None
+        white = 255 if high <= 255 else 65535
     else:
         white = (1 << _declared_bits(image)) - 1
     if low < -_OVERSHOOT * white or high > (1 + _OVERSHOOT) * white:
         return None
     return white
-
-
-def _white_level_of_32_bits(low: float, high: float) -> int | None:
-    """Accepts only 8-bit or 16-bit pixels. Other values are measurements, which would come out nearly black."""
-    if low < 0 or high > 65535:
-        return None
-    return 255 if high <= 255 else 65535
 
 
 def _declared_bits(image: Image.Image) -> int:

@@ -5,12 +5,14 @@ import os
 from typing import TYPE_CHECKING, Any, BinaryIO, TypeAlias, TypeGuard, Union
 
 import numpy as np
+from PIL import Image
 
 from deploykit.common.core import tensors
 from deploykit.common.core.inputs import InputSpec, Pixels
 from deploykit.common.core.preprocessing import Preprocessing
 from deploykit.errors import InputError
-from deploykit.runtime.media.source import MediaError, NamedBytes, Source, name_of, outcome_of
+from deploykit.runtime.media.cpu import CpuFrontEnd
+from deploykit.runtime.media.source import MediaError, NamedBytes, Source, content_of, name_of, outcome_of
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -39,7 +41,7 @@ def as_source(given: Any, spec: InputSpec, preprocessing: Preprocessing, bgr: bo
     if tensors.is_tensor(given):
         return outcome_of(given, lambda: _pixels_of(tensors.as_array(given), spec, preprocessing, bgr))
     if is_open_file(given):
-        return outcome_of(given, lambda: _content_of(given))
+        return outcome_of(given, lambda: _read_to_end(given))
     return source
 
 
@@ -67,7 +69,7 @@ def _pixels_of(array: Any, spec: InputSpec, preprocessing: Preprocessing, bgr: b
     return tensors.uncropped(tensors.denormalised(array, preprocessing), spec, preprocessing)
 
 
-def _content_of(file: Any) -> NamedBytes:
+def _read_to_end(file: Any) -> NamedBytes:
     """Reads from the file's position to its end, and leaves it open."""
     if not isinstance(file.read(0), bytes):
         raise MediaError('is open as text; open it with "rb"')
@@ -75,3 +77,24 @@ def _content_of(file: Any) -> NamedBytes:
     if not content and hasattr(file, "tell") and file.seekable() and file.tell():
         raise MediaError("is open at its end; call seek(0) first")
     return NamedBytes.of(content, name_of(file))
+
+
+def snapshot(source: Source | InputError, frontend: CpuFrontEnd) -> Source | InputError:
+    """Returns a copy that has the input's name and gives its pixels, or the reason why it cannot be read.
+
+    A camera loop refills its array, or rewrites its file, as soon as it has yielded it.
+    """
+    if isinstance(source, InputError):
+        return source
+    if isinstance(source, np.ndarray):
+        return source.copy()
+    if isinstance(source, bytearray | memoryview):
+        return NamedBytes.of(bytes(source), name_of(source))
+    if isinstance(source, Image.Image):
+        # Decoded, because a plain copy would lose what its file says of its pixels.
+        picture = outcome_of(source, lambda: frontend.still(source, None))
+        if isinstance(picture, InputError):
+            return picture
+        assert picture is not None
+        return Image.fromarray(picture.rgb)
+    return content_of(source)

@@ -36,7 +36,7 @@ def open_frontend(
 
     def start(kind: type[FrontEnd]) -> FrontEnd:
         with explaining(f"The {kind.name} front end cannot run on {device}"):
-            return kind(spec, preprocessing, sampling, device, limits)
+            return kind(spec, preprocessing, sampling, device, limits or Limits())
 
     if name in FRONT_ENDS:
         return start(FRONT_ENDS[name])

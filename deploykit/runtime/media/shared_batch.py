@@ -12,8 +12,7 @@ from deploykit.errors import InputError
 from deploykit.runtime.media.cpu import CpuFrontEnd, read_for_each
 from deploykit.runtime.media.frontend import FrontEnd, Loaded
 from deploykit.runtime.media.resize import LARGE_PIXELS, Picture
-from deploykit.runtime.media.snapshots import content_of
-from deploykit.runtime.media.source import Read, Source, may_be_video, outcome_of
+from deploykit.runtime.media.source import Read, Source, content_of, may_be_video, outcome_of
 
 
 class SharedBatch:

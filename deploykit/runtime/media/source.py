@@ -4,8 +4,9 @@ import io
 import logging
 import os
 import re
+import stat
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO, NamedTuple, TypeAlias, TypeVar
 
@@ -25,6 +26,7 @@ T = TypeVar("T")
 Encoded: TypeAlias = str | os.PathLike[str] | bytes
 Source: TypeAlias = Encoded | Image.Image | Pixels
 
+_LARGEST_FILE_BYTES = 2**24  # a larger file is read when its turn comes
 _URL = re.compile(r"(?:https?|rtsps?|rtmps?|rtp|srt|udp|tcp|ftp|s3|gs):/", re.IGNORECASE)  # a Path keeps one slash
 _IS_A_URL = (
     "is a URL, and deploykit fetches no input; pipe a photo in with `curl -s URL | deploykit predict -`, or a stream "
@@ -131,6 +133,17 @@ def open_encoded(source: object) -> BinaryIO:
     if isinstance(source, str | os.PathLike):
         return open(source, "rb")  # noqa: PTH123
     raise MediaError("is not a path, bytes, an open file, a PIL image, an array or a tensor")
+
+
+def content_of(source: Source) -> Source:
+    """Reads a regular file that is not too large, under its name. Any other input is returned as it is."""
+    if isinstance(source, str | os.PathLike):
+        with suppress(OSError, ValueError):  # the front end names the cause
+            name = name_of(source)
+            status = Path(name).stat()
+            if stat.S_ISREG(status.st_mode) and status.st_size <= _LARGEST_FILE_BYTES:
+                return NamedBytes.of(Path(name).read_bytes(), name)
+    return source
 
 
 def warn_of_flaw(source: object, flaw: str) -> None:

@@ -8,11 +8,10 @@ from bisect import bisect_right
 from collections.abc import Sequence
 from functools import cached_property
 from itertools import islice
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import numpy as np
 
-from deploykit.common.core.limits import Limits
 from deploykit.runtime.media.container import OpenVideo
 from deploykit.runtime.media.source import check_limit
 
@@ -33,16 +32,7 @@ class NotSeekableError(Exception):
     """The frames cannot be told from the packets, so the video must be decoded from its start."""
 
 
-class Timeline(Protocol):
-    count: int
-
-    def locate(self, index: int) -> SeekPoint: ...
-
-    def nearest_keyframe(self, index: int) -> int:
-        """Returns the index of the keyframe that is nearest to a frame."""
-
-
-def read_timeline(video: OpenVideo, limits: Limits) -> Timeline:
+def read_timeline(video: OpenVideo) -> "Timeline":
     """Returns the timeline of a video. It may move the container's position whenever it is used.
 
     Raises:
@@ -50,12 +40,12 @@ def read_timeline(video: OpenVideo, limits: Limits) -> Timeline:
         MediaError: The video has more frames than the limit.
     """
     layout = video.container.format.name.split(",")[0]
-    check_limit(limits, "video_frames", len(video.stream.index_entries))
+    check_limit(video.limits, "video_frames", len(video.stream.index_entries))
     if layout not in _SEEKABLE_FORMATS or video.stream.codec_context.codec.canonical_name not in _SEEKABLE_CODECS:
         raise NotSeekableError
     if layout == "mov" and _has_long_and_complete_index(video):
         return _Indexed(video)
-    return _Scanned(video, limits)
+    return _Scanned(video)
 
 
 def _has_long_and_complete_index(video: OpenVideo) -> bool:
@@ -66,12 +56,12 @@ def _has_long_and_complete_index(video: OpenVideo) -> bool:
     return len(entries) == video.stream.frames and all(entry.size and not entry.is_discard for entry in entries)
 
 
-def count_packets(video: OpenVideo, limits: Limits) -> int:
+def count_packets(video: OpenVideo) -> int:
     """Counts the packets of a video that is not seekable, as a guess at its number of frames."""
     packets = (packet for packet in video.packets() if packet.size and not packet.is_discard)
-    limit = int(min(limits.video_frames, 2**62))  # the limit may be infinite
+    limit = int(min(video.limits.video_frames, 2**62))  # the limit may be infinite
     count = sum(1 for _ in islice(packets, limit + 1))
-    check_limit(limits, "video_frames", count)
+    check_limit(video.limits, "video_frames", count)
     return count
 
 
@@ -85,7 +75,7 @@ def _position_of_nearest(ascending: Sequence[int], value: int) -> int:
 class _Scanned:
     """A timeline that is made by reading every packet."""
 
-    def __init__(self, video: OpenVideo, limits: Limits) -> None:
+    def __init__(self, video: OpenVideo) -> None:
         shown, keyframes = array("q"), array("q")
         for packet in video.packets():
             if not packet.size:
@@ -96,7 +86,7 @@ class _Scanned:
                 keyframes.append(packet.pts)
             if not packet.is_discard:
                 shown.append(packet.pts)
-                check_limit(limits, "video_frames", len(shown))
+                check_limit(video.limits, "video_frames", len(shown))
         self._frames = np.unique(shown)
         self._keyframes = sorted(keyframes)
         self.count = len(shown)
@@ -112,6 +102,7 @@ class _Scanned:
         return SeekPoint(self._keyframes[bisect_right(self._keyframes, pts) - 1], pts)
 
     def nearest_keyframe(self, index: int) -> int:
+        """Returns the index of the keyframe that is nearest to a frame."""
         shown = self._indices_of_keyframes
         if not shown:  # an edit list hides them all
             return index
@@ -156,17 +147,14 @@ class _Indexed:
         if group == self._group:
             return
         times = self._times(group)
-        keyframe_pts = times[0]
-        earliest_keyframe_pts = keyframe_pts
         # In an open group, the frames that show before the keyframe depend on the group before.
-        if min(times) < keyframe_pts:
-            if group == 0:
-                raise NotSeekableError
-            earliest_keyframe_pts = self._times(group - 1)[0]
-        self._group = group
+        is_open = min(times) < times[0]
+        if is_open and group == 0:
+            raise NotSeekableError
+        self._earliest_keyframe_pts = self._times(group - 1)[0] if is_open else times[0]
+        self._keyframe_pts = times[0]
         self._ordered = sorted(times)
-        self._keyframe_pts = keyframe_pts
-        self._earliest_keyframe_pts = earliest_keyframe_pts
+        self._group = group
 
     def _times(self, group: int) -> list[int]:
         """Returns the presentation times of a group's frames in the order of decoding, so the keyframe's is first."""
@@ -184,3 +172,6 @@ class _Indexed:
         if len(set(times)) != end - start:
             raise NotSeekableError
         return times
+
+
+Timeline = _Scanned | _Indexed

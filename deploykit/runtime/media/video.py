@@ -6,9 +6,9 @@ Either way, frame n is the one that a full decode would give as its n-th.
 import logging
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, suppress
 from dataclasses import dataclass, field
-from itertools import groupby
+from itertools import groupby, islice
 from typing import Generic, TypeVar
 
 import av
@@ -19,7 +19,6 @@ from deploykit.common.host.cancellation import Cancellation, current_cancellatio
 from deploykit.common.host.cpu import cores
 from deploykit.runtime.media.container import OpenVideo, open_video
 from deploykit.runtime.media.conversion import Converter
-from deploykit.runtime.media.frame_readers import InOrder, Seeker
 from deploykit.runtime.media.resize import Picture
 from deploykit.runtime.media.source import Encoded, MediaError, name_of, open_encoded, warn_of_flaw
 from deploykit.runtime.media.timeline import NotSeekableError, SeekPoint, Timeline, count_packets, read_timeline
@@ -60,24 +59,19 @@ class Video(Generic[T]):
             MediaError: The video is over a limit, or too damaged for an answer. Slight damage only gets a notice.
         """
         try:
-            sampled = self._sample_by_seeking(choose)
+            with self._open() as video:
+                timeline = read_timeline(video)
+                indices = self._moved(timeline, choose(timeline.count), range(timeline.count))
+                frames = self._seek_side_by_side(video, _points(timeline, indices))
         except NotSeekableError:
             self._say_if_keyframes_are_unknown()
-            sampled = self._sample_in_order(choose)
+            frames, indices = self._sample_in_order(choose)
         self._report_damage()
-        return sampled
+        return [frames[index] for index in indices], indices
 
-    def _sample_by_seeking(self, choose: Choose) -> tuple[list[T], tuple[int, ...]]:
-        """Seeks to each chosen frame. Raises NotSeekableError for a video in which that is not exact."""
+    def _sample_in_order(self, choose: Choose) -> tuple[dict[int, T], tuple[int, ...]]:
         with self._open() as video:
-            timeline = read_timeline(video, self.limits)
-            indices = self._moved(timeline, choose(timeline.count), range(timeline.count))
-            frames = self._seek_side_by_side(video, _points(timeline, indices))
-            return [frames[index] for index in indices], indices
-
-    def _sample_in_order(self, choose: Choose) -> tuple[list[T], tuple[int, ...]]:
-        with self._open() as video:
-            count = count_packets(video, self.limits)
+            count = count_packets(video)
         # Packets are only a guess at the number of frames. If it was wrong, a second pass has the true number.
         for _ in range(2):
             if count == 0:
@@ -90,7 +84,7 @@ class Video(Generic[T]):
             if len(self._bad_packets) > max(1, _MAX_DAMAGE * count):
                 raise MediaError(f"is damaged: {len(self._bad_packets)} of its {count} packets cannot be decoded")
             if decoded == count:
-                return [frames[index] for index in indices], indices
+                return frames, indices
             count = decoded
         if count == 0:
             raise MediaError(NO_FRAME)
@@ -102,18 +96,13 @@ class Video(Generic[T]):
         Yields:
             The span of a window, its chosen frames, and their indices in the whole video.
         """
-        with self.cursor() as cursor:
+        with ExitStack() as cleanup:
+            cursor = FrameCursor(self, cleanup)
             for span, first, count in cursor.windows(seconds):
                 chosen = [first + index for index in choose(count)]
                 frames, indices = cursor.take(chosen, within=range(first, first + count))
                 yield span, frames, indices
         self._report_damage()
-
-    @contextmanager
-    def cursor(self) -> Iterator["FrameCursor[T]"]:
-        """Opens the video for any number of reads that go forward, which together cost one pass at most."""
-        with ExitStack() as stack:
-            yield FrameCursor(self, lambda: stack.enter_context(self._open()))
 
     def _moved(self, timeline: Timeline, indices: Iterable[int], within: range) -> tuple[int, ...]:
         """Moves each frame to its nearest keyframe if `keyframes` is set, unless that would leave its window."""
@@ -172,16 +161,19 @@ class Video(Generic[T]):
 
 
 class FrameCursor(Generic[T]):
-    """Takes frames from a video, each time later ones. It seeks for as long as that is exact. See `Video.cursor`."""
+    """Takes frames from a video, each time later ones, at the cost of one pass at most. It seeks while that is exact.
 
-    def __init__(self, video: Video[T], reopen: Callable[[], OpenVideo]) -> None:
+    The video stays open until `cleanup` closes.
+    """
+
+    def __init__(self, video: Video[T], cleanup: ExitStack) -> None:
         self._video = video
-        self._reopen = reopen
-        self._scout = reopen()  # a timeline moves its container's position, so it gets a container of its own
+        self._reopen: Callable[[], OpenVideo] = lambda: cleanup.enter_context(video._open())
+        self._scout = self._reopen()  # a timeline moves its container's position, so it gets a container of its own
         self._timeline: Timeline | None = None
         with suppress(NotSeekableError):
-            self._timeline = read_timeline(self._scout, video.limits)
-        opened = reopen()
+            self._timeline = read_timeline(self._scout)
+        opened = self._reopen()
         self._seeker = Seeker(opened, video._finisher(opened))
         self._in_order: InOrder[T] | None = None
         """Once seeking has failed, this reads all the frames that are left."""
@@ -220,3 +212,71 @@ def _ticks_to_decode(group: Mapping[int, SeekPoint]) -> int:
     """Returns the time from a group's keyframe to its last wanted frame."""
     last = max(group.values())
     return last.pts - last.keyframe_pts
+
+
+class Seeker(Generic[T]):
+    """Reaches each frame from the keyframe before it, and keeps what `finish` makes of the frame."""
+
+    def __init__(self, video: OpenVideo, finish: Callable[[av.VideoFrame], T]) -> None:
+        self._video = video
+        self._finish = finish
+        self._decoded: Iterator[av.VideoFrame] = iter(())
+        self._last_pts: int | None = None
+        self._wanted: set[int] = set()
+
+    def take(self, points: Mapping[int, SeekPoint]) -> dict[int, T]:
+        """Returns the frames at `points`, which must be in order. Raises NotSeekableError if one is not reached."""
+        # Changed in place, because a decode that an earlier call started still reads this set.
+        self._wanted.clear()
+        self._wanted.update(point.pts for point in points.values())
+        frames = {}
+        for index, point in points.items():
+            is_on_the_way = self._last_pts is not None and point.keyframe_pts <= self._last_pts < point.pts
+            if not is_on_the_way:
+                self._decoded = _decode_from(self._video, point.keyframe_pts, self._wanted)
+            frames[index] = self._finish(self._decode_up_to(point.pts))
+            self._last_pts = point.pts
+        return frames
+
+    def _decode_up_to(self, pts: int) -> av.VideoFrame:
+        for frame in self._decoded:
+            if frame.pts is not None and frame.pts < pts:
+                continue
+            if frame.pts == pts and not frame.is_corrupt:
+                return frame
+            break
+        raise NotSeekableError
+
+
+def _decode_from(video: OpenVideo, keyframe_pts: int, wanted: set[int]) -> Iterator[av.VideoFrame]:
+    context = video.stream.codec_context
+    may_skip = context.codec.canonical_name != "av1"  # its decoder reads the setting once, as it opens
+    video.container.seek(keyframe_pts, stream=video.stream)
+    for packet in video.packets():
+        # A frame that no other refers to need not be decoded, unless it is wanted or a later call may want it.
+        passed_over = may_skip and packet.pts is not None and packet.pts not in wanted and packet.pts < max(wanted)
+        context.skip_frame = "NONREF" if passed_over else "DEFAULT"
+        yield from video.decode(packet)
+
+
+class InOrder(Generic[T]):
+    """Decodes every frame from the start, and keeps what `finish` makes of the wanted ones."""
+
+    def __init__(self, video: OpenVideo, finish: Callable[[av.VideoFrame], T]) -> None:
+        self._decoded = video.frames()
+        self._finish = finish
+        self._next_index = 0
+
+    def take(self, indices: Iterable[int]) -> dict[int, T]:
+        """Returns as many of these frames as the video has. They must lie after the ones taken before."""
+        wanted = set(indices)
+        frames: dict[int, T] = {}
+        for frame in islice(self._decoded, max(0, max(wanted) + 1 - self._next_index)):
+            if self._next_index in wanted:
+                frames[self._next_index] = self._finish(frame)
+            self._next_index += 1
+        return frames
+
+    def count(self) -> int:
+        """Decodes the rest of the video, and returns its number of frames."""
+        return self._next_index + sum(1 for _ in self._decoded)

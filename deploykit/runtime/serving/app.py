@@ -18,7 +18,6 @@ from starlette.exceptions import HTTPException
 from deploykit.errors import InputError, UsageError
 from deploykit.results import Prediction
 from deploykit.runtime.inference.cascade import Answered
-from deploykit.runtime.serving.budgets import allowance_of
 from deploykit.runtime.serving.middleware import FrontMiddleware, error_response
 from deploykit.runtime.serving.protocol import protocol_routes
 from deploykit.runtime.serving.request_log import record_of
@@ -145,7 +144,7 @@ def make_app(service: Service) -> FastAPI:
 
 async def _predict(request: Request, service: Service, slot: Slot, query: PredictQuery) -> Response:
     check_query(request, PredictQuery.model_fields)
-    boundary, record, allowance = boundary_of(request), record_of(request.scope), allowance_of(request.scope)
+    boundary, record = boundary_of(request), record_of(request.scope)
     with ExitStack() as cleanup:
         uploads = await _receive_uploads(request, boundary, service, cleanup)
         record.inputs = [upload.name for upload in uploads]
@@ -161,7 +160,7 @@ async def _predict(request: Request, service: Service, slot: Slot, query: Predic
                 if query.mask and cascade.task.has_masks:
                     fields["masks"] = [base64.b64encode(png).decode() for png in cascade.task.masks_as_png(result)]
                 text = _as_json(fields)
-                allowance.take(len(text))
+                request.state.allowance.take(len(text))
                 return text
 
             outcomes = await while_connected(request, model.answer(uploads, as_json, query.threshold))
@@ -186,11 +185,11 @@ async def _receive_uploads(
 ) -> list[Upload]:
     """Reads the request's files. Each holds a place in the queue until `cleanup` closes."""
     uploads: list[Upload] = []
-    cleanup.enter_context(service.places.take())  # the first file's place, taken before anything is read
+    cleanup.enter_context(service.budgets.inputs.take())  # the first file's place, taken before anything is read
 
     def begin_upload(name: str) -> Upload:
         if uploads:
-            cleanup.enter_context(service.places.take(held=len(uploads)))
+            cleanup.enter_context(service.budgets.inputs.take(held=len(uploads)))
         upload = Upload(name, cleanup)
         uploads.append(upload)
         return upload

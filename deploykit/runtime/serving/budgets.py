@@ -1,34 +1,61 @@
-"""Bounds what all requests hold together: the bytes of their bodies and answers, and the pixels being decoded."""
+"""Bounds what all requests hold together: places in the queue, bytes of bodies and answers, and pixels decoded."""
 
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from starlette.types import Scope
-
+from deploykit.common.host.cpu import cores
 from deploykit.common.host.memory import trim_heaps
-from deploykit.runtime.serving.settings import RefusedError
+from deploykit.runtime.serving.settings import RefusedError, ServerSettings
 
 _UNCOUNTED_BYTES = 10**6  # of each request, so that small ones go on while large ones fill the budget
 _UNCOUNTED_PIXELS = 4 * 10**6  # likewise; the number of workers bounds these
 _PIXELS_FOR_A_CORE = 13 * 10**6  # a phone's usual photo
-_SCOPE_KEY = "deploykit.allowance"
 
 
-class ByteBudget:
-    """The bytes that requests may hold at once, in memory or on disk."""
+class Budgets:
+    """What the requests to all models share."""
 
-    def __init__(self, size: int) -> None:
-        self.size = size
-        self.taken = 0
+    def __init__(self, settings: ServerSettings) -> None:
+        self.inputs = Places(settings.max_queue, "inputs")
+        self.videos = Places(settings.max_videos, "videos")
+        self.pixels = PixelBudget(cores())
+        self.max_bytes = settings.max_in_flight_bytes
+        self.bytes_taken = 0
+        """In memory or on disk. Each request's `Allowance` counts its own, under `lock`."""
         self.lock = threading.Lock()
 
 
-class Allowance:
-    """One request's part of the budget. Any thread may take from it, and `allowance_of` finds it."""
+class Places:
+    """Counts the places that are taken in a queue. It has no lock, so use it from the event loop only."""
 
-    def __init__(self, budget: ByteBudget, scope: Scope) -> None:
-        scope[_SCOPE_KEY] = self
+    def __init__(self, count: int, what: str) -> None:
+        self.count = count
+        self.what = what
+        self.taken = 0
+
+    @contextmanager
+    def take(self, wanted: int = 1, held: int = 0) -> Iterator[None]:
+        """Holds `wanted` places during the block, for a request that already has `held` of them.
+
+        Raises:
+            RefusedError: 413 if the request could never fit, or 503 if the queue is full for now.
+        """
+        if held + wanted > self.count:  # trying again would never help
+            raise RefusedError(413, f"A request may hold up to {self.count} {self.what}.")
+        if self.taken + wanted > self.count:
+            raise RefusedError(503, f"The queue of {self.what} is full; try again.")
+        self.taken += wanted
+        try:
+            yield
+        finally:
+            self.taken -= wanted
+
+
+class Allowance:
+    """One request's part of the budget. Any thread may take from it. Routes find it as `request.state.allowance`."""
+
+    def __init__(self, budget: Budgets) -> None:
         self._budget = budget
         self._size = 0
         self._taken = 0
@@ -45,13 +72,13 @@ class Allowance:
             if self._closed:  # its client has left, and a worker is still finishing
                 return
             needed = max(0, self._size + size + to_come - _UNCOUNTED_BYTES)
-            if needed > budget.size:
+            if needed > budget.max_bytes:
                 raise RefusedError(
                     413,
-                    f"The request and its answer take over {budget.size:,} bytes; send fewer or smaller inputs at "
+                    f"The request and its answer take over {budget.max_bytes:,} bytes; send fewer or smaller inputs at "
                     "a time, or start the server with a larger --max-in-flight-mb.",
                 )
-            if budget.taken - self._taken + needed > budget.size:
+            if budget.bytes_taken - self._taken + needed > budget.max_bytes:
                 raise RefusedError(503, "The server holds as many bytes as it may; try again.")
             self._size += size
             self._count(max(0, self._size - _UNCOUNTED_BYTES))
@@ -62,13 +89,8 @@ class Allowance:
             self._count(0)
 
     def _count(self, taken: int) -> None:
-        self._budget.taken += taken - self._taken
+        self._budget.bytes_taken += taken - self._taken
         self._taken = taken
-
-
-def allowance_of(scope: Scope) -> Allowance:
-    allowance: Allowance = scope[_SCOPE_KEY]
-    return allowance
 
 
 class PixelBudget:

@@ -6,6 +6,7 @@ import logging
 import time
 from contextlib import closing
 
+from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
@@ -66,7 +67,8 @@ class FrontMiddleware:
 
         try:
             if scope["path"] in _WITHOUT_TOKEN or self._has_token(scope):
-                with closing(Allowance(self._service.bytes, scope)):
+                with closing(Allowance(self._service.budgets)) as allowance:
+                    Request(scope).state.allowance = allowance
                     await self._app(scope, receive, send_and_note_status)
             else:
                 await refuse(401, "Send the token as `Authorization: Bearer TOKEN`.")

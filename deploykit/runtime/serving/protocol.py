@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from math import prod
-from typing import Any, NamedTuple
+from typing import Any
 
 from fastapi import APIRouter, Request, Response
 from starlette.concurrency import run_in_threadpool
@@ -16,7 +16,7 @@ from deploykit.common.tasks.base import Answer, Task
 from deploykit.errors import InputError, UsageError
 from deploykit.runtime.inference.cascade import Answered, Cascade
 from deploykit.runtime.serving import tensors
-from deploykit.runtime.serving.budgets import Allowance, allowance_of
+from deploykit.runtime.serving.budgets import Allowance
 from deploykit.runtime.serving.request_log import record_of
 from deploykit.runtime.serving.responses import Row, respond
 from deploykit.runtime.serving.served_model import ServedModel
@@ -30,24 +30,17 @@ _LARGEST_LOAD_BYTES = 10_000
 _EMPTY_LOAD_REQUESTS = (b"", b"{}", b'{"parameters":{}}')
 
 
-class _Model(NamedTuple):
-    input: dict[str, Any]
-    """The name, datatype and shape of the only input, as the model's metadata gives them."""
-    output_shapes: dict[str, tuple[int, ...]]
-    """For the name of each output, its shape without the batch."""
-
-
 def protocol_routes(service: Service) -> APIRouter:
     """Builds the routes under /v2, other than the server's health checks."""
     router = APIRouter(prefix="/v2", tags=["Open Inference Protocol"])
     slots = {own: slot for key, slot in service.slots.items() for own in (key, network_name(key))}
 
     @contextmanager
-    def holding(name: str, request: Request) -> Iterator[tuple[ServedModel, _Model]]:
+    def holding(name: str, request: Request) -> Iterator[ServedModel]:
         if name not in slots or request.path_params.get("version", "1") != "1":
             raise RefusedError(404, f"There is no such model; there is version 1 of {' and of '.join(slots)}.")
         with slots[name].hold(record_of(request.scope)) as served:
-            yield served, _model_named(name, served)
+            yield served
 
     @router.get("")
     @router.get("/", include_in_schema=False)  # as the protocol's OpenAPI file writes it
@@ -55,13 +48,13 @@ def protocol_routes(service: Service) -> APIRouter:
         return {"name": "deploykit", "version": __version__, "extensions": ["binary_tensor_data", "classification"]}
 
     async def model_metadata(name: str, request: Request) -> dict[str, Any]:
-        with holding(name, request) as (served, model):
-            shapes = model.output_shapes.items()
+        with holding(name, request) as served:
+            shapes = _output_shapes(name, served).items()
             return {
                 "name": name,
                 "versions": ["1"],
                 "platform": "deploykit",
-                "inputs": [model.input],
+                "inputs": [_input_of(name, served)],
                 "outputs": [{"name": output, "datatype": "FP32", "shape": [-1, *shape]} for output, shape in shapes],
                 "properties": {"network": served.cascade.manifest.model.name, "bundle_version": served.version},
             }
@@ -72,18 +65,18 @@ def protocol_routes(service: Service) -> APIRouter:
 
     async def infer(name: str, request: Request) -> Response:
         check_query(request)
-        allowance = allowance_of(request.scope)
+        allowance: Allowance = request.state.allowance
         # The first row's place is taken before anything is read.
-        with holding(name, request) as (served, model), service.places.take():
-            message, binary = await _read_message(request, model, service.settings)
-            outputs = _checked_outputs(message, name, model, served.cascade.task)
+        with holding(name, request) as served, service.budgets.inputs.take():
+            message, binary = await _read_message(request, _input_of(name, served), service.settings)
+            outputs = _checked_outputs(message, name, served)
             try:
                 cascade = served.cascade.with_threshold(message.parameters.threshold)
             except UsageError as error:
                 raise RefusedError(400, str(error)) from error
             (tensor,) = message.inputs
             run = _run_on_files if name == served.name else _run_on_pixels
-            with service.places.take(tensor.shape[0] - 1, held=1):
+            with service.budgets.inputs.take(tensor.shape[0] - 1, held=1):
                 rows, parameters = await while_connected(request, run(served, cascade, tensor, binary, allowance))
             about: dict[str, Any] = {"model_name": name, "model_version": "1"}
             if message.id is not None:
@@ -114,34 +107,40 @@ def protocol_routes(service: Service) -> APIRouter:
     return router
 
 
-def _model_named(name: str, served: ServedModel) -> _Model:
-    manifest, answers = served.cascade.manifest, served.cascade.task.served
+def _input_of(name: str, served: ServedModel) -> dict[str, Any]:
+    """Returns the name, datatype and shape of the only input, as the model's metadata gives them."""
     if name == served.name:
-        return _Model({"name": ENCODED_NAME, "datatype": "BYTES", "shape": [-1]}, answers)
-    spec = manifest.input
-    pixels = {"name": INPUT_NAME, "datatype": tensors.DATATYPES[spec.dtype], "shape": [-1, *spec.shape]}
-    return _Model(pixels, {output.name: output.shape for output in manifest.outputs} | answers)
+        return {"name": ENCODED_NAME, "datatype": "BYTES", "shape": [-1]}
+    spec = served.cascade.manifest.input
+    return {"name": INPUT_NAME, "datatype": tensors.DATATYPES[spec.dtype], "shape": [-1, *spec.shape]}
+
+
+def _output_shapes(name: str, served: ServedModel) -> dict[str, tuple[int, ...]]:
+    """Returns the shape of each output without the batch. The model that takes pixels also gives the network's own."""
+    raw = () if name == served.name else served.cascade.manifest.outputs
+    return {output.name: output.shape for output in raw} | served.cascade.task.served
 
 
 async def _read_message(
-    request: Request, model: _Model, settings: ServerSettings
+    request: Request, taken: dict[str, Any], settings: ServerSettings
 ) -> tuple[tensors.InferenceRequest, bytes]:
     body = await read_body(request, min(_LARGEST_BYTES, settings.max_upload_bytes), settings)
     header_length = request.headers.get(tensors.HEADER_LENGTH)
     if header_length == "0":
-        return tensors.parse_raw(body, model.input)
+        return tensors.parse_raw(body, taken)
     return await run_in_threadpool(tensors.parse, body, header_length)
 
 
-def _checked_outputs(message: tensors.InferenceRequest, name: str, model: _Model, task: Task) -> list[tensors.Output]:
+def _checked_outputs(message: tensors.InferenceRequest, name: str, served: ServedModel) -> list[tensors.Output]:
     """Returns the outputs to give: those that are named, or else all, with `decisions` only beside a threshold."""
-    wants_unknown_output = any(output.name not in model.output_shapes for output in message.outputs)
-    if message.inputs[0].name != model.input["name"] or wants_unknown_output:
-        raise RefusedError(400, f"{name} takes {model.input['name']} and gives {' and '.join(model.output_shapes)}.")
-    if not task.scores_classes and any(output.parameters.classification for output in message.outputs):
+    taken, shapes = _input_of(name, served)["name"], _output_shapes(name, served)
+    wants_unknown_output = any(output.name not in shapes for output in message.outputs)
+    if message.inputs[0].name != taken or wants_unknown_output:
+        raise RefusedError(400, f"{name} takes {taken} and gives {' and '.join(shapes)}.")
+    if not served.cascade.task.scores_classes and any(output.parameters.classification for output in message.outputs):
         raise RefusedError(400, f"{name} gives no score for each class; leave out `classification`.")
     has_threshold = message.parameters.threshold is not None
-    usual = [output for output in model.output_shapes if output != DECISIONS_NAME or has_threshold]
+    usual = [output for output in shapes if output != DECISIONS_NAME or has_threshold]
     return message.outputs or [tensors.Output(name=output) for output in usual]
 
 

@@ -1,45 +1,17 @@
-"""Admits work up to a limit, and runs it in batches on threads of its own."""
+"""Runs work in batches, on threads of its own."""
 
 import asyncio
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 from queue import Empty, SimpleQueue
 from typing import Generic, TypeVar
 
-from deploykit.runtime.serving.settings import RefusedError
-
 In = TypeVar("In")
 Out = TypeVar("Out")
-
-
-class Places:
-    """Counts the places that are taken in a queue. It has no lock, so use it from the event loop only."""
-
-    def __init__(self, count: int, what: str) -> None:
-        self.count = count
-        self.what = what
-        self.taken = 0
-
-    @contextmanager
-    def take(self, wanted: int = 1, held: int = 0) -> Iterator[None]:
-        """Holds `wanted` places during the block, for a request that already has `held` of them.
-
-        Raises:
-            RefusedError: 413 if the request could never fit, or 503 if the queue is full for now.
-        """
-        if held + wanted > self.count:  # trying again would never help
-            raise RefusedError(413, f"A request may hold up to {self.count} {self.what}.")
-        if self.taken + wanted > self.count:
-            raise RefusedError(503, f"The queue of {self.what} is full; try again.")
-        self.taken += wanted
-        try:
-            yield
-        finally:
-            self.taken -= wanted
 
 
 @dataclass(frozen=True)

@@ -14,9 +14,9 @@ from deploykit.errors import InputError
 from deploykit.runtime.inference.cascade import Answered, Cascade
 from deploykit.runtime.media.image import pixels_in_photo
 from deploykit.runtime.media.source import Encoded
-from deploykit.runtime.serving.budgets import PixelBudget
+from deploykit.runtime.serving.budgets import Budgets
 from deploykit.runtime.serving.metrics import ServerMetrics
-from deploykit.runtime.serving.queues import Batcher, Places
+from deploykit.runtime.serving.queues import Batcher
 from deploykit.runtime.serving.settings import RefusedError, ServerSettings
 from deploykit.runtime.serving.uploads import Upload
 
@@ -38,20 +38,14 @@ class ServedModel:
     """A request stays with one of these from its start to its end, whatever is loaded in the meantime."""
 
     def __init__(
-        self,
-        name: str,
-        cascade: Cascade,
-        settings: ServerSettings,
-        video_places: Places,
-        pixels: PixelBudget,
-        metrics: ServerMetrics,
+        self, name: str, cascade: Cascade, settings: ServerSettings, budgets: Budgets, metrics: ServerMetrics
     ) -> None:
+        cascade.warm_up()
         self.name = name
         self.cascade = cascade
         self.version = cascade.version
         self._limits = settings.limits
-        self._video_places = video_places
-        self._pixel_budget = pixels
+        self._budgets = budgets
         self._metrics = metrics
         self._closing = Cancellation()
 
@@ -85,14 +79,11 @@ class ServedModel:
                 neither holds up the event loop nor waits in memory for the other files. It may refuse the request.
             threshold: The one to answer at, in place of the model's.
         """
-        slow = [upload.is_slow for upload in uploads]
         cancellation = Cancellation(self._closing)
-        with self._video_places.take(sum(slow)):
+        queues = [self._videos if upload.is_slow else self._photos for upload in uploads]
+        with self._budgets.videos.take(queues.count(self._videos)):
             jobs = [_FileJob(each.name, each.source, threshold, keep, cancellation) for each in uploads]
-            futures = [
-                (self._videos if is_slow else self._photos).submit(each)
-                for each, is_slow in zip(jobs, slow, strict=True)
-            ]
+            futures = [queue.submit(job) for queue, job in zip(queues, jobs, strict=True)]
             try:
                 outcomes = await _wait_for_all(futures)
             finally:
@@ -124,7 +115,7 @@ class ServedModel:
             }
             sources = [job.source for job in jobs.values()]
             largest = max((pixels_in_photo(source, self._limits) for source in sources), default=0)
-            with self._pixel_budget.take(largest):  # they are decoded, and their masks enlarged, one after another
+            with self._budgets.pixels.take(largest):  # they are decoded, and their masks enlarged, one after another
                 answers = self.cascade.with_threshold(threshold).answer(sources)
                 for position, job in jobs.items():
                     outcomes[position] = self._outcome(job, next(answers))

@@ -4,11 +4,9 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 
-from deploykit.common.host.cpu import cores
 from deploykit.runtime.inference.cascade import Cascade
-from deploykit.runtime.serving.budgets import ByteBudget, PixelBudget
+from deploykit.runtime.serving.budgets import Budgets
 from deploykit.runtime.serving.metrics import ServerMetrics
-from deploykit.runtime.serving.queues import Places
 from deploykit.runtime.serving.request_log import RequestLog
 from deploykit.runtime.serving.rollout import Slot
 from deploykit.runtime.serving.served_model import ServedModel
@@ -30,15 +28,15 @@ class Service:
     ) -> None:
         self.settings = settings
         self.draining = False
-        self.places = Places(settings.max_queue, "inputs")
-        self.bytes = ByteBudget(settings.max_in_flight_bytes)
+        self.budgets = Budgets(settings)
         self.metrics = ServerMetrics()
-        self.metrics.queued.set_function(lambda: self.places.taken)
-        self.metrics.held_bytes.set_function(lambda: self.bytes.taken)
-        self._pixels = PixelBudget(cores())
-        self._open_cascade = open_cascade
-        self._video_places = Places(settings.max_videos, "videos")
-        self.slots = {name: Slot(path, partial(self._load, name), self.metrics) for name, path in bundles.items()}
+        self.metrics.queued.set_function(lambda: self.budgets.inputs.taken)
+        self.metrics.held_bytes.set_function(lambda: self.budgets.bytes_taken)
+
+        def load(name: str, path: Path) -> ServedModel:
+            return ServedModel(name, open_cascade(path), settings, self.budgets, self.metrics)
+
+        self.slots = {name: Slot(path, partial(load, name), self.metrics) for name, path in bundles.items()}
         self.log = RequestLog(settings.log_format, self.metrics.dropped_lines.inc)
         remove_abandoned_uploads()
 
@@ -54,8 +52,3 @@ class Service:
         for slot in self.slots.values():
             slot.close()
         self.log.close()
-
-    def _load(self, name: str, path: Path) -> ServedModel:
-        cascade = self._open_cascade(path)
-        cascade.warm_up()
-        return ServedModel(name, cascade, self.settings, self._video_places, self._pixels, self.metrics)

@@ -17,7 +17,6 @@ from deploykit.common.host.scratch import held, remove_abandoned
 from deploykit.errors import did_you_mean
 from deploykit.runtime.media.jpeg import is_jpeg_stream
 from deploykit.runtime.media.source import NamedBytes
-from deploykit.runtime.serving.budgets import allowance_of
 from deploykit.runtime.serving.settings import RefusedError, ServerSettings
 
 T = TypeVar("T")
@@ -117,7 +116,7 @@ async def chunks(request: Request, limit: int, settings: ServerSettings) -> Asyn
         deadline = min(deadline + len(chunk) / settings.min_bytes_a_second, time.monotonic() + settings.stall_seconds)
         if received > limit:
             raise too_large
-        allowance_of(request.scope).take(len(chunk), max(0, declared - received))  # a header alone reserves nothing
+        request.state.allowance.take(len(chunk), max(0, declared - received))  # a header alone reserves nothing
         yield chunk
 
 

@@ -19,7 +19,7 @@ from deploykit.runtime.media import dali, dali_pipeline
 from deploykit.runtime.media.colour_standards import correction_to
 from deploykit.runtime.media.cpu import CpuFrontEnd
 from deploykit.runtime.media.dali_requests import request_for_ordinary_jpeg
-from deploykit.runtime.media.jpeg_header import upright_size
+from deploykit.runtime.media.jpeg import upright_size
 from tests.support import PREPROCESSING, encoded, need, photo, write_video
 
 SPEC = InputSpec(height=32, width=32, max_batch=8)
