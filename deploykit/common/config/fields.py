@@ -9,9 +9,11 @@ from typing import Annotated, Any, Literal, get_args, get_origin
 from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
-from deploykit.common.config.document import Key
 from deploykit.common.config.schema import Recipe
 from deploykit.common.config.traits import HoldsPath
+
+Key = tuple[str | int, ...]
+"""The way to a value through mappings and lists, such as `("train", "mix", 0)`."""
 
 
 def _leaf_types(annotation: Any) -> Iterator[Any]:

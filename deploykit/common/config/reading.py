@@ -2,17 +2,16 @@
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-from deploykit.common.config.document import Document, Key, merged
-from deploykit.common.config.fields import is_class_name, is_path, takes_text
+from deploykit.common.config.fields import Key, is_class_name, is_path, takes_text
 from deploykit.common.host.locations import shipped
 from deploykit.common.host.textfiles import read_text
 from deploykit.errors import UsageError, quoted, shortened
@@ -20,7 +19,7 @@ from deploykit.spelling import flag, override
 
 _LARGEST_MEGABYTES = 1
 _MAX_VALUES = 100_000
-_DEEPEST = 32
+DEEPEST = 32
 _BAD_SCALAR = (ValueError, KeyError, IndexError)  # what PyYAML raises for a value that does not fit its type
 _VALUES_FOR_A_FILE = 500  # which bounds the number of includes
 
@@ -36,6 +35,40 @@ _Loader.add_implicit_resolver(
 
 
 @dataclass
+class Document:
+    """A recipe as plain data, before validation."""
+
+    values: dict[str, Any] = field(default_factory=dict)
+    places: dict[Key, str] = field(default_factory=dict)
+    """Where each key was written, in words for messages."""
+
+    def set(self, key: Key, value: Any, where: str) -> None:
+        """Lays a value over this document. Mappings merge key by key; any other value replaces the old one."""
+        for part in reversed(key):
+            value = {part: value}
+        self.values = _merged(self.values, value)
+        self.places |= {key[:length]: where for length in range(1, len(key) + 1)}
+
+    def place_of(self, key: Key) -> str:
+        """Returns where this key, or the nearest one around it, was written."""
+        for length in range(len(key), 0, -1):
+            if key[:length] in self.places:
+                return self.places[key[:length]]
+        return "The recipe"
+
+
+def _merged(base: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns `base` with the values of `over`, merging the mappings that both have under one key."""
+    result = dict(base)
+    for key, value in over.items():
+        if isinstance(value, dict) and isinstance(base.get(key), dict):
+            result[key] = _merged(base[key], value)
+        else:
+            result[key] = value
+    return result
+
+
+@dataclass
 class _Budget:
     """Limits a recipe's size, since aliases and includes let a few lines stand for billions of values."""
 
@@ -46,7 +79,7 @@ class _Budget:
         self.values -= 1
         if node in around:
             raise UsageError(f"{where}, line {node.start_mark.line + 1}: this value refers to itself.")
-        if len(around) > _DEEPEST:
+        if len(around) > DEEPEST:
             raise RecursionError
         if self.values < 0:
             raise UsageError(f"{where} holds over {_MAX_VALUES:,} values, with its aliases and includes written out.")
@@ -60,7 +93,7 @@ def _refusing_depth(where: str) -> Iterator[None]:
     try:
         yield
     except RecursionError:
-        raise UsageError(f"{where} is nested more than {_DEEPEST} levels deep.") from None
+        raise UsageError(f"{where} is nested more than {DEEPEST} levels deep.") from None
 
 
 def read_document(path: Path) -> Document:
@@ -73,8 +106,8 @@ def read_document(path: Path) -> Document:
     return Document(values, places)
 
 
-def read_setting(setting: str) -> Document:
-    """Reads one `--set KEY=VALUE`. The key may be dotted, and the value is YAML."""
+def read_setting(setting: str) -> tuple[str, Any]:
+    """Reads the key and the value of one `--set KEY=VALUE`. The key may be dotted, and the value is YAML."""
     dotted, equals, text = setting.partition("=")
     if not equals or not dotted.strip():
         raise UsageError(f"{flag('set')} takes KEY=VALUE, such as train.steps=100, not {setting!r}.")
@@ -87,7 +120,7 @@ def read_setting(setting: str) -> Document:
     except (yaml.YAMLError, *_BAD_SCALAR) as error:
         where = override(shortened(setting, 120))
         raise UsageError(f"{where}: the value is not valid YAML; put it in quotes.") from error
-    return one_value(dotted.strip(), value)
+    return dotted.strip(), value
 
 
 def _value_of(node: yaml.Node, key: Key) -> Any:
@@ -96,14 +129,6 @@ def _value_of(node: yaml.Node, key: Key) -> Any:
     if isinstance(node, yaml.ScalarNode) and (is_class_name(key) or (takes_text(key) and not is_null_or_tagged)):
         return node.value
     return _Loader("").construct_document(node)  # the safe loader refuses Python tags
-
-
-def one_value(dotted: str, value: Any) -> Document:
-    """Makes the document that sets only the key `dotted`, such as `train.steps`."""
-    key = tuple(dotted.split(".", _DEEPEST))
-    for part in reversed(key):
-        value = {part: value}
-    return Document(value, {key[:length]: override(dotted) for length in range(1, len(key) + 1)})
 
 
 @dataclass
@@ -180,7 +205,7 @@ class _FileReader:
                 raise UsageError(f"{self._where(name)}: {problem}.")
             if name.value != "<<":
                 own[name.value] = self._entry(value, (*key, name.value), name)
-        return merged(inherited, own)
+        return _merged(inherited, own)
 
     def _inherited(self, node: yaml.Node, key: Key) -> dict[str, Any]:
         """Merges what the `<<` keys of a mapping bring in. A later one overrides an earlier one."""
@@ -193,5 +218,5 @@ class _FileReader:
                 base = self._convert(part, key)
                 if not isinstance(base, dict):
                     raise UsageError(f"{self._where(name)}: `<<` takes `key: value` lines, or a file of them.")
-                result = merged(result, base)
+                result = _merged(result, base)
         return result

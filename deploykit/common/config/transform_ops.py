@@ -101,8 +101,11 @@ def settings_of(operators: tuple[Operator, ...]) -> dict[str, Any]:
         if isinstance(arguments, Resize | RandomCrop) and "interpolation" not in settings:
             settings["interpolation"] = arguments.interpolation
             settings["antialias"] = arguments.backend == "pil"
-        if isinstance(arguments, Resize):
-            settings |= _resize_settings(arguments)
+        if isinstance(arguments, Resize) and arguments.size is None:
+            settings["resize"] = (arguments.resize_short, arguments.resize_short)
+        if isinstance(arguments, Resize) and arguments.size is not None:
+            width, height = arguments.size
+            settings |= {"resize": (height, width), "keep_ratio": False, "input_size": (height, width)}
         if isinstance(arguments, Crop | RandomCrop):
             width, height = arguments.size
             settings["input_size"] = (height, width)
@@ -111,10 +114,3 @@ def settings_of(operators: tuple[Operator, ...]) -> dict[str, Any]:
             settings["mean"] = [value / white for value in arguments.mean]
             settings["std"] = [value / white for value in arguments.std]
     return settings
-
-
-def _resize_settings(resize: Resize) -> dict[str, Any]:
-    if resize.size is None:
-        return {"resize": (resize.resize_short, resize.resize_short)}
-    width, height = resize.size
-    return {"resize": (height, width), "keep_ratio": False, "input_size": (height, width)}

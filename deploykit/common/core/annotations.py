@@ -44,8 +44,3 @@ class TrueMask(ABC):
     def read_renumbered(self) -> ClassMap | None:
         """Reads it as if the classes counted from 1 in place of 0, or the reverse. None if that is ruled out."""
         return None
-
-    @property
-    def is_guess(self) -> bool:
-        """Whether the data leaves open which of those two is meant, so that only a trained model can tell."""
-        return False

@@ -5,7 +5,7 @@ import os
 from collections import Counter
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from deploykit.common.core.annotations import TrueBoxes
 from deploykit.common.core.classes import BACKGROUND, Classes
@@ -24,12 +24,6 @@ _LARGEST_MEGABYTES = 1000
 
 def is_coco(path: Path) -> bool:
     return path.suffix.lower() == ".json"
-
-
-class Annotation(NamedTuple):
-    position: int
-    """Its place in the file's `annotations`."""
-    category: int
 
 
 class Coco:
@@ -61,9 +55,9 @@ class Coco:
         return dict(sorted(categories.items()))
 
     @cached_property
-    def annotations(self) -> list[list[Annotation]]:
-        """The annotations of each image."""
-        found: dict[object, list[Annotation]] = {key: [] for key in self._unique_ids("images")}
+    def annotations(self) -> list[dict[int, int]]:
+        """For each image, the category of each of its annotations, by that one's place in the file."""
+        found: dict[object, dict[int, int]] = {key: {} for key in self._unique_ids("images")}
         pairs = zip(self._ids("annotations", "image_id"), self._ids("annotations", "category_id"), strict=True)
         for position, (image, category) in enumerate(pairs):
             where = f"{self.path}, annotations[{position}]"
@@ -71,21 +65,21 @@ class Coco:
                 raise UsageError(f"{where}: no image has the id {quoted(image)}; add it, or remove the annotation.")
             if category not in self.categories:
                 raise UsageError(f"{where}: no category has the id {quoted(category)}; add it to `categories`.")
-            found[image].append(Annotation(position, category))
+            found[image][position] = category
         return list(found.values())
 
     def boxes(self, classes: Classes) -> list[TrueBoxes]:
         """Returns the objects in each image."""
         indices, images = self.class_indices(classes), []
         for at, (file, own) in enumerate(zip(self.files, self.annotations, strict=True)):
-            boxes = [self._box(position, indices[category]) for position, category in own if category in indices]
+            boxes = [self._box(position, indices[key]) for position, key in own.items() if key in indices]
             size = _size_of(self._content["images"][at])
             images.append(WrittenImage(file, f"{self.path}, images[{at}]", size, boxes))
         return true_boxes(images)
 
     def class_indices(self, classes: Classes) -> dict[int, int]:
         """Maps category ids to class indices: by name, or else by sorted id if no name speaks against it."""
-        categories, used = self.categories, {each.category for own in self.annotations for each in own}
+        categories, used = self.categories, {key for own in self.annotations for key in own.values()}
         count = len(classes.labels)
         first = 1 if classes.labels[0] == BACKGROUND and len(categories) < count else 0
         by_order = {key: position for position, key in enumerate(categories, first)}

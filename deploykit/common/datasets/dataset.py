@@ -18,8 +18,9 @@ from deploykit.common.datasets.kinds.registry import LABEL_KINDS
 from deploykit.common.datasets.kinds.tags import mark_columns
 from deploykit.common.datasets.listed_files import dataset_folder
 from deploykit.common.datasets.named import is_named, open_named
+from deploykit.common.datasets.pairing import find_voc
 from deploykit.common.datasets.tables import read_table
-from deploykit.common.datasets.voc import find_voc, voc_names
+from deploykit.common.datasets.voc import voc_names
 from deploykit.errors import UsageError
 
 log = logging.getLogger(__name__)

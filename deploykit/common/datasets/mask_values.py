@@ -41,6 +41,7 @@ class Numbering:
     rival: ClassMap | None = None
     """The same if the classes counted from 1 in place of 0, or the reverse. None if that is ruled out."""
     is_guess: bool = False
+    """Whether the data leaves open which of those two is meant, so that only a trained model can tell."""
 
 
 class MaskSurvey(NamedTuple):

@@ -2,10 +2,13 @@
 
 import logging
 import os
+import tempfile
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any, Protocol, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 from PIL import Image
@@ -17,9 +20,8 @@ from deploykit.common.core.preprocessing import Preprocessing
 from deploykit.common.datasets.dataset import Dataset, open_dataset
 from deploykit.common.datasets.kinds.registry import LABEL_KINDS
 from deploykit.common.datasets.python_items import Item, can_be_indexed, is_images_and_labels, is_loader, items_of
-from deploykit.common.datasets.spool import Spool, SpoolStore
 from deploykit.common.host.progress import track
-from deploykit.errors import UsageError
+from deploykit.errors import UsageError, writing
 from deploykit.spelling import flag
 
 log = logging.getLogger(__name__)
@@ -45,6 +47,50 @@ def name_of_data(data: object) -> Path:
     return Path(f"<{type(data).__name__}>")
 
 
+class _Spooled(NamedTuple):
+    offset: int
+    shape: tuple[int, ...]
+    is_cropped: bool
+
+
+class _Spool:
+    """Keeps images in a temporary file, so that they take no memory. Add all, then read them from any thread."""
+
+    def __init__(self) -> None:
+        self.file = tempfile.TemporaryFile()  # noqa: SIM115
+        weakref.finalize(self, self.file.close)
+        self.entries: list[Path | _Spooled] = []
+
+    def add(self, source: Path | Pixels, is_cropped: bool = False) -> None:
+        """Appends an input. `is_cropped` says that the pixels are already what the network is to see."""
+        if isinstance(source, Path):
+            self.entries.append(source)
+            return
+        self.entries.append(_Spooled(self.file.tell(), source.shape, is_cropped))
+        with writing(tempfile.gettempdir(), "try again, or set TMPDIR to a larger disk"):
+            self.file.write(source.tobytes())
+            self.file.flush()
+
+
+@dataclass(frozen=True)
+class _SpoolStore:
+    """A spool as the store of a `Dataset`, for the front ends of one model."""
+
+    spool: _Spool
+    spec: InputSpec
+    preprocessing: Preprocessing
+
+    def __len__(self) -> int:
+        return len(self.spool.entries)
+
+    def __getitem__(self, row: int) -> Path | Pixels:
+        entry = self.spool.entries[row]
+        if isinstance(entry, Path):
+            return entry
+        pixels = np.array(np.memmap(self.spool.file, np.uint8, "r", entry.offset, entry.shape))
+        return tensors.uncropped(pixels, self.spec, self.preprocessing) if entry.is_cropped else pixels
+
+
 class PythonData:
     """Draws from the user's object when it is first opened.
 
@@ -67,7 +113,7 @@ class PythonData:
         self._data, self._keyword, self._decode, self._limit = data, keyword, decode, limit
         self._first: list[Item] = []
         self._rest: Iterator[Item] | None = None
-        self._spool: Spool | None = None
+        self._spool: _Spool | None = None
         self._labels: list[Any] = []
 
     def normalised_sample(self, clips: bool) -> list[tensors.Normalised]:
@@ -90,7 +136,7 @@ class PythonData:
             if missing:
                 raise UsageError(f"Input {missing[0]} of {self.name} has no label, unlike others; label all or none.")
             labels = reader.from_python(self._labels, self.name, classes)
-        return Dataset.whole(self.name, SpoolStore(self._spool, spec, preprocessing), labels, reader)
+        return Dataset.whole(self.name, _SpoolStore(self._spool, spec, preprocessing), labels, reader)
 
     def _items(self, clips: bool) -> Iterator[Item]:
         data = self._data
@@ -113,13 +159,13 @@ class PythonData:
         log.info("Taking %d of the %d inputs of %s at random.", self._limit, count, self._keyword)
         return sorted(np.random.default_rng(0).choice(count, self._limit, replace=False).tolist())
 
-    def _draw(self, spec: InputSpec, preprocessing: Preprocessing) -> Spool:
+    def _draw(self, spec: InputSpec, preprocessing: Preprocessing) -> _Spool:
         self._check_normalisation(spec, preprocessing)
         assert self._rest is not None
         limit = self._limit
         if limit is None and not hasattr(self._data, "__len__"):
             limit = _MAX_INPUTS_OF_UNKNOWN_LENGTH
-        items, spool = chain(self._first, self._rest), Spool()
+        items, spool = chain(self._first, self._rest), _Spool()
         for item in track(islice(items, limit), f"Reading {self._keyword}", None):
             self._labels.append(item.label)
             if isinstance(item.input, Image.Image):

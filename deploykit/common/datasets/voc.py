@@ -7,24 +7,12 @@ from xml.etree import ElementTree
 from deploykit.common.core.annotations import TrueBoxes
 from deploykit.common.core.classes import Classes
 from deploykit.common.datasets.boxes import WrittenBox, WrittenImage, is_set, true_boxes, upright_box
-from deploykit.common.datasets.folders import files_under
 from deploykit.common.datasets.labels import ClassIndex
-from deploykit.common.datasets.mask_search import find_masks
-from deploykit.common.datasets.pairing import Pairs, pair_by_name, speaks_of_labels
 from deploykit.common.host.textfiles import read_text
 from deploykit.errors import UsageError, quoted
 
 _LARGEST_MEGABYTES = 100
 _SIDES = ("xmin", "ymin", "xmax", "ymax")
-
-
-def find_voc(root: Path) -> Pairs:
-    """Pairs the photos with XML files by their names, since `<filename>` is often stale. Masks are no photos."""
-    found = find_masks(root)
-    files = [file for file in files_under(root) if file.suffix.lower() == ".xml"]
-    files = [file for file in files if speaks_of_labels(str(file.parent.relative_to(root)))] or files
-    pairs = pair_by_name(files, found.photos)
-    return found._replace(files=pairs, orphans=sorted({*files} - {*pairs.values()}))
 
 
 def voc_boxes(pairs: Mapping[Path, Path], classes: Classes) -> list[TrueBoxes]:

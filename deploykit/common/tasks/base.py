@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from deploykit.common.core.classes import Classes
 from deploykit.common.core.geometry import Framing
-from deploykit.common.core.outputs import Meaning, Outputs, OutputSpec
+from deploykit.common.core.outputs import LOGITS, Meaning, Outputs, OutputSpec
 from deploykit.common.tasks.comparisons import Agreement, Comparison, ExpectedLoss
 from deploykit.common.tasks.drawing import Canvas
 from deploykit.results import Prediction, Result
@@ -99,9 +99,9 @@ class Task(ABC):
         self.meaning = meaning
 
     @property
-    @abstractmethod
     def outputs(self) -> tuple[OutputSpec, ...]:
-        """What a graph for this task returns."""
+        """What a graph for this task returns. By default, a logit for each class, at each of any `locations`."""
+        return (OutputSpec(name=LOGITS, shape=(self.meaning.width, *self.meaning.locations)),)
 
     @property
     def threshold(self) -> float | None:

@@ -8,10 +8,9 @@ from numpy.typing import NDArray
 from deploykit.common.core.outputs import Outputs
 from deploykit.common.tasks.base import Decisions, Metrics, Scorecard, Shown, Task, positions_by_label
 from deploykit.common.tasks.comparisons import Agreement, Comparison, ExpectedLoss, RightAnswers, WholeSetMetric
-from deploykit.common.tasks.curves import ScoreRanking, point_at
 from deploykit.common.tasks.score_shift import log_odds, score_shifts
 from deploykit.common.tasks.scores import NEAR_CHANCE, Scores
-from deploykit.common.tasks.thresholds import FAILED_SCORE, YesOrNoTask
+from deploykit.common.tasks.thresholds import FAILED_SCORE, ScoreRanking, YesOrNoTask, point_at
 from deploykit.results import Prediction
 from deploykit.spelling import flag
 

@@ -10,9 +10,8 @@ from numpy.typing import NDArray
 from deploykit.common.tasks.base import Decisions, Metrics, Scorecard, Shown, Task
 from deploykit.common.tasks.classification import rankings, top_metrics
 from deploykit.common.tasks.comparisons import Agreement, Comparison, ExpectedLoss, WholeSetMetric
-from deploykit.common.tasks.curves import ScoreRanking, point_at
 from deploykit.common.tasks.scores import NEAR_CHANCE, Scores
-from deploykit.common.tasks.thresholds import FAILED_SCORE, YesOrNoTask
+from deploykit.common.tasks.thresholds import FAILED_SCORE, ScoreRanking, YesOrNoTask, point_at
 
 Tags: TypeAlias = NDArray[np.uint8]
 """An input's label: 1 for each tag that it has, and 0 for the others."""

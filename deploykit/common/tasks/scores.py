@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from deploykit.common.core.outputs import LOGITS, Outputs, OutputSpec
+from deploykit.common.core.outputs import LOGITS, Outputs
 from deploykit.common.core.tensor_names import SCORES_NAME
 from deploykit.common.tasks.base import Shown, Task
 from deploykit.results import Prediction
@@ -26,10 +26,6 @@ class ScoringTask(Task, ABC):
     """An answer is the score of each class."""
 
     scores_classes = True
-
-    @property
-    def outputs(self) -> tuple[OutputSpec, ...]:
-        return (OutputSpec(name=LOGITS, shape=(self.meaning.width,)),)
 
     @property
     def served(self) -> dict[str, tuple[int, ...]]:

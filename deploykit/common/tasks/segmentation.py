@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from deploykit.common.core.annotations import VOID, ClassMap, TrueMask
 from deploykit.common.core.geometry import Framing
-from deploykit.common.core.outputs import LOGITS, Outputs, OutputSpec
+from deploykit.common.core.outputs import LOGITS, Outputs
 from deploykit.common.tasks.base import Decisions, Metrics, Scorecard, Shown, Task
 from deploykit.common.tasks.comparisons import Agreement, Comparison, ExpectedLoss, WholeSetMetric
 from deploykit.common.tasks.drawing import Canvas, colour_of, mask_as_png, palette
@@ -32,10 +32,6 @@ class Segmentation(Task):
     label_kind = "mask"
     draws = True
     has_masks = True
-
-    @property
-    def outputs(self) -> tuple[OutputSpec, ...]:
-        return (OutputSpec(name=LOGITS, shape=(self.meaning.width, *self.meaning.locations)),)
 
     @property
     def served(self) -> dict[str, tuple[int, ...]]:

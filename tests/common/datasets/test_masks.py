@@ -176,7 +176,7 @@ def test_names_in_another_order_that_miss_some_classes_are_refused(tmp_path):
 def test_classes_count_from_1_if_the_values_or_the_setting_say_so(tmp_path, values, reduce_labels, meant, is_guess):
     classes = Classes(labels=THREE.labels, reduce_labels=reduce_labels)
     assert read(write(tmp_path, [stripes(*values)]), classes) == expected(meant)
-    assert labels_in(tmp_path, classes)[0].is_guess == is_guess
+    assert labels_in(tmp_path, classes)[0].numbering.is_guess == is_guess
 
 
 @pytest.mark.parametrize(("values", "wrong", "right"), [((0, 1, 2, 3), None, True), ((0, 0, 1, 2), True, False)])

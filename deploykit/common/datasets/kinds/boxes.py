@@ -11,10 +11,9 @@ from deploykit.common.core.annotations import TrueBoxes
 from deploykit.common.core.classes import Classes
 from deploykit.common.core.geometry import Framing, areas
 from deploykit.common.datasets.coco import Coco
-from deploykit.common.datasets.kinds.base import Shape
-from deploykit.common.datasets.kinds.located import FileForEachPhoto
-from deploykit.common.datasets.pairing import Pairs
-from deploykit.common.datasets.voc import find_voc, voc_boxes
+from deploykit.common.datasets.kinds.base import FileForEachPhoto, Shape
+from deploykit.common.datasets.pairing import Pairs, find_voc
+from deploykit.common.datasets.voc import voc_boxes
 
 
 class Boxes(FileForEachPhoto):

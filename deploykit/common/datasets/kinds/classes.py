@@ -111,7 +111,7 @@ def _texts_of_array(labels: NDArray[Any], path: Path) -> list[str]:
 def _only_categories(coco: Coco, label_of_id: dict[int, Any]) -> list[Any]:
     labels = []
     for file, annotations in zip(coco.files, coco.annotations, strict=True):
-        own = {label_of_id[each.category] for each in annotations if each.category in label_of_id}
+        own = {label_of_id[key] for key in annotations.values() if key in label_of_id}
         if len(own) != 1:
             raise _not_one(f"In {coco.path}, {file.name} has {len(own)} categories; give it one")
         labels.append(own.pop())

@@ -14,13 +14,11 @@ from deploykit.common.core.classes import Classes
 from deploykit.common.core.geometry import Framing
 from deploykit.common.datasets.coco import Coco
 from deploykit.common.datasets.image_sizes import upright_size_of
-from deploykit.common.datasets.kinds.base import Shape
-from deploykit.common.datasets.kinds.located import FileForEachPhoto
+from deploykit.common.datasets.kinds.base import FileForEachPhoto, Shape
 from deploykit.common.datasets.label_files import read_numbered_names
 from deploykit.common.datasets.listed_files import find_files
-from deploykit.common.datasets.mask_search import find_masks
 from deploykit.common.datasets.mask_values import NO_CLASS, Numbering, numbering_of, survey_masks, values_in
-from deploykit.common.datasets.pairing import Pairs
+from deploykit.common.datasets.pairing import Pairs, find_masks
 from deploykit.common.datasets.tables import MEDIA_NAME, Table
 from deploykit.errors import UsageError, join_first
 from deploykit.spelling import override
@@ -37,10 +35,6 @@ class MaskFile(TrueMask):
 
     def __str__(self) -> str:
         return str(self.path)
-
-    @property
-    def is_guess(self) -> bool:
-        return self.numbering.is_guess
 
     def read(self) -> ClassMap:
         values, table = values_in(self.path), self.numbering.class_of_value
@@ -109,8 +103,8 @@ class Masks(FileForEachPhoto):
         pixels = sum(np.bincount(mask.read().ravel() - VOID, minlength=count + 1)[1:] for mask in labels)
         return np.asarray(np.sum(pixels) / (count * np.maximum(pixels, 1)))
 
-    def check_learnable(self, labels: list[TrueMask], path: Path) -> None:
-        if labels[0].is_guess:
+    def check_learnable(self, labels: list[MaskFile], path: Path) -> None:
+        if labels[0].numbering.is_guess:
             raise UsageError(
                 f"The masks of {path} hold one value more than there are classes; give {override('reduce_labels=true')}"
                 f" if 0 is void, or {override('reduce_labels=false')} if the highest value is."

@@ -44,7 +44,7 @@ class Tags(LabelKind):
 
     def from_coco(self, coco: Coco, classes: Classes) -> TagMatrix:
         indices = coco.class_indices(classes)
-        tags = [[indices[each.category] for each in own if each.category in indices] for own in coco.annotations]
+        tags = [[indices[key] for key in own.values() if key in indices] for own in coco.annotations]
         return _matrix(tags, classes)
 
     def from_array(self, labels: NDArray[Any], path: Path, classes: Classes) -> TagMatrix:
