@@ -10,9 +10,9 @@ import typer
 
 from deploykit.cli.options import BundleOption, DeviceOption, PrecisionOption, bundle_path
 from deploykit.cli.output import print_table
-from deploykit.common.host.atomic import write_atomically
 from deploykit.common.host.locations import cache_dir, store_record
 from deploykit.common.host.machine import Device
+from deploykit.common.host.scratch import write_atomically
 from deploykit.errors import UsageError, explaining
 
 if TYPE_CHECKING:

@@ -12,8 +12,7 @@ from pathlib import Path
 
 from deploykit.common.bundle.manifest import FORMAT_VERSION, MANIFEST_FILE, Manifest
 from deploykit.common.bundle.reader import Bundle, own_file_names
-from deploykit.common.host.atomic import write_atomically
-from deploykit.common.host.scratch import held, remove_abandoned
+from deploykit.common.host.scratch import held, remove_abandoned, write_atomically
 from deploykit.errors import BundleError, UsageError, writing
 
 _AT_FDCWD = -100

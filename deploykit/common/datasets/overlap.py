@@ -1,7 +1,14 @@
-"""Finds the inputs that two datasets share, by content."""
+"""Finds the inputs that a dataset shares with another, by content, or with a training run, by its record."""
 
+import base64
 import hashlib
+import zlib
+from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
 
 from deploykit.common.core.filetypes import numbered_frames
 from deploykit.common.core.inputs import Pixels
@@ -49,3 +56,30 @@ def _file_digest(path: Path) -> bytes:
 
 def _files(source: Path) -> list[Path]:
     return numbered_frames(source) if source.is_dir() else [source]
+
+
+def record_of(datasets: Iterable[Dataset], earlier: str = "") -> str:
+    """Returns the inputs' fingerprints, four bytes that tell nothing of each, with an `earlier` record's, as text."""
+    fingerprints = np.array([_fingerprint(source) for data in datasets for source in data], "<u4")
+    return base64.b64encode(np.union1d(fingerprints, _decoded(earlier)).astype("<u4").tobytes()).decode()
+
+
+def is_recorded(data: Dataset, record: str) -> NDArray[np.bool_]:
+    """Says for each input whether the record holds it. A file is also found after it has been copied or moved."""
+    if not record:
+        return np.zeros(len(data), np.bool_)
+    return np.isin([_fingerprint(source) for source in data], _decoded(record))
+
+
+def _decoded(record: str) -> NDArray[np.uint32]:
+    return np.frombuffer(base64.b64decode(record), "<u4")
+
+
+def _fingerprint(source: Path | Pixels) -> int:
+    """Hashes pixels, or a file's name and size, so that no file has to be read."""
+    if not isinstance(source, Path):
+        return zlib.crc32(source.tobytes())
+    size = 0
+    with suppress(OSError):  # a file that cannot be read is reported where it is used
+        size = source.stat().st_size
+    return zlib.crc32(f"{source.name} {size}".encode(errors="surrogateescape"))

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import platformdirs
 
-from deploykit.common.host.atomic import write_atomically
+from deploykit.common.host.scratch import write_atomically
 
 
 def cache_dir() -> Path:

@@ -1,11 +1,15 @@
-"""Folders for unfinished files. A process that is killed cannot remove its own, so the next one does."""
+"""Folders for unfinished files, and writing through them. A killed process cannot remove its own, so the next does."""
 
 import glob
+import os
 import shutil
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
+from typing import BinaryIO
+
+from deploykit.errors import writing
 
 _PREFIX = ".deploykit-partial-"
 _LOCK = "lock"
@@ -56,3 +60,20 @@ def _take(folder: Path, salvage: Callable[[Path], None], cleanup: ExitStack) -> 
         return False
     cleanup.callback(remove)
     return (folder / _LOCK).exists()
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """Yields a new file, which replaces `path` if the block ends well. No reader, and no crash, sees a part of it."""
+    with writing(path), scratch_folder(path.parent) as scratch:
+        partial = scratch / "partial"
+        with partial.open("wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+
+
+def write_atomically(path: Path, *parts: bytes) -> None:
+    with replacing(path) as file:
+        file.writelines(parts)

@@ -6,8 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from deploykit.common.datasets.dataset import Dataset
-from deploykit.common.datasets.fingerprints import is_recorded
-from deploykit.common.datasets.overlap import shared_inputs
+from deploykit.common.datasets.overlap import is_recorded, shared_inputs
 from deploykit.compiler.meaning.prepared import PreparedModel
 from deploykit.compiler.planning.plan import Plan
 from deploykit.compiler.training.data import FittingData, fitting_data, generated_data

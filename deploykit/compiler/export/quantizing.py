@@ -10,10 +10,9 @@ import torch
 from torch.export import ExportedProgram
 
 from deploykit.common.bundle.manifest import Learned, Quantization
-from deploykit.common.core.curves import Curves
 from deploykit.compiler.meaning.prepared import PreparedModel
 from deploykit.compiler.planning.plan import Plan
-from deploykit.compiler.planning.training_checkpoints import RunHeader
+from deploykit.compiler.planning.training_checkpoints import Curves, RunHeader
 from deploykit.compiler.quant.sensitivity import Profile, profile
 from deploykit.compiler.quant.simulation import Simulation
 from deploykit.compiler.quant.table import CalibrationTable, thresholds_of

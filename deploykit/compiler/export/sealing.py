@@ -7,7 +7,7 @@ from pathlib import Path
 from deploykit.common.bundle.manifest import REPORT_FILE, Manifest
 from deploykit.common.bundle.measurements import Accuracy, Speed
 from deploykit.common.bundle.writer import write_manifest
-from deploykit.common.host.atomic import write_atomically
+from deploykit.common.host.scratch import write_atomically
 from deploykit.compiler.accelerate.exploring import Exploration
 from deploykit.compiler.export.draft import Draft
 from deploykit.compiler.export.quantizing import Quantized

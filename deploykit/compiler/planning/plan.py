@@ -79,7 +79,7 @@ class Plan:
 
     @property
     def trained_on(self) -> str:
-        """The inputs that the checkpoint was trained on, as `common/datasets/fingerprints.py` records them."""
+        """The inputs that the checkpoint was trained on, as `common/datasets/overlap.py` records them."""
         return self.trained.header.trained_on if self.trained else ""
 
 

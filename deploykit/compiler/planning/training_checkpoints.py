@@ -13,7 +13,7 @@ import io
 import json
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from pydantic import Field
@@ -21,11 +21,10 @@ from torch import Tensor
 
 from deploykit.common.config.schema import Recipe
 from deploykit.common.core.classes import Classes
-from deploykit.common.core.curves import Curves
 from deploykit.common.core.inputs import InputSpec
 from deploykit.common.core.preprocessing import Preprocessing
 from deploykit.common.core.schema import Spec
-from deploykit.common.host.atomic import write_atomically
+from deploykit.common.host.scratch import write_atomically
 from deploykit.compiler.checkpoints.reading import load_content
 from deploykit.compiler.quant.table import CalibrationTable
 from deploykit.errors import ModelError
@@ -33,6 +32,9 @@ from deploykit.errors import ModelError
 FORMAT = "deploykit-training"
 FORMAT_VERSION = 3
 """The defaults of newer fields are what the earlier formats meant. `Simulation` migrates an earlier student."""
+
+Curves: TypeAlias = dict[str, list[tuple[int, float]]]
+"""For each quantity of a run, such as the training loss, its value at some of the steps."""
 
 
 class RunHeader(Spec):
@@ -46,7 +48,7 @@ class RunHeader(Spec):
     """For PACT: the calibrated start, which names the float weights that the student came from."""
     curves: Curves = Field(default_factory=dict)
     trained_on: str = ""
-    """The inputs that this run and those before it have fitted on, as `datasets/fingerprints.py` records them."""
+    """The inputs that this run and those before it have fitted on, as `datasets/overlap.py` records them."""
     module: str | None = None
     """The class of the module that was trained, if it was given as an object. The recipe then names no model."""
 

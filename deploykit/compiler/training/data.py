@@ -9,10 +9,10 @@ import numpy as np
 from deploykit.common.core.classes import Classes
 from deploykit.common.core.inputs import InputSpec, Pixels
 from deploykit.common.datasets.dataset import Dataset
-from deploykit.common.datasets.fingerprints import is_recorded
 from deploykit.common.datasets.folders import walk
 from deploykit.common.datasets.generated import dead_leaves
 from deploykit.common.datasets.labels import ClassIndex
+from deploykit.common.datasets.overlap import is_recorded
 from deploykit.common.datasets.splits import fold_of, of_class, stratified_subset
 from deploykit.compiler.meaning.prepared import PreparedModel
 from deploykit.compiler.planning.plan import Plan

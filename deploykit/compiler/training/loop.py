@@ -14,8 +14,8 @@ import torch
 from torch import Tensor, nn
 
 from deploykit.common.config.training import TrainingSettings
-from deploykit.common.core.curves import Curves
 from deploykit.compiler.objectives.base import Objective, Tensors
+from deploykit.compiler.planning.training_checkpoints import Curves
 from deploykit.compiler.quant.layer import Norm
 from deploykit.compiler.quant.pact import Quantizer
 from deploykit.compiler.training.devices import World

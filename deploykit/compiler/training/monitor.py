@@ -8,8 +8,8 @@ from pathlib import Path
 
 from torch import nn
 
-from deploykit.common.core.curves import Curves
 from deploykit.common.tasks.base import title_of
+from deploykit.compiler.planning.training_checkpoints import Curves
 from deploykit.compiler.quant.pact import Quantizer
 from deploykit.compiler.training.evaluation import HeldOutScores
 

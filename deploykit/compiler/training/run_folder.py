@@ -12,12 +12,12 @@ from torch import nn
 from deploykit.common.config.schema import Recipe
 from deploykit.common.config.training import TrainingSettings
 from deploykit.common.config.traits import Trait, fields_with
-from deploykit.common.core.curves import Curves
-from deploykit.common.datasets.fingerprints import record_of
+from deploykit.common.datasets.overlap import record_of
 from deploykit.compiler.checkpoints.fetching import storable
 from deploykit.compiler.meaning.prepared import PreparedModel
 from deploykit.compiler.planning.plan import Plan
 from deploykit.compiler.planning.training_checkpoints import (
+    Curves,
     RunHeader,
     TrainingCheckpoint,
     read_training_checkpoint,

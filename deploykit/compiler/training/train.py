@@ -10,10 +10,9 @@ from pathlib import Path
 from torch import nn
 
 from deploykit.common.config.schema import Recipe
-from deploykit.common.core.curves import Curves
 from deploykit.compiler.meaning.prepared import PreparedModel, prepare_model
 from deploykit.compiler.planning.plan import NOTHING, Given, Plan, plan_training
-from deploykit.compiler.planning.training_checkpoints import TrainingCheckpoint
+from deploykit.compiler.planning.training_checkpoints import Curves, TrainingCheckpoint
 from deploykit.compiler.quant.simulation import Simulation
 from deploykit.compiler.sources.loading import is_factory
 from deploykit.compiler.training.calibrating import calibrated_simulation, find_table

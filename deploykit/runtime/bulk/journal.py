@@ -13,8 +13,8 @@ import numpy as np
 from filelock import FileLock, Timeout
 
 from deploykit.common.core.schema import Spec
-from deploykit.common.host.atomic import replacing, write_atomically
 from deploykit.common.host.prompt_writer import PromptWriter
+from deploykit.common.host.scratch import replacing, write_atomically
 from deploykit.errors import DeploykitError, UsageError, writing
 
 log = logging.getLogger(__name__)

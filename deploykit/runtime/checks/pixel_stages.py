@@ -9,8 +9,7 @@ from numpy.typing import NDArray
 from deploykit.common.bundle.measurements import Check
 from deploykit.common.bundle.probes import Probes
 from deploykit.common.bundle.reader import Bundle
-from deploykit.common.core.device_pixels import on_host
-from deploykit.common.core.inputs import Pixels
+from deploykit.common.core.inputs import Pixels, on_host
 from deploykit.common.core.outputs import Outputs
 from deploykit.common.datasets.dataset import Dataset
 from deploykit.common.host.machine import CPU, Device

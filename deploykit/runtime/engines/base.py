@@ -11,8 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from deploykit.common.bundle.graphs import GraphFile, GraphKind
-from deploykit.common.core.device_pixels import DevicePixels, InputBatch, on_host
-from deploykit.common.core.inputs import InputSpec
+from deploykit.common.core.inputs import DevicePixels, InputBatch, InputSpec, on_host
 from deploykit.common.core.outputs import Outputs, concatenated
 from deploykit.common.host.cpu import cores
 from deploykit.common.host.machine import Device

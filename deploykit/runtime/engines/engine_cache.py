@@ -10,8 +10,8 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from deploykit.common.host.atomic import write_atomically
 from deploykit.common.host.locations import cache_dir
+from deploykit.common.host.scratch import write_atomically
 
 log = logging.getLogger(__name__)
 

@@ -13,8 +13,7 @@ from deploykit.common.bundle.graphs import (
     GraphFile,
     GraphKind,
 )
-from deploykit.common.core.device_pixels import DevicePixels, InputBatch, on_host
-from deploykit.common.core.inputs import INPUT_NAME
+from deploykit.common.core.inputs import INPUT_NAME, DevicePixels, InputBatch, on_host
 from deploykit.common.host.libraries import import_onnxruntime
 from deploykit.common.host.machine import Device, require_cuda_13
 from deploykit.common.host.textfiles import as_text

@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from deploykit.common.bundle.graphs import CPU_KINDS, GraphFile, GraphKind
-from deploykit.common.core.device_pixels import InputBatch
+from deploykit.common.core.inputs import InputBatch
 from deploykit.common.core.outputs import relative_error
 from deploykit.common.host.libraries import import_openvino, openvino_core
 from deploykit.common.host.machine import Device, hardware, has_bfloat16

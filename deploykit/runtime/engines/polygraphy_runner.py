@@ -10,8 +10,7 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from deploykit.common.core.device_pixels import DevicePixels, InputBatch
-from deploykit.common.core.inputs import INPUT_NAME
+from deploykit.common.core.inputs import INPUT_NAME, DevicePixels, InputBatch
 from deploykit.common.host.libraries import import_library
 from deploykit.errors import UnavailableError
 

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 from numpy.typing import NDArray
 
 from deploykit.common.bundle.graphs import ONNX_FASTEST_FIRST, GraphFile
-from deploykit.common.core.device_pixels import InputBatch
+from deploykit.common.core.inputs import InputBatch
 from deploykit.common.host.libraries import import_library
 from deploykit.common.host.machine import Device, require_cuda_13, require_gpu
 from deploykit.errors import UnavailableError

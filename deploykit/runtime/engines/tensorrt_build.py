@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from deploykit.common.core.inputs import INPUT_NAME, InputSpec
-from deploykit.common.host.atomic import write_atomically
 from deploykit.common.host.progress import meter
+from deploykit.common.host.scratch import write_atomically
 from deploykit.errors import UnavailableError
 from deploykit.runtime.engines.engine_cache import SerializedEngine
 

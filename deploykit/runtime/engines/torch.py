@@ -11,8 +11,7 @@ from deploykit.common.bundle.graphs import (
     TORCHSCRIPT_FLOAT32,
     GraphFile,
 )
-from deploykit.common.core.device_pixels import InputBatch
-from deploykit.common.core.inputs import InputSpec
+from deploykit.common.core.inputs import InputBatch, InputSpec
 from deploykit.common.host.libraries import import_library
 from deploykit.common.host.machine import Device, require_gpu, require_gpu_for_torch
 from deploykit.errors import UnavailableError

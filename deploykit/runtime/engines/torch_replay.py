@@ -21,7 +21,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from deploykit.common.bundle.graphs import GraphFile
-from deploykit.common.core.device_pixels import DevicePixels, InputBatch
+from deploykit.common.core.inputs import DevicePixels, InputBatch
 from deploykit.errors import first_line
 from deploykit.runtime.engines.base import padded_size
 from deploykit.runtime.engines.torch_modules import Forward

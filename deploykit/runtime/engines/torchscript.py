@@ -10,7 +10,7 @@ from deploykit.common.bundle.graphs import (
     TORCHSCRIPT_INT8_FOR_GPU,
     GraphFile,
 )
-from deploykit.common.core.device_pixels import DevicePixels, InputBatch
+from deploykit.common.core.inputs import DevicePixels, InputBatch
 from deploykit.common.host.machine import Device
 from deploykit.runtime.engines.base import GraphsTaken
 from deploykit.runtime.engines.torch import TorchBasedRuntime

@@ -10,8 +10,7 @@ from typing import get_args
 
 import numpy as np
 
-from deploykit.common.core.device_pixels import DevicePixels, on_host
-from deploykit.common.core.inputs import InputSpec, Pixels
+from deploykit.common.core.inputs import DevicePixels, InputSpec, Pixels, on_host
 from deploykit.common.core.limits import Limits
 from deploykit.common.core.preprocessing import Preprocessing
 from deploykit.common.core.sampling import Sampling

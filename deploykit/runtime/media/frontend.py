@@ -7,9 +7,8 @@ from typing import ClassVar, Self
 
 import numpy as np
 
-from deploykit.common.core.device_pixels import DevicePixels
 from deploykit.common.core.geometry import Framing, ImageSize
-from deploykit.common.core.inputs import InputSpec, Pixels
+from deploykit.common.core.inputs import DevicePixels, InputSpec, Pixels
 from deploykit.common.core.limits import Limits
 from deploykit.common.core.preprocessing import Preprocessing
 from deploykit.common.core.sampling import Sampling

@@ -1,14 +1,13 @@
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
-from deploykit.common.host.atomic import write_atomically
-from deploykit.common.host.scratch import scratch_folder
+from deploykit.common.host.scratch import scratch_folder, write_atomically
 from tests.support import run_python
 
 
 def test_the_next_write_removes_what_a_killed_one_left_but_not_what_is_in_use(tmp_path):
     script = (
-        "import os, pathlib, sys; from deploykit.common.host.atomic import replacing\n"
+        "import os, pathlib, sys; from deploykit.common.host.scratch import replacing\n"
         "with replacing(pathlib.Path(sys.argv[1])) as file: file.write(b'half'); os.kill(os.getpid(), 9)"
     )
     with scratch_folder(tmp_path) as in_use:

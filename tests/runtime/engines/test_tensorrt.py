@@ -15,8 +15,7 @@ import torch
 import deploykit
 from deploykit import Predictor, UnavailableError
 from deploykit.common.bundle.reader import Bundle
-from deploykit.common.core.device_pixels import DevicePixels
-from deploykit.common.core.inputs import InputSpec
+from deploykit.common.core.inputs import DevicePixels, InputSpec
 from deploykit.common.host import machine
 from deploykit.common.host.machine import Device
 from deploykit.runtime.engines import polygraphy_runner
@@ -134,7 +133,7 @@ def test_compile_refuses_what_it_cannot_build(cli, int8_bundle, options, status,
 def test_polygraphy_takes_what_the_runner_gives_it():
     script = """
 import inspect, json, os
-from deploykit.common.core.device_pixels import DevicePixels
+from deploykit.common.core.inputs import DevicePixels
 from deploykit.runtime.engines import polygraphy_runner as ours
 backend = ours.import_polygraphy("tensorrt_rtx", "")
 from polygraphy import util

@@ -6,8 +6,7 @@ from PIL import ExifTags, Image, ImageOps
 from torchvision import transforms
 
 from deploykit import Predictor, UnavailableError
-from deploykit.common.core.device_pixels import on_host
-from deploykit.common.core.inputs import InputSpec
+from deploykit.common.core.inputs import InputSpec, on_host
 from deploykit.common.core.sampling import Sampling
 from deploykit.common.host.machine import CPU, Device
 from deploykit.runtime.media.cpu import CpuFrontEnd
