@@ -19,6 +19,7 @@ from torch.onnx._internal.exporter._registration import ONNXRegistry
 import deploykit
 from deploykit.cli import main
 from deploykit.common.host.memory import keep_freed_memory
+from deploykit.compiler.export import precisions
 from deploykit.runtime.engines import fastest
 from tests import shapes
 from tests.support import QUICK, leaves, tiny_model, unavailable
@@ -66,9 +67,10 @@ def _quick_exports():
 
 @pytest.fixture(scope="session", autouse=True)
 def _untimed_precisions():
-    """No precision passes int8 by its speed, which for a tiny network is chance."""
+    """No precision joins or passes int8 by its speed, which for a tiny network is chance."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(fastest, "_MIN_SPEEDUP", math.inf)
+        patch.setattr(precisions, "_TRIFLING_SECONDS", math.inf)
         yield
 
 

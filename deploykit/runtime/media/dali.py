@@ -13,8 +13,7 @@ from typing import get_args
 import numpy as np
 from PIL import Image
 
-from deploykit.common.core.device_pixels import DevicePixels, on_host
-from deploykit.common.core.inputs import Pixels
+from deploykit.common.core.inputs import DevicePixels, Pixels, on_host
 from deploykit.common.core.limits import Limits
 from deploykit.common.host import machine
 from deploykit.common.host.cpu import cores

@@ -39,6 +39,7 @@ def pretend_rates(monkeypatch, **rates):
     for module in (fastest, precisions):
         monkeypatch.setattr(module, "rates_in_turns", rates_in_turns)
     monkeypatch.setattr(fastest, "_MIN_SPEEDUP", MIN_SPEEDUP)
+    monkeypatch.setattr(precisions, "_TRIFLING_SECONDS", 0)
     return timed
 
 
