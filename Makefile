@@ -4,13 +4,16 @@ BIN := $(VENV)/bin
 EXTRAS := dev
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile
 
-.PHONY: demo test lint test-install test-newest test-torch test-lowest test-gpu
+.PHONY: demo test test-quick lint test-install test-newest test-torch test-lowest test-gpu
 
 demo: $(VENV)/.installed-demo
 	$(BIN)/python examples/demo.py $(if $(FILE),"$(FILE)")
 
 test: $(VENV)/.installed-all
 	$(PYTEST) $(ARGS)
+
+test-quick: $(VENV)/.installed-all
+	$(PYTEST) --quick -q -rfE $(ARGS)
 
 test-install: $(VENV)/.installed-all
 	.ci/install $(BIN)/python

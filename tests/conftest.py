@@ -4,6 +4,7 @@ import math
 import os
 import shutil
 import signal
+import subprocess
 import sys
 from functools import cache
 from pathlib import Path
@@ -30,6 +31,10 @@ keep_freed_memory()  # as the command line does
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--quick", action="store_true", help="skip the tests that export, train or start a process")
 
 
 def pytest_collection_finish():
@@ -71,6 +76,31 @@ def _untimed_precisions():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(fastest, "_MIN_SPEEDUP", math.inf)
         patch.setattr(precisions, "_TRIFLING_SECONDS", math.inf)
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _quick(request, _isolated, _quick_exports, _untimed_precisions):
+    """With --quick, a test may use the shared tiny bundles, and is skipped where it starts slow work of its own."""
+    start_process = subprocess.Popen.__init__
+
+    def skip(*_, **__):
+        pytest.skip("too slow for --quick")
+
+    def start_unless_python(process, args, *others, **options):
+        if args[0] == sys.executable:
+            skip()
+        start_process(process, args, *others, **options)
+
+    with pytest.MonkeyPatch.context() as patch:
+        if request.config.getoption("--quick"):
+            for name in ("float_bundle", "fp16_bundle", "int8_bundle"):
+                request.getfixturevalue(name)
+            patch.setattr(subprocess.Popen, "__init__", start_unless_python)
+            for slow in ("torch.export.export", "deploykit.compiler.training.loop.Trainer.run"):
+                patch.setattr(slow, skip)
+            patch.delenv("DEPLOYKIT_TEST_DATA", raising=False)
+            patch.delenv("DEPLOYKIT_FAIL_ON_SKIP", raising=False)
         yield
 
 
