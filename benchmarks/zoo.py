@@ -34,8 +34,8 @@ TURNS = 7
 SECONDS_A_TURN = 1.0
 PEER_CALIBRATION_IMAGES = 128
 HEADINGS = (
-    *("Model", "Answers in", "Kept", "With no data", "Against float32"),
-    *("Peer", "Network", "From file", "One at a time", "Export"),
+    *("Model", "Answers in", "Kept", "With no data", "Export", "Peer"),
+    *("Against float32", "Network alone", "From file", "One at a time"),
 )
 
 
@@ -165,7 +165,7 @@ def main(titles: list[str]) -> None:
         row = json.loads(stored.read_text())
         kept = [f"{row[key]:.1%}" for key in ("kept", "kept without data")]
         ratios = [f"{row[key]:.2f}" for key in ("against float32", "network", "from file", "one at a time")]
-        cells = [title, row["precision"], *kept, ratios[0], row["peer"], *ratios[1:], f"{row['export seconds']:.0f} s"]
+        cells = [title, row["precision"], *kept, f"{row['export seconds']:.0f} s", row["peer"], *ratios]
         lines.append(f"| {' | '.join(cells)} |")
     print(hardware(), end="\n\n")
     print(f"| {' | '.join(HEADINGS)} |")
