@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from deploykit.api.qat import prepare_qat
     from deploykit.api.training import train
     from deploykit.api.verification import verify
+    from deploykit.compiler.sources.graph_files.reading import load_graph
     from deploykit.compiler.training.train import TrainingResult
     from deploykit.predictor import Predictor
     from deploykit.runtime.bench.bench import Benchmark
@@ -53,6 +54,7 @@ __all__ = [
     "bench",
     "evaluate",
     "export",
+    "load_graph",
     "pack",
     "prepare_qat",
     "train",
@@ -70,6 +72,7 @@ _LAZY = {
     "bench": "api.benchmark",
     "evaluate": "api.evaluation",
     "export": "api.export",
+    "load_graph": "compiler.sources.graph_files.reading",
     "pack": "api.packing",
     "prepare_qat": "api.qat",
     "train": "api.training",

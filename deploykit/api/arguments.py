@@ -34,8 +34,12 @@ def recipe_and_objects(keywords: Mapping[str, Any], trains: bool = False) -> tup
     base, settings, metric = flags.pop("recipe", None), flags.pop("set", ()), flags.pop("metric", None)
     if not isinstance(base, str | os.PathLike | None):
         raise UsageError(f"{flag('recipe')} must be a name or a file, not a {type(base).__name__}.")
+    if isinstance(flags.get("model"), os.PathLike):
+        flags["model"] = os.fspath(flags["model"])
     if not isinstance(flags.get("model"), str | nn.Module | None):
-        raise UsageError(f"The model must be a name or a torch.nn.Module, not a {type(flags['model']).__name__}.")
+        raise UsageError(
+            f"The model must be a name, a file or a torch.nn.Module, not a {type(flags['model']).__name__}."
+        )
     module = flags.pop("model") if isinstance(flags.get("model"), nn.Module) else None
     transform = flags.pop("transform") if callable(flags.get("transform")) else None
     data, val = flags.get("data"), flags.get("val")

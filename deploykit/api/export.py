@@ -8,6 +8,7 @@ from torch import nn
 
 from deploykit.api.arguments import Settings, StrPath, keywords_of, recipe_and_objects
 from deploykit.api.qat import qat_module_in, recipe_and_objects_of_qat
+from deploykit.common.core.outputs import BoxLayout
 from deploykit.common.core.precision import Quant, Target
 from deploykit.common.core.preprocessing import Alpha, Interpolation
 from deploykit.common.datasets.python_data import Data
@@ -17,7 +18,7 @@ from deploykit.runtime.checks.own_metric import MetricFunction
 
 
 def export(
-    model: str | nn.Module | None = None,
+    model: StrPath | nn.Module | None = None,
     *,
     checkpoint: StrPath | Sequence[StrPath] | None = None,
     checkpoint_key: str | None = None,
@@ -32,6 +33,7 @@ def export(
     reduce_labels: bool | None = None,
     task: str | None = None,
     head: str | int | None = None,
+    box_layout: BoxLayout | None = None,
     threshold: float | None = None,
     quant: Quant | None = None,
     bits: int | None = None,
@@ -62,12 +64,12 @@ def export(
     out: StrPath | None = None,
     **fields: Any,
 ) -> Path:
-    """Turns a PyTorch model into a bundle, quantizes it if asked, and checks the result against the model.
+    """Turns a model into a bundle, quantizes it if asked, and checks the result against the model.
 
     Each keyword is the flag of `deploykit export` that has its name. None leaves the recipe's value or the default.
 
     Args:
-        model: A name, as on the command line, or a module, which is copied and left as it is. A module that
+        model: A name or an ONNX file, as on the command line, or a module, which is copied and left as it is. One that
             `prepare_qat` made is exported as it was trained.
         checkpoint: Files or URLs of weights, which apply in order.
         checkpoint_key, ema, ignore, rename, drop_mismatched: Choose and filter the tensors of a checkpoint.
@@ -77,6 +79,7 @@ def export(
         labels: The class names, or a file of them.
         reduce_labels: Whether a segmenter's masks count their classes from 1, with 0 for void, as ADE20K's do.
         task, head, threshold: What the outputs mean, which of several to use, and from which score a class is present.
+        box_layout: How a YOLO-like head packs its boxes and scores, where its shape does not show that.
         quant: `none` (the default), `fp16`, `ptq` to calibrate, or `pact` to train as well.
         bits: The width of weights and activations, from 2 to 8.
         target: Whose number grid is fitted.

@@ -32,9 +32,9 @@ def export(
     model: Annotated[
         str | None,
         Argument(
-            help="A timm name, hf-hub:OWNER/NAME, local-dir:FOLDER, cifar_resnet20, torchvision:NAME, hf:OWNER/NAME, "
-            "file.py:factory or package.module:factory; for video, also tsm: or tsn: before one of these. "
-            "ssd: or fcn: before a timm name makes a detector or a segmenter. "
+            help="An ONNX file, a timm name, hf-hub:OWNER/NAME, local-dir:FOLDER, cifar_resnet20, torchvision:NAME, "
+            "hf:OWNER/NAME, file.py:factory or package.module:factory; for video, also tsm: or tsn: before one of "
+            "these. ssd: or fcn: before a timm name makes a detector or a segmenter. "
             "Default: resnet50.a1_in1k.",
             show_default=False,
         ),
@@ -58,6 +58,9 @@ def export(
     ] = False,
     task: Annotated[str | None, Option(help="auto (default), {tasks}.")] = None,
     head: Annotated[str | None, Option(metavar="NAME_OR_INDEX", help="Which output, if the model has several.")] = None,
+    box_layout: Annotated[
+        str | None, Option(help="yolov5, yolov8, yolox or rows: boxes and scores in one tensor. Default: detected.")
+    ] = None,
     threshold: ThresholdOption = None,
     quant: Annotated[str | None, Option(help="none (default), fp16, ptq (calibrate) or pact (also train).")] = None,
     bits: Annotated[int | None, Option(help="Width of weights and activations, 2 to 8. Default: 8.")] = None,

@@ -102,6 +102,8 @@ def _bundle_rows(manifest: "Manifest", version: str) -> Iterator[tuple[str, str]
     if manifest.created:
         yield "created", f"{manifest.created:%Y-%m-%d %H:%M} UTC"
     yield "task", meaning.task
+    if manifest.model.licence:
+        yield "licence", manifest.model.licence
     for weights in manifest.model.weights:
         yield "weights", str(weights)
     if manifest.model.random_weights:

@@ -42,3 +42,5 @@ class Origin(Spec):
     weights_sha256: str
     random_weights: tuple[str, ...] = ()
     """The tensors that `--allow-random-weights` let through."""
+    licence: str | None = None
+    """What the model's file says of its licence."""

@@ -1,5 +1,6 @@
 """The parts of a recipe that say which model to load and what it takes. Loading needs no other part."""
 
+import re
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -9,14 +10,14 @@ from deploykit.common.config.traits import SECRET, HoldsPath, Trait, setting
 from deploykit.common.config.transform_ops import Operator, check_order
 from deploykit.common.config.types import Argument, Deviations, Means, Rules, Share, Size, Text, Texts
 from deploykit.common.core.inputs import ClipAxes, Layout
-from deploykit.common.core.outputs import Background, BoxFormat, Score
+from deploykit.common.core.outputs import Background, BoxFormat, BoxLayout, Score
 from deploykit.common.core.preprocessing import Alpha, Interpolation, Level
 from deploykit.common.core.sampling import Sampling
 from deploykit.common.core.schema import Spec
 from deploykit.common.tasks.registry import TASKS
 
 DEFAULT_MODEL = "resnet50.a1_in1k"
-_CODE = HoldsPath(unless=lambda address: ".py:" not in address)
+_CODE = HoldsPath(unless=lambda address: not re.search(r"\.py:|^[^:]*\.(onnx|pt2?|torchscript)$", address))
 
 
 def _known_task(name: str) -> str:
@@ -77,6 +78,9 @@ class ModelSettings(WeightSettings):
     )
     box_format: BoxFormat | None = setting(
         None, "For a detector of your own: `xyxy`, `cxcywh` or `xywh`. Corners are recognised.", Trait.INHERITED
+    )
+    box_layout: BoxLayout | None = setting(
+        None, "For a head that gives boxes and scores in one tensor. Default: what its shape shows.", Trait.INHERITED
     )
     background: Background | None = setting(
         None,

@@ -24,6 +24,9 @@ BOXES = "boxes"
 BoxFormat = Literal["xyxy", "cxcywh", "xywh"]
 """How a module writes a box: two corners, the centre and the size, or the top left corner and the size."""
 
+BoxLayout = Literal["yolov5", "yolov8", "yolox", "rows"]
+"""How a head packs its boxes and scores into one tensor."""
+
 Background = Literal["first", "last", "none"]
 """Which of a detector's scores stands for "no object"."""
 
@@ -51,6 +54,8 @@ class Meaning:
     background: Background = "none"
     nms: Annotated[float, Field(ge=0, le=1)] | None = None
     """The IoU above which the weaker of two boxes of one class is dropped. None if the detector needs no such step."""
+    best_class_only: bool = False
+    """Whether a box is shown for its best class alone, as YOLO does, although a sigmoid scores each class."""
 
     @property
     def locates(self) -> bool:

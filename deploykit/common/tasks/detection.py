@@ -96,9 +96,11 @@ class Detection(ThresholdTask):
         is_candidate = values >= (logit(min_score) if needs_sigmoid else min_score)
         if self.meaning.background == "first":
             is_candidate[:, 0] = False
-        if self.meaning.nms is None and "softmax" in (self.meaning.score, self.meaning.final_activation):
-            is_candidate &= values == (values * is_candidate).max(axis=1, keepdims=True)  # as in DETR: one class a box
         rows, classes = np.divmod(np.flatnonzero(is_candidate), values.shape[1])
+        is_like_detr = self.meaning.nms is None and "softmax" in (self.meaning.score, self.meaning.final_activation)
+        if self.meaning.best_class_only or is_like_detr:
+            rows = np.unique(rows)
+            classes = np.where(is_candidate[rows], values[rows], -np.inf).argmax(axis=1)
         scores = sigmoid(values[rows, classes]) if needs_sigmoid else values[rows, classes]
         return _Candidates(boxes.copy(), rows, classes, scores)
 

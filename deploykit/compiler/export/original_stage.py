@@ -21,9 +21,10 @@ from deploykit.compiler.export.probing import eager_outputs
 from deploykit.compiler.graphs.network import at_inner_size
 from deploykit.compiler.meaning.prepared import PreparedModel
 from deploykit.compiler.objectives.detection import DetectionObjective
+from deploykit.compiler.sources.graph_files.module import OnnxModule
 from deploykit.compiler.sources.originals import Query
 from deploykit.errors import first_line
-from deploykit.runtime.engines.parity import FLOAT32_LIMIT, Stage
+from deploykit.runtime.engines.parity import FLOAT32_LIMIT, HALF_LIMIT, Stage
 
 _STAGE = Stage("adapter", "model as given -> eager model")
 _LIMIT = FLOAT32_LIMIT["cpu"]
@@ -32,6 +33,7 @@ _PROBES_OF_A_SET = 2
 _BEST_CANDIDATES = 100  # fewer than any library keeps before suppression
 _TIE = 1e-4  # scores within this fraction of each other may be ranked either way
 _IOU_SLACK = 0.02  # the boxes of a result are rounded
+_MISREAD = "deploykit computes other values than the file does; export the PyTorch model that it came from"
 _CAUSE = (
     "its own `forward` and post-processing give other results than export reads from it; if it is a subclass or has "
     "hooks, give a module of your own that returns its logits, or its boxes and scores from before suppression"
@@ -40,7 +42,10 @@ _CAUSE = (
 
 @torch.no_grad()
 def check_original(model: PreparedModel, sets: Sequence[Probes]) -> Iterator[Check]:
-    """Yields a row if the model has an adapter, or its library has post-processing. The worst probe counts."""
+    """Yields a row for each graph file, and one for an adapter or a library's post-processing."""
+    for graph in model.network.model.modules():
+        if isinstance(graph, OnnxModule) and graph.is_as_read:
+            yield _check_graph_file(model, graph, sets)
     if model.original is None:
         return
     if model.original.answer is None:
@@ -64,6 +69,24 @@ def check_original(model: PreparedModel, sets: Sequence[Probes]) -> Iterator[Che
         yield _STAGE.judged("pass", error=worst, limit=limit)
     else:
         yield _STAGE.judged("fail", _CAUSE, error=min(worst, 1), limit=limit)
+
+
+def _check_graph_file(model: PreparedModel, graph: OnnxModule, sets: Sequence[Probes]) -> Check:
+    """Compares every output of a graph that was read from a file with the file's own, on what the model gives it."""
+    stage, batches = Stage("adapter", f"{graph.name} -> eager model"), []
+    with graph.register_forward_pre_hook(lambda _, inputs: batches.append(inputs[0])):
+        eager_outputs(model, np.concatenate([probes.pixels[:_PROBES_OF_A_SET] for probes in sets]), batch_size=2)
+    errors = [0.0]
+    for images in batches:
+        theirs = [graph.reference(image[None].numpy()) for image in graph.in_own_layout(images)]
+        for ours, expected in zip(graph.run(images), zip(*theirs, strict=True), strict=True):
+            errors.append(_error_of_output(ours.float().numpy(), np.stack(expected)))
+    limit = HALF_LIMIT["float16"] if graph.is_half else _LIMIT
+    return stage.compared(max(errors), limit, None, _MISREAD)
+
+
+def _error_of_output(ours: NDArray[np.float32], theirs: NDArray[np.float32]) -> float:
+    return relative_error({"": ours.reshape(len(ours), -1)}, {"": theirs.reshape(len(theirs), -1).astype(np.float32)})
 
 
 def _query_and_outputs(model: PreparedModel, pixels: Pixels) -> tuple[Query, Outputs]:

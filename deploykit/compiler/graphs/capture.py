@@ -1,11 +1,8 @@
 """Captures a network with torch.export, with a dynamic batch, and writes what was captured as ONNX."""
 
-import logging
 import re
-import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, redirect_stderr
-from io import StringIO
+from contextlib import contextmanager
 
 import onnx_ir as ir
 import torch
@@ -17,27 +14,11 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from deploykit.common.core.inputs import INPUT_NAME, InputSpec
 from deploykit.compiler.graphs.plain_operators import PlainOperators, SourceLine, constants_of
 from deploykit.compiler.sources.blame import offending_line
+from deploykit.compiler.sources.quiet import quietly
 from deploykit.errors import DeploykitError, GateError, ModelError, first_line
 
 OPSET = 20  # the first with Gelu
 _LARGEST_ONNX_BYTES = 2**31 - 2**24
-# torch.jit reads every attribute of a module, and transformers warns when its unused `loss_function` is read.
-_NOISY_LOGGERS = ("torch", "torch.onnx", "torch.export", "onnxscript", "onnx_ir", "transformers")
-
-
-@contextmanager
-def quietly() -> Iterator[None]:
-    """Silences torch's tracers, which warn about their own internals and print whole graphs when they fail."""
-    loggers = [logging.getLogger(name) for name in _NOISY_LOGGERS]
-    levels = [logger.level for logger in loggers]
-    for logger in loggers:
-        logger.setLevel(logging.CRITICAL)
-    try:
-        with warnings.catch_warnings(action="ignore"), redirect_stderr(StringIO()):
-            yield
-    finally:
-        for logger, level in zip(loggers, levels, strict=True):
-            logger.setLevel(level)
 
 
 def example_input(spec: InputSpec) -> torch.Tensor:

@@ -10,9 +10,10 @@ from torch.utils._pytree import tree_leaves
 
 from deploykit.common.core.inputs import InputSpec
 from deploykit.common.host.libraries import import_torchscript
-from deploykit.compiler.graphs.capture import capture, example_input, quietly
+from deploykit.compiler.graphs.capture import capture, example_input
 from deploykit.compiler.graphs.plain_operators import PlainOperators
 from deploykit.compiler.sources.blame import offending_line
+from deploykit.compiler.sources.quiet import quietly
 from deploykit.errors import UnavailableError, first_line
 
 _BATCH_TOLERANCE = 1e-2  # of the largest value; a wrong batch size mixes up whole rows

@@ -3,6 +3,9 @@
 import logging
 import re
 from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import NoReturn
 
 import torch
 from torch import Tensor
@@ -10,6 +13,8 @@ from torch import Tensor
 from deploykit.common.config.sections import ModelSettings
 from deploykit.common.core.inputs import InputSpec
 from deploykit.common.core.outputs import Activation, Background, BoxFormat, Meaning, Score
+from deploykit.common.datasets.label_files import read_numbered_names
+from deploykit.compiler.meaning import yolo
 from deploykit.compiler.meaning.classes import given_classes
 from deploykit.compiler.meaning.task import with_shapes
 from deploykit.compiler.objectives.base import Objective
@@ -24,7 +29,6 @@ from deploykit.spelling import flag, override
 log = logging.getLogger(__name__)
 
 _USUAL_NMS = 0.5
-_LARGEST_FRACTION = 2  # a box may reach beyond the input
 _LEAST_SHARE_OF_CORNERS = 0.99
 _SCORE_NAMES = ("logits", "pred_logits", "scores")
 _LIKE_SCORES = re.compile(r"score|logit|prob|conf|cls|class")
@@ -44,11 +48,14 @@ def locating_objective(
     """
     outputs = {path: tensor.detach() for path, tensor in heads_of(returned)}
     objective = None
-    if wanted.task == "detection" or (wanted.task == "auto" and wanted.head is None and _has_boxes(outputs)):
+    is_asked_for = wanted.task == "detection" or (wanted.task == "auto" and wanted.box_layout is not None)
+    if is_asked_for or wanted.task == "auto":
+        objective = _yolo(outputs, wanted, model, spec)
+    if objective is None and (is_asked_for or (wanted.task == "auto" and wanted.head is None and _has_boxes(outputs))):
         objective = _detection(outputs, wanted, model, spec)
-    elif wanted.task in ("segmentation", "auto"):
+    elif objective is None and wanted.task in ("segmentation", "auto"):
         objective = _segmentation(outputs, wanted, model)
-    for name in ("box_format", "background", "nms"):
+    for name in ("box_format", "box_layout", "background", "nms"):
         if getattr(wanted, name) is not None and not isinstance(objective, DetectionObjective):
             raise UsageError(f"`{name}` is for detectors, and this model returns no boxes; leave it out.")
     if objective and (model.clip_axes or model.sampling.crops > 1):
@@ -131,10 +138,7 @@ def _detection(
     paths = _boxes_and_scores(outputs)
     has_picked_classes = any(not tensor.is_floating_point() and tensor.ndim == 2 for tensor in outputs.values())
     if paths is None or (has_picked_classes and all(outputs[path].ndim == 2 for path in paths[1])):
-        raise ModelError(
-            f"The model returns {with_shapes(outputs) or 'no tensor'}; a detector must return boxes of shape (batch, "
-            "candidates, 4) and scores of shape (batch, candidates, classes), from before non-maximum suppression."
-        )
+        _refuse_unknown_head(outputs, wanted)
     box_path, choices = paths
     score_path = _choose_scores({path: outputs[path] for path in choices}, wanted)
     boxes, scores = outputs[box_path], torch.atleast_3d(outputs[score_path])
@@ -150,25 +154,86 @@ def _detection(
         score, background, nms = known.score, wanted.background or known.background, known.nms
     else:
         _refuse_what_changes_the_boxes(others, scores)
-        is_in_pixels = float(boxes.abs().amax(dim=2).median()) > _LARGEST_FRACTION
-        whole = (spec.width, spec.height) if is_in_pixels else (1, 1)
+        whole = _whole(boxes, spec)
         box_format = wanted.box_format or _box_format(boxes)
         activation = _final_activation(scores, axis=2)
         background = wanted.background or _background(width, activation, wanted)
         score, nms = _score(activation, background, wanted), _USUAL_NMS
         log.info(
             "The task is detection, with %d boxes as %s in %s. The scores are %s, with `background: %s`.",
-            *(candidates, box_format, "pixels" if is_in_pixels else "fractions"),
+            *(candidates, box_format, "fractions" if whole == (1, 1) else "pixels"),
             *("probabilities already" if activation else f"logits for a {score}", background),
         )
     _name_left_out(others, model)
-    if wanted.nms is not None:
-        nms = None if wanted.nms == 1 else wanted.nms
     meaning = Meaning(
-        task="detection", width=width, score=score, final_activation=activation, threshold=wanted.threshold
+        task="detection", width=width, score=score, final_activation=activation, threshold=model.threshold
     )
-    meaning = replace(meaning, locations=(candidates,), background=background, nms=nms)
+    meaning = replace(meaning, locations=(candidates,), background=background, nms=_nms(wanted, nms))
     return DetectionObjective(meaning, score_path, box_path, box_format, whole, known.loss if known else None)
+
+
+def _yolo(
+    outputs: dict[HeadPath, Tensor], wanted: ModelSettings, model: LoadedModel, spec: InputSpec
+) -> Objective | None:
+    """Makes the objective of a detector whose first output, or the named one, holds both boxes and scores."""
+    path = next((path for path in outputs if wanted.head in (None, head_name(path))), None)
+    if path is None or outputs[path].ndim != 3 or (_boxes_and_scores(outputs) and not wanted.box_layout):
+        return None
+    tensor, size = outputs[path], (spec.height, spec.width)
+    others = {other: each for other, each in outputs.items() if other != path}
+    may_be_yolo = wanted.box_layout or wanted.task == "detection" or yolo.has_a_row_for_each_anchor(tensor, size)
+    if may_be_yolo:
+        yolo.refuse_more_than_boxes(tensor, others.values(), size)
+    head = yolo.read_head(tensor, size, wanted.box_layout, partial(_class_count, wanted, model))
+    if head is None:
+        if may_be_yolo:
+            _refuse_unknown_head(outputs, wanted)
+        return None
+    for name in ("score", "background"):
+        if getattr(wanted, name) not in (None, "none"):
+            raise UsageError(f"A {head.layout} head gives the probability of each class; leave out `{name}`.")
+    scores, boxes = head.scores_and_boxes(tensor)
+    box_format = wanted.box_format or (_box_format(boxes) if head.layout == "rows" else "cxcywh")
+    log.info("The task is detection, with %d boxes in the layout %s.", boxes.shape[1], head.layout)
+    if others:
+        log.info("These outputs of the model are left out: %s.", with_shapes(others))
+    meaning = Meaning(
+        task="detection",
+        width=scores.shape[2],
+        score="none",
+        final_activation="sigmoid",
+        threshold=model.threshold,
+        locations=(boxes.shape[1],),
+        nms=_nms(wanted, yolo.USUAL_NMS[head.layout]),
+        best_class_only=True,
+    )
+    return DetectionObjective(meaning, path, path, box_format, _whole(boxes, spec), loss=None, yolo=head)
+
+
+def _class_count(wanted: ModelSettings, model: LoadedModel, fitting: int | None) -> int | None:
+    """Returns how many classes the user or the model names. A file of labels is read with the `fitting` number."""
+    if fitting and _has_a_label_for_each(fitting, wanted):
+        return fitting
+    if fitting is None and isinstance(wanted.labels, Path):
+        return len(read_numbered_names(wanted.labels))
+    return wanted.class_count or (len(model.classes.labels) if model.classes else None)
+
+
+def _refuse_unknown_head(outputs: dict[HeadPath, Tensor], wanted: ModelSettings) -> NoReturn:
+    file = wanted.model if wanted.model.lower().endswith(".onnx") else None
+    yolo.refuse_unknown_head(with_shapes(outputs) or "no tensor", next(iter(outputs.values()), None), file)
+
+
+def _whole(boxes: Tensor, spec: InputSpec) -> tuple[int, int]:
+    """Returns the width and the height of the input in the boxes' unit, which is a pixel or the whole input."""
+    is_in_pixels = boxes.abs().amax(dim=2).median() > yolo.LARGEST_FRACTION
+    return (spec.width, spec.height) if is_in_pixels else (1, 1)
+
+
+def _nms(wanted: ModelSettings, usual: float | None) -> float | None:
+    if wanted.nms is None:
+        return usual
+    return None if wanted.nms == 1 else wanted.nms
 
 
 def _refuse_other_reading(known: KnownDetector, wanted: ModelSettings, name: str) -> None:

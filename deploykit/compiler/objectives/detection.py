@@ -10,6 +10,7 @@ from torch.nn import functional
 
 from deploykit.common.core.outputs import BOXES, LOGITS, BoxFormat, Meaning
 from deploykit.compiler.objectives.base import GraphOutputs, Tensors, random_signs
+from deploykit.compiler.objectives.box_layouts import YoloHead
 from deploykit.compiler.objectives.classification import ClassificationObjective
 from deploykit.compiler.objectives.heads import HeadPath, tensor_at
 from deploykit.errors import UsageError
@@ -37,10 +38,14 @@ class DetectionObjective(ClassificationObjective):
     whole: tuple[float, float]
     """The width and the height of the input, in the boxes' own unit."""
     loss: DetectorLoss | None
+    yolo: YoloHead | None = None
+    """How the tensor at `head` is split, if it holds both the scores and the boxes."""
 
     def outputs_of(self, returned: object) -> GraphOutputs:
         """Returns the logits, and the boxes as x0, y0, x1, y1, in fractions of the input."""
         logits, boxes = tensor_at(returned, self.head), tensor_at(returned, self.box_head)
+        if self.yolo:
+            logits, boxes = self.yolo.scores_and_boxes(logits)
         if logits.ndim != 3:  # one score for each candidate
             logits = logits.unsqueeze(2)
         if self.whole != (1, 1):

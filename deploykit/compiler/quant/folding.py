@@ -129,7 +129,7 @@ def _replace_layer(module: fx.GraphModule, node: fx.Node, uses: Counter[str]) ->
     options = _arguments(node)
     x = options.pop("input")
     tensors = _constants(module, options.pop("weight"), options.pop("bias"))
-    if tensors is None or tensors[0].ndim < 2 or _depends_on_nothing(x):
+    if tensors is None or tensors[0].ndim < 2 or _depends_on_nothing(x) or _takes_a_mean(x, tensors[0]):
         return
     assert callable(node.target)
     plain = {key: list(value) if isinstance(value, list) else value for key, value in options.items()}
@@ -147,6 +147,13 @@ def _depends_on_nothing(node: fx.Node) -> bool:
         pending += [source for source in current.all_input_nodes if source not in seen]
         seen.update(current.all_input_nodes)
     return True
+
+
+def _takes_a_mean(x: fx.Node, weight: Tensor) -> bool:
+    """Tells whether a layer only takes the mean of a distribution, as YOLOv8 does to decode the side of a box."""
+    while op_of(x) in (aten.reshape, aten.transpose, aten.permute):
+        x = x.all_input_nodes[0]
+    return len(weight) == 1 and op_of(x) in (aten.softmax, aten._softmax)
 
 
 def _replace_norm(module: fx.GraphModule, node: fx.Node) -> None:

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from torch import nn
 
-from deploykit.common.config.sections import ModelSettings
-from deploykit.compiler.checkpoints.file_kinds import GRAPHS, SUFFIXES, kind_of
+from deploykit.common.config.sections import InputSettings, ModelSettings
+from deploykit.compiler.checkpoints.file_kinds import SUFFIXES
 from deploykit.compiler.checkpoints.filtering import tensors_of
 from deploykit.compiler.checkpoints.reading import Checkpoint
 from deploykit.compiler.sources import (
@@ -22,6 +22,8 @@ from deploykit.compiler.sources import (
     torchvision_models,
 )
 from deploykit.compiler.sources.blame import offending_line
+from deploykit.compiler.sources.graph_files import source as graph_files
+from deploykit.compiler.sources.graph_files.reading import graph_kind
 from deploykit.compiler.sources.source import ModelRequest, SourceModel
 from deploykit.errors import DeploykitError, ModelError, UnavailableError, UsageError, first_line
 from deploykit.spelling import flag
@@ -49,6 +51,8 @@ def build_model(wanted: ModelSettings) -> tuple[SourceModel, list[Checkpoint] | 
         frames = wanted.sampling.over(built.sampling).frames
         return temporal.over_time(built, kind, frames, divisor), checkpoints
     build, name = source_of(wanted.model)
+    if build is graph_files.build:
+        return _built(build, _request_for_file(wanted)), None
     if build is not factories.build:
         wanted = _with_class_count(wanted)
     empty = ModelRequest(name, pretrained=False, num_classes=wanted.num_classes, arguments=wanted.model_args)
@@ -76,6 +80,15 @@ def build_model(wanted: ModelSettings) -> tuple[SourceModel, list[Checkpoint] | 
     return pretrained, None
 
 
+def _request_for_file(wanted: ModelSettings) -> ModelRequest:
+    shape = None
+    if isinstance(wanted, InputSettings) and (size := wanted.input_size or wanted.resize_to):
+        shape = (len(wanted.mean or "RGB"), *size)
+    return ModelRequest(
+        wanted.model, pretrained=True, arguments=wanted.model_args, allow_pickle=wanted.allow_pickle, input_shape=shape
+    )
+
+
 def _with_class_count(wanted: ModelSettings) -> ModelSettings:
     """Treats a class count among the model's arguments as `--num-classes`. A library would put in a random head."""
     arguments = dict(wanted.model_args)
@@ -89,9 +102,12 @@ def _with_class_count(wanted: ModelSettings) -> ModelSettings:
 
 def source_of(model: str) -> tuple[Builder, str]:
     """Returns the function that builds this model, and the name to ask it for."""
-    _refuse_a_path(model)
     if model in cifar.DEPTHS:
         return cifar.build, model
+    if not timm_models.is_known(model):  # a model's name wins over a file or folder that is called the same
+        if os.path.isfile(model) and graph_kind(Path(model)):  # noqa: PTH113 - Path raises on a name that is too long
+            return graph_files.build, model
+        _refuse_a_path(model)
     scheme, colon, rest = model.partition(":")
     if not colon or scheme in timm_models.SCHEMES:
         return timm_models.build, model
@@ -131,27 +147,21 @@ def _without_head(built: SourceModel) -> SourceModel:
 
 
 def _refuse_a_path(model: str) -> None:
-    """Raises UsageError, with what to write instead, if `model` is a file or a folder.
-
-    A model's name wins over a file or folder that happens to be called the same.
-    """
-    if model in cifar.DEPTHS or timm_models.is_known(model):
-        return
-    path = Path(model)
+    """Raises UsageError, with what to write instead, if `model` is a folder, or a file that holds no graph."""
+    path, is_file = Path(model), os.path.isfile(model)  # noqa: PTH113
     sources = "a timm name, torchvision:NAME, hf:NAME or file.py:factory"
-    takes = f"export takes a model's code and its weights: {sources}, with {flag('checkpoint', like='FILE')}"
-    if os.path.isdir(path):  # noqa: PTH112 - Path.is_dir raises on a name that is too long
+    takes = f"export takes an ONNX file, or a model's code ({sources}) with {flag('checkpoint', like='FILE')}"
+    if os.path.isdir(path):  # noqa: PTH112
         raise UsageError(
             f"{model} is a folder; write hf:{model} if transformers saved it, or local-dir:{model} if timm did."
         )
-    is_file = os.path.isfile(path)  # noqa: PTH113
-    if is_file and (graph := GRAPHS.get(kind_of(path))):
-        raise UsageError(f"{model} is {graph}, which is a finished graph; {takes}.")
     if ":" in model and not is_file:
         return
     if path.suffix == ".py":
         raise UsageError(f"Name the class or function in {model} that makes the model, as in {model}:Net.")
     if path.suffix in (".yaml", ".yml"):
         raise UsageError(f"{model} looks like a recipe; give it as {flag('recipe', model)}.")
-    if is_file or model.endswith((*SUFFIXES, ".onnx")):
+    if not is_file and path.suffix in (".onnx", ".pt2", ".torchscript"):
+        raise UsageError(f"There is no model file {model}.")
+    if is_file or model.endswith(SUFFIXES):
         raise UsageError(f"{model} names a file, and not a model; {takes}.")

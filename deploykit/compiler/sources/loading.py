@@ -15,9 +15,10 @@ from deploykit.common.config.sections import ModelSettings
 from deploykit.common.host.textfiles import as_text
 from deploykit.compiler.checkpoints.filtering import LoadReport, load_checkpoints, tensors_of
 from deploykit.compiler.checkpoints.reading import Checkpoint, read_checkpoint
-from deploykit.compiler.sources import factories, temporal
+from deploykit.compiler.sources import factories, temporal, ultralytics
 from deploykit.compiler.sources.adapters import adapted
 from deploykit.compiler.sources.building import build_model, source_of
+from deploykit.compiler.sources.graph_files import source as graph_files
 from deploykit.compiler.sources.originals import copy_of
 from deploykit.compiler.sources.source import SourceModel
 from deploykit.errors import ModelError, join_first
@@ -50,15 +51,15 @@ def load_model(wanted: ModelSettings, given: nn.Module | None = None) -> LoadedM
     """
     checkpoints: Iterable[Checkpoint] | None = None
     if given is None:
-        name = as_text(Path(wanted.model).name) if ".py:" in wanted.model else as_text(wanted.model)
+        name = as_text(Path(wanted.model).name) if _is_in_a_file(wanted.model) else as_text(wanted.model)
         built, checkpoints = build_model(wanted)
     else:
         given = bare_module(given)
         if isinstance(given, torch.jit.ScriptModule):
-            raise ModelError("A TorchScript program cannot be captured; give the nn.Module that it came from.")
+            raise ModelError("A TorchScript program cannot be captured in memory; give the file that it was saved to.")
         name = type(given).__name__
         built = factories.described(copy_of(given), None if wanted.checkpoint else "a module")
-    built = replace(built, module=bare_module(built.module).cpu().float())
+    built = ultralytics.with_attributes(replace(built, module=bare_module(built.module).cpu().float()))
 
     with factories.importable(temporal.backbone_of(wanted.model)):  # a whole pickled model names its class
         if wanted.checkpoint:
@@ -84,13 +85,20 @@ def load_model(wanted: ModelSettings, given: nn.Module | None = None) -> LoadedM
     built = replace(
         built,
         score=wanted.score or built.score,
+        threshold=wanted.threshold or built.threshold,
         clip_axes=wanted.clip_axes or built.clip_axes,
         sampling=wanted.sampling.over(built.sampling),
         is_headless=built.is_headless or _has_no_head(module),
     )
     weights, random = tuple(outcome.reports), tuple(outcome.unloaded)
-    origin = Origin(name=name, weights=weights, weights_sha256=_digest(module), random_weights=random)
+    origin = Origin(
+        name=name, weights=weights, weights_sha256=_digest(module), random_weights=random, licence=built.licence
+    )
     return LoadedModel(**vars(built), origin=origin)
+
+
+def _is_in_a_file(model: str) -> bool:
+    return ".py:" in model or source_of(model)[0] is graph_files.build
 
 
 def is_factory(model: str) -> bool:
@@ -99,11 +107,13 @@ def is_factory(model: str) -> bool:
 
 
 def bare_module(module: nn.Module) -> nn.Module:
-    """Returns the model inside DataParallel, DDP or torch.compile."""
+    """Returns the model inside DataParallel, DDP, torch.compile or the `YOLO` of Ultralytics."""
     if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
         return bare_module(module.module)
     if hasattr(module, "_orig_mod"):
         return bare_module(module.get_submodule("_orig_mod"))
+    if ultralytics.is_from_ultralytics(module) and hasattr(module, "predictor"):  # its `train()` starts a training run
+        return module.get_submodule("model")
     return module
 
 

@@ -33,6 +33,9 @@ class ModelRequest:
     arguments: dict[str, Any] = field(default_factory=dict)
     headless: bool | None = None
     """Whether to leave the classifier out, so that the model gives its features. None leaves it to the source."""
+    allow_pickle: bool = False
+    input_shape: tuple[int, int, int] | None = None
+    """The channels, height and width that the user gave, for a file that does not store them."""
 
     @property
     def keywords(self) -> dict[str, Any]:
@@ -67,6 +70,9 @@ class SourceModel:
     """What it says of its own input: fields of `Preprocessing`, and `input_size`. Unknown ones are absent."""
     classes: Classes | None = None
     score: Score = "softmax"
+    threshold: float | None = None
+    """The least score that its library shows."""
+    licence: str | None = None
     random: frozenset[str] = frozenset()
     """Tensors that its pretrained weights did not cover."""
     saved_names: dict[str, str] = field(default_factory=dict)

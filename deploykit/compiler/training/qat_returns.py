@@ -15,6 +15,8 @@ from deploykit.compiler.objectives.detection import DetectionObjective
 from deploykit.compiler.objectives.heads import HeadPath, heads_of, tensor_at
 from deploykit.compiler.sources.detectors import AnchorDetector
 from deploykit.compiler.sources.originals import sharing_weights
+from deploykit.errors import UsageError
+from deploykit.spelling import flag
 
 Run: TypeAlias = Callable[[Tensor], Tensors]
 
@@ -24,6 +26,9 @@ class FloatConventions:
 
     def __init__(self, model: PreparedModel, example: Tensor) -> None:
         self._objective = model.objective
+        if isinstance(model.objective, DetectionObjective) and model.objective.yolo:
+            remedy = f"export it with {flag('quant', 'pact')}, which needs no loss of yours"
+            raise UsageError(f"A prepared module cannot return a YOLO head's own tensor; {remedy}.")
         self._size = (model.spec.height, model.spec.width)
         self._adapter = model.network.model
         self._original = model.as_given

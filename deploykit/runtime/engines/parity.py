@@ -19,7 +19,7 @@ from deploykit.runtime.engines.fastest import filled
 from deploykit.spelling import flag
 
 FLOAT32_LIMIT = {"cpu": 2e-3, "cuda": 2e-2}  # GPUs may compute float32 convolutions with a 10-bit mantissa
-_HALF_LIMIT = {"float16": 5e-2, "bfloat16": 0.3}  # with 8 bits of precision, bfloat16 is as noisy as int8
+HALF_LIMIT = {"float16": 5e-2, "bfloat16": 0.3}  # with 8 bits of precision, bfloat16 is as noisy as int8
 LARGEST_INT8_LIMIT = 0.7  # an engine that ignores its input has an error of about 1
 _IN_BATCHES = "an input's answer changes with its batch; look for a fixed batch size, or a step across the batch"
 
@@ -91,12 +91,12 @@ def _limit(probes: Probes, kind: GraphKind, device: Device) -> float:
     if kind.precision == "float32":
         return FLOAT32_LIMIT[device.kind]
     if kind.precision != "int8":
-        return _HALF_LIMIT[kind.precision]
+        return HALF_LIMIT[kind.precision]
     # One rounding that falls the other way spreads, until the two differ like two draws of the same noise.
     # Few values measure that noise poorly, so both grids' noise counts and the margin widens.
     noise = max(relative_error(simulated, probes.eager) for simulated in probes.simulated.values())
     values = min(output.size for output in probes.eager.values())
-    floor = _HALF_LIMIT["bfloat16" if kind.in_bfloat16 else "float16"]
+    floor = HALF_LIMIT["bfloat16" if kind.in_bfloat16 else "float16"]
     return float(np.clip((2 + 2 / np.sqrt(values)) * noise, floor, LARGEST_INT8_LIMIT))
 
 
