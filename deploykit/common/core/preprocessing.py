@@ -12,6 +12,8 @@ from deploykit.common.core.schema import Positive, Spec
 Alpha = Literal["white", "black", "drop"]
 Interpolation = Literal["nearest", "bilinear", "bicubic", "lanczos", "box"]
 Level = Annotated[int, Field(ge=0, le=255)]
+PadAt = Literal["centre", "corner"]
+SizeRounding = Literal["floor", "nearest", "nearest_by_ratio", "nearest_by_scale", "floor_by_scale"]
 
 
 class Window(NamedTuple):
@@ -34,8 +36,8 @@ class Preprocessing(Spec):
     reduced_decoding: bool = False
     """Whether a JPEG of any size may be decoded at about the size of the resize. Otherwise only large ones shrink."""
     # Libraries round differently, and half a pixel of shift changes answers. The defaults are torchvision's.
-    size_rounding: Literal["floor", "nearest", "nearest_by_ratio", "nearest_by_scale", "floor_by_scale"] = "floor"
-    """The last three divide first, as Pillow's `ImageOps.pad`, albumentations and DETR do, which can tip a pixel."""
+    size_rounding: SizeRounding = "floor"
+    """The last three divide first, as Pillow's `ImageOps.pad`, albumentations and YOLOX do, which can tip a pixel."""
     offset_rounding: Literal["floor", "nearest"] = "nearest"
     channel_order: Literal["rgb", "bgr"] = "rgb"
     """The order that the network was trained on, which is also the order of `mean` and `std`."""
@@ -50,7 +52,7 @@ class Preprocessing(Spec):
     """An RGB colour. With one, the image fits inside `resize` and does not cover it, and the rest has this colour."""
     border_rounding: Literal["floor", "nearest"] = "floor"
     """How half of the border is rounded, to give its width at the top or the left."""
-    pad_at: Literal["centre", "corner"] = "centre"
+    pad_at: PadAt = "centre"
     """Where an image with a border lies. In the top left `corner`, the border is at the right and the bottom."""
     inner_size: tuple[PositiveInt, PositiveInt] | None = None
     """The height and width to which the graph itself then resizes, as a torchvision detector does. Usually None."""

@@ -2,11 +2,13 @@
 
 from typing import Any
 
+from deploykit.common.core.preprocessing import PadAt
 from deploykit.compiler.sources.pipeline_geometry import Geometry, UnreadableError
 
 # By OpenCV's numbers: INTER_LINEAR, INTER_CUBIC and INTER_LINEAR_EXACT. None of them antialiases.
 _FILTERS = {1: "bilinear", 2: "bicubic", 5: "bilinear"}
 _BORDER_CONSTANT = 0
+_POSITIONS: dict[str, PadAt] = {"center": "centre", "top_left": "corner"}
 
 
 def read_step(step: Any, geometry: Geometry) -> None:
@@ -25,13 +27,11 @@ def read_step(step: Any, geometry: Geometry) -> None:
             raise UnreadableError("it pads to a multiple, and not to a size")
         size = (step.min_height, step.min_width)
         if not geometry.covers(size):
-            _check_padding(step, step.position)
-            geometry.pad(size)
+            geometry.pad(size, _pad_at(step, step.position))
     elif name == "CenterCrop":
         size, pads = (step.height, step.width), getattr(step, "pad_if_needed", False)
-        if pads and not geometry.covers(size):
-            _check_padding(step, step.pad_position)
-        geometry.crop(size, "floor", pads)
+        pad_at = _pad_at(step, step.pad_position) if pads and not geometry.covers(size) else "centre"
+        geometry.crop(size, "floor", pads, pad_at)
     elif name == "Normalize" and getattr(step, "normalization", "standard") != "standard":
         raise UnreadableError("it normalises each image by that image's own values")
     elif name not in ("Normalize", "ToFloat", "ToTensorV2"):
@@ -56,7 +56,9 @@ def _max_size(step: Any) -> tuple[int, int]:
     return sizes[0], sizes[0]
 
 
-def _check_padding(step: Any, position: Any) -> None:
-    """Refuses padding that the front ends lack. Before version 2, the position is an enum."""
-    if step.border_mode != _BORDER_CONSTANT or getattr(position, "value", position) != "center":
-        raise UnreadableError("the front ends pad only with one colour, and equally on both sides")
+def _pad_at(step: Any, position: Any) -> PadAt:
+    """Returns where the image lies, and refuses padding that the front ends lack."""
+    name = getattr(position, "value", position)  # an enum before version 2
+    if step.border_mode != _BORDER_CONSTANT or name not in _POSITIONS:
+        raise UnreadableError("the front ends pad only with one colour, and with the image in the center or top_left")
+    return _POSITIONS[name]

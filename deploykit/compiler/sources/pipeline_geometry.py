@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from deploykit.common.core.preprocessing import PadAt
+
 
 class UnreadableError(Exception):
     """A pipeline does something that `Preprocessing` cannot describe. The message is a clause that says what."""
@@ -38,7 +40,7 @@ class Geometry:
         height, width = self._settings.get("input_size", self._settings["resize"])
         return bool(height >= size[0] and width >= size[1])
 
-    def crop(self, size: tuple[int, int], rounding: str, pads: bool = True) -> None:
+    def crop(self, size: tuple[int, int], rounding: str, pads: bool = True, pad_at: PadAt = "centre") -> None:
         """Takes the centre. If it `pads` a side that is too short, the odd pixel goes to that side's end."""
         if self._settings.get("input_size") == size:
             return
@@ -47,17 +49,17 @@ class Geometry:
         if not self.covers(size):
             if not pads or (self._settings["keep_ratio"] and not self._fits_inside):
                 raise UnreadableError("its crop is larger than its resize")
-            self._settings |= {"border": (0, 0, 0), "border_rounding": "floor"}
+            self._settings |= {"border": (0, 0, 0), "border_rounding": "floor", "pad_at": pad_at}
         self._settings["input_size"] = size
         if self._settings["keep_ratio"] or self._settings["resize"] != size:
             self._settings["offset_rounding"] = rounding
 
-    def pad(self, size: tuple[int, int]) -> None:
-        """Pads equally on both sides, up to this height and width."""
+    def pad(self, size: tuple[int, int], pad_at: PadAt) -> None:
+        """Pads up to this height and width."""
         height, width = self._settings["resize"]
         if height > size[0] or width > size[1]:
             raise UnreadableError("it pads to less than its resize")
-        self.crop(size, "floor")
+        self.crop(size, "floor", pad_at=pad_at)
 
     def settings(self) -> dict[str, Any]:
         """Returns fields of `Preprocessing` and `input_size`, or nothing without a resize. Any border is black."""

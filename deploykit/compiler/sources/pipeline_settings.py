@@ -113,7 +113,8 @@ def _geometry(settings: dict[str, Any]) -> list[str]:
         interpolation += " without antialiasing"
     parts = ["resize {} {}x{} ({})".format(how, *settings["resize"], interpolation)]
     if settings["border"]:
-        parts.append("pad to {}x{} with {}".format(*settings["input_size"], _numbers(settings["border"])))
+        where = " at the right and bottom" if settings["pad_at"] == "corner" else ""
+        parts.append("pad to {}x{} with {}{}".format(*settings["input_size"], _numbers(settings["border"]), where))
     elif settings["keep_ratio"] or settings["input_size"] != settings["resize"]:
         parts.append("centre crop {}x{}".format(*settings["input_size"]))
     return parts

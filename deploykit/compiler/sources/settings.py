@@ -24,13 +24,6 @@ log = logging.getLogger(__name__)
 
 _IMAGES_THAT_FILL_A_GPU = 128
 _LARGE_IMAGES_IN_A_BATCH = 8
-_PILLOWS_LETTERBOX = {
-    "keep_ratio": True,
-    "border": (0, 0, 0),
-    "size_rounding": "nearest_by_ratio",
-    "border_rounding": "nearest",
-    "pad_at": "centre",
-}
 _NOT_NORMALISED = {"mean": (0.0,) * 3, "std": (1.0,) * 3}
 
 
@@ -64,8 +57,11 @@ def stated_input(wanted: InputSettings, model: LoadedModel, transform: Transform
     _refuse_to_guess(settings, source="transform_ops" if wanted.transform_ops else model.origin.name)
     if wanted.letterbox:
         settings["resize"] = settings["input_size"]
-        if not (read.get("border") and read["keep_ratio"]):  # a letterbox that was read keeps its colour and rounding
-            settings |= _PILLOWS_LETTERBOX
+        if not (own.get("border") and own.get("keep_ratio", True)):  # a known one keeps its colour, place and rounding
+            settings |= _usual_letterbox(wanted, settings.get("antialias", True))
+    for key in ("pad_colour", "pad_at"):
+        if getattr(wanted, key) and not settings.get("border"):
+            raise UsageError(f"{flag(key)} is given, but nothing is padded; add {flag('letterbox', True)}.")
     if wanted.pad_colour:
         settings["border"] = _border(wanted.pad_colour, settings)
     if inner:
@@ -105,10 +101,25 @@ def _refuse_two_resizes(wanted: InputSettings) -> None:
         raise UsageError(f"{flags} are different resizes; give one, and clear a recipe's with {clearing}.")
 
 
+def _usual_letterbox(wanted: InputSettings, antialias: bool) -> dict[str, Any]:
+    """Returns a black letterbox that rounds as the libraries do that have one of its kind."""
+    if wanted.pad_at == "corner":  # YOLOX and EfficientDet
+        size_rounding = "floor_by_scale"
+    elif antialias:  # Pillow
+        size_rounding = "nearest_by_ratio"
+    else:  # Ultralytics and albumentations, which resize with OpenCV
+        size_rounding = "nearest_by_scale"
+    return {
+        "keep_ratio": True,
+        "border": (0, 0, 0),
+        "pad_at": wanted.pad_at or "centre",
+        "size_rounding": wanted.size_rounding or size_rounding,
+        "border_rounding": "nearest" if antialias else "floor",
+    }
+
+
 def _border(colour: tuple[int, int, int], settings: dict[str, Any]) -> tuple[int, ...]:
     """Returns `pad_colour` with as many channels as the network takes."""
-    if not settings.get("border"):
-        raise UsageError(f"{flag('pad_colour')} is given, but nothing is padded; add {flag('letterbox', True)}.")
     if len(settings["mean"]) == 1:
         return tuple(Image.new("RGB", (1, 1), colour).convert("L").tobytes())
     return colour

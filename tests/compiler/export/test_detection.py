@@ -38,7 +38,7 @@ def as_camera_stores(pixels, orientation):
 @pytest.fixture(scope="module")
 def letterboxed(tmp_path_factory):
     out = tmp_path_factory.mktemp("letterbox") / "bundle"
-    return deploykit.export(ColourDetector(), **INPUT, labels=NAMES, letterbox=True, out=out)
+    return deploykit.export(ColourDetector(), **INPUT, labels=NAMES, letterbox=True, pad_at="corner", out=out)
 
 
 @pytest.mark.parametrize("frontend", ["cpu", "dali"])

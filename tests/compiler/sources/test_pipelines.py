@@ -83,6 +83,8 @@ ALBUMENTATIONS = {
     "stretched": [A.Resize(24, 40), A.Normalize(MEAN, STD)],
     "cropped": [A.SmallestMaxSize(224), A.CenterCrop(201, 201), A.Normalize()],
     "letterbox": [A.LongestMaxSize(224), A.PadIfNeeded(224, 224, fill=(114, 20, 200)), A.Normalize()],
+    "corner": [A.LongestMaxSize(64), A.PadIfNeeded(64, 64, position="top_left", fill=114), A.Normalize()],
+    "corner crop": [A.LongestMaxSize(37), A.CenterCrop(32, 32, True, "top_left"), A.Normalize()],
     "oblong": [A.LongestMaxSize(max_size_hw=(24, 40)), A.PadIfNeeded(24, 40), A.ToFloat()],
     "margin": [A.LongestMaxSize(28), A.PadIfNeeded(33, 33), A.Normalize(0.5, 0.5)],
     "padded last": [A.LongestMaxSize(32), A.Normalize(MEAN, STD), A.PadIfNeeded(32, 32)],
@@ -181,7 +183,7 @@ def test_a_random_step_is_named(pipeline, step):
         (v1.Compose([v1.Resize(32), v1.ToTensor()]), "its size follows the photo's"),
         (v1.Compose([v1.CenterCrop(32), v1.ToTensor()]), "before any resize"),
         (A.Compose([A.Resize(32, 32, cv2.INTER_AREA)]), "only INTER_LINEAR and INTER_CUBIC"),
-        (A.Compose([A.LongestMaxSize(32), A.PadIfNeeded(32, 32, position="top_left")]), "equally on both sides"),
+        (A.Compose([A.LongestMaxSize(32), A.PadIfNeeded(32, 32, position="top_right")]), "in the center or top_left"),
         (A.Compose([A.LongestMaxSize(32), A.Normalize(), A.PadIfNeeded(32, 32, fill=114)]), "that is no colour"),
         (v1.Compose([v1.Resize((32, 32)), NORMALISE, v1.ToTensor()]), "it fails on a photo"),
     ],
@@ -219,6 +221,41 @@ def test_an_exact_half_is_rounded_as_the_library_rounds_it(library):
         assert (-window.top, window.height) == (rows[0], len(rows))
 
 
+@pytest.mark.parametrize("pad_at", ["corner", "centre"])
+def test_a_letterbox_without_antialiasing_is_that_of_yolox_or_of_ultralytics(pad_at):
+    def place(height, width):
+        scale = min(416 / height, 416 / width)
+        if pad_at == "corner":
+            return int(height * scale), int(width * scale), 0, 0
+        rows, columns = round(height * scale), round(width * scale)
+        return rows, columns, -round((416 - rows) / 2 - 0.1), -round((416 - columns) / 2 - 0.1)
+
+    def with_opencv(image):
+        rows, columns, top, left = place(image.height, image.width)
+        framed = np.full((416, 416, 3), 114, np.uint8)
+        framed[-top : rows - top, -left : columns - left] = cv2.resize(np.asarray(image), (columns, rows))
+        return (v1.functional.to_tensor(framed) - 0.5) / 0.25
+
+    flags = {"input_size": (416, 416), "pad_colour": (114,) * 3, "antialias": False}
+    spec, steps = resolved(**FLAGS | flags, letterbox=True, pad_at=pad_at)
+    sizes = [(height, width) for height in range(100, 900, 3) for width in range(100, 900, 7)]
+    assert [steps.window(*size, spec) for size in sizes] == [place(*size) for size in sizes]
+    assert_same_pixels(spec, steps, with_opencv, limit=0.3)
+
+
+def test_the_rounding_of_a_letterbox_can_be_chosen():
+    def in_corner(image):
+        return (v1.functional.to_tensor(ImageOps.pad(image, (32, 32), Image.BILINEAR, centering=(0, 0))) - 0.5) / 0.25
+
+    assert_same_pixels(*resolved(**FLAGS, letterbox=True, pad_at="corner", size_rounding="nearest_by_ratio"), in_corner)
+
+
+def test_a_known_letterbox_stays_as_it_is_but_for_the_flags_that_are_given():
+    pipeline = A.Compose(ALBUMENTATIONS["corner"])
+    assert resolved(pipeline, letterbox=True) == resolved(pipeline)
+    assert resolved(pipeline, pad_at="centre")[1] == resolved(pipeline)[1].model_copy(update={"pad_at": "centre"})
+
+
 def test_resize_to_replaces_the_models_crop():
     pipeline = v1.Compose([v1.Resize((24, 40), Image.Resampling.BICUBIC), v1.ToTensor(), NORMALISE])
     assert_same_pixels(*resolved(None, TinyResNet(), resize_to=(24, 40), mean=MEAN, std=STD), pipeline)
@@ -229,6 +266,7 @@ def test_resize_to_replaces_the_models_crop():
     [
         ({"letterbox": True, "resize": 40}, "`resize` and `letterbox` are different resizes"),
         ({"pad_colour": (1, 2, 3)}, "add `letterbox=True`"),
+        ({"pad_at": "corner"}, "`pad_at` is given, but nothing is padded; add `letterbox=True`"),
         ({"resize_to": (8, 8)}, "raise `resize_to`"),
     ],
 )
@@ -244,7 +282,10 @@ def test_the_advice_on_padding_gives_its_colour():
     cropped = np.asarray(ImageOps.fit(photo(), (32, 32)), np.float32)[None]
     assert padding_cause(cropped, pixels(color=(9, 8, 7))).endswith("give `letterbox=True` `pad_colour=(9, 8, 7)`")
     assert padding_cause(pixels(), pixels(color=(9, 8, 7))).endswith("give `pad_colour=(9, 8, 7)`")
-    assert "one side" in padding_cause(cropped, pixels(centering=(0, 0)))
+    assert padding_cause(cropped, pixels(centering=(0, 0))).endswith('give `letterbox=True` `pad_at="corner"`')
+    assert padding_cause(pixels(), pixels(centering=(0, 0))).endswith('give `pad_at="corner"`')
+    assert padding_cause(pixels(centering=(0, 0)), pixels()).endswith('give `pad_at="centre"`')
+    assert "neither in the centre nor" in padding_cause(cropped, pixels(centering=(1, 1)))
     assert padding_cause(cropped, cropped) is None
 
 

@@ -17,6 +17,7 @@ from tests.support import QUICK, need
 
 STRETCH = Preprocessing(resize=SIZE, keep_ratio=False, interpolation="bilinear", mean=(0.5,) * 3, std=(0.5,) * 3)
 LETTERBOX = STRETCH.model_copy(update={"keep_ratio": True, "border": (128, 128, 128)})
+CORNER = LETTERBOX.model_copy(update={"pad_at": "corner"})
 BOTH_FLIPS = ["flip", {"flip": {"axes": "vertical"}}]
 
 
@@ -31,6 +32,7 @@ def batches(scenes, kind, preprocessing=STRETCH, rank=0, processes=1, **train):
     [
         ("torch", STRETCH, ["iou_crop", *BOTH_FLIPS]),
         ("torch", LETTERBOX, [{"zoom_out": {"most": 1.5}}, "pad_crop", "flip"]),
+        ("torch", CORNER, BOTH_FLIPS),
         ("dali", STRETCH, ["iou_crop", *BOTH_FLIPS]),
     ],
 )
@@ -56,13 +58,14 @@ def test_dali_gives_each_process_its_own_shard(scenes):
     assert len(first | second) == 20
 
 
-@pytest.mark.parametrize("preprocessing", [STRETCH, LETTERBOX])
+@pytest.mark.parametrize("preprocessing", [STRETCH, LETTERBOX, CORNER])
 def test_masks_move_with_the_pixels_and_padding_is_void(scenes, preprocessing):
     first = "random_resized_crop" if preprocessing is STRETCH else "pad_crop"
     for images, masks in batches(scenes, "mask", preprocessing, augment=[first, *BOTH_FLIPS]):
         seen = colour_segmenter()[1](images).argmax(1)
         assert (seen == masks)[masks != VOID].float().mean() > 0.98
         assert bool((masks[:, 0] == VOID).all()) == (preprocessing is LETTERBOX)
+        assert bool((masks[:, -1] == VOID).all()) == (preprocessing is not STRETCH)
 
 
 def test_a_step_that_would_leave_the_labels_behind_is_refused(scenes):

@@ -140,13 +140,14 @@ def test_dali_follows_the_bundles_preprocessing(device, channels, changes):
 
 
 @pytest.mark.parametrize(("mode", "colour"), [("RGB", (114, 20, 200)), ("L", (90,))])
-def test_a_letterbox_is_pillows_pad(frontend, mode, colour, caplog):
-    steps = STEPS.model_copy(update=LETTERBOX | {"border": colour})
+@pytest.mark.parametrize(("pad_at", "centering"), [("centre", (0.5, 0.5)), ("corner", (0, 0))])
+def test_a_letterbox_is_pillows_pad(frontend, mode, colour, pad_at, centering, caplog):
+    steps = STEPS.model_copy(update=LETTERBOX | {"border": colour, "pad_at": pad_at})
     spec = SPEC.model_copy(update={"channels": len(colour)})
     images = [photo().resize(size) for size in [(640, 420), (333, 500), (96, 96), (50, 71), (900, 30)]]
     loaded = make(type(frontend), frontend.device, spec, steps).load([encoded(image, "PNG") for image in images])
     for position, (ours,) in rows_of(loaded).items():
-        expected = ImageOps.pad(images[position].convert(mode), (96, 96), color=colour)
+        expected = ImageOps.pad(images[position].convert(mode), (96, 96), color=colour, centering=centering)
         assert np.abs(ours - np.atleast_3d(expected)).mean() < 1
     assert not loaded.errors
     assert "CPU front end" not in caplog.text
