@@ -15,6 +15,7 @@ def pack(
     bundle: BundleOption = None,
     target: Annotated[Target | None, Option(help="Default: the target of the export.")] = None,
     precision: Annotated[str, Option(help="Keep only this one. Default: all that the target may choose.")] = "auto",
+    opset: Annotated[int | None, Option(help="Convert the graphs to this opset, for an older ONNX Runtime.")] = None,
     as_json: JsonOption = False,
 ) -> None:
     """Copy a bundle with only what one target runs.
@@ -23,6 +24,6 @@ def pack(
     """
     from deploykit.api import packing
 
-    packed = packing.pack(bundle_path(bundle), out, target=target, precision=precision)
+    packed = packing.pack(bundle_path(bundle), out, target=target, precision=precision, opset=opset)
     if as_json:
         print(json.dumps(packed.to_dict()))

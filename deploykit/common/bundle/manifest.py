@@ -67,6 +67,8 @@ class Packing(Spec):
     target: Target
     source_version: str
     """The version of the whole bundle that it was packed from."""
+    opset: int | None = None
+    """The newest opset that its graphs use, if they were converted."""
 
 
 class Manifest(Spec):

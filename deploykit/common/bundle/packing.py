@@ -1,6 +1,7 @@
 """Copies what one target runs of a bundle: its graphs, and the probes that check it."""
 
 import shutil
+from collections.abc import Callable
 from pathlib import Path
 
 from deploykit.common.bundle.graphs import (
@@ -14,7 +15,7 @@ from deploykit.common.bundle.graphs import (
 )
 from deploykit.common.bundle.manifest import FORMAT_VERSION, Packing
 from deploykit.common.bundle.probes import probes_file
-from deploykit.common.bundle.reader import Bundle
+from deploykit.common.bundle.reader import Bundle, record_of
 from deploykit.common.bundle.writer import staged, write_manifest
 from deploykit.common.core.precision import Target
 from deploykit.errors import UsageError, quoted
@@ -22,8 +23,14 @@ from deploykit.errors import UsageError, quoted
 _HOPELESS = 3  # float32 that took this many times as long at the export will not win elsewhere, and is large
 
 
-def write_packed(bundle: Bundle, out: Path, target: Target, precision: str) -> None:
-    """Writes the copy. Raises UsageError if `out` lies in the bundle, or the bundle has no graph for the target."""
+def write_packed(
+    bundle: Bundle, out: Path, target: Target, precision: str, opset: int | None, check: Callable[[Bundle], None]
+) -> None:
+    """Writes the copy. With an `opset`, it converts the graphs, and `check` may refuse the result by raising.
+
+    Raises:
+        UsageError: `out` lies in the bundle, or the bundle has no graph for the target or in that opset.
+    """
     manifest = bundle.manifest
     if out.resolve().is_relative_to(bundle.folder.resolve()):
         raise UsageError(f"Packing into {out} would change {bundle.folder} itself; choose another -o.")
@@ -38,7 +45,14 @@ def write_packed(bundle: Bundle, out: Path, target: Target, precision: str) -> N
             copy = shutil.copyfile(bundle.folder / name, staging.folder / name)
             if sha256_of(copy) != bundle.stored(name).sha256:  # the original may be replaced meanwhile
                 raise damaged(bundle.folder, f"{name} does not match its hash")
-        source = manifest.packed.source_version if manifest.packed else bundle.version
+        records = {name: manifest.files[name] for name in names}
+        packing = manifest.packed or Packing(target=target, source_version=bundle.version)
+        if opset:
+            from deploykit.common.bundle.opsets import convert_file  # only this needs ONNX
+
+            for graph in graphs.values():
+                convert_file(staging.folder / graph.file, opset)
+                records[graph.file] = record_of(staging.folder / graph.file)
         changes = {
             "format_version": FORMAT_VERSION,
             "reference": manifest.reference if manifest.reference in graphs else None,
@@ -46,10 +60,12 @@ def write_packed(bundle: Bundle, out: Path, target: Target, precision: str) -> N
             "variants": variants,
             "acceleration": manifest.acceleration if variants == manifest.variants else None,
             "precisions": {target: tuple(kind.label for kind in kinds)},
-            "files": {name: manifest.files[name] for name in names},
-            "packed": Packing(target=target, source_version=source),
+            "files": records,
+            "packed": packing.model_copy(update={"target": target, "opset": opset or packing.opset}),
         }
         write_manifest(staging.folder, manifest.model_copy(update=changes))
+        if opset:
+            check(Bundle.open(staging.folder))
 
 
 def _kinds_for(bundle: Bundle, target: Target, precision: str) -> list[GraphKind]:

@@ -3,6 +3,7 @@
 import json
 import runpy
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +15,7 @@ import torch
 import deploykit
 from deploykit import BundleError, GateError, Predictor, UnavailableError, UsageError
 from deploykit.common.bundle.reader import Bundle
+from deploykit.common.tasks.registry import make_task
 from deploykit.runtime.media.cpu import CpuFrontEnd
 from tests.support import LABELS, photo, run_python, tiny_model
 
@@ -112,7 +114,7 @@ def test_the_standalone_example_gives_predicts_answers(resnet18_pact, tmp_path, 
     photo(name).rotate(degrees, expand=True).save(file)
     example, manifest = runpy.run_path(STANDALONE), Bundle.open(resnet18_pact).manifest
 
-    pixels = example["pixels_of"](file, example["settings_of"](onnxruntime.InferenceSession(graph)))
+    pixels = example["pixels_of"](example["upright"](file), example["settings_of"](onnxruntime.InferenceSession(graph)))
     (ours,) = CpuFrontEnd(manifest.input, manifest.preprocessing, manifest.sampling).read(file)[0]
     assert np.abs(pixels.astype(int) - ours).max() <= 1
 
@@ -126,6 +128,47 @@ def test_the_standalone_example_gives_predicts_answers(resnet18_pact, tmp_path, 
     assert labels[0] == manifest.classes.labels[expected.indices[0]]
 
 
-def test_the_standalone_example_refuses_a_detector(detector_bundle, photos):
-    refused = run_python(STANDALONE, detector_bundle / "cpu.onnx", photos / "00.jpg")
-    assert "needs task to be classification" in refused.stderr
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"keep_ratio": False},
+        {"border": (9, 99, 200), "size_rounding": "nearest_by_ratio", "border_rounding": "nearest"},
+        {"border": (114,) * 3, "size_rounding": "nearest_by_scale", "antialias": False},
+        {"border": (114,) * 3, "size_rounding": "floor_by_scale", "antialias": False, "pad_at": "corner"},
+    ],
+)
+@pytest.mark.parametrize(("score", "nms"), [("sigmoid", 0.1), ("softmax", None)])
+def test_the_standalone_example_finds_predicts_boxes(detector_bundle, tmp_path, changes, score, nms):
+    """Random outputs hold many overlapping boxes, which a real network's would not."""
+    example, manifest = runpy.run_path(STANDALONE), Bundle.open(detector_bundle).manifest
+    steps = manifest.preprocessing.model_copy(update={"keep_ratio": True} | changes)
+    meaning = replace(manifest.meaning, score=score, nms=nms, final_activation="none", threshold=0.5)
+    settings = example["settings_of"](onnxruntime.InferenceSession(detector_bundle / "float.onnx"))
+    settings |= steps.model_dump() | {"score": score, "nms": nms}
+    frontend, task = CpuFrontEnd(manifest.input, steps, manifest.sampling), make_task(manifest.classes, meaning)
+    random = np.random.default_rng(0)
+    logits, corners = random.normal(size=(1, 60, 2)), np.sort(random.random((1, 60, 2, 2)), axis=2).reshape(1, 60, 4)
+    for size in [(211, 140), (97, 203), (30, 19)]:
+        photo().resize(size).save(tmp_path / "photo.png")
+        image, (ours,) = example["upright"](tmp_path / "photo.png"), frontend.read(tmp_path / "photo.png")[0]
+        assert np.abs(example["pixels_of"](image, settings).astype(int) - ours).max() <= 2
+
+        answer = task.merge(task.answers({"logits": logits, "boxes": corners}), frontend.framings([size[::-1]]))
+        expected = task.show([answer], topk=0)[0].predictions
+        boxes = example["in_photo"](corners[0], image, settings)
+        found = example["detections"](example["scores_of"](logits[0], settings), boxes, settings, threshold=0.5)
+        assert [index for _, index, _ in found] == [each.index for each in expected]
+        assert np.allclose([box for *_, box in found], [each.box for each in expected], atol=0.01)
+
+
+def test_the_standalone_example_prints_a_detectors_boxes(detector_bundle, scenes):
+    run = run_python(STANDALONE, detector_bundle / "float.onnx", scenes / "images/3.jpg")
+    with Predictor(detector_bundle, precision="float32", device="cpu") as predictor:
+        expected = {each.label: each.box for each in predictor.predict(scenes / "images/3.jpg").predictions}
+    printed = {label: list(map(float, box)) for _, label, *box in map(str.split, run.stdout.splitlines())}
+    assert printed == {name: pytest.approx(expected[name], abs=0.2) for name in ("red", "green")}
+
+
+def test_the_standalone_example_refuses_a_segmenter(segmenter_bundle):
+    with pytest.raises(SystemExit, match="needs task to be classification or detection"):
+        runpy.run_path(STANDALONE)["main"](segmenter_bundle / "cpu.onnx", "photo.jpg")
