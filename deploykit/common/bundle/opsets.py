@@ -92,7 +92,8 @@ class _Adapter:
             case "Gelu" if opset < 20:
                 return op("Mul", op("Mul", x, op("Add", op("Erf", op("Div", x, math.sqrt(2))), 1.0)), 0.5)
             case "GridSample" if opset < 20 and given.get("mode", "nearest") != "nearest":
-                return op("GridSample", x, *others, **given | {"mode": f"bi{given['mode']}"})
+                given["mode"] = f"bi{given['mode']}"
+                return op("GridSample", x, *others, **given)
             case "Mish" if opset < 18:
                 return op("Mul", x, op("Tanh", op("Softplus", x)))
             case "Split" if opset < 18 and isinstance(x.shape[given.get("axis", 0)], int):

@@ -58,7 +58,7 @@ def stated_input(wanted: InputSettings, model: LoadedModel, transform: Transform
     if wanted.letterbox:
         settings["resize"] = settings["input_size"]
         if not (own.get("border") and own.get("keep_ratio", True)):  # a known one keeps its colour, place and rounding
-            settings |= _usual_letterbox(wanted, settings.get("antialias", True))
+            settings |= _usual_letterbox(wanted, antialias=bool(settings.get("antialias", True)))
     for key in ("pad_colour", "pad_at"):
         if getattr(wanted, key) and not settings.get("border"):
             raise UsageError(f"{flag(key)} is given, but nothing is padded; add {flag('letterbox', True)}.")
