@@ -103,7 +103,8 @@ def detections(scores: np.ndarray, boxes: np.ndarray, settings: Settings, thresh
     scores = scores[:, : len(settings["labels"])].copy()  # without a background that comes last
     if settings["background"] == "first":
         scores[:, 0] = -1
-    if settings["nms"] is None and "softmax" in (settings["score"], settings["inside"]):  # as in DETR: one class a box
+    is_like_detr = settings["nms"] is None and "softmax" in (settings["score"], settings["inside"])
+    if is_like_detr or settings.get("best_class_only"):
         scores[scores < scores.max(axis=1, keepdims=True)] = -1
     has_area = (boxes[:, 2:] > boxes[:, :2]).all(axis=1, keepdims=True)  # one in the padding has none left
     kept: list[Detection] = []

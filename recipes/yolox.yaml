@@ -2,7 +2,6 @@
 description: The preprocessing of Megvii's YOLOX, since its release 0.1.1; name the model too
 letterbox: true
 pad_at: corner
-size_rounding: floor_by_scale
 pad_colour: [114, 114, 114]
 interpolation: bilinear
 antialias: false

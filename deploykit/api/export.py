@@ -10,7 +10,7 @@ from deploykit.api.arguments import Settings, StrPath, keywords_of, recipe_and_o
 from deploykit.api.qat import qat_module_in, recipe_and_objects_of_qat
 from deploykit.common.core.outputs import BoxLayout
 from deploykit.common.core.precision import Quant, Target
-from deploykit.common.core.preprocessing import Alpha, Interpolation
+from deploykit.common.core.preprocessing import Alpha, Interpolation, PadAt
 from deploykit.common.datasets.python_data import Data
 from deploykit.compiler.export.steps import run_export
 from deploykit.compiler.sources.source import Transform
@@ -52,6 +52,7 @@ def export(
     resize: int | tuple[int, int] | None = None,
     resize_to: int | tuple[int, int] | None = None,
     letterbox: bool | None = None,
+    pad_at: PadAt | None = None,
     pad_colour: tuple[int, int, int] | None = None,
     interpolation: Interpolation | None = None,
     mean: float | Sequence[float] | None = None,
@@ -95,7 +96,8 @@ def export(
             accuracy gate then also asks that the engine keeps it.
         transform: Your evaluation transform, from a PIL image to a tensor, which the front ends are checked against.
             A torchvision or albumentations pipeline also gives the size, resize, crop, padding, mean and deviation.
-        input_size, resize, resize_to, letterbox, pad_colour, interpolation, mean, std, alpha: The preprocessing.
+        input_size, resize, resize_to, letterbox, pad_at, pad_colour, interpolation: How a photo is resized.
+        mean, std, alpha: How its colours are normalised, and what shows behind transparent parts.
         max_batch: The largest batch of one engine call.
         device: Where calibration and training run: `auto`, `cpu` or `cuda:N`.
         recipe: The name or the file of a recipe, which the other arguments override.

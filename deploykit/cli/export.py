@@ -80,7 +80,8 @@ def export(
     resize_to: Annotated[
         tuple[int, int] | None, Option(metavar="H W", help="Stretch to this size, with no crop.")
     ] = None,
-    letterbox: Annotated[bool, Option("--letterbox", help="Fit inside the input size and pad, centred.")] = False,
+    letterbox: Annotated[bool, Option("--letterbox", help="Fit inside the input size and pad.")] = False,
+    pad_at: Annotated[str | None, Option(help="Where a letterbox puts the image: centre (default) or corner.")] = None,
     pad_colour: Annotated[
         tuple[int, int, int] | None, Option(metavar="R G B", help="Of the padding, 0 to 255. Default: black.")
     ] = None,

@@ -154,7 +154,7 @@ def _bundle_rows(manifest: "Manifest", version: str) -> Iterator[tuple[str, str]
 
 def _describe_resize(steps: "Preprocessing") -> str:
     if steps.border:
-        how = f"with a border of {list(steps.border)} to fit inside"
+        how = f"in the {steps.pad_at}, with a border of {list(steps.border)}, to fit inside"
     elif steps.keep_ratio:
         how = "to cover"
     else:

@@ -11,7 +11,7 @@ from deploykit.common.config.transform_ops import Operator, check_order
 from deploykit.common.config.types import Argument, Deviations, Means, Rules, Share, Size, Text, Texts
 from deploykit.common.core.inputs import ClipAxes, Layout
 from deploykit.common.core.outputs import Background, BoxFormat, BoxLayout, Score
-from deploykit.common.core.preprocessing import Alpha, Interpolation, Level
+from deploykit.common.core.preprocessing import Alpha, Interpolation, Level, PadAt, SizeRounding
 from deploykit.common.core.sampling import Sampling
 from deploykit.common.core.schema import Spec
 from deploykit.common.tasks.registry import TASKS
@@ -123,14 +123,18 @@ class InputSettings(Spec):
         Trait.PIXELS,
         Trait.RESIZE,
     )
-    letterbox: bool | None = setting(
-        None, "Fit inside the input size, and pad equally on both sides.", Trait.PIXELS, Trait.RESIZE
+    letterbox: bool | None = setting(None, "Fit inside the input size, and pad the rest.", Trait.PIXELS, Trait.RESIZE)
+    pad_at: PadAt | None = setting(
+        None, "Where a letterbox puts the image: in the `centre`, or in the top left `corner`.", Trait.PIXELS
     )
     pad_colour: tuple[Level, Level, Level] | None = setting(
         None, "Red, green and blue of the padding, from 0 to 255. Black with `letterbox`.", Trait.PIXELS
     )
     interpolation: Interpolation | None = setting(None, "The resize filter.", Trait.PIXELS)
     antialias: bool | None = setting(None, "Whether the filter widens when it shrinks, as Pillow's does.", Trait.PIXELS)
+    size_rounding: SizeRounding | None = setting(
+        None, "How a resize that keeps the aspect ratio rounds the new size.", Trait.PIXELS
+    )
     channel_order: Literal["rgb", "bgr"] | None = setting(
         None, "As in training; also the order of `mean` and `std`.", Trait.PIXELS
     )

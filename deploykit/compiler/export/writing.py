@@ -193,6 +193,8 @@ def _metadata(model: PreparedModel) -> dict[str, str]:
         "inside": meaning.final_activation,
         "background": meaning.background,
         "nms": meaning.nms,
+        "best_class_only": meaning.best_class_only,
+        "licence": model.origin.licence,
         "labels": model.classes.labels,
         "input": model.spec.model_dump(mode="json"),
         "preprocessing": steps.model_dump(mode="json"),

@@ -62,8 +62,10 @@ def _processor(built: SourceModel, model: Any) -> Any:
 
 def _detector(built: SourceModel, model: Any) -> SourceModel:
     module = sharing_weights(model)
-    takes_mask = "pixel_mask" in inspect.signature(model.forward).parameters
-    if takes_mask and built.settings.get("pad_at") == "corner":
+    # Only a processor that pads gives a mask. Padding that `pad_at` asks for is part of the image.
+    pads = built.settings.get("pad_at") == "corner"
+    takes_mask = pads and "pixel_mask" in inspect.signature(model.forward).parameters
+    if takes_mask:
         one_level = 1 / (255 * min(built.settings["std"]))  # since the padding is rounded to 8 bits
         module.register_forward_pre_hook(partial(_add_pixel_mask, one_level), with_kwargs=True)
     processor = _processor(built, model)

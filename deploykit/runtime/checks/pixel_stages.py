@@ -1,6 +1,6 @@
 """The stage table's rows for the front ends, and the likely cause when pixels differ."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from functools import cached_property
 
 import numpy as np
@@ -11,6 +11,7 @@ from deploykit.common.bundle.probes import Probes
 from deploykit.common.bundle.reader import Bundle
 from deploykit.common.core.inputs import Pixels, on_host
 from deploykit.common.core.outputs import Outputs
+from deploykit.common.core.preprocessing import PadAt
 from deploykit.common.datasets.dataset import Dataset
 from deploykit.common.host.machine import CPU, Device
 from deploykit.common.tasks.evaluation import agreement
@@ -177,15 +178,27 @@ def padding_cause(ours: NDArray[np.float32], theirs: NDArray[np.float32]) -> str
     if not their_edges:
         remedy = f"give {flag('resize')} or {flag('resize_to')}"
         return f"the front end pads and the transform does not; {remedy}" if our_edges else None
-    if not ({"top", "bottom"} <= their_edges.keys() or {"left", "right"} <= their_edges.keys()):
-        return "the transform pads on one side, and only padding that is centred is supported"
+    pad_at = _pad_at(their_edges)
+    if pad_at is None:
+        return "the transform puts the image neither in the centre nor in the top left corner, as a front end does"
     colour = next(iter(their_edges.values()))
     pad_colour = flag("pad_colour", tuple(np.broadcast_to(colour, 3).tolist()))
     if not our_edges:
-        return f"the transform pads; give {flag('letterbox', True)}" + (f" {pad_colour}" if any(colour) else "")
+        remedy = flag("letterbox", True) + (f" {flag('pad_at', pad_at)}" if pad_at == "corner" else "")
+        return f"the transform pads; give {remedy}" + (f" {pad_colour}" if any(colour) else "")
+    if pad_at != _pad_at(our_edges):
+        return f"the transform puts the image in the {pad_at}; give {flag('pad_at', pad_at)}"
     if colour not in our_edges.values():
         return f"the padding has another colour; give {pad_colour}"
-    return None
+    return f"the letterbox is resized otherwise; check {flag('interpolation')}, antialias and size_rounding"
+
+
+def _pad_at(padded_edges: Collection[str]) -> PadAt | None:
+    """Returns where the image lies between these edges, or None if no front end puts it there."""
+    edges = set(padded_edges)
+    if edges <= {"bottom", "right"}:
+        return "corner"
+    return "centre" if {"top", "bottom"} <= edges or {"left", "right"} <= edges else None
 
 
 def _flat_edges(images: NDArray[np.float32]) -> dict[str, tuple[int, ...]]:

@@ -88,8 +88,8 @@ TRAITS = {
     Trait.FILTER: "checkpoint_key ema rename ignore drop_mismatched",
     Trait.FIXED_BY_QAT: "model model_args head calib",
     Trait.FREE_ON_RESUME: "description device out allow_pickle threshold strict baseline gate train.workers train.out",
-    Trait.PIXELS: "transform_ops input_size resize resize_to letterbox pad_colour interpolation antialias "
-    "channel_order mean std",
+    Trait.PIXELS: "transform_ops input_size resize resize_to letterbox pad_at pad_colour interpolation antialias "
+    "size_rounding channel_order mean std",
     Trait.RESIZE: "resize resize_to letterbox",
     SECRET: "checkpoint model model_args transform description train.teacher",
     HoldsPath: "checkpoint model labels transform data val baseline calib train.teacher train.mix.data",
