@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 def evaluate(
     context: typer.Context,
     data: Annotated[
-        Path, typer.Argument(help="Class folders, a list, COCO JSON, VOC, images with masks, .npz or HDF5.")
+        Path, typer.Argument(help="Class folders, a list, COCO JSON, VOC, YOLO, images with masks, .npz or HDF5.")
     ],
     bundle: BundleOption = None,
     runtime: RuntimeOption = "auto",

@@ -8,14 +8,14 @@ from pathlib import Path
 from typing import Any
 
 from deploykit.common.core.annotations import TrueBoxes
-from deploykit.common.core.classes import BACKGROUND, Classes
+from deploykit.common.core.classes import Classes
 from deploykit.common.core.geometry import ImageSize
 from deploykit.common.datasets.boxes import WrittenBox, WrittenImage, is_set, true_boxes, upright_box
-from deploykit.common.datasets.labels import WHOLE_NUMBER, ClassIndex
+from deploykit.common.datasets.labels import WHOLE_NUMBER, category_indices
 from deploykit.common.datasets.listed_files import dataset_folder, find_files
 from deploykit.common.datasets.text_rows import parse_json
 from deploykit.common.host.textfiles import read_text
-from deploykit.errors import UsageError, join_first, quoted
+from deploykit.errors import UsageError, quoted
 
 log = logging.getLogger(__name__)
 
@@ -78,30 +78,9 @@ class Coco:
         return true_boxes(images)
 
     def class_indices(self, classes: Classes) -> dict[int, int]:
-        """Maps category ids to class indices: by name, or else by sorted id if no name speaks against it."""
-        categories, used = self.categories, {key for own in self.annotations for key in own.values()}
-        count = len(classes.labels)
-        first = 1 if classes.labels[0] == BACKGROUND and len(categories) < count else 0
-        by_order = {key: position for position, key in enumerate(categories, first)}
-        count -= first
-        if tuple(categories.values()) == classes.labels[first:]:
-            return by_order
-        index = ClassIndex(classes)
-        where = f"{self.path}, categories"
-        by_name = {key: index.by_name(name, where) for key, name in categories.items() if index.matches(name)}
-        unknown = [name for key, name in categories.items() if key in used and key not in by_name]
-        if len(set(by_name.values())) == count or (classes.named and by_name and not unknown):
-            if unknown:
-                log.warning("%s: ignored the categories that the model lacks (%s).", self.path, join_first(unknown))
-            return by_name
-        if len(categories) == count and (not classes.named or by_name.items() <= by_order.items()):
-            log.warning("The categories of %s are not named like the labels, so their ids give the order.", self.path)
-            return by_order
-        raise UsageError(
-            f"{self.path} has {len(categories)} categories, of which {join_first(unknown or categories.values())} "
-            f"match none of the model's {count} labels ({join_first(classes.labels)}); "
-            "give the categories the labels' names."
-        )
+        """Maps category ids to class indices."""
+        used = {key for own in self.annotations for key in own.values()}
+        return category_indices(self.categories, used, classes, self.path)
 
     def _texts(self, section: str, field: str) -> list[str]:
         entries = self._content.get(section) if isinstance(self._content, dict) else None

@@ -1,4 +1,4 @@
-"""Opens a DATA argument: a folder, a list or COCO file, a public dataset's name, or an `.npz` or HDF5 file."""
+"""Opens a DATA argument: a folder, a list, a COCO or YOLO file, a public dataset's name, or an `.npz` or HDF5 file."""
 
 import logging
 from collections.abc import Iterable, Iterator, Sequence
@@ -21,6 +21,7 @@ from deploykit.common.datasets.named import is_named, open_named
 from deploykit.common.datasets.pairing import find_voc
 from deploykit.common.datasets.tables import read_table
 from deploykit.common.datasets.voc import voc_names
+from deploykit.common.datasets.yolo import nearest_yaml, yaml_and_split
 from deploykit.errors import UsageError
 
 log = logging.getLogger(__name__)
@@ -67,21 +68,29 @@ class Dataset:
         return replace(self, rows=[self.rows[position] for position in positions])
 
 
-def open_dataset(path: Path, classes: Classes | None, clips: bool = False, kind: str = "class") -> Dataset:
+def open_dataset(
+    path: Path, classes: Classes | None, clips: bool = False, kind: str = "class", split: str = "val"
+) -> Dataset:
     """Lists the inputs at `path` and their labels, without decoding any.
 
     Args:
-        path: A folder, a list file, a COCO file, an `.npz` or HDF5 file, or a name such as `cifar10:train`.
+        path: A folder, a list file, a COCO or YOLO file, an `.npz` or HDF5 file, or a name such as `cifar10:train`.
         classes: The model's classes. Labels become indices into them, and are not read without them.
         clips: Whether the model takes clips, in which case a folder of numbered frames is one input.
         kind: The kind of label, by its name in `LABEL_KINDS`.
+        split: The part of a YOLO dataset to take, unless `path` names one.
 
     Raises:
         UsageError: The data is missing, empty or malformed, or a label names no class of the model.
     """
     reader = LABEL_KINDS[kind]
     store: Any
-    if path.is_dir():
+    is_yolo_root = kind == "boxes" and (path / "data.yaml").is_file()
+    if yolo := yaml_and_split(path / "data.yaml" if is_yolo_root else path, split):
+        described, split = yolo
+        store = described.photos(split)
+        labels = reader.from_yolo(store, described, classes) if classes else None
+    elif path.is_dir():
         store, labels = reader.read_folder(path, classes, clips)
     elif is_named(path):
         store, indices, names = open_named(path)
@@ -115,14 +124,19 @@ def tag_names(path: Path) -> tuple[str, ...] | None:
 
 
 def declared_names(path: Path) -> tuple[str, ...] | None:
-    """Returns the class names of data with boxes or masks: COCO's categories, VOC's objects, or a `classes.txt`."""
+    """Returns the class names of data with boxes or masks: those of COCO, YOLO or VOC, or a `classes.txt`."""
     with suppress(UsageError, OSError):
         if path.is_file() and is_coco(path):
             return tag_names(path)
+        if yolo := yaml_and_split(path, "val"):
+            return tuple(yolo[0].names.values())
         if path.exists() and path.suffix.lower() not in ARRAY_SUFFIXES:
             root = path if path.is_dir() else dataset_folder(path)
             found = find_voc(root)
-            return (found.has_masks and tuple(mask_names(root).values())) or voc_names(found.files.values()) or None
+            if names := (found.has_masks and tuple(mask_names(root).values())) or voc_names(found.files.values()):
+                return names
+            if described := nearest_yaml(root):
+                return tuple(described.names.values())
     return None
 
 

@@ -15,7 +15,7 @@ def upright_size_of(file: Path) -> ImageSize | None:
     try:
         with (
             warnings.catch_warnings(action="ignore"),
-            Image.open(file, formats=("JPEG", "PNG", "BMP", "WEBP")) as image,
+            Image.open(file, formats=("JPEG", "PNG", "BMP", "WEBP", "TIFF")) as image,
         ):
             has_exif = "exif" in image.info or "xmp" in image.info  # asking a PNG for what it lacks would decode it
             is_turned = has_exif and image.getexif().get(ExifTags.Base.Orientation) in _SWAPS_SIDES

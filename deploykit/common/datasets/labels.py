@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from deploykit.common.core.classes import Classes
+from deploykit.common.core.classes import BACKGROUND, Classes
 from deploykit.errors import UsageError, did_you_mean, join_first, quoted
 
 log = logging.getLogger(__name__)
@@ -164,3 +164,29 @@ class ClassIndex:
                 f"use one of its labels ({join_first(self._classes.labels)}) or an index."
             )
         return found[0]
+
+
+def category_indices(categories: dict[int, str], used: set[int], classes: Classes, path: Path) -> dict[int, int]:
+    """Maps a dataset's sorted ids to class indices: by name, or else by order if no name speaks against it."""
+    count = len(classes.labels)
+    first = 1 if classes.labels[0] == BACKGROUND and len(categories) < count else 0
+    by_order = {key: position for position, key in enumerate(categories, first)}
+    count -= first
+    if tuple(categories.values()) == classes.labels[first:]:
+        return by_order
+    index = ClassIndex(classes)
+    where = f"{path}, categories"
+    by_name = {key: index.by_name(name, where) for key, name in categories.items() if index.matches(name)}
+    unknown = [name for key, name in categories.items() if key in used and key not in by_name]
+    if len(set(by_name.values())) == count or (classes.named and by_name and not unknown):
+        if unknown:
+            log.warning("%s: ignored the categories that the model lacks (%s).", path, join_first(unknown))
+        return by_name
+    if len(categories) == count and (not classes.named or by_name.items() <= by_order.items()):
+        log.warning("The categories of %s are not named like the labels, so their ids give the order.", path)
+        return by_order
+    raise UsageError(
+        f"{path} has {len(categories)} categories, of which {join_first(unknown or categories.values())} "
+        f"match none of the model's {count} labels ({join_first(classes.labels)}); "
+        "give the categories the labels' names."
+    )

@@ -216,9 +216,14 @@ DataSource: TypeAlias = Path | PythonData
 
 
 def open_source(
-    source: DataSource, spec: InputSpec, preprocessing: Preprocessing, classes: Classes | None, kind: str
+    source: DataSource,
+    spec: InputSpec,
+    preprocessing: Preprocessing,
+    classes: Classes | None,
+    kind: str,
+    split: str = "val",
 ) -> Dataset:
     """Opens either kind of data for a model with this input. Without `classes`, no labels are read."""
     if isinstance(source, PythonData):
         return source.open(spec, preprocessing, classes, kind)
-    return open_dataset(source, classes, spec.frames is not None, kind)
+    return open_dataset(source, classes, spec.frames is not None, kind, split)

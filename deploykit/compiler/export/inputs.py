@@ -113,7 +113,7 @@ def _with_labels_if_any(data: Dataset, plan: Plan, model: PreparedModel) -> Data
     if data.all_labels is not None:
         return data
     try:
-        labelled = model.open_labelled(plan.data or data.path)
+        labelled = model.open_labelled(plan.data or data.path, "train")
     except UsageError as error:  # --data need not be sorted into this model's classes
         log.warning(f"The labels of {flag('data')} are not used. %s", error)
         return data

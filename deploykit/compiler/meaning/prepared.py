@@ -97,11 +97,11 @@ class PreparedModel:
             steps = steps.model_copy(update={"alpha": "white"})
         return Subject.of(self.origin.weights_sha256, self.spec, steps)
 
-    def open_labelled(self, data: DataSource) -> Dataset:
-        return open_source(data, self.spec, self.preprocessing, self.classes, self.task.label_kind)
+    def open_labelled(self, data: DataSource, split: str = "val") -> Dataset:
+        return open_source(data, self.spec, self.preprocessing, self.classes, self.task.label_kind, split)
 
-    def open_unlabelled(self, data: DataSource) -> Dataset:
-        return open_source(data, self.spec, self.preprocessing, None, self.task.label_kind)
+    def open_unlabelled(self, data: DataSource, split: str = "val") -> Dataset:
+        return open_source(data, self.spec, self.preprocessing, None, self.task.label_kind, split)
 
 
 def prepare_model(plan: Plan) -> PreparedModel:

@@ -50,7 +50,7 @@ def fitting_data(plan: Plan, model: PreparedModel, val: Dataset | None = None) -
     learns_from_labels = (settings.distill or 0) < 1
     ranks_checkpoints = val is None and settings.out
     open_data = model.open_labelled if by_label or learns_from_labels or ranks_checkpoints else model.open_unlabelled
-    data = open_data(path)
+    data = open_data(path, "train")
     if settings.subset:
         data = stratified_subset(data, settings.subset, plan.recipe.seed)
     data = data.subset(np.random.default_rng(plan.recipe.seed).permutation(len(data)).tolist())
@@ -70,7 +70,7 @@ def fitting_data(plan: Plan, model: PreparedModel, val: Dataset | None = None) -
             names = Classes(labels=tuple(data.label_names))
         index = ClassIndex(names).of(settings.only_class, "train.only_class")
         fit, held_out, unfitted = (of_class(part, index) for part in (fit, held_out, unfitted))
-    return FittingData(fit, held_out, unfitted, tuple(open_data(part.data) for part in settings.mix))
+    return FittingData(fit, held_out, unfitted, tuple(open_data(part.data, "train") for part in settings.mix))
 
 
 def _split(data: Dataset, plan: Plan) -> tuple[Dataset, Dataset]:

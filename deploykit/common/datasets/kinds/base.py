@@ -17,6 +17,7 @@ from deploykit.common.datasets.folders import walk
 from deploykit.common.datasets.listed_files import dataset_folder
 from deploykit.common.datasets.pairing import Pairs, speaks_of_labels
 from deploykit.common.datasets.tables import Table, read_table
+from deploykit.common.datasets.yolo import DataYaml
 from deploykit.common.host.textfiles import as_text
 from deploykit.errors import UsageError, join_first, quoted
 
@@ -74,6 +75,10 @@ class LabelKind:
 
     def from_coco(self, coco: Coco, classes: Classes) -> Any:
         """Reads a COCO file's annotations."""
+
+    def from_yolo(self, photos: list[Path], described: DataYaml, classes: Classes) -> Any:
+        """Reads the label files of a split of YOLO's `data.yaml`."""
+        log.warning("YOLO's labels are read only as boxes, and not as %s, so %s has none.", self.name, described.path)
 
     def from_array(self, labels: NDArray[Any], path: Path, classes: Classes) -> Any:
         """Reads an array that has a row for each input. That of an HDF5 file is read only by `np.asarray`."""
