@@ -1,5 +1,7 @@
 """What a prediction gives."""
 
+import base64
+import io
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
@@ -59,13 +61,22 @@ class Result:
     """
     extras: Mapping[str, Any] | None = field(default=None, compare=False, repr=False)
     """The values of a task that the other fields have no place for, by name. Otherwise it is None."""
+    values: "tuple[float, ...] | NDArray[Any] | None" = None
+    """From a regressor, whose `predictions` are empty, the model's numbers in its order. Otherwise it is None.
+
+    A map, such as depth, is a float32 array in the model's own shape. A video's has the frame as a first axis.
+    """
 
     def to_dict(self) -> dict[str, object]:
-        """Returns the line that `predict --format jsonl` prints. It has each of `extras`, but no mask or array."""
+        """Returns the line that `predict --format jsonl` prints. It has a map, but no mask and no array of `extras`."""
         line: dict[str, object] = {"input": self.input}
         if self.start is not None:
             line |= {"start": self.start, "end": self.end}
-        if self.embedding is None:
+        if isinstance(self.values, tuple):
+            line["values"] = list(self.values)
+        elif self.values is not None:
+            line |= {"shape": list(self.values.shape), "npy": _npy_in_base64(self.values)}
+        elif self.embedding is None:
             line["predictions"] = [entry.to_dict() for entry in self.predictions]
         else:
             line["embedding"] = list(self.embedding)
@@ -76,3 +87,12 @@ class Result:
         if self.variant is not None:
             line["variant"] = self.variant
         return line
+
+
+def _npy_in_base64(array: "NDArray[Any]") -> str:
+    """Encodes a map. As JSON's numbers, it would be four times as long and far slower to write."""
+    import numpy as np  # slow to import, and `--help` imports this module
+
+    file = io.BytesIO()
+    np.save(file, array)
+    return base64.b64encode(file.getvalue()).decode()

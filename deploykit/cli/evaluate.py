@@ -68,9 +68,9 @@ def evaluate(
 
 
 def _print_report(report: dict[str, Any]) -> None:
-    from deploykit.common.tasks.base import title_of
+    from deploykit.common.tasks.base import format_metric, title_of
 
-    metrics = "  ".join(f"{title_of(name)} {value:.2%}" for name, value in report["metrics"].items())
+    metrics = "  ".join(f"{title_of(name)} {format_metric(name, value)}" for name, value in report["metrics"].items())
     at = f", threshold {report['threshold']:.6g}" if "threshold" in report else ""
     print(f"{metrics or 'These labels give no metric.'}  ({report['count']} inputs, {report['failed']} failed{at})")
     if "variants" in report:
@@ -85,7 +85,7 @@ def _print_report(report: dict[str, Any]) -> None:
         titles = [title_of(name) for name in report["classes"][0]["metrics"]]
         rows = [[*titles, "inputs", "class"]]
         for row in report["classes"]:
-            values = [f"{value:.1%}" for value in row["metrics"].values()]
+            values = [format_metric(name, value, 1) for name, value in row["metrics"].items()]
             rows.append([*values, str(row["count"]), f"{row['label']} [{row['index']}]"])
         print()
         print_table(rows, right_aligned=range(len(titles) + 1))

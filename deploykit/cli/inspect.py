@@ -111,7 +111,9 @@ def _bundle_rows(manifest: "Manifest", version: str) -> Iterator[tuple[str, str]
     yield "alpha", steps.alpha
     yield "normalise", f"{steps.channel_order}, mean {list(steps.mean)}, std {list(steps.std)}"
     yield "sampling", ", ".join(f"{name.replace('_', ' ')} {value}" for name, value in manifest.sampling)
-    if labels := manifest.classes.labels:
+    if meaning.task == "regression":
+        yield "values", join_first(manifest.classes.labels) or "a map"
+    elif labels := manifest.classes.labels:
         score = f"the network's own {meaning.final_activation}" if meaning.final_activation else meaning.score
         yield "classes", f"{len(labels)}, scored by {score}: {join_first(labels)}"
     else:

@@ -61,7 +61,7 @@ class ResultWriter:
         self._out = PromptWriter(sys.stdout)
         self._csv = csv.writer(self._out, lineterminator="\n")
         if format == "csv":
-            self._csv.writerow(["input", *self._columns, "error", *self._last_columns])
+            self._csv.writerow(["input", *map(_cell, self._columns), "error", *self._last_columns])
 
     def write(self, outcome: Result | InputError) -> None:
         with writing("the results to stdout"):

@@ -77,14 +77,14 @@ def predict(
         str | None, typer.Option(metavar="FILE", help="A list of inputs, relative to the list; or - for stdin.")
     ] = None,
     output: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Write JSON lines there, or embeddings to a .npy.")
+        Path | None, typer.Option(metavar="FILE", help="Write JSON lines there, or embeddings or values to a .npy.")
     ] = None,
     resume: Annotated[bool, typer.Option("--resume", help="Go on with an --output that was cut short.")] = False,
     ray: Annotated[
         str | None, typer.Option(metavar="[ADDRESS]", help="Run on Ray: a cluster, or a new local instance.")
     ] = None,
 ) -> None:
-    """Give the best classes, the boxes or the masks for photos and videos.
+    """Give the best classes, the boxes, the masks or the values for photos and videos.
 
     With no bundle at all, builds the default model once into the cache.
 

@@ -82,15 +82,17 @@ class PredictRun:
 
         task = self.bundle.manifest.make_task()
         if task.vector_key is None:
-            log.warning("%s will hold JSON lines, since only a model that gives embeddings fills an array.", output)
+            log.warning(
+                "%s will hold JSON lines, since only embeddings and a regressor's values fill an array.", output
+            )
             return self.to_file(names, output)
-        (width,) = task.served[task.vector_key]
+        shape = task.served[task.vector_key]
         lines = Path(f"{output}.jsonl")  # the job resumes from these, which name each row's input and hold any error
         if output.exists() and not (self.resume and lines.exists()):
             raise UsageError(f"{output} exists and is left alone; remove it, or choose another --output.")
         failed = replace(self, topk=1).to_file(names, lines)  # --topk changes no vector, so it must not bar a resume
-        write_vectors(lines, output, task.vector_key, len(names), width)
-        log.info("%s has a row of %d values for each of those lines.", output, width)
+        write_vectors(lines, output, task.vector_key, len(names), shape)
+        log.info("%s has a row of %s values for each of those lines.", output, "x".join(map(str, shape)))
         return failed
 
     def _open(self) -> Predictor:

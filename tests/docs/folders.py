@@ -83,6 +83,12 @@ def segmenter():
     write_shapes(shapes.colour_segmenter(), "colour_segmenter()", shapes.MASK_NAMES)
 
 
+def regressor():
+    lines = [",".join(map(str, [path, *(values + 0.3 * torch.randn(3)).tolist()])) for path, values in write_photos(3)]
+    Path("train.csv").write_text("\n".join(["path,yaw,pitch,roll", *lines[:20]]))
+    Path("val.csv").write_text("\n".join(["path,yaw,pitch,roll", *lines[20:]]))
+
+
 BY_PAGE = {
     "README.md": classifier,
     "docs/walkthrough.md": classifier,
@@ -92,4 +98,5 @@ BY_PAGE = {
     "docs/embeddings.md": classifier,
     "docs/detection.md": detector,
     "docs/segmentation.md": segmenter,
+    "docs/regression.md": regressor,
 }

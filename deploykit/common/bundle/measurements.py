@@ -1,13 +1,15 @@
 """What an export asked for and measured, as the manifest stores it."""
 
 from collections.abc import Sequence
+from itertools import starmap
 from typing import Literal
 
 from pydantic import Field, computed_field, model_validator
 
 from deploykit.common.core.precision import Precision
 from deploykit.common.core.schema import Spec
-from deploykit.common.tasks.base import title_of
+from deploykit.common.tasks.base import format_metric, title_of
+from deploykit.common.tasks.comparisons import R2_AGAINST_FLOAT
 from deploykit.spelling import flag
 
 Verdict = Literal["pass", "warn", "fail", "skipped"]
@@ -92,6 +94,11 @@ class Estimate(Spec):
 
     def __str__(self) -> str:
         low, high = self.interval
+        if self.metric == R2_AGAINST_FLOAT:
+            error, least, most, allowed = (
+                f"{max(0, 1 - r2) ** 0.5:.1%}" for r2 in (self.value, high, low, self.wanted)
+            )
+            return f"differs from float by {error} of its spread (95% interval {least} to {most}; allowed {allowed})"
         interval = f"95% interval {low:.1%} to {high:.1%}"
         agrees = _AGREEMENT_PHRASES.get(self.measure, "agrees with float to {:.1%}").format(self.value)
         if self.kind == "bound":
@@ -214,9 +221,11 @@ class Accuracy(Spec):
     def __str__(self) -> str:
         parts = []
         if self.metrics:
-            parts.append(", ".join(f"{title_of(name)} {value:.2%}" for name, value in self.metrics.items()))
+            parts.append(
+                ", ".join(f"{title_of(name)} {format_metric(name, value)}" for name, value in self.metrics.items())
+            )
             if self.precision != "float32":
-                parts.append(f"float has {', '.join(f'{value:.2%}' for value in self.float_metrics.values())}")
+                parts.append(f"float has {', '.join(starmap(format_metric, self.float_metrics.items()))}")
         if self.simulated_top1 is not None:
             parts.append(f"the simulation has {self.simulated_top1:.2%}")
         if self.gates:

@@ -14,6 +14,7 @@ from deploykit.common.datasets.arrays import ARRAY_SUFFIXES, open_arrays
 from deploykit.common.datasets.coco import Coco, is_coco
 from deploykit.common.datasets.kinds.base import LabelKind
 from deploykit.common.datasets.kinds.masks import mask_names
+from deploykit.common.datasets.kinds.numbers import value_names
 from deploykit.common.datasets.kinds.registry import LABEL_KINDS
 from deploykit.common.datasets.kinds.tags import mark_columns
 from deploykit.common.datasets.listed_files import dataset_folder
@@ -120,6 +121,14 @@ def tag_names(path: Path) -> tuple[str, ...] | None:
         if path.is_file() and path.suffix.lower() not in ARRAY_SUFFIXES:
             table = read_table(path, clips=True)
             return tuple(table.header[column] for column in mark_columns(table)) or None
+    return None
+
+
+def column_names(path: Path) -> tuple[str, ...] | None:
+    """Returns the headings of a table of numbers, and None for any other data."""
+    with suppress(UsageError, OSError):
+        if path.is_file() and not is_coco(path) and path.suffix.lower() not in ARRAY_SUFFIXES:
+            return value_names(read_table(path, clips=True))
     return None
 
 

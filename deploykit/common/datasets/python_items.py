@@ -21,7 +21,7 @@ class Item(NamedTuple):
     input: Path | NDArray[Any] | Image.Image
     """An array is uint8 with the channels last, or a normalised float32 image with the channels first."""
     label: Any
-    """A plain Python value, or None."""
+    """A plain Python value, a map as an array, or None."""
 
 
 def is_loader(data: object) -> bool:
@@ -42,7 +42,9 @@ def is_images_and_labels(data: Any) -> bool:
         return False
     images, labels = data
     holds_images = isinstance(images, list) or (_is_array(images) and images.ndim >= 3)
-    return holds_images and (isinstance(labels, list) or (_is_array(labels) and labels.ndim in (1, 2)))
+    if _is_array(labels) and labels.ndim > 2:  # maps, unless both are images or clips
+        return holds_images and "float" in str(labels.dtype) and getattr(images, "shape", None) != labels.shape
+    return holds_images and (isinstance(labels, list) or (_is_array(labels) and labels.ndim > 0))
 
 
 def items_of(elements: Iterable[Any], keyword: str, clips: bool, batched: bool) -> Iterator[Item]:
@@ -65,7 +67,14 @@ def items_of(elements: Iterable[Any], keyword: str, clips: bool, batched: bool) 
         if not hasattr(labels, "__len__") or len(labels) != len(inputs):
             raise UsageError(f"{keyword} has a batch of {len(inputs)} images without one label for each.")
         for each, label in zip(inputs, labels, strict=True):
-            yield Item(_copied(each, keyword), label.tolist() if hasattr(label, "tolist") else label)
+            yield Item(_copied(each, keyword), _plain(label))
+
+
+def _plain(label: Any) -> Any:
+    """Converts a label to Python's values. A map stays an array, which takes far less memory."""
+    if _is_array(label) and label.ndim > 1:
+        return tensors.as_array(label)
+    return label.tolist() if hasattr(label, "tolist") else label
 
 
 def _input_and_label(element: Any, keyword: str) -> tuple[Any, Any]:

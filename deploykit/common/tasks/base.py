@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 
 from deploykit.common.core.classes import Classes
 from deploykit.common.core.geometry import Framing
-from deploykit.common.core.outputs import LOGITS, Meaning, Outputs, OutputSpec
-from deploykit.common.tasks.comparisons import Agreement, Comparison, ExpectedLoss
+from deploykit.common.core.outputs import LOGITS, Meaning, Outputs, OutputSpec, relative_error
+from deploykit.common.tasks.comparisons import Comparison, ExpectedLoss
 from deploykit.common.tasks.drawing import Canvas
 from deploykit.results import Prediction, Result
 from deploykit.spelling import flag
@@ -45,12 +45,20 @@ METRIC_TITLES = {
     "miou": "mIoU",
     "iou": "IoU",
     "pixel_accuracy": "pixel accuracy",
+    "mae": "MAE",
+    "rmse": "RMSE",
+    "r2": "R²",
 }
 
 
 def title_of(metric: str) -> str:
     """Returns how a key of `Metrics` is written in a sentence. Any other metric keeps its name."""
     return METRIC_TITLES.get(metric, metric)
+
+
+def format_metric(metric: str, value: float, decimals: int = 2) -> str:
+    """Writes a fraction as a percentage, and a regressor's metric as a plain number."""
+    return f"{value:.4g}" if metric in ("mae", "rmse", "r2") else f"{value:.{decimals}%}"
 
 
 class Shown(NamedTuple):
@@ -61,6 +69,7 @@ class Shown(NamedTuple):
     mask: NDArray[Any] | None = None
     extras: Mapping[str, Any] | None = None
     """For a new kind of result. Each is a key of the JSON, so give plain numbers and lists. Arrays stay in Python."""
+    values: tuple[float, ...] | NDArray[Any] | None = None
 
 
 class Scorecard(NamedTuple):
@@ -207,7 +216,7 @@ class Task(ABC):
         """
 
     @abstractmethod
-    def compare_without_labels(self, ours: Decisions, theirs: Decisions) -> list[Agreement]:
+    def compare_without_labels(self, ours: Decisions, theirs: Decisions) -> Sequence[Comparison]:
         """Returns what the gate judges otherwise, without the inputs that the reference, `theirs`, failed on."""
 
     @abstractmethod
@@ -227,6 +236,10 @@ class Task(ABC):
     @abstractmethod
     def expected_loss(self, ours: Sequence[Decision], theirs: Sequence[Decision]) -> ExpectedLoss:
         """Estimates, without labels, how much of the reference's main metric ours loses. No decision is None."""
+
+    def distance_from_float(self, actual: Outputs, expected: Outputs) -> float:
+        """Returns the error of a batch, relative to the spread of float's outputs. Without data, it judges int8."""
+        return relative_error(actual, expected)
 
     def for_users_metric(self, answers: Sequence[Answer]) -> NDArray[np.float32]:
         """Returns the answers in the form that scikit-learn's metrics take as `y_score`."""

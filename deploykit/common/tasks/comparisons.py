@@ -7,6 +7,9 @@ from typing import Literal, Self, TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+R2_AGAINST_FLOAT = "R² against float"
+"""A regressor's metric with the float model's values in place of labels."""
+
 
 @dataclass(frozen=True)
 class RightAnswers:

@@ -8,12 +8,13 @@ from deploykit.common.tasks.classification import Classification
 from deploykit.common.tasks.detection import Detection
 from deploykit.common.tasks.embedding import Embedding
 from deploykit.common.tasks.multilabel import MultiLabel
+from deploykit.common.tasks.regression import Regression
 from deploykit.common.tasks.segmentation import Segmentation
 from deploykit.common.tasks.thresholds import ThresholdTask
 from deploykit.errors import UsageError
 from deploykit.spelling import flag
 
-_TASKS: tuple[type[Task], ...] = (Classification, Binary, MultiLabel, Embedding, Detection, Segmentation)
+_TASKS: tuple[type[Task], ...] = (Classification, Binary, MultiLabel, Embedding, Detection, Segmentation, Regression)
 TASKS: dict[str, type[Task]] = {task.name: task for task in _TASKS}
 
 

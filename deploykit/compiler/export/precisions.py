@@ -6,7 +6,6 @@ from deploykit.common.bundle import graphs as kinds
 from deploykit.common.bundle.graphs import GraphKind
 from deploykit.common.bundle.measurements import Speed
 from deploykit.common.core.limits import Limits
-from deploykit.common.core.outputs import relative_error
 from deploykit.common.host.machine import CPU, hardware
 from deploykit.compiler.export.checking import timing_device
 from deploykit.compiler.export.draft import Draft
@@ -118,7 +117,7 @@ def _gated(draft: Draft, engine: Runtime) -> Draft | None:
     label = engine.graph.kind.label
     if draft.measured is None:
         probes = draft.probes[-1]
-        distance = relative_error(engine.run(probes.pixels), probes.eager)
+        distance = draft.model.task.distance_from_float(engine.run(probes.pixels), probes.eager)
         if distance <= distance_for(draft.manifest.gate.allowed_loss):
             return draft
         log.info("%s is not offered, since it has an error of %.2g against float.", label, distance)
@@ -142,8 +141,8 @@ def _as_float(draft: Draft) -> Draft:
 
 def _without_a_doubtful_spare(draft: Draft) -> Draft:
     """Withdraws the other target's int8 graph if it is further from float than the gate has vouched for."""
-    probes, target = draft.probes[-1], draft.plan.recipe.target
-    distances = {grid: relative_error(outputs, probes.eager) for grid, outputs in probes.simulated.items()}
+    probes, target, task = draft.probes[-1], draft.plan.recipe.target, draft.model.task
+    distances = {grid: task.distance_from_float(outputs, probes.eager) for grid, outputs in probes.simulated.items()}
     vouched = max(_AS_NOISY * distances[target], distance_for(draft.manifest.gate.allowed_loss))
     (spare,) = distances.keys() - {target}
     if distances[spare] <= vouched and not draft.has_failed:

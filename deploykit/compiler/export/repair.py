@@ -10,7 +10,6 @@ from typing import NamedTuple
 from torch import Tensor
 
 from deploykit.common.bundle.measurements import Estimate
-from deploykit.common.core.outputs import relative_error
 from deploykit.common.datasets.dataset import Dataset
 from deploykit.common.tasks.evaluation import decide_each, expected_loss
 from deploykit.compiler.export.checking import check_stages, measure_accuracy
@@ -67,7 +66,7 @@ def _shortfall_of(draft: Draft) -> _Shortfall | None:
         short = [each for each in accuracy.gates if each.falls_short and each.against == "float"]
         return min(map(_of_gate, short), key=lambda each: each.tolerable, default=None)
     failed, probes = draft.failed_stage, draft.probes[-1]
-    distance = relative_error(probes.simulated[draft.plan.recipe.target], probes.eager)
+    distance = draft.model.task.distance_from_float(probes.simulated[draft.plan.recipe.target], probes.eager)
     allowed = distance_for(draft.manifest.gate.allowed_loss)
     if failed and failed.kind == "int8 engine":  # so much noise alone can part an engine from its simulation
         allowed = LARGEST_INT8_LIMIT / 2
@@ -134,7 +133,7 @@ def _cheapest_layers(
         if by_scores:
             loss = expected_loss(task, decide_each(task, outputs), decide_each(task, reference)).value
         else:
-            loss = relative_error(outputs, reference) ** 2
+            loss = task.distance_from_float(outputs, reference) ** 2
         log.info("  %d more layers in float: a loss of %.2g", len(added), loss)
         return loss
 

@@ -12,7 +12,7 @@ from PIL import Image
 from torch import nn
 
 from deploykit.common.datasets.dataset import Dataset
-from deploykit.common.tasks.base import Decision, Task, title_of
+from deploykit.common.tasks.base import Decision, Task, format_metric, title_of
 from deploykit.common.tasks.drawing import Canvas
 from deploykit.compiler.accelerate.exploring import Exploration
 from deploykit.compiler.export import charts
@@ -99,14 +99,15 @@ def _curves(draft: Draft, quantized: Quantized | None) -> Iterator[charts.Chart]
                 yield charts.curve_chart(f"{run}: {name}", curve)
 
 
-def _metric_rows(draft: Draft) -> list[tuple[str, float, float | None, float | None]]:
+def _metric_rows(draft: Draft) -> list[list[str]]:
     """Lists each metric's title, with its value for the engine, the float model and the baseline."""
     accuracy = draft.manifest.accuracy
     if accuracy is None:
         return []
+    models = (accuracy.metrics, accuracy.float_metrics, accuracy.baseline_metrics)
     return [
-        (title_of(name), value, accuracy.float_metrics.get(name), accuracy.baseline_metrics.get(name))
-        for name, value in accuracy.metrics.items()
+        [title_of(name), *(format_metric(name, own[name]) if name in own else "" for own in models)]
+        for name in accuracy.metrics
     ]
 
 

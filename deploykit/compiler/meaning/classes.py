@@ -11,7 +11,7 @@ import numpy as np
 from deploykit.common.config.sections import ModelSettings
 from deploykit.common.core.classes import BACKGROUND, Classes
 from deploykit.common.core.outputs import Meaning
-from deploykit.common.datasets.dataset import declared_names, tag_names
+from deploykit.common.datasets.dataset import column_names, declared_names, tag_names
 from deploykit.common.datasets.folders import class_folders, walk
 from deploykit.common.datasets.label_files import read_label_file
 from deploykit.common.host.textfiles import as_text
@@ -27,6 +27,8 @@ from deploykit.spelling import flag
 log = logging.getLogger(__name__)
 
 _WITH_BOXES_OR_MASKS = ("detection", "segmentation")
+_READERS_OF_NAMES = {"multilabel": tag_names, "regression": column_names}
+_READERS_OF_NAMES |= dict.fromkeys(_WITH_BOXES_OR_MASKS, declared_names)
 _FILES_OF_A_CLASS = 40
 _FILES_OF_NUMBERED_CLASSES = 200
 
@@ -43,9 +45,10 @@ def name_classes(plan: Plan, model: LoadedModel, network: Network, reader: Reade
     wanted, meaning, ask = plan.recipe, network.objective.meaning, _asking(model, network, reader)
     if wanted.reduce_labels is not None and meaning.task != "segmentation":
         raise UsageError(f"{flag('reduce_labels')} is for masks, and the task is {meaning.task}; leave it out.")
-    if meaning.task == "embedding":
+    if meaning.task == "embedding" or (meaning.task == "regression" and meaning.locates):
         if wanted.labels is not None:
-            raise UsageError(f"Embeddings have no classes; leave out {flag('labels')}, or give another {flag('task')}.")
+            kind = "Maps" if meaning.locates else "Embeddings"
+            raise UsageError(f"{kind} have no classes; leave out {flag('labels')}, or give another {flag('task')}.")
         return Classes(labels=())
     if isinstance(wanted.labels, Path) and not wanted.labels.exists():
         remedy = f"give {flag('labels')} a file with one class name on each line"
@@ -111,10 +114,10 @@ def _own_classes(wanted: ModelSettings, model: LoadedModel, meaning: Meaning) ->
 
 
 def _classes_of_data(plan: Plan, model: LoadedModel, meaning: Meaning, ask: Ask) -> Classes | None:
-    """Takes the names that the data declares for its tags, boxes or masks, or else those of its class folders."""
-    if meaning.task in ("multilabel", *_WITH_BOXES_OR_MASKS):
+    """Takes the names that the data declares for its tags, boxes, masks or numbers, or else its class folders'."""
+    if read_names := _READERS_OF_NAMES.get(meaning.task):
         for path in (source for source in (plan.data, plan.val) if isinstance(source, Path)):
-            names = declared_names(path) if meaning.locates else tag_names(path)
+            names = read_names(path)
             if names and len(names) in _label_counts(model, meaning):
                 log.warning("The model has no class names, so they are those of %s: %s.", path, join_first(names))
                 return Classes(labels=names)

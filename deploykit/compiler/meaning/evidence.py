@@ -35,6 +35,7 @@ log = logging.getLogger(__name__)
 _LARGEST_IMBALANCE = 0.3  # the mean of a row of logits, as a fraction of their size
 _LARGEST_LOGIT = 15  # on a test image, which belongs to no class
 _FEW_VALUES = 4
+_OF_CLASSES = ("classification", "segmentation")
 _TAG = re.compile(r"\w(?:[^,;|]*\w)?")  # without the brackets and quotes of a list
 _STRAY_SHARE = 0.05  # of the inputs of a list of classes may be listed twice by mistake
 
@@ -59,6 +60,13 @@ def confirm_task(
     """
     wanted, meaning = plan.recipe, objective.meaning
     is_stated = wanted.task != "auto" or wanted.score is not None or model.own_labels
+    if (
+        wanted.task == "auto"
+        and meaning.score == "none"
+        and not meaning.final_activation
+        and meaning.task in _OF_CLASSES
+    ):
+        log.warning("With `score: none` the values still stand for classes. %s", _for_measurements())
     if is_stated or meaning.task == "detection" or meaning.final_activation or meaning.score == "none":
         return objective
     (values,) = objective.named(objective.outputs_of(returned)).values()
@@ -77,9 +85,17 @@ def confirm_task(
     if "tags" in kinds and meaning.task != "multilabel":
         log.warning("The task is multilabel, since inputs have several tags; %s chooses another.", flag("task"))
         return make_objective(replace(meaning, task="multilabel", score="sigmoid"), objective.head)
-    if is_said or any(kinds) or _look_like_logits(values, model):
+    if is_said or kinds - {None, "numbers"}:
         return objective
-    raise UsageError(_question(values.detach(), meaning))
+    if "numbers" in kinds or not _look_like_logits(values, model):
+        raise UsageError(_question(values.detach(), meaning))
+    level = logging.WARNING if meaning.width <= _FEW_VALUES else logging.INFO
+    log.log(level, "Only their look suggests that the values are logits. %s", _for_measurements())
+    return objective
+
+
+def _for_measurements() -> str:
+    return f"If they are measurements, such as angles or a depth map, give {flag('task', 'regression')}."
 
 
 def _is_said_to_classify(wanted: ModelSettings, model: LoadedModel, objective: Objective) -> bool:
@@ -123,19 +139,19 @@ def _question(values: Tensor, meaning: Meaning) -> str:
         return (
             f"The model gives a map with values from {values.min():.3g} to {values.max():.3g}, and nothing shows that "
             f"they are the logits of a mask; if they are, give {flag('task', 'segmentation')} or {labels}. "
-            "Other maps, such as depth or heat maps, cannot be exported."
+            f"{_for_measurements()}"
         )
     tasks = ("binary",) if meaning.width == 1 else ("classification", "multilabel")
     return (
         f"The model gives {join_first(f'{value:.4g}' for value in values[0].tolist())} for a test image, and nothing "
         f"shows that it gives logits; if it does, give {', '.join(flag('task', task) for task in tasks)} or {labels}. "
-        f"For features or measurements, {flag('task', 'embedding')} {flag('quant', 'none')} returns them as they are."
+        f"{_for_measurements()} If they are features, give {flag('task', 'embedding')}."
     )
 
 
 def _kind_of_labels(
     source: DataSource, classes: Classes, meaning: Meaning, spec: InputSpec, steps: Preprocessing
-) -> Literal["class", "tags", "mask"] | None:
+) -> Literal["class", "tags", "mask", "numbers"] | None:
     """Returns the kind of label that fits the outputs. Why none fits is reported when the data is opened for use."""
 
     def opened(kind: str) -> Dataset | None:
@@ -154,7 +170,9 @@ def _kind_of_labels(
         return "class"
     as_tags = opened("tags") if meaning.width > 1 else None
     if as_tags is None:
-        return "class" if opened("class") else _kind_of_names(opened("identity"), meaning)
+        if opened("class"):
+            return "class"
+        return "numbers" if opened("numbers") else _kind_of_names(opened("identity"), meaning)
     with_several = np.mean(as_tags.all_labels.sum(axis=1) > 1)
     return "tags" if with_several > _STRAY_SHARE or (with_several and not opened("class")) else "class"
 

@@ -159,8 +159,10 @@ def _check_fit(recipe: Recipe, meaning: Meaning, spec: InputSpec, preprocessing:
     if is_one_number and meaning.task in ("classification", "embedding") and recipe.is_int8:
         raise UsageError(
             "The model gives one number that is no score, so the accuracy gate could not see what int8 does to it; "
-            f"use {flag('quant', 'none')}."
+            f"use {flag('task', 'regression')}."
         )
+    if recipe.accelerate and meaning.task == "regression":
+        raise UsageError(f"{flag('accelerate', True)} has no rewrites for a regressor; leave it out.")
     if not meaning.locates:
         return
     if recipe.accelerate:

@@ -1,6 +1,7 @@
 """Works out which of a model's outputs is meant, and what it stands for."""
 
 import logging
+import math
 import re
 from dataclasses import replace
 from typing import Literal
@@ -20,6 +21,7 @@ from deploykit.spelling import flag
 log = logging.getLogger(__name__)
 
 _EMBEDDING_NAMES = ("embedding", "embeddings", "image_embeds", "pooler_output", "features", "last_hidden_state")
+_MOST_COORDINATES = 4  # of a point or a box; an output with two longer axes is a map
 _CLASS_TOKEN = re.compile(r"cls|class_(token|embed)")
 
 LastStep = Literal["softmax", "sigmoid", "log_softmax", "layer", "other"]
@@ -51,6 +53,8 @@ def read_meaning(returned: object, wanted: ModelSettings, model: LoadedModel) ->
     """
     path = _choose_head(returned, wanted, model)
     task, tensor = wanted.task, tensor_at(returned, path)
+    if task == "regression":
+        return path, _regression(tensor, wanted, model)
     if path[-1:] == ("last_hidden_state",) and not is_rows(tensor):
         path = (*path, _pooling(tensor, model.module))
     elif task != "auto" and not scores_classes(task) and tensor.ndim > 2 and not is_rows(tensor):
@@ -74,6 +78,18 @@ def read_meaning(returned: object, wanted: ModelSettings, model: LoadedModel) ->
             return path, replace(meaning, final_activation=last_step)
         log.warning("The model ends in a %s, and `score: %s` adds another; leave that out.", last_step, wanted.score)
     return path, replace(meaning, score=_score(task, width, wanted, model))
+
+
+def _regression(output: Tensor, wanted: ModelSettings, model: LoadedModel) -> Meaning:
+    """Keeps the shape of a map, and takes any other output, such as landmarks of (68, 2), as one row."""
+    if wanted.score not in (None, "none"):
+        raise UsageError(f"{flag('task', 'regression')} gives the values as they are; leave out `score`.")
+    shape = tuple(output.shape[1:])
+    if sum(side > _MOST_COORDINATES for side in shape) < 2:
+        shape = (math.prod(shape),)
+    elif model.clip_axes or model.sampling.crops > 1:
+        raise UsageError("A map belongs to one whole image, so the model cannot take clips or several crops.")
+    return Meaning(task="regression", width=shape[0], score="none", threshold=wanted.threshold, locations=shape[1:])
 
 
 def _choose_head(returned: object, wanted: ModelSettings, model: LoadedModel) -> HeadPath:

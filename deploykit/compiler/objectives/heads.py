@@ -7,6 +7,7 @@ from enum import Enum
 from torch import Tensor
 
 from deploykit.errors import ModelError
+from deploykit.spelling import flag
 
 HeadPath = tuple[object, ...]
 """The keys and positions that lead to one tensor of a nested output. It is empty for a bare tensor."""
@@ -51,7 +52,8 @@ def head_at(returned: object, path: HeadPath) -> Tensor:
         raise ModelError(
             f"The model returns {returned.dtype} of shape {tuple(returned.shape)}; a classifier or an embedding "
             "must return floats of shape (batch, values), a segmenter (batch, classes, height, width), and a "
-            "detector `boxes` of (batch, candidates, 4) beside `scores` of (batch, candidates, classes)."
+            "detector `boxes` of (batch, candidates, 4) beside `scores` of (batch, candidates, classes). "
+            f"For measurements of any shape, give {flag('task', 'regression')}."
         )
     if returned.ndim < 2:
         return returned.reshape(-1, 1)

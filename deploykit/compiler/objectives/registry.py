@@ -5,6 +5,7 @@ from deploykit.compiler.objectives.base import Objective
 from deploykit.compiler.objectives.classification import BinaryObjective, ClassificationObjective, MultiLabelObjective
 from deploykit.compiler.objectives.embedding import EmbeddingObjective
 from deploykit.compiler.objectives.heads import HeadPath
+from deploykit.compiler.objectives.regression import RegressionObjective
 from deploykit.compiler.objectives.segmentation import SegmentationObjective
 
 _OBJECTIVES: dict[str, type[Objective]] = {
@@ -13,6 +14,7 @@ _OBJECTIVES: dict[str, type[Objective]] = {
     "multilabel": MultiLabelObjective,
     "embedding": EmbeddingObjective,
     "segmentation": SegmentationObjective,
+    "regression": RegressionObjective,
 }
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from deploykit.common.datasets.dataset import Dataset
-from deploykit.common.tasks.base import Decision, title_of
+from deploykit.common.tasks.base import Decision, format_metric, title_of
 from deploykit.common.tasks.evaluation import decide_each, evaluate
 from deploykit.compiler.meaning.prepared import PreparedModel
 from deploykit.compiler.meaning.reader import WholeInputs
@@ -30,7 +30,7 @@ class HeldOutScores:
         loss = f"loss {self.loss:.3g} on {self.count} inputs"
         if self.metric is None:
             return loss
-        return f"{title_of(self.metric_name)} {self.metric:.2%}, {loss}"
+        return f"{title_of(self.metric_name)} {format_metric(self.metric_name, self.metric)}, {loss}"
 
 
 @dataclass(frozen=True)

@@ -43,7 +43,7 @@ class FloatConventions:
         if isinstance(objective, DetectionObjective):
             parts = objective.as_returned(outputs)
         elif objective.meaning.locates:  # an adapter may have taken the logits out of their container
-            parts = {objective.head or next(heads_of(self._returned))[0]: outputs[LOGITS]}
+            parts = {objective.head or next(heads_of(self._returned))[0]: outputs[objective.output_names[0]]}
         else:
             (output,) = outputs.values()
             is_bare = isinstance(self._returned, Tensor) and not objective.head

@@ -1,6 +1,7 @@
 """Sets a run up from its plan: the loader, the teacher and the evaluation."""
 
 import copy
+import logging
 
 import torch
 from torch import Tensor, nn
@@ -13,19 +14,25 @@ from deploykit.common.datasets.kinds.boxes import Boxes
 from deploykit.common.datasets.kinds.registry import LABEL_KINDS
 from deploykit.compiler.graphs.network import FromNormalised, Network
 from deploykit.compiler.meaning.prepared import PreparedModel, read_objective
+from deploykit.compiler.objectives.regression import RegressionObjective
 from deploykit.compiler.planning.plan import Plan
 from deploykit.compiler.quant.simulation import Simulation
 from deploykit.compiler.sources.loading import load_model
 from deploykit.compiler.sources.settings import resolve_input
+from deploykit.compiler.training.augment import COLOURING_STEPS
 from deploykit.compiler.training.dali_loader import DaliBoxLoader, DaliLoader
 from deploykit.compiler.training.data import FittingData
 from deploykit.compiler.training.devices import World
 from deploykit.compiler.training.evaluation import HeldOutEvaluation
 from deploykit.compiler.training.features import FeatureDistillation
-from deploykit.compiler.training.loaders import Loader, LocatedLoader, TorchLoader
+from deploykit.compiler.training.loaders import Loader, LocatedLoader, TorchLoader, label_tensor
 from deploykit.compiler.training.loop import Trainer
 from deploykit.compiler.training.samplers import Sampler
 from deploykit.errors import UsageError
+
+log = logging.getLogger(__name__)
+
+_INPUTS_FOR_A_SCALE = 64
 
 
 def make_loader(recipe: Recipe, data: FittingData, model: PreparedModel, world: World) -> Loader:
@@ -39,11 +46,21 @@ def make_loader(recipe: Recipe, data: FittingData, model: PreparedModel, world: 
             if part.all_labels is None:
                 raise UsageError(f"{part.path} has no labels; {kind.advice}, or learn from a teacher alone.")
             kind.check_learnable(part.all_labels, part.path)
+        if isinstance(model.objective, RegressionObjective):
+            _check_moving_steps(settings, is_map=model.task.meaning.locates)
     if settings.sampler != "random" and not kind.is_one_class:
         raise UsageError(f"The {settings.sampler} sampler needs one class an input; with {kind.name}, use random.")
     labels = data.fit.labels if kind.is_one_class else None
     sampler = Sampler([len(part) for part in datasets], labels, settings, recipe.seed, world.rank, world.size)
     return _loader_class(settings, kind)(datasets, kind, sampler, model.reader, world.device)
+
+
+def _check_moving_steps(settings: TrainingSettings, is_map: bool) -> None:
+    """Speaks up about steps that move pixels, since a regressor's labels stay as they are."""
+    if moving := [step.name for step in settings.augment or () if step.name not in COLOURING_STEPS]:
+        if is_map:
+            raise UsageError(f"{moving[0]} would leave the maps behind; use some of {', '.join(COLOURING_STEPS)}.")
+        log.warning("%s moves pixels and not labels; for an angle, a position or a count, leave it out.", moving[0])
 
 
 def _loader_class(settings: TrainingSettings, kind: LabelKind) -> type[Loader]:
@@ -73,6 +90,8 @@ def make_trainer(
     elif data.held_out.all_labels is None:
         raise UsageError(f"{data.held_out.path} has no labels to evaluate on.")
 
+    if isinstance(model.objective, RegressionObjective):
+        model.objective.scale_to(_some_targets(model, data.fit, teacher, world))
     factors = class_weights(settings, len(model.classes.labels), data.fit)
     if factors is not None:
         factors = factors.to(world.device)
@@ -86,6 +105,16 @@ def make_trainer(
     evaluate = HeldOutEvaluation(student, teacher, model, data.held_out, world, batch_size, settings.temperature).run
     weights = network if isinstance(network, Simulation) else model.network.model
     return Trainer(student, weights, teacher, loader, evaluate, settings, model.objective, world, features, factors)
+
+
+@torch.no_grad()
+def _some_targets(model: PreparedModel, data: Dataset, teacher: nn.Module | None, world: World) -> Tensor:
+    """Returns the teacher's outputs for the first inputs, or else their labels."""
+    data = data.subset(range(min(len(data), _INPUTS_FOR_A_SCALE)))
+    if teacher is None:
+        return label_tensor(data.kind, data.labels or [])
+    batches = (model.preprocessing.normalise(row[None]) for row in model.reader.rows(data))
+    return torch.cat([output for batch in batches for output in teacher(torch.tensor(batch).to(world.device)).values()])
 
 
 def class_weights(settings: TrainingSettings, count: int, data: Dataset) -> Tensor | None:

@@ -1,5 +1,7 @@
 """A results file with one line for each input, in order, that a killed job can go on with."""
 
+import base64
+import io
 import json
 import logging
 import os
@@ -173,11 +175,14 @@ def _resumed_record(path: Path, job: JobRecord) -> JobRecord:
     return begun.joined(job, path)
 
 
-def write_vectors(lines: Path, array: Path, key: str, rows: int, width: int) -> None:
+def write_vectors(lines: Path, array: Path, key: str, rows: int, shape: tuple[int, ...]) -> None:
     """Gathers what each line of a finished job holds under `key` into a `.npy` file. A failed input's row is NaN."""
-    failed = np.full(width, np.nan)
+    failed = np.full(shape, np.nan)
     with writing(array, "go on with --resume"), lines.open("rb") as source, replacing(array) as target:
-        header = {"descr": "<f4", "fortran_order": False, "shape": (rows, width)}
+        header = {"descr": "<f4", "fortran_order": False, "shape": (rows, *shape)}
         np.lib.format.write_array_header_1_0(target, header)
-        for line in source:
-            target.write(np.array(json.loads(line).get(key, failed), "<f4").tobytes())
+        for line in map(json.loads, source):
+            row = np.load(io.BytesIO(base64.b64decode(line["npy"]))) if "npy" in line else line.get(key, failed)
+            if np.shape(row) != shape:
+                raise UsageError(f"{line['input']} has a map for each frame, and a row holds one; they are in {lines}.")
+            target.write(np.array(row, "<f4").tobytes())

@@ -8,7 +8,6 @@ from deploykit.common.bundle.manifest import Manifest
 from deploykit.common.bundle.measurements import Check, doubtful_loss
 from deploykit.common.bundle.probes import Probes
 from deploykit.common.bundle.reader import Bundle
-from deploykit.common.core.outputs import relative_error
 from deploykit.common.host.machine import CPU, Device
 from deploykit.common.tasks.evaluation import agreement
 from deploykit.errors import UnavailableError
@@ -87,7 +86,7 @@ def check_simulations(manifest: Manifest, probes: Probes, has_data: bool) -> Ite
     )
     for target, simulated in probes.simulated.items():
         stage = Stage("simulation", f"float -> simulation for the {target.upper()}")
-        error, agreed = relative_error(simulated, probes.eager), agreement(task, simulated, probes.eager)
+        error, agreed = task.distance_from_float(simulated, probes.eager), agreement(task, simulated, probes.eager)
         limit = None
         if not has_data and target == manifest.quantization.target:
             limit = distance_for(doubtful_loss(manifest.gate.allowed_loss))

@@ -34,6 +34,9 @@ class ResultBody(BaseModel):
     input: str
     predictions: list[Prediction] = []
     embedding: list[float] = []
+    values: list[float] = []
+    shape: list[int] = []
+    npy: str = ""
     frames: list[int] = []
     variant: str = ""
     masks: list[str] = []

@@ -55,7 +55,7 @@ def _models(bundle: Bundle, name: str, on_gpu: bool) -> dict[str, _Files]:
         )
     models = {network: _network_model(bundle, network, on_gpu)}
 
-    if manifest.meaning.locations:
+    if manifest.meaning.task in ("detection", "segmentation"):
         log.warning("Triton neither suppresses duplicate boxes nor enlarges masks; `deploykit serve` does.")
 
     step = lacking_step(manifest.preprocessing)

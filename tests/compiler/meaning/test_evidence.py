@@ -43,15 +43,16 @@ class InYears(nn.Conv2d):
     ],
 )
 def test_measurements_get_no_probability_and_the_advice_returns_them(model):
-    with pytest.raises(UsageError, match=r'nothing shows that it gives logits.*task="embedding"` `quant="none"'):
+    with pytest.raises(UsageError, match=r'nothing shows that it gives logits.*task="regression"'):
         prepared(model, **INPUT)
     expected = model(torch.ones(1, 3, 32, 32))[0].tolist()
-    vector = shown(prepared(model, **INPUT, task="embedding"), Image.new("RGB", (32, 32), "white")).embedding
-    assert vector == pytest.approx(expected)
+    white = Image.new("RGB", (32, 32), "white")
+    assert shown(prepared(model, **INPUT, task="regression"), white).values == pytest.approx(expected)
+    assert shown(prepared(model, **INPUT, task="embedding"), white).embedding == pytest.approx(expected)
 
 
 def test_int8_is_refused_for_one_number_whose_damage_the_gate_cannot_see():
-    with pytest.raises(UsageError, match='use `quant="none"`'):
+    with pytest.raises(UsageError, match='use `task="regression"`'):
         prepared(giving(18.11), **INPUT, task="embedding", quant="ptq")
 
 
@@ -117,6 +118,16 @@ def test_so_do_labels_in_python(labels, task):
 def test_labels_that_are_measurements_show_nothing(listed, tmp_path):
     with pytest.raises(UsageError, match="nothing shows that it gives logits"):
         deploykit.export(giving(18.11), **INPUT, val=listed("path,label", "18.5", "31"), out=tmp_path / "b")
+
+
+def test_balanced_values_get_a_warning_and_labels_that_are_numbers_overturn_the_guess(listed, caplog):
+    model = giving(2.0, -3.0, 1.2)
+    for flags in ({}, {"score": "none"}):
+        caplog.clear()
+        assert prepared(model, **INPUT, **flags).task.name == "classification"
+        assert 'task="regression"' in caplog.text
+    with pytest.raises(UsageError, match='task="regression"'):
+        prepared(model, **INPUT, val=listed("path,yaw,pitch,roll", "1.5,-3,2", "20,4.5,-7"))
 
 
 class WithMore(ColourDetector):

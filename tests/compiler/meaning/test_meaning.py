@@ -158,5 +158,5 @@ def test_a_new_task_that_scores_classes_gets_a_softmax_unless_the_model_has_one(
 
 def test_a_new_task_is_a_choice_of_the_flag(add_task, cli):
     add_task()
-    assert "segmentation, mine." in " ".join(cli("export", "--help").out.split())
-    assert "segmentation, mine." in cli("export", "--task", "yours").err
+    assert "regression, mine." in " ".join(cli("export", "--help").out.split())
+    assert "regression, mine." in cli("export", "--task", "yours").err

@@ -1,6 +1,6 @@
 """The kinds of label, by the name that a task gives as its `label_kind`."""
 
-from deploykit.common.datasets.kinds import boxes, classes, masks, tags
+from deploykit.common.datasets.kinds import boxes, classes, masks, numbers, tags
 from deploykit.common.datasets.kinds.base import LabelKind
 
 LABEL_KINDS: dict[str, LabelKind] = {
@@ -9,4 +9,5 @@ LABEL_KINDS: dict[str, LabelKind] = {
     "tags": tags.Tags(),
     "boxes": boxes.Boxes(),
     "mask": masks.Masks(),
+    "numbers": numbers.Numbers(),
 }
