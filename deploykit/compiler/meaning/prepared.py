@@ -97,11 +97,11 @@ class PreparedModel:
             steps = steps.model_copy(update={"alpha": "white"})
         return Subject.of(self.origin.weights_sha256, self.spec, steps)
 
-    def open_labelled(self, data: DataSource) -> Dataset:
-        return open_source(data, self.spec, self.preprocessing, self.classes, self.task.label_kind)
+    def open_labelled(self, data: DataSource, split: str = "val") -> Dataset:
+        return open_source(data, self.spec, self.preprocessing, self.classes, self.task.label_kind, split)
 
-    def open_unlabelled(self, data: DataSource) -> Dataset:
-        return open_source(data, self.spec, self.preprocessing, None, self.task.label_kind)
+    def open_unlabelled(self, data: DataSource, split: str = "val") -> Dataset:
+        return open_source(data, self.spec, self.preprocessing, None, self.task.label_kind, split)
 
 
 def prepare_model(plan: Plan) -> PreparedModel:
@@ -159,8 +159,10 @@ def _check_fit(recipe: Recipe, meaning: Meaning, spec: InputSpec, preprocessing:
     if is_one_number and meaning.task in ("classification", "embedding") and recipe.is_int8:
         raise UsageError(
             "The model gives one number that is no score, so the accuracy gate could not see what int8 does to it; "
-            f"use {flag('quant', 'none')}."
+            f"use {flag('task', 'regression')}."
         )
+    if recipe.accelerate and meaning.task == "regression":
+        raise UsageError(f"{flag('accelerate', True)} has no rewrites for a regressor; leave it out.")
     if not meaning.locates:
         return
     if recipe.accelerate:
