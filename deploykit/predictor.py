@@ -54,7 +54,7 @@ class Predictor:
 
     Attributes:
         model: The name of the network.
-        task: `classification`, `binary`, `multilabel`, `embedding`, `detection` or `segmentation`.
+        task: `classification`, `binary`, `multilabel`, `embedding`, `detection`, `segmentation` or `regression`.
         labels: The name of each class. A model that gives embeddings has none.
         runtime, frontend, device, precision: What was chosen for each of these arguments. None of them is `auto`.
         clip_frames: The length of a clip, or None for a model that takes images.

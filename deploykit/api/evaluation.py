@@ -66,7 +66,7 @@ class Evaluation:
     failed: int
     """How many of the inputs gave no answer. They count as wrong."""
     metrics: Mapping[str, float]
-    """The task's metrics, such as `top1` or `auc`, from 0 to 1."""
+    """The task's metrics, such as `top1` or `auc`, from 0 to 1. A regressor's `mae` and `rmse` have its units."""
     threshold: float | None = None
     """The least score that counted as a yes, a tag or a box: the bundle's, or the given or picked one."""
     thresholds: tuple[Mapping[str, float], ...] | None = None

@@ -127,7 +127,7 @@ class Manifest(Spec):
             raise ValueError(f"its reference, {self.reference!r}, is not one of its graphs")
         if self.meaning.task not in TASKS:
             raise ValueError(f"this deploykit has no task {self.meaning.task!r}")
-        if not self.classes.labels and self.meaning.task != "embedding":
+        if not self.classes.labels and self.meaning.task not in ("embedding", "regression"):
             raise ValueError("it has no labels")
         for variant in self.variants:
             if all(graph.variant != variant.name for graph in self.graphs.values()):

@@ -139,7 +139,7 @@ def _question(values: Tensor, meaning: Meaning) -> str:
         return (
             f"The model gives a map with values from {values.min():.3g} to {values.max():.3g}, and nothing shows that "
             f"they are the logits of a mask; if they are, give {flag('task', 'segmentation')} or {labels}. "
-            f"{_for_measurements()}"
+            f"{_for_measurements()} If they are a detector's head, give {flag('task', 'detection')}."
         )
     tasks = ("binary",) if meaning.width == 1 else ("classification", "multilabel")
     return (

@@ -83,7 +83,8 @@ train:
 
 
 TRAITS = {
-    Trait.INHERITED: "model model_args num_classes layout clip_axes score task head box_format background nms",
+    Trait.INHERITED: "model model_args num_classes layout clip_axes score task head box_format box_layout "
+    "background nms",
     Trait.QUANTIZER: "quant target bits weight_bits activation_bits keep_ends layer_bits keep_float",
     Trait.FILTER: "checkpoint_key ema rename ignore drop_mismatched",
     Trait.FIXED_BY_QAT: "model model_args head calib",

@@ -173,7 +173,7 @@ def test_what_float16_cannot_hold_stays_in_float32(tmp_path, make, quant):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (["{bundle}/float.onnx"], "is an ONNX graph, which is a finished graph; export takes"),
+        (["model.onnx"], "There is no model file model.onnx"),
         (["{bundle}/torchscript.pt"], "is a TorchScript program"),
         (["{bundle}/program.pt2"], "is a program of torch.export"),
         (["{bundle}"], "is a folder; write hf:"),
