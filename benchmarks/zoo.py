@@ -19,7 +19,7 @@ from typing import NamedTuple
 
 import numpy as np
 from common import WORK, data_folder, deploykit, hardware
-from zoo_peers import Peer, peers_of, seconds_in_turns
+from zoo_peers import Peer, YoloxPeer, peers_of, seconds_in_turns
 
 from deploykit import Predictor
 from deploykit.api.data import open_for_bundle
@@ -57,6 +57,7 @@ ZOO = {
     "DINOv2-S": Model("hf:facebook/dinov2-small"),
     "SigLIP-B/16": Model("hf:google/siglip-base-patch16-224"),
     "DETR": Model("hf:facebook/detr-resnet-50", ("--input-size", 640, 640), "coco/instances.json"),
+    "YOLOX-nano": Model("models/yolox_nano.onnx", ("--recipe", "yolox"), "coco/instances.json"),
 }
 
 
@@ -66,7 +67,8 @@ def exported(model: Model, path: Path, with_data: bool) -> tuple[Path, float]:
     if not timing.exists():
         data = ("--data", data_folder() / model.fit) if with_data else ()
         start = time.perf_counter()
-        deploykit("export", model.name, "--quant", "ptq", *model.flags, *data, "-o", path)
+        name = data_folder() / model.name if model.name.endswith(".onnx") else model.name
+        deploykit("export", name, "--quant", "ptq", *model.flags, *data, "-o", path)
         timing.write_text(str(time.perf_counter() - start))
     return path, float(timing.read_text())
 
@@ -97,8 +99,7 @@ class Judge:
         return statistics.fmean(self.task.compare_without_labels(ours, self.of_float)[0].values)
 
     def kept_by_peer(self, peer: Peer) -> float:
-        outputs = zip(*peer.on_pixels(self.pixels, 1), strict=True)
-        return self.kept(dict(zip(self.names, map(np.concatenate, outputs), strict=True)))
+        return self.kept(dict(zip(self.names, peer.as_bundle_outputs(self.pixels), strict=True)))
 
 
 def engine_of(bundle: Bundle, precision: str = "auto"):
@@ -134,9 +135,13 @@ def measure(model: Model, folder: Path) -> dict[str, object]:
     count = PEER_CALIBRATION_IMAGES // (4 if judge.task.meaning.locates else 1)
     fit = list(open_dataset(data_folder() / model.fit, None))
     calibration = np.stack([judge.frontend.read(file).rows[0] for file in fit[:: len(fit) // count][:count]])
-    kept = {peer: judge.kept_by_peer(peer) for peer in peers_of(path / "float.onnx", calibration, folder)}
+    graph, kind, wanted = path / "float.onnx", Peer, 0.99
+    if "yolox" in model.flags:  # its peers need keep no more than the 98% that is asked of a detector
+        graph, kind, wanted = YoloxPeer.taking_pixels(data_folder() / model.name, folder), YoloxPeer, 0.98
+        calibration = np.ascontiguousarray(calibration[..., ::-1])
+    kept = {peer: judge.kept_by_peer(peer) for peer in peers_of(graph, calibration, folder, kind)}
     row["kept by peers"] = {peer.name: value for peer, value in kept.items()}
-    peers = [peer for peer in kept if kept[peer] >= 0.99] or [Peer("OpenVINO f32", path / "float.onnx", "f32")]
+    peers = [peer for peer in kept if kept[peer] >= wanted] or [kind("OpenVINO f32", graph, "f32")]
 
     count = min(len(judge.files) // 8, max(1, round(SECONDS_A_TURN * manifest.speed.rate / 8))) * 8
     pixels, files, batches = judge.pixels[:count], judge.files[:count], {1, engine.batch_size}

@@ -183,7 +183,7 @@ def _yolo(
     others = {other: each for other, each in outputs.items() if other != path}
     may_be_yolo = wanted.box_layout or wanted.task == "detection" or yolo.has_a_row_for_each_anchor(tensor, size)
     if may_be_yolo:
-        yolo.refuse_more_than_boxes(tensor, others.values(), size)
+        yolo.refuse_more_than_boxes(tensor, others.values())
     head = yolo.read_head(tensor, size, wanted.box_layout, partial(_class_count, wanted, model))
     if head is None:
         if may_be_yolo:

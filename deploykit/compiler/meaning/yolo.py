@@ -54,7 +54,7 @@ def read_head(
     if stated:
         fitting = [head for head in fitting if head.layout == stated]
         if not fitting:
-            shape = ("N", *tensor.shape[1:])
+            shape = f"(N, {tensor.shape[1]}, {tensor.shape[2]})"
             remedy = f"check {flag('input_size')}, or leave it out"
             raise UsageError(f"The shape {shape} or the values do not fit {flag('box_layout', stated)}; {remedy}.")
     elif any(head.layout == "rows" for head in fitting) and not has_a_row_for_each_anchor(tensor, size):
@@ -110,9 +110,9 @@ def _may_be_fractions(rows: Tensor) -> bool:
     return bool(((rows[..., :4] >= 0) & (rows[..., :4] <= 1)).float().mean() > 0.9)
 
 
-def refuse_more_than_boxes(tensor: Tensor, others: Iterable[Tensor], size: tuple[int, int]) -> None:
+def refuse_more_than_boxes(tensor: Tensor, others: Iterable[Tensor]) -> None:
     """Raises ModelError for a YOLO head whose candidates also hold a mask's coefficients, or keypoints."""
-    rows = tensor.transpose(1, 2) if tensor.shape[2] in strides_by_cell_count(size) else tensor
+    rows = tensor.transpose(1, 2) if tensor.shape[2] > tensor.shape[1] else tensor
     is_decoded = rows.shape[2] > 6 and rows[..., :2].median() > LARGEST_FRACTION
     if not is_decoded or _are_probabilities(rows[..., 6:]):
         return

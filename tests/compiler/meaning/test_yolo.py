@@ -1,0 +1,176 @@
+"""Heads that pack boxes and scores into one tensor. Each holds one box, which is worked out by hand."""
+
+import re
+
+import onnx
+import pytest
+import torch
+from PIL import Image
+from torch import nn
+
+import deploykit
+from deploykit import ModelError, Predictor, UsageError
+from deploykit.common.bundle.reader import Bundle
+from deploykit.common.config.recipes import build_recipe
+from deploykit.compiler.meaning.prepared import prepare_model
+from deploykit.compiler.planning.plan import Given, plan_export
+from deploykit.compiler.sources.quiet import quietly
+from tests.support import QUICK
+
+SIZE = (64, 96)
+CELLS = 8 * 12 + 4 * 6 + 2 * 3
+INPUT = {"input_size": SIZE, "mean": (0, 0, 0), "std": (1, 1, 1), "interpolation": "bilinear"}
+NAMES = ["cat", "dog", "bird"]
+BOX = (24, 8, 56, 40)  # its centre is (40, 24), and its sides are 32
+AT = 8 * 12 + 1 * 6 + 2  # the cell of stride 16 in row 1 and column 2
+
+
+class Head(nn.Module):
+    def __init__(self, *outputs):
+        super().__init__()
+        self.layer, self.outputs = nn.Conv2d(3, 1, 1), outputs
+
+    def forward(self, images):
+        one = 1 + 0 * self.layer(images).mean((1, 2, 3))
+        outputs = [one.view(-1, *[1] * each.ndim) * each for each in self.outputs]
+        return outputs[0] if len(outputs) == 1 else outputs
+
+
+def table(count, usual, found):
+    rows = torch.tensor(usual, dtype=torch.float32).repeat(count, 1)
+    rows[min(AT, count - 1)] = torch.tensor(found)
+    return rows
+
+
+WEAK = [0.001] * 3
+HEADS = {
+    "yolov5": table(3 * CELLS, [30, 30, 9, 9, 0.001, *WEAK], [40, 24, 32, 32, 0.9, 0.7, 0.8, 0.1]),
+    "yolov8": table(CELLS, [30, 30, 9, 9, *WEAK], [40, 24, 32, 32, 0.63, 0.72, 0.09]).T,
+    "yolox": table(CELLS, [-0.2, 1.2, 1.5, -1, 0.001, *WEAK], [0.5, 0.5, 0.693147, 0.693147, 0.9, 0.7, 0.8, 0.1]),
+    "rows": table(20, [5, 5, 9, 9, 0.001, 2], [*BOX, 0.72, 1]),
+}
+DECODED_YOLOX = HEADS["yolov5"][:CELLS]
+
+
+def prepared(*outputs, **flags):
+    return prepare_model(plan_export(build_recipe(flags=INPUT | flags), Given(Head(*outputs))))
+
+
+def assert_reads_the_box(model):
+    outputs = model.objective.run(model.network, [torch.zeros(1, *model.spec.shape, dtype=torch.uint8)])
+    (shown,) = model.task.show([model.task.merge(model.task.answers(outputs))], topk=1)
+    (found,) = shown.predictions  # the second class also passes the threshold, but a box has only its best
+    assert (found.index, found.score) == (1, pytest.approx(0.72))
+    assert found.box == pytest.approx(
+        [side / whole for side, whole in zip(BOX, SIZE[::-1] * 2, strict=True)], abs=0.006
+    )
+
+
+@pytest.mark.parametrize("layout", HEADS)
+def test_a_layout_is_found_from_the_shape_and_the_values(layout):
+    model = prepared(HEADS[layout], **({"labels": NAMES} if layout == "rows" else {}))
+    assert model.objective.yolo.layout == layout
+    assert_reads_the_box(model)
+
+
+def test_a_column_that_may_be_an_objectness_or_a_class_is_settled_by_the_labels_or_the_flag():
+    with pytest.raises(UsageError, match=r"give .box_layout=.yolov5.. or .box_layout=.yolov8"):
+        prepared(DECODED_YOLOX)
+    assert_reads_the_box(prepared(DECODED_YOLOX, labels=NAMES))
+    assert_reads_the_box(prepared(DECODED_YOLOX, box_layout="yolov5"))
+    assert_reads_the_box(prepared(HEADS["yolov8"].T, labels=NAMES))
+
+
+def test_any_number_of_candidates_will_do_with_the_labels_or_the_flag():
+    assert_reads_the_box(prepared(HEADS["yolov5"][100:120], labels=NAMES))
+    assert_reads_the_box(prepared(HEADS["yolov8"][:, 100:120], box_layout="yolov8"))
+
+
+def test_boxes_between_0_and_1_may_be_undecoded_so_export_asks():
+    fractions = HEADS["yolov5"] / torch.tensor([96, 64, 96, 64, 1, 1, 1, 1])
+    with pytest.raises(UsageError, match=r"give .box_layout=.yolov5"):
+        prepared(fractions)
+    assert_reads_the_box(prepared(fractions, box_layout="yolov5"))
+
+
+@pytest.mark.parametrize(("actual", "stated"), [("yolox", "yolov5"), ("yolov5", "yolox"), ("yolov8", "yolov5")])
+def test_a_stated_layout_that_the_values_contradict_is_refused(actual, stated):
+    with pytest.raises(UsageError, match=f"do not fit .box_layout=.{stated}"):
+        prepared(HEADS[actual], box_layout=stated)
+
+
+def test_rows_need_to_know_the_number_of_classes():
+    with pytest.raises(UsageError, match="not how many there are"):
+        prepared(HEADS["rows"])
+    with pytest.raises(UsageError, match="boxes of class 2, but has 2 labels"):
+        prepared(HEADS["rows"], labels=NAMES[:2])
+
+
+def test_a_pose_or_mask_head_is_refused_by_name():
+    keypoints = torch.tensor([30, 20, 0.5] * 17)[:, None].expand(-1, CELLS)
+    with pytest.raises(ModelError, match="gives poses"):
+        prepared(torch.cat([HEADS["yolov8"], keypoints]))
+    with pytest.raises(ModelError, match="gives instance masks"):
+        prepared(torch.cat([HEADS["yolov8"], torch.full((32, CELLS), -0.3)]), torch.ones(32, 16, 24))
+
+
+def as_onnx(head, path, **metadata):
+    with quietly():
+        torch.onnx.export(Head(head), (torch.zeros(1, 3, *SIZE),), path, dynamo=False)
+    model = onnx.load(path)
+    onnx.helper.set_model_props(model, metadata)
+    onnx.save(model, path)
+    return path
+
+
+ULTRALYTICS = {"stride": "32", "imgsz": str(list(SIZE)), "names": str(dict(enumerate(NAMES))), "license": "AGPL-3.0"}
+
+
+def test_an_ultralytics_file_needs_no_flag(tmp_path):
+    path = as_onnx(HEADS["yolov8"], tmp_path / "yolo.onnx", task="detect", **ULTRALYTICS)
+    bundle = deploykit.export(path, out=tmp_path / "bundle")
+    manifest = Bundle.open(bundle).manifest
+    assert (manifest.model.licence, manifest.preprocessing.border) == ("AGPL-3.0", (114, 114, 114))
+    assert (manifest.meaning.threshold, manifest.meaning.nms) == (0.25, 0.7)
+    with Predictor(bundle) as predictor:
+        (found,) = predictor.predict(Image.new("RGB", (192, 96))).predictions  # halved, with 8 rows of grey above
+    assert (found.label, found.box) == ("dog", pytest.approx((48, 0, 112, 64), abs=0.01))
+
+
+def test_the_metadata_of_rotated_boxes_is_refused_although_the_angle_looks_like_a_class(tmp_path):
+    with pytest.raises(ModelError, match="gives rotated boxes"):
+        deploykit.export(as_onnx(HEADS["yolov8"], tmp_path / "yolo.onnx", task="obb", **ULTRALYTICS))
+
+
+def test_the_example_for_an_unknown_head_works_as_it_is_printed(tmp_path):
+    head = table(24, [5, 5, 9, 9, -9, -9, -9], [*BOX, -9, 3, -9]).T.reshape(7, 4, 6)
+    with pytest.raises(ModelError, match="no head that deploykit knows") as refusal:
+        deploykit.export(as_onnx(head, tmp_path / "odd.onnx"), **INPUT, task="detection")
+    example = re.search(r"^import .*", str(refusal.value), re.MULTILINE | re.DOTALL)[0]
+    assert len(example.splitlines()) == 10
+    (tmp_path / "net.py").write_text(example)
+    with Predictor(deploykit.export(f"{tmp_path}/net.py:Net", **INPUT, labels=NAMES, out=tmp_path / "b")) as predictor:
+        (found,) = predictor.predict(Image.new("RGB", SIZE[::-1])).predictions
+    assert (found.label, found.box) == ("dog", pytest.approx(BOX, abs=0.01))
+
+
+class Distributions(nn.Module):
+    """Gives each side of a box as the mean of a distribution, which a convolution with fixed weights takes."""
+
+    def __init__(self):
+        super().__init__()
+        self.levels = nn.ModuleList(nn.Conv2d(3, 4 * 8 + 3, stride, stride) for stride in (8, 16, 32))
+        self.mean = nn.Conv2d(8, 1, 1, bias=False)
+        self.mean.weight.data = torch.arange(8.0).view(1, 8, 1, 1)
+
+    def forward(self, images):
+        sides, logits = torch.cat([level(images).flatten(2) for level in self.levels], 2).split([32, 3], 1)
+        sides = self.mean(sides.unflatten(1, (4, 8)).transpose(1, 2).softmax(1))[:, 0]
+        return torch.cat([8 * sides, logits.sigmoid()], 1)
+
+
+def test_the_decoding_of_boxes_stays_in_float(tmp_path):
+    bundle = deploykit.export(Distributions(), **INPUT, quant="ptq", keep=0.5, set=QUICK, out=tmp_path / "bundle")
+    for name in ("cpu.onnx", "gpu.onnx"):
+        operators = [node.op_type for node in onnx.load(bundle / name).graph.node]
+        assert operators.count("QuantizeLinear") == 1  # of the image
