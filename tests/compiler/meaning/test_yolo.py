@@ -1,7 +1,9 @@
 """Heads that pack boxes and scores into one tensor. Each holds one box, which is worked out by hand."""
 
 import re
+from pathlib import Path
 
+import numpy as np
 import onnx
 import pytest
 import torch
@@ -174,3 +176,18 @@ def test_the_decoding_of_boxes_stays_in_float(tmp_path):
     for name in ("cpu.onnx", "gpu.onnx"):
         operators = [node.op_type for node in onnx.load(bundle / name).graph.node]
         assert operators.count("QuantizeLinear") == 1  # of the image
+
+
+def test_the_manuals_wrapper_finds_what_is_in_a_photo(shared, tmp_path):
+    (example,) = re.findall(r"```python\n(.*?)```", (Path(__file__).parents[3] / "docs/onnx.md").read_text(), re.DOTALL)
+    names = {"torch": torch, "deploykit": deploykit}
+    exec(example.replace('"FastestDet.onnx"', repr(str(shared / "models/FastestDet.onnx"))), names)
+    flags = INPUT | {"input_size": (352, 352), "resize_to": (352, 352), "channel_order": "bgr"}
+    model = prepare_model(plan_export(build_recipe(flags=flags), Given(names["Net"]())))
+    photo = Image.open(shared / "coco/images/000000519611.jpg").resize((352, 352))
+    outputs = model.objective.run(model.network, [torch.tensor(np.asarray(photo)[None])])
+    best = model.task.show([model.task.merge(model.task.answers(outputs))], topk=1)[0].predictions[0]
+    assert (best.index, best.box) == (
+        21,
+        pytest.approx((0.23, 0.24, 0.79, 0.8), abs=0.06),
+    )  # the bear, as COCO labels it
