@@ -2,21 +2,25 @@
 
 import logging
 import re
+import traceback
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, redirect_stderr
 from io import StringIO
+from typing import Any
+from unittest import mock
 
 import onnx_ir as ir
 import torch
-from onnx_ir.passes.common import ClearMetadataAndDocStringPass, NameFixPass
+from onnx_ir.passes.common import ClearMetadataAndDocStringPass, NameFixPass, RemoveUnusedNodesPass
+from onnxscript.optimizer import fold_constants
 from torch import nn
 from torch.export import Dim, ExportedProgram
-from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, ShapeEnv
 
 from deploykit.common.core.inputs import INPUT_NAME, InputSpec
 from deploykit.compiler.graphs.plain_operators import PlainOperators, SourceLine, constants_of
-from deploykit.compiler.sources.blame import offending_line
+from deploykit.compiler.sources.blame import innermost_line, offending_line
 from deploykit.errors import DeploykitError, GateError, ModelError, first_line
 
 OPSET = 20  # the first with Gelu
@@ -68,7 +72,7 @@ def capture(network: nn.Module, spec: InputSpec, functional: bool = False) -> Ex
             return torch.export.export(network, (example,), dynamic_shapes=({0: Dim.DYNAMIC},))
 
     try:
-        with quietly():
+        with quietly(), _noting_fixed_sizes() as lines:
             try:
                 program = export({})
             except GuardOnDataDependentSymNode:
@@ -82,10 +86,24 @@ def capture(network: nn.Module, spec: InputSpec, functional: bool = False) -> Ex
         ) from error
     except Exception as error:
         if re.search("specialized it to|Constraints violated", str(error)):
-            raise tracing_failure(
-                f"it fixes its batch size{offending_line(error)}; reshape with -1 or x.shape[0]"
-            ) from error
+            remedy = "use -1 or x.shape[0], and neither loop over the batch nor take int() of its size"
+            raise tracing_failure(f"it fixes its batch size{next(iter(lines), '')}; {remedy}") from error
         raise ModelError(f"The model cannot be captured{offending_line(error)}: {first_line(error)}.") from error
+
+
+@contextmanager
+def _noting_fixed_sizes() -> Iterator[list[str]]:
+    """Lists the lines at which the batch size becomes a constant. torch.export objects only after the model has run."""
+    lines: list[str] = []
+    set_replacement = ShapeEnv._set_replacement
+
+    def noting(shapes: ShapeEnv, symbol: Any, value: Any, *others: Any, **options: Any) -> None:
+        if value.is_number and not shapes.is_unbacked_symint(symbol):
+            lines.append(innermost_line(traceback.extract_stack()))
+        set_replacement(shapes, symbol, value, *others, **options)
+
+    with mock.patch.object(ShapeEnv, "_set_replacement", noting):
+        yield lines
 
 
 def to_onnx(program: ExportedProgram, output_names: Sequence[str]) -> ir.Model:
@@ -113,6 +131,10 @@ def to_onnx(program: ExportedProgram, output_names: Sequence[str]) -> ir.Model:
         raise ModelError(f"The model cannot be written as ONNX: {first_line(cause)}.") from error
     assert exported is not None
     model = exported.model
+    if any(map(_reads_float64, model.graph)):  # as RT-DETR's position embedding does, which TensorRT would refuse
+        with quietly():
+            fold_constants(model, should_fold=_reads_float64)
+        RemoveUnusedNodesPass()(model)
     # The exporter's notes hold stack traces, with the paths of the machine that exported.
     ClearMetadataAndDocStringPass()(model)
     NameFixPass()(model)  # it names values after operators, so an `nn.Embedding` clashes with the output `embedding`
@@ -120,6 +142,10 @@ def to_onnx(program: ExportedProgram, output_names: Sequence[str]) -> ir.Model:
         assert value.shape is not None
         value.shape = ir.Shape(["batch", *value.shape[1:]])
     return model
+
+
+def _reads_float64(node: ir.Node) -> bool:
+    return any(value is not None and value.dtype == ir.DataType.DOUBLE for value in node.inputs)
 
 
 @contextmanager

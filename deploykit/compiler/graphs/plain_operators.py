@@ -3,13 +3,14 @@
 Every size but the batch's is fixed by then, which is what makes these rewrites exact.
 """
 
+import builtins
 import math
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from itertools import cycle
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -23,6 +24,7 @@ SourceLine = tuple[str, int]
 """A file and a line of the model's source."""
 
 _READS = (Tensor.__bool__, Tensor.item)
+_BUILTIN_LEN = len
 
 
 class PlainOperators(TorchFunctionMode):
@@ -32,10 +34,21 @@ class PlainOperators(TorchFunctionMode):
         super().__init__()
         self._constants = {line: cycle(values) for line, values in constants.items()}
 
+    def __enter__(self) -> Self:
+        super().__enter__()
+        builtins.len = _len  # as torch.export itself replaces `min` and `max`
+        return self
+
+    def __exit__(self, *raised: Any) -> None:
+        builtins.len = _BUILTIN_LEN
+        super().__exit__(*raised)
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func in _READS and (line := _caller()) in self._constants:
             return next(self._constants[line])
+        if func is Tensor._is_all_true:  # an assertion, which ONNX cannot hold, and the eager model has passed
+            return np.True_
         if func in _REWRITES and (result := _REWRITES[func](*args, **kwargs)) is not None:
             return result
         return func(*args, **kwargs)
@@ -88,6 +101,11 @@ def _caller() -> SourceLine:
     while frame.f_back and f"{frame.f_globals.get('__name__')}.".startswith(("torch.", f"{__name__}.")):
         frame = frame.f_back
     return frame.f_code.co_filename, frame.f_lineno
+
+
+def _len(sized: Any, /) -> int:
+    """Leaves the length of a batch symbolic. Python turns whatever `__len__` returns into a plain number."""
+    return sized.shape[0] if isinstance(sized, Tensor) and sized.ndim else _BUILTIN_LEN(sized)
 
 
 def _squeeze(input: Tensor, *by_position: object, **by_name: object) -> Tensor | None:

@@ -17,6 +17,8 @@ from deploykit.compiler.sources.source import KnownDetector, SourceModel
 BACKBONE_ENDINGS = ("Model", "ModelWithProjection")
 """How transformers ends the name of a class without a head."""
 
+_READ_AS_RT_DETR = ("rt_detr_v2", "d_fine")  # their repositories name its processor, but transformers lists none
+
 
 def adapted(built: SourceModel) -> SourceModel:
     """Adapts a model of transformers or notes how it is read, and returns any other model as it is."""
@@ -56,7 +58,10 @@ def _processor(built: SourceModel, model: Any) -> Any:
     """Returns the repository's image processor, else the usual one for such a model, and else None."""
     if isinstance(built.transform, ProcessorTransform):
         return built.transform.processor
-    processors = import_library("transformers", "pip install transformers").IMAGE_PROCESSOR_MAPPING
+    transformers = import_library("transformers", "pip install transformers")
+    if model.config.model_type in _READ_AS_RT_DETR:
+        return transformers.RTDetrImageProcessor()
+    processors = transformers.IMAGE_PROCESSOR_MAPPING
     return processors[type(model.config)]["torchvision"]() if type(model.config) in processors else None
 
 
