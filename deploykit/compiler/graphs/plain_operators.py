@@ -35,13 +35,13 @@ class PlainOperators(TorchFunctionMode):
         self._constants = {line: cycle(values) for line, values in constants.items()}
 
     def __enter__(self) -> Self:
-        super().__enter__()
+        super().__enter__()  # type: ignore[no-untyped-call]
         builtins.len = _len  # as torch.export itself replaces `min` and `max`
         return self
 
     def __exit__(self, *raised: Any) -> None:
         builtins.len = _BUILTIN_LEN
-        super().__exit__(*raised)
+        super().__exit__(*raised)  # type: ignore[no-untyped-call]
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}

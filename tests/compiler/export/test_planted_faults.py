@@ -79,7 +79,7 @@ class AnswersOnce(TinyResNet):
 
 class BakesItsBatch(TinyResNet):
     def forward(self, x):
-        return super().forward(x).view(len(x), -1)
+        return super().forward(x).view(int(x.shape[0]), -1)
 
 
 class BranchesOnData(TinyResNet):
