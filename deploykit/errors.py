@@ -25,9 +25,11 @@ class DeploykitError(Exception):
     """
 
     exit_code = 1
+    example = ""
+    """Code of ours that ends the message, on lines of its own."""
 
     def __str__(self) -> str:
-        return shortened(without_secrets(super().__str__()), _LONGEST_MESSAGE)
+        return shortened(without_secrets(super().__str__()), _LONGEST_MESSAGE) + self.example
 
 
 class UsageError(DeploykitError):

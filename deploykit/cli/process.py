@@ -46,7 +46,9 @@ def exiting_on_error() -> Iterator[None]:
     except DeploykitError as error:
         if os.environ.get("DEPLOYKIT_DEBUG"):
             raise
-        log.error("%s", error)
+        log.error("%s", str(error).removesuffix(error.example))  # the log escapes the ends of lines
+        if error.example:
+            print(error.example, file=sys.stderr)
         sys.exit(error.exit_code)
     except ModuleNotFoundError as error:  # as on a host that has the serving requirements only
         if os.environ.get("DEPLOYKIT_DEBUG"):

@@ -16,7 +16,7 @@ from deploykit.spelling import flag
 
 # The converter lacks an adapter for each of these, or has a wrong one, so they pass it as nodes of another domain.
 # The checker then refuses any that the older opset cannot take as it is.
-_PASSED_OVER = re.compile("BatchNormalization|Constant|GridSample|Identity|Pow|Resize|Shape|Softmax|Split")
+_PASSED_OVER = re.compile("BatchNormalization|Constant|GridSample|Identity|Pow|Resize|Shape|(Log)?Softmax|Split")
 _OTHER_DOMAIN = "deploykit"
 _IDLE_ATTRIBUTES = {"allowzero": 1, "antialias": 0, "keep_aspect_ratio_policy": "stretch", "training_mode": 0}
 """Values that the older operators imply. `allowzero` only matters to an empty tensor."""
@@ -110,12 +110,12 @@ class _Adapter:
             case "Resize" if opset < 13:  # the region and the scales were not optional yet
                 empty = op("Constant", value=ir.tensor(np.empty(0, np.float32)))
                 return op("Resize", x, *(each or empty for each in others), **given)
-            case "Softmax" if opset < 13:  # it took all axes from `axis` on together
+            case "Softmax" | "LogSoftmax" if opset < 13:  # it took all axes from `axis` on together
                 order, axis = list(range(len(x.shape))), given.get("axis", -1)
                 if order[axis] == order[-1]:
-                    return op("Softmax", x, axis=-1)
+                    return op(self.node.op_type, x, axis=-1)
                 order[axis], order[-1] = order[-1], order[axis]
-                return op("Transpose", op("Softmax", op("Transpose", x, perm=order), axis=-1), perm=order)
+                return op("Transpose", op(self.node.op_type, op("Transpose", x, perm=order), axis=-1), perm=order)
         return None
 
     def layer_norm(self, x: Any, scale: Any, bias: Any = None, *, axis: int, epsilon: float) -> ir.Value:

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field, PositiveInt
 
+from deploykit.common.core.candidates import MOST_QUERIES, comparable_candidates
 from deploykit.common.core.schema import Spec
 
 Outputs: TypeAlias = dict[str, NDArray[np.float32]]
@@ -98,12 +99,14 @@ def finite_rows(outputs: Outputs) -> NDArray[np.bool_]:
 
 def relative_error(actual: Outputs, expected: Outputs) -> float:
     """Returns the norm of the difference, relative to the spread of the expected values. The worst output counts."""
+    if any(actual[name].shape != each.shape or not np.isfinite(actual[name]).all() for name, each in expected.items()):
+        return float("inf")
+    if BOXES in expected and expected[BOXES].shape[1] <= MOST_QUERIES:
+        actual, expected = comparable_candidates(actual, expected)
     return max(_relative_error_of_one(actual[name], values) for name, values in expected.items())
 
 
 def _relative_error_of_one(actual: NDArray[np.float32], expected: NDArray[np.float32]) -> float:
-    if actual.shape != expected.shape or not np.isfinite(actual).all():
-        return float("inf")
     wide = expected.astype(np.float64)
     # A single logit is itself the difference between two classes, so it spreads around 0.
     centre = wide.mean(axis=1, keepdims=True) if wide.shape[1] > 1 else 0

@@ -72,21 +72,13 @@ def check_original(model: PreparedModel, sets: Sequence[Probes]) -> Iterator[Che
 
 
 def _check_graph_file(model: PreparedModel, graph: OnnxModule, sets: Sequence[Probes]) -> Check:
-    """Compares every output of a graph that was read from a file with the file's own, on what the model gives it."""
-    stage, batches = Stage("adapter", f"{graph.name} -> eager model"), []
-    with graph.register_forward_pre_hook(lambda _, inputs: batches.append(inputs[0])):
-        eager_outputs(model, np.concatenate([probes.pixels[:_PROBES_OF_A_SET] for probes in sets]), batch_size=2)
-    errors = [0.0]
-    for images in batches:
-        theirs = [graph.reference(image[None].numpy()) for image in graph.in_own_layout(images)]
-        for ours, expected in zip(graph.run(images), zip(*theirs, strict=True), strict=True):
-            errors.append(_error_of_output(ours.float().numpy(), np.stack(expected)))
+    """Runs the model twice: as it is, and with the file itself in place of the module that was read from it."""
+    pixels = np.concatenate([probes.pixels[:_PROBES_OF_A_SET] for probes in sets])
+    ours = eager_outputs(model, pixels, batch_size=len(pixels))
+    with graph.register_forward_hook(lambda _, inputs, __: graph.by_the_file(*inputs), prepend=True):
+        error = relative_error(ours, eager_outputs(model, pixels))
     limit = HALF_LIMIT["float16"] if graph.is_half else _LIMIT
-    return stage.compared(max(errors), limit, None, _MISREAD)
-
-
-def _error_of_output(ours: NDArray[np.float32], theirs: NDArray[np.float32]) -> float:
-    return relative_error({"": ours.reshape(len(ours), -1)}, {"": theirs.reshape(len(theirs), -1).astype(np.float32)})
+    return Stage("adapter", f"{graph.name} -> eager model").compared(error, limit, None, _MISREAD)
 
 
 def _query_and_outputs(model: PreparedModel, pixels: Pixels) -> tuple[Query, Outputs]:

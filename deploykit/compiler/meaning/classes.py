@@ -61,6 +61,8 @@ def name_classes(plan: Plan, model: LoadedModel, network: Network, reader: Reade
     try:
         classes = given_classes(wanted, counts) or _own_classes(wanted, model, meaning)
     except UsageError as error:
+        if meaning.task == "segmentation" and wanted.task == "auto":
+            raise UsageError(f"{error} If the model is a detector, give {flag('task', 'detection')}.") from error
         if not _is_one_logit(meaning):
             raise
         raise UsageError(f"{error} One logit counts as two outputs: name the negative, then the positive.") from error

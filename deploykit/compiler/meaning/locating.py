@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from deploykit.common.config.sections import ModelSettings
+from deploykit.common.core.candidates import MOST_QUERIES
 from deploykit.common.core.inputs import InputSpec
 from deploykit.common.core.outputs import Activation, Background, BoxFormat, Meaning, Score
 from deploykit.common.datasets.label_files import read_numbered_names
@@ -29,6 +30,7 @@ from deploykit.spelling import flag, override
 log = logging.getLogger(__name__)
 
 _USUAL_NMS = 0.5
+_SURE = 0.8
 _LEAST_SHARE_OF_CORNERS = 0.99
 _SCORE_NAMES = ("logits", "pred_logits", "scores")
 _LIKE_SCORES = re.compile(r"score|logit|prob|conf|cls|class")
@@ -158,6 +160,8 @@ def _detection(
         box_format = wanted.box_format or _box_format(boxes)
         activation = _final_activation(scores, axis=2)
         background = wanted.background or _background(width, activation, wanted)
+        if activation == "softmax":
+            _refuse_wrong_background(scores, background)
         score, nms = _score(activation, background, wanted), _USUAL_NMS
         log.info(
             "The task is detection, with %d boxes as %s in %s. The scores are %s, with `background: %s`.",
@@ -177,11 +181,12 @@ def _yolo(
 ) -> Objective | None:
     """Makes the objective of a detector whose first output, or the named one, holds both boxes and scores."""
     path = next((path for path in outputs if wanted.head in (None, head_name(path))), None)
-    if path is None or outputs[path].ndim != 3 or (_boxes_and_scores(outputs) and not wanted.box_layout):
+    is_said = wanted.box_layout or model.box_format
+    if path is None or outputs[path].ndim != 3 or (_boxes_and_scores(outputs) and not is_said):
         return None
     tensor, size = outputs[path], (spec.height, spec.width)
     others = {other: each for other, each in outputs.items() if other != path}
-    may_be_yolo = wanted.box_layout or wanted.task == "detection" or yolo.has_a_row_for_each_anchor(tensor, size)
+    may_be_yolo = is_said or wanted.task == "detection" or yolo.has_a_row_for_each_anchor(tensor, size)
     if may_be_yolo:
         yolo.refuse_more_than_boxes(tensor, others.values())
     head = yolo.read_head(tensor, size, wanted.box_layout, partial(_class_count, wanted, model))
@@ -193,7 +198,9 @@ def _yolo(
         if getattr(wanted, name) not in (None, "none"):
             raise UsageError(f"A {head.layout} head gives the probability of each class; leave out `{name}`.")
     scores, boxes = head.scores_and_boxes(tensor)
-    box_format = wanted.box_format or (_box_format(boxes) if head.layout == "rows" else "cxcywh")
+    box_format = wanted.box_format or model.box_format
+    if box_format is None:
+        box_format = _box_format(boxes) if head.layout == "rows" or yolo.move_as_corners(boxes) else "cxcywh"
     log.info("The task is detection, with %d boxes in the layout %s.", boxes.shape[1], head.layout)
     if others:
         log.info("These outputs of the model are left out: %s.", with_shapes(others))
@@ -204,7 +211,7 @@ def _yolo(
         final_activation="sigmoid",
         threshold=model.threshold,
         locations=(boxes.shape[1],),
-        nms=_nms(wanted, yolo.USUAL_NMS[head.layout]),
+        nms=_nms(wanted, yolo.usual_nms(head, tensor)),
         best_class_only=True,
     )
     return DetectionObjective(meaning, path, path, box_format, _whole(boxes, spec), loss=None, yolo=head)
@@ -271,6 +278,14 @@ def _background(width: int, activation: Activation | None, wanted: ModelSettings
         f"{override('background=first')} or {override('background=last')}, or {override('background=none')} if a "
         "sigmoid scores each class."
     )
+
+
+def _refuse_wrong_background(probabilities: Tensor, background: Background) -> None:
+    """Raises UsageError if a class would be found in nearly all of the many candidates of the test images."""
+    for end, at in (("first", 0), ("last", -1)):
+        if end != background and probabilities.shape[1] > MOST_QUERIES and probabilities[..., at].median() > _SURE:
+            remedy = f"give {override(f'background={end}')}"
+            raise UsageError(f"The model's {end} score wins in most boxes, so it stands for no object; {remedy}.")
 
 
 def _has_a_label_for_each(width: int, wanted: ModelSettings) -> bool:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable
 from typing import NoReturn, get_args
 
+import torch
 from torch import Tensor
 
 from deploykit.common.core.outputs import BoxLayout
@@ -11,12 +12,11 @@ from deploykit.compiler.sources.ultralytics import unsupported_head
 from deploykit.errors import ModelError, UsageError
 from deploykit.spelling import flag
 
-USUAL_NMS: dict[BoxLayout, float | None] = {"yolov5": 0.45, "yolov8": 0.7, "yolox": 0.65, "rows": None}
-"""The IoU with which the authors of each layout suppress duplicates."""
-
 LARGEST_FRACTION = 2  # a box may reach beyond the input
+_CORRELATED = 0.5
 _ANCHORS_OF_A_CELL = (1, 3)
 _VALUES_BEFORE_CLASSES = {"yolov5": 5, "yolov8": 4, "yolox": 5}
+_USUAL_NMS = {"yolov5": 0.45, "yolov8": 0.7, "yolox": 0.65, "rows": 0.7}
 _EXAMPLE = """\
 import deploykit, torch
 
@@ -26,13 +26,25 @@ class Net(torch.nn.Module):
         self.model = {model}
 
     def forward(self, images):
-        rows = self.model(images){to_rows}  # (batch, candidates, values); change the next line to suit them
+        rows = self.model(images){to_rows}  # (batch, candidates, values); decode them in the next line
         return {{"boxes": rows[..., :4], "scores": rows[..., 4:]}}"""
 
 
 def has_a_row_for_each_anchor(tensor: Tensor, size: tuple[int, int]) -> bool:
     counts = {cells * anchors for cells in strides_by_cell_count(size) for anchors in _ANCHORS_OF_A_CELL}
     return tensor.ndim == 3 and not counts.isdisjoint(tensor.shape[1:])
+
+
+def usual_nms(head: YoloHead, tensor: Tensor) -> float | None:
+    """Returns the IoU with which a layout's authors suppress duplicates. Rows that the head has picked need none."""
+    are_picked = head.layout == "rows" and not has_a_row_for_each_anchor(tensor, head.size)
+    return None if are_picked else _USUAL_NMS[head.layout]
+
+
+def move_as_corners(boxes: Tensor) -> bool:
+    """Tells whether the third value follows the first across the image, as a corner does and a width does not."""
+    are_ordered = (boxes[..., 2:] >= boxes[..., :2]).all()
+    return bool(are_ordered and torch.corrcoef(boxes[..., ::2].flatten(0, 1).T)[0, 1] > _CORRELATED)
 
 
 def read_head(
@@ -49,7 +61,7 @@ def read_head(
     Raises:
         UsageError: The stated layout does not fit, or nothing decides between two.
     """
-    cells = strides_by_cell_count(size)
+    cells, is_dense = strides_by_cell_count(size), has_a_row_for_each_anchor(tensor, size)
     fitting = [head for layout in get_args(BoxLayout) if (head := _read_as(layout, tensor, size))]
     if stated:
         fitting = [head for head in fitting if head.layout == stated]
@@ -57,11 +69,11 @@ def read_head(
             shape = f"(N, {tensor.shape[1]}, {tensor.shape[2]})"
             remedy = f"check {flag('input_size')}, or leave it out"
             raise UsageError(f"The shape {shape} or the values do not fit {flag('box_layout', stated)}; {remedy}.")
-    elif any(head.layout == "rows" for head in fitting) and not has_a_row_for_each_anchor(tensor, size):
-        fitting = fitting[-1:]
+    elif any(head.layout == "rows" for head in fitting) and not (is_dense and (tensor[..., 5] == 1).all()):
+        fitting = fitting[-1:]  # but a column of ones may be the probability of an only class
     else:
         named = [head for head in fitting if head.class_count and class_count(head.class_count) == head.class_count]
-        if not named and not has_a_row_for_each_anchor(tensor, size):
+        if not named and not is_dense:
             return None
         has_anchors = cells.keys().isdisjoint(tensor.shape[1:])  # several for each cell, which only `yolov5` has
         fitting = named or [head for head in fitting if head.layout == "yolov5" or not has_anchors]
@@ -83,18 +95,22 @@ def _read_as(layout: BoxLayout, tensor: Tensor, size: tuple[int, int]) -> YoloHe
     if layout == "rows":
         is_rows = tensor.shape[2] == 6 and _are_probabilities(tensor[..., 4]) and not (tensor[..., 5] % 1).any()
         return YoloHead(layout, size, 0) if is_rows else None
-    cells = strides_by_cell_count(size)
-    has_columns = layout == "yolov8" and (tensor.shape[2] in cells or tensor.shape[1] not in cells)
-    rows = tensor.transpose(1, 2) if has_columns else tensor
-    count = rows.shape[2] - _VALUES_BEFORE_CLASSES[layout]
-    if count < 1 or not _are_probabilities(rows[..., 4:]):
-        return None
-    is_in_pixels = rows[..., :2].median() > LARGEST_FRACTION
+    orientations = [False]
+    if layout == "yolov8":  # some exporters turn it over; the candidates are likelier the longer axis
+        orientations = sorted((False, True), reverse=tensor.shape[2] > tensor.shape[1])
+    for has_columns in orientations:
+        rows = tensor.transpose(1, 2) if has_columns else tensor
+        count = rows.shape[2] - _VALUES_BEFORE_CLASSES[layout]
+        if count > 0 and _are_probabilities(rows[..., 4:]) and _are_boxes_of(layout, rows, size):
+            return YoloHead(layout, size, count, has_columns)
+    return None
+
+
+def _are_boxes_of(layout: BoxLayout, rows: Tensor, size: tuple[int, int]) -> bool:
+    is_in_pixels = bool(rows[..., :2].median() > LARGEST_FRACTION)
     if layout == "yolox":
-        fits = rows.shape[1] in cells and not is_in_pixels
-    else:
-        fits = bool(is_in_pixels) or _may_be_fractions(rows)
-    return YoloHead(layout, size, count, has_columns) if fits else None
+        return rows.shape[1] in strides_by_cell_count(size) and not is_in_pixels
+    return is_in_pixels or _may_be_fractions(rows)
 
 
 def _rows(tensor: Tensor, head: YoloHead) -> Tensor:
@@ -126,9 +142,10 @@ def refuse_unknown_head(returns: str, first: Tensor | None, file: str | None) ->
     """Raises a ModelError that shows how to wrap the model, which is an ONNX `file` or a module."""
     model = f"deploykit.load_graph({file!r})" if file else "YourModel()"
     to_rows = ".flatten(2).transpose(1, 2)" if first is not None and first.ndim == 4 else ""
-    raise ModelError(
-        f"The model returns {returns}, which is no head that deploykit knows. A detector must give boxes of shape "
-        "(batch, candidates, 4) and scores of shape (batch, candidates, classes), from before non-maximum "
-        f"suppression. Decode them in a file net.py like this one, and export net.py:Net.\n\n"
-        + _EXAMPLE.format(model=model, to_rows=to_rows)
+    error = ModelError(
+        f"The model's output, {returns}, is no head that deploykit knows. A detector must give boxes of shape "
+        "(batch, candidates, 4) and scores of shape (batch, candidates, classes), from before non-maximum suppression. "
+        "Decode them as the model's own inference code does, in a file net.py like this one, and export net.py:Net."
     )
+    error.example = "\n\n" + _EXAMPLE.format(model=model, to_rows=to_rows)
+    raise error

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from deploykit.common.core.candidates import MOST_QUERIES, matching_order
 from deploykit.common.core.outputs import BOXES, LOGITS, BoxFormat, Meaning
-from deploykit.compiler.objectives.base import GraphOutputs, Tensors, random_signs
+from deploykit.compiler.objectives.base import GraphOutputs, Tensors, as_arrays, random_signs
 from deploykit.compiler.objectives.box_layouts import YoloHead
 from deploykit.compiler.objectives.classification import ClassificationObjective
 from deploykit.compiler.objectives.heads import HeadPath, tensor_at
@@ -67,6 +68,7 @@ class DetectionObjective(ClassificationObjective):
 
     def distance(self, student: Tensors, teacher: Tensors, temperature: float = 1) -> Tensor:
         """Sums each candidate's divergence and the shift of its box, over the number of the teacher's objects."""
+        student = _in_order_of(teacher, student)
         ours, theirs = ({LOGITS: each[LOGITS].flatten(0, 1)} for each in (student, teacher))
         divergence = super().distance(ours, theirs, temperature).view(len(teacher[LOGITS]), -1)
         chance = self._chance_of_object(teacher)
@@ -109,6 +111,14 @@ class DetectionObjective(ClassificationObjective):
     def _chance_of_object(self, outputs: Tensors) -> Tensor:
         first = 1 if self.meaning.background == "first" else 0
         return self.scores(outputs)[..., first : self.meaning.class_count].amax(dim=2)
+
+
+def _in_order_of(teacher: Tensors, student: Tensors) -> Tensors:
+    """Reorders the student's candidates so that each stands where the teacher has it."""
+    if teacher[BOXES].shape[1] > MOST_QUERIES:  # which spares a copy from the GPU
+        return student
+    order = torch.from_numpy(matching_order(as_arrays(student), as_arrays(teacher)))[..., None]
+    return {name: each.take_along_dim(order.to(each.device), dim=1) for name, each in student.items()}
 
 
 def _in_logits(shifts: Tensor, boxes: Tensor) -> Tensor:

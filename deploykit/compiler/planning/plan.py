@@ -175,7 +175,7 @@ def _inherit_settings(recipe: Recipe, trained: TrainingCheckpoint, has_module: b
     """
     name, theirs = recipe.checkpoint[-1], trained.header.recipe
     given = recipe.model_fields_set
-    if is_factory(theirs.model) and not has_module and "model" not in given:  # a file must not choose code to run
+    if not has_module and "model" not in given and is_factory(theirs.model):  # a file must not choose code to run
         raise UsageError(f"{name} was trained from {theirs.model}; name that model, or pass its {flag('recipe')}.")
     if trained.header.module and not has_module and "model" not in given:
         raise UsageError(

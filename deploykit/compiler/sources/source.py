@@ -73,6 +73,8 @@ class SourceModel:
     threshold: float | None = None
     """The least score that its library shows."""
     licence: str | None = None
+    box_format: BoxFormat | None = None
+    """Set where its first output is known to hold both scores and boxes, in this form."""
     random: frozenset[str] = frozenset()
     """Tensors that its pretrained weights did not cover."""
     saved_names: dict[str, str] = field(default_factory=dict)

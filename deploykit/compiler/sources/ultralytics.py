@@ -5,7 +5,9 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+import torch
 from torch import nn
+from torch.utils._pytree import tree_leaves
 
 from deploykit.common.core.classes import Classes
 from deploykit.compiler.sources.source import SourceModel
@@ -13,6 +15,7 @@ from deploykit.errors import ModelError
 
 _THRESHOLD = 0.25
 _GREY = 114
+_TRIAL_SIZE = (128, 128)
 _OTHER_TASKS = {"segment": "instance masks", "pose": "poses", "obb": "rotated boxes"}
 
 
@@ -30,7 +33,20 @@ def with_metadata(built: SourceModel, metadata: Mapping[str, str], channels: int
         facts = {key: ast.literal_eval(metadata[key]) for key in ("names", "imgsz") if key in metadata}
     except (ValueError, SyntaxError) as error:
         raise ModelError("The file's metadata `names` or `imgsz` is damaged; export the file again.") from error
+    if "task" not in metadata and not _gives_boxes(built, channels):  # YOLOv5's classifiers have another preprocessing
+        return replace(built, classes=_classes(facts["names"]))
     return _described(built, facts | {"task": metadata.get("task"), "head": metadata.get("head")}, channels)
+
+
+@torch.no_grad()
+def _gives_boxes(built: SourceModel, channels: int) -> bool:
+    returned = built.module(torch.zeros(1, channels, *built.settings.get("input_size", _TRIAL_SIZE)))
+    return bool(tree_leaves(returned)[0].ndim > 2)
+
+
+def _classes(names: Any) -> Classes:
+    labels = [names[key] for key in sorted(names, key=int)] if isinstance(names, dict) else names
+    return Classes(labels=tuple(map(str, labels)))
 
 
 def is_from_ultralytics(module: nn.Module) -> bool:
@@ -55,16 +71,14 @@ def _described(built: SourceModel, facts: Mapping[str, Any], channels: int) -> S
     task = facts["task"] or "detect"
     if task not in ("detect", "classify"):
         raise unsupported_head(_OTHER_TASKS.get(task, f"what Ultralytics calls {task!r}"))
-    names = facts["names"]
-    labels = [names[key] for key in sorted(names, key=int)] if isinstance(names, dict) else names
     settings: dict[str, Any] = {"mean": (0.0,) * channels, "std": (1.0,) * channels, "interpolation": "bilinear"}
     settings |= ({"input_size": tuple(facts["imgsz"])} if "imgsz" in facts else {}) | built.settings
     if "input_size" in settings:
         settings["resize"] = settings["input_size"]
-    built = replace(built, classes=Classes(labels=tuple(map(str, labels))), settings=settings)
+    built = replace(built, classes=_classes(facts["names"]), settings=settings)
     if task == "classify":
         return built
     resizing: dict[str, Any] = {"border": (_GREY,) * channels, "size_rounding": "nearest_by_scale"}
     if facts["head"] == "RTDETRDecoder":
-        resizing = {"keep_ratio": False}
+        resizing, built = {"keep_ratio": False}, replace(built, box_format="cxcywh")
     return replace(built, settings=settings | resizing | {"antialias": False}, threshold=_THRESHOLD)

@@ -11,11 +11,12 @@ from PIL import Image
 from torch import nn
 
 import deploykit
-from deploykit import ModelError, Predictor, UsageError
+from deploykit import GateError, ModelError, Predictor, UsageError
 from deploykit.common.bundle.reader import Bundle
 from deploykit.common.config.recipes import build_recipe
 from deploykit.compiler.meaning.prepared import prepare_model
 from deploykit.compiler.planning.plan import Given, plan_export
+from deploykit.compiler.sources.graph_files.operators import OPERATORS
 from deploykit.compiler.sources.quiet import quietly
 from tests.support import QUICK
 
@@ -108,6 +109,20 @@ def test_rows_need_to_know_the_number_of_classes():
         prepared(HEADS["rows"], labels=NAMES[:2])
 
 
+def test_rows_for_every_anchor_are_suppressed_and_an_only_class_is_no_probability():
+    model = prepared(table(3 * CELLS, [5, 5, 9, 9, 0.001, 0], [*BOX, 0.72, 0]), labels=["cat"])
+    assert (model.objective.yolo.layout, model.task.meaning.nms) == ("rows", 0.7)
+    assert prepared(HEADS["rows"], labels=NAMES).task.meaning.nms is None
+
+
+def test_corners_are_told_from_large_sizes_by_how_they_move():
+    head = HEADS["yolov8"].clone()
+    head[0], head[2:4] = torch.linspace(3, 60, CELLS), 120
+    assert prepared(head).objective.box_format == "cxcywh"
+    head[2] = head[0] + 20
+    assert prepared(head).objective.box_format == "xyxy"
+
+
 def test_a_pose_or_mask_head_is_refused_by_name():
     keypoints = torch.tensor([30, 20, 0.5] * 17)[:, None].expand(-1, CELLS)
     with pytest.raises(ModelError, match="gives poses"):
@@ -139,16 +154,30 @@ def test_an_ultralytics_file_needs_no_flag(tmp_path):
     assert (found.label, found.box) == ("dog", pytest.approx((48, 0, 112, 64), abs=0.01))
 
 
+def test_a_classifier_of_yolov5_does_not_get_a_detectors_preprocessing(tmp_path):
+    path = as_onnx(torch.tensor([1.0, 0, -1]), tmp_path / "yolo.onnx", stride="32", names=ULTRALYTICS["names"])
+    with pytest.raises(UsageError, match="does not say how its input is prepared"):
+        deploykit.export(path)
+
+
+def test_a_fault_in_the_scores_alone_fails_the_comparison_with_the_file(monkeypatch, tmp_path):
+    path, multiply = as_onnx(HEADS["yolov8"], tmp_path / "yolo.onnx", **ULTRALYTICS), OPERATORS["Mul"]
+    monkeypatch.setitem(OPERATORS, "Mul", lambda call: (x := multiply(call)) - 0.1 * x * (x < 1))
+    with pytest.raises(GateError, match=r"yolo\.onnx -> eager model"):
+        deploykit.export(path, out=tmp_path / "bundle")
+
+
 def test_the_metadata_of_rotated_boxes_is_refused_although_the_angle_looks_like_a_class(tmp_path):
     with pytest.raises(ModelError, match="gives rotated boxes"):
         deploykit.export(as_onnx(HEADS["yolov8"], tmp_path / "yolo.onnx", task="obb", **ULTRALYTICS))
 
 
-def test_the_example_for_an_unknown_head_works_as_it_is_printed(tmp_path):
+def test_the_example_for_an_unknown_head_works_as_it_is_printed(cli, tmp_path):
     head = table(24, [5, 5, 9, 9, -9, -9, -9], [*BOX, -9, 3, -9]).T.reshape(7, 4, 6)
-    with pytest.raises(ModelError, match="no head that deploykit knows") as refusal:
-        deploykit.export(as_onnx(head, tmp_path / "odd.onnx"), **INPUT, task="detection")
-    example = re.search(r"^import .*", str(refusal.value), re.MULTILINE | re.DOTALL)[0]
+    flags = ("--mean", 0, 0, 0, "--std", 1, 1, 1, "--task", "detection")
+    printed = cli("export", as_onnx(head, tmp_path / "odd.onnx"), *flags).err
+    assert "no head that deploykit knows" in printed
+    example = re.search(r"^import .*", printed, re.MULTILINE | re.DOTALL)[0]
     assert len(example.splitlines()) == 10
     (tmp_path / "net.py").write_text(example)
     with Predictor(deploykit.export(f"{tmp_path}/net.py:Net", **INPUT, labels=NAMES, out=tmp_path / "b")) as predictor:
@@ -180,7 +209,7 @@ def test_the_decoding_of_boxes_stays_in_float(tmp_path):
 
 def test_the_manuals_wrapper_finds_what_is_in_a_photo(shared, tmp_path):
     (example,) = re.findall(r"```python\n(.*?)```", (Path(__file__).parents[3] / "docs/onnx.md").read_text(), re.DOTALL)
-    names = {"torch": torch, "deploykit": deploykit}
+    names = {}
     exec(example.replace('"FastestDet.onnx"', repr(str(shared / "models/FastestDet.onnx"))), names)
     flags = INPUT | {"input_size": (352, 352), "resize_to": (352, 352), "channel_order": "bgr"}
     model = prepare_model(plan_export(build_recipe(flags=flags), Given(names["Net"]())))

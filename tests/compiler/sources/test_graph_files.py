@@ -81,6 +81,19 @@ def test_free_sides_take_each_size(tmp_path):
     assert_same(graph, Net(), IMAGES[..., :20, :30])
 
 
+class Depth(nn.Conv2d):
+    def forward(self, images):
+        return nn.functional.interpolate(super().forward(images), images.shape[2:], mode="bilinear").squeeze(1)
+
+
+def test_a_branch_on_a_free_size_is_followed_once_the_size_is_given(tmp_path):
+    model = Depth(3, 1, 3, 2)
+    path = written(model, tmp_path / "depth.onnx", dynamic_axes={"x": {0: "n", 2: "h", 3: "w"}})
+    with pytest.raises(ModelError, match="give the size of the input"):
+        load_graph(path)
+    assert_same(load_graph(path, input_shape=(3, *SIZE)), model)
+
+
 def test_float16_is_read_as_float32(tmp_path):
     assert_same(load_graph(written(Net().half(), tmp_path / "net.onnx", IMAGES[:1].half())), Net(), tolerance=5e-3)
 
@@ -110,7 +123,7 @@ def test_programs_need_allow_pickle_and_then_take_any_batch(tmp_path):
             load_graph(tmp_path / name)
         graph = load_graph(tmp_path / name, allow_pickle=True, input_shape=(3, *SIZE))
         assert_same(graph, Net())
-        np.testing.assert_allclose(graph.reference(IMAGES[:1].numpy())[0], Net()(IMAGES[:1]).detach(), atol=1e-5)
+        assert_same(graph.by_the_file, Net())
     with pytest.raises(UsageError, match="does not store the size of its input"):
         load_graph(tmp_path / "net.pt", allow_pickle=True)
 
@@ -126,7 +139,7 @@ def one_node(path, op_type, inputs=("x",), domain=""):
 @pytest.mark.parametrize(
     ("node", "message"),
     [
-        (("Det",), "uses the operator Det, which deploykit lacks"),
+        (("Det",), "graph.onnx uses the operator Det, which deploykit lacks"),
         (("Deform", "x", "mmcv"), "uses the operator mmcv.Deform"),
         (("NonMaxSuppression", "xx"), "export the model without its non-maximum suppression"),
         (("QuantizeLinear", "xx"), r"is already quantized \(it has QuantizeLinear\)"),
@@ -184,3 +197,11 @@ def test_a_strangers_file_gives_onnx_runtimes_outputs(shared, name):
     with torch.no_grad():
         for ours, theirs in zip(load_graph(path).run(torch.from_numpy(images)), expected, strict=True):
             np.testing.assert_allclose(ours, np.concatenate(theirs), atol=1e-3)
+
+
+def test_a_wrong_size_and_a_wrong_background_are_named(shared, tmp_path):
+    path, flags = shared / "models/ultraface.onnx", {"mean": (0.5,) * 3, "std": (0.5,) * 3, "out": tmp_path / "b"}
+    with pytest.raises(ModelError, match="takes images of 3x240x320, and not of 3x320x240"):
+        deploykit.export(path, resize_to=(320, 240), **flags)
+    with pytest.raises(UsageError, match="first score wins in most boxes"):
+        deploykit.export(path, background="last", **flags)

@@ -76,7 +76,8 @@ CASES = [
     op("Gelu", "x", approximate="tanh"),
     op("PRelu", "x", floats(6)),
     *(op(name, CHANNELS_FIRST, axis=axis) for name in ("Softmax", "LogSoftmax", "ArgMax") for axis in (0, 2)),
-    *(op(f"Reduce{name}", "x", ints(1, -1)) for name in ("L2", "Max", "Mean", "Min", "Sum")),
+    *(op(f"Reduce{name}", "x", ints(1, -1)) for name in ("L2", "Max", "Mean", "Min", "Sum", "SumSquare")),
+    op("AveragePool", "x", kernel_shape=[3, 3], pads=[2] * 4),
     op("ReduceSum", CHANNELS_FIRST, ints(0), keepdims=0),
     op("CumSum", MATRIX, np.int64(0)),
     op("Conv", "x", floats(6, 2, 3, 3), floats(6), group=2, pads=[1, 1, 1, 1], dilations=[2, 1]),
@@ -150,7 +151,9 @@ OLDER = [
     op("Pad", "x", pads=[0, 0, 1, 1, 0, 0, 0, 2], value=2.0),
     op("Clip", "x", min=0.0),
 ]
-ALL = [(node, opset) for opset, nodes in ((20, CASES), (24, NEWER), (9, OLDER)) for node in nodes]
+AS_TENSORFLOW = {"coordinate_transformation_mode": "tf_half_pixel_for_nn", "nearest_mode": "floor"}
+FROM_KERAS = [op("Resize", "x", np.float32([]), np.float32([1, 1, 2, 1.5]), **AS_TENSORFLOW)]
+ALL = [(node, opset) for opset, nodes in ((20, CASES), (24, NEWER), (9, OLDER), (11, FROM_KERAS)) for node in nodes]
 
 
 @pytest.mark.parametrize(("node", "opset"), ALL, ids=[f"{node[0]}-{at}" for at, (node, _) in enumerate(ALL)])

@@ -28,7 +28,11 @@ Reference = Callable[[NDArray[Any]], Sequence[NDArray[Any]]]
 
 _LAYERS = re.compile("Conv|Gemm|MatMul|PRelu|Normalization")  # their constants are weights, which training changes
 _FEW_VALUES = 16  # as many as any list of sizes or scales has
-_IN_THE_GRAPH = "; export the model without its non-maximum suppression, which deploykit runs itself"
+_REMEDIES = {
+    "NonMax|NMS": "export the model without its non-maximum suppression, which deploykit runs itself",
+    r"\bIf\b": "if its branch follows from a free height and width, give the size of the input",
+    "": "give the PyTorch model instead",
+}
 
 
 @dataclass(frozen=True)
@@ -79,12 +83,12 @@ class OnnxModule(nn.Module):
         """Takes a graph that `reading.py` has brought into one form. Raises ModelError if an operator is lacking."""
         super().__init__()
         graph = model.graph
-        self.name, self.reference = name, reference
+        self.name, self._reference = name, reference
         self.metadata = {entry.key: entry.value for entry in model.metadata_props}
         tensor = graph.input[0].type.tensor_type
         self._input = graph.input[0].name
         self.input_type = helper.tensor_dtype_to_np_dtype(tensor.elem_type)
-        sides = [max(side.dim_value, 0) for side in tensor.shape.dim][1:]
+        self._sides = sides = [max(side.dim_value, 0) for side in tensor.shape.dim][1:]
         self.channels_last = sides[-1] in (1, 3) and sides[0] not in (1, 3)
         self.input_shape = (sides[-1], *sides[:-1]) if self.channels_last else tuple(sides)
         """That of one image, with the channels first. A side that is free is 0."""
@@ -96,9 +100,9 @@ class OnnxModule(nn.Module):
             raise ModelError(f"The output {constant[0]} of {name} does not depend on the image; export it without.")
         self._tuple = namedtuple("Outputs", [_identifier(each) for each in self.outputs], rename=True)  # type: ignore[misc]
 
-        if lacking := sorted({name for node in nodes if (name := _full_name(node)) not in OPERATORS}):
-            remedy = _IN_THE_GRAPH if re.search("NonMax|NMS", str(lacking)) else "; give the PyTorch model instead"
-            raise ModelError(f"{name} uses the operator {join_first(lacking, 8)}, which deploykit lacks{remedy}.")
+        if lacking := sorted(set(map(_full_name, nodes)) - set(OPERATORS)):
+            remedy = next(remedy for pattern, remedy in _REMEDIES.items() if re.search(pattern, " ".join(lacking)))
+            raise ModelError(f"{name} uses the operator {join_first(lacking, 8)}, which deploykit lacks; {remedy}.")
         initializers = {each.name: each for each in graph.initializer}
         self._weight_shapes = {each.name: tuple(each.dims) for each in graph.initializer}
         self.nodes, uses = nn.ModuleDict(), Counter[str]()
@@ -114,13 +118,21 @@ class OnnxModule(nn.Module):
         self._checksum_as_read = self._checksum()
 
     def forward(self, images: Tensor) -> Any:
-        outputs = self.run(images)
+        return self._returned(self.run(images))
+
+    def by_the_file(self, images: Tensor) -> Any:
+        """Returns what `forward` should, by running the file itself on each image."""
+        each = [self._reference(image[None].numpy()) for image in self._in_own_layout(images)]
+        outputs = zip(self.run(images), zip(*each, strict=True), strict=True)
+        return self._returned([ours.new_tensor(np.stack(theirs)).reshape(ours.shape) for ours, theirs in outputs])
+
+    def _returned(self, outputs: list[Tensor]) -> Any:
         return outputs[0] if len(outputs) == 1 else self._tuple(*outputs)
 
     def run(self, images: Tensor) -> list[Tensor]:
         """Returns the graph's outputs. One that has no axis for the batch gets one."""
-        images = self.in_own_layout(images)
-        layout = self.layout(tuple(int(side) for side in images.shape[1:]))
+        images = self._in_own_layout(images)
+        layout = self._layout(tuple(int(side) for side in images.shape[1:]))
         values = {self._input: images}
         for key, node in self.nodes.items():
             assert isinstance(node, Node)
@@ -132,13 +144,16 @@ class OnnxModule(nn.Module):
         outputs = ((values[name], layout.shapes[name]) for name in self.outputs)
         return [each if shape[:1] in ((), (1,)) else each.reshape(-1, *shape) for each, shape in outputs]
 
-    def in_own_layout(self, images: Tensor) -> Tensor:
+    def _in_own_layout(self, images: Tensor) -> Tensor:
         is_first = int(images.shape[1]) == self.input_shape[0]
         return images.movedim(1, -1) if self.channels_last and is_first else images
 
-    def layout(self, shape: Shape) -> _Layout:
+    def _layout(self, shape: Shape) -> _Layout:
         """Returns what follows from an image of this shape. Raises ModelError if the graph does not take it."""
         if shape not in self._layouts:
+            if any(own not in (0, side) for own, side in zip(self._sides, shape, strict=False)):
+                own, given = ("x".join(str(side or "any") for side in each) for each in (self._sides, shape))
+                raise ModelError(f"{self.name} takes images of {own}, and not of {given}; give it that size.")
             try:
                 found = run_once(self._survey, np.zeros((1, *shape), self.input_type))
             except Exception as error:  # ONNX Runtime has its own exception types

@@ -232,6 +232,7 @@ OPERATORS: dict[str, Operator] = {
     "ReduceMean": _reduction(torch.mean),
     "ReduceMin": _reduction(torch.amin),
     "ReduceSum": _reduction(torch.sum),
+    "ReduceSumSquare": _reduction(lambda x, **options: x.square().sum(**options)),
     "TopK": indexing.top_k,
     # Moving values
     "Concat": indexing.concat,

@@ -28,7 +28,6 @@ from deploykit.errors import DeploykitError, ModelError, UsageError, first_line
 from deploykit.spelling import flag
 
 _OPSET = 20  # the oldest that `operators.py` follows
-_FIRST_OPSET_WITH_HALF_PIXELS = 11
 _QUANTIZED = re.compile(r"QuantizeLinear|DequantizeLinear|^QLinear|^QGemm|Integer|NBits")
 _ANY_SIZE = 2**31
 
@@ -43,7 +42,8 @@ def load_graph(
     Args:
         path: An ONNX file, a TorchScript file, or what `torch.export.save` wrote.
         allow_pickle: Run the last two, which are programs. Only for files that you trust.
-        input_shape: The channels, height and width of an image. TorchScript needs it, since it stores none.
+        input_shape: The channels, height and width of an image. TorchScript needs it, as does a graph that
+            branches on a free size.
 
     Raises:
         UsageError: There is no such file, or an argument that it needs is missing.
@@ -66,7 +66,7 @@ def load_graph(
     try:
         with quietly():
             model, reference = _onnx_file(path) if kind == "onnx" else _program(path, kind, input_shape)
-            return OnnxModule(_in_one_form(model, name), name, reference)
+            return OnnxModule(_in_one_form(model, name, input_shape), name, reference)
     except DeploykitError:
         raise
     except Exception as error:  # each library has its own exception types
@@ -134,21 +134,18 @@ def _only_input(graph: onnx.GraphProto, name: str) -> onnx.ValueInfoProto:
     return inputs[0]
 
 
-def _in_one_form(model: onnx.ModelProto, name: str) -> onnx.ModelProto:
+def _in_one_form(model: onnx.ModelProto, name: str, input_shape: tuple[int, ...] | None) -> onnx.ModelProto:
     """Returns the graph for a single image, in a recent opset, without functions, and with its constants folded."""
     model = onnx.inliner.inline_local_functions(model) if model.functions else model
     if quantized := next((node.op_type for node in model.graph.node if _QUANTIZED.search(node.op_type)), None):
         raise ModelError(f"{name} is already quantized (it has {quantized}); give the float graph that it came from.")
     image = _only_input(model.graph, name)
     _for_one_image(model.graph, image)
+    if input_shape and any(node.op_type == "If" for node in model.graph.node):
+        for side, length in zip(_free_sides(image), input_shape[-2:], strict=False):
+            side.dim_value = length
     model.ir_version = max(model.ir_version, 4)  # the first in which weights need not be inputs
-    opset = next(each.version for each in model.opset_import if each.domain in ("", "ai.onnx"))
-    if opset < _OPSET:
-        model = onnx.version_converter.convert_version(model, _OPSET)
-    if opset < _FIRST_OPSET_WITH_HALF_PIXELS:  # ONNX's converter leaves these resizes with the new defaults
-        for node in (node for node in model.graph.node if node.op_type == "Resize"):
-            old_rules = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
-            node.attribute.extend(helper.make_attribute(key, value) for key, value in old_rules.items())
+    model = _upgraded(model)
 
     folded = ir.from_proto(model)
     for _ in range(2):  # the branch of an If is known only once the shapes are
@@ -164,6 +161,26 @@ def _in_one_form(model: onnx.ModelProto, name: str) -> onnx.ModelProto:
     return ir.to_proto(folded)
 
 
+def _free_sides(image: onnx.ValueInfoProto) -> list[Any]:
+    return [side for side in image.type.tensor_type.shape.dim if side.dim_value <= 0]
+
+
+def _upgraded(model: onnx.ModelProto) -> onnx.ModelProto:
+    """Converts a graph to `_OPSET`, and mends the two kinds of resize that ONNX's converter gets wrong."""
+    opset = next(each.version for each in model.opset_import if each.domain in ("", "ai.onnx"))
+    for node in model.graph.node:
+        rules = {each.s: each for each in node.attribute if node.op_type == "Resize"}
+        if {b"tf_half_pixel_for_nn", b"floor"} <= rules.keys():  # opset 13 has dropped it, and these say the same
+            rules[b"tf_half_pixel_for_nn"].s, rules[b"floor"].s = b"half_pixel", b"round_prefer_ceil"
+    if opset < _OPSET:
+        model = onnx.version_converter.convert_version(model, _OPSET)
+    for node in model.graph.node:
+        if node.op_type == "Resize" and opset < 11:  # which brought other defaults
+            old_rules = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
+            node.attribute.extend(helper.make_attribute(key, value) for key, value in old_rules.items())
+    return model
+
+
 def _for_one_image(graph: onnx.GraphProto, image: onnx.ValueInfoProto) -> None:
     """Makes `image` the only input, with a batch of 1. A larger fixed batch is also taken out of each reshape."""
     sides = image.type.tensor_type.shape.dim
@@ -175,7 +192,7 @@ def _for_one_image(graph: onnx.GraphProto, image: onnx.ValueInfoProto) -> None:
         output.type.tensor_type.ClearField("shape")
     constants = {each.name: each for each in graph.initializer}
     constants |= {node.output[0]: node.attribute[0].t for node in graph.node if node.op_type == "Constant"}
-    targets = {node.input[1] for node in graph.node if node.op_type == "Reshape"}
+    targets = {node.input[1] for node in graph.node if node.op_type == "Reshape" and node.input[0] not in constants}
     for tensor in (constants[name] for name in targets & set(constants) if batch > 1):
         shape = np.array(numpy_helper.to_array(tensor))
         if shape[0] > 0 and shape[0] % batch == 0:

@@ -41,6 +41,8 @@ class _Window:
             before = total // 2 if mode == "SAME_UPPER" else total - total // 2
             pads = [*before.tolist(), *(total - before).tolist()]
         self.before, self.after = pads[:rank], pads[rank:]
+        self.suits_pooling = self.before == self.after and all(np.multiply(self.before, 2) <= kernel)
+        """Whether torch's pooling can pad so by itself."""
 
     def function(self, name: str) -> Any:
         return getattr(functional, f"{name}{self.rank}d")
@@ -82,30 +84,33 @@ def conv_transpose(call: Call) -> Tensor:
     return _padded(result, [0] * window.rank, (-excess).clip(max=0).tolist())
 
 
-def max_pool(call: Call) -> Tensor:
-    kernel = list(call.attributes["kernel_shape"])
-    window = _Window(call, kernel)
-    x, padding = call[0], window.before
-    if window.before != window.after or any(np.multiply(padding, 2) > kernel):
-        # The lowest float16, since infinity would spoil the calibration of ranges.
-        x, padding = _padded(x, window.before, window.after, value=-65504), [0] * window.rank
-    ceil_mode = bool(call.attributes.get("ceil_mode"))
-    result: Tensor = window.function("max_pool")(x, kernel, window.strides, padding, window.dilations, ceil_mode)
-    return result
-
-
-def average_pool(call: Call) -> Tensor:
+def _pooling_window(call: Call) -> tuple[list[int], _Window]:
     kernel = list(call.attributes["kernel_shape"])
     window = _Window(call, kernel)
     if set(window.dilations) != {1}:
         raise NotImplementedError("it has a dilation")
+    return kernel, window
+
+
+def max_pool(call: Call) -> Tensor:
+    kernel, window = _pooling_window(call)
+    x, padding = call[0], window.before
+    if not window.suits_pooling:  # a repeated edge changes no maximum, and no range that calibration finds
+        x, padding = _padded(x, window.before, window.after, mode="replicate"), [0] * window.rank
+    ceil_mode = bool(call.attributes.get("ceil_mode"))
+    result: Tensor = window.function("max_pool")(x, kernel, window.strides, padding, ceil_mode=ceil_mode)
+    return result
+
+
+def average_pool(call: Call) -> Tensor:
+    kernel, window = _pooling_window(call)
     ceil_mode, counts_pads = (bool(call.attributes.get(name)) for name in ("ceil_mode", "count_include_pad"))
 
     def pooled(x: Tensor, padding: Sequence[int]) -> Tensor:
         result: Tensor = window.function("avg_pool")(x, kernel, window.strides, padding, ceil_mode, counts_pads)
         return result
 
-    if window.before == window.after:
+    if window.suits_pooling:
         return pooled(call[0], window.before)
     ones = call[0].new_ones(1, 1, *call.shapes[0][2:])
     means, shares = (pooled(_padded(x, window.before, window.after), [0] * window.rank) for x in (call[0], ones))
@@ -150,8 +155,8 @@ def _source_positions(old: int, new: int, rule: str, scale: float | None) -> NDA
         return pixels * (old - 1) / max(new - 1, 1)
     if rule == "asymmetric" or (rule == "pytorch_half_pixel" and new == 1):
         return pixels / scale
-    if rule in ("half_pixel", "pytorch_half_pixel", "tf_half_pixel_for_nn"):
-        return (pixels + 0.5) / scale - (0 if rule.startswith("tf") else 0.5)
+    if rule in ("half_pixel", "pytorch_half_pixel"):
+        return (pixels + 0.5) / scale - 0.5
     raise NotImplementedError(f"its coordinates are {rule}")
 
 
