@@ -150,7 +150,7 @@ def _refuse_a_path(model: str) -> None:
     """Raises UsageError, with what to write instead, if `model` is a folder, or a file that holds no graph."""
     path, is_file = Path(model), os.path.isfile(model)  # noqa: PTH113
     sources = "a timm name, torchvision:NAME, hf:NAME or file.py:factory"
-    takes = f"export takes an ONNX file, as YOLO's own export writes, or a model's code ({sources}) with {flag('checkpoint', like='FILE')}"
+    with_weights = f"a model's code ({sources}) with {flag('checkpoint', like='FILE')}"
     if os.path.isdir(path):  # noqa: PTH112
         raise UsageError(
             f"{model} is a folder; write hf:{model} if transformers saved it, or local-dir:{model} if timm did."
@@ -164,4 +164,4 @@ def _refuse_a_path(model: str) -> None:
     if not is_file and path.suffix in (".onnx", ".pt2", ".torchscript"):
         raise UsageError(f"There is no model file {model}; give its path, also if a checkpoint was trained from it.")
     if is_file or model.endswith(SUFFIXES):
-        raise UsageError(f"{model} names a file, and not a model; {takes}.")
+        raise UsageError(f"{model} names a file, and not a model; export takes an ONNX file, or {with_weights}.")

@@ -213,10 +213,7 @@ def test_the_manuals_wrapper_finds_what_is_in_a_photo(shared, tmp_path):
     exec(example.replace('"FastestDet.onnx"', repr(str(shared / "models/FastestDet.onnx"))), names)
     flags = INPUT | {"input_size": (352, 352), "resize_to": (352, 352), "channel_order": "bgr"}
     model = prepare_model(plan_export(build_recipe(flags=flags), Given(names["Net"]())))
-    photo = Image.open(shared / "coco/images/000000519611.jpg").resize((352, 352))
+    photo = Image.open(shared / "coco/images/000000297343.jpg").resize((352, 352))
     outputs = model.objective.run(model.network, [torch.tensor(np.asarray(photo)[None])])
     best = model.task.show([model.task.merge(model.task.answers(outputs))], topk=1)[0].predictions[0]
-    assert (best.index, best.box) == (
-        21,
-        pytest.approx((0.23, 0.24, 0.79, 0.8), abs=0.06),
-    )  # the bear, as COCO labels it
+    assert (best.index, best.box) == (11, pytest.approx((0.09, 0.36, 0.39, 0.8), abs=0.06))  # COCO's stop sign

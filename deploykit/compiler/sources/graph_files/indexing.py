@@ -35,7 +35,7 @@ def slice_(call: Call) -> Tensor:
         start, end, step = slice(*bounds).indices(size)
         if step < 0:
             x, start, end, step = x.flip(axis), size - 1 - start, size - 1 - end, -step
-        x = x[(..., slice(start, end, step), *[slice(None)] * (-axis - 1))]
+        x = x[(slice(None),) * (x.ndim + axis) + (slice(start, end, step),)]
     return x
 
 

@@ -120,7 +120,7 @@ def _attention(call: Call) -> Tensor:
         raise NotImplementedError("it is not PyTorch's plain attention")
     query, key, value = (call.along([], at) for at in range(3))
     mask = call.along([], 3) if len(call.shapes.get(3, ())) == 4 else call.optional(3)
-    options = {"is_causal": bool(call.attributes.get("is_causal")), "scale": call.attributes.get("scale")}
+    options: Any = {"is_causal": bool(call.attributes.get("is_causal")), "scale": call.attributes.get("scale")}
     return functional.scaled_dot_product_attention(query, key, value, mask, **options)
 
 

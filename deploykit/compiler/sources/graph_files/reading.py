@@ -127,7 +127,7 @@ def _run_program(program: Any, batch: int, image: NDArray[Any]) -> list[NDArray[
 
 def _only_input(graph: onnx.GraphProto, name: str) -> onnx.ValueInfoProto:
     weights = {each.name for each in graph.initializer}  # old files list these among the inputs
-    inputs = [each for each in graph.input if each.name not in weights]
+    inputs: list[onnx.ValueInfoProto] = [each for each in graph.input if each.name not in weights]
     if len(inputs) != 1 or len(inputs[0].type.tensor_type.shape.dim) < 4:
         found = " and ".join(helper.printable_value_info(each).lstrip("%") for each in inputs) or "nothing"
         raise ModelError(f"{name} takes {found}; a model must take one batch of images, and nothing else.")

@@ -1,7 +1,7 @@
 """The ONNX operators that slide a window over an image, or sample it: convolutions, pooling and resizing."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ from torch.nn import functional
 from deploykit.compiler.sources.graph_files.call import Call
 
 _PAD_MODES = {"constant": "constant", "reflect": "reflect", "edge": "replicate", "wrap": "circular"}
-_ROUNDINGS = {
+_ROUNDINGS: dict[str, Callable[[NDArray[Any]], NDArray[Any]]] = {
     "floor": np.floor,
     "ceil": np.ceil,
     "round_prefer_floor": lambda positions: np.ceil(positions - 0.5),
@@ -187,7 +187,7 @@ def depth_to_space(call: Call) -> Tensor:
 
 def space_to_depth(call: Call) -> Tensor:
     block = call.attributes["blocksize"]
-    return functional.pixel_unshuffle(call[0], block).unflatten(1, (-1, block * block)).transpose(1, 2)
+    return torch.unflatten(functional.pixel_unshuffle(call[0], block), 1, (-1, block * block)).transpose(1, 2)
 
 
 def global_average_pool(call: Call) -> Tensor:
