@@ -1,8 +1,4 @@
-"""Spares OpenVINO two copies of every image.
-
-A graph transposes its pixels to NCHW and then normalises them, and OpenVINO turns them back to NHWC for the first
-convolution. That is a tenth of a MobileNet's time. If the transpose comes last, OpenVINO cancels it against its own.
-"""
+"""Spares OpenVINO slow copies of every image, each of which is about a tenth of a small network's time."""
 
 from typing import Any
 
@@ -12,10 +8,15 @@ from deploykit.common.host.libraries import import_openvino
 
 _ELEMENTWISE = ("Convert", "Subtract", "Multiply", "FakeQuantize")
 _TO_NCHW = [0, 3, 1, 2]
+_FOCUS = tuple({2: row, 3: column} for column in (0, 1) for row in (0, 1))
 
 
 def transpose_last(model: Any) -> None:
-    """Moves the transpose of a model of static shape behind the normalisation. Any other model is left as it is."""
+    """Moves the transpose of a model of static shape behind the normalisation. Any other model is left as it is.
+
+    A graph transposes its pixels to NCHW and then normalises them, and OpenVINO turns them back to NHWC for the first
+    convolution. If the transpose comes last, OpenVINO cancels it against its own.
+    """
     pixels = model.get_parameters()[0]
     cast = _only_reader(pixels)
     transpose = cast and _only_reader(cast)
@@ -45,6 +46,36 @@ def transpose_last(model: Any) -> None:
     for reader in readers:
         reader.replace_source_output(transposed.output(0))
     model.validate_nodes_and_infer_types()
+
+
+def join_strided_slices(model: Any) -> None:
+    """Turns YOLO's Focus, which stacks every second pixel four times over, into one transpose."""
+    for concat in model.get_ordered_ops():
+        joins_channels = concat.get_type_name() == "Concat" and concat.get_axis() in (1, -3)
+        if not joins_channels or concat.get_output_partial_shape(0).is_dynamic or len(concat.get_output_shape(0)) != 4:
+            continue
+        sources, starts = zip(*map(_sampling_of, concat.input_values()), strict=True)
+        if starts == _FOCUS and all(source == sources[0] for source in sources):
+            ops, (batch, channels, height, width) = import_openvino().opset13, sources[0].get_shape()
+            blocks = ops.reshape(sources[0], [batch, channels, height // 2, 2, width // 2, 2], False)
+            stacked = ops.reshape(ops.transpose(blocks, [0, 5, 3, 1, 2, 4]), list(concat.get_output_shape(0)), False)
+            concat.output(0).replace(stacked.output(0))
+
+
+def _sampling_of(value: Any) -> tuple[Any, dict[int, int]]:
+    """Follows slices that take exactly every second value. Returns their source, and where they start on each axis."""
+    starts: dict[int, int] = {}
+    while (node := value.get_node()).get_type_name() == "Slice" and node.get_input_size() == 5:
+        begins, _, steps, axes = (_constant_of(operand) for operand in node.inputs()[1:])
+        if begins is None or steps is None or axes is None or set(steps) != {2} or starts.keys() & set(axes):
+            break
+        if node.get_input_partial_shape(0).is_dynamic:
+            break
+        if any(node.get_input_shape(0)[axis] != 2 * value.get_shape()[axis] for axis in axes.tolist()):
+            break
+        starts |= zip(axes.tolist(), begins.tolist(), strict=True)
+        value = node.input_value(0)
+    return value, starts
 
 
 def _only_reader(node: Any) -> Any:
