@@ -76,6 +76,8 @@ def settle_input(
     """Fills in what `stated_input` left open. A model that `locates` things should see the whole image."""
     settings = dict(stated)
     height, width = settings.pop("input_size")
+    if settings.get("border"):  # a letterbox of a model that takes any size
+        settings.setdefault("resize", (height, width))
     settings = _with_default_resizing(settings, height, width, locates)
     if settings.get("border") and len(settings["border"]) != len(settings["mean"]):  # the recipe has made it grey
         settings["border"] = settings["border"][:1] * len(settings["mean"])

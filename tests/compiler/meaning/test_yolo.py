@@ -154,6 +154,16 @@ def test_an_ultralytics_file_needs_no_flag(tmp_path):
     assert (found.label, found.box) == ("dog", pytest.approx((48, 0, 112, 64), abs=0.01))
 
 
+def test_a_yolov5_file_of_any_size_keeps_its_letterbox(tmp_path):
+    path = as_onnx(HEADS["yolov5"], tmp_path / "yolo.onnx", stride="32", names=ULTRALYTICS["names"])
+    graph = onnx.load(path)
+    for side, name in zip(graph.graph.input[0].type.tensor_type.shape.dim[2:], "hw", strict=True):
+        side.dim_param = name
+    onnx.save(graph, path)
+    steps = prepare_model(plan_export(build_recipe(flags={"model": str(path), "input_size": SIZE}))).preprocessing
+    assert (steps.resize, steps.keep_ratio, steps.border) == (SIZE, True, (114, 114, 114))
+
+
 def test_a_classifier_of_yolov5_does_not_get_a_detectors_preprocessing(tmp_path):
     path = as_onnx(torch.tensor([1.0, 0, -1]), tmp_path / "yolo.onnx", stride="32", names=ULTRALYTICS["names"])
     with pytest.raises(UsageError, match="does not say how its input is prepared"):
