@@ -56,7 +56,7 @@ def test_the_serving_list_has_the_bounds_of_the_package():
 
 def test_the_public_api_is_what_was_promised():
     errors = {f"{kind}Error" for kind in ("Deploykit", "Bundle", "Gate", "Input", "Model", "Unavailable", "Usage")}
-    functions = {"export", "evaluate", "verify", "bench", "train", "pack", "prepare_qat"}
+    functions = {"export", "evaluate", "verify", "bench", "train", "pack", "prepare_qat", "load_graph"}
     results = {"Result", "Prediction", "Evaluation", "Verification", "Benchmark", "TrainingResult", "PackedBundle"}
     assert set(deploykit.__all__) == errors | functions | results | {"Predictor", "Limits", "__version__"}
 

@@ -16,7 +16,8 @@ def calls_that_read_meaning(source):
 
 def test_only_tasks_and_objectives_take_a_softmax_or_an_argmax():
     assert calls_that_read_meaning("best = softmax(logits).argmax(1)") == {"softmax", "argmax"}
-    files = (file for file in PACKAGE.rglob("*.py") if file.parent.name not in ("tasks", "objectives"))
+    allowed = ("tasks", "objectives", "graph_files")  # the last holds ONNX's operators, which are the model itself
+    files = (file for file in PACKAGE.rglob("*.py") if file.parent.name not in allowed)
     found = {file.name: calls for file in files if (calls := calls_that_read_meaning(file.read_text()))}
     assert found == {"samplers.py": {"argsort"}}  # it orders a dataset's rows, and sees no model
 

@@ -142,16 +142,6 @@ def _pad(input: Tensor, pad: Sequence[int], mode: str = "constant", value: objec
     return input
 
 
-def _gather(input: Tensor, dim: int, index: Tensor, **options: Any) -> Tensor | None:
-    """Cuts the input to the size of the index along the other axes, since OpenVINO wants them equal."""
-    whole = input
-    for axis in range(1, input.ndim):
-        sizes = input.shape[axis], index.shape[axis]
-        if axis != dim % input.ndim and all(isinstance(size, int) for size in sizes) and sizes[0] > sizes[1]:
-            input = input.narrow(axis, 0, sizes[1])
-    return None if input is whole else torch.gather(input, dim, index, **options)
-
-
 def _adaptive_max_pool(axes: int, input: Tensor, output_size: Any, return_indices: bool = False) -> Tensor | None:
     """Pools by slices where the output's sizes do not divide the input's, which the ONNX exporter lacks."""
     counts = _output_sizes(input, output_size, axes)
@@ -207,8 +197,6 @@ _REWRITES: dict[Any, Callable[..., Tensor | None]] = {
     Tensor.squeeze: _squeeze,
     torch.squeeze: _squeeze,
     Tensor.data.__get__: _data,  # type: ignore[attr-defined]
-    Tensor.gather: _gather,
-    torch.gather: _gather,
     functional.pad: _pad,
     functional.adaptive_max_pool1d: partial(_adaptive_max_pool, 1),
     functional.adaptive_max_pool2d: partial(_adaptive_max_pool, 2),

@@ -182,7 +182,9 @@ def _yolo(
     """Makes the objective of a detector whose first output, or the named one, holds both boxes and scores."""
     path = next((path for path in outputs if wanted.head in (None, head_name(path))), None)
     is_said = wanted.box_layout or model.box_format
-    if path is None or outputs[path].ndim != 3 or (_boxes_and_scores(outputs) and not is_said):
+    if path is None or outputs[path].ndim != 3:
+        return None
+    if not is_said and (_boxes_and_scores(outputs) or outputs[path].shape[2] == 4):  # it has boxes of their own
         return None
     tensor, size = outputs[path], (spec.height, spec.width)
     others = {other: each for other, each in outputs.items() if other != path}

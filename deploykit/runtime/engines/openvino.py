@@ -21,7 +21,7 @@ from deploykit.common.host.machine import Device, hardware, has_bfloat16
 from deploykit.errors import BundleError, UnavailableError
 from deploykit.runtime.engines.base import Runtime
 from deploykit.runtime.engines.engine_cache import EngineKey, SerializedEngine, cached_engine
-from deploykit.runtime.engines.openvino_input import join_strided_slices, transpose_last
+from deploykit.runtime.engines.openvino_rewrites import join_strided_slices, split_before_gathers, transpose_last
 from deploykit.runtime.engines.tuning import Tuning
 from deploykit.spelling import flag
 
@@ -205,6 +205,7 @@ class OpenVinoRuntime(Runtime):
             nonlocal compiled
             model = _read_model(core, path())
             model.reshape([batch_size, *self.graph.input.shape])
+            split_before_gathers(model)
             join_strided_slices(model)
             transpose_last(model)
             compiled = core.compile_model(model, "CPU", settings)

@@ -50,7 +50,8 @@ class Habits(Net):
         x = self.conv(self.normalize(self.resize(x))).relu()
         x = functional.adaptive_avg_pool3d(x[:, :, None], (1, 7, None))[:, :, 0]
         x = x.view(x.data.size(0), *x.data.size()[1:])
-        x = x.gather(2, torch.zeros_like(x[..., :-1], dtype=torch.long) + torch.arange(6, -1, -1)[:, None])
+        rows = torch.zeros_like(x[..., :-1], dtype=torch.long) + torch.arange(6, -1, -1)[:, None]
+        x = x[..., :-1].gather(2, rows)
         if self.has_gain:
             x = x * self.gain.item()
         x = functional.adaptive_avg_pool2d(functional.adaptive_max_pool2d(x, (3, 5)), 1)

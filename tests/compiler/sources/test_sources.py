@@ -127,7 +127,7 @@ def test_pretrained_weights_can_be_filtered_like_a_checkpoint():
 
 @pytest.mark.parametrize(
     ("shapes", "message"),
-    [({"pred_boxes": (5, 4)}, "a detector must return boxes of shape"), ({"out": (3, 8)}, r"shape \(2, 3, 8\)")],
+    [({"pred_boxes": (5, 4)}, "A detector must give boxes of shape"), ({"out": (3, 8)}, r"shape \(2, 3, 8\)")],
 )
 def test_an_output_that_fits_no_task_is_refused(shapes, message):
     class Model(torch.nn.Module):

@@ -19,7 +19,7 @@ from deploykit.common.host.machine import has_bfloat16
 from deploykit.compiler.export import precisions, repair
 from deploykit.runtime.checks import gate
 from deploykit.runtime.engines import fastest, openvino, self_check
-from deploykit.runtime.engines.openvino_input import transpose_last
+from deploykit.runtime.engines.openvino_rewrites import transpose_last
 from deploykit.runtime.engines.registry import open_runtime
 from tests.support import QUICK, agreement_gate, leaves, logit_error, run_python, tiny_model
 

@@ -7,7 +7,7 @@ from torch import nn
 
 from deploykit.common.host.libraries import openvino_core
 from deploykit.compiler.sources.quiet import quietly
-from deploykit.runtime.engines.openvino_input import join_strided_slices
+from deploykit.runtime.engines.openvino_rewrites import join_strided_slices
 
 
 class Focus(nn.Module):

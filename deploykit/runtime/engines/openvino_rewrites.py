@@ -1,4 +1,4 @@
-"""Spares OpenVINO slow copies of every image, each of which is about a tenth of a small network's time."""
+"""Rewrites a model before OpenVINO compiles it, around what OpenVINO does slowly or not at all."""
 
 from typing import Any
 
@@ -15,7 +15,7 @@ def transpose_last(model: Any) -> None:
     """Moves the transpose of a model of static shape behind the normalisation. Any other model is left as it is.
 
     A graph transposes its pixels to NCHW and then normalises them, and OpenVINO turns them back to NHWC for the first
-    convolution. If the transpose comes last, OpenVINO cancels it against its own.
+    convolution. That is a tenth of a MobileNet's time. If the transpose comes last, the two cancel.
     """
     pixels = model.get_parameters()[0]
     cast = _only_reader(pixels)
@@ -49,10 +49,10 @@ def transpose_last(model: Any) -> None:
 
 
 def join_strided_slices(model: Any) -> None:
-    """Turns YOLO's Focus, which stacks every second pixel four times over, into one transpose."""
+    """Turns YOLO's Focus, which stacks every second pixel four times over, into one transpose, which is faster."""
     for concat in model.get_ordered_ops():
         joins_channels = concat.get_type_name() == "Concat" and concat.get_axis() in (1, -3)
-        if not joins_channels or concat.get_output_partial_shape(0).is_dynamic or len(concat.get_output_shape(0)) != 4:
+        if not joins_channels or not _is_static(concat) or len(concat.get_output_shape(0)) != 4:
             continue
         sources, starts = zip(*map(_sampling_of, concat.input_values()), strict=True)
         if starts == _FOCUS and all(source == sources[0] for source in sources):
@@ -62,20 +62,44 @@ def join_strided_slices(model: Any) -> None:
             concat.output(0).replace(stacked.output(0))
 
 
+def split_before_gathers(model: Any) -> None:
+    """Turns a slice from 0 before a GatherElements, as in `rows[..., :4].gather(1, best)`, into a split.
+
+    OpenVINO drops such a slice as needless, and then refuses the shapes that are left.
+    """
+    ops = import_openvino().opset13
+    for gather in model.get_ordered_ops():
+        if gather.get_type_name() != "GatherElements" or not _is_static(gather):
+            continue
+        data, wanted = gather.input_value(0), list(gather.get_input_shape(1))
+        along = gather.get_axis() % len(wanted)
+        wanted[along] = data.get_shape()[along]
+        while (node := data.get_node()).get_type_name() == "Slice" and _is_static(node):
+            if not (np.all(_constant_of(node.input(1)) == 0) and np.all(_constant_of(node.input(3)) == 1)):
+                break
+            data = node.input_value(0)
+        for axis, size in enumerate(wanted):
+            if data.get_shape()[axis] > size:
+                data = ops.variadic_split(data, axis, [size, -1]).output(0)
+        gather.input(0).replace_source_output(data)
+
+
 def _sampling_of(value: Any) -> tuple[Any, dict[int, int]]:
     """Follows slices that take exactly every second value. Returns their source, and where they start on each axis."""
     starts: dict[int, int] = {}
-    while (node := value.get_node()).get_type_name() == "Slice" and node.get_input_size() == 5:
+    while (node := value.get_node()).get_type_name() == "Slice" and node.get_input_size() == 5 and _is_static(node):
         begins, _, steps, axes = (_constant_of(operand) for operand in node.inputs()[1:])
         if begins is None or steps is None or axes is None or set(steps) != {2} or starts.keys() & set(axes):
-            break
-        if node.get_input_partial_shape(0).is_dynamic:
             break
         if any(node.get_input_shape(0)[axis] != 2 * value.get_shape()[axis] for axis in axes.tolist()):
             break
         starts |= zip(axes.tolist(), begins.tolist(), strict=True)
         value = node.input_value(0)
     return value, starts
+
+
+def _is_static(node: Any) -> bool:
+    return all(each.get_partial_shape().is_static for each in (*node.inputs(), *node.outputs()))
 
 
 def _only_reader(node: Any) -> Any:
