@@ -85,7 +85,7 @@ def load_model(wanted: ModelSettings, given: nn.Module | None = None) -> LoadedM
     built = replace(
         built,
         score=wanted.score or built.score,
-        threshold=wanted.threshold or built.threshold,
+        threshold=built.threshold if wanted.threshold is None else wanted.threshold,
         clip_axes=wanted.clip_axes or built.clip_axes,
         sampling=wanted.sampling.over(built.sampling),
         is_headless=built.is_headless or _has_no_head(module),

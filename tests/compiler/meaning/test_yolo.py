@@ -123,6 +123,10 @@ def test_corners_are_told_from_large_sizes_by_how_they_move():
     assert prepared(head).objective.box_format == "xyxy"
 
 
+def test_a_threshold_of_zero_is_kept():
+    assert prepared(HEADS["yolov8"], threshold=0).task.meaning.threshold == 0
+
+
 def test_a_pose_or_mask_head_is_refused_by_name():
     keypoints = torch.tensor([30, 20, 0.5] * 17)[:, None].expand(-1, CELLS)
     with pytest.raises(ModelError, match="gives poses"):
