@@ -50,12 +50,12 @@ def locating_objective(
     """
     outputs = {path: tensor.detach() for path, tensor in heads_of(returned)}
     objective = None
-    is_asked_for = wanted.task == "detection" or (wanted.task == "auto" and wanted.box_layout is not None)
-    if is_asked_for or wanted.task == "auto":
+    if wanted.task in ("detection", "auto"):
+        is_asked_for = wanted.task == "detection" or wanted.box_layout is not None
         objective = _yolo(outputs, wanted, model, spec)
-    if objective is None and (is_asked_for or (wanted.task == "auto" and wanted.head is None and _has_boxes(outputs))):
-        objective = _detection(outputs, wanted, model, spec)
-    elif objective is None and wanted.task in ("segmentation", "auto"):
+        if objective is None and (is_asked_for or (wanted.head is None and _has_boxes(outputs))):
+            objective = _detection(outputs, wanted, model, spec)
+    if objective is None and wanted.task in ("segmentation", "auto"):
         objective = _segmentation(outputs, wanted, model)
     for name in ("box_format", "box_layout", "background", "nms"):
         if getattr(wanted, name) is not None and not isinstance(objective, DetectionObjective):

@@ -32,7 +32,7 @@ class Net(torch.nn.Module):
 
 def has_a_row_for_each_anchor(tensor: Tensor, size: tuple[int, int]) -> bool:
     counts = {cells * anchors for cells in strides_by_cell_count(size) for anchors in _ANCHORS_OF_A_CELL}
-    return tensor.ndim == 3 and not counts.isdisjoint(tensor.shape[1:])
+    return not counts.isdisjoint(tensor.shape[1:])
 
 
 def usual_nms(head: YoloHead, tensor: Tensor) -> float | None:
@@ -77,7 +77,7 @@ def read_head(
             return None
         has_anchors = cells.keys().isdisjoint(tensor.shape[1:])  # several for each cell, which only `yolov5` has
         fitting = named or [head for head in fitting if head.layout == "yolov5" or not has_anchors]
-        if len(fitting) > 1 or (fitting and _may_be_fractions(_rows(tensor, fitting[0]))):
+        if len(fitting) > 1 or (fitting and _may_be_fractions(fitting[0].rows_of(tensor))):
             choices = " or ".join(flag("box_layout", head.layout) for head in fitting)
             raise UsageError(f"The values do not show how the model's boxes are laid out; give {choices}.")
     if fitting and fitting[0].layout == "rows":
@@ -111,10 +111,6 @@ def _are_boxes_of(layout: BoxLayout, rows: Tensor, size: tuple[int, int]) -> boo
     if layout == "yolox":
         return rows.shape[1] in strides_by_cell_count(size) and not is_in_pixels
     return is_in_pixels or _may_be_fractions(rows)
-
-
-def _rows(tensor: Tensor, head: YoloHead) -> Tensor:
-    return tensor.transpose(1, 2) if head.has_columns else tensor
 
 
 def _are_probabilities(values: Tensor) -> bool:

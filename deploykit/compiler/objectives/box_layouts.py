@@ -10,9 +10,11 @@
 
 import math
 from dataclasses import dataclass
+from functools import cache
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from deploykit.common.core.outputs import BoxLayout
@@ -29,6 +31,13 @@ def _level(size: tuple[int, int], stride: int) -> tuple[int, int]:
     return math.ceil(size[0] / stride), math.ceil(size[1] / stride)
 
 
+@cache  # every pass of calibration and training asks again
+def _cells(size: tuple[int, int], count: int) -> NDArray[np.int64]:
+    """Returns the column, the row and the stride of each of `count` cells."""
+    strides = strides_by_cell_count(size)[count]
+    return np.array([(x, y, stride) for stride in strides for y, x in np.ndindex(_level(size, stride))])
+
+
 @dataclass(frozen=True)
 class YoloHead:
     layout: BoxLayout
@@ -38,9 +47,13 @@ class YoloHead:
     has_columns: bool = False
     """Whether the candidates lie along the last axis."""
 
+    def rows_of(self, tensor: Tensor) -> Tensor:
+        """Returns the head's tensor with a row for each candidate."""
+        return tensor.transpose(1, 2) if self.has_columns else tensor
+
     def scores_and_boxes(self, tensor: Tensor) -> tuple[Tensor, Tensor]:
         """Returns each class's probability, and the boxes: as corners for `rows`, and else as a centre and a size."""
-        rows = tensor.transpose(1, 2) if self.has_columns else tensor
+        rows = self.rows_of(tensor)
         boxes = rows[..., :4]
         if self.layout == "yolov8":
             return rows[..., 4:], boxes
@@ -48,12 +61,7 @@ class YoloHead:
             is_its_class = (rows[..., 5:] - rows.new_tensor(range(self.class_count))).abs() < 0.5
             return rows[..., 4:5] * is_its_class, boxes
         if self.layout == "yolox":
-            cells, strides = self._cells(rows)
+            table = _cells(self.size, int(rows.shape[1]))
+            cells, strides = rows.new_tensor(table[:, :2]), rows.new_tensor(table[:, 2:])
             boxes = torch.cat([boxes[..., :2] + cells, boxes[..., 2:].exp()], dim=-1) * strides
         return rows[..., 4:5] * rows[..., 5:], boxes
-
-    def _cells(self, rows: Tensor) -> tuple[Tensor, Tensor]:
-        """Returns the column and the row of each candidate's cell, and its stride."""
-        strides = strides_by_cell_count(self.size)[int(rows.shape[1])]
-        cells = np.array([(x, y, stride) for stride in strides for y, x in np.ndindex(_level(self.size, stride))])
-        return rows.new_tensor(cells[:, :2]), rows.new_tensor(cells[:, 2:])

@@ -175,7 +175,7 @@ class OnnxModule(nn.Module):
         return [zlib.crc32(tensor.cpu().float().numpy().tobytes()) for tensor in self.state_dict().values()]
 
 
-def run_once(model: bytes | str, batch: NDArray[Any]) -> list[NDArray[Any]]:
+def run_once(model: bytes, batch: NDArray[Any]) -> list[NDArray[Any]]:
     """Runs a graph on ONNX Runtime as it is written, without optimizing it."""
     onnxruntime = import_onnxruntime()
     options = onnxruntime.SessionOptions()
