@@ -1,5 +1,6 @@
 """The public way from inputs to top-k."""
 
+import logging
 import math
 import os
 import threading
@@ -21,16 +22,20 @@ from deploykit.common.core.tensors import is_tensor
 from deploykit.common.host.libraries import keep_for_ever
 from deploykit.errors import InputError, UsageError
 from deploykit.results import Result
-from deploykit.runtime.inference.cascade import Cascade
+from deploykit.runtime.inference.cascade import Cascade, class_indices
 from deploykit.runtime.inference.streaming import AtRest, is_at_rest
 from deploykit.runtime.inference.workers import CLOSED, Workers
 from deploykit.runtime.media.cpu import CpuFrontEnd
-from deploykit.runtime.media.frontend import Loaded
-from deploykit.runtime.media.python_objects import Input, as_source, is_open_file, is_stream
-from deploykit.runtime.media.source import Read, Source, name_of
+from deploykit.runtime.media.python_objects import Input, as_source, is_open_file, is_stream, opened_if_pipe
+from deploykit.runtime.media.source import Read, Source, blaming, name_of
+from deploykit.spelling import spelt
 
 if TYPE_CHECKING:
+    from deploykit.runtime.inference.frame_run import FrameOptions
+    from deploykit.runtime.media.frames import Frame
     from deploykit.runtime.media.windows import Span
+
+log = logging.getLogger(__name__)
 
 _ONE_INPUT = "predict_many takes several inputs; for one, call predict or put it in a list."
 
@@ -51,6 +56,7 @@ class Predictor:
         limits: The largest inputs that are decoded. Default: `Limits()`.
         threshold: The least score of a yes, a tag or a box, in place of the bundle's.
         keyframes: For a video, take the keyframe nearest to each sampled frame, which is far quicker to decode.
+        classes: The names or indices of the only classes that results show. A mask is void for the others.
 
     Attributes:
         model: The name of the network.
@@ -81,16 +87,20 @@ class Predictor:
         limits: Limits | None = None,
         threshold: float | None = None,
         keyframes: bool = False,
+        classes: str | Iterable[str | int] | None = None,
     ) -> None:
         opened = Bundle.open(bundle).with_threshold(threshold).with_keyframes(keyframes)
-        # These two are all that it takes to open the same Predictor in another process.
+        # These three are all that it takes to open the same Predictor in another process.
         self._bundle = replace(opened, folder=opened.folder.absolute())
         self._choices = (runtime, frontend, device, precision, limits or Limits())
+        self._only_classes = class_indices(classes, opened.manifest)
         self._closed = False
         self._open()
 
     def _open(self) -> Workers:
-        cascade = Cascade.open(self._bundle, *self._choices)
+        cascade = replace(Cascade.open(self._bundle, *self._choices), only_classes=self._only_classes)
+        if cascade.task.tiling:
+            cascade.frontend.on_sampling = _SamplingNotice()
         self.model: str = cascade.manifest.model.name
         self.task: str = cascade.task.name
         self.labels: tuple[str, ...] = cascade.manifest.classes.labels
@@ -186,12 +196,49 @@ class Predictor:
         if not isinstance(window, Real) or not 0 < float(window) < math.inf:
             raise UsageError(f"The window must be a number of seconds above 0, not {window!r}.")
         reader = CpuFrontEnd.like(self._opened().cascade.frontend)  # DALI would take the whole file for each window
-        if is_stream(input):
+        if is_stream(input := opened_if_pipe(input)):
             return self._timeline(name_of(input), reader.live_windows(input, float(window)), _checked(topk))
         source = self._source(input, bgr=False)
         if isinstance(source, InputError):
             raise source
         return self._timeline(name_of(source), reader.windows(source, float(window)), _checked(topk))
+
+    def predict_frames(
+        self,
+        video: Input,
+        every: int = 1,
+        track: bool = False,
+        skip_still: bool = False,
+        *,
+        live: bool = False,
+        topk: int = 5,
+    ) -> Iterator[Result]:
+        """Runs an image model on the frames of a video as they are decoded, in flat memory.
+
+        Args:
+            video: A path, encoded bytes or an open file. A pipe is read as it arrives, and may be endless.
+            every: Answer frame 0 and each so many after it.
+            track: Give each box the `track` of its object. It needs the extra `track`.
+            skip_still: Reuse the last answer while the picture hardly changes, for at most a second.
+            live: Drop frames that the model has no time for, so that answers stay fresh.
+            topk: As for `predict`.
+
+        Returns:
+            An iterator of results. Each is like a photo's, with its index in `frames` and its time in `start`.
+
+        Raises:
+            InputError: The video cannot be read. The iterator raises it when it reaches the damage.
+            UsageError: An argument is wrong or does not fit the model, or the predictor is closed.
+            UnavailableError: The library for tracking is not installed.
+
+        Example:
+            >>> for result in predictor.predict_frames("video.mp4", every=5):
+            ...     print(result.start, [entry.label for entry in result.predictions])
+        """
+        from deploykit.runtime.inference.frame_run import FrameOptions  # PyAV is slow to import
+
+        frames = self._frames(video, FrameOptions(every, track, skip_still, live), topk, with_others=False)
+        return (result for _, result in frames if result)
 
     def outputs(self, batch: NDArray[Any]) -> Outputs:
         """Runs the network alone, on pixels that are already resized and cropped.
@@ -254,17 +301,50 @@ class Predictor:
         with _reopening:  # so that threads which race here share one engine
             return self._workers or self._open()
 
+    def _frames(
+        self, video: Input, options: "FrameOptions", topk: int, with_others: bool
+    ) -> Generator[tuple["Frame | None", Result | None], None, None]:
+        """Gives what `FrameRun.frames` does. A photo has one result, and no frame."""
+        from deploykit.runtime.inference.frame_run import FrameRun
+
+        options.check(self._bundle.manifest)
+        workers, topk = self._opened(), _checked(topk)
+        if is_stream(stream := opened_if_pipe(video)):
+            return FrameRun(workers, stream, options, topk).frames(with_others)
+        source = self._source(video, bgr=False)
+        if isinstance(source, InputError):
+            raise source
+        if not isinstance(source, str | bytes | os.PathLike):
+            raise UsageError("predict_frames takes a video's file, bytes or pipe; give decoded ones to predict_many.")
+        with blaming(source):
+            is_video = CpuFrontEnd.like(workers.cascade.frontend).is_video_file(source)
+        if not is_video:
+            return ((None, self.predict(photo, topk)) for photo in [source])
+        return FrameRun(workers, source, options, topk).frames(with_others)
+
     def _timeline(
         self, name: str, windows: Generator[tuple["Span | None", Read], None, None], topk: int
     ) -> Iterator[Result]:
         cascade = self._opened().cascade
         with closing(windows):
             for span, read in windows:
-                (outcome,) = cascade.variants[-1].answer(cascade.task, [name], Loaded.of([read]))
+                outcome = cascade.variants[-1].answer_one(cascade.task, name, read)
                 if isinstance(outcome, InputError):
                     raise outcome
                 (result,) = cascade.results([name], [outcome], topk)
                 yield replace(result, start=span.start, end=span.end) if span else result
+
+
+class _SamplingNotice:
+    """Says once that boxes or masks are given for only a few frames of a video."""
+
+    is_said = False
+
+    def __call__(self, taken: int, frames: int) -> None:
+        if taken < frames and not self.is_said:
+            self.is_said = True
+            remedy = spelt(command_line="add --every 1", python="call predict_frames")
+            log.warning("Only %d of a video's %d frames are answered; for each of them, %s.", taken, frames, remedy)
 
 
 def _is_one_input(inputs: Any) -> bool:

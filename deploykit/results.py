@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
+    from supervision import Detections
 
 
 @dataclass(frozen=True)
@@ -24,20 +25,24 @@ class Prediction:
     """From a detector, the corners x0, y0, x1 and y1, in pixels of the upright source. Otherwise it is None."""
     frame: int | None = None
     """For a box in a video, the index of its frame. Otherwise it is None."""
+    track: int | None = None
+    """With tracking, a number from 1 up that an object keeps from frame to frame. Otherwise it is None."""
 
     def to_dict(self) -> dict[str, object]:
-        """Returns the entry of `predictions` in JSON output. It has `box` and `frame` only where they are set."""
+        """Returns the entry of `predictions` in JSON output, without the fields that are None."""
         entry: dict[str, object] = {"index": self.index, "label": self.label, "score": self.score}
         if self.box is not None:
             entry["box"] = list(self.box)
         if self.frame is not None:
             entry["frame"] = self.frame
+        if self.track is not None:
+            entry["track"] = self.track
         return entry
 
 
 @dataclass(frozen=True)
 class Result:
-    """What a model answered for one photo, one video, or one window of a timeline."""
+    """What a model answered for one photo, one video, one window of a timeline, or one frame."""
 
     input: str
     """The file's path or name, or a placeholder such as `<array>`."""
@@ -46,7 +51,7 @@ class Result:
     frames: tuple[int, ...] | None = None
     """For a video, the indices of the frames that the network saw. For a photo it is None."""
     start: float | None = None
-    """In a timeline, where the window starts, in seconds from the video's first frame. Otherwise it is None."""
+    """Where a window or a frame starts, in seconds from the video's first frame. Otherwise it is None."""
     end: float | None = None
     """In a timeline, where the window ends, in seconds from the video's first frame. Otherwise it is None."""
     embedding: tuple[float, ...] | None = None
@@ -66,12 +71,36 @@ class Result:
 
     A map, such as depth, is a float32 array in the model's own shape. A video's has the frame as a first axis.
     """
+    reused: bool = False
+    """Whether this frame was skipped as still, and has the answer of an earlier one."""
+
+    @property
+    def is_frame(self) -> bool:
+        """Whether it answers one frame of `predict_frames`."""
+        return self.start is not None and self.end is None
+
+    def to_supervision(self) -> "Detections":
+        """Returns a detector's boxes as `supervision.Detections`, for that library's zones, counters and annotators."""
+        import numpy as np
+        import supervision
+
+        boxes = [each for each in self.predictions if each.box]
+        tracks = [each.track for each in boxes]
+        return supervision.Detections(
+            xyxy=np.array([each.box for each in boxes], np.float32).reshape(-1, 4),
+            confidence=np.array([each.score for each in boxes], np.float32),
+            class_id=np.array([each.index for each in boxes], int),
+            tracker_id=None if None in tracks else np.array(tracks, int),
+            data={"class_name": np.array([each.label for each in boxes], str)},
+        )
 
     def to_dict(self) -> dict[str, object]:
         """Returns the line that `predict --format jsonl` prints. It has a map, but no mask and no array of `extras`."""
         line: dict[str, object] = {"input": self.input}
         if self.start is not None:
-            line |= {"start": self.start, "end": self.end}
+            line["start"] = self.start
+        if self.end is not None:
+            line["end"] = self.end
         if isinstance(self.values, tuple):
             line["values"] = list(self.values)
         elif self.values is not None:
@@ -84,6 +113,8 @@ class Result:
             line |= {name: value for name, value in self.extras.items() if not hasattr(value, "shape")}
         if self.frames is not None:
             line["frames"] = list(self.frames)
+        if self.reused:
+            line["reused"] = True
         if self.variant is not None:
             line["variant"] = self.variant
         return line

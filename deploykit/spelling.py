@@ -39,3 +39,8 @@ def override(*assignments: str) -> str:
     if _on_command_line:
         return " ".join(f"--set {each}" for each in assignments)
     return f"`set={json.dumps(assignments)}`"
+
+
+def spelt(*, command_line: str, python: str) -> str:
+    """Picks one of two remedies that differ by more than a setting's spelling."""
+    return command_line if _on_command_line else python

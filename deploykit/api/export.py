@@ -54,6 +54,8 @@ def export(
     letterbox: bool | None = None,
     pad_at: PadAt | None = None,
     pad_colour: tuple[int, int, int] | None = None,
+    tile: bool | None = None,
+    tile_overlap: float | None = None,
     interpolation: Interpolation | None = None,
     mean: float | Sequence[float] | None = None,
     std: float | Sequence[float] | None = None,
@@ -97,6 +99,7 @@ def export(
         transform: Your evaluation transform, from a PIL image to a tensor, which the front ends are checked against.
             A torchvision or albumentations pipeline also gives the size, resize, crop, padding, mean and deviation.
         input_size, resize, resize_to, letterbox, pad_at, pad_colour, interpolation: How a photo is resized.
+        tile, tile_overlap: For boxes and masks, cut a large image into tiles that overlap by this fraction.
         mean, std, alpha: How its colours are normalised, and what shows behind transparent parts.
         max_batch: The largest batch of one engine call.
         device: Where calibration and training run: `auto`, `cpu` or `cuda:N`.

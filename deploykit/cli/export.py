@@ -85,6 +85,8 @@ def export(
     pad_colour: Annotated[
         tuple[int, int, int] | None, Option(metavar="R G B", help="Of the padding, 0 to 255. Default: black.")
     ] = None,
+    tile: Annotated[bool, Option("--tile", help="Cut a large image into tiles of the input size.")] = False,
+    tile_overlap: Annotated[float | None, Option(help="The fraction that two tiles share. Default: 0.25.")] = None,
     interpolation: Annotated[str | None, Option(help="nearest, bilinear, bicubic, lanczos or box.")] = None,
     mean: Annotated[tuple[float, float, float] | None, Option(metavar="R G B", help="On a scale of 0 to 1.")] = None,
     std: Annotated[tuple[float, float, float] | None, Option(metavar="R G B", help="On a scale of 0 to 1.")] = None,

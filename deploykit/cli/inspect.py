@@ -110,6 +110,8 @@ def _bundle_rows(manifest: "Manifest", version: str) -> Iterator[tuple[str, str]
         yield "RANDOM", join_first(manifest.model.random_weights)
     yield "input", f"{spec.dtype} (batch, {', '.join(map(str, spec.shape))}), batches up to {spec.max_batch}"
     yield "resize", _describe_resize(steps)
+    if steps.tiling:
+        yield "tiles", f"of a larger image, which overlap by {steps.tiling.overlap:.0%}"
     yield "alpha", steps.alpha
     yield "normalise", f"{steps.channel_order}, mean {list(steps.mean)}, std {list(steps.std)}"
     yield "sampling", ", ".join(f"{name.replace('_', ' ')} {value}" for name, value in manifest.sampling)
@@ -123,7 +125,7 @@ def _bundle_rows(manifest: "Manifest", version: str) -> Iterator[tuple[str, str]
     if meaning.locations:
         yield "outputs", ", ".join(f"{output.name} {output.shape}" for output in manifest.outputs)
     if meaning.nms is not None:
-        yield "nms", f"at an IoU of {meaning.nms:g}"
+        yield "nms", f"at an IoU of {meaning.nms:g}, {'across classes' if meaning.agnostic_nms else 'within a class'}"
     if meaning.threshold is not None:
         yield "threshold", f"{meaning.threshold:.6g}"
     method: str = quantization.method

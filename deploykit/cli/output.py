@@ -48,14 +48,13 @@ class StderrHandler(logging.Handler):
 
 
 class ResultWriter:
-    """Prints each result as it comes, as its task words it. With `timeline`, CSV also has each window's times."""
+    """Prints each result as it comes, as its task words it. CSV also has the `added_columns` that the task lacks."""
 
-    def __init__(self, format: OutputFormat, manifest: "Manifest", timeline: bool = False) -> None:
+    def __init__(self, format: OutputFormat, manifest: "Manifest", added_columns: Sequence[str] = ()) -> None:
         self._format = format
         self._task = manifest.make_task()
         self._columns = self._task.csv_columns
-        self._last_columns = ["start", "end"] if timeline else []
-        """Each is a field of `Result`."""
+        self._last_columns = [column for column in added_columns if column not in self._columns]
         if len(manifest.variants) > 1:
             self._last_columns.append("variant")
         self._out = PromptWriter(sys.stdout)
@@ -79,23 +78,36 @@ class ResultWriter:
     def _csv_rows(self, outcome: Result | InputError) -> Iterator[list[object]]:
         """Yields the task's rows. An error gets a blank one, and so does a result in which nothing was found."""
         rows, error = (self._task.csv_rows(outcome), "") if isinstance(outcome, Result) else ([], outcome.reason)
-        last_cells = [_cell(error), *(getattr(outcome, column, "") for column in self._last_columns)]
-        for row in rows or [[""] * len(self._columns)]:
+        for position, row in enumerate(rows or [[_field(outcome, column) for column in self._columns]]):
             cells = zip(self._columns, row, strict=True)
             safe = [_cell(str(cell)) if column == "label" else cell for column, cell in cells]
-            yield [_cell(outcome.input), *safe, *last_cells]
+            last_cells = (_field(outcome, column, position) for column in self._last_columns)
+            yield [_cell(outcome.input), *safe, _cell(error), *last_cells]
 
     def _text_lines(self, outcome: Result | InputError) -> list[str]:
         if isinstance(outcome, InputError):
             return [f"{outcome.input}: error: {outcome.reason}"]
         heading = outcome.input
-        if outcome.start is not None:
+        if outcome.end is not None:
             heading += f", {outcome.start:g} s to {outcome.end:g} s"
-        if outcome.frames:
+        if outcome.frames and outcome.is_frame:
+            heading += f", frame {outcome.frames[0]} at {outcome.start:.2f} s" + ", reused" * outcome.reused
+        elif outcome.frames:
             heading += " (1 frame)" if len(outcome.frames) == 1 else f" ({len(outcome.frames)} frames)"
         if outcome.variant:
             heading += f", by the {outcome.variant} variant"
         return [heading, *(f"  {line}" for line in self._task.text_lines(outcome))]
+
+
+def _field(outcome: Result | InputError, column: str, row: int = 0) -> object:
+    """Returns a cell that does not come from the task. It is empty where the outcome has no such value."""
+    if isinstance(outcome, InputError):
+        return ""
+    if column == "frame" and outcome.frames and outcome.is_frame:
+        return outcome.frames[0]
+    if column == "track" and outcome.predictions:
+        return outcome.predictions[row].track
+    return getattr(outcome, column) if column in ("start", "end", "variant", "reused") else ""
 
 
 def _cell(text: str) -> str:

@@ -11,12 +11,13 @@ import re
 import unicodedata
 import zlib
 from collections import Counter
-from collections.abc import Iterable
-from contextlib import ExitStack
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from itertools import product
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import numpy as np
 from PIL import Image
 
 from deploykit.cli.stdin import STDIN_NAME
@@ -30,6 +31,8 @@ from deploykit.runtime.media.resize import Picture
 from deploykit.runtime.media.source import MediaError, blaming, may_be_video
 
 if TYPE_CHECKING:
+    from deploykit.runtime.media.encoding import VideoWriter
+    from deploykit.runtime.media.frames import Frame
     from deploykit.runtime.media.video import FrameCursor
 
 log = logging.getLogger(__name__)
@@ -37,6 +40,7 @@ log = logging.getLogger(__name__)
 _LONGEST_STEM_BYTES = 230  # of the 255 of a file's name; the rest is for a number, a frame and a suffix
 _ENDS_LIKE_A_FRAME = re.compile(r"(.*)\.\d{6,}", re.DOTALL)
 _LONGEST_JPEG_SIDE = 65_500
+_LONGEST_VIDEO_SIDE = 4096  # that browsers decode
 _SIGNATURE = b"Written by deploykit, sha256 "
 _PNG = b"\x89PNG"
 _END_OF_PNG_HEADER = 33  # IHDR must come first
@@ -69,14 +73,15 @@ class PictureWriter:
         self._open_video = self._cleanup.enter_context(ExitStack())
         self._cursor: FrameCursor[Image.Image] | None = None
         self._last_taken = ("", 0)
+        self._checked_input = ""
         for name, folder in product(inputs, self._folders):
             if os.path.isdir(name) and folder.real_path.is_relative_to(Path(name).resolve()):  # noqa: PTH112
                 raise UsageError(f"{folder.path} lies in the input {name}, whose files are all read; choose another.")
 
-    def expect(self, inputs: Iterable[str], done: int = 0) -> None:
+    def expect(self, inputs: Iterable[str], done: int = 0, as_videos: bool = False) -> None:
         """Names the pictures of these inputs, and raises UsageError now if it is clear that one cannot be written.
 
-        An earlier run has written those of the first `done`.
+        An earlier run has written those of the first `done`. With `as_videos`, a video is drawn as an MP4.
         """
         for position, input in enumerate(inputs):
             name = self._names.of(input)
@@ -86,17 +91,45 @@ class PictureWriter:
                 folder.check_input(input)
                 if not may_be_video(input):  # which frames of a video are taken is not known yet
                     folder.check_free(name)
+                elif as_videos and folder is self._draw:
+                    folder.check_free(name, ".mp4")
 
-    def write(self, result: Result) -> None:
+    @property
+    def draws(self) -> bool:
+        return self._draw is not None
+
+    def writing_frames(self, frames: Iterable[tuple["Frame | None", Result | None]]) -> Iterator[Result]:
+        """Yields the results of one input, and draws every frame, with the latest result, into one video."""
+        video = latest = None
+        with ExitStack() as finish:
+            for frame, result in frames:
+                latest = result or latest
+                assert latest is not None
+                if result:
+                    self.write(result, draw=frame is None)
+                if frame and self._draw:
+                    with blaming(latest.input):
+                        canvas = Canvas(frame.decoded.picture().as_shown(), _LONGEST_VIDEO_SIDE)
+                    self._task.draw(canvas, latest, position=0)
+                    name = self._names.of(latest.input)
+                    video = video or finish.enter_context(self._draw.video(name, *canvas.size[::-1], frame.rate))
+                    with writing(self._draw.path):
+                        video.write(np.asarray(canvas.image), frame.start)
+                if result:
+                    yield result
+
+    def write(self, result: Result, draw: bool = True) -> None:
         """Writes one result's pictures. Raises InputError if its input cannot be read again."""
-        for folder in self._folders:
-            folder.check_input(result.input)
+        if result.input != self._checked_input:
+            self._checked_input = result.input
+            for folder in self._folders:
+                folder.check_input(result.input)
         masks = self._task.masks_as_png(result) if self._masks else []
         for position, frame in sorted(enumerate(result.frames or [None]), key=lambda pair: pair[1] or 0):
             name = self._names.of(result.input, frame)
             if self._masks:
                 self._masks.write(name, masks[position])
-            if self._draw:
+            if self._draw and draw:
                 with blaming(result.input):
                     image = self._decoded(result.input, frame)
                 canvas = Canvas(image, _LONGEST_JPEG_SIDE)
@@ -143,9 +176,9 @@ class _PictureFolder:
         if self.real_path in (Path(input).parent.resolve(), Path(input).resolve().parent):
             raise UsageError(f"{input} lies where the pictures go, and could be overwritten; choose another folder.")
 
-    def check_free(self, name: str) -> Path:
+    def check_free(self, name: str, suffix: str | None = None) -> Path:
         """Returns the path of a picture. Raises UsageError if anything but an earlier run's picture is there."""
-        file = self.path / f"{name}{self._suffix}"
+        file = self.path / f"{name}{suffix or self._suffix}"
         if os.path.lexists(file) and not _is_signed(file):
             raise UsageError(
                 f"{file} was not written by deploykit, or was changed since, so it is left alone; "
@@ -155,12 +188,34 @@ class _PictureFolder:
 
     def write(self, name: str, picture: bytes) -> None:
         with writing(self.path):
-            if self._scratch is None:
-                self.path.mkdir(parents=True, exist_ok=True)
-                self._scratch = self._cleanup.enter_context(scratch_folder(self.path))
-            partial = self._scratch / "partial"  # half a picture would pass for a user's file in the next run
+            partial = self._partial("picture")
             partial.write_bytes(_signed(picture))
             partial.replace(self.check_free(name))
+
+    @contextmanager
+    def video(self, name: str, height: int, width: int, rate: float) -> Iterator["VideoWriter"]:
+        """Gives a video to write. What it holds is kept if the input turns out damaged, or Ctrl-C ends a camera."""
+        from deploykit.runtime.media.encoding import VideoWriter
+
+        self.check_free(name, ".mp4")
+        with writing(self.path):
+            partial = self._partial("video")
+            video = VideoWriter(partial, height, width, rate)
+        try:
+            yield video
+        finally:
+            with writing(self.path):
+                video.close()
+                with partial.open("r+b") as file:
+                    file.write(_closing_box(hashlib.file_digest(file, "sha256").hexdigest()))
+                partial.replace(self.check_free(name, ".mp4"))
+
+    def _partial(self, name: str) -> Path:
+        """Returns where a file is written first. Half of one would pass for a user's file in the next run."""
+        if self._scratch is None:
+            self.path.mkdir(parents=True, exist_ok=True)
+            self._scratch = self._cleanup.enter_context(scratch_folder(self.path))
+        return self._scratch / name
 
 
 class PictureNames:
@@ -223,12 +278,24 @@ def _is_signed(path: Path) -> bool:
     if path.is_symlink() or not path.is_file():
         return False
     with path.open("rb") as file:
+        if path.suffix == ".mp4":
+            digest, left = hashlib.sha256(), path.stat().st_size - len(_closing_box("0" * 64))
+            while left > 0 and (piece := file.read(min(left, 2**20))):
+                digest.update(piece)
+                left -= len(piece)
+            return file.read() == _closing_box(digest.hexdigest())
         content = file.read(100)
         if _SIGNATURE not in content:
             return False
         content += file.read()
     at, comment = _comment_for(content[: len(_PNG)])  # its place and its length depend on the format alone
     return _signed(content[:at] + content[at + len(comment) :]) == content
+
+
+def _closing_box(sha256: str) -> bytes:
+    """Returns the signature of an MP4, as a box that players pass over."""
+    text = _SIGNATURE + sha256.encode()
+    return (8 + len(text)).to_bytes(4) + b"free" + text
 
 
 def _comment_for(picture: bytes) -> tuple[int, bytes]:

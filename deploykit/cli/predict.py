@@ -32,7 +32,7 @@ from deploykit.version import __version__
 log = logging.getLogger(__name__)
 
 _USUAL_TOPK = 5
-_PREDICTOR_OPTIONS = ("runtime", "frontend", "device", "precision", "threshold", "keyframes")
+_PREDICTOR_OPTIONS = ("runtime", "frontend", "device", "precision", "threshold", "keyframes", "classes")
 _STREAM_FOLDERS = (Path("/dev"), Path("/dev/fd"))
 _RAY_ADDRESS = re.compile(r"auto|local|ray://.+|[\w.\[\]:-]+:\d+")
 
@@ -69,8 +69,18 @@ def predict(
     window: Annotated[
         float | None, typer.Option(metavar="SECONDS", help="Give a result for each such stretch of a video.")
     ] = None,
+    every: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="Give a result for every Nth frame of a video.")
+    ] = None,
+    track: Annotated[bool, typer.Option("--track", help="Give each box an id that lasts from frame to frame.")] = False,
+    skip_still: Annotated[
+        bool, typer.Option("--skip-still", help="Reuse the last answer while the picture hardly changes.")
+    ] = False,
+    live: Annotated[bool, typer.Option("--live", help="Drop the frames that the model has no time for.")] = False,
+    classes: Annotated[str | None, typer.Option(metavar="NAME,NAME", help="Show only these classes.")] = None,
     draw: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="Write each input with its boxes or mask there.")
+        Path | None,
+        typer.Option(metavar="DIR", help="Write each input with its boxes or mask there; with --every, as MP4."),
     ] = None,
     masks: Annotated[Path | None, typer.Option(metavar="DIR", help="Write a segmenter's masks there, as PNG.")] = None,
     from_list: Annotated[
@@ -101,37 +111,52 @@ def predict(
         raise UsageError("--ray needs --output FILE.")
     if ray and (draw or masks):
         raise UsageError("--draw and --masks write on this machine; leave out --ray.")
-    if output and (window is not None or format not in (None, "jsonl")):
-        raise UsageError("--output writes one JSON line for each input; with --window or --format, redirect stdout.")
+    by_frame = bool(every or track or skip_still or live)
+    if by_frame and (window is not None or keyframes):
+        raise UsageError(
+            "--every, --track, --skip-still and --live go frame by frame; leave out --window and --keyframes."
+        )
+    if output and (by_frame or window is not None or format not in (None, "jsonl")):
+        raise UsageError(
+            "--output writes one JSON line for each input; with --every, --window or --format, redirect stdout, "
+            "as in `--format jsonl > FILE`."
+        )
     if output:
         _check_output(output)
     is_piped_list = from_list == STDIN
     if (inputs or []).count(STDIN) + is_piped_list > 1:
         raise UsageError("stdin can be read only once; give `-` once, as an input or to --from-list.")
-    if STDIN in (inputs or []) and (output or draw):
-        raise UsageError("--output and --draw read each input by its name, so they take no `-`; save it to a file.")
+    if STDIN in (inputs or []) and (output or (draw and not by_frame)):
+        raise UsageError(
+            "--output, and --draw without --every, read an input by its name and take no `-`; save it to a file."
+        )
 
     opened = Bundle.open(_bundle_or_default(bundle)).with_threshold(threshold).with_keyframes(keyframes)
     manifest, task = opened.manifest, opened.manifest.make_task()
     clips = manifest.input.frames is not None
     if topk and task.topk_warning:
         log.warning(task.topk_warning)
-    pictures = None
+    frames = pictures = None
+    if by_frame:
+        from deploykit.runtime.inference.frame_run import FrameOptions
+
+        frames = FrameOptions(every or 1, track, skip_still, live)
+        frames.check(manifest)
     if draw or masks:
         from deploykit.cli.pictures import PictureWriter
 
         pictures = PictureWriter(manifest, draw, masks, inputs or [])
     empty_folders: list[str] = []
-    files: Iterable[str | bytes | BinaryIO] = _files(inputs or [], clips, window is not None, empty_folders)
+    files: Iterable[str | bytes | BinaryIO] = _files(inputs or [], clips, by_frame or window is not None, empty_folders)
     if is_piped_list:
         files = chain(files, listed_paths())
     elif from_list:
         files = chain(files, _listed(Path(from_list), clips))
     if pictures and not is_piped_list and not output:
         files = list(files)
-        pictures.expect(file for file in files if isinstance(file, str))
+        pictures.expect((file for file in files if isinstance(file, str)), as_videos=by_frame)
     options = {name: context.params[name] for name in _PREDICTOR_OPTIONS}
-    run = PredictRun(opened, options, topk or _USUAL_TOPK, window, pictures, resume, ray)
+    run = PredictRun(opened, options, topk or _USUAL_TOPK, window, frames, pictures, resume, ray)
     with closing(pictures) if pictures else nullcontext():
         if output is None:
             failed = run.to_stdout(files if is_piped_list else AtRest(files), format or "table")

@@ -21,6 +21,7 @@ from deploykit.runtime.media.python_objects import Input
 if TYPE_CHECKING:
     from deploykit.cli.pictures import PictureWriter
     from deploykit.runtime.bulk.journal import Journal
+    from deploykit.runtime.inference.frame_run import FrameOptions
 
 log = logging.getLogger(__name__)
 
@@ -40,18 +41,28 @@ class PredictRun:
     """The keywords that the `Predictor` is opened with."""
     topk: int
     window: float | None
+    frames: "FrameOptions | None"
     pictures: "PictureWriter | None"
     resume: bool
     ray: str | None
 
     def to_stdout(self, files: Iterable[Input], format: OutputFormat) -> bool:
         """Prints the results, and returns whether any input failed."""
-        failed, is_timeline = False, self.window is not None
-        with self._open() as predictor, closing(ResultWriter(format, self.bundle.manifest, is_timeline)) as writer:
-            for outcome in self._outcomes(predictor, files):
+        failed = False
+        with (
+            self._open() as predictor,
+            closing(ResultWriter(format, self.bundle.manifest, self._added_columns())) as writer,
+            closing(self._by_frame(predictor, files) if self.frames else self._outcomes(predictor, files)) as outcomes,
+        ):
+            for outcome in outcomes:
                 failed |= isinstance(outcome, InputError)
                 writer.write(outcome)
         return failed
+
+    def _added_columns(self) -> list[str]:
+        if self.frames:
+            return ["frame", "start", *["track"] * self.frames.track, *["reused"] * self.frames.skip_still]
+        return [] if self.window is None else ["start", "end"]
 
     def to_file(self, names: list[str], output: Path) -> bool:
         """Writes the results to `output`, and returns whether any input failed, in this run or before it."""
@@ -63,6 +74,7 @@ class PredictRun:
             topk=self.topk,
             threshold=self.options["threshold"],
             keyframes=self.options["keyframes"] or None,
+            classes=self.options["classes"],
         )
         with open_journal(output, names, job, self.resume) as journal:
             if journal.done:
@@ -112,7 +124,18 @@ class PredictRun:
             for outcome in self._outcomes(predictor, AtRest(names)):
                 yield outcome.to_dict()
 
-    def _outcomes(self, predictor: Predictor, files: Iterable[Input]) -> Iterator[Result | InputError]:
+    def _by_frame(self, predictor: Predictor, files: Iterable[Input]) -> Generator[Result | InputError, None, None]:
+        assert self.frames
+        pictures = self.pictures
+        for file in files:
+            try:
+                frames = predictor._frames(file, self.frames, self.topk, with_others=bool(pictures and pictures.draws))
+                with closing(frames):
+                    yield from pictures.writing_frames(frames) if pictures else (each for _, each in frames if each)
+            except InputError as error:
+                yield error
+
+    def _outcomes(self, predictor: Predictor, files: Iterable[Input]) -> Generator[Result | InputError, None, None]:
         """Yields the outcomes, and says once if a video meets an image model or a photo meets a video model."""
         noted = not self.bundle.manifest.make_task().scores_classes  # the notes speak of classifiers
         for outcome in self._predict_each(predictor, files):

@@ -1,5 +1,6 @@
 """What `predict` reads from stdin: one photo or video, or a list of paths."""
 
+import io
 import os
 import sys
 from collections.abc import Iterator
@@ -16,7 +17,10 @@ _LONGEST_LINE = 10_000
 def piped() -> BinaryIO:
     if sys.stdin is None or sys.stdin.isatty():
         raise UsageError("`-` reads from stdin, and nothing is piped in; try `cat photo.jpg | deploykit predict -`.")
-    return sys.stdin.buffer
+    # A reader of its own, since Python aborts at exit if another thread is waiting on that of `sys.stdin`.
+    file = io.FileIO(sys.stdin.fileno(), closefd=False)
+    file.name = STDIN_NAME
+    return io.BufferedReader(file)
 
 
 def whole_input() -> bytes:
@@ -26,15 +30,14 @@ def whole_input() -> bytes:
     if len(data) > _LARGEST_BYTES:
         raise UsageError(
             f"stdin holds over {_LARGEST_BYTES // 10**6} MB, which is not kept in memory; name the file, or pipe it "
-            "with --window SECONDS to read it as a stream."
+            "with --every N or --window SECONDS to read it as a stream."
         )
     return NamedBytes.of(data, STDIN_NAME)
 
 
 def listed_paths() -> Iterator[str]:
     """Yields each line as it arrives. The whole line is the path, in the bytes that the system names files by."""
-    # A reader of its own, since Python aborts at exit if another thread is waiting on that of `sys.stdin`.
-    stream = os.fdopen(piped().fileno(), "rb", closefd=False)
+    stream = piped()
     while line := stream.readline(_LONGEST_LINE):
         if b"\0" in line or len(line) == _LONGEST_LINE:
             raise UsageError(

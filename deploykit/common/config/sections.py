@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 from typing import Annotated, Literal
 
-from pydantic import AfterValidator, NonNegativeInt, PositiveInt
+from pydantic import AfterValidator, Field, NonNegativeInt, PositiveInt
 
 from deploykit.common.config.traits import SECRET, HoldsPath, Trait, setting
 from deploykit.common.config.transform_ops import Operator, check_order
@@ -90,6 +90,9 @@ class ModelSettings(WeightSettings):
     nms: Share | None = setting(
         None, "The IoU of non-maximum suppression; 1 is off. Default: the detector's own, or 0.5.", Trait.INHERITED
     )
+    agnostic_nms: bool | None = setting(
+        None, "Whether suppression works across classes, so that an object has one box. Default: no.", Trait.INHERITED
+    )
     reduce_labels: bool | None = setting(
         None, "Whether masks count their classes from 1, with 0 for void. Default: what the masks show."
     )
@@ -151,6 +154,12 @@ class InputSettings(Spec):
         "A torchvision or albumentations pipeline also gives the settings.",
         _CODE,
         SECRET,
+    )
+    tile: bool | None = setting(
+        None, "Cut a large image into tiles of the input size, for boxes and masks.", Trait.INHERITED
+    )
+    tile_overlap: Annotated[float, Field(ge=0, le=0.75)] | None = setting(
+        None, "The fraction of a tile's side that it shares with its neighbour. Default: 0.25.", Trait.INHERITED
     )
     layout: Layout = setting("uint8_nhwc", "What the graphs take. `float_nchw` is already normalised.", Trait.INHERITED)
     max_batch: PositiveInt = setting(

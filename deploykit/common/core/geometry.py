@@ -1,5 +1,7 @@
 """Where an image lies in a network's input. Boxes and masks cross between the two only through here."""
 
+from collections.abc import Sequence
+from itertools import pairwise
 from typing import NamedTuple, Self, TypeAlias
 
 import numpy as np
@@ -22,20 +24,42 @@ class Framing(NamedTuple):
     spec: InputSpec
     preprocessing: Preprocessing | None
     """None where the source is the input itself."""
+    tile: Window | None = None
+    """The part of the source that the input holds, in place of the preprocessing's resize and crop."""
+    position: int = 0
+    """How many inputs of the same source come before this one."""
 
     @classmethod
     def of_input(cls, spec: InputSpec) -> Self:
         return cls((spec.height, spec.width), spec, None)
 
+    @classmethod
+    def all_of(cls, source: ImageSize, spec: InputSpec, preprocessing: Preprocessing) -> list[Self]:
+        """Returns one for each input that a source makes: its tiles, the whole of it, or both for a pyramid."""
+        tiling = preprocessing.tiling
+        tiles: list[Window | None] = [*tiling.windows(*source, spec)] if tiling else []
+        if not tiles or (tiling and tiling.pyramid):
+            tiles.append(None)
+        return [cls(source, spec, preprocessing, tile, position) for position, tile in enumerate(tiles)]
+
     @property
     def window(self) -> Window:
+        if self.tile:
+            return self.tile
         if self.preprocessing is None:
             return Window(*self.source, top=0, left=0)
         return self.preprocessing.window(*self.source, self.spec)
 
+    @property
+    def shrinking(self) -> float:
+        """How many pixels of the source make one of the input, along the side that shrinks more."""
+        window = self.window
+        return max(self.source[0] / window.height, self.source[1] / window.width)
+
     def boxes_in_source(self, fractions: Corners) -> Corners:
-        """Turns fractions of the input into pixels of the source, and clips them to it."""
+        """Turns fractions of the input into pixels of the source, and clips them to it, or to the tile."""
         scale, shift = self._scale_and_shift()
+        fractions = fractions.clip(0, 1) if self.tile else fractions
         height, width = self.source
         return np.clip((fractions - shift) / scale, 0, (width, height, width, height))
 
@@ -66,6 +90,12 @@ class Framing(NamedTuple):
         scale = (window.width / width / spec.width, window.height / height / spec.height)
         shift = (-window.left / spec.width, -window.top / spec.height)
         return np.tile(scale, 2), np.tile(shift, 2)
+
+
+def by_source(framings: Sequence[Framing]) -> list[Sequence[Framing]]:
+    """Splits the framings of a video's rows into those of each frame."""
+    starts = [row for row, framing in enumerate(framings) if framing.position == 0]
+    return [framings[start:stop] for start, stop in pairwise([*starts, len(framings)])]
 
 
 def areas(boxes: Corners) -> NDArray[np.float64]:

@@ -55,6 +55,8 @@ class Meaning:
     background: Background = "none"
     nms: Annotated[float, Field(ge=0, le=1)] | None = None
     """The IoU above which the weaker of two boxes of one class is dropped. None if the detector needs no such step."""
+    agnostic_nms: bool = False
+    """Whether a box also suppresses those of other classes."""
     best_class_only: bool = False
     """Whether a box is shown for its best class alone, as YOLO does, although a sigmoid scores each class."""
 

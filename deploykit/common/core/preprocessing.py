@@ -1,5 +1,7 @@
 """How a picture becomes a network's input: the geometry of resize and crop, and the normalisation."""
 
+import math
+from itertools import product
 from typing import Annotated, Literal, NamedTuple, Self
 
 import numpy as np
@@ -15,6 +17,8 @@ Level = Annotated[int, Field(ge=0, le=255)]
 PadAt = Literal["centre", "corner"]
 SizeRounding = Literal["floor", "nearest", "nearest_by_ratio", "nearest_by_scale", "floor_by_scale"]
 
+_NETWORK_STRIDE = 32  # of most networks. Tiles that lie a multiple of it apart give the same values where they overlap.
+
 
 class Window(NamedTuple):
     """An image's size after the resize, and where the crop starts in it. A negative start lies in the border."""
@@ -23,6 +27,33 @@ class Window(NamedTuple):
     width: int
     top: int
     left: int
+
+
+class Tiling(Spec):
+    """How an image that is larger than the network's input is cut into tiles of that size, in place of a resize."""
+
+    overlap: Annotated[float, Field(ge=0, le=0.75)] = 0.25
+    """The least fraction of a tile's side that it shares with its neighbour."""
+    pyramid: bool = False
+    """Whether the image is also seen at a half, a quarter and so on, for objects that are larger than a tile."""
+
+    def windows(self, height: int, width: int, spec: InputSpec) -> list[Window]:
+        """Returns the tiles row by row, and those at the full size first. An image that fits in one has none."""
+        windows: list[Window] = []
+        while height > spec.height or width > spec.width:
+            corners = product(self._starts(height, spec.height), self._starts(width, spec.width))
+            windows += [Window(height, width, top, left) for top, left in corners]
+            if not self.pyramid:
+                break
+            height, width = math.ceil(height / 2), math.ceil(width / 2)
+        return windows
+
+    def _starts(self, length: int, side: int) -> list[int]:
+        step = max(1, int(side * (1 - self.overlap)))
+        if step > _NETWORK_STRIDE:
+            step -= step % _NETWORK_STRIDE
+        last = max(0, length - side)
+        return [*range(0, last, step), last]
 
 
 class Preprocessing(Spec):
@@ -56,12 +87,22 @@ class Preprocessing(Spec):
     """Where an image with a border lies. In the top left `corner`, the border is at the right and the bottom."""
     inner_size: tuple[PositiveInt, PositiveInt] | None = None
     """The height and width to which the graph itself then resizes, as a torchvision detector does. Usually None."""
+    tiling: Tiling | None = None
 
     @model_validator(mode="after")
     def _same_length(self) -> Self:
         if len(self.mean) != len(self.std):
             raise ValueError(f"mean has {len(self.mean)} values and std has {len(self.std)}")
         return self
+
+    @property
+    def mean_colour(self) -> list[int]:
+        """The RGB colour that normalises to zero."""
+        mean = self.mean[::-1] if self.channel_order == "bgr" else self.mean
+        return [min(255, max(0, round(255 * value))) for value in mean]
+
+    def without_tiles(self) -> Self:
+        return self.model_copy(update={"tiling": None})
 
     def window(self, height: int, width: int, spec: InputSpec, place: float = 0.5) -> Window:
         """Works out the resize and crop of an image. Every front end takes its geometry from here.

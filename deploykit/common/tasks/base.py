@@ -1,7 +1,7 @@
 """What the rest of deploykit may ask about a network's outputs. Only a task looks inside them."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple, Self, TypeAlias
 
 import numpy as np
@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from deploykit.common.core.classes import Classes
 from deploykit.common.core.geometry import Framing
 from deploykit.common.core.outputs import LOGITS, Meaning, Outputs, OutputSpec, relative_error
+from deploykit.common.core.preprocessing import Tiling
 from deploykit.common.tasks.comparisons import Comparison, ExpectedLoss
 from deploykit.common.tasks.drawing import Canvas
 from deploykit.results import Prediction, Result
@@ -98,6 +99,8 @@ class Task(ABC):
     """Whether it has `draw` and `picture_of`, for `predict --draw` and the report."""
     has_masks: ClassVar[bool] = False
     """Whether it has `masks_as_png`, for `predict --masks` and the server's `mask`."""
+    tiling: ClassVar[Tiling | None] = None
+    """How `--tile` cuts an image, if `merge` can join tiles."""
     vector_key: ClassVar[str | None] = None
     """The key of a result's JSON, and of `served`, whose values fill a row of `predict --output FILE.npy`."""
     topk_warning: ClassVar[str | None] = None
@@ -125,19 +128,18 @@ class Task(ABC):
         return list(values)
 
     def merge(
-        self, answers: Sequence[Answer], framings: Sequence[Framing] = (), frames: Sequence[int] | None = None
+        self, answers: Iterable[Answer], framings: Sequence[Framing] = (), frames: Sequence[int] | None = None
     ) -> Answer:
-        """Returns the answer for a whole input, from those for its rows. A video fills several.
+        """Returns the answer for a whole input, from those for its rows. A video fills several, and so do tiles.
 
         Args:
-            answers: What `answers` gave for each row.
+            answers: What `answers` gave for each row. Those of tiles are computed as they are drawn.
             framings: For a task that locates, where the source lies in each row. Without them, boxes and masks stay
                 on the network's own scale, which is enough to compare two models.
             frames: For a video, the index of each row's frame.
         """
-        if len(answers) == 1:
-            return answers[0]
-        return np.mean(answers, axis=0)
+        rows = list(answers)
+        return rows[0] if len(rows) == 1 else np.mean(rows, axis=0)
 
     def confidence(self, answer: Answer) -> float:
         """Returns how sure the answer is. A cascade hands the inputs below its threshold to the next variant.
@@ -149,6 +151,13 @@ class Task(ABC):
     @abstractmethod
     def show(self, answers: Sequence[Answer], topk: int) -> list[Shown]:
         """Returns what users see of each answer. It takes a whole batch, which costs far less for each input."""
+
+    def show_only(self, answers: Sequence[Answer], topk: int | None, classes: Collection[int]) -> list[Shown]:
+        """Returns what `show` does, without the other classes. `topk` counts those that are left."""
+        return [
+            shown._replace(predictions=tuple(each for each in shown.predictions if each.index in classes)[:topk])
+            for shown in self.show(answers, len(self.classes.labels))
+        ]
 
     # Printing, drawing and serving results
 

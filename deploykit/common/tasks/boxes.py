@@ -29,8 +29,10 @@ class Found(NamedTuple):
 NOTHING_FOUND = Found(np.empty((0, 4)), np.empty(0, np.int64), np.empty(0))
 
 
-def non_max_suppression(detections: Found, iou_threshold: float | None, max_detections: int) -> Found:
-    """Drops each box that overlaps a better one of its class by more than `iou_threshold`.
+def non_max_suppression(
+    detections: Found, iou_threshold: float | None, max_detections: int, agnostic: bool = False
+) -> Found:
+    """Drops each box that overlaps a better one by more than `iou_threshold`: one of its class, unless `agnostic`.
 
     It takes a block of boxes at a time and stops at `max_detections`, so the many weak boxes are seldom reached.
     """
@@ -38,7 +40,7 @@ def non_max_suppression(detections: Found, iou_threshold: float | None, max_dete
         return detections.picked(np.arange(min(max_detections, len(detections.scores))))
 
     def overlap(rows: NDArray[np.intp], columns: NDArray[np.intp]) -> NDArray[np.bool_]:
-        same_class = detections.classes[rows, None] == detections.classes[columns]
+        same_class = agnostic | (detections.classes[rows, None] == detections.classes[columns])
         return np.asarray(same_class & (ious(detections.corners[rows], detections.corners[columns]) > iou_threshold))
 
     kept = np.empty(0, np.intp)

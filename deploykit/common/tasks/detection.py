@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from functools import cache
 from itertools import chain, zip_longest
 from typing import NamedTuple, TypeAlias
@@ -11,8 +11,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from deploykit.common.core.annotations import TrueBoxes
-from deploykit.common.core.geometry import Framing, areas, ious
+from deploykit.common.core.geometry import Framing, areas, by_source, ious
 from deploykit.common.core.outputs import BOXES, LOGITS, Outputs, OutputSpec
+from deploykit.common.core.preprocessing import Tiling
 from deploykit.common.tasks.average_precision import MatchedImages
 from deploykit.common.tasks.base import Decisions, Metrics, Scorecard, Shown, Task
 from deploykit.common.tasks.boxes import NOTHING_FOUND, Found, match_detections, non_max_suppression
@@ -20,6 +21,7 @@ from deploykit.common.tasks.comparisons import Agreement, Comparison, ExpectedLo
 from deploykit.common.tasks.drawing import Canvas, colour_of
 from deploykit.common.tasks.scores import Scores, logit, sigmoid, softmax
 from deploykit.common.tasks.thresholds import FAILED_SCORE, ThresholdTask
+from deploykit.common.tasks.tiles import merge_boxes
 from deploykit.errors import join_first
 from deploykit.results import Prediction, Result
 
@@ -60,8 +62,8 @@ class _Candidates(NamedTuple):
         return Found(corners, self.classes[strong], self.scores[strong].astype(np.float64), self.frame).picked(has_area)
 
 
-_Answer: TypeAlias = tuple[_Candidates, ...]
-"""The candidates of each sampled frame."""
+_Answer: TypeAlias = tuple[_Candidates | Found, ...]
+"""The candidates of each sampled frame or, if it was cut into tiles, their merged boxes."""
 
 
 class Detection(ThresholdTask):
@@ -71,6 +73,7 @@ class Detection(ThresholdTask):
     main_metric = "ap"
     label_kind = "boxes"
     draws = True
+    tiling = Tiling(pyramid=True)
     topk_warning = "--topk counts classes, and does not apply to boxes; --threshold chooses those."
 
     @property
@@ -105,16 +108,25 @@ class Detection(ThresholdTask):
         return _Candidates(boxes.copy(), rows, classes, scores)
 
     def merge(
-        self, answers: Sequence[_Candidates], framings: Sequence[Framing] = (), frames: Sequence[int] | None = None
+        self, answers: Iterable[_Candidates], framings: Sequence[Framing] = (), frames: Sequence[int] | None = None
     ) -> _Answer:
-        return tuple(
-            candidates._replace(framing=framings[row] if framings else None, frame=frames[row] if frames else None)
-            for row, candidates in enumerate(answers)
-        )
+        rows = iter(answers)
+        merged = [self._of_one_frame(rows, own) for own in by_source(framings)] if framings else list(rows)
+        return tuple(each._replace(frame=frames[at]) if frames else each for at, each in enumerate(merged))
+
+    def _of_one_frame(self, rows: Iterator[_Candidates], framings: Sequence[Framing]) -> _Candidates | Found:
+        placed = (next(rows)._replace(framing=framing) for framing in framings)
+        if len(framings) == 1:
+            return next(placed)
+        tiles = [self._detections(candidates, min(_MIN_SCORE, self.threshold)) for candidates in placed]
+        return merge_boxes(tiles, framings, self.meaning.agnostic_nms)
 
     def show(self, answers: Sequence[_Answer], topk: int) -> list[Shown]:
         """Gives every box that reaches the threshold, frame by frame. `topk` counts classes, so it does not apply."""
         return [self.picture_of(self._kept(frames, self.threshold)) for frames in answers]
+
+    def show_only(self, answers: Sequence[_Answer], topk: int | None, classes: Collection[int]) -> list[Shown]:
+        return super().show_only(answers, None, classes)
 
     def picture_of(self, decision: Frames) -> Shown:
         predictions = []
@@ -128,7 +140,9 @@ class Detection(ThresholdTask):
         for line, entry in zip_longest(super().text_lines(result), result.predictions):
             if entry and entry.box:
                 line += "  from {:.0f}, {:.0f} to {:.0f}, {:.0f}".format(*entry.box)
-            yield f"{line} in frame {entry.frame}" if entry and result.frames else line
+            if entry and entry.track is not None:
+                line += f", track {entry.track}"
+            yield f"{line} in frame {entry.frame}" if entry and result.frames and not result.is_frame else line
 
     @property
     def csv_columns(self) -> list[str]:
@@ -145,7 +159,8 @@ class Detection(ThresholdTask):
                 x0, y0, x1, y1 = (value * canvas.scale for value in entry.box)
                 colour = colour_of(entry.index)
                 canvas.pen.rectangle((x0, y0, x1, y1), outline=colour, width=max(2, canvas.line_height // 8))
-                canvas.caption(f"{entry.label} {entry.score:.2f}", x0, y0 - canvas.line_height, colour)
+                track = "" if entry.track is None else f" #{entry.track}"
+                canvas.caption(f"{entry.label}{track} {entry.score:.2f}", x0, y0 - canvas.line_height, colour)
 
     def as_array(self, answers: Sequence[_Answer]) -> NDArray[np.float32]:
         """Gives a row for each box: x0, y0, x1, y1, score, class and frame. Rows of -1 fill up shorter answers."""
@@ -162,14 +177,17 @@ class Detection(ThresholdTask):
     def _kept(self, frames: _Answer, min_score: float) -> Frames:
         return tuple(self._detections(candidates, min_score) for candidates in frames)
 
-    def _detections(self, candidates: _Candidates, min_score: float) -> Found:
+    def _detections(self, candidates: _Candidates | Found, min_score: float) -> Found:
         """Keeps every box that reaches the threshold, and fills up with weaker ones down to `min_score`."""
-        found = non_max_suppression(candidates.from_score(self.threshold), self.meaning.nms, _MAX_DETECTIONS + 1)
+        if isinstance(candidates, Found):
+            return candidates.from_score(min_score)
+        iou, agnostic = self.meaning.nms, self.meaning.agnostic_nms
+        found = non_max_suppression(candidates.from_score(self.threshold), iou, _MAX_DETECTIONS + 1, agnostic)
         if len(found.scores) > _MAX_DETECTIONS:
             _warn_of_limit()
             return found.picked(np.arange(_MAX_DETECTIONS))
         if min_score < self.threshold and len(found.scores) < _ENOUGH_FOR_AP:
-            return non_max_suppression(candidates.from_score(min_score), self.meaning.nms, _ENOUGH_FOR_AP)
+            return non_max_suppression(candidates.from_score(min_score), iou, _ENOUGH_FOR_AP, agnostic)
         return found
 
     def agree(self, first: Frames, second: Frames) -> bool:

@@ -39,6 +39,7 @@ class Canvas:
     """A copy of an upright source to draw on, shrunk to fit `longest_side`.
 
     Attributes:
+        image: What has been drawn so far.
         pen: Pillow's `ImageDraw`, for any other shape.
         scale: The pixels of the canvas for each pixel of the source.
     """
@@ -49,14 +50,14 @@ class Canvas:
         self.scale = min(1, longest_side / max(source.size))
         self.size = (max(1, round(source.width * self.scale)), max(1, round(source.height * self.scale)))
         self.line_height = max(13, max(self.size) // _LINES_OF_TEXT)
-        self._image = source.convert("RGB").resize(self.size)
+        self.image = source.convert("RGB").resize(self.size)
         self._font = ImageFont.load_default(0.8 * self.line_height)
-        self.pen = ImageDraw.Draw(self._image)
+        self.pen = ImageDraw.Draw(self.image)
 
     def overlay(self, colours: NDArray[np.uint8]) -> None:
         """Lays RGB pixels of any size over the whole source, which shows through."""
         layer = Image.fromarray(colours).resize(self.size, Image.Resampling.NEAREST)
-        self._image.paste(Image.blend(self._image, layer, _OVERLAY_OPACITY))
+        self.image.paste(Image.blend(self.image, layer, _OVERLAY_OPACITY))
 
     def caption(self, text: str, left: float, top: float, colour: Colour) -> None:
         """Writes one line on a coloured ground, and moves it inside the canvas."""
@@ -67,5 +68,5 @@ class Canvas:
         self.pen.text((left + 3, top + self.line_height / 2), text, "black", self._font, anchor="lm")
 
     def as_jpeg(self, quality: int) -> bytes:
-        self._image.save(buffer := io.BytesIO(), "JPEG", quality=quality)
+        self.image.save(buffer := io.BytesIO(), "JPEG", quality=quality)
         return buffer.getvalue()

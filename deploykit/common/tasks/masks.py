@@ -41,6 +41,16 @@ def class_map(logits: Scores, framing: Framing) -> ClassMap:
     return result
 
 
+def enlarged(logits: Scores, height: int, width: int) -> Scores:
+    """Enlarges logits of (classes, rows, columns) bilinearly, as `class_map` does."""
+    if logits.shape[1:] == (height, width):
+        return logits
+    rows = _neighbours((np.arange(height) + 0.5) / height, logits.shape[1])
+    columns = _neighbours((np.arange(width) + 0.5) / width, logits.shape[2])
+    lines = _lerp(logits[:, :, columns.first], logits[:, :, columns.second], columns.weight)
+    return _lerp(lines[:, rows.first], lines[:, rows.second], rows.weight[:, None])
+
+
 def _across(lines: Scores, columns: _Neighbours) -> ClassMap:
     """Picks each column's class. One that wins in two neighbouring cells wins between them, so only borders blend."""
     winners = lines.argmax(axis=2).astype(np.int16)

@@ -3,7 +3,7 @@
 Each value may have a unit of its own, so the gate scales each by itself before it averages them.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TypeAlias
 
 import numpy as np
@@ -42,12 +42,13 @@ class Regression(Task):
         return (OutputSpec(name=VALUES, shape=(self.meaning.width, *self.meaning.locations)),)
 
     def merge(
-        self, answers: Sequence[Values], framings: Sequence[Framing] = (), frames: Sequence[int] | None = None
+        self, answers: Iterable[Values], framings: Sequence[Framing] = (), frames: Sequence[int] | None = None
     ) -> Values:
         """Averages the numbers of a video's frames, and stacks their maps."""
-        if self.meaning.locates and (frames or len(answers) > 1):
-            return np.stack(answers)
-        return np.asarray(super().merge(answers))
+        rows = list(answers)
+        if self.meaning.locates and (frames or len(rows) > 1):
+            return np.stack(rows)
+        return np.asarray(super().merge(rows))
 
     def show(self, answers: Sequence[Values], topk: int) -> list[Shown]:
         return [Shown(values=each.copy() if self.meaning.locates else tuple(each.tolist())) for each in answers]

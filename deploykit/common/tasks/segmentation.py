@@ -1,19 +1,22 @@
 """A class for each pixel. The network returns a logit for each class on a grid, which may be coarser than its input."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Iterable, Sequence
+from itertools import islice
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from deploykit.common.core.annotations import VOID, ClassMap, TrueMask
-from deploykit.common.core.geometry import Framing
+from deploykit.common.core.geometry import Framing, by_source
 from deploykit.common.core.outputs import LOGITS, Outputs
+from deploykit.common.core.preprocessing import Tiling
 from deploykit.common.tasks.base import Decisions, Metrics, Scorecard, Shown, Task
 from deploykit.common.tasks.comparisons import Agreement, Comparison, ExpectedLoss, WholeSetMetric
 from deploykit.common.tasks.drawing import Canvas, colour_of, mask_as_png, palette
 from deploykit.common.tasks.masks import PackedMasks, PixelCounts, class_map, pixel_counts
 from deploykit.common.tasks.scores import Scores, best_classes, logit
+from deploykit.common.tasks.tiles import blend_masks
 from deploykit.errors import UsageError
 from deploykit.results import Prediction, Result
 from deploykit.spelling import flag
@@ -32,6 +35,7 @@ class Segmentation(Task):
     label_kind = "mask"
     draws = True
     has_masks = True
+    tiling = Tiling()
 
     @property
     def served(self) -> dict[str, tuple[int, ...]]:
@@ -44,13 +48,16 @@ class Segmentation(Task):
         return list(logits)
 
     def merge(
-        self, answers: Sequence[Scores], framings: Sequence[Framing] = (), frames: Sequence[int] | None = None
+        self, answers: Iterable[Scores], framings: Sequence[Framing] = (), frames: Sequence[int] | None = None
     ) -> ClassMap:
-        answers = [self._at_threshold(logits) for logits in answers]
+        rows = map(self._at_threshold, answers)
         if framings:
-            masks = [class_map(*pair) for pair in zip(answers, framings, strict=True)]
+            masks = [
+                blend_masks(islice(rows, len(own)), own) if own[0].tile else class_map(next(rows), own[0])
+                for own in by_source(framings)
+            ]
         else:
-            masks = [logits.argmax(axis=0).astype(np.int16) for logits in answers]
+            masks = [logits.argmax(axis=0).astype(np.int16) for logits in rows]
         return masks[0] if len(masks) == 1 and frames is None else _of_frames(masks)
 
     @property
@@ -67,6 +74,16 @@ class Segmentation(Task):
 
     def show(self, answers: Sequence[ClassMap], topk: int) -> list[Shown]:
         return [Shown(self._largest_classes(masks, topk), mask=self._unsigned(masks)) for masks in answers]
+
+    def show_only(self, answers: Sequence[ClassMap], topk: int | None, classes: Collection[int]) -> list[Shown]:
+        """Makes the pixels of the other classes void."""
+
+        def chosen(masks: ClassMap) -> ClassMap:
+            if masks.dtype == object:
+                return _of_frames([chosen(each) for each in masks])
+            return np.where(np.isin(masks, list(classes)), masks, VOID)
+
+        return super().show_only([chosen(masks) for masks in answers], topk, classes)
 
     def _largest_classes(self, masks: ClassMap, count: int) -> tuple[Prediction, ...]:
         labels = self.classes.labels

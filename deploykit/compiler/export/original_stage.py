@@ -130,7 +130,7 @@ def _error_of_boxes(model: PreparedModel, outputs: Outputs, query: Query, detect
     least = max(query.min_score, theirs.scores.min() if len(theirs.scores) else 0) * (1 + _TIE)
     # The user may set another suppression or background, which the library knows nothing of.
     own = {"nms": model.detector.nms, "background": model.detector.background, "threshold": query.min_score}
-    task = make_task(model.classes, replace(model.task.meaning, **own))  # type: ignore[arg-type]
+    task = make_task(model.classes, replace(model.task.meaning, agnostic_nms=False, **own))  # type: ignore[arg-type]
     ours = _found(_shown(task, model, outputs), model)
     theirs = theirs.picked(areas(corners) > 0)
     for one, other in ((theirs, ours), (ours, theirs)):

@@ -193,6 +193,7 @@ def _metadata(model: PreparedModel) -> dict[str, str]:
         "inside": meaning.final_activation,
         "background": meaning.background,
         "nms": meaning.nms,
+        "agnostic_nms": meaning.agnostic_nms,
         "best_class_only": meaning.best_class_only,
         "licence": model.origin.licence,
         "labels": model.classes.labels,

@@ -57,7 +57,7 @@ def locating_objective(
             objective = _detection(outputs, wanted, model, spec)
     if objective is None and wanted.task in ("segmentation", "auto"):
         objective = _segmentation(outputs, wanted, model)
-    for name in ("box_format", "box_layout", "background", "nms"):
+    for name in ("box_format", "box_layout", "background", "nms", "agnostic_nms"):
         if getattr(wanted, name) is not None and not isinstance(objective, DetectionObjective):
             raise UsageError(f"`{name}` is for detectors, and this model returns no boxes; leave it out.")
     if objective and (model.clip_axes or model.sampling.crops > 1):
@@ -172,7 +172,7 @@ def _detection(
     meaning = Meaning(
         task="detection", width=width, score=score, final_activation=activation, threshold=model.threshold
     )
-    meaning = replace(meaning, locations=(candidates,), background=background, nms=_nms(wanted, nms))
+    meaning = _with_nms(replace(meaning, locations=(candidates,), background=background), wanted, nms)
     return DetectionObjective(meaning, score_path, box_path, box_format, whole, known.loss if known else None)
 
 
@@ -213,9 +213,9 @@ def _yolo(
         final_activation="sigmoid",
         threshold=model.threshold,
         locations=(boxes.shape[1],),
-        nms=_nms(wanted, yolo.usual_nms(head, tensor)),
         best_class_only=True,
     )
+    meaning = _with_nms(meaning, wanted, yolo.usual_nms(head, tensor))
     return DetectionObjective(meaning, path, path, box_format, _whole(boxes, spec), loss=None, yolo=head)
 
 
@@ -239,10 +239,11 @@ def _whole(boxes: Tensor, spec: InputSpec) -> tuple[int, int]:
     return (spec.width, spec.height) if is_in_pixels else (1, 1)
 
 
-def _nms(wanted: ModelSettings, usual: float | None) -> float | None:
-    if wanted.nms is None:
-        return usual
-    return None if wanted.nms == 1 else wanted.nms
+def _with_nms(meaning: Meaning, wanted: ModelSettings, usual: float | None) -> Meaning:
+    if wanted.agnostic_nms and usual is None:  # a detector that needs no suppression within a class
+        usual = _USUAL_NMS
+    iou = usual if wanted.nms is None else wanted.nms
+    return replace(meaning, nms=None if iou == 1 else iou, agnostic_nms=bool(wanted.agnostic_nms))
 
 
 def _refuse_other_reading(known: KnownDetector, wanted: ModelSettings, name: str) -> None:

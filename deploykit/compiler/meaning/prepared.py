@@ -13,13 +13,13 @@ from deploykit.common.config.sections import ModelSettings
 from deploykit.common.core.classes import Classes
 from deploykit.common.core.inputs import InputSpec
 from deploykit.common.core.outputs import Meaning
-from deploykit.common.core.preprocessing import Preprocessing
+from deploykit.common.core.preprocessing import Preprocessing, Tiling
 from deploykit.common.core.sampling import Sampling
 from deploykit.common.datasets.dataset import Dataset
 from deploykit.common.datasets.generated import dead_leaves
 from deploykit.common.datasets.python_data import DataSource, open_source
 from deploykit.common.tasks.base import Task
-from deploykit.common.tasks.registry import make_task
+from deploykit.common.tasks.registry import TASKS, make_task
 from deploykit.compiler.graphs.capture import example_input, tracing_failure
 from deploykit.compiler.graphs.network import Network, at_inner_size
 from deploykit.compiler.meaning.classes import name_classes
@@ -132,6 +132,7 @@ def prepare_model(plan: Plan) -> PreparedModel:
     objective = confirm_task(objective, returned, plan, loaded, spec, preprocessing)
     meaning = objective.meaning
     _check_fit(recipe, meaning, spec, preprocessing)
+    preprocessing = preprocessing.model_copy(update={"tiling": _tiling(recipe, meaning)})
     reader = Reader(CpuFrontEnd(spec, preprocessing, loaded.sampling))
     network = Network(loaded.module, objective, spec, preprocessing, loaded.clip_axes).eval()
     network.needs_pairs = _fails_on_one_input(network, spec)
@@ -151,6 +152,17 @@ def prepare_model(plan: Plan) -> PreparedModel:
         detector=loaded.detector,
         drops_alpha_unasked=preprocessing.alpha == "drop" and asked_alpha is None,
     )
+
+
+def _tiling(recipe: Recipe, meaning: Meaning) -> Tiling | None:
+    if not recipe.tile:
+        if recipe.tile is None and recipe.tile_overlap is not None:
+            raise UsageError(f"{flag('tile_overlap')} is given, but nothing is cut; add {flag('tile', True)}.")
+        return None
+    tiling = TASKS[meaning.task].tiling
+    if tiling is None:
+        raise UsageError(f"{flag('tile', True)} is for boxes and masks, and the task is {meaning.task}; leave it out.")
+    return tiling if recipe.tile_overlap is None else tiling.model_copy(update={"overlap": recipe.tile_overlap})
 
 
 def _check_fit(recipe: Recipe, meaning: Meaning, spec: InputSpec, preprocessing: Preprocessing) -> None:

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
@@ -17,9 +18,12 @@ from deploykit.common.datasets.dataset import Dataset
 from deploykit.errors import DeploykitError, InputError
 from deploykit.runtime.media.cpu import CpuFrontEnd
 from deploykit.runtime.media.resize import Picture, fit
-from deploykit.runtime.media.source import blaming
+from deploykit.runtime.media.source import Read, blaming
 
 log = logging.getLogger(__name__)
+
+_TILES_IN_ALL = 256  # that calibration takes, if there are fewer inputs than that
+_TILES_OF_A_HELD_OUT_INPUT = 4
 
 
 class WholeInputs(NamedTuple):
@@ -39,12 +43,13 @@ class Reader:
     def __init__(self, frontend: CpuFrontEnd) -> None:
         self.frontend = frontend
         self._middle = CpuFrontEnd.like(frontend, clips=1, crops=1)
+        self._untiled = replace(frontend, preprocessing=frontend.preprocessing.without_tiles())
         self._reported: set[str] = set()
 
     def read(self, source: Path | Pixels) -> list[Pixels]:
-        """Returns the rows that a prediction would average. Empty if it cannot be read."""
+        """Returns the rows that a prediction would average, without any tiles. Empty if it cannot be read."""
         with self._leaving_out():
-            return self.frontend.read(source).rows
+            return self._untiled.read(source).rows
         return []
 
     def draw(self, source: Path | Pixels, seed: int, whole: bool) -> Pixels | None:
@@ -68,13 +73,13 @@ class Reader:
         return None
 
     def rows(self, data: Dataset) -> Iterator[Pixels]:
-        """Yields each image or clip once, unaugmented."""
+        """Yields each image or clip once, unaugmented. Of an image's tiles, it yields a sample."""
         found = False
-        for source in data:
+        for position, source in enumerate(data):
             with self._leaving_out():
-                for row in self._middle.read(source).rows:
-                    found = True
-                    yield row
+                rows, _ = self._sampled(self._middle.read(source), max(1, _TILES_IN_ALL // len(data)), position)
+                found = True
+                yield from rows
         if not found:
             raise DeploykitError(f"None of the {len(data)} inputs taken from {data.path} can be read.")
 
@@ -91,19 +96,30 @@ class Reader:
         return torch.tensor(self.frontend.preprocessing.normalise(pixels))
 
     def whole_inputs(self, data: Dataset, inputs_per_batch: int) -> Iterator[WholeInputs]:
-        """Yields each input with all the rows that a prediction would average."""
+        """Yields each input with all the rows that a prediction would average, or with a sample of its tiles."""
+        if self.frontend.preprocessing.tiling:
+            inputs_per_batch = max(1, inputs_per_batch // _TILES_OF_A_HELD_OUT_INPUT)
         for start in range(0, len(data), inputs_per_batch):
             readable = {}
             for position in range(start, min(start + inputs_per_batch, len(data))):
                 with self._leaving_out():
-                    readable[position] = self.frontend.read(data[position])
+                    read = self.frontend.read(data[position])
+                    readable[position] = self._sampled(read, _TILES_OF_A_HELD_OUT_INPUT, position)
             if readable:
                 yield WholeInputs(
                     list(readable),
-                    [len(read.rows) for read in readable.values()],
-                    np.stack([row for read in readable.values() for row in read.rows]),
-                    self.frontend.framings(size for read in readable.values() for size in read.sizes),
+                    [len(rows) for rows, _ in readable.values()],
+                    np.stack([row for rows, _ in readable.values() for row in rows]),
+                    [framing for _, framings in readable.values() for framing in framings],
                 )
+
+    def _sampled(self, read: Read, tiles: int, seed: int) -> tuple[list[Pixels], list[Framing]]:
+        """Returns an input's rows with their framings. If they are tiles, it picks so many at random."""
+        framings = self.frontend.framings(read.sizes)
+        if not self.frontend.preprocessing.tiling:
+            return read.rows, framings
+        picked = np.random.default_rng(seed).permutation(len(framings))[:tiles]
+        return [read.rows[at].copy() for at in picked], [framings[at] for at in picked]
 
     @contextmanager
     def _leaving_out(self) -> Iterator[None]:

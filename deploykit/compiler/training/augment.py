@@ -29,14 +29,6 @@ _CROP_ATTEMPTS = 10
 _EFFICIENTNET_MARGIN = 32
 
 
-def mean_colour(preprocessing: Preprocessing) -> list[int]:
-    """Returns the RGB colour that normalises to zero."""
-    mean = preprocessing.mean
-    if preprocessing.channel_order == "bgr":
-        mean = mean[::-1]
-    return [min(255, max(0, round(255 * value))) for value in mean]
-
-
 def build_transform(chosen: Sequence[steps.Step], spec: InputSpec, preprocessing: Preprocessing) -> Augmentation:
     """Returns a function that applies the chosen steps in their order."""
     transform: Augmentation = Compose([_transform(step.arguments, spec, preprocessing) for step in chosen])
@@ -45,7 +37,7 @@ def build_transform(chosen: Sequence[steps.Step], spec: InputSpec, preprocessing
 
 def _transform(step: object, spec: InputSpec, preprocessing: Preprocessing) -> Augmentation:
     size = [spec.height, spec.width]
-    fill = mean_colour(preprocessing)
+    fill = preprocessing.mean_colour
     # On tensors torchvision has no Lanczos or box filter; these are their nearest relatives.
     name = {"lanczos": "bicubic", "box": "bilinear"}.get(preprocessing.interpolation, preprocessing.interpolation)
     resizing = {"interpolation": v2.InterpolationMode(name), "antialias": preprocessing.antialias}

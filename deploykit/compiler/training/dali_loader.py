@@ -19,7 +19,7 @@ from deploykit.common.core.limits import Limits
 from deploykit.common.datasets.kinds.boxes import stack_objects
 from deploykit.common.host.cpu import cores
 from deploykit.common.host.machine import Device
-from deploykit.compiler.training.augment import COLOUR_AXES, COLOUR_SPREADS, COLOURING_STEPS, mean_colour
+from deploykit.compiler.training.augment import COLOUR_AXES, COLOUR_SPREADS, COLOURING_STEPS
 from deploykit.compiler.training.loaders import Loader, TrainingBatch, label_tensor
 from deploykit.compiler.training.samplers import Indices
 from deploykit.errors import InputError, UsageError, explaining
@@ -59,6 +59,8 @@ class DaliLoader(Loader):
         lacking = [step.name for step in self.steps if step.name in unusable]
         if self.sees_whole_images and self.preprocessing.interpolation not in FILTERS:
             lacking.append(f"the {self.preprocessing.interpolation} filter")
+        if self.preprocessing.tiling:
+            lacking.append("tiles")
         return [*lacking, "clips"] if self.spec.frames else lacking
 
     def epoch(self, number: int, start: int = 0) -> Generator[TrainingBatch, None, None]:
@@ -133,7 +135,7 @@ class DaliLoader(Loader):
         from nvidia.dali.auto_aug import auto_augment, rand_augment
 
         size = (self.spec.height, self.spec.width)
-        fill = mean_colour(self.preprocessing)
+        fill = self.preprocessing.mean_colour
         grey = round(sum(fill) / len(fill))  # its automatic policies take one value
 
         def uniform(low: float, high: float, **options: Any) -> Any:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -62,7 +63,8 @@ class HeldOutEvaluation:
             outputs = self.student(images)
             losses = self._loss_of_each_row(batch, images, outputs, labels)
             loss_sum += sum(float(rows.mean()) for rows in losses.split(batch.rows_per_input))
-            decided = decide_each(task, as_arrays(outputs), batch.rows_per_input, batch.framings)
+            framings = () if self.model.preprocessing.tiling else batch.framings
+            decided = decide_each(task, as_arrays(outputs), batch.rows_per_input, framings)
             decisions.update(zip((own_positions[at] for at in batch.positions), decided, strict=True))
 
         (loss_sum,) = world.sum([loss_sum])
@@ -82,13 +84,13 @@ class HeldOutEvaluation:
                 self._of_teacher[batch.positions[0]] = teachers
             return objective.distance(outputs, teachers, self.temperature)
         assert labels is not None
-        of_inputs = label_tensor(self.data.kind, [labels[at] for at in batch.positions], batch.framings)
-        of_rows = of_inputs.repeat_interleave(torch.tensor(batch.rows_per_input), dim=0)
+        owners = np.repeat(batch.positions, batch.rows_per_input)
+        of_rows = label_tensor(self.data.kind, [labels[at] for at in owners], batch.framings)
         return objective.supervised_loss(outputs, of_rows.to(images.device))
 
     def _metric(self, decisions: dict[int, Decision | None]) -> float | None:
         labels, task = self.data.labels, self.model.task
-        if labels is None:
+        if labels is None or self.model.preprocessing.tiling:  # a sample of tiles shows only the loss
             return None
         in_order = [decisions.get(position) for position in range(len(labels))]
         return evaluate(task, in_order, labels).metrics.get(task.main_metric)

@@ -23,7 +23,7 @@ from deploykit.common.core.inputs import Pixels
 from deploykit.common.datasets.dataset import Dataset
 from deploykit.common.datasets.kinds.base import LabelKind
 from deploykit.compiler.meaning.reader import Reader
-from deploykit.compiler.training.augment import COLOURING_STEPS, build_transform, mean_colour
+from deploykit.compiler.training.augment import COLOURING_STEPS, build_transform
 from deploykit.compiler.training.samplers import Indices, Sampler
 from deploykit.compiler.training.seeding import seed_of, seeded
 from deploykit.errors import DeploykitError, UsageError
@@ -147,6 +147,8 @@ class LocatedLoader(TorchLoader):
     def __getitem__(self, work: tuple[int, Indices]) -> TrainingBatch:
         seed, indices = work
         moves = [self._move(step.arguments) for step in self.steps if step.name in _MOVING]
+        if self.preprocessing.tiling:
+            moves.insert(0, self._random_tile)
         colouring = [step for step in self.steps if step.name in COLOURING_STEPS]
         colour = build_transform(colouring, self.spec, self.preprocessing)
         images, labels, sizes = [], [], []
@@ -158,7 +160,7 @@ class LocatedLoader(TorchLoader):
                 images.append(colour(torch.tensor(fitted).movedim(-1, 0)))
                 labels.append(label)
                 sizes.append((pixels.shape[0], pixels.shape[1]))
-        framings = self.reader.frontend.framings(sizes)
+        framings = [Framing(size, self.spec, self.preprocessing) for size in sizes]
         return TrainingBatch(self.normalised(images), label_tensor(self.kind, labels, framings))
 
     def _moved(self, pixels: Pixels, label: Any, moves: Sequence[Callable[[Any], Any]]) -> tuple[Pixels, Any]:
@@ -180,9 +182,13 @@ class LocatedLoader(TorchLoader):
             label = self.kind.moved(label, {name: sample[name].numpy() for name in shapes})
         return sample["image"].movedim(0, -1).numpy(), label
 
+    def _random_tile(self, sample: dict[str, Any]) -> Any:
+        height, width = sample["image"].shape[1:]
+        return v2.RandomCrop((min(height, self.spec.height), min(width, self.spec.width)))(sample)
+
     def _move(self, step: object) -> Any:
         """Returns the transform of a sample that a step stands for."""
-        fill = {tv_tensors.Image: mean_colour(self.preprocessing), "others": VOID}
+        fill = {tv_tensors.Image: self.preprocessing.mean_colour, "others": VOID}
         match step:
             case steps.ResizedCrop():
                 return partial(_random_crop, step)

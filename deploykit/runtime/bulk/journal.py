@@ -28,14 +28,15 @@ _LINE_START = b'{"input": '
 class JobRecord(Spec):
     """The settings that decide a job's results. They are stored beside the results, as `OUTPUT.job`."""
 
-    format_version: Literal[1, 2] = 2
-    """Format 2 adds `threshold` and `keyframes`."""
+    format_version: Literal[1, 2, 3] = 3
+    """Format 2 adds `threshold` and `keyframes`, and format 3 `classes`."""
     manifest_sha256: str
     precision: str
     """It is `auto` until an engine has answered. In the records of deploykit 0.1 it stays so."""
     topk: int
     threshold: float | None = None
     keyframes: Literal[True] | None = None
+    classes: str | None = None
 
     def joined(self, later: "JobRecord", path: Path) -> "JobRecord":
         """Returns the record of this job once `later` resumes it. Raises UsageError if their results would differ."""
@@ -43,6 +44,9 @@ class JobRecord(Spec):
             raise UsageError(f"{path} was begun with another bundle, --topk or --threshold; resume with the same.")
         if self.keyframes != later.keyframes:
             raise UsageError(f"{path} was begun {'with' if self.keyframes else 'without'} --keyframes; resume it so.")
+        if self.classes != later.classes:
+            begun = f"with --classes {self.classes}" if self.classes else "without --classes"
+            raise UsageError(f"{path} was begun {begun}; resume it so.")
         if "auto" not in (self.precision, later.precision) and self.precision != later.precision:
             raise UsageError(
                 f"{path} was begun in {self.precision}, and here {later.precision} would answer; "

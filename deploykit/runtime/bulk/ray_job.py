@@ -6,7 +6,7 @@ import math
 import os
 import tempfile
 from collections.abc import Callable, Generator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -17,7 +17,7 @@ from deploykit.common.core.limits import Limits
 from deploykit.common.host.cpu import cores
 from deploykit.common.host.libraries import import_library
 from deploykit.errors import DeploykitError, explaining
-from deploykit.runtime.inference.cascade import Cascade
+from deploykit.runtime.inference.cascade import Cascade, class_indices
 from deploykit.runtime.inference.workers import Workers
 
 log = logging.getLogger(__name__)
@@ -83,7 +83,7 @@ def _open_shipped(files: Mapping[str, bytes], options: Mapping[str, Any], limits
         choices = {name: options[name] for name in ("runtime", "frontend", "device", "precision")}
         cascade = Cascade.open(bundle, limits=limits, **choices)
         cascade.warm_up()
-    return cascade
+    return replace(cascade, only_classes=options["only_classes"])
 
 
 def predict_on_ray(
@@ -103,6 +103,7 @@ def predict_on_ray(
         nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
         layout = layout_for(nodes, len(names), use_gpus=options["device"] != "cpu")
         tasks = _tasks(names, layout.block_size)
+        options = {**options, "only_classes": class_indices(options["classes"], bundle.manifest)}
         actors, threads = min(layout.actors, len(tasks)), layout.threads
         shipped = ray.put(_bundle_files(bundle))
         log.info("Running on Ray, with %d actors.", actors)

@@ -69,7 +69,7 @@ def check_front_ends(bundle: Bundle, sets: Sequence[Probes], device: Device) -> 
             yield stage.judged("skipped", note)
             continue
         try:
-            frontend = open_frontend(name, one_photo, manifest.preprocessing, manifest.sampling, place)
+            frontend = open_frontend(name, one_photo, manifest.preprocessing.without_tiles(), manifest.sampling, place)
         except UnavailableError as error:
             yield stage.judged("skipped", str(error).rstrip("."))
             continue

@@ -4,26 +4,36 @@
 """
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 from itertools import compress
+from pathlib import Path
 from typing import NamedTuple, Self
+
+import numpy as np
 
 from deploykit.common.bundle.manifest import Manifest
 from deploykit.common.bundle.reader import Bundle
+from deploykit.common.core.geometry import ImageSize
 from deploykit.common.core.limits import Limits
 from deploykit.common.core.outputs import finite_rows
+from deploykit.common.host.cancellation import stop_if_cancelled
 from deploykit.common.tasks.base import Answer, Task
-from deploykit.errors import InputError
+from deploykit.errors import InputError, UsageError, without_frames
 from deploykit.results import Result
 from deploykit.runtime.engines.base import Runtime
 from deploykit.runtime.engines.registry import open_checked, open_runtime
+from deploykit.runtime.media.cpu import CpuFrontEnd
 from deploykit.runtime.media.frontend import FrontEnd, Loaded
 from deploykit.runtime.media.registry import open_frontend
 from deploykit.runtime.media.shared_batch import SharedBatch
-from deploykit.runtime.media.source import Source, name_of
+from deploykit.runtime.media.source import Read, Source, name_of
+from deploykit.spelling import flag
 
 log = logging.getLogger(__name__)
+
+_MAX_QUIET_SHRINKING = 4
 
 
 class Answered(NamedTuple):
@@ -58,11 +68,42 @@ class OpenVariant:
             if position in loaded.errors:
                 yield loaded.errors[position]
             elif position in not_finite:
-                yield InputError(name_of(source), f"the network's output is not finite in {self.engine.precision}")
+                yield self._not_finite(source)
             else:
-                frames = loaded.frames.get(position)
-                framings = self.frontend.framings(loaded.sizes[position]) if task.meaning.locates else ()
-                yield Answered(task.merge(rows[position], framings, frames), frames, self.engine.graph.variant)
+                yield self._merged(task, rows[position], loaded.sizes[position], loaded.frames.get(position))
+
+    def answer_one(self, task: Task, source: Source, read: Read | InputError) -> Answered | InputError:
+        """Answers one input a batch at a time, so that the outputs of its many tiles are never held together."""
+        if isinstance(read, InputError):
+            return read
+
+        def rows() -> Iterator[Answer]:
+            step = self.engine.batch_size * self.engine.lanes
+            for start in range(0, len(read.rows), step):
+                stop_if_cancelled()
+                outputs = self.engine.run(np.stack(read.rows[start : start + step]))
+                if not finite_rows(outputs).all():
+                    raise self._not_finite(source)
+                yield from task.answers(outputs)
+
+        try:
+            return self._merged(task, rows(), read.sizes, read.frames)
+        except InputError as error:
+            return without_frames(error)
+
+    def _not_finite(self, source: Source) -> InputError:
+        return InputError(name_of(source), f"the network's output is not finite in {self.engine.precision}")
+
+    def _merged(
+        self, task: Task, rows: Iterable[Answer], sizes: Sequence[ImageSize], frames: tuple[int, ...] | None
+    ) -> Answered:
+        graph = self.engine.graph
+        if not task.meaning.locates:
+            return Answered(task.merge(list(rows), (), frames), frames, graph.variant)
+        framings = self.frontend.framings(sizes)
+        if task.tiling and framings[0].shrinking > _MAX_QUIET_SHRINKING:
+            _warn_of_shrinking(graph.file.unchecked_path.parent)
+        return Answered(task.merge(rows, framings, frames), frames, graph.variant)
 
     def is_unsure(self, task: Task, outcome: Answered | InputError) -> bool:
         """Tells whether the next variant should have a try. It gets errors too: only this network may have failed."""
@@ -80,6 +121,8 @@ class Cascade:
     variants: tuple[OpenVariant, ...]
     version: str
     """The version of its bundle."""
+    only_classes: frozenset[int] | None = None
+    """If it is set, results leave the other classes out."""
 
     @classmethod
     def open(
@@ -151,12 +194,19 @@ class Cascade:
         manifest = self.manifest.with_threshold(threshold)
         return replace(self, manifest=manifest, task=manifest.make_task())
 
+    def with_cpu_front_ends(self) -> Self:
+        """Returns the same engines behind front ends that take decoded pictures."""
+        variants = tuple(replace(each, frontend=CpuFrontEnd.like(each.frontend)) for each in self.variants)
+        return replace(self, variants=variants)
+
     def answer(self, sources: Sequence[Source]) -> Iterator[Answered | InputError]:
         """Gives an outcome for each input, from the first variant that is sure of it.
 
         A mask is enlarged only when its turn comes, so a caller need not hold those of a whole batch.
         """
         first = self.variants[0]
+        if isinstance(reader := first.frontend, CpuFrontEnd) and reader.preprocessing.tiling:
+            return (first.answer_one(self.task, source, reader.read_or_error(source)) for source in sources)
         if len(self.variants) == 1:
             return first.answer(self.task, sources, first.frontend.load(sources))
 
@@ -172,12 +222,44 @@ class Cascade:
         return iter(outcomes.values())
 
     def results(self, names: Sequence[str], answered: Sequence[Answered], topk: int) -> list[Result]:
-        shown = self.task.show([each.answer for each in answered], topk)
+        answers = [each.answer for each in answered]
+        if self.only_classes is None:
+            shown = self.task.show(answers, topk)
+        else:
+            shown = self.task.show_only(answers, topk, self.only_classes)
         has_several = len(self.manifest.variants) > 1
         return [
             Result(name, frames=each.frames, variant=each.variant if has_several else None, **own._asdict())
             for name, own, each in zip(names, shown, answered, strict=True)
         ]
+
+
+def class_indices(classes: str | Iterable[str | int] | None, manifest: Manifest) -> frozenset[int] | None:
+    """Reads a list of classes, or a text in which commas set them off."""
+    if classes is None:
+        return None
+    from deploykit.common.datasets.labels import ClassIndex  # slow to import
+
+    if manifest.make_task().vector_key:
+        raise UsageError(f"This bundle's task is {manifest.meaning.task}, so leave out {flag('classes')}.")
+    index, where = ClassIndex(manifest.classes), flag("classes")
+    if isinstance(classes, str):
+        indices = index.of_tags(classes, where)
+    else:
+        indices = {index.of(each if isinstance(each, str) else f"index:{each}", where) for each in classes}
+    if not indices:
+        raise UsageError(f"{where} names no class; name some, or leave it out.")
+    return frozenset(indices)
+
+
+@cache  # once for each bundle
+def _warn_of_shrinking(bundle: Path) -> None:
+    log.warning(
+        "An input is shrunk over %d times for the network, so small things may be missed; to cut it into tiles, "
+        "export with %s.",
+        _MAX_QUIET_SHRINKING,
+        flag("tile", True),
+    )
 
 
 def _open_variant(

@@ -4,6 +4,7 @@ If drawing an input raises, the outcomes of the inputs before it come first, and
 """
 
 import contextvars
+import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -55,17 +56,23 @@ def stream_at_rest(inputs: Iterable[In], start: Start[In, Out], batch_size: int,
 
 
 def stream_live(
-    inputs: Iterator[In], start: Start[In, Out], batch_size: int, workers: int, check_open: Callable[[], object]
+    inputs: Iterator[In],
+    start: Start[In, Out],
+    batch_size: int,
+    workers: int,
+    check_open: Callable[[], object],
+    max_ahead: int = sys.maxsize,
 ) -> Iterator[Out]:
     """Yields the outcomes of inputs that may be slow to come, such as a camera's frames.
 
     The inputs are drawn on a thread of their own, so that a slow one holds back no earlier answer. A batch that is
     not full starts when a worker is free.
 
-    `check_open` is called while waiting for an input. It raises if the wait has become pointless.
+    `check_open` is called while waiting for an input. It raises if the wait has become pointless. No more
+    than `max_ahead` inputs are drawn beyond those whose outcomes the caller is done with.
     """
     running: deque[Future[list[Out]]] = deque()
-    prefetcher = _Prefetcher(inputs, ahead=2 * workers * batch_size)
+    prefetcher = _Prefetcher(inputs, ahead=min(max_ahead, 2 * workers * batch_size))
     try:
         while not prefetcher.ended or prefetcher.drawn or running:
             unfinished = sum(not future.done() for future in running)

@@ -15,6 +15,7 @@ from deploykit.runtime.media.cpu import CpuFrontEnd
 from deploykit.runtime.media.python_objects import snapshot
 from deploykit.runtime.media.source import Source, may_be_video, name_of
 
+In = TypeVar("In")
 Kept = TypeVar("Kept")
 Keep: TypeAlias = Callable[[Sequence[str], Sequence[Answered]], Sequence[Kept]]
 """Takes a batch's names and answers, and returns what the caller wants of each: a Result, or a decision."""
@@ -59,6 +60,21 @@ class Workers:
         finally:
             cancellation.cancel()
 
+    def map(self, work: Callable[[Sequence[In]], list[Kept]], inputs: Iterator[In], max_ahead: int) -> Iterator[Kept]:
+        """Yields what `work` makes of batches of inputs, in order. It draws the inputs on a thread of their own."""
+        cancellation = Cancellation(self._everything)
+
+        def start(batch: Sequence[In]) -> list[Future[list[Kept]]]:
+            return [self._submit(cancellation, partial(work, batch))]
+
+        size, workers = self.cascade.batch_size, self.cascade.workers
+        try:
+            yield from stream_live(inputs, start, size, workers, self._check_open, max_ahead)
+        except Cancelled:
+            raise UsageError(CLOSED) from None
+        finally:
+            cancellation.cancel()
+
     def close(self, cancel: bool = True) -> None:
         """Waits for the work in flight, which `cancel` cuts short."""
         self._closed = True
@@ -80,8 +96,11 @@ class Workers:
         for is_video, group in groupby(batch, lambda source: len(batch) > 1 and may_be_video(source)):
             sources = list(group)
             tasks += [[each] for each in sources] if is_video else [sources]
+        return [self._submit(cancellation, partial(self.run, task, keep)) for task in tasks]
+
+    def _submit(self, cancellation: Cancellation, work: Callable[[], Kept]) -> Future[Kept]:
         try:
-            return [self._pool.submit(cancellation.run, self.run, task, keep) for task in tasks]
+            return self._pool.submit(cancellation.run, work)
         except RuntimeError:
             self._check_open()
             raise

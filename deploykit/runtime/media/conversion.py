@@ -1,6 +1,7 @@
 """Turns a video's decoded frames into upright RGB pictures."""
 
 import threading
+from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
@@ -18,39 +19,75 @@ from deploykit.runtime.media.resize import Picture, reduction
 _REDUCING = Interpolation.AREA | Interpolation.FULL_CHR_H_INT
 
 
-class Converter:
-    """Gives the frames of one stream as a player shows them, by the stream's own colour matrix and range."""
+class _Reformatters(threading.local):
+    """Setting one up takes longer than converting a frame, and two threads cannot share one."""
 
-    def __init__(self, video: OpenVideo, reduce_for: Preprocessing | None) -> None:
-        self._video = video
-        self._reduce_for = reduce_for
-        self._reformatter = VideoReformatter()
-        self._turn: Turn | None = None
+    def __init__(self) -> None:
+        self.for_pictures = VideoReformatter()
+        self.for_thumbnails = VideoReformatter()
 
-    def __call__(self, frame: av.VideoFrame) -> Picture:
-        height, width = frame.height, self._video.shown_width(frame)
-        if self._turn is None:
-            self._turn = turn_of(frame)
-        if frame.interlaced_frame and frame.height % 4 != 0:
-            frame = _as_progressive(frame)
-        rgb = np.asarray(self._as_rgb(frame).to_ndarray(), np.uint8)
-        if self._turn.swap:
+
+_reformatters = _Reformatters()
+
+
+@dataclass(frozen=True)
+class Decoded:
+    """A frame whose colours are not yet converted. It outlives its video, and any thread may convert it."""
+
+    frame: av.VideoFrame
+    shown_width: int
+    turn: Turn
+
+    def picture(self, reduce_for: Preprocessing | None = None) -> Picture:
+        """Returns the frame as a player shows it, by the stream's own colour matrix and range."""
+        rgb = np.asarray(self._as_rgb(self._convertible(), reduce_for).to_ndarray(), np.uint8)
+        height, width = self.frame.height, self.shown_width
+        if self.turn.swap:
             height, width = width, height
-        return Picture(turned(rgb, self._turn), height, width)
+        return Picture(turned(rgb, self.turn), height, width)
 
-    def _as_rgb(self, frame: av.VideoFrame) -> av.VideoFrame:
+    def thumbnail(self, cell: float) -> Pixels:
+        """Returns the mean Y, U and V of each square of `cell` pixels a side."""
+        size: dict[str, Any] = {name: max(1, round(getattr(self.frame, name) / cell)) for name in ("height", "width")}
+        shrink = _reformatters.for_thumbnails.reformat
+        small = shrink(self._convertible(), format="yuv444p", interpolation=Interpolation.AREA, threads=1, **size)
+        return np.array(small.to_ndarray(), np.uint8)
+
+    def _convertible(self) -> av.VideoFrame:
+        frame = self.frame
+        return _as_progressive(frame) if frame.interlaced_frame and frame.height % 4 != 0 else frame
+
+    @staticmethod
+    def _as_rgb(frame: av.VideoFrame, reduce_for: Preprocessing | None) -> av.VideoFrame:
         options: dict[str, Any] = {"format": "rgb24", "threads": 1}
-        divisor = int(reduction(frame.height, frame.width, self._reduce_for))
+        divisor = int(reduction(frame.height, frame.width, reduce_for))
         if divisor > 1:
             # Scaled while still YUV, so that fewer pixels have their colours converted.
             options.update(width=frame.width // divisor, height=frame.height // divisor, interpolation=_REDUCING)
         if frame.color_trc not in HDR_TRANSFERS:
-            return self._reformatter.reformat(frame, **options)
+            return _reformatters.for_pictures.reformat(frame, **options)
         lock, mapper = _hdr_converter(frame.height, frame.width, divisor, frame.format.name, frame.color_trc)
         with lock:
             return mapper.reformat(
                 frame, dst_color_trc=ColorTrc.BT709, dst_color_primaries=ColorPrimaries.BT709, **options
             )
+
+
+class Converter:
+    """Turns the frames of one stream into pictures. The first frame says how they are all turned upright."""
+
+    def __init__(self, video: OpenVideo, reduce_for: Preprocessing | None = None) -> None:
+        self._video = video
+        self._reduce_for = reduce_for
+        self._turn: Turn | None = None
+
+    def __call__(self, frame: av.VideoFrame) -> Picture:
+        return self.deferred(frame).picture(self._reduce_for)
+
+    def deferred(self, frame: av.VideoFrame) -> Decoded:
+        if self._turn is None:
+            self._turn = turn_of(frame)
+        return Decoded(frame, self._video.shown_width(frame), self._turn)
 
 
 def _as_progressive(frame: av.VideoFrame) -> av.VideoFrame:

@@ -14,7 +14,7 @@ from deploykit.common.core.preprocessing import Preprocessing
 from deploykit.errors import InputError
 from deploykit.runtime.media.frontend import FrontEnd, Loaded
 from deploykit.runtime.media.image import content_of_photo, decode_image, from_array, from_pil
-from deploykit.runtime.media.resize import Picture, fit
+from deploykit.runtime.media.resize import Picture, cut, fit
 from deploykit.runtime.media.source import MediaError, Read, Source, blaming, check_limit, frames_folder, outcome_of
 
 if TYPE_CHECKING:
@@ -55,7 +55,7 @@ class CpuFrontEnd(FrontEnd):
         Any other input has no time, so it is read whole and its span is None.
         """
         with blaming(source):
-            if not isinstance(source, np.ndarray | Image.Image) and self._is_video_file(source):
+            if not isinstance(source, np.ndarray | Image.Image | Picture) and self.is_video_file(source):
                 from deploykit.runtime.media.video import Video  # PyAV is slow to import
 
                 video = Video(source, self.limits, self._crops, self.preprocessing, self.sampling.keyframes)
@@ -73,12 +73,14 @@ class CpuFrontEnd(FrontEnd):
             for span, sampled, chosen in windows:
                 yield span, self._of_frames(sampled, chosen)
 
-    def _is_video_file(self, source: Source) -> bool:
+    def is_video_file(self, source: Source) -> bool:
         return not frames_folder(source, self.spec) and content_of_photo(source, self.limits) is None
 
     def still(self, source: Source, reduce_for: Preprocessing | None) -> Picture | None:
         """Decodes a photo, or returns None for a video. With `reduce_for`, a large JPEG may be decoded smaller."""
         alpha = self.preprocessing.alpha
+        if isinstance(source, Picture):
+            return source
         if isinstance(source, np.ndarray):
             if source.ndim == 4:
                 return None
@@ -104,7 +106,7 @@ class CpuFrontEnd(FrontEnd):
         Returns:
             The finished frames, and their indices.
         """
-        assert not isinstance(source, Image.Image)
+        assert not isinstance(source, Image.Image | Picture)
         if isinstance(source, np.ndarray):
             if not len(source):
                 raise MediaError("is an array of no frames")
@@ -134,11 +136,15 @@ class CpuFrontEnd(FrontEnd):
 
     def of_still(self, picture: Picture) -> Read:
         """Resizes and crops a photo. For a model that takes clips, it becomes a clip in which nothing moves."""
+        if self.preprocessing.tiling:
+            return Read(cut(picture, self.preprocessing, self.spec), None, [picture.size])
         image = fit(picture, self.preprocessing, self.spec)
         row = np.stack([image] * self.spec.frames) if self.spec.frames else image
         return Read([row], None, [picture.size])
 
     def _crops(self, picture: Picture) -> _Cropped:
+        if self.preprocessing.tiling:
+            return _Cropped(cut(picture, self.preprocessing, self.spec), picture.size)
         # Copied, because a crop without a resize is a view that would keep its whole frame alive.
         crops = [fit(picture, self.preprocessing, self.spec, place).copy() for place in self.sampling.places]
         return _Cropped(crops, picture.size)
@@ -148,11 +154,14 @@ class CpuFrontEnd(FrontEnd):
         if not self.spec.frames:  # two segments may have the same nearest keyframe, which only a clip needs twice
             by_index = dict(zip(indices, frames, strict=True))
             frames, indices = list(by_index.values()), tuple(by_index)
+        sizes = [frame.size for frame in frames]
+        if self.preprocessing.tiling:
+            return Read([tile for frame in frames for tile in frame.crops], indices, sizes)
         images: list[Pixels] = []
         for same_crop_of_each_frame in zip(*(frame.crops for frame in frames), strict=True):
             images += same_crop_of_each_frame
         rows = list(np.stack(images).reshape(-1, *self.spec.pixel_shape))
-        return Read(rows, indices, [frame.size for frame in frames])
+        return Read(rows, indices, sizes)
 
 
 def read_for_each(frontends: Sequence[CpuFrontEnd], source: Source) -> list[Read]:

@@ -21,7 +21,7 @@ def lacking_step(preprocessing: Preprocessing) -> str | None:
     """Returns the step that keeps this pipeline from giving the pixels of training, if there is one."""
     if preprocessing.interpolation not in FILTERS:
         return f"{preprocessing.interpolation} filter"
-    return None
+    return "tiling" if preprocessing.tiling else None
 
 
 def define_pipeline(

@@ -1,7 +1,7 @@
 """What every front end delivers."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import ClassVar, Self
 
@@ -71,14 +71,19 @@ class FrontEnd(ABC):
     limits: Limits = field(default_factory=Limits)
     batch_size: int = field(default=1, init=False)
     """The least number of inputs that this front end wants in each call of `load`."""
+    on_sampling: Callable[[int, int], None] | None = field(default=None, init=False)
+    """Is told how many frames are taken from a video, and how many it has."""
 
     def choose(self, frame_count: int) -> tuple[int, ...]:
         """Returns the indices that are sampled of so many frames."""
-        return self.sampling.indices_for(self.spec, frame_count)
+        indices = self.sampling.indices_for(self.spec, frame_count)
+        if self.on_sampling:
+            self.on_sampling(len(indices), frame_count)
+        return indices
 
     def framings(self, sizes: Iterable[ImageSize]) -> list[Framing]:
-        """Returns where sources of these sizes lie in the pixels that this front end makes of them."""
-        return [Framing(size, self.spec, self.preprocessing) for size in sizes]
+        """Returns where sources of these sizes lie in each row of pixels that this front end makes of them."""
+        return [framing for size in sizes for framing in Framing.all_of(size, self.spec, self.preprocessing)]
 
     @abstractmethod
     def load(self, sources: Sequence[Source]) -> Loaded:

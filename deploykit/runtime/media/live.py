@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Generator, Iterator
+from contextlib import contextmanager
 from itertools import islice
 from typing import BinaryIO, TypeVar
 
@@ -52,13 +53,19 @@ def live_windows(
     limits: Limits,
 ) -> Generator[tuple[Span, list[T], tuple[int, ...]], None, None]:
     """Yields each window as soon as a frame of a later one arrives, with its chosen frames and their indices."""
+    with open_pipe(file, limits) as video:
+        convert = Converter(video, reduce_for)
+        yield from _sampled(video, seconds, choose, lambda frame: finish(convert(frame)))
+
+
+@contextmanager
+def open_pipe(file: BinaryIO, limits: Limits) -> Iterator[OpenVideo]:
     pipe = _Pipe(file)
     if not pipe.header:
         raise MediaError("is empty")
     try:
         with open_stream(pipe, pipe.header, limits) as video:
-            convert = Converter(video, reduce_for)
-            yield from _sampled(video, seconds, choose, lambda frame: finish(convert(frame)))
+            yield video
     except (MediaError, av.FFmpegError) as error:
         if pipe.header[4:8] != b"ftyp":
             raise
@@ -70,7 +77,7 @@ def live_windows(
         warn_of_flaw(file, f"has damaged packets ({len(video.bad_packets)})")
 
 
-def _frames_from_first_keyframe(video: OpenVideo) -> Iterator[av.VideoFrame]:
+def frames_from_first_keyframe(video: OpenVideo) -> Iterator[av.VideoFrame]:
     """Yields the frames of a stream that may have been joined anywhere. What fails before the first is no damage."""
     packets = video.packets()
     for packet in islice(packets, _MAX_PACKETS_BEFORE_A_FRAME):
@@ -103,7 +110,7 @@ def _sampled(
         return span_of(window, seconds, end), list(frames), indices
 
     clock = Clock(frame_seconds)
-    for index, frame in enumerate(_frames_from_first_keyframe(video)):
+    for index, frame in enumerate(frames_from_first_keyframe(video)):
         elapsed = clock.elapsed_at(frame_time(video, frame, index))
         if last and window_at(elapsed, seconds) > window:
             yield ended(*last)

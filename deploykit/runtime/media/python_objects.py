@@ -2,6 +2,8 @@
 
 import io
 import os
+from contextlib import suppress
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO, TypeAlias, TypeGuard, Union
 
 import numpy as np
@@ -29,6 +31,15 @@ def is_open_file(value: object) -> bool:
 def is_stream(value: Any) -> TypeGuard[BinaryIO]:
     """Tells whether it is a binary file that cannot seek, such as a pipe."""
     return isinstance(value, io.BufferedIOBase | io.RawIOBase) and not value.closed and not value.seekable()
+
+
+def opened_if_pipe(given: Input) -> Input:
+    """Opens a path that names a pipe, which can be read only once. Any other input is returned as it is."""
+    if isinstance(given, str | os.PathLike):
+        with suppress(OSError, ValueError):  # the front end names the cause
+            if Path(given).is_fifo():
+                return Path(given).open("rb")
+    return given
 
 
 def as_source(given: Any, spec: InputSpec, preprocessing: Preprocessing, bgr: bool) -> Source | InputError:

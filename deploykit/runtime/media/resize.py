@@ -8,6 +8,7 @@ from cykooz_resizer import Algorithm, CropBox, FilterType, ImageData, PixelType,
 from numpy.typing import NDArray
 from PIL import Image
 
+from deploykit.common.core.geometry import Framing
 from deploykit.common.core.inputs import InputSpec, Pixels
 from deploykit.common.core.preprocessing import Preprocessing, Window
 
@@ -54,6 +55,8 @@ def reduction(height: int, width: int, preprocessing: Preprocessing | None) -> f
     """
     if not preprocessing or not preprocessing.antialias or preprocessing.interpolation == "nearest":
         return 1  # these pick single pixels, which a reduced image no longer has
+    if preprocessing.tiling:
+        return 1
     if preprocessing.reduced_decoding:
         return max(1, min(height, width) / (_MIN_MARGIN * max(preprocessing.resize)))
     if height * width < LARGE_PIXELS:
@@ -80,6 +83,33 @@ def fit(picture: Picture, preprocessing: Preprocessing, spec: InputSpec, place: 
     framed = np.full(spec.frame_shape, row)  # NumPy copies whole rows twenty times as fast as single pixels
     framed[top : top + rows, left : left + columns] = _resized_crop(picture, inner_window, preprocessing, inner_spec)
     return framed
+
+
+def cut(picture: Picture, preprocessing: Preprocessing, spec: InputSpec) -> list[Pixels]:
+    """Returns the pixels of each of a picture's framings. Tiles are views, so they take no memory of their own."""
+    smoothly = preprocessing.model_copy(update={"interpolation": "bilinear", "antialias": True})
+    rows = []
+    for framing in Framing.all_of(picture.size, spec, preprocessing):
+        if framing.tile is None:
+            rows.append(fit(picture, preprocessing, spec))
+            continue
+        height, width, top, left = framing.tile
+        if top == left == 0:  # the first tile at this size
+            whole = spec.model_copy(update={"height": height, "width": width})
+            level = _filled_up(_resized_crop(picture, framing.tile, smoothly, whole), preprocessing, spec)
+        rows.append(level[top : top + spec.height, left : left + spec.width])
+    return rows
+
+
+def _filled_up(strip: Pixels, preprocessing: Preprocessing, spec: InputSpec) -> Pixels:
+    """Pads an image that is narrower or lower than a tile, at its right or its bottom."""
+    height, width, channels = strip.shape
+    if height >= spec.height and width >= spec.width:
+        return strip
+    shape = (max(height, spec.height), max(width, spec.width), channels)
+    padded = np.full(shape, preprocessing.border or preprocessing.mean_colour, np.uint8)
+    padded[:height, :width] = strip
+    return padded
 
 
 def _resized_crop(picture: Picture, window: Window, preprocessing: Preprocessing, spec: InputSpec) -> Pixels:

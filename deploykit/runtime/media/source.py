@@ -19,12 +19,13 @@ from deploykit.common.core.inputs import InputSpec, Pixels
 from deploykit.common.core.limits import Limits, variable_of
 from deploykit.common.host.cancellation import stop_if_cancelled
 from deploykit.errors import InputError, first_line, without_frames
+from deploykit.runtime.media.resize import Picture
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 Encoded: TypeAlias = str | os.PathLike[str] | bytes
-Source: TypeAlias = Encoded | Image.Image | Pixels
+Source: TypeAlias = Encoded | Image.Image | Pixels | Picture
 
 _LARGEST_FILE_BYTES = 2**24  # a larger file is read when its turn comes
 _URL = re.compile(r"(?:https?|rtsps?|rtmps?|rtp|srt|udp|tcp|ftp|s3|gs):/", re.IGNORECASE)  # a Path keeps one slash

@@ -81,8 +81,7 @@ class Video(Generic[T]):
                 reader = InOrder(video, self._finisher(video))
                 frames = reader.take(indices)
                 decoded = reader.count()
-            if len(self._bad_packets) > max(1, _MAX_DAMAGE * count):
-                raise MediaError(f"is damaged: {len(self._bad_packets)} of its {count} packets cannot be decoded")
+            check_damage(len(self._bad_packets), count)
             if decoded == count:
                 return frames, indices
             count = decoded
@@ -202,6 +201,11 @@ class FrameCursor(Generic[T]):
         if missing := set(chosen) - frames.keys():
             raise MediaError(f"is damaged before its frame {min(missing)}")
         return [frames[index] for index in chosen], tuple(chosen)
+
+
+def check_damage(bad_packets: int, packets: int) -> None:
+    if bad_packets > max(1, _MAX_DAMAGE * packets):
+        raise MediaError(f"is damaged: {bad_packets} of its {packets} packets cannot be decoded")
 
 
 def _points(timeline: Timeline, indices: Iterable[int]) -> dict[int, SeekPoint]:
