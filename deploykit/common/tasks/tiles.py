@@ -25,6 +25,8 @@ def merge_boxes(tiles: Sequence[Found], framings: Sequence[Framing], agnostic: b
     becomes the best of them that is whole, or else the box around all the pieces.
     """
     views = np.concatenate([framing.boxes_in_source(_WHOLE_INPUT) for framing in framings])
+    shrinkings = np.array([framing.shrinking for framing in framings])
+    tiles = [_too_large_for(views[shrinkings < own], found) for own, found in zip(shrinkings, tiles, strict=True)]
     owners = np.repeat(np.arange(len(tiles)), [len(found.scores) for found in tiles])
     found = Found(
         np.concatenate([each.corners for each in tiles]),
@@ -53,11 +55,20 @@ def merge_boxes(tiles: Sequence[Found], framings: Sequence[Framing], agnostic: b
     return found._replace(corners=corners).picked(np.array(kept, np.intp))
 
 
+def _too_large_for(finer_views: Corners, found: Found) -> Found:
+    """Drops the boxes of a shrunken tile that a finer one holds whole, and so has judged at the right scale."""
+    inner = finer_views + _margins(finer_views) * (1, 1, -1, -1)
+    return found.picked((intersections(found.corners, inner) < areas(found.corners)[:, None]).all(axis=1))
+
+
+def _margins(views: Corners) -> Corners:
+    return _EDGE * np.tile(views[:, 2:] - views[:, :2], 2)
+
+
 def _touches_a_seam(corners: Corners, views: Corners, framing: Framing) -> NDArray[np.bool_]:
     height, width = framing.source
     is_seam = np.abs(views - (0, 0, width, height)) > 0.5
-    margins = _EDGE * np.tile(views[:, 2:] - views[:, :2], 2)
-    return np.asarray((is_seam & (np.abs(corners - views) < margins)).any(axis=1))
+    return np.asarray((is_seam & (np.abs(corners - views) < _margins(views))).any(axis=1))
 
 
 def _partners(

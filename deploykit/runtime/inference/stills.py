@@ -4,6 +4,7 @@ from collections import deque
 from typing import Literal
 
 import numpy as np
+from numpy.typing import NDArray
 
 from deploykit.common.core.inputs import InputSpec, Pixels
 from deploykit.runtime.media.frames import Frame
@@ -16,9 +17,10 @@ CHECK_DELAY = 16
 
 _CELL = 4  # pixels of the network's input: about the smallest thing that it can find
 _TOLERANCE = 24.0  # levels of 255
-_MIN_TOLERANCE = 3.0
+_MIN_TOLERANCE = 1.5
+_FOR_AN_EDGE = 4  # times the tolerance, where an edge has only moved to the next cell, as when a person sways
 _MAX_AGE_SECONDS = 1
-_STILLS_FOR_A_CHECK = 20
+_STILLS_FOR_A_CHECK = 30  # at most, since the frame that is due after a second is checked too
 _SECONDS_TO_DOUBLE = 20
 
 
@@ -54,9 +56,9 @@ class StillSkipper:
         if self._is_still(thumbnail):
             self._stills += 1
             is_due = frame.start + interval - self._answered_at > _MAX_AGE_SECONDS + 1e-4  # the next would be late
-            if not is_due and self._stills % _STILLS_FOR_A_CHECK:
+            if not is_due and self._stills < _STILLS_FOR_A_CHECK:
                 return "reuse"
-            action = "check"
+            action, self._stills = "check", 0
         self._answered, self._answered_at = thumbnail, frame.start
         return action
 
@@ -83,4 +85,19 @@ class StillSkipper:
     def _is_still(self, thumbnail: Pixels) -> bool:
         if self._answered is None or self._answered.shape != thumbnail.shape:
             return False
-        return bool(np.abs(thumbnail.astype(np.int16) - self._answered).max() <= self._tolerance)
+        now, then = thumbnail.astype(np.int16), self._answered.astype(np.int16)
+        change = np.abs(now - then).max()
+        if self._tolerance < change <= _FOR_AN_EDGE * self._tolerance:
+            change = max(_novelty(now, then), _novelty(then, now))
+        return bool(change <= self._tolerance)
+
+
+def _novelty(cells: NDArray[np.int16], other: NDArray[np.int16]) -> int:
+    """Returns how far a cell lies outside the range of the nine at its place in the other thumbnail, at the most."""
+    padded = np.pad(other, ((0, 0), (1, 1), (1, 1)), mode="edge")
+
+    def of_nine(pick: np.ufunc) -> NDArray[np.int16]:
+        rows = pick(pick(padded[:, :-2], padded[:, 1:-1]), padded[:, 2:])
+        return np.asarray(pick(pick(rows[..., :-2], rows[..., 1:-1]), rows[..., 2:]))
+
+    return int(max((cells - of_nine(np.maximum)).max(), (of_nine(np.minimum) - cells).max()))

@@ -11,6 +11,7 @@ from deploykit.runtime.media.colour_standards import HDR_TRANSFERS, STANDARD_OF_
 from deploykit.runtime.media.frontend import FrontEnd
 from deploykit.runtime.media.image import content_of_photo, open_image, orientation
 from deploykit.runtime.media.jpeg import SIDEWAYS_ORIENTATIONS, is_jpeg_stream, is_too_short, upright_size
+from deploykit.runtime.media.resize import Picture
 from deploykit.runtime.media.source import Encoded, Source, frames_folder, open_encoded
 
 MAX_BYTES_HELD = 64 * 2**20
@@ -72,7 +73,7 @@ def _content_of_small_jpeg(source: Source) -> bytes:
 
 
 def request_for(source: Source, frontend: FrontEnd) -> DecodeRequest | NotForDali:
-    if isinstance(source, np.ndarray | Image.Image):
+    if isinstance(source, np.ndarray | Image.Image | Picture):
         return "it is already decoded"
     if frames_folder(source, frontend.spec):
         return "it is a folder of frames"
