@@ -8,6 +8,7 @@ import threading
 import time
 import tracemalloc
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -16,7 +17,7 @@ from deploykit import InputError, Predictor, UsageError
 from deploykit.common.core.geometry import ious
 from deploykit.runtime.inference import stills
 from tests.shapes import scene
-from tests.support import all_frames, need, write_frames, write_video
+from tests.support import all_frames, need, run_python, write_frames, write_video
 
 RED, GREEN = (230, 20, 20), (20, 230, 20)
 
@@ -175,3 +176,12 @@ def test_classes_leaves_the_others_out(detector_bundle, segmenter_bundle, float_
         assert predictor.predict(photos / "00.jpg", topk=1).predictions == worst[:1]
     with pytest.raises(UsageError, match="blue"):
         Predictor(detector_bundle, classes="red,blue")
+
+
+def test_the_example_counts_what_crosses_the_line(detector_bundle, tmp_path):
+    need("trackers", "track")
+    crossing = [frame_with((10, 2 * index, 24, RED), (80, 70 - 2 * index, 24, GREEN)) for index in range(35)]
+    again = [frame_with((10, 2 * index, 24, RED)) for index in range(35)]
+    video = write_frames(tmp_path / "a.mp4", crossing + [frame_with()] * 30 + again)
+    run = run_python(Path(__file__).parents[3] / "examples/count_cars.py", detector_bundle, video)
+    assert run.stdout == "1 went up, and 2 went down.\n", run.stderr
