@@ -2,6 +2,7 @@
 
 import colorsys
 import io
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -35,8 +36,15 @@ def mask_as_png(mask: NDArray[Any]) -> bytes:
     return buffer.getvalue()
 
 
+@lru_cache(maxsize=8)
+def _font(line_height: int) -> Any:
+    from PIL import ImageFont
+
+    return ImageFont.load_default(0.8 * line_height)
+
+
 class Canvas:
-    """A copy of an upright source to draw on, shrunk to fit `longest_side`.
+    """A copy of an upright RGB source to draw on, shrunk to fit `longest_side`.
 
     Attributes:
         image: What has been drawn so far.
@@ -45,13 +53,13 @@ class Canvas:
     """
 
     def __init__(self, source: Image.Image, longest_side: int) -> None:
-        from PIL import ImageDraw, ImageFont  # slow to import, and most runs draw nothing
+        from PIL import ImageDraw  # slow to import, and most runs draw nothing
 
         self.scale = min(1, longest_side / max(source.size))
         self.size = (max(1, round(source.width * self.scale)), max(1, round(source.height * self.scale)))
         self.line_height = max(13, max(self.size) // _LINES_OF_TEXT)
-        self.image = source.convert("RGB").resize(self.size)
-        self._font = ImageFont.load_default(0.8 * self.line_height)
+        self.image = source.resize(self.size)
+        self._font = _font(self.line_height)
         self.pen = ImageDraw.Draw(self.image)
 
     def overlay(self, colours: NDArray[np.uint8]) -> None:

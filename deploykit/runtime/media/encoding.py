@@ -4,12 +4,12 @@ from fractions import Fraction
 from pathlib import Path
 
 import av
-from av.video.reformatter import ColorRange, Colorspace, VideoReformatter
+from av.video.reformatter import ColorRange, Colorspace, Interpolation, VideoReformatter
 
 from deploykit.common.core.inputs import Pixels
 
 _TICK = Fraction(1, 90_000)
-_ENCODER_OPTIONS = {"preset": "ultrafast", "crf": "23"}  # a slower preset would take longer than a small network
+_ENCODER_OPTIONS = {"preset": "ultrafast", "crf": "25"}  # a slower preset would take longer than a small network
 
 
 class VideoWriter:
@@ -34,6 +34,7 @@ class VideoWriter:
             "yuv420p",
             dst_colorspace=Colorspace.ITU601,
             dst_color_range=ColorRange.MPEG,
+            interpolation=Interpolation.AREA,  # for the colour planes, in half the time of the default
             threads=1,
         )
         self._last_tick = max(self._last_tick + 1, round(start / _TICK))

@@ -45,7 +45,8 @@ class Picture:
 
     def as_shown(self) -> Image.Image:
         """Returns the whole picture, at the size that a viewer shows."""
-        return Image.fromarray(self.rgb).resize((self.width, self.height))
+        image = Image.fromarray(self.rgb)
+        return image if self.rgb.shape[:2] == self.size else image.resize((self.width, self.height))
 
 
 def reduction(height: int, width: int, preprocessing: Preprocessing | None) -> float:
