@@ -8,7 +8,6 @@ import sys
 from pathlib import Path
 
 import numpy as np
-import torch
 from common import WORK, data_folder, deploykit
 from PIL import Image
 
@@ -54,23 +53,23 @@ def boxes() -> None:
         print(f"Photos of {side}: AP {single:.1%} alone; in mosaics {shrunk:.1%} shrunk and {cut:.1%} in tiles")
 
 
-@torch.no_grad()
 def masks() -> None:
-    """Compares with the same weights run on mosaics of four CamVid frames in one piece."""
+    """Compares with the same weights run on mosaics of nine CamVid frames in one piece."""
     camvid, run = data_folder() / "camvid", FOLDER / "run"
     if not (run / "best.pt").exists():
         settings = ("--set", "tile=true", "--set", "train.epochs=12", "--set", f"train.out={run}")
         deploykit("train", "camvid-fcn-resnet18", "--data", camvid / "train", *settings)
     frames = [np.asarray(Image.open(file).convert("RGB")) for file in sorted((camvid / "test/images").iterdir())]
-    images = [np.vstack([np.hstack(frames[at : at + 30 : 15]), np.hstack(frames[at + 30 :: 15])]) for at in range(8)]
-    images = [image[:704] for image in images]  # a multiple of the network's stride
+    images = [np.vstack([np.hstack(frames[at + 18 * row :: 6][:3]) for row in range(3)]) for at in range(6)]
+    images = [image[:1056] for image in images]  # a multiple of the network's stride
     weights = ("--checkpoint", run / "best.pt")
-    with api.Predictor(exported("whole", *weights, "--input-size", 704, 960)) as predictor:
+    with api.Predictor(exported("whole", *weights, "--input-size", 1056, 1440)) as predictor:
         whole = np.stack([predictor.predict(image).mask for image in images])
-    for overlap in (0.25, 0.5):
-        with api.Predictor(exported(f"overlap-{overlap}", *weights, "--tile-overlap", overlap)) as predictor:
+    for height, width, overlap in ((512, 512, 0.25), (512, 512, 0.5), (288, 384, 0.25)):
+        flags = ("--input-size", height, width, "--tile-overlap", overlap)
+        with api.Predictor(exported(f"{height}x{width}-{overlap}", *weights, *flags)) as predictor:
             same = np.mean(whole == [predictor.predict(image).mask for image in images])
-        print(f"Tiles of 288x384 that overlap by {overlap}: {same:.2%} of the pixels equal the whole image's")
+        print(f"Tiles of {height}x{width} that overlap by {overlap}: {same:.2%} of the pixels equal the whole image's")
 
 
 if __name__ == "__main__":

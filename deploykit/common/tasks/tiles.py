@@ -129,4 +129,5 @@ def _following(starts: set[int], end: int) -> dict[int, int]:
 
 def _weights(side: int) -> NDArray[np.float32]:
     """Falls steeply towards a tile's edges, where the network lacks the context that a neighbour has."""
-    return np.asarray(np.sin(np.pi * (np.arange(side) + 0.5) / side) ** 4, np.float32)
+    weights = np.sin(np.pi * (np.arange(side) + 0.5) / side) ** 10
+    return np.asarray(weights + 1e-12, np.float32)  # or a corner's would be too small for float32

@@ -48,7 +48,7 @@ def segmenter(tmp_path_factory):
 def test_blending_is_the_weighted_sum_of_all_tiles(height, width, overlap):
     framings = Framing.all_of((height, width), SPEC, tiled(overlap=overlap))
     logits = np.random.default_rng(0).normal(size=(len(framings), 3, 48, 64)).astype(np.float32)
-    weights = np.outer(*(np.sin(np.pi * (np.arange(side) + 0.5) / side) ** 4 for side in (48, 64)))
+    weights = np.outer(*(np.sin(np.pi * (np.arange(side) + 0.5) / side) ** 10 + 1e-12 for side in (48, 64)))
     sums = np.zeros((3, max(height, 48), width))
     for own, (_, _, top, left) in zip(logits, (framing.tile for framing in framings), strict=True):
         sums[:, top : top + 48, left : left + 64] += own * weights
