@@ -3,7 +3,6 @@
 import csv
 import json
 import logging
-import re
 import sys
 import traceback
 from collections.abc import Collection, Iterable, Iterator, Sequence
@@ -12,23 +11,18 @@ from typing import TYPE_CHECKING, Literal
 from deploykit.common.host.progress import say
 from deploykit.common.host.prompt_writer import PromptWriter
 from deploykit.common.host.tables import table_lines
+from deploykit.common.host.textfiles import csv_cell
+from deploykit.common.host.textfiles import printable as printable
 from deploykit.errors import InputError, writing
 from deploykit.results import Result
 
 if TYPE_CHECKING:
     from deploykit.common.bundle.manifest import Manifest
 
-# C0 and C1 controls, line separators, the marks that reorder text, and the stand-ins for undecodable bytes.
-_CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 _PREFIX_AND_COLOUR = {"WARNING": ("warning: ", "yellow"), "ERROR": ("error: ", "red")}
 
 
 OutputFormat = Literal["table", "jsonl", "csv"]
-
-
-def printable(text: str) -> str:
-    """Spells out control characters and undecodable bytes, which a terminal would act on or choke on."""
-    return _CONTROLS.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
 def print_table(rows: Iterable[Sequence[str]], right_aligned: Collection[int] = ()) -> None:
@@ -61,7 +55,7 @@ class ResultWriter:
         self._out = PromptWriter(sys.stdout)
         self._csv = csv.writer(self._out, lineterminator="\n")
         if format == "csv":
-            self._csv.writerow(["input", *map(_cell, self._columns), "error", *self._last_columns])
+            self._csv.writerow(["input", *map(csv_cell, self._columns), "error", *self._last_columns])
 
     def write(self, outcome: Result | InputError) -> None:
         with writing("the results to stdout"):
@@ -79,11 +73,11 @@ class ResultWriter:
     def _csv_rows(self, outcome: Result | InputError) -> Iterator[list[object]]:
         """Yields the task's rows. An error gets a blank one, and so does a result in which nothing was found."""
         rows, error = (self._task.csv_rows(outcome), "") if isinstance(outcome, Result) else ([], outcome.reason)
-        last_cells = [_cell(error), *(getattr(outcome, column, "") for column in self._last_columns)]
+        last_cells = [csv_cell(error), *(getattr(outcome, column, "") for column in self._last_columns)]
         for row in rows or [[""] * len(self._columns)]:
             cells = zip(self._columns, row, strict=True)
-            safe = [_cell(str(cell)) if column == "label" else cell for column, cell in cells]
-            yield [_cell(outcome.input), *safe, *last_cells]
+            safe = [csv_cell(str(cell)) if column == "label" else cell for column, cell in cells]
+            yield [csv_cell(outcome.input), *safe, *last_cells]
 
     def _text_lines(self, outcome: Result | InputError) -> list[str]:
         if isinstance(outcome, InputError):
@@ -96,10 +90,3 @@ class ResultWriter:
         if outcome.variant:
             heading += f", by the {outcome.variant} variant"
         return [heading, *(f"  {line}" for line in self._task.text_lines(outcome))]
-
-
-def _cell(text: str) -> str:
-    """Makes text safe for CSV. A spreadsheet would run a cell that starts like a formula, so that gets a quote."""
-    if text.lstrip().startswith(("=", "+", "-", "@")):
-        text = f"'{text}"
-    return printable(text)

@@ -65,6 +65,14 @@ class Dataset:
             return None
         return [self.all_labels[row] for row in self.rows]
 
+    def name_of(self, position: int) -> str:
+        """Names an input without the folders above the data."""
+        source = self[position]
+        if not isinstance(source, Path):
+            return f"row {self.rows[position]}"
+        root = self.path if self.path.is_dir() else self.path.parent
+        return source.relative_to(root).as_posix() if source.is_relative_to(root) else source.name
+
     def subset(self, positions: Iterable[int]) -> "Dataset":
         return replace(self, rows=[self.rows[position] for position in positions])
 

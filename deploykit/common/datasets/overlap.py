@@ -3,7 +3,7 @@
 import base64
 import hashlib
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -13,6 +13,8 @@ from numpy.typing import NDArray
 from deploykit.common.core.filetypes import numbered_frames
 from deploykit.common.core.inputs import Pixels
 from deploykit.common.datasets.dataset import Dataset
+
+_MOST_READ = 20_000  # for a record; of a larger training set, an export itself reads only a part
 
 
 def shared_inputs(first: Dataset, second: Dataset) -> tuple[set[int], set[int]]:
@@ -60,8 +62,21 @@ def _files(source: Path) -> list[Path]:
 
 def record_of(datasets: Iterable[Dataset], earlier: str = "") -> str:
     """Returns the inputs' fingerprints, four bytes that tell nothing of each, with an `earlier` record's, as text."""
-    fingerprints = np.array([_fingerprint(source) for data in datasets for source in data], "<u4")
-    return base64.b64encode(np.union1d(fingerprints, _decoded(earlier)).astype("<u4").tobytes()).decode()
+    return _encoded([_fingerprint(source) for data in datasets for source in data], earlier)
+
+
+def record_by_content(datasets: Sequence[Dataset], earlier: str = "") -> str:
+    """Returns a record in which `unrecorded` also finds a file that has been renamed."""
+    if sum(map(len, datasets)) > _MOST_READ:
+        return record_of(datasets, earlier)
+    return _encoded([zlib.crc32(_digest(source)) for data in datasets for source in data], earlier)
+
+
+def unrecorded(data: Dataset, record: str) -> dict[int, bytes]:
+    """Returns the hash of each input that neither kind of record holds, by its position."""
+    digests = [_digest(source) for source in data]
+    is_held = is_recorded(data, record) | np.isin([zlib.crc32(each) for each in digests], _decoded(record))
+    return {position: digests[position] for position in np.flatnonzero(~is_held).tolist()}
 
 
 def is_recorded(data: Dataset, record: str) -> NDArray[np.bool_]:
@@ -69,6 +84,11 @@ def is_recorded(data: Dataset, record: str) -> NDArray[np.bool_]:
     if not record:
         return np.zeros(len(data), np.bool_)
     return np.isin([_fingerprint(source) for source in data], _decoded(record))
+
+
+def _encoded(fingerprints: Sequence[int], earlier: str) -> str:
+    joined = np.union1d(np.array(fingerprints, "<u4"), _decoded(earlier))
+    return base64.b64encode(joined.astype("<u4").tobytes()).decode()
 
 
 def _decoded(record: str) -> NDArray[np.uint32]:

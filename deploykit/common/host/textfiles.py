@@ -1,4 +1,4 @@
-"""Reads text in the encodings that editors and spreadsheets save."""
+"""Reads text in the encodings that editors and spreadsheets save, and keeps users' text from acting as more."""
 
 import logging
 import re
@@ -10,6 +10,8 @@ from deploykit.errors import UsageError
 log = logging.getLogger(__name__)
 
 _DOS_END_OF_FILE = b"\x1a"
+# C0 and C1 controls, line separators, the marks that reorder text, and the stand-ins for undecodable bytes.
+_CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 def read_text(path: Path, max_megabytes: int) -> str:
@@ -53,3 +55,15 @@ def _read_bytes(path: Path, max_megabytes: int) -> bytes:
 def as_text(file_name: str) -> str:
     """Returns a file's name as a manifest can hold it: bytes that are not UTF-8 are spelled out."""
     return file_name.encode(errors="surrogateescape").decode(errors="backslashreplace")
+
+
+def printable(text: str) -> str:
+    """Spells out control characters and undecodable bytes, which a terminal would act on or choke on."""
+    return _CONTROLS.sub(lambda found: ascii(found[0])[1:-1], text)
+
+
+def csv_cell(text: str) -> str:
+    """Makes text safe for CSV. A spreadsheet would run a cell that starts like a formula, so that gets a quote."""
+    if text.lstrip().startswith(("=", "+", "-", "@")):
+        text = f"'{text}"
+    return printable(text)

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from deploykit.common.core.classes import Classes
 from deploykit.common.core.geometry import Framing
 from deploykit.common.core.outputs import LOGITS, Meaning, Outputs, OutputSpec, relative_error
-from deploykit.common.tasks.comparisons import Comparison, ExpectedLoss
+from deploykit.common.tasks.comparisons import Comparison, ExpectedLoss, Tally
 from deploykit.common.tasks.drawing import Canvas
 from deploykit.results import Prediction, Result
 from deploykit.spelling import flag
@@ -94,6 +94,8 @@ class Task(ABC):
     label_kind: ClassVar[str] = "class"
     scores_classes: ClassVar[bool] = False
     """Whether an answer is one score for each class, as a classifier's is."""
+    tallies: ClassVar[tuple[Tally, ...]] = ()
+    """What the gate can judge from the inputs that differ, by `classes_of`. Without any, there is no `review`."""
     draws: ClassVar[bool] = False
     """Whether it has `draw` and `picture_of`, for `predict --draw` and the report."""
     has_masks: ClassVar[bool] = False
@@ -250,6 +252,11 @@ class Task(ABC):
     def class_of(self, decision: Decision | None) -> int | None:
         """Returns the one class that was decided on. None without a decision, or if the task picks no single one."""
         return None
+
+    def classes_of(self, decision: Decision | None) -> frozenset[int]:
+        """Returns all the classes that were decided on."""
+        decided = self.class_of(decision)
+        return frozenset(() if decided is None else [decided])
 
     @abstractmethod
     def describe(self, decision: Decision, reference: Decision) -> str:

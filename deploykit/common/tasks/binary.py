@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from deploykit.common.core.outputs import Outputs
 from deploykit.common.tasks.base import Decisions, Metrics, Scorecard, Shown, Task, positions_by_label
-from deploykit.common.tasks.comparisons import Agreement, Comparison, ExpectedLoss, RightAnswers, WholeSetMetric
+from deploykit.common.tasks.comparisons import Agreement, Comparison, ExpectedLoss, RightAnswers, Tally, WholeSetMetric
 from deploykit.common.tasks.score_shift import log_odds, score_shifts
 from deploykit.common.tasks.scores import NEAR_CHANCE, Scores
 from deploykit.common.tasks.thresholds import FAILED_SCORE, ScoreRanking, YesOrNoTask, point_at
@@ -20,6 +20,7 @@ class Binary(YesOrNoTask):
 
     name = "binary"
     main_metric = "auc"
+    tallies = (Tally("recall", only=1), Tally("specificity", only=0))
 
     def scores(self, outputs: Outputs) -> Scores:
         scores = super().scores({name: values.astype(np.float64) for name, values in outputs.items()})

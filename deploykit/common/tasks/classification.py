@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from deploykit.common.tasks.base import Decisions, Metrics, Scorecard, Task, causes_of_chance, positions_by_label
-from deploykit.common.tasks.comparisons import Agreement, Comparison, ExpectedLoss, RightAnswers
+from deploykit.common.tasks.comparisons import Agreement, Comparison, ExpectedLoss, RightAnswers, Tally
 from deploykit.common.tasks.score_shift import Logits, log_odds, log_scores, score_shifts
 from deploykit.common.tasks.scores import NEAR_CHANCE, Scores, ScoringTask, best_classes
 from deploykit.spelling import flag
@@ -26,6 +26,7 @@ class Ranking(NamedTuple):
 class Classification(ScoringTask):
     name = "classification"
     main_metric = "top1"
+    tallies = (Tally("top-1"),)
 
     def confidence(self, answer: Scores) -> float:
         return float(answer.max())

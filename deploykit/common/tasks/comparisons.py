@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Literal, Self, TypeAlias
+from typing import Literal, NamedTuple, Self, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -62,6 +62,17 @@ class ExpectedLoss:
     def value(self) -> float:
         total = self.weights.sum()
         return float(self.losses @ self.weights / total) if total else 0.0
+
+
+class Tally(NamedTuple):
+    """A metric that counts the classes that are given rightly, so that an input on which two models agree adds nothing
+    to their difference."""
+
+    metric: str
+    only: int | None = None
+    """The one class that counts, if not all do."""
+    of_false: bool = False
+    """Whether what counts is each further false class, as a right one that is lost."""
 
 
 Comparison: TypeAlias = RightAnswers | WholeSetMetric | Agreement

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from deploykit.common.tasks.base import Decisions, Metrics, Scorecard, Shown, Task
 from deploykit.common.tasks.classification import rankings, top_metrics
-from deploykit.common.tasks.comparisons import Agreement, Comparison, ExpectedLoss, WholeSetMetric
+from deploykit.common.tasks.comparisons import Agreement, Comparison, ExpectedLoss, Tally, WholeSetMetric
 from deploykit.common.tasks.scores import NEAR_CHANCE, Scores
 from deploykit.common.tasks.thresholds import FAILED_SCORE, ScoreRanking, YesOrNoTask, point_at
 
@@ -23,6 +23,7 @@ class MultiLabel(YesOrNoTask):
     name = "multilabel"
     main_metric = "map"
     label_kind = "tags"
+    tallies = (Tally("recall"), Tally("precision", of_false=True))
 
     def confidence(self, answer: Scores) -> float:
         return float(np.abs(answer - self.threshold).min())
@@ -94,6 +95,9 @@ class MultiLabel(YesOrNoTask):
         shifts = np.square(np.sqrt(own) - np.sqrt(other)) + np.square(np.sqrt(1 - own) - np.sqrt(1 - other))
         tags = np.maximum(np.maximum(own, other).sum(axis=1), 1e-12)
         return ExpectedLoss.of("mAP", np.minimum(shifts.sum(axis=1) / tags, 1), tags)
+
+    def classes_of(self, decision: Scores | None) -> frozenset[int]:
+        return frozenset(() if decision is None else np.flatnonzero(self.is_present(decision)).tolist())
 
     def describe(self, decision: Scores, reference: Scores) -> str:
         return self.describe_label(self.is_present(decision).astype(np.uint8), self.classes.labels)
