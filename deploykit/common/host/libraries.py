@@ -12,7 +12,7 @@ from typing import Any
 from deploykit.errors import UnavailableError, first_line
 
 EXPORTING_PACKAGES = (
-    *("h5py", "huggingface-hub", "jinja2", "onnx", "onnx-ir", "onnxscript", "pyyaml", "requests", "safetensors"),
+    *("h5py", "huggingface-hub", "onnx", "onnx-ir", "onnxscript", "pyyaml", "requests", "safetensors"),
     *("scikit-learn", "tensorboard", "timm", "torch", "torchvision", "urllib3"),
 )
 """The packages that an install for serving leaves out."""
