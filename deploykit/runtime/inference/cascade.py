@@ -4,6 +4,7 @@
 """
 
 import logging
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import compress
@@ -31,6 +32,8 @@ class Answered(NamedTuple):
     frames: tuple[int, ...] | None
     """For a video, the frames that the answer comes from."""
     variant: str
+    brightness: float = math.nan
+    """The mean level of the pixels that the network saw, from 0 to 255. It is not known for pixels on a GPU."""
 
 
 @dataclass(frozen=True)
@@ -45,7 +48,9 @@ class OpenVariant:
         """Yields an outcome for each source, from what this variant's front end has `loaded`."""
         rows: dict[int, list[Answer]] = {}
         not_finite: set[int] = set()
+        brightness: dict[int, float] = {}
         for block in loaded.blocks:
+            brightness.update(zip(block.owners, block.brightness(), strict=True))
             outputs, owners = self.engine.run(block.pixels), block.owners
             is_finite = finite_rows(outputs)
             if not is_finite.all():
@@ -62,7 +67,8 @@ class OpenVariant:
             else:
                 frames = loaded.frames.get(position)
                 framings = self.frontend.framings(loaded.sizes[position]) if task.meaning.locates else ()
-                yield Answered(task.merge(rows[position], framings, frames), frames, self.engine.graph.variant)
+                answer = task.merge(rows[position], framings, frames)
+                yield Answered(answer, frames, self.engine.graph.variant, brightness[position])
 
     def is_unsure(self, task: Task, outcome: Answered | InputError) -> bool:
         """Tells whether the next variant should have a try. It gets errors too: only this network may have failed."""

@@ -25,6 +25,14 @@ class Block:
     owners: Sequence[int]
     """For each row, the position of the input that it came from. A video may own several rows."""
 
+    def brightness(self) -> list[float]:
+        """Returns each row's mean level, from a grid of about 8 by 8 pixels. Pixels on a GPU are left there."""
+        if not isinstance(self.pixels, np.ndarray):
+            return [np.nan] * len(self.owners)
+        down, across = (max(1, side // 8) for side in self.pixels.shape[-3:-1])
+        grid = self.pixels[..., down // 2 :: down, across // 2 :: across, :]
+        return list(map(float, grid.reshape(len(grid), -1).mean(axis=1)))
+
 
 @dataclass
 class Loaded:
