@@ -23,7 +23,7 @@ from deploykit.common.host.memory import keep_freed_memory
 from deploykit.compiler.export import precisions
 from deploykit.runtime.engines import fastest
 from tests import shapes
-from tests.support import QUICK, leaves, tiny_model, unavailable
+from tests.support import QUICK, leaves, need, tiny_model, unavailable
 
 os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"  # or importing it asks PyPI for a newer version
 
@@ -194,3 +194,15 @@ def cli(monkeypatch, capsys, tmp_path):
         return SimpleNamespace(status=stop.value.code, out=out, err=err)
 
     return run
+
+
+@pytest.fixture
+def page():
+    """A page of headless Chromium."""
+    need("playwright", "dev")
+    from playwright.sync_api import sync_playwright
+
+    if not (chromium := shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")):
+        unavailable("needs Chromium on PATH")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=chromium).new_page()

@@ -37,6 +37,9 @@ StrictOption = Annotated[bool, typer.Option("--strict", help="Exit 3 unless the 
 BaselineOption = Annotated[
     Path | None, typer.Option(metavar="BUNDLE", help="The bundle in production, whose metrics must also be kept.")
 ]
+KeepOption = Annotated[
+    float | None, typer.Option(help="The fraction of float's metrics to keep. Default: the bundle's.")
+]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 
 

@@ -52,9 +52,8 @@ class Draft:
 
     def with_measured(self, measured: Measured) -> Self:
         """Records what the gate found, on the inputs that it had time for."""
-        accuracy = measured.accuracy.model_copy(update={"overlap": min(self.inputs.overlap, len(measured.data))})
         draft = replace(self, measured=measured, inputs=replace(self.inputs, verdict=measured.data))
-        return draft.with_manifest(accuracy=accuracy)
+        return draft.with_manifest(accuracy=measured.accuracy)
 
     def with_files(self, *names: str) -> Self:
         """Records the sizes and hashes of files that were just written into the folder."""

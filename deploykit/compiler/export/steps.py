@@ -7,7 +7,7 @@ from deploykit.common.bundle.manifest import REPORT_FILE
 from deploykit.common.bundle.writer import staged
 from deploykit.common.config.schema import Recipe
 from deploykit.compiler.export.acceleration import accelerate
-from deploykit.compiler.export.checking import check_stages, measure_accuracy, with_simulated_top1
+from deploykit.compiler.export.checking import check_stages, conclude, measure_accuracy, with_simulated_top1
 from deploykit.compiler.export.draft import Draft
 from deploykit.compiler.export.inputs import open_inputs
 from deploykit.compiler.export.precisions import choose_precisions, with_speed
@@ -39,7 +39,7 @@ def run_export(recipe: Recipe, given: Given = NOTHING) -> Path:
         if quantizing:
             _finish_in_int8(draft, quantizing.run(program), staging.failed_report)
         else:
-            seal(with_speed(measure_accuracy(check_stages(draft))), staging.failed_report)
+            seal(conclude(with_speed(measure_accuracy(check_stages(draft)))), staging.failed_report)
     log.info("Wrote %s. Its report is %s.", recipe.out, recipe.out / REPORT_FILE)
     return recipe.out
 
@@ -49,4 +49,4 @@ def _finish_in_int8(draft: Draft, quantized: Quantized, failed_report: Path) -> 
     draft, repair = repair_accuracy(draft, quantized)
     draft = with_simulated_top1(draft, quantized.simulation)
     draft, search = accelerate(draft)
-    seal(choose_precisions(draft), failed_report, quantized, repair, search)
+    seal(conclude(choose_precisions(draft), search), failed_report, quantized, repair, search)

@@ -1,31 +1,18 @@
 """In headless Chromium."""
 
-import shutil
-
 import pytest
 
 import deploykit
 from deploykit.common.bundle.reader import Bundle
 from tests.server import serving
 from tests.shapes import scene
-from tests.support import need, tiny_model, unavailable
+from tests.support import tiny_model
 
 DROP = """bytes => {
     const dataTransfer = new DataTransfer();
     dataTransfer.items.add(new File([new Uint8Array(bytes)], "<i>dropped</i>.jpg"));
     document.getElementById("drop").dispatchEvent(new DragEvent("drop", {dataTransfer, bubbles: true}));
 }"""
-
-
-@pytest.fixture
-def page():
-    need("playwright", "dev")
-    from playwright.sync_api import sync_playwright
-
-    if not (chromium := shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")):
-        unavailable("needs Chromium on PATH")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium).new_page()
 
 
 def test_a_dropped_file_shows_its_classes_as_bars_and_labels_stay_text(page, photos, tmp_path):
