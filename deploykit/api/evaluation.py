@@ -173,7 +173,8 @@ def evaluate(
 
     cascade = Cascade.open(opened.with_keyframes(keyframes), runtime, frontend, device, precision)
     log.info("%s, from %s", cascade, opened.folder)
-    _, decisions, _, answered_by = decide_all(cascade, dataset)
+    run = decide_all(cascade, dataset)
+    decisions, answered_by = run.decisions, run.answered_by
     warn_of_doubtful_labels("The model", task, decisions, labels)
     if picks:
         picked = with_threshold(task).pick_threshold(decisions, labels, min_recall, min_precision)
@@ -205,7 +206,7 @@ def _store_threshold(bundle: Bundle) -> None:
         )
     log.info(
         "Stored the threshold. The bundle's stored accuracy and its report still hold for the old one; to gate "
-        "the engine at the new one, run `deploykit verify` on other labelled data."
+        "the engine at the new one, run `deploykit verify DATA --save` on other labelled data."
     )
 
 

@@ -14,7 +14,7 @@ _INTERRUPTED = 130
 
 # In the order of `--help`, which lists the group `recipes` last.
 _COMMANDS = (
-    *("export", "predict", "eval", "verify", "bench", "pack", "serve", "triton"),
+    *("export", "predict", "eval", "verify", "review", "bench", "pack", "serve", "triton"),
     *("train", "compile", "inspect", "recipes", "regress", "doctor"),
 )
 

@@ -1,5 +1,6 @@
 """`deploykit export`."""
 
+import logging
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -99,6 +100,7 @@ def export(
     recipe: Annotated[str | None, Option(metavar="NAME_OR_FILE", help="A recipe, which flags override.")] = None,
     settings: SettingsOption = None,
     out: Annotated[Path | None, Option("--out", "-o", help="The bundle to write. Default: ./bundle.")] = None,
+    verbose: Annotated[bool, Option("--verbose", help="Also print each stage's check and every measure.")] = False,
 ) -> None:
     """Turn a model into a checked bundle.
 
@@ -107,7 +109,7 @@ def export(
     from deploykit.common.config.recipes import build_recipe
 
     # Each flag is the recipe field of its name. A switch or a list that was not given must not override the recipe.
-    flags = {name: value for name, value in context.params.items() if name not in ("recipe", "settings")}
+    flags = {name: value for name, value in context.params.items() if name not in ("recipe", "settings", "verbose")}
     flags = {name: value for name, value in flags.items() if value is not False and value not in ((), [])}
     flags["reduce_labels"] = reduce_labels  # here False is a choice
     built = build_recipe(recipe, flags, settings or ())
@@ -115,6 +117,8 @@ def export(
     from deploykit.compiler.export.steps import run_export  # only now: a wrong flag need not wait for torch
     from deploykit.compiler.training.devices import respect_quota
 
+    if verbose:
+        logging.getLogger("deploykit").setLevel(logging.DEBUG)
     keep_freed_memory()
     respect_quota()
     run_export(built)

@@ -28,7 +28,7 @@ def npz(tmp_path, pixels, labels):
 def test_every_flag_is_a_typed_keyword(command, function):
     flags = {each.name for each in typer.main.get_command(make_app()).commands[command].params}
     parameters = inspect.signature(getattr(deploykit, function)).parameters
-    assert {"set" if flag == "settings" else flag for flag in flags} - {"as_json"} <= parameters.keys()
+    assert {"set" if flag == "settings" else flag for flag in flags} - {"as_json", "verbose"} <= parameters.keys()
     assert all(each.annotation is not inspect.Parameter.empty for each in parameters.values())
 
 

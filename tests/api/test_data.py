@@ -112,7 +112,7 @@ def test_tensors_tell_a_bare_module_its_size_mean_and_deviation(tmp_path, normal
     assert (manifest.input.height, manifest.input.width) == (32, 32)
     assert (manifest.preprocessing.mean, manifest.preprocessing.std) == (PREPROCESSING.mean, PREPROCESSING.std)
     assert manifest.accuracy.float_metrics["top1"] == 0.75
-    assert manifest.accuracy.overlap == 39
+    assert manifest.accuracy.overlap == 39 - 8  # one was changed, and eight are held out
 
 
 @pytest.mark.parametrize(

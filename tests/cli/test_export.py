@@ -10,7 +10,12 @@ RANDOM = ["--allow-random-weights", "--set", "pretrained=false"]
 
 
 def test_every_flag_is_a_recipe_field():
-    assert set(inspect.signature(export).parameters) - set(Recipe.model_fields) == {"context", "recipe", "settings"}
+    assert set(inspect.signature(export).parameters) - set(Recipe.model_fields) == {
+        "context",
+        "recipe",
+        "settings",
+        "verbose",
+    }
 
 
 @pytest.mark.parametrize(

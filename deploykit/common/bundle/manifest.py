@@ -29,7 +29,7 @@ Learned = Literal["nothing", "thresholds", "thresholds and weights"]
 
 _KEYS_OF_MEANING = {each.name: each.name for each in fields(Meaning)}
 _KEYS_OF_MEANING |= {"final_activation": "inside", "locations": "places"}
-_OUTCOMES: dict[Verdict, GateOutcome] = {"pass": "passed", "warn": "undecided", "fail": "failed"}
+OUTCOMES: dict[Verdict, GateOutcome] = {"pass": "passed", "warn": "undecided", "fail": "failed"}
 
 
 class FileRecord(Spec):
@@ -105,6 +105,10 @@ class Manifest(Spec):
     accuracy: Accuracy | None = None
     speed: Speed | None = None
     acceleration: Acceleration | None = None
+    has_report: bool = False
+    """The report names the version, which is this manifest's hash, so `files` cannot hold the report's."""
+    fitted_on: str = ""
+    """The inputs that training, calibration, repair or the search used, as `datasets/overlap.py` records them."""
     classes: Classes
     """Last, because it is by far the longest."""
 
@@ -162,4 +166,4 @@ class Manifest(Spec):
         answers_in_float = self.quantization.method == "none" or self.precisions_for("cpu")[0] == "float32"
         if accuracy is None or (accuracy.precision == "float32" and not answers_in_float):
             return "not measured"
-        return _OUTCOMES[accuracy.verdict]
+        return OUTCOMES[accuracy.verdict]

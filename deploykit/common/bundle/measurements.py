@@ -1,8 +1,9 @@
 """What an export asked for and measured, as the manifest stores it."""
 
+import shlex
 from collections.abc import Sequence
 from itertools import starmap
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from pydantic import Field, computed_field, model_validator
 
@@ -122,6 +123,42 @@ def worst_of(estimates: Sequence[Estimate]) -> Estimate:
     return min(estimates, key=lambda each: (WORST_FIRST.index(each.verdict), each.value - each.wanted))
 
 
+class Level(NamedTuple):
+    """On labelled inputs: how many answers the float model gave that a metric counts, and how many were right."""
+
+    inputs: int
+    given: float
+    right: float
+
+
+class Differences(Spec):
+    """The inputs on which the engine and the float model give different answers."""
+
+    inputs: int
+    """How many inputs count as evidence. Copies do not, nor those that were fitted on."""
+    differing: int
+    """How many of them get different answers."""
+    labelled: int
+    """How many of those have a label."""
+    to_label: int | None = None
+    """If it is undecided: about how many more labels would pass an engine that is as good as float."""
+    inputs_to_decide: int | None = None
+    """About how many inputs that would take, labelled or not, if it takes more than there are."""
+
+
+class Profile(Spec):
+    """How the engine's answers fell. A server compares its own with these."""
+
+    classes: dict[int, int]
+    """How many results began with each class. The index -1 stands for those without any."""
+    confidence: tuple[tuple[float, int], ...]
+    """Each decile of the results' first scores, with how many of them were no higher."""
+    brightness: tuple[tuple[float, int], ...] = ()
+    """The same for the inputs' mean levels, if they were known."""
+    handed_on: int
+    """How many answers came from the last variant."""
+
+
 class Accuracy(Spec):
     """The compiled engine against the reference, from file bytes."""
 
@@ -154,13 +191,19 @@ class Accuracy(Spec):
     simulated_top1: float | None = None
     """The top-1 of the quantized simulation in PyTorch, if the export measured it."""
     overlap: int = 0
-    """How many of the inputs were also there to be fitted on."""
+    """How many of the inputs were also fitted on. They can fail an engine, but never pass it."""
     graph: str | None = None
     """The name of the graph that was measured. Format 1 did not record it."""
     device: str | None = None
     """Where the engine ran. Format 1 did not record it."""
     float_near_chance: bool = False
     """Whether the float model itself scores near chance, so that the gate can show no loss."""
+    differences: Differences | None = None
+    """For a model that `deploykit review` takes, the inputs whose answer differs from float's."""
+    levels: dict[str, Level] = Field(default_factory=dict)
+    """For each metric of the review, what labels have shown of the float model: inputs, answers and right ones."""
+    profile: Profile | None = None
+    """How the engine's answers fell."""
 
     @model_validator(mode="before")
     @classmethod
@@ -196,17 +239,38 @@ class Accuracy(Spec):
 
     @property
     def verdict(self) -> Verdict:
-        """The worst of the gates. A float model that is no better than chance has no loss to show."""
+        """The worst of the gates. Neither a float model near chance nor inputs that were fitted on can show a pass."""
         verdict = self.gate.verdict if self.gates else "pass"
-        if verdict == "pass" and self.float_near_chance:
+        if verdict == "pass" and (self.float_near_chance or self._was_fitted_on):
             return "warn"
         return verdict
 
     @property
+    def _was_fitted_on(self) -> bool:
+        return bool(self.gates) and self.overlap >= self.count - self.failed
+
+    @property
     def doubt(self) -> str:
         """Why the verdict is undecided, as a clause."""
+        return self.doubt_with("DATA", "--answers answers.csv")
+
+    def doubt_with(self, data: str, options: str) -> str:
+        """Returns `doubt`, with these arguments in the command that it advises."""
         if self.float_near_chance:
             return "the float model itself scores near chance; check the class order, the preprocessing and the weights"
+        if self._was_fitted_on:
+            return "the model was fitted on all of these inputs; measure it on others"
+        if (found := self.differences) and found.inputs_to_decide:
+            labels = f"only the {found.to_label:,} or so" if found.to_label else "any"
+            return (
+                f"the inputs are too few to tell; gather about {found.inputs_to_decide:,} without labels, "
+                f"and label {labels} on which the engine and float differ, with `deploykit review FOLDER {options}`"
+            )
+        if found and found.to_label:
+            return (
+                f"the engine and float differ on {found.differing:,} of {found.inputs:,} inputs; "
+                f"label about {found.to_label:,} of those, with `deploykit review {shlex.quote(data)} {options}`"
+            )
         if self.gate.kind == "bound" and self.gate.value < self.gate.wanted:
             return (
                 "without labels, nothing tells whether the answers that differ are worse; "
@@ -231,6 +295,8 @@ class Accuracy(Spec):
         if self.gates:
             parts.append(f"the engine {', and '.join(map(str, self.gates))}")
         inputs = f"{self.count} inputs"
+        if self.overlap:
+            inputs += f", {self.overlap} of them fitted on"
         if self.failed:
             inputs += f", {self.failed} of them unreadable"
         if self.threshold is not None:

@@ -61,6 +61,8 @@ def _from_format_2(raw: RawManifest) -> RawManifest:
     if accuracy := raw.get("accuracy"):
         gates = [_estimate_of_format_3(each) for each in accuracy["gates"]]
         raw["accuracy"] = accuracy | {"gate": _estimate_of_format_3(accuracy["gate"]), "gates": gates}
+        if (top1 := accuracy.get("float_top1")) is not None and raw["task"] == "classification":
+            raw["accuracy"]["levels"] = {"top-1": (accuracy["count"], accuracy["count"], top1 * accuracy["count"])}
     if raw.get("gate", {}).get("agreement") == _AGREEMENT_OF_FORMAT_2:
         raw["gate"] = raw["gate"] | {"agreement": None}
     return raw | {"precisions": dict.fromkeys(_doubtful_targets(raw), ("float32",))}

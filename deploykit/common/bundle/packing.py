@@ -61,6 +61,7 @@ def write_packed(
             "acceleration": manifest.acceleration if variants == manifest.variants else None,
             "precisions": {target: tuple(kind.label for kind in kinds)},
             "files": records,
+            "has_report": False,
             "packed": packing.model_copy(update={"target": target, "opset": opset or packing.opset}),
         }
         write_manifest(staging.folder, manifest.model_copy(update=changes))

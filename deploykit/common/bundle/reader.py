@@ -12,7 +12,15 @@ from typing import Self
 from pydantic import ValidationError
 
 from deploykit.common.bundle.graphs import GraphFile, GraphKind, StoredFile, damaged, sha256_of
-from deploykit.common.bundle.manifest import FORMAT, FORMAT_VERSION, MANIFEST_FILE, FileRecord, Manifest, Variant
+from deploykit.common.bundle.manifest import (
+    FORMAT,
+    FORMAT_VERSION,
+    MANIFEST_FILE,
+    REPORT_FILE,
+    FileRecord,
+    Manifest,
+    Variant,
+)
 from deploykit.common.bundle.migration import RawManifest, migrated
 from deploykit.errors import BundleError, UnavailableError, UsageError, first_line
 from deploykit.spelling import flag
@@ -27,7 +35,7 @@ class Bundle:
     folder: Path
     manifest: Manifest
     version: str = ""
-    """The start of the SHA-256 of its manifest, which holds the hash of every other file. Empty during an export."""
+    """The start of the SHA-256 of its manifest, which holds the other files' hashes. Empty during an export."""
 
     @classmethod
     def open(cls, path: str | os.PathLike[str]) -> Self:
@@ -45,7 +53,7 @@ class Bundle:
             size = (folder / name).stat().st_size
             if size != record.size:
                 raise damaged(folder, f"{name} has {size} bytes where {record.size} were written")
-        return cls(folder, manifest, hashlib.sha256(content).hexdigest()[:_VERSION_DIGITS])
+        return cls(folder, manifest, version_of(content))
 
     def with_threshold(self, threshold: float | None) -> Self:
         """Returns the same bundle with another threshold, in memory only. None leaves the stored one.
@@ -117,20 +125,25 @@ class Bundle:
         return self.graph(self.manifest.reference)
 
 
+def version_of(manifest: bytes) -> str:
+    return hashlib.sha256(manifest).hexdigest()[:_VERSION_DIGITS]
+
+
 def record_of(path: Path) -> FileRecord:
     return FileRecord(sha256=sha256_of(path), size=path.stat().st_size)
 
 
 def own_file_names(folder: Path) -> set[str]:
-    """Returns the names of a bundle's manifest and of the files that it lists, whatever its format version.
+    """Returns the names of a bundle's manifest, its report and the files that it lists, whatever its format version.
 
     Raises:
         BundleError: The folder has no manifest that tells the bundle's files from the user's.
     """
-    files = _parsed(_manifest_bytes(folder), folder).get("files", {})
+    raw = _parsed(_manifest_bytes(folder), folder)
+    files = raw.get("files", {})
     if not isinstance(files, dict):
         raise damaged(folder, f"{MANIFEST_FILE} does not list its files")
-    return {MANIFEST_FILE, *files}
+    return {MANIFEST_FILE, *files} | ({REPORT_FILE} if raw.get("has_report") else set())
 
 
 def _manifest_bytes(folder: Path) -> bytes:

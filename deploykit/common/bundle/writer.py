@@ -10,8 +10,8 @@ from functools import partial
 from itertools import chain, count
 from pathlib import Path
 
-from deploykit.common.bundle.manifest import FORMAT_VERSION, MANIFEST_FILE, Manifest
-from deploykit.common.bundle.reader import Bundle, own_file_names
+from deploykit.common.bundle.manifest import FORMAT_VERSION, MANIFEST_FILE, REPORT_FILE, Manifest
+from deploykit.common.bundle.reader import Bundle, own_file_names, version_of
 from deploykit.common.host.scratch import held, remove_abandoned, write_atomically
 from deploykit.errors import BundleError, UsageError, writing
 
@@ -20,26 +20,41 @@ _RENAME_EXCHANGE = 2
 _END_OF_REPORT_TITLE = b": deploykit report</title>"
 
 
-def write_manifest(folder: Path, manifest: Manifest) -> None:
-    write_atomically(folder / MANIFEST_FILE, (manifest.model_dump_json(indent=1) + "\n").encode())
+def write_manifest(folder: Path, manifest: Manifest, report: Callable[[Manifest, str], bytes] | None = None) -> None:
+    """Writes the manifest, and the page that `report` makes of it and its version.
+
+    The report comes last. A kill between the two leaves a whole bundle, whose report names the version before it.
+    """
+    if report:
+        files = {name: record for name, record in manifest.files.items() if name != REPORT_FILE}
+        manifest = manifest.model_copy(update={"files": files, "has_report": True})
+    content = (manifest.model_dump_json(indent=1) + "\n").encode()
+    page = report(manifest, version_of(content)) if report else None
+    write_atomically(folder / MANIFEST_FILE, content)
+    if page:
+        write_atomically(folder / REPORT_FILE, page)
 
 
-def update_manifest(bundle: Bundle) -> bool:
+def update_manifest(bundle: Bundle, report: Callable[[Manifest, str], bytes] | None = None) -> bool:
     """Stores the manifest of an open bundle. Returns False, and stores nothing, if its folder holds another by now."""
     folder = bundle.folder.resolve()
-    with writing(folder), _locked(folder):
+    with writing(folder), locked(folder):
         try:
             if Bundle.open(folder).version != bundle.version:
                 return False
         except BundleError:
             return False
-        write_manifest(folder, bundle.manifest.model_copy(update={"format_version": FORMAT_VERSION}))
+        if report and folder / REPORT_FILE in _foreign_entries(folder):
+            raise UsageError(
+                f"{folder / REPORT_FILE} is not the bundle's, and its report needs the name; move it away."
+            )
+        write_manifest(folder, bundle.manifest.model_copy(update={"format_version": FORMAT_VERSION}), report)
     return True
 
 
 @contextmanager
-def _locked(folder: Path) -> Iterator[None]:
-    """Keeps a swap of a bundle and an update of its manifest apart, where the system can lock a folder."""
+def locked(folder: Path) -> Iterator[None]:
+    """Keeps the processes that change a folder apart, where the system can lock one."""
     with ExitStack() as cleanup:
         with suppress(ImportError, OSError):
             import fcntl
@@ -76,7 +91,7 @@ def staged(destination: Path) -> Iterator[Staging]:
         new = workspace / "new"
         new.mkdir()
         yield Staging(new, _free_path(workspace.with_name(_failed_report_name(destination)), _is_report))
-        with _locked(destination):
+        with locked(destination):
             _commit(new, destination)
 
 

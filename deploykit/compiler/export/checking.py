@@ -2,16 +2,25 @@
 
 import logging
 import math
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
 
 from deploykit.common.bundle.graphs import FULL
+from deploykit.common.datasets.dataset import Dataset
+from deploykit.common.datasets.overlap import record_by_content, unrecorded
 from deploykit.common.tasks.base import Decision
 from deploykit.common.tasks.evaluation import decide_each
+from deploykit.compiler.accelerate.exploring import Exploration
 from deploykit.compiler.export.draft import Draft
+from deploykit.compiler.export.inputs import fitted_parts
 from deploykit.compiler.export.odd_files import check_odd_files
 from deploykit.compiler.export.original_stage import check_original
 from deploykit.compiler.quant.simulation import Simulation
-from deploykit.runtime.checks import gate, stage_table
+from deploykit.errors import UsageError
+from deploykit.runtime.checks import gate
 from deploykit.runtime.checks.engine_stages import check_engines_of_export, check_simulations
+from deploykit.runtime.checks.evidence import Evidence
 from deploykit.runtime.checks.pairings import open_reference, open_tested, target_gpu_pairing
 from deploykit.runtime.checks.pixel_stages import check_front_ends
 from deploykit.runtime.engines.parity import in_order
@@ -20,7 +29,7 @@ log = logging.getLogger(__name__)
 
 
 def check_stages(draft: Draft) -> Draft:
-    log.info("Checking each stage.")
+    log.debug("Checking each stage.")
     bundle, device = draft.bundle, draft.device
     fitting = draft.inputs.fitting
     datasets = [draft.inputs.verdict, fitting.fit if fitting and not fitting.generated else None]
@@ -33,8 +42,6 @@ def check_stages(draft: Draft) -> Draft:
             *check_odd_files(draft.model, datasets),
         ]
     )
-    for line in stage_table.lines(checks):
-        log.info("  %s", line)
     draft = draft.with_manifest(checks=tuple(checks))
     if not draft.failed_stage:
         for check in checks:
@@ -56,6 +63,35 @@ def measure_accuracy(draft: Draft) -> Draft:
         seconds = math.inf if draft.plan.val else 60 * draft.plan.gate.minutes
         measured = gate.measure(tested, reference, data, inputs.baseline, inputs.metric, seconds)
     return draft.with_measured(measured)
+
+
+def conclude(draft: Draft, searched: Exploration | None = None) -> Draft:
+    """Gives the verdict on what will ship. Where `val` leaves it undecided, the unlabelled rest of `data` joins in."""
+    used = fitted_parts(draft.plan, draft.model, draft.inputs) + ([searched.trials.data] if searched else [])
+    record = record_by_content(used, draft.plan.trained_on)
+    draft = draft.with_manifest(fitted_on=record)
+    if draft.failed_stage or draft.measured is None or draft.manifest.accuracy is None:
+        return draft
+    measured, metric = replace(draft.measured, accuracy=draft.manifest.accuracy), draft.inputs.metric
+    parts = [(measured, unrecorded(measured.data, record))]
+    accuracy = Evidence(draft.manifest, parts, metric).accuracy()
+    if accuracy.verdict == "warn" and accuracy.differences and (spare := _unlabelled_spare(draft, used)):
+        tested = open_tested(draft.bundle, draft.device)
+        more = gate.measure(tested, open_reference(draft.bundle, tested), spare, seconds=60 * draft.plan.gate.minutes)
+        accuracy = Evidence(draft.manifest, [*parts, (more, unrecorded(more.data, record))]).accuracy()
+    return draft.with_manifest(accuracy=accuracy)
+
+
+def _unlabelled_spare(draft: Draft, used: Sequence[Dataset]) -> Dataset | None:
+    """Returns the unused part of `data`. With labels it is probably the training set, on which answers differ less."""
+    spare = draft.inputs.spare
+    if spare is None or spare.all_labels is not None:
+        return None
+    with suppress(UsageError):  # its folders are no classes
+        if draft.model.open_labelled(draft.plan.data or spare.path, "train").all_labels is not None:
+            return None
+    taken = {row for part in used if part.store is spare.store for row in part.rows}
+    return replace(spare, rows=[row for row in spare.rows if row not in taken]) or None
 
 
 def timing_device(draft: Draft) -> str:

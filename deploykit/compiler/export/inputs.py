@@ -29,8 +29,8 @@ class ExportInputs:
     """The inputs of `fitting` that do not give the verdict."""
     for_search: Dataset | None = None
     """For `--accelerate`: all the real inputs that do not give the verdict, with their labels if they have any."""
-    overlap: int = 0
-    """How many inputs of `verdict` are also fitted on."""
+    spare: Dataset | None = None
+    """Beside a `val`, the inputs of `data` that are not in it."""
     baseline: Cascade | None = None
     metric: OwnMetric | None = None
 
@@ -71,7 +71,7 @@ def _divided(plan: Plan, model: PreparedModel) -> ExportInputs:
         val = _val_of_training(plan, model)
         if val is None:
             log.warning(f"Accuracy is measured on training data, so it may look better than it is; give {flag('val')}.")
-            return ExportInputs(verdict, fitting, fitting.fit, fitting.fit, overlap=len(verdict))
+            return ExportInputs(verdict, fitting, fitting.fit, fitting.fit)
 
     everything = replace(fitting.fit, rows=[*fitting.fit.rows, *fitting.unfitted.rows])
     in_fitting, in_val = shared_inputs(everything, val)
@@ -83,7 +83,21 @@ def _divided(plan: Plan, model: PreparedModel) -> ExportInputs:
         log.warning(message, len(in_val), len(val))
     others = fitting.fit.subset(position for position in range(len(fitting.fit)) if position not in in_fitting)
     unseen = everything.subset(position for position in range(len(everything)) if position not in in_fitting)
-    return ExportInputs(val, fitting, others or None, unseen or None, overlap=len(in_val))
+    return ExportInputs(val, fitting, others or None, unseen or None, spare=unseen or None)
+
+
+def fitted_parts(plan: Plan, model: PreparedModel, inputs: ExportInputs) -> list[Dataset]:
+    """Lists what training, calibration and repair may have read, which is therefore no evidence."""
+    fitting = inputs.fitting
+    if fitting is None or fitting.generated:
+        return []
+    if not plan.trained_on and _was_trained_on(fitting.unfitted, plan):
+        return [fitting.fit, fitting.unfitted]
+    if plan.recipe.quant == "pact":
+        return [fitting.fit, fitting.held_out, *fitting.mixed]
+    first, last = plan.recipe.calibration.images, plan.gate.repair_inputs + model.batch_size
+    for_repair = inputs.for_repair or fitting.fit
+    return [replace(fitting.fit, rows=fitting.fit.rows[:first]), replace(for_repair, rows=for_repair.rows[-last:])]
 
 
 def _was_trained_on(data: Dataset, plan: Plan) -> bool:

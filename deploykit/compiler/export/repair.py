@@ -134,7 +134,7 @@ def _cheapest_layers(
             loss = expected_loss(task, decide_each(task, outputs), decide_each(task, reference)).value
         else:
             loss = task.distance_from_float(outputs, reference) ** 2
-        log.info("  %d more layers in float: a loss of %.2g", len(added), loss)
+        log.debug("  %d more layers in float: a loss of %.2g", len(added), loss)
         return loss
 
     allowed = tolerable * loss_with(frozenset())

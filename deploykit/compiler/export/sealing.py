@@ -2,19 +2,24 @@
 
 import logging
 from collections.abc import Sequence
+from functools import partial
+from itertools import islice
 from pathlib import Path
 
-from deploykit.common.bundle.manifest import REPORT_FILE, Manifest
 from deploykit.common.bundle.measurements import Accuracy, Speed
 from deploykit.common.bundle.writer import write_manifest
 from deploykit.common.host.scratch import write_atomically
+from deploykit.common.tasks.base import format_metric, title_of
 from deploykit.compiler.accelerate.exploring import Exploration
 from deploykit.compiler.export.draft import Draft
 from deploykit.compiler.export.quantizing import Quantized
 from deploykit.compiler.export.repair import RepairAttempt
-from deploykit.compiler.export.report import render
+from deploykit.compiler.export.report import model_part
 from deploykit.compiler.quant.folding import op_of
 from deploykit.errors import GateError, join_first
+from deploykit.runtime.checks import stage_table
+from deploykit.runtime.checks.report import render
+from deploykit.runtime.checks.review import options_of
 from deploykit.runtime.engines.parity import failure
 from deploykit.spelling import flag, override
 
@@ -33,15 +38,23 @@ def seal(
     searched: Exploration | None = None,
 ) -> None:
     """Makes a bundle of the draft's folder. If a check has failed, writes `failed_report` and raises GateError."""
+    cause, checks = _failure(draft, repair), draft.manifest.checks
+    for line in stage_table.lines(checks):
+        log.log(logging.INFO if cause else logging.DEBUG, "  %s", line)
     if not draft.failed_stage:
-        _explain(draft.manifest, quantized)
-    cause = _failure(draft, repair)
-    report = render(draft, cause or "", quantized, repair, searched)
+        ran = sum(check.verdict != "skipped" for check in checks)
+        log.info("Stages: %d were checked, and none failed.", ran)
+        _explain(draft, quantized)
+    report = partial(
+        render,
+        measured=draft.measured,
+        model_part=model_part(draft, quantized, searched),
+        before_repair=repair.before if repair else None,
+    )
     if cause:
-        write_atomically(failed_report, report)
+        write_atomically(failed_report, report(draft.manifest, version="", failure=cause))
         raise GateError(f"{cause} The report is {failed_report}.")
-    (draft.folder / REPORT_FILE).write_bytes(report)
-    write_manifest(draft.folder, draft.with_files(REPORT_FILE).manifest)
+    write_manifest(draft.folder, draft.manifest, report)
     failed_report.unlink(missing_ok=True)
 
 
@@ -53,7 +66,7 @@ def _failure(draft: Draft, repair: RepairAttempt | None) -> str | None:
     if accuracy is None:
         return None
     if accuracy.verdict == "warn" and draft.plan.recipe.strict:
-        return f"With {flag('strict', True)}, an undecided accuracy gate fails: {accuracy.doubt}."
+        return f"With {flag('strict', True)}, an undecided accuracy gate fails: {_doubt(draft, accuracy)}."
     if accuracy.verdict != "fail":
         return None
     gate = accuracy.gate
@@ -65,7 +78,13 @@ def _failure(draft: Draft, repair: RepairAttempt | None) -> str | None:
     )
 
 
-def _explain(manifest: Manifest, quantized: Quantized | None) -> None:
+def _doubt(draft: Draft, accuracy: Accuracy) -> str:
+    data = draft.plan.data if accuracy.metrics else draft.plan.val or draft.plan.data  # whichever has no labels
+    return accuracy.doubt_with(str(data) if isinstance(data, Path) else "DATA", options_of(draft.plan.recipe.out))
+
+
+def _explain(draft: Draft, quantized: Quantized | None) -> None:
+    manifest = draft.manifest
     if manifest.speed:
         nodes = quantized.simulation.body.graph.nodes if quantized else ()
         operators = {getattr(op_of(node), "__name__", "") for node in nodes}
@@ -74,7 +93,7 @@ def _explain(manifest: Manifest, quantized: Quantized | None) -> None:
     if len(offered := manifest.precisions_for("cpu")) > 1:
         log.info("On a CPU, the fastest of these answers: %s. Here that is %s.", ", ".join(offered), offered[0])
     if manifest.accuracy:
-        _explain_accuracy(manifest.accuracy)
+        _explain_accuracy(draft, manifest.accuracy)
     elif quantized:
         log.warning(
             "Accuracy was not measured, because there was no data. "
@@ -83,13 +102,20 @@ def _explain(manifest: Manifest, quantized: Quantized | None) -> None:
         )
 
 
-def _explain_accuracy(accuracy: Accuracy) -> None:
-    log.info("Accuracy: %s.", accuracy)
+def _explain_accuracy(draft: Draft, accuracy: Accuracy) -> None:
+    log.debug("Measured: %s.", accuracy)
+    findings = [f"the engine {accuracy.gate}"] if accuracy.gates else []
+    for name, value in islice(accuracy.metrics.items(), 1):
+        ours, theirs = (format_metric(name, each) for each in (value, accuracy.float_metrics.get(name, value)))
+        findings.insert(0, f"{title_of(name)} {ours}" + (f", and float has {theirs}" if accuracy.gates else ""))
+    log.info("Accuracy: %s.", "; ".join(findings) or "that of float")
     simulated, real = accuracy.simulated_top1, accuracy.top1
     if simulated is not None and real is not None and abs(simulated - real) > _LARGEST_SIMULATION_GAP:
         log.warning("The engine's top-1 is more than a point away from the simulation's.")
     if accuracy.verdict == "warn":
-        log.warning("The accuracy gate is undecided: %s.", accuracy.doubt)
+        log.warning("The accuracy gate is undecided: %s.", _doubt(draft, accuracy))
+    elif accuracy.verdict == "pass" and accuracy.gates:
+        log.info("The accuracy gate has passed.")
 
 
 def explain_speed(speed: Speed, left_in_float: Sequence[str]) -> None:

@@ -12,6 +12,7 @@ from deploykit.common.datasets.dataset import Dataset
 from deploykit.common.host.progress import track
 from deploykit.common.tasks.base import Answer, Decision, Label, Task
 from deploykit.errors import InputError
+from deploykit.results import Prediction
 from deploykit.runtime.inference.cascade import Answered, Cascade
 from deploykit.runtime.inference.streaming import AtRest
 from deploykit.runtime.inference.workers import Workers
@@ -19,6 +20,25 @@ from deploykit.runtime.inference.workers import Workers
 log = logging.getLogger(__name__)
 
 _MIN_INPUTS = 48  # that are judged however long they take
+
+
+class Lead(NamedTuple):
+    """What is counted of a result to watch for drift: mainly its first prediction."""
+
+    class_index: int
+    """It is -1, with a score of 0, if the result has no prediction."""
+    score: float
+    variant: str
+    brightness: float
+
+
+def leads_of(task: Task, answered: Sequence[Answered]) -> list[Lead]:
+    shown = task.show([each.answer for each in answered], topk=1)
+    firsts = [own.predictions[0] if own.predictions else Prediction(-1, "", 0) for own in shown]
+    return [
+        Lead(first.index, first.score, each.variant, each.brightness)
+        for first, each in zip(firsts, answered, strict=True)
+    ]
 
 
 class ModelRun(NamedTuple):
@@ -29,18 +49,28 @@ class ModelRun(NamedTuple):
     """One for each input; None where it failed."""
     answers: list[Answer | None]
     """Empty unless they were asked for."""
-    answered_by: Counter[str]
-    """How many of the inputs each variant answered."""
+    leads: dict[int, Lead]
+    """By the position of each input that was answered."""
+
+    @property
+    def answered_by(self) -> Counter[str]:
+        """How many of the inputs each variant answered."""
+        return Counter(lead.variant for lead in self.leads.values())
+
+    def subset(self, positions: Sequence[int]) -> "ModelRun":
+        answers = [self.answers[position] for position in positions] if self.answers else []
+        return ModelRun(self.task, [self.decisions[position] for position in positions], answers, {})
 
 
 def decide_all(cascade: Cascade, data: Dataset, keep_answers: bool = False, seconds: float = math.inf) -> ModelRun:
     """Runs the inputs in order, until they or the `seconds` run out. An input that fails is named in a warning."""
     deadline = time.monotonic() + seconds
 
-    def decide(_: Sequence[str], answered: Sequence[Answered]) -> list[tuple[Decision, Answered]]:
-        return list(zip(cascade.task.decide([each.answer for each in answered]), answered, strict=True))
+    def decide(_: Sequence[str], answered: Sequence[Answered]) -> list[tuple[Decision, Answer, Lead]]:
+        answers = [each.answer for each in answered]
+        return list(zip(cascade.task.decide(answers), answers, leads_of(cascade.task, answered), strict=True))
 
-    run = ModelRun(cascade.task, [], [], Counter())
+    run = ModelRun(cascade.task, [], [], {})
     with closing(Workers(cascade)) as workers:
         outcomes = workers.stream(AtRest(data), decide)
         for outcome in track(outcomes, f"Evaluating {cascade.engine.precision}", len(data)):
@@ -48,8 +78,7 @@ def decide_all(cascade: Cascade, data: Dataset, keep_answers: bool = False, seco
             if isinstance(outcome, InputError):
                 log.warning("%s", outcome)
             else:
-                decision, (answer, _, variant) = outcome
-                run.answered_by[variant] += 1
+                decision, answer, run.leads[len(run.decisions)] = outcome
             run.decisions.append(decision)
             if keep_answers:
                 run.answers.append(answer)

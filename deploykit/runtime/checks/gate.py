@@ -23,7 +23,7 @@ from deploykit.spelling import flag
 
 log = logging.getLogger(__name__)
 
-_LOSS_FOR_EACH_DIFFERENCE = 0.25  # most answers that change are close calls, of which nearly as many are gained
+LOSS_FOR_EACH_DIFFERENCE = 0.25  # most answers that change are close calls, of which nearly as many are gained
 
 
 @dataclass(frozen=True)
@@ -77,6 +77,21 @@ def measure_again(tested: Cascade, earlier: Measured, metric: OwnMetric | None =
 def of_reference(reference: Cascade, earlier: Measured, metric: OwnMetric | None = None) -> Measured:
     """Gives the float model's own accuracy, from an earlier measurement against it."""
     return _judge(reference, earlier.data, earlier.reference, earlier.reference, earlier.baseline, metric)
+
+
+def gates_on(
+    measured: Measured, positions: Sequence[int], limits: GateLimits, metric: OwnMetric | None
+) -> list[Estimate]:
+    """Judges a part of the inputs alone."""
+    data = measured.data.subset(positions)
+    ours, theirs = measured.engine.subset(positions), measured.reference.subset(positions)
+    gates = []
+    if measured.engine is not measured.reference:
+        on_labels, by_scores = _on_labels(data, ours, theirs, metric), measured.accuracy.handed_on is None
+        gates += against_float(ours.task, ours.decisions, theirs.decisions, on_labels, limits, by_scores)
+    if measured.baseline:
+        gates += _against_baseline(limits, data, ours, measured.baseline.subset(positions), metric)
+    return gates
 
 
 def _judge(
@@ -140,7 +155,7 @@ def against_float(
         if by_scores:
             estimates.append(expected_kept(expected_loss(task, ours, theirs), estimates, limits.kept))
         elif not on_labels:
-            losses = _LOSS_FOR_EACH_DIFFERENCE * ~np.array(agreements(task, ours, theirs))
+            losses = LOSS_FOR_EACH_DIFFERENCE * ~np.array(agreements(task, ours, theirs))
             estimates.append(expected_kept(ExpectedLoss.of(title_of(task.main_metric), losses), [], limits.kept))
     return estimates
 

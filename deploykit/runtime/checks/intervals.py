@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from deploykit.common.bundle.measurements import Estimate, GateLimits
 from deploykit.common.tasks.comparisons import Agreement, Comparison, RightAnswers, WholeSetMetric
 
-_MIN_ACCURACY = 0.5  # without labels, the float model is taken to be right at least this often
+MIN_ACCURACY = 0.5  # without labels, the float model is taken to be right at least this often
 _DRAWS = 20_000
 _RESAMPLINGS = 300
 _PRIOR = 0.5
@@ -39,11 +39,11 @@ def estimate(comparison: Comparison, limits: GateLimits, inputs: int) -> Estimat
     found = estimate_on(inputs)
     if found.verdict != "warn" or (found.kind == "bound" and value <= found.wanted):
         return found
-    total = _rounded_up(inputs * _GROWTH)
+    total = rounded_up(inputs * _GROWTH)
     while total <= _MAX_INPUTS:
         if estimate_on(total).verdict != "warn":
             return found.model_copy(update={"inputs_to_decide": total})
-        total = _rounded_up(total * _GROWTH)
+        total = rounded_up(total * _GROWTH)
     return found
 
 
@@ -55,7 +55,7 @@ def _target_fields(comparison: Comparison, limits: GateLimits) -> dict[str, Any]
     if (wanted := getattr(limits, comparison.limit)) is not None:
         return {"kind": comparison.limit, "measure": comparison.measure, "wanted": wanted}
     # Were every answer that differs a right one lost, the metric would still be kept.
-    return {"kind": "bound", "measure": comparison.measure, "wanted": 1 - _MIN_ACCURACY * (1 - limits.kept)}
+    return {"kind": "bound", "measure": comparison.measure, "wanted": 1 - MIN_ACCURACY * (1 - limits.kept)}
 
 
 def value_of(comparison: Comparison) -> float:
@@ -136,7 +136,7 @@ def _mean_agreement(agreement: Agreement) -> tuple[float, Draws]:
     return mean, draws
 
 
-def _rounded_up(count: float) -> int:
+def rounded_up(count: float) -> int:
     """Rounds up to two significant digits."""
     step: int = 10 ** max(0, len(str(int(count))) - 2)
     return (int(count) // step + 1) * step

@@ -6,24 +6,18 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from deploykit.common.bundle.graphs import FULL
-from deploykit.common.bundle.measurements import WORST_FIRST, Accuracy, Check, GateOutcome
+from deploykit.common.bundle.measurements import Accuracy, Check, GateOutcome
 from deploykit.common.bundle.probes import Probes
 from deploykit.common.bundle.reader import Bundle
 from deploykit.common.datasets.dataset import Dataset
 from deploykit.common.host.machine import CPU, Device
-from deploykit.errors import UnavailableError, UsageError
+from deploykit.errors import UnavailableError
 from deploykit.runtime.checks.baseline import open_baseline
 from deploykit.runtime.checks.engine_stages import check_engines
-from deploykit.runtime.checks.gate import measure, measure_again
-from deploykit.runtime.checks.pairings import (
-    Pairing,
-    all_pairings,
-    open_reference,
-    open_rivals,
-    open_tested,
-    target_gpu_pairing,
-)
+from deploykit.runtime.checks.pairings import Pairing, all_pairings, target_gpu_pairing
 from deploykit.runtime.checks.pixel_stages import check_front_ends, check_front_ends_on_files
+from deploykit.runtime.checks.report import renew
+from deploykit.runtime.checks.review import Review
 from deploykit.runtime.engines.onnxruntime import OnnxRuntime
 from deploykit.runtime.engines.parity import failure, in_order
 from deploykit.runtime.engines.registry import load
@@ -97,13 +91,17 @@ class Verification:
         return {"passed": self.passed, "stages": stages, "accuracy": described}
 
 
-def verify(bundle: Bundle, data: Dataset | None, device: str, baseline: Path | None, strict: bool) -> Verification:
+def verify(
+    bundle: Bundle,
+    data: Dataset | None,
+    device: str,
+    baseline: Path | None,
+    strict: bool,
+    answers: Path | None,
+    save: bool,
+    pictures: bool,
+) -> Verification:
     manifest, place = bundle.manifest, Device.parse(device)
-    if data and manifest.reference is None:
-        raise UsageError(
-            f"{bundle.folder} was packed without its float graph, so nothing can be compared with float on this data; "
-            "verify the whole bundle on it, or measure this one with `deploykit eval`."
-        )
     bundle.check_hashes()
     in_production = open_baseline(baseline, manifest.make_task(), data, device) if baseline else None
     pairings = all_pairings(bundle, place, with_torch=False)
@@ -116,10 +114,12 @@ def verify(bundle: Bundle, data: Dataset | None, device: str, baseline: Path | N
     accuracy = None
     if data and all(check.verdict != "fail" for check in checks):
         checks += _check_on_files(bundle, data, pairings, place)
-        tested = open_tested(bundle, place)
-        first = measure(tested, open_reference(bundle, tested), data, in_production)
-        found = [first.accuracy, *(measure_again(rival, first).accuracy for rival in open_rivals(bundle, tested))]
-        accuracy = min(found, key=lambda each: (WORST_FIRST.index(each.verdict), not each.gates))
+        review = Review(bundle, data, place, in_production)
+        if answers:
+            review.open(answers, add_questions=False)
+        accuracy, evidence = review.judge()
+        if save and all(check.verdict != "fail" for check in checks):
+            renew(bundle, accuracy, evidence.measured, review.labels, pictures)
 
     # A stage that could not run here is shown as the export found it.
     ran = {check.stage for check in checks if check.verdict != "skipped"}

@@ -31,7 +31,7 @@ def test_format_1_is_read_as_one_classifier_with_described_graphs():
 def test_a_new_classifier_keeps_the_files_and_keys_of_format_1(int8_bundle):
     old, new = (json.loads((folder / "manifest.json").read_text()) for folder in (FORMAT_1, int8_bundle))
     assert new["format_version"] == 3
-    assert set(old["files"]) <= set(new["files"])
+    assert set(old["files"]) <= {file.name for file in int8_bundle.iterdir()}
     for section in (None, "graphs", "quantization", "gate", "model"):
         assert set(old.get(section, old)) <= set(new.get(section, new))
 

@@ -153,7 +153,7 @@ def test_a_variant_that_the_gate_rejects_leaves_plain_int8(model, data, tmp_path
     assert "even its safest cascade only keeps" in manifest.acceleration.reason_for_none
     assert [variant.name for variant in manifest.variants] == ["full"]
     assert manifest.accuracy.gate.value >= 0.99
-    assert {file.name for file in bundle.iterdir()} == {"manifest.json", *manifest.files}
+    assert {file.name for file in bundle.iterdir()} == {"manifest.json", "report.html", *manifest.files}
 
 
 def test_a_cascade_that_is_no_faster_when_timed_is_not_shipped(model, data, tmp_path, monkeypatch):
@@ -183,3 +183,19 @@ def test_compile_builds_every_variant(cli, accelerated, runtime, tmp_path, monke
     assert cli("compile", "-b", accelerated, "--runtime", runtime).status == 0
     for_each_variant = 2 if runtime == "openvino" else 1  # OpenVINO has one for a lone input, and one for batches
     assert len(list((tmp_path / "cache/engines").glob("*.engine"))) == 2 * for_each_variant
+
+
+def test_a_cascade_is_reviewed_and_watched_as_a_whole_and_never_on_the_inputs_of_its_search(cli, cascade, data):
+    shutil.copytree(cascade, "bundle")
+    searched = deploykit.verify("bundle", data["data"], keep=0.5)
+    assert (searched.accuracy.overlap, searched.outcome) == (150, "undecided")
+
+    np.savez("pool.npz", images=leaves(100, start=5000))
+    assert cli("review", "pool.npz", "--answers", "a.csv", "--no-page").status == 0
+    accuracy = deploykit.verify("bundle", "pool.npz", answers="a.csv", save=True).accuracy
+    assert len(Path("a.csv").read_text().splitlines()) - 1 == round(100 * (1 - accuracy.top1_agreement)) > 0
+    with serving(Path("bundle").resolve()) as server:
+        variants = [server.request("/predict", file.read_bytes()).json["variant"] for file in data["val"].glob("red/*")]
+        labels = f'{{model="model",version="{Bundle.open("bundle").version}"}}'
+        assert server.metric(f"deploykit_handed_on_total{labels}") == variants.count("full")
+        assert server.metric(f"deploykit_expected_handed_on_share{labels}") == accuracy.handed_on / 100

@@ -26,7 +26,7 @@ def test_an_int8_bundle_holds_every_graph_with_its_checks(int8_bundle):
         "gpu": "int8",
         "torchscript_int8": "int8",
     }
-    assert {path.name for path in int8_bundle.iterdir()} == {*manifest.files, "manifest.json"}
+    assert {path.name for path in int8_bundle.iterdir()} == {*manifest.files, "manifest.json", "report.html"}
     assert [check.verdict for check in manifest.checks if "dali" not in check.stage] == ["pass"] * 11
     assert manifest.accuracy.count == 10  # a third of the 30 photos
 

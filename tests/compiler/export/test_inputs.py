@@ -70,12 +70,15 @@ def test_a_trained_model_is_gated_on_what_its_run_held_out(folders, tmp_path, ca
     inputs = inputs_of(tiny_model(), checkpoint=str(checkpoint), data=moved, accelerate=True)
     files = sorted(moved.rglob("*.png"), key=lambda file: (file.parent.name, int(file.stem)))
     held_out = {inputs.fitting.fit.store[row] for row in np.random.default_rng(3).permutation(len(files))[:12]}
-    assert (set(inputs.verdict), inputs.overlap) == (held_out, 0)
+    assert set(inputs.verdict) == held_out
 
     val = tmp_path / "val.npz"
     np.savez(val, images=leaves(5, start=900), labels=np.arange(5))
     checkpoint = str(train("second", val=val).checkpoint)
     assert inputs_of(tiny_model(), checkpoint=checkpoint, data=moved).verdict.path == val
     val.unlink()
-    assert inputs_of(tiny_model(), checkpoint=checkpoint, data=moved).overlap > 0
+    accuracy = deploykit.verify(
+        deploykit.export(tiny_model(), checkpoint=checkpoint, quant="ptq", data=moved, keep=0, out=tmp_path / "b")
+    ).accuracy
+    assert (accuracy.overlap, accuracy.verdict) == (accuracy.count, "warn")
     assert "measured on training data" in caplog.text

@@ -164,7 +164,10 @@ def test_few_inputs_are_undecided_everywhere_and_exit_0(cli, tmp_path):
     np.savez("one.npz", images=leaves(1))
     run = cli("export", "tests.support:tiny_model", "--quant", "fp16", "--val", "one.npz")
     assert run.status == 0
-    assert "undecided: one input cannot tell; a --val of about" in run.err
+    assert "eager model ->" in cli("export", "tests.support:tiny_model", "--verbose", "-o", "float").err
+    assert "undecided: " in run.err
+    assert "`deploykit review FOLDER --answers answers.csv`" in run.err
+    assert "eager model ->" not in run.err
     report = (tmp_path / "bundle/report.html").read_text()
     assert "Undecided." in report
     assert "Passed." not in report

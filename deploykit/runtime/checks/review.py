@@ -1,0 +1,136 @@
+"""Runs the gate on a user's data in each precision that may answer, and asks for the labels that it lacks."""
+
+import logging
+import shlex
+from collections.abc import Sequence
+from pathlib import Path
+
+from deploykit.common.bundle.measurements import WORST_FIRST, Accuracy
+from deploykit.common.bundle.reader import Bundle
+from deploykit.common.datasets.dataset import Dataset
+from deploykit.common.datasets.overlap import unrecorded
+from deploykit.common.host.machine import Device
+from deploykit.common.host.textfiles import csv_cell
+from deploykit.errors import UsageError, join_first, quoted
+from deploykit.runtime.checks.answers_file import AnswersFile, Spelling, key_of
+from deploykit.runtime.checks.evidence import Evidence, Truth
+from deploykit.runtime.checks.gate import measure, measure_again
+from deploykit.runtime.checks.pairings import open_reference, open_rivals, open_tested
+from deploykit.runtime.inference.cascade import Cascade
+from deploykit.runtime.media.cpu import CpuFrontEnd
+
+log = logging.getLogger(__name__)
+
+
+def check_reviewable(bundle: Bundle, answers: Path, must_exist: bool) -> None:
+    """Refuses what a review could only refuse after the slow work."""
+    task = bundle.manifest.make_task()
+    if not task.tallies:
+        raise UsageError(
+            f"A review is for classification, binary and multi-label models, and this one's task is {task.name}; "
+            "give `deploykit verify` labelled data instead."
+        )
+    if must_exist or (answers.exists() and answers.stat().st_size):
+        AnswersFile.read(answers)
+
+
+def options_of(bundle: Path, answers: Path | None = None, keep: float | None = None) -> str:
+    """Spells the options that `review` and `verify` share, for a command that can be run as it stands."""
+    options = ["--answers", str(answers or "answers.csv")]
+    if bundle != Path("bundle"):
+        options += ["-b", str(bundle)]
+    if keep is not None:
+        options += ["--keep", str(keep)]
+    return shlex.join(options)
+
+
+class Review:
+    """Making one runs the data through the float model and the engines."""
+
+    def __init__(self, bundle: Bundle, data: Dataset, device: Device, baseline: Cascade | None = None) -> None:
+        tested = open_tested(bundle, device)
+        first = measure(tested, open_reference(bundle, tested), data, baseline)
+        runs = [first, *(measure_again(rival, first) for rival in open_rivals(bundle, tested))]
+        self._digests = unrecorded(data, bundle.manifest.fitted_on)
+        self._engines = [Evidence(bundle.manifest, [(each, self._digests)]) for each in runs]
+        self._answers: dict[bytes, Truth] | None = None
+        self.data, self.task, self.frontend = data, tested.task, CpuFrontEnd.like(tested.frontend)
+        self.labels: dict[int, str] = {}
+        """What the answers file says of an input, by its position."""
+
+        names = {position: csv_cell(data.name_of(position)) for position in self._digests}
+        if len(set(names.values())) < len(names):  # a list may name files in several folders that lie outside its own
+            names = {position: csv_cell(str(data[position])) for position in names}
+        self._positions = {key_of(name): position for position, name in names.items()}
+        self._spelling = Spelling(self.task)
+        self.questions: dict[int, list[str]] = {}
+        """The `input`, `first` and `second` of each input that differs, by position, in the order to label them."""
+        for digest, position in sorted({self._digests[each]: each for each in self._positions.values()}.items()):
+            for engine in self._engines:
+                if engine.pool and digest in engine.pool.differing:
+                    pair = engine.pairs[digest][:: 1 if digest[-1] % 2 else -1]  # the hash hides whose answer is first
+                    self.questions.setdefault(position, [names[position], *map(self._spelling.write, pair)])
+
+    def judge(self) -> tuple[Accuracy, Evidence]:
+        """Gives the worst of the engines' verdicts, and what it rests on."""
+        judged = [(engine.accuracy(self._answers), engine) for engine in self._engines]
+        return min(judged, key=lambda each: (WORST_FIRST.index(each[0].verdict), not each[0].gates))
+
+    def waiting(self) -> list[int]:
+        """Lists the inputs whose labels can still change the verdict. It is empty once that is decided."""
+        answers, wanted = self._answers or {}, set[bytes]()
+        for engine in self._engines:
+            accuracy = engine.accuracy(answers)
+            if accuracy.verdict == "fail" and accuracy.gate.kind != "expected":  # labels can overturn that estimate
+                return []
+            if accuracy.verdict != "pass" and engine.pool:
+                wanted |= engine.pool.differing.keys() - answers.keys()
+        return [position for position in self.questions if self._digests[position] in wanted]
+
+    def load(self, file: AnswersFile) -> Sequence[str]:
+        """Takes the file's labels in place of any earlier ones. Returns the names of those that it cannot use."""
+        answers: dict[bytes, Truth] = {}
+        labels, foreign = {}, []
+        for number, (name, first, second, label) in file.entries():
+            if not label:
+                continue
+            where, position = f"{file.path}, row {number}", self._positions.get(key_of(name), -1)
+            truth = self._spelling.truth(first, second, label, where)
+            pair = self._engines[0].pairs.get(self._digests[position]) if position in self._digests else None
+            # Other data may use the same names. That is the same input only if float's answer is one of the two.
+            if not pair or pair.theirs not in (self._spelling.read(each, where) for each in (first, second)):
+                foreign.append(name)
+            elif answers.setdefault(self._digests[position], truth) != truth:
+                raise UsageError(f"{where}: {quoted(name)} has another label further up; keep one of the two.")
+            else:
+                labels[position] = label
+        if len(foreign) > len(labels):
+            raise UsageError(
+                f"Most labels of {file.path} are for other data or another model ({join_first(foreign, 3)}); "
+                "give the data that it was made for, or name a new file."
+            )
+        self._answers, self.labels = answers, labels
+        return foreign
+
+    def open(self, path: Path, add_questions: bool) -> None:
+        """Reads the labels that are there. The questions that the file lacks can be added to it."""
+        if add_questions:
+            with AnswersFile.changing(path) as file:
+                self.load(file)
+                labelled = {key_of(entry[0]) for _, entry in file.entries() if entry[-1]}
+                file.put([*each, ""] for each in self.questions.values() if key_of(each[0]) not in labelled)
+        if foreign := self.load(AnswersFile.read(path)):
+            log.warning("These labels are for other data or another model, and not used: %s.", join_first(foreign))
+
+    def asked(self, name: str) -> int:
+        """Returns the position of the question with this `input`."""
+        position = self._positions.get(key_of(name), -1)
+        if position not in self.questions:
+            raise UsageError(f"This review does not ask about {quoted(name)}; load the page again.")
+        return position
+
+    def answer(self, path: Path, name: str, label: str) -> None:
+        """Saves one label. Raises UsageError, and leaves the file as it is, if the label cannot be read."""
+        with AnswersFile.changing(path) as file:
+            file.put([[*self.questions[self.asked(name)], csv_cell(label)]])
+            self.load(file)
