@@ -1,8 +1,8 @@
 """`deploykit serve` with ResNet-50 on loopback: its rate with 32 clients, then 10,000 requests at twice that rate.
 
-python benchmarks/serving.py [rate]
+python benchmarks/serving.py [rate | audit]
 
-With `rate`, it stops after the first part.
+With `rate`, it stops after the first part. With `audit`, it compares the rate with and without `--audit 0.01` instead.
 
 The load generator shares the cores. Its own CPU time is left out: a rate is divided by 1 - that time / (cores x wall).
 """
@@ -91,9 +91,29 @@ async def flood(url: str, server: psutil.Process, bodies: list[bytes], expected:
     sys.exit("WRONG" in outcomes)
 
 
+def audit_cost(path: Path, bodies: list[bytes]) -> None:
+    """Two servers take turns. Each finishes its audits before the other's turn begins."""
+    serve = ("-m", "deploykit", "serve", "-b", path, "--device", "cpu")
+    with running(*serve, "--port") as plain, running(*serve, "--audit", 0.01, "--port") as audited:
+        rates, seconds = {plain: [], audited: []}, {plain: [], audited: []}
+        for turn in range(2 * TURNS):
+            for server in (plain, audited)[:: -1 if turn % 2 else 1]:
+                url, process = server
+                used = sum(process.cpu_times()[:2])
+                rates[server].append(asyncio.run(served_rate(url, bodies))[0])
+                while process.cpu_percent(0.3) > 10:
+                    pass
+                seconds[server].append(sum(process.cpu_times()[:2]) - used)
+    rate, time_used = (statistics.median(own[audited]) / statistics.median(own[plain]) for own in (rates, seconds))
+    print(f"with --audit 0.01: {rate:.1%} of the rate, for {time_used:.1%} of the CPU time, the audits' included")
+
+
 if __name__ == "__main__":
     print(hardware())
     path, files = bundle(MODELS[1], "ptq"), listed("list.txt")[0][:999]
+    if sys.argv[1:] == ["audit"]:
+        audit_cost(path, [file.read_bytes() for file in files])
+        sys.exit()
     bodies, predictor, rates, expected = [file.read_bytes() for file in files], Predictor(path, device="cpu"), [], []
     with running("-m", "deploykit", "serve", "-b", path, "--device", "cpu", "--port") as (ours, server):
         with running(Path(__file__).with_name("plain_server.py"), MODELS[1]) as (theirs, _):

@@ -39,6 +39,10 @@ def serve(
     ] = None,
     watch: Annotated[bool, Option("--watch", help="Load a bundle anew when its files change.")] = False,
     log_format: Annotated[LogFormat, Option(help="The line on stdout for each request.")] = ServerSettings.log_format,
+    log_answers: Annotated[bool, Option("--log-answers", help="Add each answer to that line.")] = False,
+    audit: Annotated[
+        float, Option(min=0, max=1, metavar="SHARE", help="Also run this share of the inputs through float, when idle.")
+    ] = 0,
     host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, Option(min=0, max=65535, help="0 takes any free one.")] = 8000,
     token: Annotated[
@@ -91,11 +95,15 @@ def serve(
         log.info("%s, from %s", cascade, opened.folder)
         return cascade
 
+    if log_answers and log_format == "none":
+        raise UsageError("--log-answers adds to the log, which --log-format none turns off; give only one of them.")
     bundles = _bundles_by_name([*(folders or []), *(bundle or [])], name)
     max_in_flight_mb = max_in_flight_mb or max(_USUAL_IN_FLIGHT_MB, 2 * max_upload_mb)
     settings = ServerSettings(
         watch=watch,
         log_format=log_format,
+        log_answers=log_answers,
+        audit=audit,
         token=_chosen_token(token),
         max_upload_bytes=round(max_upload_mb * 1e6),
         max_in_flight_bytes=round(max_in_flight_mb * 1e6),

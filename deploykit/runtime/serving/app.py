@@ -166,7 +166,7 @@ async def _predict(request: Request, service: Service, slot: Slot, query: Predic
                 request.state.allowance.take(len(text))
                 return text
 
-            outcomes = await while_connected(request, model.answer(uploads, as_json, query.threshold))
+            outcomes = await while_connected(request, model.answer(uploads, as_json, record, query.threshold))
 
     errors = [outcome for outcome in outcomes if isinstance(outcome, InputError)]
     record.error = str(errors[0]) if errors else None

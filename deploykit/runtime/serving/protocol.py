@@ -77,7 +77,7 @@ def protocol_routes(service: Service) -> APIRouter:
             (tensor,) = message.inputs
             run = _run_on_files if name == served.name else _run_on_pixels
             with service.budgets.inputs.take(tensor.shape[0] - 1, held=1):
-                rows, parameters = await while_connected(request, run(served, cascade, tensor, binary, allowance))
+                rows, parameters = await while_connected(request, run(served, cascade, tensor, binary, request))
             about: dict[str, Any] = {"model_name": name, "model_version": "1"}
             if message.id is not None:
                 about["id"] = message.id
@@ -154,12 +154,12 @@ def _row_of(task: Task, answer: Answer, allowance: Allowance) -> Row:
 
 
 async def _run_on_files(
-    served: ServedModel, cascade: Cascade, tensor: tensors.Input, binary: bytes, allowance: Allowance
+    served: ServedModel, cascade: Cascade, tensor: tensors.Input, binary: bytes, request: Request
 ) -> tuple[list[Row], dict[str, str]]:
     """Returns each input's tensors, and the response's parameters. `cascade` has the request's threshold."""
 
     def keep(_: str, answered: Answered) -> tuple[Row, str]:
-        return _row_of(cascade.task, answered.answer, allowance), answered.variant
+        return _row_of(cascade.task, answered.answer, request.state.allowance), answered.variant
 
     rows, variants = [], []
     with ExitStack() as cleanup:
@@ -167,7 +167,7 @@ async def _run_on_files(
         for number, data in enumerate(await run_in_threadpool(tensors.files, tensor, binary)):
             uploads.append(Upload(f"row {number}", cleanup))
             uploads[-1].write(data)
-        for outcome in await served.answer(uploads, keep, cascade.manifest.meaning.threshold):
+        for outcome in await served.answer(uploads, keep, record_of(request.scope), cascade.manifest.meaning.threshold):
             if isinstance(outcome, InputError):  # a tensor has no place for one row's error
                 raise RefusedError(400, str(outcome))
             rows.append(outcome[0])
@@ -178,9 +178,9 @@ async def _run_on_files(
 
 
 async def _run_on_pixels(
-    served: ServedModel, cascade: Cascade, tensor: tensors.Input, binary: bytes, allowance: Allowance
+    served: ServedModel, cascade: Cascade, tensor: tensors.Input, binary: bytes, request: Request
 ) -> tuple[list[Row], dict[str, str]]:
-    task, spec = cascade.task, cascade.manifest.input
+    task, spec, allowance = cascade.task, cascade.manifest.input, request.state.allowance
     if tuple(tensor.shape[1:]) != spec.shape:
         raise RefusedError(400, f"{tensor.name} must have the shape {[-1, *spec.shape]}, not {tensor.shape}.")
     pixels = await run_in_threadpool(tensors.numbers, tensor, binary, spec.dtype)

@@ -7,13 +7,14 @@ import threading
 import uuid
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from queue import Full, Queue
 
 from starlette.types import Scope
 
 from deploykit.errors import shortened
+from deploykit.results import Result
 from deploykit.runtime.serving.settings import LogFormat
 
 _STDOUT = 1
@@ -32,7 +33,16 @@ class RequestRecord:
     model: str | None = None
     version: str | None = None
     inputs: list[str] = field(default_factory=list)
+    answers: list[dict[str, object]] = field(default_factory=list)
     error: str | None = None
+
+    def note(self, result: Result) -> None:
+        """Keeps an answer for the log, without its vector, mask or map, and with its first boxes or values alone."""
+        brief = replace(
+            result, input=shortened(result.input, _LONGEST_TEXT), predictions=result.predictions[:_MAX_NAMES]
+        )
+        values = result.values[:_MAX_NAMES] if isinstance(result.values, tuple) else None
+        self.answers.append(replace(brief, values=values, embedding=None, extras=None).to_dict())
 
     def headers(self) -> list[tuple[bytes, bytes]]:
         values = {b"x-request-id": self.id, b"x-model-name": self.model, b"x-model-version": self.version}
@@ -73,6 +83,7 @@ class RequestLog:
             "version": record.version,
             "count": len(record.inputs) or None,
             "inputs": [shortened(name, _LONGEST_TEXT) for name in record.inputs[:_MAX_NAMES]] or None,
+            "answers": record.answers or None,
             "error": record.error and shortened(record.error, _LONGEST_TEXT),
         }
         fields = {name: value for name, value in fields.items() if value is not None}

@@ -1,7 +1,7 @@
 """One version of one model behind its queues: one for photos, one for videos and one for ready pixels."""
 
 import asyncio
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -11,16 +11,22 @@ from numpy.typing import NDArray
 from deploykit.common.core.outputs import Outputs, rows_of
 from deploykit.common.host.cancellation import Cancellation, Cancelled
 from deploykit.errors import InputError
+from deploykit.runtime.checks.evaluation import leads_of
 from deploykit.runtime.inference.cascade import Answered, Cascade
 from deploykit.runtime.media.image import pixels_in_photo
 from deploykit.runtime.media.source import Encoded
+from deploykit.runtime.serving.audit import OUTCOMES, Audit
 from deploykit.runtime.serving.budgets import Budgets
-from deploykit.runtime.serving.metrics import ServerMetrics
+from deploykit.runtime.serving.drift import DriftWatch
+from deploykit.runtime.serving.metrics import Sample, ServerMetrics
 from deploykit.runtime.serving.queues import Batcher
+from deploykit.runtime.serving.request_log import RequestRecord
 from deploykit.runtime.serving.settings import RefusedError, ServerSettings
 from deploykit.runtime.serving.uploads import Upload
 
 Kept = TypeVar("Kept")
+
+_LOGGED_CLASSES = 3
 
 
 @dataclass(frozen=True)
@@ -32,6 +38,7 @@ class _FileJob:
     threshold: float | None
     keep: Callable[[str, Answered], object]
     cancellation: Cancellation
+    record: RequestRecord
 
 
 class ServedModel:
@@ -48,6 +55,12 @@ class ServedModel:
         self._budgets = budgets
         self._metrics = metrics
         self._closing = Cancellation()
+        self._log_answers = settings.log_answers
+        self._watch = DriftWatch(cascade)
+        self._audit = None
+        if settings.audit:
+            audits = {outcome: metrics.audits.labels(name, self.version, outcome) for outcome in OUTCOMES}
+            self._audit = Audit(cascade, settings, budgets.inputs, audits)
 
         engine, wait_seconds = cascade.engine, settings.max_wait_seconds
         self._photos = Batcher(self._answer, cascade.batch_size, cascade.workers, wait_seconds)
@@ -65,10 +78,17 @@ class ServedModel:
             "runtime": engine.name,
         }
 
+    def samples(self) -> Iterator[Sample]:
+        own = {"model": self.name, "version": self.version}
+        yield from ((key, suffix, own | labels, value) for key, suffix, labels, value in self._watch.samples())
+        if self._audit and (accuracy := self.cascade.manifest.accuracy):
+            yield "expected_agreement", "", own, accuracy.top1_agreement
+
     async def answer(
         self,
         uploads: Sequence[Upload],
         keep: Callable[[str, Answered], Kept],
+        record: RequestRecord,
         threshold: float | None = None,
     ) -> list[Kept | InputError]:
         """Returns what is kept of each upload's answer, or its error. The caller must hold a place for each.
@@ -77,12 +97,13 @@ class ServedModel:
             uploads: The files. An error has the upload's name, never that of its temporary file.
             keep: Takes a name and its answer. It runs on a worker as soon as the answer is there, so that a mask
                 neither holds up the event loop nor waits in memory for the other files. It may refuse the request.
+            record: The request's, for the log.
             threshold: The one to answer at, in place of the model's.
         """
         cancellation = Cancellation(self._closing)
         queues = [self._videos if upload.is_slow else self._photos for upload in uploads]
         with self._budgets.videos.take(queues.count(self._videos)):
-            jobs = [_FileJob(each.name, each.source, threshold, keep, cancellation) for each in uploads]
+            jobs = [_FileJob(each.name, each.source, threshold, keep, cancellation, record) for each in uploads]
             futures = [queue.submit(job) for queue, job in zip(queues, jobs, strict=True)]
             try:
                 outcomes = await _wait_for_all(futures)
@@ -99,6 +120,8 @@ class ServedModel:
 
     def close(self) -> None:
         self._closing.cancel()
+        if self._audit:
+            self._audit.close()
         for queue in (self._photos, self._videos, self._pixels):
             queue.close()
         del self._photos, self._videos, self._pixels  # they refer back to this, which would keep its engines loaded
@@ -139,6 +162,13 @@ class ServedModel:
             return RefusedError(refusal.status, str(refusal))  # without the traceback, which holds the answer
         self._metrics.inputs.labels("answered").inc()
         self._metrics.answers.labels(self.name, self.version, answered.variant).inc()
+        self._watch.count(*leads_of(self.cascade.task, [answered]))
+        if self._log_answers:
+            job.record.note(
+                *self.cascade.with_threshold(job.threshold).results([job.name], [answered], _LOGGED_CLASSES)
+            )
+        if self._audit:
+            self._audit.offer(job.source, answered.answer, job.threshold)
         return kept
 
     def _run(self, rows: Sequence[NDArray[Any]]) -> list[Outputs]:

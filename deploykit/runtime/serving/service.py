@@ -6,7 +6,7 @@ from pathlib import Path
 
 from deploykit.runtime.inference.cascade import Cascade
 from deploykit.runtime.serving.budgets import Budgets
-from deploykit.runtime.serving.metrics import ServerMetrics
+from deploykit.runtime.serving.metrics import OfEachModel, ServerMetrics
 from deploykit.runtime.serving.request_log import RequestLog
 from deploykit.runtime.serving.rollout import Slot
 from deploykit.runtime.serving.served_model import ServedModel
@@ -37,6 +37,8 @@ class Service:
             return ServedModel(name, open_cascade(path), settings, self.budgets, self.metrics)
 
         self.slots = {name: Slot(path, partial(load, name), self.metrics) for name, path in bundles.items()}
+        of_models = OfEachModel(lambda: [each for slot in self.slots.values() for each in slot.current.samples()])
+        self.metrics.registry.register(of_models)
         self.log = RequestLog(settings.log_format, self.metrics.dropped_lines.inc)
         remove_abandoned_uploads()
 

@@ -15,6 +15,9 @@ class ServerSettings:
     watch_seconds: float = 1
     """The time between two looks at the files. They must be the same in both before they are loaded."""
     log_format: LogFormat = "text"
+    log_answers: bool = False
+    audit: float = 0
+    """The share of the inputs that also run through the float model."""
     token: str | None = field(default=None, repr=False)
     limits: Limits = field(default_factory=limits_for_uploads)
     max_upload_bytes: int = 250 * 10**6

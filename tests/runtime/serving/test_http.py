@@ -13,6 +13,7 @@ from deploykit import Limits, Predictor
 from deploykit.common.bundle.reader import Bundle
 from deploykit.runtime.inference.cascade import Cascade
 from deploykit.runtime.serving.queues import Batcher
+from deploykit.runtime.serving.request_log import RequestRecord
 from deploykit.runtime.serving.server import warn_if_open
 from deploykit.runtime.serving.service import Service
 from deploykit.runtime.serving.settings import RefusedError, ServerSettings
@@ -163,7 +164,7 @@ def test_a_video_that_takes_for_ever_holds_up_no_photo(int8_bundle, photos, tmp_
 
     def score(service, data):
         (upload := Upload("a", ExitStack())).write(data)
-        return asyncio.ensure_future(service.answer([upload], lambda _, answered: answered))
+        return asyncio.ensure_future(service.answer([upload], lambda _, answered: answered, RequestRecord("")))
 
     async def run():
         slow = replace(cascade, variants=(replace(cascade.variants[0], frontend=Slow()),))
