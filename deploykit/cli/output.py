@@ -3,7 +3,6 @@
 import csv
 import json
 import logging
-import re
 import sys
 import traceback
 from collections.abc import Collection, Iterable, Iterator, Sequence
@@ -12,23 +11,18 @@ from typing import TYPE_CHECKING, Literal
 from deploykit.common.host.progress import say
 from deploykit.common.host.prompt_writer import PromptWriter
 from deploykit.common.host.tables import table_lines
+from deploykit.common.host.textfiles import csv_cell
+from deploykit.common.host.textfiles import printable as printable
 from deploykit.errors import InputError, writing
 from deploykit.results import Result
 
 if TYPE_CHECKING:
     from deploykit.common.bundle.manifest import Manifest
 
-# C0 and C1 controls, line separators, the marks that reorder text, and the stand-ins for undecodable bytes.
-_CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 _PREFIX_AND_COLOUR = {"WARNING": ("warning: ", "yellow"), "ERROR": ("error: ", "red")}
 
 
 OutputFormat = Literal["table", "jsonl", "csv"]
-
-
-def printable(text: str) -> str:
-    """Spells out control characters and undecodable bytes, which a terminal would act on or choke on."""
-    return _CONTROLS.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
 def print_table(rows: Iterable[Sequence[str]], right_aligned: Collection[int] = ()) -> None:
@@ -60,7 +54,7 @@ class ResultWriter:
         self._out = PromptWriter(sys.stdout)
         self._csv = csv.writer(self._out, lineterminator="\n")
         if format == "csv":
-            self._csv.writerow(["input", *map(_cell, self._columns), "error", *self._last_columns])
+            self._csv.writerow(["input", *map(csv_cell, self._columns), "error", *self._last_columns])
 
     def write(self, outcome: Result | InputError) -> None:
         with writing("the results to stdout"):
@@ -80,9 +74,9 @@ class ResultWriter:
         rows, error = (self._task.csv_rows(outcome), "") if isinstance(outcome, Result) else ([], outcome.reason)
         for position, row in enumerate(rows or [[_field(outcome, column) for column in self._columns]]):
             cells = zip(self._columns, row, strict=True)
-            safe = [_cell(str(cell)) if column == "label" else cell for column, cell in cells]
+            safe = [csv_cell(str(cell)) if column == "label" else cell for column, cell in cells]
             last_cells = (_field(outcome, column, position) for column in self._last_columns)
-            yield [_cell(outcome.input), *safe, _cell(error), *last_cells]
+            yield [csv_cell(outcome.input), *safe, csv_cell(error), *last_cells]
 
     def _text_lines(self, outcome: Result | InputError) -> list[str]:
         if isinstance(outcome, InputError):
@@ -108,10 +102,3 @@ def _field(outcome: Result | InputError, column: str, row: int = 0) -> object:
     if column == "track" and outcome.predictions:
         return outcome.predictions[row].track
     return getattr(outcome, column) if column in ("start", "end", "variant", "reused") else ""
-
-
-def _cell(text: str) -> str:
-    """Makes text safe for CSV. A spreadsheet would run a cell that starts like a formula, so that gets a quote."""
-    if text.lstrip().startswith(("=", "+", "-", "@")):
-        text = f"'{text}"
-    return printable(text)

@@ -4,6 +4,7 @@
 """
 
 import logging
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
@@ -41,6 +42,8 @@ class Answered(NamedTuple):
     frames: tuple[int, ...] | None
     """For a video, the frames that the answer comes from."""
     variant: str
+    brightness: float = math.nan
+    """The mean level of the pixels that the network saw, from 0 to 255. It is not known on a GPU, or for tiles."""
 
 
 @dataclass(frozen=True)
@@ -55,7 +58,9 @@ class OpenVariant:
         """Yields an outcome for each source, from what this variant's front end has `loaded`."""
         rows: dict[int, list[Answer]] = {}
         not_finite: set[int] = set()
+        brightness: dict[int, float] = {}
         for block in loaded.blocks:
+            brightness.update(zip(block.owners, block.brightness(), strict=True))
             outputs, owners = self.engine.run(block.pixels), block.owners
             is_finite = finite_rows(outputs)
             if not is_finite.all():
@@ -70,7 +75,8 @@ class OpenVariant:
             elif position in not_finite:
                 yield self._not_finite(source)
             else:
-                yield self._merged(task, rows[position], loaded.sizes[position], loaded.frames.get(position))
+                answered = self._merged(task, rows[position], loaded.sizes[position], loaded.frames.get(position))
+                yield answered._replace(brightness=brightness[position])
 
     def answer_one(self, task: Task, source: Source, read: Read | InputError) -> Answered | InputError:
         """Answers one input a batch at a time, so that the outputs of its many tiles are never held together."""

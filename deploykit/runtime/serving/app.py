@@ -15,9 +15,10 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from pydantic import BaseModel, Field
 from starlette.exceptions import HTTPException
 
+from deploykit.common.tasks.drawing import Canvas
 from deploykit.errors import InputError, UsageError
-from deploykit.results import Prediction
-from deploykit.runtime.inference.cascade import Answered
+from deploykit.results import Prediction, Result
+from deploykit.runtime.inference.cascade import Answered, Cascade
 from deploykit.runtime.serving.middleware import FrontMiddleware, error_response
 from deploykit.runtime.serving.protocol import protocol_routes
 from deploykit.runtime.serving.request_log import record_of
@@ -40,6 +41,7 @@ class ResultBody(BaseModel):
     frames: list[int] = []
     variant: str = ""
     masks: list[str] = []
+    pictures: list[str] = []
 
 
 class PredictQuery(BaseModel):
@@ -48,8 +50,10 @@ class PredictQuery(BaseModel):
     topk: int = Field(5, ge=1, description="How many classes to give.")
     threshold: float | None = Field(None, ge=0, le=1, description="The least score of a yes, a tag or a box.")
     mask: bool = Field(False, description="Whether a segmenter adds `masks`.")
+    pictures: bool = Field(False, description="Whether a video's frames come back, with their boxes or masks.")
 
 
+_PICTURE_SIDE = 480
 _FILE = {"type": "string", "format": "binary"}
 _PREDICT_BODY = {
     "required": True,
@@ -157,16 +161,18 @@ async def _predict(request: Request, service: Service, slot: Slot, query: Predic
             except UsageError as error:
                 raise RefusedError(422, str(error)) from error
 
-            def as_json(name: str, answered: Answered) -> bytes:
-                (result,) = cascade.results([name], [answered], query.topk)
+            def as_json(upload: Upload, answered: Answered) -> bytes:
+                (result,) = cascade.results([upload.name], [answered], query.topk)
                 fields = result.to_dict()
                 if query.mask and cascade.task.has_masks:
                     fields["masks"] = [base64.b64encode(png).decode() for png in cascade.task.masks_as_png(result)]
+                if query.pictures and cascade.task.draws and result.frames:
+                    fields["pictures"] = _drawn_frames(cascade, upload, result)
                 text = _as_json(fields)
                 request.state.allowance.take(len(text))
                 return text
 
-            outcomes = await while_connected(request, model.answer(uploads, as_json, query.threshold))
+            outcomes = await while_connected(request, model.answer(uploads, as_json, record, query.threshold))
 
     errors = [outcome for outcome in outcomes if isinstance(outcome, InputError)]
     record.error = str(errors[0]) if errors else None
@@ -177,6 +183,17 @@ async def _predict(request: Request, service: Service, slot: Slot, query: Predic
         return JSONResponse(refusal, 422)
     body = b",".join(_as_json(each.to_dict()) if isinstance(each, InputError) else each for each in outcomes)
     return Response(b"[%b]" % body if boundary else body, media_type="application/json")
+
+
+def _drawn_frames(cascade: Cascade, upload: Upload, result: Result) -> list[str]:
+    """Decodes the sampled frames again, and returns each with what was found, as a JPEG in base64."""
+    from deploykit.runtime.media.video import Video  # PyAV is slow to import
+
+    video = Video(upload.source, cascade.frontend.limits, lambda frame: Canvas(frame.as_shown(), _PICTURE_SIDE))
+    canvases, _ = video.sample(lambda _: result.frames or ())
+    for position, canvas in enumerate(canvases):
+        cascade.task.draw(canvas, result, position)
+    return [base64.b64encode(canvas.as_jpeg(quality=80)).decode() for canvas in canvases]
 
 
 def _as_json(fields: dict[str, object]) -> bytes:

@@ -1,31 +1,23 @@
 """In headless Chromium."""
 
-import shutil
+import base64
+import io
 
+import numpy as np
 import pytest
+from PIL import Image
 
 import deploykit
 from deploykit.common.bundle.reader import Bundle
 from tests.server import serving
 from tests.shapes import scene
-from tests.support import need, tiny_model, unavailable
+from tests.support import tiny_model, write_frames
 
 DROP = """bytes => {
     const dataTransfer = new DataTransfer();
     dataTransfer.items.add(new File([new Uint8Array(bytes)], "<i>dropped</i>.jpg"));
     document.getElementById("drop").dispatchEvent(new DragEvent("drop", {dataTransfer, bubbles: true}));
 }"""
-
-
-@pytest.fixture
-def page():
-    need("playwright", "dev")
-    from playwright.sync_api import sync_playwright
-
-    if not (chromium := shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")):
-        unavailable("needs Chromium on PATH")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium).new_page()
 
 
 def test_a_dropped_file_shows_its_classes_as_bars_and_labels_stay_text(page, photos, tmp_path):
@@ -46,7 +38,7 @@ def test_a_dropped_file_shows_its_classes_as_bars_and_labels_stay_text(page, pho
         page.get_by_text("is not a photo or video").wait_for()
 
 
-def test_a_box_lies_on_its_object_and_a_mask_on_its_photo(page, detector_bundle, segmenter_bundle, scenes):
+def test_a_box_lies_on_its_object_and_a_mask_on_its_photo(page, detector_bundle, segmenter_bundle, scenes, tmp_path):
     with serving(detector_bundle) as server:
         page.goto(f"http://127.0.0.1:{server.port}")
         page.set_input_files("#files", scenes / "images/0.jpg")
@@ -54,6 +46,16 @@ def test_a_box_lies_on_its_object_and_a_mask_on_its_photo(page, detector_bundle,
         x0, y0, x1, y1 = scene(0)[1][0]
         shown = [box["x"] - photo["x"], box["y"] - photo["y"], box["width"], box["height"]]
         assert shown == pytest.approx([x0, y0, x1 - x0, y1 - y0], abs=5)
+
+        video = write_frames(tmp_path / "a.mp4", [np.full_like(scene(0)[0], 128), scene(0)[0]])
+        page.set_input_files("#files", video)
+        page.wait_for_selector("figure")
+        assert page.locator("figcaption").all_inner_texts()[0] == "Frame 0: nothing"
+        assert "1 red" in page.locator("figcaption").all_inner_texts()[1]
+        drawn = Image.open(
+            io.BytesIO(base64.b64decode(page.locator("figure img").last.get_attribute("src").split(",")[1]))
+        )
+        assert drawn.getpixel((x0 + 10, y0 - 1)) != pytest.approx((128, 128, 128), abs=40)  # the box's caption
     with serving(segmenter_bundle) as server:
         page.goto(f"http://127.0.0.1:{server.port}")
         page.set_input_files("#files", scenes / "images/0.jpg")
