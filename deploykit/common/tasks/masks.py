@@ -61,6 +61,52 @@ def _neighbours(centres: NDArray[np.float64], cells: int) -> _Neighbours:
     return _Neighbours(first, np.minimum(first + 1, cells - 1), (places - first).astype(np.float32))
 
 
+class Borders(NamedTuple):
+    """All that a mask needs of the logits: each cell's class, and the logits of those with a neighbour of another."""
+
+    winners: Scores
+    cells: Scores
+    """For each row of `logits`, its cell's place in the flat grid, or -1 if the row is unused."""
+    logits: Scores
+
+    def class_map(self, framing: Framing) -> ClassMap:
+        """Returns what `class_map` makes of the whole logits."""
+        row_centres, column_centres = framing.centres_in_input()
+        rows, columns = map(_neighbours, (row_centres, column_centres), self.winners.shape)
+        slots = np.full(self.winners.size + 1, -1, np.int32)
+        slots[self.cells.astype(np.intp)] = np.arange(len(self.cells))
+        grid = slots[:-1].reshape(len(self.winners), -1)
+        result = np.empty(framing.source, np.int16)
+        step = max(1, _VALUES_AT_ONCE // (self.logits.shape[1] * max(len(column_centres), grid.shape[1])))
+        for start in range(0, len(result), step):
+            band = slice(start, start + step)
+            own_rows = _Neighbours(rows.first[band], rows.second[band], rows.weight[band])
+            result[band] = self._band(grid, own_rows, columns)
+        result[(row_centres < 0) | (row_centres > 1)] = VOID
+        result[:, (column_centres < 0) | (column_centres > 1)] = VOID
+        return result
+
+    def _band(self, slots: NDArray[np.int32], rows: _Neighbours, columns: _Neighbours) -> ClassMap:
+        """Blends down and then across. Unless both cells are on a border, their class also wins between them."""
+        is_border, winners = slots >= 0, self.winners.astype(np.int16)[rows.first]
+        places = np.flatnonzero(is_border[rows.first] & is_border[rows.second])
+        line, cell = np.divmod(places, slots.shape[1])
+        above, below = (self.logits.take(slots[each[line], cell], axis=0) for each in (rows.first, rows.second))
+        blended = _lerp(above, below, rows.weight[line, None])
+        winners.flat[places] = blended.argmax(axis=1)
+
+        result = winners.take(columns.first, axis=1)
+        is_edge = (np.diff(places) == 1) & (cell[1:] > 0) & (np.diff(winners.flat[places]) != 0)
+        edges = np.flatnonzero(is_edge)  # each is the left one of two neighbours in `blended`
+        starts, stops = (np.searchsorted(columns.first, cell[edges], side) for side in ("left", "right"))
+        left = edges.repeat(stops - starts)
+        column = np.arange(len(left)) + (stops - (stops - starts).cumsum()).repeat(stops - starts)  # start to stop
+        result[line[left], column] = _lerp(blended[left], blended[left + 1], columns.weight[column, None]).argmax(
+            axis=1
+        )
+        return result
+
+
 class PixelCounts(NamedTuple):
     """For each class, in the last axis. Pixels whose label is void are not counted."""
 

@@ -1,6 +1,7 @@
 """A class for each pixel. The network returns a logit for each class on a grid, which may be coarser than its input."""
 
 from collections.abc import Sequence
+from itertools import zip_longest
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ from deploykit.common.core.outputs import LOGITS, Outputs
 from deploykit.common.tasks.base import Decisions, Metrics, Scorecard, Shown, Task
 from deploykit.common.tasks.comparisons import Agreement, Comparison, ExpectedLoss, WholeSetMetric
 from deploykit.common.tasks.drawing import Canvas, colour_of, mask_as_png, palette
-from deploykit.common.tasks.masks import PackedMasks, PixelCounts, class_map, pixel_counts
+from deploykit.common.tasks.masks import Borders, PackedMasks, PixelCounts, class_map, pixel_counts
 from deploykit.common.tasks.scores import Scores, best_classes, logit
 from deploykit.errors import UsageError
 from deploykit.results import Prediction, Result
@@ -44,14 +45,16 @@ class Segmentation(Task):
         return list(logits)
 
     def merge(
-        self, answers: Sequence[Scores], framings: Sequence[Framing] = (), frames: Sequence[int] | None = None
+        self, answers: Sequence[Scores | Borders], framings: Sequence[Framing] = (), frames: Sequence[int] | None = None
     ) -> ClassMap:
-        answers = [self._at_threshold(logits) for logits in answers]
-        if framings:
-            masks = [class_map(*pair) for pair in zip(answers, framings, strict=True)]
-        else:
-            masks = [logits.argmax(axis=0).astype(np.int16) for logits in answers]
+        masks = [self._mask(*pair) for pair in zip_longest(answers, framings)]
         return masks[0] if len(masks) == 1 and frames is None else _of_frames(masks)
+
+    def _mask(self, answer: Scores | Borders, framing: Framing | None) -> ClassMap:
+        if isinstance(answer, Borders):
+            return answer.class_map(framing) if framing else answer.winners.astype(np.int16)
+        logits = self._at_threshold(answer)
+        return class_map(logits, framing) if framing else logits.argmax(axis=0).astype(np.int16)
 
     @property
     def _gives_scores(self) -> bool:
@@ -207,11 +210,13 @@ def _stacked(masks: Sequence[ClassMap]) -> ClassMap:
 
 
 def _pixels_of_each_class(masks: Sequence[ClassMap], classes: int) -> NDArray[np.int64]:
-    """Counts a part at a time, since NumPy first copies what it counts at eight bytes a pixel."""
+    """Counts runs of equal pixels, a part at a time, since NumPy needs eight bytes for each thing that it counts."""
     counts = np.zeros(classes, np.int64)
     for mask in masks:
         for part in np.array_split(mask.ravel(), 1 + mask.size // 2**20):
-            counts += np.bincount(part[part != VOID], minlength=classes)
+            starts = np.append(0, np.flatnonzero(part[1:] != part[:-1]) + 1)
+            values, lengths = part[starts], np.diff(starts, append=len(part))
+            counts += np.bincount(values[values != VOID], lengths[values != VOID], classes).astype(np.int64)
     return counts
 
 
