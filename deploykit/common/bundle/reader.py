@@ -96,6 +96,7 @@ class Bundle:
             input=variant.input or manifest.input,
             preprocessing=variant.preprocessing or manifest.preprocessing,
             outputs=manifest.outputs,
+            condensed=described.condensed,
         )
 
     def find_graph(self, kind: GraphKind, variant: str | None = None) -> GraphFile | None:

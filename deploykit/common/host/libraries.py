@@ -81,12 +81,15 @@ def _converter_on_demand(name: str) -> Any:
 
 
 def import_torchscript() -> Any:
-    """Returns `trace`, `script`, `save` and `load`, which torch 2.16 still has but hides from `torch.jit`."""
+    """Returns `trace`, `script`, `freeze`, `save` and `load`, which torch 2.16 still has but hides from `torch.jit`."""
     try:
         tracing = import_module("torch.jit._trace")
         scripting = import_module("torch.jit._script")
         files = import_module("torch.jit._serialization")
-        return SimpleNamespace(trace=tracing.trace, script=scripting.script, save=files.save, load=files.load)
+        freeze = import_module("torch.jit._freeze").freeze
+        return SimpleNamespace(
+            trace=tracing.trace, script=scripting.script, freeze=freeze, save=files.save, load=files.load
+        )
     except (ImportError, AttributeError) as error:
         raise UnavailableError("this torch has no TorchScript; torch 2.16 and older do") from error
 
