@@ -44,7 +44,8 @@ def pytest_collection_finish():
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+    is_rehearsed = "DEPLOYKIT_REHEARSAL" in os.environ and "gpu_or_rehearsal" in item.fixturenames
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available() and not is_rehearsed:
         pytest.skip("needs an NVIDIA GPU")
 
 
@@ -102,6 +103,12 @@ def _quick(request, _isolated, _quick_exports, _untimed_precisions):
             patch.delenv("DEPLOYKIT_TEST_DATA", raising=False)
             patch.delenv("DEPLOYKIT_FAIL_ON_SKIP", raising=False)
         yield
+
+
+@pytest.fixture(scope="session")
+def gpu_or_rehearsal():
+    """The device of a `gpu` test that `prove_gpu.py --rehearse` also runs."""
+    return "cpu" if "DEPLOYKIT_REHEARSAL" in os.environ else "cuda:0"
 
 
 @pytest.fixture(scope="session")
@@ -168,6 +175,13 @@ def segmenter_bundle(tmp_path_factory, scenes):
     settings = {"labels": shapes.MASK_NAMES, "quant": "pact", "val": scenes, "set": QUICK}
     out = tmp_path_factory.mktemp("segmenter") / "bundle"
     return deploykit.export(shapes.colour_segmenter(), **shapes.INPUT, **settings, data=scenes, out=out)
+
+
+@pytest.fixture(scope="session")
+def gpu_segmenter(tmp_path_factory):
+    """It is large enough for condensed outputs."""
+    settings = shapes.INPUT | {"input_size": (288, 320), "labels": shapes.MASK_NAMES, "quant": "fp16", "target": "gpu"}
+    return deploykit.export(shapes.colour_segmenter(), **settings, out=tmp_path_factory.mktemp("segmenter") / "gpu")
 
 
 @pytest.fixture

@@ -49,6 +49,14 @@ def need(module, extra):
         unavailable(f"needs {module}, which the {extra} extra installs")
 
 
+def installed_tool(name):
+    """Returns the folder of a package that `make test-tools` installs beside the environment."""
+    folder = Path(os.environ.get("DEPLOYKIT_TEST_TOOLS") or Path(__file__).parents[1] / "build/test-tools", name)
+    if not folder.is_dir():
+        unavailable(f"needs {name}, which `make test-tools` installs")
+    return folder.resolve()
+
+
 class Block(nn.Module):
     def __init__(self, before, after, stride):
         super().__init__()

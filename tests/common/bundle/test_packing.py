@@ -53,7 +53,7 @@ def test_it_verifies_and_says_what_it_cannot_compare(cli, packed, photos):
 
 def test_it_still_checks_itself(packed, monkeypatch, tmp_path):
     monkeypatch.setenv("DEPLOYKIT_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr("deploykit.runtime.engines.base.Runtime._named", lambda _, arrays: {"logits": -arrays[0]})
+    monkeypatch.setattr("deploykit.runtime.engines.base.Runtime._named", lambda _, arrays, *__: {"logits": -arrays[0]})
     with pytest.raises(GateError, match="gives wrong answers"):
         Predictor(packed, runtime="openvino")
 

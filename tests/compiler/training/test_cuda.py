@@ -22,12 +22,13 @@ def test_moving_a_simulation_also_moves_the_tensors_that_it_creates():
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("target", ["cpu", "gpu"])
-def test_pact_trains_on_cuda(tmp_path, photos, target, caplog):
+def test_pact_trains_on_cuda(gpu_or_rehearsal, tmp_path, photos, target, caplog):
     caplog.set_level("INFO", "deploykit")
+    device = gpu_or_rehearsal
     out = deploykit.export(
-        tiny_model(), quant="pact", data=photos, target=target, device="cuda:0", set=QUICK, out=tmp_path / "bundle"
+        tiny_model(), quant="pact", data=photos, target=target, device=device, set=QUICK, out=tmp_path / "bundle"
     )
-    assert "PACT on cuda:0" in caplog.text
+    assert f"PACT on {device}" in caplog.text
     assert Bundle.open(out).manifest.accuracy.top1_agreement >= 0.8
 
 
