@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 
 def compile(
-    runtime: Annotated[str, typer.Option(help="tensorrt, openvino, or tensorrt-rtx, which builds without a GPU.")],
+    runtime: Annotated[str, typer.Option(help="openvino, or one of the TensorRTs; tensorrt-rtx needs no GPU.")],
     bundle: BundleOption = None,
     device: DeviceOption = "auto",
     precision: PrecisionOption = "auto",
@@ -42,7 +42,8 @@ def compile(
     elif kind is not None and issubclass(kind, TensorRtRuntime):
         rows = _compile_tensorrt(kind, bundle_path(bundle), device, precision, out)
     else:
-        raise UsageError(f"{runtime} needs no build ahead of time; compile takes openvino, tensorrt or tensorrt-rtx.")
+        builders = "openvino, tensorrt, tensorrt-rtx or torch-tensorrt"
+        raise UsageError(f"{runtime} needs no build ahead of time; compile takes {builders}.")
     print_table(rows)
 
 

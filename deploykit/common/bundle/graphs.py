@@ -58,6 +58,7 @@ TORCHSCRIPT_INT8_FOR_GPU = GraphKind("torchscript", "int8", "gpu")
 """These two compute in float what the integers would give, with PyTorch's fake-quantize operators."""
 PROGRAM_FLOAT32 = GraphKind("program", "float32")
 PROGRAM_FLOAT16 = GraphKind("program", "float16")
+PROGRAM_INT8 = GraphKind("program", "int8", "gpu")
 
 MADE_FOR_A_GPU = (ONNX_INT8_FOR_GPU, ONNX_FLOAT16)
 ONNX_FASTEST_FIRST: dict[Target, tuple[GraphKind, ...]] = {
@@ -77,10 +78,12 @@ class Graph(Spec):
     format: GraphFormat
     grid: Target | None = None
     variant: str = FULL
+    condensed: tuple[OutputSpec, ...] = ()
+    """Small outputs that follow the manifest's, and can leave a GPU in their place. See `tasks/condensed.py`."""
 
     @classmethod
-    def of(cls, file: str, kind: GraphKind) -> "Graph":
-        return cls(file=file, format=kind.format, precision=kind.precision, grid=kind.grid)
+    def of(cls, file: str, kind: GraphKind, condensed: tuple[OutputSpec, ...] = ()) -> "Graph":
+        return cls(file=file, format=kind.format, precision=kind.precision, grid=kind.grid, condensed=condensed)
 
     @property
     def kind(self) -> GraphKind:
@@ -113,10 +116,15 @@ class GraphFile:
     input: InputSpec
     preprocessing: Preprocessing
     outputs: tuple[OutputSpec, ...]
+    condensed: tuple[OutputSpec, ...] = ()
 
     @property
     def precision(self) -> Precision:
         return self.kind.precision
+
+    @property
+    def all_outputs(self) -> tuple[OutputSpec, ...]:
+        return self.outputs + self.condensed
 
     @property
     def output_names(self) -> list[str]:

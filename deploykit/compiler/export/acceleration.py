@@ -65,6 +65,13 @@ def _explore(plain: Draft) -> Exploration:
         )
     has_labels = "with" if data.all_labels is not None else "without"
     log.info("Searching for up to %g minutes, on %d inputs %s labels.", minutes, len(data), has_labels)
+    if plain.plan.recipe.target == "gpu":
+        measured_on = "the CPU too" if timing_device(plain) == "cpu" else "the GPU"
+        log.warning(
+            "The search ranks its candidates by their time on this CPU, and a GPU may rank them otherwise. "
+            "The speed-up of the one that it chooses is measured on %s.",
+            measured_on,
+        )
     accuracy = plain.manifest.accuracy
     assert accuracy is not None
     return explore(plain.model, data, accuracy, _network_seconds(plain), plain.plan.gate.kept, 60 * minutes)

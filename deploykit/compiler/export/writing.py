@@ -1,6 +1,5 @@
 """The steps that write a bundle's graphs and probes."""
 
-import copy
 import json
 import logging
 from collections.abc import Collection, Mapping, Sequence
@@ -10,6 +9,7 @@ from pathlib import Path
 
 import onnx
 import onnx_ir as ir
+from torch import nn
 from torch.export import ExportedProgram
 
 from deploykit.common.bundle import graphs as kinds
@@ -23,12 +23,14 @@ from deploykit.compiler.export.inputs import ExportInputs
 from deploykit.compiler.export.probing import range_samples, real_probes, synthetic_probes, with_simulation
 from deploykit.compiler.export.quantizing import Quantized
 from deploykit.compiler.graphs.capture import to_onnx
+from deploykit.compiler.graphs.condensed import WithCondensed, append_condensed
 from deploykit.compiler.graphs.half import convert_to_half, large_activations
 from deploykit.compiler.graphs.tensorrt_rules import check_for_tensorrt
-from deploykit.compiler.graphs.torch_files import write_graph_as_torchscript, write_program, write_torchscript
+from deploykit.compiler.graphs.torch_files import in_half, write_graph_as_torchscript, write_program, write_torchscript
 from deploykit.compiler.meaning.prepared import PreparedModel
+from deploykit.compiler.objectives.condensing import Condensing
 from deploykit.compiler.planning.plan import Plan
-from deploykit.compiler.quant.fake_quantized import fake_quantized
+from deploykit.compiler.quant.fake_quantized import fake_quantized, for_torch_tensorrt, with_folded_norms
 from deploykit.compiler.quant.lowering import lower
 from deploykit.compiler.quant.simulation import Simulation
 from deploykit.errors import GateError, UnavailableError, first_line, join_first
@@ -68,17 +70,24 @@ def write_float_graphs(
 def write_int8_graphs(draft: Draft, quantized: Quantized, also_float: Collection[str] = ()) -> Draft:
     """Lowers the simulation for both targets. The layers `also_float` are those that repair leaves unquantized."""
     simulation, folder = quantized.simulation, draft.folder
-    graphs, large = write_lowered(folder, FULL, quantized.template, simulation, draft.model, draft.probes, also_float)
+    model, for_a_gpu = draft.model, draft.plan.recipe.target == "gpu"
+    graphs, large = write_lowered(
+        folder, FULL, quantized.template, simulation, model, draft.probes, also_float, condenses=for_a_gpu
+    )
     graphs |= _quantized_torchscript(draft, simulation, also_float)
+    if for_a_gpu:
+        module = for_torch_tensorrt(simulation, also_float)
+        module = module if large else in_half(module)  # a program has one float type throughout
+        graphs["program_int8"] = _save_program(module, folder / "program_int8.pt2", kinds.PROGRAM_INT8, model)
     quantized.table.write(folder / TABLE_FILE)
 
     in_float = simulation.float_layers("cpu", also_float)
     float_layers = tuple(layer.name for layer in simulation.layers if layer.name in in_float)
     record = quantized.record.model_copy(update={"float_layers": float_layers})
-    probes = tuple(with_simulation(each, simulation, draft.model, also_float) for each in draft.probes)
+    probes = tuple(with_simulation(each, simulation, model, also_float) for each in draft.probes)
     draft = replace(draft, probes=probes)
-    in_half = _torchscript_in_half(draft.manifest.graphs, large)
-    draft = draft.with_manifest(graphs=draft.manifest.graphs | in_half | graphs, quantization=record)
+    halved = _torchscript_in_half(draft.manifest.graphs, large)
+    draft = draft.with_manifest(graphs=draft.manifest.graphs | halved | graphs, quantization=record)
     return _with_probes_written(draft.with_files(TABLE_FILE, *(graph.file for graph in graphs.values())))
 
 
@@ -90,19 +99,19 @@ def write_lowered(
     model: PreparedModel,
     probes: Sequence[Probes],
     also_float: Collection[str],
+    condenses: bool = False,
 ) -> tuple[dict[str, Graph], set[str]]:
     """Writes a variant's int8 graphs, and returns them with the activations that are too large for float16."""
     for_cpu = lower(template, simulation, "cpu", also_float=also_float)
     # The two graphs name their activations alike, and the CPU's holds them in float32.
     large = _too_large_for_half(for_cpu, model, probes)
     for_gpu = lower(template, simulation, "gpu", large, also_float)
-    check_for_tensorrt(for_gpu)
-
-    graphs = {}
-    for lowered, kind in ((for_cpu, kinds.ONNX_INT8_FOR_CPU), (for_gpu, kinds.ONNX_INT8_FOR_GPU)):
-        name = f"{kind.grid}" if variant == FULL else f"{kind.grid}.{variant}"
-        graphs[name] = _save(lowered, folder / f"{name}.onnx", kind, model).model_copy(update={"variant": variant})
-    return graphs, large
+    cpu, gpu = (grid if variant == FULL else f"{grid}.{variant}" for grid in ("cpu", "gpu"))
+    graphs = {
+        cpu: _save(for_cpu, folder / f"{cpu}.onnx", kinds.ONNX_INT8_FOR_CPU, model),
+        gpu: _save_for_gpu(for_gpu, folder / f"{gpu}.onnx", kinds.ONNX_INT8_FOR_GPU, model, condenses),
+    }
+    return {name: graph.model_copy(update={"variant": variant}) for name, graph in graphs.items()}, large
 
 
 def _float_graphs(
@@ -121,17 +130,16 @@ def _float_graphs(
         large = _too_large_for_half(onnx_model, model, probes)
         all_fits_half = not large
         convert_to_half(onnx_model, large)
-        check_for_tensorrt(onnx_model)
-        name = "half" if recipe.is_int8 else "gpu"
-        graphs[name] = _save(onnx_model, folder / f"{name}.onnx", kinds.ONNX_FLOAT16, model)
+        name, condenses = "half" if recipe.is_int8 else "gpu", recipe.target == "gpu"
+        graphs[name] = _save_for_gpu(onnx_model, folder / f"{name}.onnx", kinds.ONNX_FLOAT16, model, condenses)
         graphs |= _torchscript_in_half(graphs, large)
 
     if recipe.target == "gpu":
-        network, kind = model.network, kinds.PROGRAM_FLOAT32
-        if all_fits_half:  # a program has one type throughout
-            network, kind = copy.deepcopy(network).half(), kinds.PROGRAM_FLOAT16
-        write_program(network, model.spec, folder / "program.pt2")
-        graphs["program"] = Graph.of("program.pt2", kind)
+        path = folder / "program.pt2"
+        if all_fits_half:  # its ranges were measured with the norms folded, and their variances may not fit
+            graphs["program"] = _save_program(in_half(with_folded_norms(program)), path, kinds.PROGRAM_FLOAT16, model)
+        else:
+            graphs["program"] = _save_program(model.network, path, kinds.PROGRAM_FLOAT32, model)
     return graphs
 
 
@@ -165,6 +173,21 @@ def _too_large_for_half(graph: ir.Model, model: PreparedModel, probes: Sequence[
             "On a GPU these activations stay in float32, since float16 is too small: %s.", join_first(sorted(large))
         )
     return large
+
+
+def _save_program(network: nn.Module, path: Path, kind: GraphKind, model: PreparedModel) -> Graph:
+    condensing = Condensing(model.task.meaning)
+    write_program(WithCondensed(network, condensing), model.spec, path)
+    return Graph.of(path.name, kind, condensing.outputs)
+
+
+def _save_for_gpu(graph: ir.Model, path: Path, kind: GraphKind, model: PreparedModel, condenses: bool) -> Graph:
+    condensing = Condensing(model.task.meaning)
+    condensed = condensing.outputs if condenses else ()
+    if condensed:
+        append_condensed(graph, condensing)
+    check_for_tensorrt(graph)
+    return _save(graph, path, kind, model).model_copy(update={"condensed": condensed})
 
 
 def _save(graph: ir.Model, path: Path, kind: GraphKind, model: PreparedModel) -> Graph:

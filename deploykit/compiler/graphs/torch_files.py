@@ -2,7 +2,9 @@
 
 import io
 import zipfile
+from operator import attrgetter
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
@@ -15,6 +17,7 @@ from deploykit.compiler.graphs.plain_operators import PlainOperators
 from deploykit.compiler.sources.blame import offending_line
 from deploykit.compiler.sources.quiet import quietly
 from deploykit.errors import UnavailableError, first_line
+from deploykit.runtime.engines.torch_quantizer import QUANTIZE_DEQUANTIZE
 
 _BATCH_TOLERANCE = 1e-2  # of the largest value; a wrong batch size mixes up whole rows
 
@@ -28,6 +31,25 @@ def write_program(network: nn.Module, spec: InputSpec, path: Path) -> None:
     with quietly():
         torch.export.save(program, saved)
     path.write_bytes(saved.getbuffer())  # torch's own writer would not say that the disk is full
+
+
+def in_half(module: fx.GraphModule) -> fx.GraphModule:
+    """Casts a graph of operators to float16. The scales of its quantizers stay in float32."""
+    for node in module.graph.nodes:
+        node.args, node.kwargs = fx.node.map_aggregate((node.args, node.kwargs), _halved_type)
+        if "device" in node.kwargs and "dtype" not in node.kwargs and node.meta["val"].dtype == torch.float32:
+            node.update_kwarg("dtype", torch.float16)  # it creates a tensor, of the default type
+    for node in module.graph.find_nodes(op="get_attr"):
+        tensor = attrgetter(node.target)(module)
+        is_a_scale = all(user.target is QUANTIZE_DEQUANTIZE and user.args[1] is node for user in node.users)
+        if tensor.dtype == torch.float32 and not is_a_scale:
+            node.target = f"{node.name}_half"  # a new tensor, since the simulation shares this one
+            module.register_buffer(node.target, tensor.detach().half())
+    return fx.GraphModule(module, module.graph)  # which keeps only the attributes that are still used
+
+
+def _halved_type(argument: Any) -> Any:
+    return torch.float16 if argument is torch.float32 else argument
 
 
 def write_torchscript(network: nn.Module, spec: InputSpec, path: Path) -> None:

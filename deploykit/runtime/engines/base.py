@@ -84,20 +84,31 @@ class Runtime(ABC):
         Returns the graph's outputs in their order, in memory that no later call overwrites.
         """
 
-    def run(self, batch: InputBatch) -> Outputs:
+    def _infer_condensed(self, batch: InputBatch) -> Sequence[NDArray[Any]]:
+        """Returns the graph's `condensed` outputs in place of its own. Only a graph for a GPU has any."""
+        raise NotImplementedError
+
+    def run(self, batch: InputBatch, condensed: bool = False) -> Outputs:
         """Takes any number of uint8 NHWC images or, for a graph with that layout, normalised float NCHW ones."""
         batch = self._checked(batch)
         if not len(batch):
-            return {output.name: np.empty((0, *output.shape), np.float32) for output in self.graph.outputs}
-        largest = self.graph.input.max_batch
+            outputs = self.graph.condensed if condensed else self.graph.outputs
+            return {output.name: np.empty((0, *output.shape), np.float32) for output in outputs}
+        infer, largest = self._infer_condensed if condensed else self._infer, self.graph.input.max_batch
         with self._free_lane:
-            calls = [self._infer(batch[start : start + largest]) for start in range(0, len(batch), largest)]
-        return concatenated([self._named(arrays) for arrays in calls])
+            calls = [infer(batch[start : start + largest]) for start in range(0, len(batch), largest)]
+        return concatenated([self._named(arrays, condensed) for arrays in calls])
 
     def warm_up(self) -> None:
-        """Runs a whole batch. An engine may compile for that size, and needs its bundle's files for it."""
-        spec = self.graph.input
-        self.run(np.zeros((self.batch_size, *spec.shape), spec.dtype))
+        """Runs a whole batch. An engine may compile for that size, and needs its bundle's files for it.
+
+        On a GPU, each lane in turn meets each padded size. The largest comes first, so the others reuse its memory.
+        """
+        spec, sizes = self.graph.input, [self.batch_size]
+        if self.device.kind == "cuda":
+            sizes = [*{padded_size(rows, spec.max_batch) for rows in range(1, spec.max_batch + 1)}] * self.lanes
+        for rows in sorted(sizes, reverse=True):
+            self.run(np.zeros((rows, *spec.shape), spec.dtype), condensed=bool(self.graph.condensed))
 
     def _checked(self, batch: InputBatch) -> InputBatch:
         spec = self.graph.input
@@ -112,8 +123,8 @@ class Runtime(ABC):
             return batch
         return np.ascontiguousarray(batch)
 
-    def _named(self, arrays: Sequence[NDArray[Any]]) -> Outputs:
-        pairs = zip(self.graph.outputs, arrays, strict=True)
+    def _named(self, arrays: Sequence[NDArray[Any]], condensed: bool = False) -> Outputs:
+        pairs = zip(self.graph.condensed if condensed else self.graph.outputs, arrays, strict=True)
         return {output.name: np.asarray(array, np.float32) for output, array in pairs}
 
 

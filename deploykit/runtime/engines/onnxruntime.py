@@ -70,20 +70,26 @@ class OnnxRuntime(Runtime):
         self._session = _session(model, device, self.tuning.threads, optimize=not as_written)
 
     def _infer(self, batch: InputBatch) -> list[NDArray[Any]]:
+        return self._run_padded(batch, self.graph.output_names)
+
+    def _infer_condensed(self, batch: InputBatch) -> list[NDArray[Any]]:
+        return self._run_padded(batch, [output.name for output in self.graph.condensed])
+
+    def _run_padded(self, batch: InputBatch, names: list[str]) -> list[NDArray[Any]]:
         if self.device.kind == "cpu":
-            return self._run(batch)
+            return self._run(batch, names)
         # The CUDA provider plans its convolutions and its memory anew for each batch size.
         rows = len(batch)
         if spare_rows := padded_size(rows, self.graph.input.max_batch) - rows:
             batch = np.concatenate([on_host(batch), np.zeros((spare_rows, *batch.shape[1:]), batch.dtype)])
-        return [output[:rows] for output in self._run(batch)]
+        return [output[:rows] for output in self._run(batch, names)]
 
-    def _run(self, batch: InputBatch) -> list[NDArray[Any]]:
+    def _run(self, batch: InputBatch, names: list[str]) -> list[NDArray[Any]]:
         if not isinstance(batch, DevicePixels):
-            return list(self._session.run(self.graph.output_names, {INPUT_NAME: batch}))
+            return list(self._session.run(names, {INPUT_NAME: batch}))
         binding = self._session.io_binding()
         binding.bind_input(INPUT_NAME, "cuda", self.device.index, np.uint8, batch.shape, batch.pointer)
-        for name in self.graph.output_names:
+        for name in names:
             binding.bind_output(name)
         self._session.run_with_iobinding(binding)
         return list(binding.copy_outputs_to_cpu())

@@ -12,6 +12,7 @@ from deploykit.common.core.inputs import Pixels
 from deploykit.common.core.outputs import Outputs, concatenated, relative_error, rows_of
 from deploykit.common.host.machine import Device
 from deploykit.common.tasks.base import Task
+from deploykit.common.tasks.condensed import condensed_answers
 from deploykit.common.tasks.evaluation import agreement
 from deploykit.errors import first_line
 from deploykit.runtime.engines.base import Runtime
@@ -73,6 +74,9 @@ def replay(task: Task, sets: Sequence[Probes], engine: Runtime, stage: Stage) ->
     if not np.isfinite(errors[worst]):
         return stage.judged("fail", f"its output is not finite, or of another shape; {cause}")
 
+    if engine.graph.condensed and not all(_condenses_rightly(task, engine, each.pixels) for each in sets):
+        return stage.judged("fail", "its condensed outputs give other results than its whole ones")
+
     error_alone = relative_error(rows_of(actual[worst], 0, 1), rows_of(expected[worst], 0, 1))
     if error_alone <= limits[worst] and kind.precision == "float32":
         cause = _IN_BATCHES
@@ -85,6 +89,13 @@ def _run_padded(engine: Runtime, pixels: Pixels) -> Outputs:
     if not 1 < len(pixels) < engine.batch_size:
         return engine.run(pixels)
     return rows_of(engine.run(filled(pixels, engine.batch_size)), 0, len(pixels))
+
+
+def _condenses_rightly(task: Task, engine: Runtime, pixels: Pixels) -> bool:
+    whole = task.answers(engine.run(pixels))
+    pairs = zip(condensed_answers(task, engine.run(pixels, condensed=True)), whole, strict=True)
+    decided = [task.decide([task.merge([answer]) for answer in pair]) for pair in pairs if pair[0] is not None]
+    return all(task.agree(*pair) for pair in decided)
 
 
 def _limit(probes: Probes, kind: GraphKind, device: Device) -> float:

@@ -2,6 +2,8 @@
 
 import hashlib
 import platform
+from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, ClassVar
 
 from numpy.typing import NDArray
@@ -11,18 +13,17 @@ from deploykit.common.core.inputs import InputBatch
 from deploykit.common.host.libraries import import_library
 from deploykit.common.host.machine import Device, require_cuda_13, require_gpu
 from deploykit.errors import UnavailableError
-from deploykit.runtime.engines.base import Runtime
+from deploykit.runtime.engines.base import GraphsTaken, Runtime
 from deploykit.runtime.engines.engine_cache import EngineKey, SerializedEngine, cached_engine
-from deploykit.runtime.engines.polygraphy_runner import Runner, import_polygraphy, select_gpu
-from deploykit.runtime.engines.tensorrt_build import build_engine, logger_for
+from deploykit.runtime.engines.tensorrt_build import build_engine, loader_for, logger_for
 from deploykit.runtime.engines.tuning import Tuning
 from deploykit.spelling import flag
 
 
 class TensorRtRuntime(Runtime):
     name = "tensorrt"
-    takes = {"cuda": ONNX_FASTEST_FIRST["gpu"]}  # noqa: RUF012
-    install = "pip install polygraphy tensorrt"
+    takes: ClassVar[GraphsTaken] = {"cuda": ONNX_FASTEST_FIRST["gpu"]}
+    install = "pip install cuda-bindings tensorrt"
     builds_slowly = True
     module: ClassVar[str] = "tensorrt"
     portable: ClassVar[bool] = False
@@ -31,43 +32,47 @@ class TensorRtRuntime(Runtime):
     @classmethod
     def require(cls, device: Device) -> None:
         import_library(cls.module, cls.install)
-        import_library("polygraphy", cls.install)
+        import_library("cuda.bindings.runtime", cls.install)
         require_cuda_13(device)
 
     @classmethod
+    def library_version(cls) -> str:
+        return str(import_library(cls.module, cls.install).__version__)
+
+    @classmethod
     def engine_key(cls, graph: GraphFile, device: Device) -> EngineKey:
-        version = import_library(cls.module, cls.install).__version__
         hardware = f"{'any RTX GPU' if cls.portable else require_gpu(device)}, {platform.system()} {platform.machine()}"
-        return EngineKey(graph.file.sha256, graph.input.max_batch, cls.name, version, hardware)
+        return EngineKey(graph.file.sha256, graph.input.max_batch, cls.name, cls.library_version(), hardware)
 
     @classmethod
     def compile(cls, graph: GraphFile, device: Device, rejected: SerializedEngine | None = None) -> SerializedEngine:
         key = cls.engine_key(graph, device)
+        name = hashlib.sha256(f"{key.version} {key.hardware}".encode()).hexdigest()[:16]
+        timings = key.path.with_name(f"{cls.name}-{name}.timings")
+        return cached_engine(key, lambda: cls._build(graph, device, timings), rejected)
 
-        def build() -> SerializedEngine:
-            timings = None
-            if not cls.portable:
-                import_polygraphy(cls.module, cls.install)
-                select_gpu(device.index)
-                name = hashlib.sha256(f"{key.version} {key.hardware}".encode()).hexdigest()[:16]
-                timings = key.path.with_name(f"{cls.name}-{name}.timings")
-            trt = import_library(cls.module, cls.install)
-            return build_engine(trt, graph.file.checked_path(), graph.input, timings)
+    @classmethod
+    def _build(cls, graph: GraphFile, device: Device, timings: Path) -> SerializedEngine:
+        if not cls.portable:
+            cls.require(device)
+            from deploykit.runtime.engines.tensorrt_runner import select_gpu
 
-        return cached_engine(key, build, rejected)
+            select_gpu(device.index)
+        trt = import_library(cls.module, cls.install)
+        return build_engine(trt, graph.file.checked_path(), graph.input, None if cls.portable else timings)
 
     def __init__(self, graph: GraphFile, device: Device, tuning: Tuning | None = None) -> None:
+        from deploykit.runtime.engines.tensorrt_runner import Runner, select_gpu  # it imports CUDA's bindings
+
         super().__init__(graph, device, tuning)
+        self.version = self.library_version()
         trt = import_library(self.module, self.install)
-        self.version = trt.__version__
-        backend = import_polygraphy(self.module, self.install)  # before anything else of Polygraphy's is imported
         select_gpu(device.index)
         logger = logger_for(trt)
-        loader = trt.Runtime(logger)
 
         def load(engine: SerializedEngine) -> Any:
             logger.errors = []
-            return loader.deserialize_cuda_engine(engine.plan)
+            return loader_for(trt).deserialize_cuda_engine(engine.plan)
 
         cached = self.compile(graph, device)
         loaded = load(cached)
@@ -75,15 +80,19 @@ class TensorRtRuntime(Runtime):
             loaded = load(self.compile(graph, device, rejected=cached))
         if loaded is None:
             raise UnavailableError(f"its engine does not load on this GPU ({''.join(logger.errors[:1])})")
-        self._runner = Runner(backend, loaded, loader, device.index)
+        kernels = self.engine_key(graph, device).path.with_suffix(".kernels")
+        self._runner = Runner(trt, loaded, graph, device.index, self.lanes, kernels)
 
-    def _infer(self, batch: InputBatch) -> list[NDArray[Any]]:
-        return self._runner.infer(batch, self.graph.output_names)
+    def _infer(self, batch: InputBatch) -> Sequence[NDArray[Any]]:
+        return self._runner.infer(batch, self.graph.outputs)
+
+    def _infer_condensed(self, batch: InputBatch) -> Sequence[NDArray[Any]]:
+        return self._runner.infer(batch, self.graph.condensed)
 
 
 class TensorRtRtxRuntime(TensorRtRuntime):
     name = "tensorrt-rtx"
-    install = "pip install polygraphy tensorrt-rtx"
+    install = "pip install cuda-bindings tensorrt-rtx"
     module = "tensorrt_rtx"
     portable = True
 

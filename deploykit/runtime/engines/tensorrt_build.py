@@ -17,6 +17,7 @@ from deploykit.runtime.engines.engine_cache import SerializedEngine
 log = logging.getLogger(__name__)
 
 _PROGRESS_STEPS = 100
+_FEW_INPUTS = 4
 _one_build = threading.Lock()  # the logger, and so its list of errors, is shared
 
 
@@ -38,6 +39,20 @@ def logger_for(trt: Any) -> Any:
     return Logger()
 
 
+@cache
+def loader_for(trt: Any) -> Any:
+    """Returns the one `trt.Runtime`, which must outlive every engine that it loads."""
+    return trt.Runtime(logger_for(trt))
+
+
+def profiles(spec: InputSpec) -> list[list[tuple[int, ...]]]:
+    """Lists the smallest, the tuned and the largest input of each profile. A lone input wants kernels of its own."""
+    batches = [(1, spec.max_batch, spec.max_batch)]
+    if spec.max_batch > _FEW_INPUTS:
+        batches.append((1, 1, _FEW_INPUTS))
+    return [[(rows, *spec.shape) for rows in each] for each in batches]
+
+
 def build_engine(trt: Any, graph: Path, spec: InputSpec, timing_cache: Path | None) -> SerializedEngine:
     """Builds an engine in the precision of the graph's types, for batches from 1 to `max_batch`."""
     with _one_build, meter("Building the engine", _PROGRESS_STEPS) as advance:
@@ -51,9 +66,10 @@ def build_engine(trt: Any, graph: Path, spec: InputSpec, timing_cache: Path | No
             raise UnavailableError(f"it cannot read {graph.name}{_parser_problem(parser)}")
 
         config = builder.create_builder_config()
-        profile = builder.create_optimization_profile()
-        profile.set_shape(INPUT_NAME, *((rows, *spec.shape) for rows in (1, spec.max_batch, spec.max_batch)))
-        config.add_optimization_profile(profile)
+        for shapes in profiles(spec):
+            profile = builder.create_optimization_profile()
+            profile.set_shape(INPUT_NAME, *shapes)
+            config.add_optimization_profile(profile)
         config.progress_monitor = monitor = _monitor(trt, advance)
         timings = _use_timing_cache(config, timing_cache) if timing_cache else None
 
@@ -63,7 +79,7 @@ def build_engine(trt: Any, graph: Path, spec: InputSpec, timing_cache: Path | No
             raise UnavailableError(f"it cannot build {graph.name}: {''.join(logger.errors[:1]) or 'no cause given'}")
         if timing_cache and timings is not None and timing_cache.parent.is_dir():
             write_atomically(timing_cache, bytes(timings.serialize()))
-        return SerializedEngine(bytes(plan), _layers_by_precision(trt, network))
+        return SerializedEngine(bytes(plan), layers_by_precision(trt, network))
 
 
 def _parser_problem(parser: Any) -> str:
@@ -110,7 +126,7 @@ def _monitor(trt: Any, advance: Callable[[int], None]) -> Any:
     return Monitor()
 
 
-def _layers_by_precision(trt: Any, network: Any) -> dict[str, int]:
+def layers_by_precision(trt: Any, network: Any) -> dict[str, int]:
     """Counts the layers: as int8 if both operands come from a dequantizer, and otherwise by their output's type."""
     layers = [network.get_layer(index) for index in range(network.num_layers)]
     dequantized = set()

@@ -66,7 +66,7 @@ class TorchRuntime(TorchBasedRuntime):
         super().__init__(graph, device, tuning)
         forward = forward_of(self._load())
         calls = CudaCalls(device.index) if device.kind == "cuda" else PlainCalls()
-        self._replayer = Replayer(forward, graph, calls, self.lanes)
+        self._replayer = Replayer(forward, graph.input, calls)
 
     def _load(self) -> Any:
         """Loads the network as a function of a batch that is on the device."""
@@ -80,4 +80,7 @@ class TorchRuntime(TorchBasedRuntime):
         return module
 
     def _infer(self, batch: InputBatch) -> list[NDArray[Any]]:
-        return self._replayer.infer(batch)
+        return self._replayer.infer(batch, slice(len(self.graph.outputs)))
+
+    def _infer_condensed(self, batch: InputBatch) -> list[NDArray[Any]]:
+        return self._replayer.infer(batch, slice(len(self.graph.outputs), None))

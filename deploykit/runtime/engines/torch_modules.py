@@ -1,7 +1,7 @@
 """Loads a bundle's TorchScript or exported program as a PyTorch module, on a device and in the graph's precision."""
 
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import torch
@@ -12,6 +12,7 @@ from torch.export.passes import move_to_device_pass
 from deploykit.common.bundle.graphs import GraphFile
 from deploykit.common.host.libraries import import_torchscript
 from deploykit.errors import UnavailableError, first_line
+from deploykit.runtime.engines import torch_quantizer  # noqa: F401  (an int8 program needs its operator)
 
 Forward: TypeAlias = Callable[[Tensor], list[Tensor]]
 """From a batch to its float32 outputs, in the graph's order."""
@@ -24,10 +25,14 @@ def load_module(graph: GraphFile, device: str) -> Any:
         return _module_of(load_program(graph, device))
     # torch.jit is deprecated, and says so. It also refuses a path that is not UTF-8.
     with warnings.catch_warnings(action="ignore"), graph.file.checked_path().open("rb") as file:
-        module = import_torchscript().load(file, map_location=device)
-    move_constants(module, device)
+        module = import_torchscript().load(file, map_location="cpu")
+        if device == "cpu" and graph.precision != "float16":
+            return module
+        # This makes constants of the weights, and folds batch norms into them while both are still float32.
+        module = import_torchscript().freeze(module.eval())
     if graph.precision == "float16":
-        _cast_to_half(module)
+        _cast_to_half(module.graph)
+    _move(module.graph, device)
     return module
 
 
@@ -60,7 +65,7 @@ def prefer_channels_last(module: Any, example: Tensor) -> None:
     A model that takes a `view` across its channels fails that way, and so keeps the usual layout.
     """
     layouts = {4: torch.channels_last, 5: torch.channels_last_3d}
-    weights = [weight for weight in module.parameters() if weight.ndim in layouts]
+    weights = [weight for weight in weights_of(module) if weight.ndim in layouts]
     for weight in weights:
         weight.data = weight.data.contiguous(memory_format=layouts[weight.ndim])
     try:
@@ -70,12 +75,22 @@ def prefer_channels_last(module: Any, example: Tensor) -> None:
             weight.data = weight.data.clone(memory_format=torch.contiguous_format)
 
 
-def move_constants(module: Any, device: str) -> None:
-    """Moves the constant "cpu" that a trace records for `device=x.device`, which `map_location` leaves as it is."""
-    for graph in _graphs_of(module):
-        for node in graph.findAllNodes("prim::Constant"):
-            if node.output().type().kind() == "DeviceObjType":
-                node.s_("value", device)
+def weights_of(module: Any) -> list[Tensor]:
+    frozen = _tensor_constants(module.graph).values() if isinstance(module.graph, torch.Graph) else ()
+    return [*module.parameters(), *module.buffers(), *frozen]
+
+
+def _move(graph: Any, device: str) -> None:
+    """Moves the tensors, and the constant "cpu" that a trace records for `device=x.device`.
+
+    A scalar stays, as `map_location` would not let it: a trace computes sizes with those, and the host would wait.
+    """
+    for node, tensor in _tensor_constants(graph).items():
+        if tensor.ndim:
+            _set_constant(node, tensor.to(device))
+    for node in graph.findAllNodes("prim::Constant"):
+        if node.output().type().kind() == "DeviceObjType":
+            node.s_("value", device)
 
 
 def _module_of(program: ExportedProgram) -> Any:
@@ -89,17 +104,15 @@ def _module_of(program: ExportedProgram) -> Any:
     return module
 
 
-def _cast_to_half(module: Any) -> None:
-    """Casts the weights, and also the tensors and the types that the trace recorded as constants."""
-    module.half()
-    for graph in _graphs_of(module):
-        for node in list(graph.nodes()):
-            if node.kind() == "prim::Constant":
-                value = node.output().toIValue()
-                if isinstance(value, Tensor) and value.dtype == torch.float32:
-                    node.t_("value", value.half())
-            elif node.kind().startswith("aten::") and "dtype" in node.schema():
-                _replace_float32_argument(graph, node)
+def _cast_to_half(graph: Any) -> None:
+    """Casts the weights and the types that the trace recorded. An unfolded batch norm's variance may not fit."""
+    for node, tensor in _tensor_constants(graph).items():
+        is_of_a_norm = all(use.user.kind() == "aten::batch_norm" for use in node.output().uses())
+        if tensor.dtype == torch.float32 and not is_of_a_norm:
+            _set_constant(node, tensor.half())
+    for node in list(graph.nodes()):
+        if node.kind().startswith("aten::") and "dtype" in node.schema():
+            _replace_float32_argument(graph, node)
 
 
 def _replace_float32_argument(graph: Any, node: Any) -> None:
@@ -109,7 +122,11 @@ def _replace_float32_argument(graph: Any, node: Any) -> None:
                 node.replaceInput(position, graph.insertConstant(_FLOAT16))
 
 
-def _graphs_of(module: Any) -> Iterator[Any]:
-    for part in module.modules():
-        for name in part._c._method_names():  # a part that ran twice has a method for each call
-            yield part._c._get_method(name).graph
+def _tensor_constants(graph: Any) -> dict[Any, Tensor]:
+    values = {node: node.output().toIValue() for node in graph.findAllNodes("prim::Constant")}
+    return {node: value for node, value in values.items() if isinstance(value, Tensor)}
+
+
+def _set_constant(node: Any, tensor: Tensor) -> None:
+    node.t_("value", tensor)
+    node.output().inferTypeFrom(tensor)

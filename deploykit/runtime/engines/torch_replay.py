@@ -9,19 +9,17 @@ All calls to CUDA are in `CudaCalls`. On a CPU, `PlainCalls` takes its place and
 
 import logging
 import threading
-from collections.abc import Callable, Iterator, Sequence
+import warnings
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass
 from functools import partial
-from queue import SimpleQueue
 from typing import Any, TypeAlias
 
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from deploykit.common.bundle.graphs import GraphFile
-from deploykit.common.core.inputs import DevicePixels, InputBatch
+from deploykit.common.core.inputs import DevicePixels, InputBatch, InputSpec
 from deploykit.errors import first_line
 from deploykit.runtime.engines.base import padded_size
 from deploykit.runtime.engines.torch_modules import Forward
@@ -31,7 +29,7 @@ log = logging.getLogger(__name__)
 Recording: TypeAlias = Callable[[], list[Tensor]]
 """Runs the network on what the input buffer now holds. Its outputs last until the next recording runs."""
 
-_WARM_UP_CALLS = 3
+_WARM_UP_CALLS = 2
 _one_capture = threading.Lock()  # PyTorch allows one at a time in a process
 
 
@@ -40,7 +38,7 @@ class PlainCalls:
 
     device = torch.device("cpu")
 
-    def host_buffer(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    def host_buffer(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         return torch.empty(shape, dtype=dtype)
 
     def queueing(self) -> AbstractContextManager[Any]:
@@ -61,9 +59,12 @@ class CudaCalls(PlainCalls):
         self._stream = torch.cuda.Stream(self.device)
         self._capture_stream = torch.cuda.Stream(self.device)
         self._pool = torch.cuda.graph_pool_handle()  # the recordings never run at once, so they share their memory
-        torch.cuda.synchronize(self.device)  # the weights came on another stream
+        # The weights came on that stream. Waiting for the whole device would break a recording in another thread.
+        self._stream.wait_stream(torch.cuda.current_stream(self.device))
+        self._can_record = True
 
-    def host_buffer(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    def host_buffer(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        """Returns pinned memory, so that copies do not hold the caller up. PyTorch keeps it for reuse."""
         with torch.cuda.device(self.device):
             return torch.empty(shape, dtype=dtype, pin_memory=True)
 
@@ -73,17 +74,21 @@ class CudaCalls(PlainCalls):
             yield
 
     def record(self, run: Recording) -> Recording:
-        graph = torch.cuda.CUDAGraph()
         with _one_capture, _timing_convolutions():
             for _ in range(_WARM_UP_CALLS):
                 run()
+            if not self._can_record:
+                return run
+            graph = torch.cuda.CUDAGraph()
             try:
+                _refuse_waiting(run)
                 # Other threads go on using CUDA meanwhile, to decode.
                 with torch.cuda.graph(graph, self._pool, self._capture_stream, capture_error_mode="thread_local"):
                     outputs = run()
             except RuntimeError as error:
                 log.warning("The network cannot be a CUDA graph (%s), so small batches are slower.", first_line(error))
                 torch.cuda.set_stream(self._stream)  # a capture that fails leaves its own stream current
+                self._can_record = False
                 return run
 
         def replay() -> list[Tensor]:
@@ -98,6 +103,19 @@ class CudaCalls(PlainCalls):
         return event.synchronize
 
 
+def _refuse_waiting(run: Recording) -> None:
+    """Raises RuntimeError if a run makes the host wait. Its capture would fail, and leave the allocator capturing."""
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        before = torch.cuda.get_sync_debug_mode()
+        torch.cuda.set_sync_debug_mode("warn")  # the mode is the whole process's, so "error" would hit other threads
+        try:
+            run()
+        finally:
+            torch.cuda.set_sync_debug_mode(before)
+    if any("called a synchronizing CUDA operation" in str(each.message) for each in caught):
+        raise RuntimeError("one of its steps makes the host wait for the GPU")
+
+
 @contextmanager
 def _timing_convolutions() -> Iterator[None]:
     """Lets cuDNN try its kernels and keep the fastest. The switch is the whole process's, so it is put back."""
@@ -108,53 +126,33 @@ def _timing_convolutions() -> Iterator[None]:
         torch.backends.cudnn.benchmark = before
 
 
-@dataclass(frozen=True)
-class _Lane:
-    """Host memory for one call in flight. It is pinned for a GPU, so that copies do not hold the caller up."""
-
-    inputs: Tensor
-    outputs: list[Tensor]
-
-
 class Replayer:
-    """Safe to call from several threads. While the device runs one lane's batch, the other lane is being filled."""
+    """Safe to call from several threads. While the device runs one call's batch, the next is being filled."""
 
-    def __init__(self, forward: Forward, graph: GraphFile, calls: PlainCalls, lanes: int) -> None:
+    def __init__(self, forward: Forward, spec: InputSpec, calls: PlainCalls) -> None:
         self._forward, self._calls = forward, calls
-        spec = graph.input
-        shape, dtype = (spec.max_batch, *spec.shape), getattr(torch, spec.dtype)
         with calls.queueing():
-            self._inputs = torch.zeros(shape, dtype=dtype, device=calls.device)
+            shape = (spec.max_batch, *spec.shape)
+            self._inputs = torch.zeros(shape, dtype=getattr(torch, spec.dtype), device=calls.device)
         self._recordings: dict[int, Recording] = {}
         self._device_is_free = threading.Lock()
-        self._free_lanes: SimpleQueue[_Lane] = SimpleQueue()
-        for _ in range(lanes):
-            outputs = [calls.host_buffer((spec.max_batch, *each.shape), torch.float32) for each in graph.outputs]
-            self._free_lanes.put(_Lane(calls.host_buffer(shape, dtype), outputs))
 
-    def infer(self, batch: InputBatch) -> list[NDArray[Any]]:
-        rows = len(batch)
-        lane = self._free_lanes.get()
-        try:
-            if isinstance(batch, DevicePixels):
-                source = torch.as_tensor(batch, device=self._calls.device)
-            else:
-                source = lane.inputs[:rows]
-                source.numpy()[...] = batch
-            wait = self._queue(source, lane)
-            wait()
-            return [output[:rows].numpy().copy() for output in lane.outputs]
-        finally:
-            self._free_lanes.put(lane)
-
-    def _queue(self, source: Tensor, lane: _Lane) -> Callable[[], None]:
-        rows = len(source)
-        with self._device_is_free, self._calls.queueing():
+    def infer(self, batch: InputBatch, wanted: slice) -> list[NDArray[Any]]:
+        """Returns the `wanted` ones among the network's outputs."""
+        rows, calls = len(batch), self._calls
+        if isinstance(batch, DevicePixels):
+            source = torch.as_tensor(batch, device=calls.device)
+        else:
+            source = calls.host_buffer(batch.shape, self._inputs.dtype)
+            source.numpy()[...] = batch
+        with self._device_is_free, calls.queueing():
             recording = self._recording_for(padded_size(rows, len(self._inputs)))
             self._inputs[:rows].copy_(source, non_blocking=True)
-            for on_host, output in zip(lane.outputs, recording(), strict=True):
-                on_host[:rows].copy_(output[:rows], non_blocking=True)
-            return self._calls.mark()
+            outputs = [output[:rows] for output in recording()[wanted]]
+            on_host = [calls.host_buffer(each.shape, each.dtype).copy_(each, non_blocking=True) for each in outputs]
+            wait = calls.mark()
+        wait()
+        return [output.numpy().copy() for output in on_host]  # or what the caller keeps would stay pinned
 
     def _recording_for(self, size: int) -> Recording:
         if size not in self._recordings:

@@ -1,49 +1,37 @@
-"""Torch-TensorRT: the `torch` runtime, with the exported program of `--target gpu` compiled by TensorRT."""
+"""Torch-TensorRT builds an engine from the exported program of `--target gpu`. It then runs as TensorRT's do."""
 
-from typing import Any
+from pathlib import Path
+from typing import ClassVar
 
-from deploykit.common.bundle.graphs import PROGRAM_FLOAT16, PROGRAM_FLOAT32
+from deploykit.common.bundle.graphs import PROGRAM_FLOAT16, PROGRAM_FLOAT32, PROGRAM_INT8, GraphFile
 from deploykit.common.host.libraries import import_library
-from deploykit.common.host.locations import cache_dir
 from deploykit.common.host.machine import Device
+from deploykit.runtime.engines.base import GraphsTaken
+from deploykit.runtime.engines.engine_cache import SerializedEngine
+from deploykit.runtime.engines.tensorrt import TensorRtRuntime
 from deploykit.runtime.engines.torch import TorchRuntime
 
 
-class TorchTensorRtRuntime(TorchRuntime):
+class TorchTensorRtRuntime(TensorRtRuntime):
     name = "torch-tensorrt"
-    takes = {"cuda": (PROGRAM_FLOAT16, PROGRAM_FLOAT32)}  # noqa: RUF012
-    install = "pip install torch-tensorrt"
-    builds_slowly = True
+    takes: ClassVar[GraphsTaken] = {"cuda": (PROGRAM_INT8, PROGRAM_FLOAT16, PROGRAM_FLOAT32)}
+    install = 'pip install cuda-bindings "torch-tensorrt>=2.14"'
+    needs_torch = True
 
     @classmethod
     def require(cls, device: Device) -> None:
+        TorchRuntime.require(device)
+        import_library("torch_tensorrt.dynamo.lowering.constant_fold_exclusions", cls.install)  # new in 2.14
         super().require(device)
-        import_library("torch_tensorrt", cls.install)
 
-    def _load(self) -> Any:
-        import torch
-        import torch_tensorrt
+    @classmethod
+    def library_version(cls) -> str:
+        own = import_library("torch_tensorrt", cls.install).__version__
+        return f"{own} with TensorRT {super().library_version()}"
 
-        from deploykit.runtime.engines.torch_modules import load_program
+    @classmethod
+    def _build(cls, graph: GraphFile, device: Device, timings: Path) -> SerializedEngine:
+        cls.require(device)
+        from deploykit.runtime.engines.torch_tensorrt_build import build_engine
 
-        self.version += f" with Torch-TensorRT {torch_tensorrt.__version__}"
-        spec = self.graph.input
-        largest = (max(2, spec.max_batch), *spec.shape)
-        batches = torch_tensorrt.Input(
-            min_shape=(1, *spec.shape), opt_shape=largest, max_shape=largest, dtype=getattr(torch, spec.dtype)
-        )
-        cache = cache_dir() / "engines" / f"torch-tensorrt-{torch_tensorrt.__version__}"
-        cache.mkdir(parents=True, exist_ok=True)
-        with torch.cuda.device(self.device.index):
-            return torch_tensorrt.dynamo.compile(
-                load_program(self.graph, str(self.device)),
-                arg_inputs=[batches],
-                device=str(self.device),
-                pass_through_build_failures=True,  # or a failed build runs in PyTorch without a word
-                min_block_size=1,
-                timing_cache_path=str(cache / "timings"),
-                engine_cache_dir=str(cache / "plans"),
-                cache_built_engines=True,
-                reuse_cached_engines=True,
-                immutable_weights=False,  # its cache holds refittable engines only
-            )
+        return build_engine(graph, device, timings)

@@ -1,6 +1,5 @@
 """What happens where a GPU is missing, or is reported but does not work."""
 
-import io
 import json
 
 import pytest
@@ -9,9 +8,8 @@ import torch
 from deploykit import Predictor, UnavailableError
 from deploykit.common.bundle.reader import Bundle
 from deploykit.common.host import machine
-from deploykit.common.host.libraries import import_torchscript
 from deploykit.runtime.bench.doctor import clashes
-from deploykit.runtime.engines.torch_modules import load_program, move_constants
+from deploykit.runtime.engines.torch_modules import load_program
 from tests.support import leaves, logit_error, need, photo
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
@@ -60,8 +58,8 @@ def test_the_stored_program_computes_the_model_in_float16(fp16_bundle):
     with Predictor(fp16_bundle) as predictor:
         for count in (1, 3):
             logits = program(torch.tensor(leaves(count))).detach()
-            assert logits.dtype == torch.float16
-            assert logit_error(logits.float().numpy(), predictor.logits(leaves(count))) < 0.02
+            assert logit_error(logits.numpy(), predictor.logits(leaves(count))) < 0.02
+    assert {tensor.dtype for tensor in program.state_dict().values()} == {torch.float16}
 
 
 def test_doctor_gives_each_part_a_verdict_a_reason_and_a_command(cli):
@@ -92,24 +90,3 @@ def test_an_old_driver_or_gpu_is_refused_with_the_remedy(cli, fp16_bundle, monke
     run = cli("predict", "-b", fp16_bundle, photo().filename)
     assert "on openvino (cpu)" in run.err
     assert remedy in run.err
-
-
-class MakesATensor(torch.nn.Module):
-    def forward(self, x):
-        return x + torch.arange(x.shape[1], device=x.device) + torch.ones(x.shape[1]).to(x.device)
-
-
-@pytest.mark.filterwarnings("ignore")
-def test_tensors_that_a_trace_creates_follow_it_to_its_device():
-    """The meta device stands in for a GPU: it too refuses to mix with the CPU."""
-    part = MakesATensor()
-    traced = import_torchscript().trace(torch.nn.Sequential(part, torch.nn.Linear(3, 3), part), torch.ones(2, 3))
-
-    def loaded():
-        return import_torchscript().load(io.BytesIO(traced.save_to_buffer()), map_location="meta")
-
-    move_constants(module := loaded(), "meta")
-    with torch.jit.optimized_execution(False):
-        with pytest.raises(RuntimeError, match="expected device"):
-            loaded()(torch.ones(2, 3, device="meta"))
-        assert module(torch.ones(2, 3, device="meta")).is_meta

@@ -1,6 +1,5 @@
 """Builds real engines with TensorRT for RTX, which needs no GPU. Nothing here runs one."""
 
-import json
 import subprocess
 import sys
 from contextlib import nullcontext
@@ -18,7 +17,6 @@ from deploykit.common.bundle.reader import Bundle
 from deploykit.common.core.inputs import DevicePixels, InputSpec
 from deploykit.common.host import machine
 from deploykit.common.host.machine import Device
-from deploykit.runtime.engines import polygraphy_runner
 from deploykit.runtime.engines.tensorrt import TensorRtRtxRuntime
 from deploykit.runtime.engines.tensorrt_build import build_engine
 from tests.support import QUICK, SPEC, need, run_python, settled
@@ -130,26 +128,6 @@ def test_compile_refuses_what_it_cannot_build(cli, int8_bundle, options, status,
     assert (run.status, message in run.err) == (status, True)
 
 
-def test_polygraphy_takes_what_the_runner_gives_it():
-    script = """
-import inspect, json, os
-from deploykit.common.core.inputs import DevicePixels
-from deploykit.runtime.engines import polygraphy_runner as ours
-backend = ours.import_polygraphy("tensorrt_rtx", "")
-from polygraphy import util
-inspect.signature(backend.TrtRunner).bind("engine")
-inspect.signature(backend.TrtRunner.infer).bind("self", {}, check_inputs=False)
-view = ours.as_feed(DevicePixels(4096, (2, 8, 8, 3), None))
-library = ours.cuda_runtime().handle._name
-print(json.dumps([util.array.is_on_gpu(view), util.array.data_ptr(view), view.nbytes, backend.runner.trt.Builder.__module__, library]))
-"""  # noqa: E501
-    run = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
-    on_gpu, pointer, size, module, library = json.loads(run.stdout.splitlines()[-1])
-    assert (on_gpu, pointer, size) == (True, 4096, 384)
-    assert "tensorrt_rtx" in module
-    assert "libcudart.so" in library
-
-
 def test_a_batch_on_the_device_is_split_by_moving_its_pointer():
     host = np.arange(5 * 12, dtype=np.uint8).reshape(5, 2, 2, 3)
     part = DevicePixels(1000, host.shape, lambda: host)[4:8]
@@ -159,17 +137,17 @@ def test_a_batch_on_the_device_is_split_by_moving_its_pointer():
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
 def test_selecting_a_gpu_that_is_not_there_is_an_error(int8_bundle):
-    with pytest.raises(UnavailableError, match="CUDA cannot use GPU 0"):
-        polygraphy_runner.select_gpu(0)
+    from deploykit.runtime.engines.tensorrt_runner import select_gpu
+
+    with pytest.raises(UnavailableError, match="cudaSetDevice fails with cudaError"):
+        select_gpu(0)
     with pytest.raises(UnavailableError, match="tensorrt-rtx cannot run on cuda:0: no NVIDIA driver"):
         Predictor(int8_bundle, runtime="tensorrt-rtx")
 
 
-def test_the_runtime_answers_through_polygraphys_own_runner(float_bundle):
-    run = run_python(Path(__file__).with_name("stand_in_gpu.py"), float_bundle)
-    assert run.returncode == 0, run.stderr
-    expected = np.load(float_bundle / "probes.npz")["float"]
-    assert np.array(json.loads(run.stdout.splitlines()[-1])) == pytest.approx(expected, abs=1e-3)
+def test_opening_the_runtime_imports_no_torch():
+    script = "import sys, deploykit.runtime.engines.tensorrt_runner, deploykit.predictor; print('torch' in sys.modules)"
+    assert run_python("-c", script, cwd=Path(__file__).parents[3]).stdout == "False\n"
 
 
 @pytest.mark.parametrize(
