@@ -41,7 +41,7 @@ def decide_all(cascade: Cascade, data: Dataset, keep_answers: bool = False, seco
         return list(zip(cascade.task.decide([each.answer for each in answered]), answered, strict=True))
 
     run = ModelRun(cascade.task, [], [], Counter())
-    with closing(Workers(cascade)) as workers:
+    with closing(Workers(cascade.with_whole_outputs())) as workers:
         outcomes = workers.stream(AtRest(data), decide)
         for outcome in track(outcomes, f"Evaluating {cascade.engine.precision}", len(data)):
             decision = answer = None

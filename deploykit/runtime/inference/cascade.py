@@ -6,18 +6,17 @@
 import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import compress
 from typing import NamedTuple, Self
 
 from deploykit.common.bundle.manifest import Manifest
 from deploykit.common.bundle.reader import Bundle
 from deploykit.common.core.limits import Limits
-from deploykit.common.core.outputs import finite_rows
 from deploykit.common.tasks.base import Answer, Task
 from deploykit.errors import InputError
 from deploykit.results import Result
 from deploykit.runtime.engines.base import Runtime
 from deploykit.runtime.engines.registry import open_checked, open_runtime
+from deploykit.runtime.inference.rows import row_answers
 from deploykit.runtime.media.frontend import FrontEnd, Loaded
 from deploykit.runtime.media.registry import open_frontend
 from deploykit.runtime.media.shared_batch import SharedBatch
@@ -40,20 +39,19 @@ class OpenVariant:
     frontend: FrontEnd
     engine: Runtime
     min_confidence: float | None = None
+    condenses: bool = False
+    """Whether it takes the small outputs of a graph for a GPU. They give the same results, but hold no more."""
 
     def answer(self, task: Task, sources: Sequence[Source], loaded: Loaded) -> Iterator[Answered | InputError]:
         """Yields an outcome for each source, from what this variant's front end has `loaded`."""
         rows: dict[int, list[Answer]] = {}
         not_finite: set[int] = set()
         for block in loaded.blocks:
-            outputs, owners = self.engine.run(block.pixels), block.owners
-            is_finite = finite_rows(outputs)
-            if not is_finite.all():
-                not_finite.update(compress(owners, ~is_finite))
-                outputs = {name: values[is_finite] for name, values in outputs.items()}
-                owners = list(compress(owners, is_finite))
-            for position, answer in zip(owners, task.answers(outputs), strict=True):
+            answers = row_answers(task, self.engine, block.pixels, self.condenses)
+            for position, answer in zip(block.owners, answers, strict=True):
                 rows.setdefault(position, []).append(answer)
+                if answer is None:
+                    not_finite.add(position)
         for position, source in enumerate(sources):
             if position in loaded.errors:
                 yield loaded.errors[position]
@@ -151,6 +149,10 @@ class Cascade:
         manifest = self.manifest.with_threshold(threshold)
         return replace(self, manifest=manifest, task=manifest.make_task())
 
+    def with_whole_outputs(self) -> Self:
+        """Returns the same engines, with answers that also hold the boxes below the threshold, as AP needs."""
+        return replace(self, variants=tuple(replace(variant, condenses=False) for variant in self.variants))
+
     def answer(self, sources: Sequence[Source]) -> Iterator[Answered | InputError]:
         """Gives an outcome for each input, from the first variant that is sure of it.
 
@@ -185,4 +187,4 @@ def _open_variant(
 ) -> OpenVariant:
     graph = engine.graph
     opened = open_frontend(frontend, graph.input, graph.preprocessing, bundle.manifest.sampling, engine.device, limits)
-    return OpenVariant(opened, engine, min_confidence)
+    return OpenVariant(opened, engine, min_confidence, condenses=bool(graph.condensed))
