@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 EXTRAS := dev
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile
 
-.PHONY: demo test test-quick lint test-install test-newest test-torch test-lowest test-gpu
+.PHONY: demo test test-quick test-tools lint test-install test-newest test-torch test-lowest test-gpu
 
 demo: $(VENV)/.installed-demo
 	$(BIN)/python examples/demo.py $(if $(FILE),"$(FILE)")
@@ -14,6 +14,13 @@ test: $(VENV)/.installed-all
 
 test-quick: $(VENV)/.installed-all
 	$(PYTEST) --quick -q -rfE $(ARGS)
+
+# Triton's server and Torch-TensorRT, whose tests skip without them.
+test-tools: build/test-tools/.installed
+
+build/test-tools/.installed: requirements/install_test_tools.py | $(BIN)/python
+	$(BIN)/python $< $(@D)
+	@touch $@
 
 test-install: $(VENV)/.installed-all
 	.ci/install $(BIN)/python

@@ -1,13 +1,11 @@
-"""Triton itself is not run. Its schema reads the configs, and DALI and ONNX Runtime run what they name."""
+"""Triton's schema reads the configs, and DALI runs the pipelines. `test_server.py` starts Triton itself."""
 
 import numpy as np
 import pytest
 from PIL import ExifTags, Image
 
-from deploykit import Predictor
 from deploykit.common.core.inputs import InputSpec
 from deploykit.common.core.sampling import Sampling
-from deploykit.common.host.libraries import import_onnxruntime
 from deploykit.runtime.media.cpu import CpuFrontEnd
 from tests.support import LABELS, PREPROCESSING, encoded, need, photo
 
@@ -63,21 +61,6 @@ def test_the_configs_fit_tritons_schema_and_each_other(cli, int8_bundle, tmp_pat
     assert (repository / "m/1").is_dir()
     assert found["m_network"].HasField("optimization") == (target == "gpu")
     assert "exists and is left alone" in cli("triton", "-b", int8_bundle, "--name", "m").err
-
-
-def test_the_pipeline_and_the_graph_in_sequence_give_what_predict_gives(cli, int8_bundle, photos, tmp_path):
-    assert cli("triton", "-b", int8_bundle, "--target", "cpu", "-o", "repo").status == 0
-    files = [path.read_bytes() for path in sorted(photos.iterdir())[:4]]
-    pixels = run_pipeline((tmp_path / "repo/model_preprocess/1/model.dali").read_bytes(), files)
-    session = import_onnxruntime().InferenceSession(
-        tmp_path / "repo/model_network/1/model.onnx", providers=["CPUExecutionProvider"]
-    )
-    (scores,) = session.run(["scores"], {"pixels": pixels})
-    with Predictor(int8_bundle, runtime="onnxruntime", frontend="dali", device="cpu") as predictor:
-        for row, result in zip(scores, predictor.predict_many(files, 10), strict=True):
-            assert [row[each.index] for each in result.predictions] == pytest.approx(
-                [each.score for each in result.predictions], abs=0.02
-            )
 
 
 @pytest.mark.parametrize(
