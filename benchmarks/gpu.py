@@ -22,6 +22,7 @@ from deploykit.common.host.cpu import cores
 RUNS = (
     ("tensorrt", "ptq"),
     ("tensorrt", "fp16"),
+    ("torch-tensorrt", "ptq"),
     ("torch-tensorrt", "fp16"),
     ("torch", "fp16"),
     ("onnxruntime", "fp16"),

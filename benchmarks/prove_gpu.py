@@ -19,7 +19,7 @@ from xml.etree import ElementTree
 
 ROOT = Path(__file__).resolve().parents[1]
 
-# Polygraphy binds to one TensorRT for the life of a process, so each has a process of its own.
+# Each TensorRT has a process of its own, so that their libraries never meet.
 TEST_GROUPS = {
     "PyTorch, ONNX Runtime and DALI": "not tensorrt",
     "TensorRT and Torch-TensorRT": "tensorrt and not rtx",
@@ -37,7 +37,7 @@ print(f"{cpu.cpu_name()}, {cpu.cores()} cores")
 cuda = machine.cuda()
 print(f"driver for CUDA {cuda.version}" if cuda.gpus else cuda.problem, *cuda.gpus, sep="\\n")
 print(f"torch {torch.__version__}, built for CUDA {torch.version.cuda}")
-wanted = ("onnx", "tensorrt", "torch-tensorrt", "torch_tensorrt", "polygraphy", "nvidia-dali", "nvidia-cudnn", "timm")
+wanted = ("onnx", "timm", "tensorrt", "torch-t", "torch_t", "cuda-bindings", "nvidia-dali", "nvidia-cudnn")
 names = {each.name for each in metadata.distributions() if each.name.lower().startswith(wanted)}
 print(*sorted(f"{name} {metadata.version(name)}" for name in names), sep="\\n")
 raise SystemExit(0 if torch.cuda.is_available() else 7)
@@ -96,12 +96,12 @@ def record_versions(proof: Proof, rehearse: bool) -> None:
     proof.add("Versions", output)
 
 
-def run_tests(proof: Proof, group: str, rehearse: bool, keep_seconds: float) -> int:
-    """A rehearsal runs the CPU's tests of the same files. Returns how many passed."""
+def run_tests(proof: Proof, group: str, keep_seconds: float) -> int:
+    """A rehearsal runs those of the tests that take their device from `gpu_or_rehearsal`. Returns how many passed."""
     files = [path for path in sorted(ROOT.glob("tests/**/test_*.py")) if "mark.gpu" in path.read_text()]
     results = proof.work / "results.xml"
     results.unlink(missing_ok=True)
-    selection = ("-k", TEST_GROUPS[group], "-m", "gpu or not gpu" if rehearse else "gpu")
+    selection = ("-k", TEST_GROUPS[group], "-m", "gpu")
     options = ("-q", "-p", "no:cacheprovider", "--tb=short", f"--junitxml={results}")
     status, output = proof.python("-m", "pytest", *options, *selection, *files, keep_seconds=keep_seconds)
 
@@ -144,11 +144,13 @@ def main() -> None:
             "DEPLOYKIT_CACHE": str(work / "cache"),
             "DEPLOYKIT_FAIL_ON_SKIP": "",
         }
+        if options.rehearse:
+            environment["DEPLOYKIT_REHEARSAL"] = "1"
         proof = Proof(environment, work, start + seconds)
         if options.wheels:
             install_wheels(proof, options.wheels)
         record_versions(proof, options.rehearse)
-        passed = [run_tests(proof, group, options.rehearse, keep_seconds=seconds / 3) for group in TEST_GROUPS]
+        passed = [run_tests(proof, group, keep_seconds=seconds / 3) for group in TEST_GROUPS]
         if not any(passed):
             proof.faults.append("No test passed.")
         run_benchmark(proof, options.rehearse)
