@@ -31,7 +31,7 @@ from deploykit.common.bundle.reader import Bundle
 from deploykit.common.core.geometry import ious
 from deploykit.runtime.inference.frame_run import FrameOptions
 
-TURNS = 3
+TURNS = 2
 LIVE_SECONDS = 300
 SIDE, THRESHOLD, IOU = 416, 0.5, 0.65
 

@@ -1,6 +1,6 @@
 """A class for each pixel. The network returns a logit for each class on a grid, which may be coarser than its input."""
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import islice
 from typing import Any
 
@@ -14,7 +14,7 @@ from deploykit.common.core.preprocessing import Tiling
 from deploykit.common.tasks.base import Decisions, Metrics, Scorecard, Shown, Task
 from deploykit.common.tasks.comparisons import Agreement, Comparison, ExpectedLoss, WholeSetMetric
 from deploykit.common.tasks.drawing import Canvas, colour_of, mask_as_png, palette
-from deploykit.common.tasks.masks import PackedMasks, PixelCounts, class_map, pixel_counts
+from deploykit.common.tasks.masks import Borders, PackedMasks, PixelCounts, class_map, pixel_counts
 from deploykit.common.tasks.scores import Scores, best_classes, logit
 from deploykit.common.tasks.tiles import blend_masks
 from deploykit.errors import UsageError
@@ -48,17 +48,26 @@ class Segmentation(Task):
         return list(logits)
 
     def merge(
-        self, answers: Iterable[Scores], framings: Sequence[Framing] = (), frames: Sequence[int] | None = None
+        self, answers: Iterable[Scores | Borders], framings: Sequence[Framing] = (), frames: Sequence[int] | None = None
     ) -> ClassMap:
-        rows = map(self._at_threshold, answers)
+        rows = iter(answers)
         if framings:
             masks = [
-                blend_masks(islice(rows, len(own)), own) if own[0].tile else class_map(next(rows), own[0])
+                self._blended(rows, own) if own[0].tile else self._mask(next(rows), own[0])
                 for own in by_source(framings)
             ]
         else:
-            masks = [logits.argmax(axis=0).astype(np.int16) for logits in rows]
+            masks = [self._mask(answer, None) for answer in rows]
         return masks[0] if len(masks) == 1 and frames is None else _of_frames(masks)
+
+    def _blended(self, rows: Iterator[Any], tiles: Sequence[Framing]) -> ClassMap:
+        return blend_masks(map(self._at_threshold, islice(rows, len(tiles))), tiles)
+
+    def _mask(self, answer: Scores | Borders, framing: Framing | None) -> ClassMap:
+        if isinstance(answer, Borders):
+            return answer.class_map(framing) if framing else answer.winners.astype(np.int16)
+        logits = self._at_threshold(answer)
+        return class_map(logits, framing) if framing else logits.argmax(axis=0).astype(np.int16)
 
     @property
     def _gives_scores(self) -> bool:
@@ -224,11 +233,13 @@ def _stacked(masks: Sequence[ClassMap]) -> ClassMap:
 
 
 def _pixels_of_each_class(masks: Sequence[ClassMap], classes: int) -> NDArray[np.int64]:
-    """Counts a part at a time, since NumPy first copies what it counts at eight bytes a pixel."""
+    """Counts runs of equal pixels, a part at a time, since NumPy needs eight bytes for each thing that it counts."""
     counts = np.zeros(classes, np.int64)
     for mask in masks:
         for part in np.array_split(mask.ravel(), 1 + mask.size // 2**20):
-            counts += np.bincount(part[part != VOID], minlength=classes)
+            starts = np.append(0, np.flatnonzero(part[1:] != part[:-1]) + 1)
+            values, lengths = part[starts], np.diff(starts, append=len(part))
+            counts += np.bincount(values[values != VOID], lengths[values != VOID], classes).astype(np.int64)
     return counts
 
 

@@ -71,7 +71,7 @@ def decide_all(cascade: Cascade, data: Dataset, keep_answers: bool = False, seco
         return list(zip(cascade.task.decide(answers), answers, leads_of(cascade.task, answered), strict=True))
 
     run = ModelRun(cascade.task, [], [], {})
-    with closing(Workers(cascade)) as workers:
+    with closing(Workers(cascade.with_whole_outputs())) as workers:
         outcomes = workers.stream(AtRest(data), decide)
         for outcome in track(outcomes, f"Evaluating {cascade.engine.precision}", len(data)):
             decision = answer = None

@@ -8,7 +8,6 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
-from itertools import compress
 from pathlib import Path
 from typing import NamedTuple, Self
 
@@ -18,13 +17,13 @@ from deploykit.common.bundle.manifest import Manifest
 from deploykit.common.bundle.reader import Bundle
 from deploykit.common.core.geometry import ImageSize
 from deploykit.common.core.limits import Limits
-from deploykit.common.core.outputs import finite_rows
 from deploykit.common.host.cancellation import stop_if_cancelled
 from deploykit.common.tasks.base import Answer, Task
 from deploykit.errors import InputError, UsageError, without_frames
 from deploykit.results import Result
 from deploykit.runtime.engines.base import Runtime
 from deploykit.runtime.engines.registry import open_checked, open_runtime
+from deploykit.runtime.inference.rows import row_answers
 from deploykit.runtime.media.cpu import CpuFrontEnd
 from deploykit.runtime.media.frontend import FrontEnd, Loaded
 from deploykit.runtime.media.registry import open_frontend
@@ -53,6 +52,8 @@ class OpenVariant:
     frontend: FrontEnd
     engine: Runtime
     min_confidence: float | None = None
+    condenses: bool = False
+    """Whether it takes the small outputs of a graph for a GPU. They give the same results, but hold no more."""
 
     def answer(self, task: Task, sources: Sequence[Source], loaded: Loaded) -> Iterator[Answered | InputError]:
         """Yields an outcome for each source, from what this variant's front end has `loaded`."""
@@ -61,14 +62,11 @@ class OpenVariant:
         brightness: dict[int, float] = {}
         for block in loaded.blocks:
             brightness.update(zip(block.owners, block.brightness(), strict=True))
-            outputs, owners = self.engine.run(block.pixels), block.owners
-            is_finite = finite_rows(outputs)
-            if not is_finite.all():
-                not_finite.update(compress(owners, ~is_finite))
-                outputs = {name: values[is_finite] for name, values in outputs.items()}
-                owners = list(compress(owners, is_finite))
-            for position, answer in zip(owners, task.answers(outputs), strict=True):
+            answers = row_answers(task, self.engine, block.pixels, self.condenses)
+            for position, answer in zip(block.owners, answers, strict=True):
                 rows.setdefault(position, []).append(answer)
+                if answer is None:
+                    not_finite.add(position)
         for position, source in enumerate(sources):
             if position in loaded.errors:
                 yield loaded.errors[position]
@@ -87,10 +85,10 @@ class OpenVariant:
             step = self.engine.batch_size * self.engine.lanes
             for start in range(0, len(read.rows), step):
                 stop_if_cancelled()
-                outputs = self.engine.run(np.stack(read.rows[start : start + step]))
-                if not finite_rows(outputs).all():
+                answers = row_answers(task, self.engine, np.stack(read.rows[start : start + step]))
+                if any(answer is None for answer in answers):
                     raise self._not_finite(source)
-                yield from task.answers(outputs)
+                yield from answers
 
         try:
             return self._merged(task, rows(), read.sizes, read.frames)
@@ -205,6 +203,10 @@ class Cascade:
         variants = tuple(replace(each, frontend=CpuFrontEnd.like(each.frontend)) for each in self.variants)
         return replace(self, variants=variants)
 
+    def with_whole_outputs(self) -> Self:
+        """Returns the same engines, with answers that also hold the boxes below the threshold, as AP needs."""
+        return replace(self, variants=tuple(replace(variant, condenses=False) for variant in self.variants))
+
     def answer(self, sources: Sequence[Source]) -> Iterator[Answered | InputError]:
         """Gives an outcome for each input, from the first variant that is sure of it.
 
@@ -273,4 +275,4 @@ def _open_variant(
 ) -> OpenVariant:
     graph = engine.graph
     opened = open_frontend(frontend, graph.input, graph.preprocessing, bundle.manifest.sampling, engine.device, limits)
-    return OpenVariant(opened, engine, min_confidence)
+    return OpenVariant(opened, engine, min_confidence, condenses=bool(graph.condensed))
