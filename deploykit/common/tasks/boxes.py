@@ -36,7 +36,7 @@ def non_max_suppression(
 
     It takes a block of boxes at a time and stops at `max_detections`, so the many weak boxes are seldom reached.
     """
-    if iou_threshold is None:
+    if iou_threshold is None or len(detections.scores) < 2:
         return detections.picked(np.arange(min(max_detections, len(detections.scores))))
 
     def overlap(rows: NDArray[np.intp], columns: NDArray[np.intp]) -> NDArray[np.bool_]:

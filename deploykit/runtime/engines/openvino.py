@@ -155,6 +155,8 @@ class OpenVinoRuntime(Runtime):
             piece, batch = batch[: model.batch_size], batch[model.batch_size :]
             running.append((model, model.start(piece), len(piece)))
         pieces = [model.finish(request, rows) for model, request, rows in running]
+        if len(pieces) == 1:
+            return pieces[0]
         return [np.concatenate(of_one_output) for of_one_output in zip(*pieces, strict=True)]
 
     def _model_for_many(self) -> _StaticModel:

@@ -67,8 +67,7 @@ class FrameRun:
             self._tracker = Tracker(threshold)
             self._cascade = self._cascade.with_threshold(min(threshold, WEAKEST_BOX))
         if options.skip_still:
-            frontend = self._cascade.frontend
-            self._skipper = StillSkipper(frontend.spec, is_tiled=frontend.preprocessing.tiling is not None)
+            self._skipper = StillSkipper(self._cascade.frontend)
 
     def frames(self, with_others: bool) -> Generator[tuple[Frame, Result | None], None, None]:
         """Yields each answered frame with its result. `with_others` adds those between them, without one."""

@@ -6,8 +6,9 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from deploykit.common.core.inputs import InputSpec, Pixels
+from deploykit.common.core.inputs import Pixels
 from deploykit.runtime.media.frames import Frame
+from deploykit.runtime.media.frontend import FrontEnd
 
 Action = Literal["answer", "check", "reuse"]
 """A check answers a frame that looks still, and shows whether reusing would have been right."""
@@ -21,7 +22,7 @@ _MIN_TOLERANCE = 1.5
 _FOR_AN_EDGE = 4  # times the tolerance, where an edge has only moved to the next cell, as when a person sways
 _MAX_AGE_SECONDS = 1
 _STILLS_FOR_A_CHECK = 30  # at most, since the frame that is due after a second is checked too
-_SECONDS_TO_DOUBLE = 20
+_SECONDS_TO_DOUBLE = 5
 
 
 class StillSkipper:
@@ -31,9 +32,8 @@ class StillSkipper:
     check that fails halves the tolerance, which then grows back with time.
     """
 
-    def __init__(self, spec: InputSpec, is_tiled: bool) -> None:
-        self._spec = spec
-        self._is_tiled = is_tiled
+    def __init__(self, frontend: FrontEnd) -> None:
+        self._frontend = frontend
         self._tolerance = _TOLERANCE
         self._answered: Pixels | None = None
         self._answered_at = self._now = 0.0
@@ -51,7 +51,8 @@ class StillSkipper:
             self._failures.popleft()
             self._tolerance = max(_MIN_TOLERANCE, self._tolerance / 2)
 
-        thumbnail = frame.decoded.thumbnail(_CELL * self._shrinking(frame))
+        framing, *_ = self._frontend.framings([(frame.decoded.frame.height, frame.decoded.frame.width)])
+        thumbnail = frame.decoded.thumbnail(_CELL * max(1, framing.shrinking))
         action: Action = "answer"
         if self._is_still(thumbnail):
             self._stills += 1
@@ -75,12 +76,6 @@ class StillSkipper:
     def __str__(self) -> str:
         skipped = f"{self.reused:,} of {self.frames:,} frames ({self.reused / max(1, self.frames):.0%}) were skipped"
         return f"{skipped}; of {self.checks:,} more still ones that were checked, {self.agreed:,} had the same answer"
-
-    def _shrinking(self, frame: Frame) -> float:
-        if self._is_tiled:
-            return 1
-        source = frame.decoded.frame
-        return max(1, min(source.height / self._spec.height, source.width / self._spec.width))
 
     def _is_still(self, thumbnail: Pixels) -> bool:
         if self._answered is None or self._answered.shape != thumbnail.shape:
