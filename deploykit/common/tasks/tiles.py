@@ -26,7 +26,11 @@ def merge_boxes(tiles: Sequence[Found], framings: Sequence[Framing], agnostic: b
     """
     views = np.concatenate([framing.boxes_in_source(_WHOLE_INPUT) for framing in framings])
     shrinkings = np.array([framing.shrinking for framing in framings])
-    tiles = [_too_large_for(views[shrinkings < own], found) for own, found in zip(shrinkings, tiles, strict=True)]
+    neighbours = [np.flatnonzero(intersections(view[None], views)[0] > 0) for view in views]
+    tiles = [
+        _too_large_for(views[near[shrinkings[near] < own]], found)
+        for own, near, found in zip(shrinkings, neighbours, tiles, strict=True)
+    ]
     owners = np.repeat(np.arange(len(tiles)), [len(found.scores) for found in tiles])
     found = Found(
         np.concatenate([each.corners for each in tiles]),
@@ -36,7 +40,7 @@ def merge_boxes(tiles: Sequence[Found], framings: Sequence[Framing], agnostic: b
     order = np.argsort(-found.scores, kind="stable")
     found, owners = found.picked(order), owners[order]
     is_cut = _touches_a_seam(found.corners, views[owners], framings[0])
-    partners = _partners(found, owners, views, is_cut, agnostic)
+    partners = _partners(found, owners, views, neighbours, is_cut, agnostic)
 
     corners, is_free, kept = found.corners.copy(), np.ones(len(owners), np.bool_), []
     for best in range(len(owners)):
@@ -73,16 +77,22 @@ def _touches_a_seam(corners: Corners, views: Corners, framing: Framing) -> NDArr
 
 
 def _partners(
-    found: Found, owners: NDArray[np.intp], views: Corners, is_cut: NDArray[np.bool_], agnostic: bool
+    found: Found,
+    owners: NDArray[np.intp],
+    views: Corners,
+    neighbours: Sequence[NDArray[np.intp]],
+    is_cut: NDArray[np.bool_],
+    agnostic: bool,
 ) -> list[set[int]]:
     """Lists, for each box, those of other tiles that show the same object.
 
     Two boxes are compared only within the part of the image that both of their tiles see.
     """
     partners: list[set[int]] = [set() for _ in owners]
-    for tile, view in enumerate(views):
-        own = np.flatnonzero(owners == tile)
-        near = np.flatnonzero((owners > tile) & (intersections(view[None], found.corners)[0] > 0))
+    rows_of = np.split(np.argsort(owners), np.cumsum(np.bincount(owners, minlength=len(views)))[:-1])
+    for tile, (view, own) in enumerate(zip(views, rows_of, strict=True)):
+        near = np.concatenate([own[:0], *(rows_of[other] for other in neighbours[tile] if other > tile)])
+        near = near[intersections(view[None], found.corners[near])[0] > 0]
         shared = intersections(found.corners[own], found.corners[near])
         own_in_their_view = intersections(found.corners[own], views[owners[near]])
         theirs_in_view = intersections(view[None], found.corners[near])

@@ -113,7 +113,8 @@ class Spelling:
         if word == "skip":
             return UNKNOWN
         if word == "other" and not self._has_tags:
-            return Truth(among=self.read(first, where) | self.read(second, where))
+            neither = self.read(first, where) | self.read(second, where)
+            return Truth(among=neither) if len(neither) < len(self._labels) else UNKNOWN  # there is no other class
         return Truth(self.read({"first": first, "second": second}.get(word, label), where))
 
     def _name(self, index: int) -> str:

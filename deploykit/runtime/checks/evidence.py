@@ -37,22 +37,27 @@ Truths = Mapping[bytes, Truth]
 
 
 class Pair(NamedTuple):
-    """The classes that the engine and the float model give one input. With several tags, each counts for a part."""
+    """The classes that the engine and the float model give one input."""
 
     ours: Classes
     theirs: Classes
 
-    def counted(self, tally: Tally) -> tuple[Classes, Classes, float]:
-        """Returns the engine's classes that count, the float model's, and the weight of each."""
+    def counted(self, tally: Tally) -> tuple[Classes, Classes]:
+        """Returns the engine's classes that count, and the float model's."""
         only = self.ours | self.theirs if tally.only is None else {tally.only}
-        return self.ours & only, self.theirs & only, 1 / max(len(self.ours), len(self.theirs), 1)
+        return self.ours & only, self.theirs & only
 
     def change(self, tally: Tally, truth: Truth) -> tuple[float, float]:
         """Returns the least and the most that the engine gains here."""
-        ours, theirs, weight = self.counted(tally)
+        ours, theirs = self.counted(tally)
         (least_gained, most_gained), (least_lost, most_lost) = map(truth.count_in, (ours - theirs, theirs - ours))
         further = len(ours) - len(theirs) if tally.of_false else 0  # of these, all that are not right are false
-        return weight * (least_gained - most_lost - further), weight * (most_gained - least_lost - further)
+        return least_gained - most_lost - further, most_gained - least_lost - further
+
+
+def _weight_of_a_class(pairs: Mapping[bytes, Pair]) -> float:
+    """All tags count the same, and so little that no input changes the total by more than 1."""
+    return 1 / max([1, *(len(classes) for pair in pairs.values() for classes in pair)])
 
 
 class Pool:
@@ -61,11 +66,10 @@ class Pool:
     def __init__(self, pairs: Mapping[bytes, Pair], tallies: Sequence[Tally], levels: Mapping[str, Level]) -> None:
         self._digests, self._pairs = sorted(pairs), pairs
         self.differing = {each: row for row, each in enumerate(self._digests) if pairs[each].ours != pairs[each].theirs}
+        self._weight = _weight_of_a_class(pairs)
         self._given, self.levels = {}, {}
         for tally in tallies:
-            given = np.array(
-                [len(own) * weight for _, own, weight in (pairs[each].counted(tally) for each in self._digests)]
-            )
+            given = self._weight * np.array([len(pairs[each].counted(tally)[1]) for each in self._digests])
             self._given[tally] = given
             self.levels[tally] = level_range(levels.get(tally.metric), None if tally.only is None else given.mean())
 
@@ -104,7 +108,7 @@ class Pool:
         worst, best = np.zeros((2, len(self._digests)))
         for digest, row in self.differing.items():
             worst[row], best[row] = self._pairs[digest].change(tally, truths.get(digest, UNKNOWN))
-        return Changes(worst, best, self._given[tally])
+        return Changes(self._weight * worst, self._weight * best, self._given[tally])
 
 
 class Evidence:
@@ -139,9 +143,10 @@ class Evidence:
         if stored and stored.threshold == accuracy.threshold:
             levels = levels or stored.levels
         answered = self.measured.reference.leads.keys()
+        verdicts = [gate.verdict for gate in accuracy.gates if accuracy.verdict == "pass" or gate.against == "baseline"]
         overlap = len(answered - unfitted.keys())
         counted = list({unfitted[position]: position for position in sorted(answered & unfitted.keys())}.values())
-        if 0 < len(counted) < len(answered) and accuracy.gates and accuracy.verdict == "pass":
+        if 0 < len(counted) < len(answered) and accuracy.verdict != "fail" and "pass" in verdicts:
             accuracy = _with_gates(accuracy, gates_on(self.measured, counted, self._limits, metric))
         profile = _profile(list(leads.values()), manifest.last_variant)
         self._accuracy = accuracy.model_copy(update={"overlap": overlap, "levels": levels, "profile": profile})
@@ -151,7 +156,7 @@ class Evidence:
     def accuracy(self, answers: Truths | None = None) -> Accuracy:
         """Gives the verdict, with the `answers` of a review if there was one."""
         accuracy = self._accuracy
-        if self.pool is None or (answers is None and any(gate.kind == "agreement" for gate in accuracy.gates)):
+        if self.pool is None or any(gate.kind == "agreement" for gate in accuracy.gates):
             return accuracy
         joined, differences = self.pool.judge({**self._truths, **(answers or {})}, self._limits.kept)
         is_decided = worst_of(joined).verdict != "warn"
@@ -171,9 +176,9 @@ class Evidence:
         return accuracy.model_copy(update={"differences": differences})
 
     def _level(self, tally: Tally) -> Level:
-        given = right = 0.0
+        given, right, weight = 0.0, 0.0, _weight_of_a_class(self.pairs)
         for digest, truth in self._truths.items():
-            _, theirs, weight = self.pairs[digest].counted(tally)
+            _, theirs = self.pairs[digest].counted(tally)
             given += weight * len(theirs)
             right += weight * len(theirs & truth.present)
         return Level(len(self._truths), given, right)

@@ -4,6 +4,7 @@ import logging
 import shlex
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TypeVar
 
 from deploykit.common.bundle.measurements import WORST_FIRST, Accuracy
 from deploykit.common.bundle.reader import Bundle
@@ -20,6 +21,8 @@ from deploykit.runtime.inference.cascade import Cascade
 from deploykit.runtime.media.cpu import CpuFrontEnd
 
 log = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 
 def check_reviewable(bundle: Bundle, answers: Path, must_exist: bool) -> None:
@@ -42,6 +45,11 @@ def options_of(bundle: Path, answers: Path | None = None, keep: float | None = N
     if keep is not None:
         options += ["--keep", str(keep)]
     return shlex.join(options)
+
+
+def _shuffled(pair: tuple[T, T], digest: bytes) -> tuple[T, T]:
+    """Swaps the engine's answer and the float model's, or swaps them back, if the input's hash says so."""
+    return pair if digest[-1] % 2 else (pair[1], pair[0])
 
 
 class Review:
@@ -68,7 +76,7 @@ class Review:
         for digest, position in sorted({self._digests[each]: each for each in self._positions.values()}.items()):
             for engine in self._engines:
                 if engine.pool and digest in engine.pool.differing:
-                    pair = engine.pairs[digest][:: 1 if digest[-1] % 2 else -1]  # the hash hides whose answer is first
+                    pair = _shuffled(engine.pairs[digest], digest)
                     self.questions.setdefault(position, [names[position], *map(self._spelling.write, pair)])
 
     def judge(self) -> tuple[Accuracy, Evidence]:
@@ -97,16 +105,18 @@ class Review:
             where, position = f"{file.path}, row {number}", self._positions.get(key_of(name), -1)
             truth = self._spelling.truth(first, second, label, where)
             pair = self._engines[0].pairs.get(self._digests[position]) if position in self._digests else None
-            # Other data may use the same names. That is the same input only if float's answer is one of the two.
-            if not pair or pair.theirs not in (self._spelling.read(each, where) for each in (first, second)):
+            # Other data may use the same names. That is the same input only if float's answer stands where it would.
+            if not pair or pair.theirs != self._spelling.read(
+                _shuffled((first, second), self._digests[position])[1], where
+            ):
                 foreign.append(name)
             elif answers.setdefault(self._digests[position], truth) != truth:
                 raise UsageError(f"{where}: {quoted(name)} has another label further up; keep one of the two.")
             else:
                 labels[position] = label
-        if len(foreign) > len(labels):
+        if len(foreign) > len(labels) / 3:  # with two classes, half of the rows of other data fit by chance
             raise UsageError(
-                f"Most labels of {file.path} are for other data or another model ({join_first(foreign, 3)}); "
+                f"Many labels of {file.path} are for other data or another model ({join_first(foreign, 3)}); "
                 "give the data that it was made for, or name a new file."
             )
         self._answers, self.labels = answers, labels

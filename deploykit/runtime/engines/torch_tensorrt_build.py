@@ -3,7 +3,11 @@
 Its own cache is not used: its key ignores the shapes of weights and the arguments of operators.
 """
 
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 from unittest import mock
 
@@ -18,7 +22,8 @@ from deploykit.common.bundle.graphs import GraphFile
 from deploykit.common.core.inputs import INPUT_NAME
 from deploykit.common.host.libraries import import_library
 from deploykit.common.host.machine import Device
-from deploykit.errors import UnavailableError, first_line
+from deploykit.common.host.scratch import write_atomically
+from deploykit.errors import DeploykitError, UnavailableError, first_line
 from deploykit.runtime.engines.engine_cache import SerializedEngine
 from deploykit.runtime.engines.tensorrt_build import layers_by_precision, profiles
 from deploykit.runtime.engines.torch_modules import load_program
@@ -46,6 +51,19 @@ def _pool_by_means(module: fx.GraphModule) -> None:
     module.recompile()
 
 
+@contextmanager
+def _working_copy(timings: Path) -> Iterator[Path]:
+    """Torch-TensorRT writes its timing cache in place, and loses the finished engine if it cannot."""
+    with TemporaryDirectory() as folder:
+        copy = Path(folder, timings.name)
+        with suppress(OSError):
+            shutil.copyfile(timings, copy)
+        yield copy
+        if copy.exists() and timings.parent.is_dir():
+            with suppress(OSError, DeploykitError):
+                write_atomically(timings, copy.read_bytes())
+
+
 def build_engine(graph: GraphFile, device: Device, timings: Path) -> SerializedEngine:
     program = load_program(graph, "cpu")  # the builder takes the weights from host memory
     _pool_by_means(program.graph_module)
@@ -53,7 +71,8 @@ def build_engine(graph: GraphFile, device: Device, timings: Path) -> SerializedE
     names = [output.name for output in graph.all_outputs]
     watching = mock.patch.object(TRTInterpreter, "run", autospec=True, side_effect=TRTInterpreter.run)
     try:
-        with torch.cuda.device(device.index), watching as run:  # nothing else leads to the network that it builds
+        # Watched, since nothing else leads to the network that it builds.
+        with torch.cuda.device(device.index), _working_copy(timings) as own_timings, watching as run:
             plan = torch_tensorrt.dynamo.convert_exported_program_to_serialized_trt_engine(
                 program,
                 arg_inputs=[torch_tensorrt.Input(profiles=ranges, dtype=getattr(torch, graph.input.dtype))],
@@ -61,7 +80,7 @@ def build_engine(graph: GraphFile, device: Device, timings: Path) -> SerializedE
                 output_binding_names=tree_unflatten(names, program.call_spec.out_spec),
                 assume_dynamic_shape_support=True,  # in 2.14 the converter of `gather` has it, and does not say so
                 device=str(device),
-                timing_cache_path=str(timings),
+                timing_cache_path=str(own_timings),
             )
     except RuntimeError as error:  # its own message is the whole graph
         cause = first_line(error.__cause__ or error).rstrip("!")

@@ -12,6 +12,7 @@ from deploykit.results import Result
 WEAKEST_BOX = 0.1
 """ByteTrack follows an object through the frames in which its box is weak, so it gets boxes from this score on."""
 
+_LONGEST_STEP_SECONDS = 0.4  # the library drops each track that is a second old before it matches any
 # Without its dependencies, because it asks for the OpenCV that needs a screen's libraries.
 _INSTALL = "pip install supervision opencv-python-headless && pip install --no-deps trackers"
 
@@ -28,12 +29,15 @@ class Tracker:
             track_activation_threshold=threshold, high_conf_det_threshold=threshold
         )
         self._ids = count(1)
+        self._start = self._clock = 0.0
 
     def __call__(self, result: Result) -> Result:
         """Takes each frame's result in turn. Returns it without its weak boxes, and with a track for the others."""
         boxes = result.to_supervision()
         boxes.data["row"] = np.arange(len(boxes))
-        tracked = self._tracker.update(boxes, timestamp=result.start)
+        start = result.start or 0
+        self._start, self._clock = start, self._clock + min(start - self._start, _LONGEST_STEP_SECONDS)
+        tracked = self._tracker.update(boxes, timestamp=self._clock)
         # The library numbers a track from its second frame on. Its new tracks stand in the order of their boxes.
         new = (track for track in self._tracker.tracks if track.tracker_id == -1)
         shown = {}

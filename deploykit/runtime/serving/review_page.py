@@ -58,6 +58,7 @@ def ask(review: Review, answers: Path, port: int) -> None:
                 "cells": review.questions[waiting[0]],
                 "progress": progress,
                 "tags": review.task.label_kind == "tags",
+                "has_others": review.task.label_kind == "tags" or len(review.task.classes.labels) > 2,
             }
         server.should_exit = True
         return {"outcome": OUTCOMES[review.judge()[0].verdict]}

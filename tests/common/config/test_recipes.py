@@ -84,7 +84,7 @@ train:
 
 TRAITS = {
     Trait.INHERITED: "model model_args num_classes layout clip_axes score task head box_format box_layout "
-    "background nms",
+    "background nms agnostic_nms tile tile_overlap",
     Trait.QUANTIZER: "quant target bits weight_bits activation_bits keep_ends layer_bits keep_float",
     Trait.FILTER: "checkpoint_key ema rename ignore drop_mismatched",
     Trait.FIXED_BY_QAT: "model model_args head calib",

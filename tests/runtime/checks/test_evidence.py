@@ -115,3 +115,10 @@ def test_another_class_is_neither_a_gain_nor_a_loss():
     assert LOST.change(tally, UNKNOWN) == (-1, 1)
     assert LOST.change(tally, Truth(among=frozenset([0, 1]))) == (0, 0)
     assert LOST.change(tally, Truth(among=frozenset([0, 2]))) == (0, 1)  # from the review of another engine
+
+
+def test_a_tag_counts_the_same_on_an_input_that_has_many():
+    many, lost = pair(range(10), range(10)), pair(range(9), range(10))
+    pool = pool_of(([SAME] * 180 + [many] * 13 + [lost] * 7) * 25, MultiLabel, {})  # which keeps 98.2% of the tags
+    recall, _ = pool.judge(dict.fromkeys(pool.differing, Truth(frozenset(range(10)))), 0.99)[0]
+    assert recall.interval[0] < 1 - 7 / 380 < recall.interval[1]

@@ -183,6 +183,20 @@ def test_every_class_is_read_back_as_itself(task):
         assert spelling.truth("", "", spelling.write(classes), "").present == classes
 
 
+def test_with_two_classes_another_class_is_a_skip():
+    spelling = Spelling(make_task(Classes(labels=("no", "yes")), Meaning("binary", 1, "sigmoid")))
+    assert spelling.truth("no", "yes", "other", "") == spelling.truth("no", "yes", "skip", "")
+
+
+def test_labels_do_not_overturn_a_required_agreement(here):
+    here("review", "pool", "--answers", "a.csv", "--no-page")
+    fill_in("int8")
+    manifest = json.loads(Path("bundle/manifest.json").read_text())
+    manifest["gate"]["agreement"] = 0.9999
+    Path("bundle/manifest.json").write_text(json.dumps(manifest))
+    assert deploykit.verify("bundle", "pool", answers="a.csv").outcome == "failed"
+
+
 def test_other_tasks_and_options_without_data_are_refused(detector_bundle, int8_bundle, scenes, cli):
     run = cli("review", scenes, "--answers", "a.csv", "-b", detector_bundle)
     assert (run.status, Path("a.csv").exists()) == (2, False)

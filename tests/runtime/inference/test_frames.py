@@ -115,6 +115,12 @@ def test_an_object_keeps_its_track_from_its_first_frame_and_through_a_gap(detect
     assert untracked == [result.predictions for result in detector.predict_frames(video)]
 
 
+def test_a_track_lasts_when_the_answered_frames_are_seconds_apart(detector, tmp_path):
+    need("trackers", "track")
+    video = write_frames(tmp_path / "a.mp4", [frame_with((4, 10, 30, RED))] * 130)
+    assert [result.predictions[0].track for result in detector.predict_frames(video, 60, track=True)] == [1, 1, 1]
+
+
 def test_still_frames_are_reused_for_under_a_second_and_a_slow_small_object_is_followed(detector, tmp_path, caplog):
     frames = [frame_with()] * 60 + [frame_with((20 + index // 8, 40, 12, RED)) for index in range(160)]
     video = write_frames(tmp_path / "a.mp4", frames)
