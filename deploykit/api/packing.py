@@ -76,6 +76,7 @@ def pack(
     if opset is not None and (not isinstance(opset, int) or opset < _OLDEST_OPSET):
         raise UsageError(f"{flag('opset')} must be a whole number from {_OLDEST_OPSET} up, not {quoted(opset)}.")
     whole = Bundle.open(bundle)
+    whole.refuse_if_failed()
     target = target or (whole.manifest.packed or whole.manifest.quantization).target
     write_packed(whole, Path(out), target, precision, opset, partial(_check_conversion, whole))
 

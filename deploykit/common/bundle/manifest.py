@@ -103,6 +103,8 @@ class Manifest(Spec):
     gate: GateLimits = GateLimits()
     checks: tuple[Check, ...] = ()
     accuracy: Accuracy | None = None
+    earlier_accuracy: Accuracy | None = None
+    """The last one with metrics, once `verify --save` has replaced it by a measurement without labels."""
     speed: Speed | None = None
     acceleration: Acceleration | None = None
     has_report: bool = False

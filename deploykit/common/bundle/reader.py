@@ -22,7 +22,7 @@ from deploykit.common.bundle.manifest import (
     Variant,
 )
 from deploykit.common.bundle.migration import RawManifest, migrated
-from deploykit.errors import BundleError, UnavailableError, UsageError, first_line
+from deploykit.errors import BundleError, GateError, UnavailableError, UsageError, first_line
 from deploykit.spelling import flag
 
 _VERSION_DIGITS = 12
@@ -79,6 +79,19 @@ class Bundle:
             )
         sampling = self.manifest.sampling.model_copy(update={"keyframes": True})
         return replace(self, manifest=self.manifest.model_copy(update={"sampling": sampling}))
+
+    @property
+    def has_failed(self) -> bool:
+        """Whether `verify --save` has stored that it loses too much against float. An export seals no such bundle."""
+        gates = self.manifest.accuracy.gates if self.version and self.manifest.accuracy else ()
+        return any(gate.verdict == "fail" and gate.against == "float" for gate in gates)
+
+    def refuse_if_failed(self) -> None:
+        if self.has_failed:
+            raise GateError(
+                f"The stored verdict on {self.folder} is failed, so it is not to be shipped; export it again, "
+                "or store another with `deploykit verify DATA --save`."
+            )
 
     def stored(self, name: str) -> StoredFile:
         if name not in self.manifest.files:

@@ -78,6 +78,8 @@ def settle_input(
     height, width = settings.pop("input_size")
     if settings.get("border"):  # a letterbox of a model that takes any size
         settings.setdefault("resize", (height, width))
+    if wanted.tile and "resize" not in settings:  # only an image that fits in a tile is resized at all
+        settings = {"resize": (height, width), "keep_ratio": False, "interpolation": "bilinear"} | settings
     settings = _with_default_resizing(settings, height, width, locates)
     if settings.get("border") and len(settings["border"]) != len(settings["mean"]):  # the recipe has made it grey
         settings["border"] = settings["border"][:1] * len(settings["mean"])

@@ -105,7 +105,12 @@ def renew(bundle: Bundle, accuracy: Accuracy, measured: Measured, reviewed: Mapp
         old = path.read_text("utf-8", "replace")
     model_part = "".join(old.partition(_START_OF_MODEL_PART)[1:])
     report = partial(render, measured=measured, model_part=model_part, reviewed=reviewed, with_pictures=pictures)
-    if not update_manifest(replace(bundle, manifest=bundle.manifest.model_copy(update={"accuracy": accuracy})), report):
+    stored = bundle.manifest
+    earlier = stored.accuracy if stored.accuracy and stored.accuracy.metrics else stored.earlier_accuracy
+    renewed = stored.model_copy(
+        update={"accuracy": accuracy, "earlier_accuracy": None if accuracy.metrics else earlier}
+    )
+    if not update_manifest(replace(bundle, manifest=renewed), report):
         raise BundleError(f"{bundle.folder} was changed while it was measured, so nothing was stored; verify it again.")
     log.info(
         "Stored the verdict. The version is now %s, and the report is %s.", Bundle.open(bundle.folder).version, path

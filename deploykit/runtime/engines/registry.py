@@ -44,7 +44,9 @@ def open_runtime(bundle: Bundle, name: str = "auto", device: str = "auto", preci
     else:
         runtime = runtime_named(name)
         engine = _open_in(precision, runtime, bundle, device_for(runtime, wanted))
-    if precision == "auto":
+    if bundle.has_failed:
+        log.warning("The stored verdict on this bundle is failed; %s answers.", engine.precision)
+    elif precision == "auto":
         _warn_if_slower_than_exported(bundle, engine)
     elif not bundle.manifest.offers(engine.graph.kind):
         log.warning("The export has not shown that %s keeps the accuracy; `deploykit eval` measures it.", precision)
@@ -109,6 +111,8 @@ def graphs_for(runtime: type[Runtime], bundle: Bundle, device: Device, precision
     found = [graph for kind in runtime.takes.get(device.kind, ()) if (graph := bundle.find_graph(kind))]
     wanted = [graph for graph in found if precision in ("auto", graph.precision, graph.kind.label)]
     offered = [graph for graph in wanted if bundle.manifest.offers(graph.kind)]
+    if bundle.has_failed and precision == "auto":
+        return [graph for graph in offered if graph.precision == "float32"]
     return offered if offered or precision == "auto" else wanted[:1]
 
 

@@ -8,7 +8,7 @@ from typing import BinaryIO, TypeVar
 
 import av
 
-from deploykit.common.core.filetypes import HEADER_BYTES
+from deploykit.common.core.filetypes import HEADER_BYTES, image_format, video_format
 from deploykit.common.core.limits import Limits
 from deploykit.common.core.preprocessing import Preprocessing
 from deploykit.runtime.media.container import OpenVideo, open_stream
@@ -67,6 +67,8 @@ def open_pipe(file: BinaryIO, limits: Limits) -> Iterator[OpenVideo]:
         with open_stream(pipe, pipe.header, limits) as video:
             yield video
     except (MediaError, av.FFmpegError) as error:
+        if image_format(pipe.header) and not video_format(pipe.header):
+            raise MediaError("is a photo, and a stream must be a video; leave out --every and --window") from error
         if pipe.header[4:8] != b"ftyp":
             raise
         raise MediaError(f"cannot be read as a stream; {_NEEDS_SEEKING}") from error

@@ -47,6 +47,7 @@ def write_repository(bundle: Bundle, out: Path, name: str, on_gpu: bool) -> list
 
 
 def _models(bundle: Bundle, name: str, on_gpu: bool) -> dict[str, _Files]:
+    bundle.refuse_if_failed()
     manifest = bundle.manifest
     network = network_name(name)
     if len(manifest.variants) > 1:

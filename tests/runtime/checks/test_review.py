@@ -120,6 +120,7 @@ def test_a_spreadsheets_labels_decide_and_save_renews_the_report(here):
         saved.manifest.model.weights_sha256,
         "int8 on a CPU",
         "Sensitivity",
+        "Measured earlier",
     ):
         assert text in report
     assert "<i>" not in report
@@ -136,6 +137,10 @@ def test_labels_that_side_with_float_fail_the_engine(here):
     assert here("verify", "pool", "--answers", "a.csv", "--keep", 0.999, "--save").status == 3
     assert "<b>Failed.</b>" in Path("bundle/report.html").read_text()
     assert Bundle.open("bundle").manifest.gate.kept == 0.999
+    assert [Predictor("bundle", precision=each).precision for each in ("auto", "int8")] == ["float32", "int8"]
+    assert here("pack", "-o", "packed").status == 3
+    assert here("verify", "pool", "--keep", 0.5, "--save").status == 0
+    assert Predictor("bundle").precision == "int8"
 
 
 def test_a_save_that_is_cut_short_leaves_a_whole_bundle(here, monkeypatch):

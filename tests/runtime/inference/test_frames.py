@@ -12,12 +12,13 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from PIL import Image
 
 from deploykit import InputError, Predictor, UsageError
 from deploykit.common.core.geometry import ious
 from deploykit.runtime.inference import stills
 from tests.shapes import scene
-from tests.support import all_frames, need, run_python, write_frames, write_video
+from tests.support import all_frames, encoded, need, run_python, write_frames, write_video
 
 RED, GREEN = (230, 20, 20), (20, 230, 20)
 
@@ -73,6 +74,8 @@ def test_wrong_arguments_and_bad_files_name_their_cause(classifier, tmp_path):
             classifier.predict_frames(video, **arguments)
     with pytest.raises(UsageError, match="predict_many"):
         classifier.predict_frames(np.zeros((3, 8, 8, 3), np.uint8))
+    with pytest.raises(InputError, match="is a photo"):
+        list(classifier.predict_frames(Pipe(encoded(Image.new("RGB", (40, 40)), "PNG"))))
     for data, message in [(video.read_bytes()[:-200], "cut short|truncated"), (b"words" * 50, "not a photo or video")]:
         with pytest.raises(InputError, match=message):
             list(classifier.predict_frames(data))
