@@ -22,14 +22,15 @@ _MIN_TOLERANCE = 1.5
 _FOR_AN_EDGE = 4  # times the tolerance, where an edge has only moved to the next cell, as when a person sways
 _MAX_AGE_SECONDS = 1
 _STILLS_FOR_A_CHECK = 30  # at most, since the frame that is due after a second is checked too
-_SECONDS_TO_DOUBLE = 5
+_SECONDS_TO_DOUBLE = 5  # for each check that has failed so far
+_MOST_SECONDS_TO_DOUBLE = 20
 
 
 class StillSkipper:
     """A frame is still if no cell of its thumbnail has changed by more than a tolerance.
 
     It is compared with the last frame that was answered, and not with its neighbour, so slow changes add up. Each
-    check that fails halves the tolerance, which then grows back with time.
+    check that fails halves the tolerance, which then grows back, the more slowly the more have failed.
     """
 
     def __init__(self, frontend: FrontEnd) -> None:
@@ -37,7 +38,7 @@ class StillSkipper:
         self._tolerance = _TOLERANCE
         self._answered: Pixels | None = None
         self._answered_at = self._now = 0.0
-        self._planned = self._stills = 0
+        self._planned = self._stills = self._seconds_to_double = 0
         self._failures: deque[int] = deque()
         """For each failed check that is yet to take effect, how many frames had been recorded by then."""
         self.frames = self.reused = self.checks = self.agreed = 0
@@ -46,10 +47,12 @@ class StillSkipper:
         """Takes each frame in turn, at most `CHECK_DELAY` ahead of `record`."""
         self._planned += 1
         interval, self._now = frame.start - self._now, frame.start
-        self._tolerance = min(_TOLERANCE, self._tolerance * 2 ** min(interval / _SECONDS_TO_DOUBLE, 10))
+        if self._seconds_to_double:
+            self._tolerance = min(_TOLERANCE, self._tolerance * 2 ** min(interval / self._seconds_to_double, 10))
         while self._failures and self._failures[0] + CHECK_DELAY <= self._planned:
             self._failures.popleft()
             self._tolerance = max(_MIN_TOLERANCE, self._tolerance / 2)
+            self._seconds_to_double = min(_MOST_SECONDS_TO_DOUBLE, self._seconds_to_double + _SECONDS_TO_DOUBLE)
 
         framing, *_ = self._frontend.framings([(frame.decoded.frame.height, frame.decoded.frame.width)])
         thumbnail = frame.decoded.thumbnail(_CELL * max(1, framing.shrinking))
