@@ -42,6 +42,7 @@ def test_every_setting_that_is_named_is_a_flag_and_is_spelled_only_when_it_is_sh
         assert not [node for node in tree.body if isinstance(node, ast.Assign) and calls_in(node)], file
         names = (call.args[0] for call in calls_in(tree) if call.func.id == "flag")
         named |= {name.value for name in names if isinstance(name, ast.Constant)}
-    helps = " ".join(cli(command, "--help").out for command in ("export", "train", "predict", "eval", "bench", "pack"))
+    commands = ("export", "train", "predict", "eval", "verify", "bench", "pack")
+    helps = " ".join(cli(command, "--help").out for command in commands)
     assert len(named) > 30
     assert named <= {name.replace("-", "_") for name in re.findall(r"--([a-z-]+)", helps)}

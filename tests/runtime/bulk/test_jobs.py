@@ -88,6 +88,7 @@ def test_an_actor_runs_whole_batches_after_its_files_are_gone(float_bundle, tmp_
     monkeypatch.setenv("DEPLOYKIT_THREADS", "2")
     Predictor(float_bundle, **options).close()
     monkeypatch.setenv("DEPLOYKIT_THREADS", "1")
+    options["only_classes"] = None
     cascade = ray_job._open_shipped(ray_job._bundle_files(Bundle.open(float_bundle)), options, Limits())
     cascade.engine.run(leaves(4))
     assert "one input at a time" not in caplog.text

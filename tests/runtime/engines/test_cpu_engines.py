@@ -99,6 +99,6 @@ def test_onnx_runtime_pads_a_gpus_batches_to_a_few_sizes(float_bundle):
     """Its CPU session stands in for the CUDA provider."""
     engine = open_runtime(Bundle.open(float_bundle), "onnxruntime", "cpu")
     expected, sizes, run = engine.run(leaves(3))["logits"], [], engine._run
-    engine.device, engine._run = Device("cuda"), lambda batch: sizes.append(len(batch)) or run(batch)
+    engine.device, engine._run = Device("cuda"), lambda batch, names: sizes.append(len(batch)) or run(batch, names)
     np.testing.assert_allclose(engine.run(leaves(3))["logits"], expected, atol=1e-4)
     assert sizes == [4]

@@ -1,5 +1,6 @@
 """Images that are larger than the network's input."""
 
+import shutil
 import tracemalloc
 
 import numpy as np
@@ -121,7 +122,8 @@ def test_a_tiled_detector_is_trained_gated_and_evaluated_on_tiles(scenes, detect
     (found,) = Predictor(bundle, precision="float32").predict(pixels).predictions
     assert found.box == pytest.approx((700, 500, 710, 510), abs=1.5)
     assert not caplog.messages
-    assert not any(result.predictions for result in Predictor(detector_bundle).predict_many([pixels, pixels]))
+    untiled = shutil.copytree(detector_bundle, tmp_path / "untiled")  # a process says it once for each bundle
+    assert not any(result.predictions for result in Predictor(untiled).predict_many([pixels, pixels]))
     assert len([message for message in caplog.messages if "export with `tile=True`" in message]) == 1
 
 
