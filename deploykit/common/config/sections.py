@@ -4,14 +4,14 @@ import re
 from pathlib import Path
 from typing import Annotated, Literal
 
-from pydantic import AfterValidator, Field, NonNegativeInt, PositiveInt
+from pydantic import AfterValidator, NonNegativeInt, PositiveInt
 
 from deploykit.common.config.traits import SECRET, HoldsPath, Trait, setting
 from deploykit.common.config.transform_ops import Operator, check_order
 from deploykit.common.config.types import Argument, Deviations, Means, Rules, Share, Size, Text, Texts
 from deploykit.common.core.inputs import ClipAxes, Layout
 from deploykit.common.core.outputs import Background, BoxFormat, BoxLayout, Score
-from deploykit.common.core.preprocessing import Alpha, Interpolation, Level, PadAt, SizeRounding
+from deploykit.common.core.preprocessing import Alpha, Interpolation, Level, Overlap, PadAt, SizeRounding
 from deploykit.common.core.sampling import Sampling
 from deploykit.common.core.schema import Spec
 from deploykit.common.tasks.registry import TASKS
@@ -158,7 +158,7 @@ class InputSettings(Spec):
     tile: bool | None = setting(
         None, "Cut a large image into tiles of the input size, for boxes and masks.", Trait.INHERITED
     )
-    tile_overlap: Annotated[float, Field(ge=0, le=0.75)] | None = setting(
+    tile_overlap: Overlap | None = setting(
         None, "The fraction of a tile's side that it shares with its neighbour. Default: 0.25.", Trait.INHERITED
     )
     layout: Layout = setting("uint8_nhwc", "What the graphs take. `float_nchw` is already normalised.", Trait.INHERITED)

@@ -14,6 +14,7 @@ from deploykit.common.core.schema import Positive, Spec
 Alpha = Literal["white", "black", "drop"]
 Interpolation = Literal["nearest", "bilinear", "bicubic", "lanczos", "box"]
 Level = Annotated[int, Field(ge=0, le=255)]
+Overlap = Annotated[float, Field(ge=0, le=0.75)]
 PadAt = Literal["centre", "corner"]
 SizeRounding = Literal["floor", "nearest", "nearest_by_ratio", "nearest_by_scale", "floor_by_scale"]
 
@@ -32,7 +33,7 @@ class Window(NamedTuple):
 class Tiling(Spec):
     """How an image that is larger than the network's input is cut into tiles of that size, in place of a resize."""
 
-    overlap: Annotated[float, Field(ge=0, le=0.75)] = 0.25
+    overlap: Overlap = 0.25
     """The least fraction of a tile's side that it shares with its neighbour."""
     pyramid: bool = False
     """Whether the image is also seen at a half, a quarter and so on, for objects that are larger than a tile."""

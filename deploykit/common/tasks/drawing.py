@@ -1,5 +1,6 @@
 """What tasks draw their results with: a canvas, a colour for each class, and masks as PNG."""
 
+import base64
 import colorsys
 import io
 from functools import lru_cache
@@ -78,3 +79,7 @@ class Canvas:
     def as_jpeg(self, quality: int) -> bytes:
         self.image.save(buffer := io.BytesIO(), "JPEG", quality=quality)
         return buffer.getvalue()
+
+    def in_base64(self) -> str:
+        """Returns a JPEG to embed in a page."""
+        return base64.b64encode(self.as_jpeg(quality=80)).decode()

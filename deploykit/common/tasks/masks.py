@@ -1,6 +1,8 @@
 """From a segmenter's coarse logits to a class for each pixel, and what evaluation keeps of that."""
 
 import zlib
+from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -27,15 +29,26 @@ def class_map(logits: Scores, framing: Framing) -> ClassMap:
 
     That is `interpolate(logits, align_corners=False).argmax()` in PyTorch, without holding the enlarged logits.
     """
-    row_centres, column_centres = framing.centres_in_input()
-    rows, columns = _neighbours(row_centres, logits.shape[1]), _neighbours(column_centres, logits.shape[2])
     cells = np.ascontiguousarray(np.moveaxis(logits, 0, -1))
+
+    def band(rows: _Neighbours, columns: _Neighbours) -> ClassMap:
+        return _across(_lerp(cells[rows.first], cells[rows.second], rows.weight[:, None, None]), columns)
+
+    return _in_bands(band, logits.shape, framing)
+
+
+def _in_bands(
+    band: Callable[[_Neighbours, _Neighbours], ClassMap], shape: tuple[int, ...], framing: Framing
+) -> ClassMap:
+    """Fills a mask from logits of `shape`, a band of rows at a time. What the network did not see is void."""
+    classes, height, width = shape
+    row_centres, column_centres = framing.centres_in_input()
+    rows, columns = _neighbours(row_centres, height), _neighbours(column_centres, width)
     result = np.empty(framing.source, np.int16)
-    step = max(1, _VALUES_AT_ONCE // (len(logits) * max(len(column_centres), cells.shape[1])))
+    step = max(1, _VALUES_AT_ONCE // (classes * max(len(column_centres), width)))
     for start in range(0, len(result), step):
-        band = slice(start, start + step)
-        lines = _lerp(cells[rows.first[band]], cells[rows.second[band]], rows.weight[band, None, None])
-        result[band] = _across(lines, columns)
+        lines = slice(start, start + step)
+        result[lines] = band(_Neighbours(rows.first[lines], rows.second[lines], rows.weight[lines]), columns)
     result[(row_centres < 0) | (row_centres > 1)] = VOID
     result[:, (column_centres < 0) | (column_centres > 1)] = VOID
     return result
@@ -81,20 +94,10 @@ class Borders(NamedTuple):
 
     def class_map(self, framing: Framing) -> ClassMap:
         """Returns what `class_map` makes of the whole logits."""
-        row_centres, column_centres = framing.centres_in_input()
-        rows, columns = map(_neighbours, (row_centres, column_centres), self.winners.shape)
         slots = np.full(self.winners.size + 1, -1, np.int32)
         slots[self.cells.astype(np.intp)] = np.arange(len(self.cells))
         grid = slots[:-1].reshape(len(self.winners), -1)
-        result = np.empty(framing.source, np.int16)
-        step = max(1, _VALUES_AT_ONCE // (self.logits.shape[1] * max(len(column_centres), grid.shape[1])))
-        for start in range(0, len(result), step):
-            band = slice(start, start + step)
-            own_rows = _Neighbours(rows.first[band], rows.second[band], rows.weight[band])
-            result[band] = self._band(grid, own_rows, columns)
-        result[(row_centres < 0) | (row_centres > 1)] = VOID
-        result[:, (column_centres < 0) | (column_centres > 1)] = VOID
-        return result
+        return _in_bands(partial(self._band, grid), (self.logits.shape[1], *grid.shape), framing)
 
     def _band(self, slots: NDArray[np.int32], rows: _Neighbours, columns: _Neighbours) -> ClassMap:
         """Blends down and then across. Unless both cells are on a border, their class also wins between them."""

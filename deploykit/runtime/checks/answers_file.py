@@ -19,7 +19,7 @@ from deploykit.errors import UsageError
 from deploykit.runtime.checks.evidence import UNKNOWN, Classes, Truth
 
 COLUMNS = ("input", "first", "second", "label")
-OTHER, SKIP, NOTHING = "(other)", "(skip)", "(none)"
+NOTHING = "(none)"
 _LARGEST_MEGABYTES = 100
 
 

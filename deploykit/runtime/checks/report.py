@@ -1,6 +1,5 @@
 """The report: one HTML page with no script and no outside resource. The export adds a part about the model."""
 
-import base64
 import logging
 from collections import Counter
 from collections.abc import Iterator, Mapping
@@ -63,7 +62,7 @@ def render(
     if measured and with_pictures:
         for position in islice(changes, _MOST_PICTURES):
             canvas = Canvas(picture_of(frontend, measured.data[position]), _LONGEST_SIDE)
-            changed_pictures.append((changes[position], _in_base64(canvas)))
+            changed_pictures.append((changes[position], canvas.in_base64()))
     page = fill(
         "deploykit.runtime.checks",
         "report.html.j2",
@@ -208,8 +207,4 @@ def _drawn(task: Task, image: Image.Image, decision: Decision) -> str:
     """Draws a decision on its image, as a JPEG in base64."""
     canvas = Canvas(image, _LONGEST_SIDE)
     task.draw(canvas, Result("", **task.picture_of(decision)._asdict()), position=0)
-    return _in_base64(canvas)
-
-
-def _in_base64(canvas: Canvas) -> str:
-    return base64.b64encode(canvas.as_jpeg(quality=80)).decode()
+    return canvas.in_base64()

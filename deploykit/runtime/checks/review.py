@@ -61,7 +61,7 @@ class Review:
         runs = [first, *(measure_again(rival, first) for rival in open_rivals(bundle, tested))]
         self._digests = unrecorded(data, bundle.manifest.fitted_on)
         self._engines = [Evidence(bundle.manifest, [(each, self._digests)]) for each in runs]
-        self._answers: dict[bytes, Truth] | None = None
+        self._answers: dict[bytes, Truth] = {}
         self.data, self.task, self.frontend = data, tested.task, CpuFrontEnd.like(tested.frontend)
         self.labels: dict[int, str] = {}
         """What the answers file says of an input, by its position."""
@@ -86,13 +86,13 @@ class Review:
 
     def waiting(self) -> list[int]:
         """Lists the inputs whose labels can still change the verdict. It is empty once that is decided."""
-        answers, wanted = self._answers or {}, set[bytes]()
+        wanted: set[bytes] = set()
         for engine in self._engines:
-            accuracy = engine.accuracy(answers)
+            accuracy = engine.accuracy(self._answers)
             if accuracy.verdict == "fail" and accuracy.gate.kind != "expected":  # labels can overturn that estimate
                 return []
             if accuracy.verdict != "pass" and engine.pool:
-                wanted |= engine.pool.differing.keys() - answers.keys()
+                wanted |= engine.pool.differing.keys() - self._answers.keys()
         return [position for position in self.questions if self._digests[position] in wanted]
 
     def load(self, file: AnswersFile) -> Sequence[str]:

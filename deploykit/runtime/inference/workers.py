@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from functools import partial
 from itertools import groupby
 from typing import TypeAlias, TypeVar
@@ -43,37 +44,27 @@ class Workers:
 
     def stream(self, inputs: Iterable[Source | InputError], keep: Keep[Kept]) -> Iterator[Kept | InputError]:
         """Yields one outcome for each input, in order. Work that nobody waits for any longer is cancelled."""
-        cancellation = Cancellation(self._everything)
-        start = partial(self._start, cancellation, keep)
         size, workers = self.cascade.batch_size, self.cascade.workers
         if size > 1 and self.cascade.engine.device == CPU:  # fewer hand-overs gain a small network 5%
             size *= 2
-        try:
+        with self._cancelling() as cancellation:
+            start = partial(self._start, cancellation, keep)
             if is_at_rest(inputs):
                 yield from stream_at_rest(inputs, start, size, workers)
             else:
                 reader = CpuFrontEnd.like(self.cascade.frontend)
                 copies = (snapshot(source, reader) for source in inputs)
                 yield from stream_live(copies, start, size, workers, self._check_open)
-        except Cancelled:
-            raise UsageError(CLOSED) from None
-        finally:
-            cancellation.cancel()
 
     def map(self, work: Callable[[Sequence[In]], list[Kept]], inputs: Iterator[In], max_ahead: int) -> Iterator[Kept]:
         """Yields what `work` makes of batches of inputs, in order. It draws the inputs on a thread of their own."""
-        cancellation = Cancellation(self._everything)
-
-        def start(batch: Sequence[In]) -> list[Future[list[Kept]]]:
-            return [self._submit(cancellation, partial(work, batch))]
-
         size, workers = self.cascade.batch_size, self.cascade.workers
-        try:
+        with self._cancelling() as cancellation:
+
+            def start(batch: Sequence[In]) -> list[Future[list[Kept]]]:
+                return [self._submit(cancellation, partial(work, batch))]
+
             yield from stream_live(inputs, start, size, workers, self._check_open, max_ahead)
-        except Cancelled:
-            raise UsageError(CLOSED) from None
-        finally:
-            cancellation.cancel()
 
     def close(self, cancel: bool = True) -> None:
         """Waits for the work in flight, which `cancel` cuts short."""
@@ -83,6 +74,17 @@ class Workers:
         finally:  # also when Ctrl-C ends that wait
             self._everything.cancel()
             self._pool.shutdown()
+
+    @contextmanager
+    def _cancelling(self) -> Iterator[Cancellation]:
+        """Cancels one call's work when that call ends. Only `close` cancels it earlier."""
+        cancellation = Cancellation(self._everything)
+        try:
+            yield cancellation
+        except Cancelled:
+            raise UsageError(CLOSED) from None
+        finally:
+            cancellation.cancel()
 
     def _check_open(self) -> None:
         if self._closed:

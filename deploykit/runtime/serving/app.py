@@ -193,7 +193,7 @@ def _drawn_frames(cascade: Cascade, upload: Upload, result: Result) -> list[str]
     canvases, _ = video.sample(lambda _: result.frames or ())
     for position, canvas in enumerate(canvases):
         cascade.task.draw(canvas, result, position)
-    return [base64.b64encode(canvas.as_jpeg(quality=80)).decode() for canvas in canvases]
+    return [canvas.in_base64() for canvas in canvases]
 
 
 def _as_json(fields: dict[str, object]) -> bytes:
