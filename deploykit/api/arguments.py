@@ -34,8 +34,7 @@ def recipe_and_objects(keywords: Mapping[str, Any], trains: bool = False) -> tup
     base, settings, metric = flags.pop("recipe", None), flags.pop("set", ()), flags.pop("metric", None)
     if not isinstance(base, str | os.PathLike | None):
         raise UsageError(f"{flag('recipe')} must be a name or a file, not a {type(base).__name__}.")
-    if isinstance(flags.get("model"), os.PathLike):
-        flags["model"] = os.fspath(flags["model"])
+    flags |= {name: os.fspath(flags[name]) for name in ("model", "student") if isinstance(flags.get(name), os.PathLike)}
     if not isinstance(flags.get("model"), str | nn.Module | None):
         raise UsageError(
             f"The model must be a name, a file or a torch.nn.Module, not a {type(flags['model']).__name__}."
@@ -47,7 +46,7 @@ def recipe_and_objects(keywords: Mapping[str, Any], trains: bool = False) -> tup
     recipe = build_recipe(base, flags, settings)
 
     most = None
-    if not (trains or recipe.accelerate or recipe.train.model_fields_set):
+    if not (trains or recipe.accelerate or recipe.student or recipe.train.model_fields_set):
         most = max(_ENOUGH_TO_CALIBRATE, recipe.calibration.images + recipe.calibration.held_out)
     if data is not None:
         data = python_data(data, "data", most)

@@ -43,6 +43,7 @@ def export(
     val: Data | None = None,
     accelerate: bool | None = None,
     search_minutes: float | None = None,
+    student: StrPath | None = None,
     keep: float | None = None,
     strict: bool | None = None,
     baseline: StrPath | None = None,
@@ -91,6 +92,7 @@ def export(
             array, of images or of normalised tensors.
         val: Labelled inputs for the accuracy gate, in any of those forms.
         accelerate, search_minutes: Search on `data`, for at most so long, for a bundle that is faster than int8.
+        student: A smaller model, named as `model` is, which that search teaches to answer first.
         keep: The fraction of the float model's metrics to keep. Default: 0.99.
         strict: Fail unless the accuracy gate's verdict is `passed`.
         baseline: The bundle in production, whose metrics must also be kept.

@@ -70,6 +70,9 @@ def export(
     accelerate: Annotated[
         bool, Option("--accelerate", help="Search on --data for a bundle that is faster than plain int8.")
     ] = False,
+    student: Annotated[
+        str | None, Option(metavar="MODEL", help="A smaller model that --accelerate teaches to answer first.")
+    ] = None,
     keep: Annotated[float | None, Option(help="The fraction of float's metrics to keep. Default: 0.99.")] = None,
     search_minutes: Annotated[float | None, Option(help="How long --accelerate may search. Default: 10.")] = None,
     strict: StrictOption = False,

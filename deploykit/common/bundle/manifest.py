@@ -45,9 +45,13 @@ class Variant(Spec):
     """How it differs from the reference, in words."""
     input: InputSpec | None = None
     preprocessing: Preprocessing | None = None
-    """This and `input` are None where they are the reference's."""
+    outputs: tuple[OutputSpec, ...] | None = None
+    origin: Origin | None = None
+    """This and the three before it are None where they are the reference's."""
     least_confidence: float | None = None
     """Below this, it hands an input to the next variant. None for the last one, which always answers."""
+    least_familiarity: float | None = None
+    """It also hands on an input whose output `familiarity` is below this."""
 
 
 class Quantization(Spec):
@@ -152,6 +156,9 @@ class Manifest(Spec):
     def last_variant(self) -> str:
         """The name of the variant that answers when no other is sure."""
         return self.variants[-1].name
+
+    def variant(self, name: str) -> Variant:
+        return next((each for each in self.variants if each.name == name), Variant())
 
     def precisions_for(self, target: Target) -> tuple[str, ...]:
         return self.precisions.get(target, ("int8",))

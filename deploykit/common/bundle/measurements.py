@@ -330,11 +330,11 @@ class Acceleration(Spec):
 
     reason_for_none: str | None = None
     speedup: float | None = None
-    """Of the cascade over the full int8 variant alone, from file to answer, on the machine that exported."""
+    """Of the cascade over the full variant alone, from file to answer, on the machine that exported."""
     handed_on: float | None = None
     """The fraction of the timed inputs that the full variant answered."""
     searched: int | None = None
-    """How many inputs the search saw. None of them is among the gate's."""
+    """How many inputs the search judged its candidates on. None of them is among the gate's."""
     rejected: int | None = None
     """How many faster plans the gate rejected before it accepted this one."""
 
@@ -342,8 +342,8 @@ class Acceleration(Spec):
         if self.reason_for_none:
             return f"none, since {self.reason_for_none}"
         return (
-            f"{self.speedup:.2f} times as fast as plain int8 from file to answer, "
-            f"with {self.handed_on:.0%} of the inputs handed on to the full model"
+            f"{self.speedup:.2f} times as fast as the full model alone from file to answer, "
+            f"with {self.handed_on:.0%} of the inputs handed on"
         )
 
 

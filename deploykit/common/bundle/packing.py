@@ -37,7 +37,7 @@ def write_packed(
     kinds = _kinds_for(bundle, target, precision)
     files = {kind.of_file for kind in kinds}
     graphs = {name: graph for name, graph in manifest.graphs.items() if graph.kind in files}
-    # A cheap variant exists only in int8, and in any other precision the full one answers alone.
+    # A cheap variant exists only in the fastest precision, and in any other the full one answers alone.
     variants = tuple(each for each in manifest.variants if any(graph.variant == each.name for graph in graphs.values()))
     names = [*(graph.file for graph in graphs.values()), *(probes_file(each.name) for each in variants)]
     with staged(out) as staging:

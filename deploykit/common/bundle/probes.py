@@ -35,8 +35,9 @@ class Probes:
     @classmethod
     def of(cls, bundle: Bundle, variant: str | None = None) -> Self:
         """Reads the stored probes of a variant, which is the cascade's last by default."""
-        names = [output.name for output in bundle.manifest.outputs]
-        with np.load(bundle.file(probes_file(variant or bundle.manifest.last_variant))) as archive:
+        manifest, variant = bundle.manifest, variant or bundle.manifest.last_variant
+        names = [output.name for output in manifest.variant(variant).outputs or manifest.outputs]
+        with np.load(bundle.file(probes_file(variant))) as archive:
 
             def outputs_of(stage: str) -> Outputs:
                 return {name: archive[_key(stage, name)] for name in names}

@@ -19,7 +19,6 @@ from deploykit.common.bundle.manifest import (
     REPORT_FILE,
     FileRecord,
     Manifest,
-    Variant,
 )
 from deploykit.common.bundle.migration import RawManifest, migrated
 from deploykit.errors import BundleError, GateError, UnavailableError, UsageError, first_line
@@ -108,7 +107,7 @@ class Bundle:
 
     def graph(self, name: str) -> GraphFile:
         manifest, described = self.manifest, self.manifest.graphs[name]
-        variant = next((each for each in manifest.variants if each.name == described.variant), Variant())
+        variant = manifest.variant(described.variant)
         return GraphFile(
             name=name,
             kind=described.kind,
@@ -116,7 +115,7 @@ class Bundle:
             file=self.stored(described.file),
             input=variant.input or manifest.input,
             preprocessing=variant.preprocessing or manifest.preprocessing,
-            outputs=manifest.outputs,
+            outputs=variant.outputs or manifest.outputs,
             condensed=described.condensed,
         )
 

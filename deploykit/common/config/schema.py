@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator, NonNegativeInt, PositiveInt
 
-from deploykit.common.config.sections import InputSettings, ModelSettings
+from deploykit.common.config.sections import CODE_PATH, InputSettings, ModelSettings
 from deploykit.common.config.training import TrainingSettings
 from deploykit.common.config.traits import SECRET, HoldsPath, Trait, path_or_shipped, setting
 from deploykit.common.config.types import DATA_PATH, AboveZero, Bits, Pattern, Patterns, Share
@@ -65,6 +65,9 @@ class Recipe(InputSettings, ModelSettings):
         None, "The bundle in production, whose metrics the new one must also keep.", HoldsPath(), Trait.FREE_ON_RESUME
     )
     accelerate: bool = setting(False, "Search for a cheaper variant that answers first. It implies `quant: ptq`.")
+    student: str | None = setting(
+        None, "A smaller model, named as `model` is, from which `accelerate` makes the variant.", CODE_PATH, SECRET
+    )
     keep: Share | None = setting(None, "The fraction of each gated metric to keep, in place of `gate.kept`.")
     search_minutes: AboveZero = setting(10, "How long `accelerate` may search.")
     calib: Path | None = setting(

@@ -17,7 +17,7 @@ from deploykit.common.core.schema import Spec
 from deploykit.common.tasks.registry import TASKS
 
 DEFAULT_MODEL = "resnet50.a1_in1k"
-_CODE = HoldsPath(unless=lambda address: not re.search(r"\.py:|^[^:]*\.(onnx|pt2?|torchscript)$", address))
+CODE_PATH = HoldsPath(unless=lambda address: not re.search(r"\.py:|^[^:]*\.(onnx|pt2?|torchscript)$", address))
 
 
 def _known_task(name: str) -> str:
@@ -48,7 +48,7 @@ class WeightSettings(Spec):
 class ModelSettings(WeightSettings):
     """Which network is built, and what its outputs mean."""
 
-    model: str = setting(DEFAULT_MODEL, "The network.", Trait.INHERITED, Trait.FIXED_BY_QAT, _CODE, SECRET)
+    model: str = setting(DEFAULT_MODEL, "The network.", Trait.INHERITED, Trait.FIXED_BY_QAT, CODE_PATH, SECRET)
     model_args: dict[str, Argument] = setting(
         {}, "Keyword arguments for the model's factory.", Trait.INHERITED, Trait.FIXED_BY_QAT, SECRET
     )
@@ -152,7 +152,7 @@ class InputSettings(Spec):
         None,
         "`file.py:name` of your own evaluation transform, which the front ends are checked against. "
         "A torchvision or albumentations pipeline also gives the settings.",
-        _CODE,
+        CODE_PATH,
         SECRET,
     )
     tile: bool | None = setting(

@@ -125,9 +125,8 @@ class Task(ABC):
     # From outputs to results
 
     def answers(self, outputs: Outputs) -> Sequence[Answer]:
-        """Returns an answer for each row of a batch of finite outputs. By default it is the row of the only output."""
-        (values,) = outputs.values()
-        return list(values)
+        """Returns an answer for each row of a batch of finite outputs. By default it is the row of the first output."""
+        return list(outputs[self.outputs[0].name])
 
     def merge(
         self, answers: Iterable[Answer], framings: Sequence[Framing] = (), frames: Sequence[int] | None = None

@@ -1,11 +1,11 @@
 """The one evaluator, and the one notion of agreement. Training, the stage checks, the gate and repair all use them."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from deploykit.common.core.geometry import Framing
 from deploykit.common.core.outputs import Outputs, finite_rows, rows_of
-from deploykit.common.tasks.base import Decision, Decisions, Label, Scorecard, Task, title_of
+from deploykit.common.tasks.base import Answer, Decision, Decisions, Label, Scorecard, Task, title_of
 from deploykit.common.tasks.comparisons import ExpectedLoss
 
 
@@ -13,10 +13,10 @@ def evaluate(task: Task, decisions: Decisions, labels: Sequence[Label]) -> Score
     return Scorecard.of(decisions, range(len(decisions)), task.metrics(decisions, labels))
 
 
-def decide_each(
+def answer_each(
     task: Task, outputs: Outputs, rows_per_input: Sequence[int] | None = None, framings: Sequence[Framing] = ()
-) -> list[Decision | None]:
-    """Returns the decision for each input of a batch, or None where its outputs are not finite.
+) -> Iterator[Answer | None]:
+    """Yields the answer for each input of a batch, or None where its outputs are not finite.
 
     Args:
         task: what the outputs mean.
@@ -25,17 +25,22 @@ def decide_each(
         framings: where the source lies in each row. Boxes and masks need them to be compared with labels.
     """
     is_finite = finite_rows(outputs)
-    decisions: list[Decision | None] = []
     start = 0
     for count in rows_per_input or [1] * len(is_finite):
         stop = start + count
         if is_finite[start:stop].all():
-            answers = task.answers(rows_of(outputs, start, stop))
-            decisions += task.decide([task.merge(answers, framings[start:stop])])
+            yield task.merge(task.answers(rows_of(outputs, start, stop)), framings[start:stop])
         else:
-            decisions.append(None)
+            yield None
         start = stop
-    return decisions
+
+
+def decide_each(
+    task: Task, outputs: Outputs, rows_per_input: Sequence[int] | None = None, framings: Sequence[Framing] = ()
+) -> list[Decision | None]:
+    """Returns what evaluation keeps of each answer of `answer_each`."""
+    answers = answer_each(task, outputs, rows_per_input, framings)
+    return [None if answer is None else task.decide([answer])[0] for answer in answers]
 
 
 def agreements(task: Task, decisions: Decisions, reference: Decisions) -> list[bool]:

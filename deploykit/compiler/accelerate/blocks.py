@@ -1,86 +1,77 @@
-"""Finds the blocks that a model runs one after another, by watching it run, and drops some of them."""
+"""Finds the blocks that a model runs one after another, by watching it run, and pools what they give."""
 
 from collections import Counter
-from collections.abc import Iterable
-from contextlib import ExitStack
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any
+from itertools import islice
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 from torch.utils.flop_counter import FlopCounterMode
 
-from deploykit.compiler.graphs.network import Network
+from deploykit.compiler.objectives.heads import heads_of
+
+WHOLE = ""
+"""Names the model itself, which is the only block of one that has no others."""
 
 _LAYERS = (nn.Conv2d, nn.Conv3d, nn.Linear)
 
 
-@dataclass(frozen=True)
-class NetworkBlock:
-    name: str
-    operations: int
-    """The arithmetic for one input, from the start of the network to the end of this block."""
-    change: float | None
-    """The size of what it adds to its input, relative to that input. None if its output has another shape."""
+@contextmanager
+def watching(module: nn.Module, blocks: Iterable[str], note: Callable[[str, Tensor], None]) -> Iterator[None]:
+    """Gives `note` the name and the first output of each of these blocks, whenever it has run."""
 
+    def hook(name: str, _: nn.Module, __: object, returned: object) -> None:
+        for _path, output in islice(heads_of(returned), 1):
+            note(name, output)
 
-@dataclass(frozen=True)
-class Survey:
-    operations: int
-    """The arithmetic of the whole network for one input."""
-    blocks: list[NetworkBlock]
-    """In the order that they run."""
+    with ExitStack() as hooks:
+        for name in blocks:
+            hooks.enter_context(module.get_submodule(name).register_forward_hook(partial(hook, name)))
+        yield
 
 
 @torch.no_grad()
-def survey(network: Network, batch: Tensor) -> Survey:
-    """Runs a batch, and notes each block that runs once and gives a feature map or tokens for each input."""
+def survey(module: nn.Module, run: Callable[[Tensor], object], batch: Tensor) -> dict[str, int]:
+    """Returns the blocks that run once and give a feature map or tokens, in order, with the arithmetic up to each."""
     counter = FlopCounterMode(display=False)
-    blocks: list[NetworkBlock] = []
+    found: list[tuple[str, int]] = []
 
-    def note(name: str, _: nn.Module, inputs: tuple[Any, ...], returned: object) -> None:
-        output = first_tensor(returned)
-        if output is None or output.ndim < 3 or len(output) != len(batch):
-            return
-        change = None
-        if inputs and returned is output and getattr(inputs[0], "shape", None) == output.shape:
-            change = float((output - inputs[0]).norm() / inputs[0].norm().clamp(min=1e-20))
-        blocks.append(NetworkBlock(name, counter.get_total_flops() // len(batch), change))
+    def note(name: str, output: Tensor) -> None:
+        if _without_spare_axis(output).ndim > 2 and len(output) == len(batch) and output.is_floating_point():
+            found.append((name, counter.get_total_flops() // len(batch)))
 
-    with ExitStack() as hooks, counter:
-        for name, part in _listed_parts(network.model).items():
-            hooks.enter_context(part.register_forward_hook(partial(note, name)))
-        network(batch)
-    runs = Counter(block.name for block in blocks)
-    return Survey(counter.get_total_flops() // len(batch), [block for block in blocks if runs[block.name] == 1])
+    with watching(module, _listed_parts(module), note), counter:
+        run(batch)
+    runs = Counter(name for name, _ in found)
+    return {name: count for name, count in found if runs[name] == 1} or {WHOLE: counter.get_total_flops() // len(batch)}
 
 
-def least_useful(blocks: Iterable[NetworkBlock], share: float) -> tuple[str, ...]:
-    """Names that share of the residual blocks which change their input least."""
-    changes = {block.name: block.change for block in blocks if block.change}
-    return tuple(sorted(changes, key=changes.__getitem__)[: int(share * len(changes))])
+def pooled(output: Tensor) -> Tensor:
+    """Reduces a block's output to one row of float32 features for each input."""
+    output = _without_spare_axis(output).float()
+    if output.ndim < 3:
+        return output.reshape(output.shape[0], -1)
+    if output.ndim == 3:  # tokens, of which the first is usually the class token
+        parts = output[:, 0], output.mean(dim=1)
+        return torch.cat([functional.layer_norm(part, part.shape[1:]) for part in parts], dim=1)
+    if output.ndim == 4 and output.shape[1] == output.shape[2] != output.shape[3]:  # channels last, as in Swin
+        return output.mean(dim=(1, 2))
+    return output.mean(dim=tuple(range(2, output.ndim)))
 
 
-def first_tensor(returned: object) -> Tensor | None:
-    """Returns a block's output. A transformer's block may return its attention weights after its tokens."""
-    if isinstance(returned, tuple) and returned:
-        returned = returned[0]
-    return returned if isinstance(returned, Tensor) else None
-
-
-class Dropped(nn.Module):
-    """Takes the place of a block. Unlike `nn.Identity`, it takes the block's other arguments too."""
-
-    def forward(self, x: Tensor, *_: object, **__: object) -> Tensor:
-        return x
+def _without_spare_axis(output: Tensor) -> Tensor:
+    """A node of an ONNX file gives each input its own batch of one."""
+    return output[:, 0] if output.ndim > 2 and output.shape[1] == 1 else output
 
 
 def _listed_parts(module: nn.Module) -> dict[str, nn.Module]:
     """Finds the members of the model's lists that have several layers or, in a plain stack of layers, all members."""
     listed: dict[str, nn.Module] = {}
     for path, container in module.named_modules():
-        if isinstance(container, nn.Sequential | nn.ModuleList):
+        if isinstance(container, nn.Sequential | nn.ModuleList | nn.ModuleDict):
             listed |= {f"{path}.{name}".lstrip("."): part for name, part in container.named_children()}
     several = {name: part for name, part in listed.items() if _count_layers(part) > 1}
     smallest = {name: part for name, part in several.items() if not any(own.startswith(f"{name}.") for own in several)}

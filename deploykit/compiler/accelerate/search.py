@@ -1,33 +1,39 @@
-"""Chooses a candidate and a threshold. It is a pure function of the candidates' cached answers and times."""
+"""Chooses how many inputs a candidate hands on. It is a pure function of the candidates' answers and times."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.typing import NDArray
 
-from deploykit.common.tasks.base import Decisions, Label, Task
+from deploykit.common.tasks.base import Answer, Decision, Decisions, Label, Task
 from deploykit.common.tasks.comparisons import Comparison
-from deploykit.compiler.accelerate.candidates import Candidate
+from deploykit.compiler.accelerate.rewrites import Candidate
 from deploykit.runtime.checks.intervals import cautious_value, value_of
 
 LEAST_SPEEDUP = 1.05
 """A smaller gain is within the noise of timing, and not worth a second network."""
 
-_SHARES_HANDED_ON = (0, 0.02, 0.04, 0.07, 0.1, 0.13, 0.16, 0.2, 0.25, 0.3, 0.4, 0.5)
-_MORE_HANDED_ON = (0.1, 0.25)  # by the two safer choices that follow the fastest
-_TIE = 1.03  # choices whose speeds are within this factor count as equally fast
+_SHARES_HANDED_ON = (0, 0.02, 0.04, 0.07, 0.1, 0.13, 0.16, 0.2, 0.25, 0.3, 0.35, 0.4, 0.5)
+_UNSURE = -1.0  # is below every threshold
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class Trial:
-    """What a candidate made of the search's inputs."""
+    """What a candidate made of the inputs that it is judged on, by their positions."""
 
     candidate: Candidate
-    decisions: Decisions
-    confidences: NDArray[np.float64]
-    time: float
-    """From file to answer, as a fraction of plain int8's."""
+    time: float = 1
+    """From file to answer, as a fraction of the full model's."""
+    decisions: dict[int, Decision] = field(default_factory=dict)
+    confidences: dict[int, float] = field(default_factory=dict)
+    """An input that is missing here is always handed on."""
+
+    def record(self, position: int, answer: Answer | None) -> None:
+        if answer is not None:
+            task = self.candidate.model.task
+            (self.decisions[position],) = task.decide([answer])
+            self.confidences[position] = task.confidence(answer)
 
 
 @dataclass(frozen=True)
@@ -36,16 +42,9 @@ class Choice:
 
     trial: Trial
     min_confidence: float
+    handed_on: float
     kept: float
-    """The least of the gated measures, on the search's inputs."""
-
-    @property
-    def is_handed_on(self) -> NDArray[np.bool_]:
-        return self.trial.confidences < self.min_confidence
-
-    @property
-    def handed_on(self) -> float:
-        return float(self.is_handed_on.mean())
+    """The least of the gated measures."""
 
     @property
     def speedup(self) -> float:
@@ -56,6 +55,7 @@ class Choice:
 class Search:
     task: Task
     reference: Decisions
+    """The float model's, for each input that candidates are judged on."""
     labels: Sequence[Label] | None
     """Without labels, every answer that differs from the reference's counts as lost."""
     keep: float
@@ -64,44 +64,40 @@ class Search:
         """Tells whether there are so many inputs that the reference itself would qualify."""
         return self._is_safe(self.reference)
 
-    def choices(self, trial: Trial, shares: Sequence[float] = _SHARES_HANDED_ON) -> list[Choice]:
-        """Scores a trial with each share of the inputs handed on, while it beats plain int8. The fastest is first."""
-        thresholds = sorted({float(np.quantile(trial.confidences, share)) if share else 0.0 for share in shares})
-        choices = (Choice(trial, threshold, kept=0) for threshold in thresholds)
-        return [replace(choice, kept=self._kept(choice)) for choice in choices if choice.speedup >= LEAST_SPEEDUP]
+    def difference(self, trial: Trial) -> float:
+        """Returns how far its answers are from the reference's. That is far steadier than what labels show."""
+        return 1 - min(map(value_of, self.task.compare_without_labels(self._decisions(trial, 0), self.reference)))
 
-    def best(self, choices_of_trials: Sequence[Sequence[Choice]]) -> Choice | None:
-        """Picks the fastest choice that keeps enough, or the simplest of those that are nearly as fast.
+    def choices(self, trial: Trial) -> list[Choice]:
+        """Scores a trial with each share of the inputs handed on, while it gains time. The fastest is first."""
+        confidences, choices = self._confidences(trial), []
+        thresholds = (np.quantile(confidences, share) if share else 0 for share in _SHARES_HANDED_ON)
+        for threshold in sorted({max(0.0, float(each)) for each in thresholds}):
+            handed_on = float(np.mean(confidences < threshold))
+            if (trial.time + handed_on) * LEAST_SPEEDUP <= 1:
+                kept = min(map(value_of, self._compare(self._decisions(trial, threshold))))
+                choices.append(Choice(trial, threshold, handed_on, kept))
+        return choices
 
-        Of many choices, some keep enough by luck. So a choice counts only if it still does at one standard error
-        below its figure, and if the same candidate also does at every safer threshold.
+    def safe(self, choices: Sequence[Choice]) -> Sequence[Choice]:
+        """Returns a trial's choices from the fastest that keeps enough.
+
+        Of many choices, some keep enough by luck. So one counts only if it still does at one standard error below its
+        figure, and if every more cautious one keeps enough too.
         """
-        promising = [
-            choice
-            for choices in choices_of_trials
-            for position, choice in enumerate(choices)
-            if all(safer.kept >= self.keep for safer in choices[position:])
-        ]
-        tied: list[Choice] = []
-        for choice in sorted(promising, key=lambda choice: -choice.speedup):
-            if tied and choice.speedup * _TIE < tied[0].speedup:
-                break
-            if self._is_safe(self._decisions(choice)):
-                tied.append(choice)
-        return min(tied, key=_complexity, default=None)
+        for position, choice in enumerate(choices):
+            keep_enough = all(each.kept >= self.keep for each in choices[position:])
+            if keep_enough and self._is_safe(self._decisions(choice.trial, choice.min_confidence)):
+                return choices[position:]
+        return ()
 
-    def safer_than(self, choice: Choice) -> list[Choice]:
-        """Scores the same candidate with more inputs handed on, for when the gate rejects `choice`."""
-        shares = [min(1, choice.handed_on + more) for more in _MORE_HANDED_ON]
-        return [safer for safer in self.choices(choice.trial, shares) if safer.min_confidence > choice.min_confidence]
+    def _confidences(self, trial: Trial) -> NDArray[np.float64]:
+        return np.array([trial.confidences.get(position, _UNSURE) for position in range(len(self.reference))])
 
-    def _kept(self, choice: Choice) -> float:
-        return min(map(value_of, self._compare(self._decisions(choice))))
-
-    def _decisions(self, choice: Choice) -> Decisions:
-        """Returns the cascade's decisions, with the reference in place of the full int8 model, which the gate runs."""
-        rows = zip(choice.is_handed_on, self.reference, choice.trial.decisions, strict=True)
-        return [full if is_handed_on else cheap for is_handed_on, full, cheap in rows]
+    def _decisions(self, trial: Trial, threshold: float) -> Decisions:
+        """Returns the cascade's decisions, with the reference in place of the full engine, which the gate runs."""
+        is_sure = self._confidences(trial) >= threshold
+        return [trial.decisions[at] if is_sure[at] else full for at, full in enumerate(self.reference)]
 
     def _is_safe(self, decisions: Decisions) -> bool:
         return all(cautious_value(comparison) >= self.keep for comparison in self._compare(decisions))
@@ -112,7 +108,3 @@ class Search:
             if on_labels:
                 return on_labels
         return self.task.compare_without_labels(decisions, self.reference)
-
-
-def _complexity(choice: Choice) -> int:
-    return choice.trial.candidate.rewrites + (choice.handed_on > 0)

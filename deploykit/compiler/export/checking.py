@@ -11,7 +11,6 @@ from deploykit.common.datasets.dataset import Dataset
 from deploykit.common.datasets.overlap import record_by_content, unrecorded
 from deploykit.common.tasks.base import Decision
 from deploykit.common.tasks.evaluation import decide_each
-from deploykit.compiler.accelerate.exploring import Exploration
 from deploykit.compiler.export.draft import Draft
 from deploykit.compiler.export.inputs import fitted_parts
 from deploykit.compiler.export.odd_files import check_odd_files
@@ -65,9 +64,9 @@ def measure_accuracy(draft: Draft) -> Draft:
     return draft.with_measured(measured)
 
 
-def conclude(draft: Draft, searched: Exploration | None = None) -> Draft:
+def conclude(draft: Draft) -> Draft:
     """Gives the verdict on what will ship. Where `val` leaves it undecided, the unlabelled rest of `data` joins in."""
-    used = fitted_parts(draft.plan, draft.model, draft.inputs) + ([searched.trials.data] if searched else [])
+    used = fitted_parts(draft.plan, draft.model, draft.inputs)
     record = record_by_content(used, draft.plan.trained_on)
     draft = draft.with_manifest(fitted_on=record)
     if draft.failed_stage or draft.measured is None or draft.manifest.accuracy is None:

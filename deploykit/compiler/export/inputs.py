@@ -7,6 +7,8 @@ import numpy as np
 
 from deploykit.common.datasets.dataset import Dataset
 from deploykit.common.datasets.overlap import is_recorded, shared_inputs
+from deploykit.compiler.accelerate.rewrites import Candidate
+from deploykit.compiler.accelerate.students import load_student
 from deploykit.compiler.meaning.prepared import PreparedModel
 from deploykit.compiler.planning.plan import Plan
 from deploykit.compiler.training.data import FittingData, fitting_data, generated_data
@@ -27,10 +29,11 @@ class ExportInputs:
     """What calibration and PACT use. None unless the export is int8."""
     for_repair: Dataset | None = None
     """The inputs of `fitting` that do not give the verdict."""
-    for_search: Dataset | None = None
-    """For `--accelerate`: all the real inputs that do not give the verdict, with their labels if they have any."""
     spare: Dataset | None = None
-    """Beside a `val`, the inputs of `data` that are not in it."""
+    """All the real inputs that do not give the verdict. For `--accelerate`, with their labels if they have any."""
+    searched: tuple[Dataset, ...] = ()
+    """What a cheap variant has learned from or was chosen on."""
+    student: Candidate | None = None
     baseline: Cascade | None = None
     metric: OwnMetric | None = None
 
@@ -38,8 +41,9 @@ class ExportInputs:
 def open_inputs(plan: Plan, model: PreparedModel) -> ExportInputs:
     """Opens the data, the baseline and the metric, and refuses what could give no verdict."""
     recipe, inputs, metric = plan.recipe, _divided(plan, model), plan.given.metric
-    if recipe.accelerate and inputs.for_search:
-        inputs = replace(inputs, for_search=_with_labels_if_any(inputs.for_search, plan, model))
+    if recipe.accelerate and inputs.spare:
+        inputs = replace(inputs, spare=_with_labels_if_any(inputs.spare, plan, model))
+    inputs = replace(inputs, student=load_student(recipe, model))
     if recipe.baseline:
         inputs = replace(inputs, baseline=open_baseline(recipe.baseline, model.task, inputs.verdict, recipe.device))
     if metric is not None:
@@ -83,11 +87,15 @@ def _divided(plan: Plan, model: PreparedModel) -> ExportInputs:
         log.warning(message, len(in_val), len(val))
     others = fitting.fit.subset(position for position in range(len(fitting.fit)) if position not in in_fitting)
     unseen = everything.subset(position for position in range(len(everything)) if position not in in_fitting)
-    return ExportInputs(val, fitting, others or None, unseen or None, spare=unseen or None)
+    return ExportInputs(val, fitting, others or None, unseen or None)
 
 
 def fitted_parts(plan: Plan, model: PreparedModel, inputs: ExportInputs) -> list[Dataset]:
-    """Lists what training, calibration and repair may have read, which is therefore no evidence."""
+    """Lists what training, calibration, repair and the search may have read, which is therefore no evidence."""
+    return [*inputs.searched, *_quantized_on(plan, model, inputs)]
+
+
+def _quantized_on(plan: Plan, model: PreparedModel, inputs: ExportInputs) -> list[Dataset]:
     fitting = inputs.fitting
     if fitting is None or fitting.generated:
         return []

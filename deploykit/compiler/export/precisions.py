@@ -5,7 +5,9 @@ import logging
 from deploykit.common.bundle import graphs as kinds
 from deploykit.common.bundle.graphs import GraphKind
 from deploykit.common.bundle.measurements import Speed
+from deploykit.common.bundle.probes import Probes
 from deploykit.common.core.limits import Limits
+from deploykit.common.core.precision import Target
 from deploykit.common.host.machine import CPU, hardware
 from deploykit.compiler.export.checking import timing_device
 from deploykit.compiler.export.draft import Draft
@@ -85,10 +87,9 @@ def _with_cpu_precisions(draft: Draft) -> Draft:
 
 
 def _is_bound_to_int8(draft: Draft) -> bool:
-    """Tells whether int8 was asked for whatever its speed: with few bits, a user's PACT run or a cascade."""
+    """Tells whether int8 was asked for whatever its speed: with few bits, or by a user's PACT run."""
     trained = draft.plan.trained
-    has_variants = len(draft.manifest.variants) > 1
-    return bool(draft.manifest.quantization.bits or (trained and trained.is_pact) or has_variants)
+    return bool(draft.manifest.quantization.bits or (trained and trained.is_pact))
 
 
 def _may_do_without_int8(draft: Draft) -> bool:
@@ -139,13 +140,17 @@ def _as_float(draft: Draft) -> Draft:
     return draft.with_measured(gate.of_reference(cascade, draft.measured, draft.inputs.metric))
 
 
-def _without_a_doubtful_spare(draft: Draft) -> Draft:
-    """Withdraws the other target's int8 graph if it is further from float than the gate has vouched for."""
-    probes, target, task = draft.probes[-1], draft.plan.recipe.target, draft.model.task
+def doubtful_spare(draft: Draft, probes: Probes) -> Target | None:
+    """Names the other target, if its int8 graph is further from float than the gate has vouched for."""
+    target, task = draft.plan.recipe.target, draft.model.task
     distances = {grid: task.distance_from_float(outputs, probes.eager) for grid, outputs in probes.simulated.items()}
     vouched = max(_AS_NOISY * distances[target], distance_for(draft.manifest.gate.allowed_loss))
     (spare,) = distances.keys() - {target}
-    if distances[spare] <= vouched and not draft.has_failed:
+    return spare if distances[spare] > vouched or draft.has_failed else None
+
+
+def _without_a_doubtful_spare(draft: Draft) -> Draft:
+    if (spare := doubtful_spare(draft, draft.probes[-1])) is None:
         return draft
     log.warning(
         "The %s's int8 graph is further from float than the gate has vouched for, so it does not answer by "

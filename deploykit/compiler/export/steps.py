@@ -48,5 +48,5 @@ def _finish_in_int8(draft: Draft, quantized: Quantized, failed_report: Path) -> 
     draft = measure_accuracy(check_stages(write_int8_graphs(draft, quantized)))
     draft, repair = repair_accuracy(draft, quantized)
     draft = with_simulated_top1(draft, quantized.simulation)
-    draft, search = accelerate(draft)
-    seal(conclude(choose_precisions(draft), search), failed_report, quantized, repair, search)
+    draft, search = accelerate(choose_precisions(draft))
+    seal(conclude(draft), failed_report, quantized, repair, search)

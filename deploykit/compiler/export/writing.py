@@ -22,7 +22,7 @@ from deploykit.compiler.export.draft import Draft
 from deploykit.compiler.export.inputs import ExportInputs
 from deploykit.compiler.export.probing import range_samples, real_probes, synthetic_probes, with_simulation
 from deploykit.compiler.export.quantizing import Quantized
-from deploykit.compiler.graphs.capture import to_onnx
+from deploykit.compiler.graphs.capture import capture, to_onnx
 from deploykit.compiler.graphs.condensed import WithCondensed, append_condensed
 from deploykit.compiler.graphs.half import convert_to_half, large_activations
 from deploykit.compiler.graphs.tensorrt_rules import check_for_tensorrt
@@ -112,6 +112,12 @@ def write_lowered(
         gpu: _save_for_gpu(for_gpu, folder / f"{gpu}.onnx", kinds.ONNX_INT8_FOR_GPU, model, condenses),
     }
     return {name: graph.model_copy(update={"variant": variant}) for name, graph in graphs.items()}, large
+
+
+def write_float_variant(folder: Path, variant: str, model: PreparedModel) -> dict[str, Graph]:
+    graph = to_onnx(capture(model.network, model.spec), model.objective.output_names)
+    saved = _save(graph, folder / f"float.{variant}.onnx", kinds.ONNX_FLOAT32, model)
+    return {f"float.{variant}": saved.model_copy(update={"variant": variant})}
 
 
 def _float_graphs(

@@ -51,11 +51,14 @@ class Network(nn.Module):
         batch = at_inner_size(batch, self.inner_size)
         rows = batch.shape[0]  # while a graph is captured, this is a symbol or a tensor
         if not (self.needs_pairs and isinstance(rows, int) and rows == 1):
-            return self.objective.outputs_of(self.model(batch))
-        of_pair = self.objective.outputs_of(self.model(torch.cat([batch, batch])))
+            return self._outputs_for(batch)
+        of_pair = self._outputs_for(torch.cat([batch, batch]))
         if isinstance(of_pair, Tensor):
             return of_pair[:1]
         return tuple(output[:1] for output in of_pair)
+
+    def _outputs_for(self, batch: Tensor) -> GraphOutputs:
+        return self.objective.outputs_of(self.model(batch))
 
     def _normalised(self, pixels: Tensor) -> Tensor:
         """Normalises pixels, and turns NHWC into NCHW or NTHWC into NTCHW."""

@@ -173,13 +173,10 @@ def _check_fit(recipe: Recipe, meaning: Meaning, spec: InputSpec, preprocessing:
             "The model gives one number that is no score, so the accuracy gate could not see what int8 does to it; "
             f"use {flag('task', 'regression')}."
         )
-    if recipe.accelerate and meaning.task == "regression":
-        raise UsageError(f"{flag('accelerate', True)} has no rewrites for a regressor; leave it out.")
+    if recipe.accelerate and recipe.tile:
+        raise UsageError(f"{flag('accelerate', True)} would shrink what {flag('tile', True)} keeps large; give one.")
     if not meaning.locates:
         return
-    if recipe.accelerate:
-        remedy = f"leave it out, and try a smaller {flag('input_size')}"
-        raise UsageError(f"{flag('accelerate', True)} has no rewrites for boxes or masks; {remedy}.")
     keeps_all = preprocessing.border or not preprocessing.keep_ratio
     if not keeps_all or preprocessing.resize != (spec.height, spec.width):
         remedy = f"{flag('resize_to')} or {flag('letterbox', True)} keeps them"

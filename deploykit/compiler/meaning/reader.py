@@ -1,7 +1,7 @@
 """Reads the inputs of calibration and training."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from itertools import islice
@@ -52,8 +52,10 @@ class Reader:
             return self._untiled.read(source).rows
         return []
 
-    def draw(self, source: Path | Pixels, seed: int, whole: bool) -> Pixels | None:
-        """Draws one image or clip from a random place in a video: at the input size, or `whole`."""
+    def draw(
+        self, source: Path | Pixels, seed: int, whole: bool, view: Callable[[Picture], Picture] = lambda same: same
+    ) -> Pixels | None:
+        """Draws one image or clip from a random place in a video: `whole`, or a `view` of it at the input size."""
         frontend, length = self.frontend, self.frontend.spec.frames
 
         def choose(count: int) -> Sequence[int]:
@@ -61,7 +63,7 @@ class Reader:
             return frontend.sampling.indices(count, random.random) if length else [int(random.integers(count))]
 
         def finish(picture: Picture) -> Pixels:
-            return self._whole(picture) if whole else fit(picture, frontend.preprocessing, frontend.spec)
+            return self._whole(picture) if whole else fit(view(picture), frontend.preprocessing, frontend.spec)
 
         reduce_for = None if whole else frontend.preprocessing  # a small crop needs every pixel
         with self._leaving_out(), blaming(source):

@@ -54,15 +54,10 @@ class Objective(ABC):
 
     def to_linear(self, outputs: Tensors) -> Tensor:
         """Returns the outputs as the model's last linear layer gives them, which is what a new head is fitted to."""
-        (values,) = outputs.values()
-        return values
+        return outputs[self.output_names[0]]
 
     def from_linear(self, values: Tensor) -> GraphOutputs:
         """Undoes `to_linear`."""
-        return values
-
-    def to_hard_labels(self, values: Tensor) -> Tensor:
-        """Reduces rows of `to_linear` to each input's decision, with nothing else that is particular to that input."""
         return values
 
     def named(self, outputs: GraphOutputs) -> Tensors:

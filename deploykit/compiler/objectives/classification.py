@@ -36,13 +36,6 @@ class ClassificationObjective(Objective):
             return values.sigmoid()
         return values
 
-    def to_hard_labels(self, values: Tensor) -> Tensor:
-        if self._activation == "sigmoid":
-            is_chosen = values > 0
-        else:
-            is_chosen = values == values.amax(dim=1, keepdim=True)
-        return torch.where(is_chosen, values[is_chosen].mean(), values[~is_chosen].mean())
-
     def distance(self, student: Tensors, teacher: Tensors, temperature: float = 1) -> Tensor:
         """Returns the Kullback-Leibler divergence of the scores, or the squared error of other values."""
         ours, theirs = self.logits(student), self.logits(teacher)

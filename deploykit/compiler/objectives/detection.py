@@ -1,7 +1,7 @@
 """How a detector's outputs are read, and its losses."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeAlias
 
 import torch
@@ -57,6 +57,11 @@ class DetectionObjective(ClassificationObjective):
         if self.box_format == "xywh":
             return logits, torch.cat([place, place + size], dim=-1)
         return logits, torch.cat([place - size / 2, place + size / 2], dim=-1)
+
+    def at_size(self, height: int, width: int) -> "DetectionObjective":
+        """Returns how the same detector is read at another input size."""
+        whole = self.whole if self.whole == (1, 1) else (width, height)
+        return replace(self, whole=whole, yolo=self.yolo and replace(self.yolo, size=(height, width)))
 
     def as_returned(self, outputs: Tensors) -> dict[HeadPath, Tensor]:
         """Returns the scores and the boxes in the module's own form, by their places in what it returns."""

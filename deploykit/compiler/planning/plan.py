@@ -91,6 +91,8 @@ def plan_export(recipe: Recipe, given: Given = NOTHING) -> Plan:
             name = without_secrets(recipe.checkpoint[-1])
             log.warning("%s holds the weights that its run started with, so a new head is still random.", name)
         recipe = _inherit_settings(recipe, trained, has_module=given.model is not None)
+    if recipe.student:
+        recipe = recipe.model_copy(update={"accelerate": True})
     if recipe.has_few_bits:
         recipe = recipe.with_defaults(quant="pact")
     elif recipe.accelerate:

@@ -78,7 +78,7 @@ def _split(data: Dataset, plan: Plan) -> tuple[Dataset, Dataset]:
     count = len(data)
     held = _count_for_training(count, plan)
     if plan.use == "learn and gate":
-        held = max(held, min(_MOST_HELD_FROM_LEARNING, count // 3))
+        held = max(held, min(_MOST_HELD_FROM_LEARNING, count // (2 if plan.recipe.accelerate else 3)))
     elif plan.use == "calibrate and gate":
         held = count - min(plan.recipe.calibration.images, max(count // 2, min(_ENOUGH_TO_CALIBRATE, count - held)))
     if plan.use != "fit":

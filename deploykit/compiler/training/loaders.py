@@ -23,6 +23,7 @@ from deploykit.common.core.inputs import Pixels
 from deploykit.common.datasets.dataset import Dataset
 from deploykit.common.datasets.kinds.base import LabelKind
 from deploykit.compiler.meaning.reader import Reader
+from deploykit.compiler.objectives.base import Tensors
 from deploykit.compiler.training.augment import COLOURING_STEPS, build_transform
 from deploykit.compiler.training.samplers import Indices, Sampler
 from deploykit.compiler.training.seeding import seed_of, seeded
@@ -38,6 +39,8 @@ class TrainingBatch(NamedTuple):
     """Normalised NCHW or NCTHW, channels last in memory."""
     labels: Tensor
     """As `label_tensor` makes them."""
+    taught: Tensors | None = None
+    """The teacher's outputs, if the loader knows them."""
 
 
 def label_tensor(kind: LabelKind, labels: Sequence[Any], framings: Sequence[Framing] = ()) -> Tensor:
@@ -113,7 +116,7 @@ class TorchLoader(Loader):
         )
         with _stop_signals_delayed():
             batches = iter(loader)  # starts the workers
-        for images, labels in batches:  # closing this generator drops the iterator, which stops its workers
+        for images, labels, _ in batches:  # closing this generator drops the iterator, which stops its workers
             yield TrainingBatch(images.to(self.device, self.dtype, non_blocking=True), labels.to(self.device))
 
     def __getitem__(self, work: tuple[int, Indices]) -> TrainingBatch:

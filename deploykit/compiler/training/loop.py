@@ -4,6 +4,7 @@ import copy
 import math
 import signal
 import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, nullcontext
 from dataclasses import dataclass, field
@@ -55,7 +56,8 @@ class Trainer:
     """The part of the student that a checkpoint holds."""
     teacher: nn.Module | None
     loader: Loader
-    evaluate: Callable[[], HeldOutScores]
+    evaluate: Callable[[], HeldOutScores] | None
+    """Without it, the student is left in its last state."""
     settings: TrainingSettings
     objective: Objective
     world: World
@@ -67,6 +69,8 @@ class Trainer:
     """The losses and the metric by step, which are filled in as the run goes on."""
     header: RunHeader | None = None
     """If there is one, `best.pt` and `last.pt` are written to `settings.out`, the latter with the loop's progress."""
+    deadline: float = math.inf
+    """A time of `time.monotonic`. The run and its schedule are shortened to end by then."""
     step: int = 0
     best_step: int = 0
     best_rank: list[float] | None = None
@@ -86,6 +90,7 @@ class Trainer:
         """
         settings = self.settings
         self.total = settings.steps or (settings.epochs or 1) * self.loader.sampler.steps_per_epoch
+        self._planned = self.total
         self._trial_step = None if trial_share is None else math.ceil(trial_share * self.total)
         self.optimizers = make_optimizers(self.student, settings)
         self.scaler = torch.amp.GradScaler(self.world.device.type, enabled=settings.amp == "float16")
@@ -114,8 +119,9 @@ class Trainer:
         per_epoch = self.loader.sampler.steps_per_epoch
         epoch, start = divmod(self.step, per_epoch)
         with closing(self.loader.epoch(epoch, start)) as batches:
-            for batch in islice(batches, self.total - self.step):
+            for batch in batches:
                 signal_number = self._step(batch, caught)
+                self._keep_to_deadline()
                 is_due = self.step % (per_epoch * self.settings.eval_every) == 0
                 if is_due or self.step in (self._trial_step, self.total):
                     self._checkpoint()
@@ -125,8 +131,17 @@ class Trainer:
                         f"Stopped after step {self.step} of {self.total}, and saved; go on with {flag('resume', True)}."
                     )
                     raise InterruptedTrainingError(message, signal_number)
-                if self.gave_up:
+                if self.gave_up or self.step == self.total:
                     return
+
+    def _keep_to_deadline(self) -> None:
+        now = time.monotonic()
+        if self.step == 1:  # which is slow, since it prepares the kernels
+            self._after_first_step = now
+        elif math.isfinite(self.deadline):
+            steps_left = (self.deadline - now) * (self.step - 1) / (now - self._after_first_step)
+            self.total = min(self._planned, self.step + max(0, int(steps_left)))
+            self._monitor.total = self.total
 
     def _step(self, batch: TrainingBatch, caught: list[int]) -> int:
         """Trains on one batch. Returns the number of a signal that any process has caught, or 0."""
@@ -170,12 +185,13 @@ class Trainer:
     def _loss(self, batch: TrainingBatch) -> Tensor:
         """Adds up the weighted losses against the teacher's activations, the teacher's outputs and the labels."""
         settings = self.settings
-        images, labels = batch
+        images, labels, taught = batch
         own_share = 1.0
         if settings.mixup:  # each image is blended with the one before it
             own_share = float(torch.distributions.Beta(settings.mixup, settings.mixup).sample())
             images = torch.lerp(images.roll(1, 0), images, own_share)
         outputs, teachers = self._forward(images)
+        teachers = teachers or taught
 
         loss = torch.zeros((), device=images.device)
         if self.features:
@@ -213,6 +229,8 @@ class Trainer:
 
     def _checkpoint(self) -> None:
         """Evaluates the student, and saves it as `last`, and also as `best` if no earlier one was as good."""
+        if self.evaluate is None:
+            return
         has_norms = any(isinstance(module, Norm) for module in self.student.modules())
         if self.step and self.settings.live_norm and has_norms:
             self._refresh_norms()
@@ -237,7 +255,7 @@ class Trainer:
         """Renews the running statistics. They lag behind quantized weights, which flip between levels at every step."""
         self._train_mode()
         with closing(self.loader.epoch(_REFRESH_EPOCH)) as batches:
-            for images, _ in islice(batches, _REFRESH_STEPS):
+            for images, *_ in islice(batches, _REFRESH_STEPS):
                 self.student(images.float())
 
     def _save(self, name: str) -> None:

@@ -28,7 +28,7 @@ class Monitor:
         self._curves = curves
         self._quantizers = [module for module in student.modules() if isinstance(module, Quantizer)]
         self._first = self._reported = first_step
-        self._total = total_steps
+        self.total = total_steps
         self._start = self._last = time.monotonic()
         self._losses: list[float] = []  # of each step since the first
         self._images = 0
@@ -42,11 +42,11 @@ class Monitor:
         """Records a training step. It logs a line on the first step, the last, and every few seconds between."""
         self._losses.append(loss)
         self._images += images
-        span = math.ceil(self._total / _POINTS)  # each point of the curve averages so many steps
+        span = math.ceil(self.total / _POINTS)  # each point of the curve averages so many steps
         if step % span == 0:
             self._curves.setdefault("training loss", []).append((step, self._mean_loss(span)))
         now = time.monotonic()
-        if now - self._last >= _SECONDS_BETWEEN_LINES or step in (self._first + 1, self._total):
+        if now - self._last >= _SECONDS_BETWEEN_LINES or step in (self._first + 1, self.total):
             self._report(step, rate, now)
 
     def _mean_loss(self, steps: int) -> float:
@@ -57,13 +57,13 @@ class Monitor:
         """Logs the averages since the last line, and writes them for TensorBoard."""
         loss = self._mean_loss(step - self._reported)
         speed = self._images / (now - self._last)
-        left = round((now - self._start) / (step - self._first) * (self._total - step))
+        left = round((now - self._start) / (step - self._first) * (self.total - step))
         self._reported = step
         self._images = 0
         self._last = now
         thresholds = {f"thresholds/{quantizer.name}": quantizer.high.item() for quantizer in self._quantizers}
         span = f"  thresholds {min(thresholds.values()):.3g} to {max(thresholds.values()):.3g}" if thresholds else ""
-        progress = f"step {step}/{self._total}  loss {loss:.4g}  lr {rate:.2g}  {speed:.0f} images/s"
+        progress = f"step {step}/{self.total}  loss {loss:.4g}  lr {rate:.2g}  {speed:.0f} images/s"
         log.info("  %s%s  ETA %s", progress, span, timedelta(seconds=left))
         scalars = {"loss": loss, "lr": rate, "images_per_second": speed, "eta_seconds": left}
         self._write(step, {f"train/{name}": value for name, value in scalars.items()} | thresholds)

@@ -59,7 +59,8 @@ class ModelRun(NamedTuple):
 
     def subset(self, positions: Sequence[int]) -> "ModelRun":
         answers = [self.answers[position] for position in positions] if self.answers else []
-        return ModelRun(self.task, [self.decisions[position] for position in positions], answers, {})
+        leads = {new: self.leads[old] for new, old in enumerate(positions) if old in self.leads}
+        return ModelRun(self.task, [self.decisions[position] for position in positions], answers, leads)
 
 
 def decide_all(cascade: Cascade, data: Dataset, keep_answers: bool = False, seconds: float = math.inf) -> ModelRun:

@@ -35,6 +35,13 @@ class Measured:
     reference: ModelRun
     baseline: ModelRun | None
 
+    def subset(self, positions: Sequence[int]) -> "Measured":
+        """Keeps the answers for some of the inputs. `accuracy` is still that of all."""
+        ours = self.engine.subset(positions)
+        theirs = ours if self.reference is self.engine else self.reference.subset(positions)
+        baseline = self.baseline and self.baseline.subset(positions)
+        return Measured(self.accuracy, self.data.subset(positions), ours, theirs, baseline)
+
 
 def measure(
     tested: Cascade,
@@ -83,14 +90,13 @@ def gates_on(
     measured: Measured, positions: Sequence[int], limits: GateLimits, metric: OwnMetric | None
 ) -> list[Estimate]:
     """Judges a part of the inputs alone."""
-    data = measured.data.subset(positions)
-    ours, theirs = measured.engine.subset(positions), measured.reference.subset(positions)
-    gates = []
-    if measured.engine is not measured.reference:
+    part, gates = measured.subset(positions), []
+    data, ours, theirs = part.data, part.engine, part.reference
+    if ours is not theirs:
         on_labels, by_scores = _on_labels(data, ours, theirs, metric), measured.accuracy.handed_on is None
         gates += against_float(ours.task, ours.decisions, theirs.decisions, on_labels, limits, by_scores)
-    if measured.baseline:
-        gates += _against_baseline(limits, data, ours, measured.baseline.subset(positions), metric)
+    if part.baseline:
+        gates += _against_baseline(limits, data, ours, part.baseline, metric)
     return gates
 
 

@@ -23,7 +23,7 @@ from deploykit.errors import InputError, UsageError, without_frames
 from deploykit.results import Result
 from deploykit.runtime.engines.base import Runtime
 from deploykit.runtime.engines.registry import open_checked, open_runtime
-from deploykit.runtime.inference.rows import row_answers
+from deploykit.runtime.inference.rows import Row, row_answers
 from deploykit.runtime.media.cpu import CpuFrontEnd
 from deploykit.runtime.media.frontend import FrontEnd, Loaded
 from deploykit.runtime.media.registry import open_frontend
@@ -43,6 +43,8 @@ class Answered(NamedTuple):
     variant: str
     brightness: float = math.nan
     """The mean level of the pixels that the network saw, from 0 to 255. It is not known on a GPU, or for tiles."""
+    familiarity: float = math.inf
+    """From a cheap variant: how like the data that it was made for the input is. A video has its rows' mean."""
 
 
 @dataclass(frozen=True)
@@ -52,29 +54,28 @@ class OpenVariant:
     frontend: FrontEnd
     engine: Runtime
     min_confidence: float | None = None
+    min_familiarity: float = -math.inf
     condenses: bool = False
     """Whether it takes the small outputs of a graph for a GPU. They give the same results, but hold no more."""
 
     def answer(self, task: Task, sources: Sequence[Source], loaded: Loaded) -> Iterator[Answered | InputError]:
         """Yields an outcome for each source, from what this variant's front end has `loaded`."""
-        rows: dict[int, list[Answer]] = {}
-        not_finite: set[int] = set()
+        rows: dict[int, list[Row]] = {}
         brightness: dict[int, float] = {}
         for block in loaded.blocks:
             brightness.update(zip(block.owners, block.brightness(), strict=True))
-            answers = row_answers(task, self.engine, block.pixels, self.condenses)
-            for position, answer in zip(block.owners, answers, strict=True):
-                rows.setdefault(position, []).append(answer)
-                if answer is None:
-                    not_finite.add(position)
+            block_rows = row_answers(task, self.engine, block.pixels, self.condenses)
+            for position, row in zip(block.owners, block_rows, strict=True):
+                rows.setdefault(position, []).append(row)
         for position, source in enumerate(sources):
             if position in loaded.errors:
                 yield loaded.errors[position]
-            elif position in not_finite:
+            elif any(row.answer is None for row in rows[position]):
                 yield self._not_finite(source)
             else:
-                answered = self._merged(task, rows[position], loaded.sizes[position], loaded.frames.get(position))
-                yield answered._replace(brightness=brightness[position])
+                answers, familiarities = zip(*rows[position], strict=True)
+                answered = self._merged(task, answers, loaded.sizes[position], loaded.frames.get(position))
+                yield answered._replace(brightness=brightness[position], familiarity=sum(familiarities) / len(answers))
 
     def answer_one(self, task: Task, source: Source, read: Read | InputError) -> Answered | InputError:
         """Answers one input a batch at a time, so that the outputs of its many tiles are never held together."""
@@ -85,10 +86,10 @@ class OpenVariant:
             step = self.engine.batch_size * self.engine.lanes
             for start in range(0, len(read.rows), step):
                 stop_if_cancelled()
-                answers = row_answers(task, self.engine, np.stack(read.rows[start : start + step]))
-                if any(answer is None for answer in answers):
-                    raise self._not_finite(source)
-                yield from answers
+                for row in row_answers(task, self.engine, np.stack(read.rows[start : start + step])):
+                    if row.answer is None:
+                        raise self._not_finite(source)
+                    yield row.answer
 
         try:
             return self._merged(task, rows(), read.sizes, read.frames)
@@ -113,7 +114,9 @@ class OpenVariant:
         """Tells whether the next variant should have a try. It gets errors too: only this network may have failed."""
         if self.min_confidence is None:
             return False
-        return isinstance(outcome, InputError) or task.confidence(outcome.answer) < self.min_confidence
+        if isinstance(outcome, InputError) or outcome.familiarity < self.min_familiarity:
+            return True
+        return task.confidence(outcome.answer) < self.min_confidence
 
 
 @dataclass(frozen=True)
@@ -145,10 +148,12 @@ class Cascade:
     def ending_in(cls, bundle: Bundle, last: Runtime, frontend: str = "auto", limits: Limits | None = None) -> Self:
         """Opens the cheaper variants on the runtime, device and precision of the `last` engine."""
         variants = []
+        is_exact = last.precision == "float32" and bundle.manifest.quantization.method != "none"
         for variant in bundle.manifest.variants[:-1]:
-            if graph := bundle.find_graph(last.graph.kind, variant.name):
-                engine = open_checked(type(last), bundle, graph, last.device)
-                variants.append(_open_variant(bundle, engine, frontend, limits, variant.least_confidence))
+            if not is_exact and (graph := bundle.find_graph(last.graph.kind, variant.name)):
+                opened = _open_variant(bundle, open_checked(type(last), bundle, graph, last.device), frontend, limits)
+                least = variant.least_familiarity or -math.inf
+                variants.append(replace(opened, min_confidence=variant.least_confidence, min_familiarity=least))
             else:
                 lacking = f"{last.precision} graph for {last.name}"
                 log.warning("The variant %s has no %s, so it is left out.", variant.name, lacking)
@@ -270,9 +275,7 @@ def _warn_of_shrinking(bundle: Path) -> None:
     )
 
 
-def _open_variant(
-    bundle: Bundle, engine: Runtime, frontend: str, limits: Limits | None, min_confidence: float | None = None
-) -> OpenVariant:
+def _open_variant(bundle: Bundle, engine: Runtime, frontend: str, limits: Limits | None) -> OpenVariant:
     graph = engine.graph
     opened = open_frontend(frontend, graph.input, graph.preprocessing, bundle.manifest.sampling, engine.device, limits)
-    return OpenVariant(opened, engine, min_confidence, condenses=bool(graph.condensed))
+    return OpenVariant(opened, engine, condenses=bool(graph.condensed))

@@ -31,7 +31,7 @@ class SharedBatch:
         if len(on_cpu) == len(frontends):  # DALI decodes on the GPU, for each variant anew
             for position, source in enumerate(self._sources):
                 # What is quick to decode is resized for a later variant only if it is handed on.
-                is_quick = position in self._small_jpegs or isinstance(source, np.ndarray | Image.Image)
+                is_quick = position in self._small_jpegs or isinstance(source, np.ndarray | Image.Image | Picture)
                 if not is_quick:
                     self._ready[position] = outcome_of(source, partial(read_for_each, on_cpu, source))
 
