@@ -1,124 +1,107 @@
 """`export --accelerate` against NNCF with OpenVINO and OpenCV at its best batch, from file to answer, in one run.
 
-python benchmarks/acceleration.py [ROW...]
+python benchmarks/acceleration.py [ROW[:SEED]...] [--minutes 10] [--export-only]
 
-The search sees `fit.txt` or `flowers/train`. Speed and accuracy are measured on `check.txt` or `flowers/val`.
+Bundles and figures are kept in the work folder, so a run that is stopped goes on where it was.
 """
 
+import argparse
+import json
 import statistics
-import sys
-import time
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+import teachers
 import timm
 import torch
-import yaml
 from common import WORK, data_folder, deploykit, hardware, listed, sample
 from peers import Peers, Top5, at_best_batch, rate
-from sklearn.linear_model import LogisticRegression
-from timm_script import Files
 
 from deploykit.common.bundle.reader import Bundle
-from deploykit.common.core.limits import Limits
 from deploykit.runtime.inference.cascade import Cascade
 from deploykit.runtime.inference.workers import Workers
 
-TURNS = 7
-R18, R50, VIT = "resnet18.a1_in1k", "resnet50.a1_in1k", "hf:google/vit-base-patch16-224"
+TURNS = 5
+SECONDS_A_TURN = 2.5
+DINO = "hf:facebook/dinov2-small"
 
 
 class Row(NamedTuple):
-    model: str
-    on_flowers: bool
-    keep: float
+    teacher: str
+    student: str | None = None
+    seeds: int = 3
 
 
 ROWS = {
-    "resnet50-flowers": Row(R50, True, 0.99),
-    "resnet18-flowers": Row(R18, True, 0.99),
-    "resnet50-imagenet": Row(R50, False, 0.99),
-    "resnet50-imagenet-97": Row(R50, False, 0.97),
-    "vit-imagenet": Row(VIT, False, 0.99),
+    "resnet50": Row("resnet50"),
+    "resnet50-student": Row("resnet50", DINO),
+    "vit": Row("vit"),
+    "vit-student": Row("vit", DINO),
+    "imagenet": Row("imagenet"),
+    "detr": Row("detr", seeds=1),
 }
 
 
-def flowers(part: str) -> tuple[list[Path], list[int]]:
-    folders = sorted(folder for folder in (data_folder() / "flowers" / part).iterdir() if folder.is_dir())
-    rows = [(file, label) for label, folder in enumerate(folders) for file in sorted(folder.iterdir())]
-    rows = [rows[at] for at in np.random.default_rng(0).permutation(len(rows))]
-    return [file for file, _ in rows], [label for _, label in rows]
+def flowers(part: str) -> list[Path]:
+    files = sorted((data_folder() / "flowers" / part).glob("*/*"))
+    return [files[at] for at in np.random.default_rng(0).permutation(len(files))]
 
 
-def fine_tuned(model: str) -> Path:
-    """Two epochs of the whole network. They leave its new head far from converged, so that is then fitted alone."""
-    run = (WORK / f"flowers-{model}").resolve()
-    if not (run / "best.pt").exists():
-        train = {"epochs": 2, "batch_size": 16, "lr": 5e-4, "augment": ["flip"], "out": str(run)}
-        recipe = {"model": model, "num_classes": 5, "data": str(data_folder() / "flowers/train"), "train": train}
-        (WORK / "flowers.yaml").write_text(yaml.safe_dump(recipe))
-        deploykit("train", WORK / "flowers.yaml")
-    if not (run / "refitted.pt").exists():
-        module = timm.create_model(model, num_classes=5).eval()
-        module.load_state_dict(torch.load(run / "best.pt")["model"])
-        refit_head(module)
-        torch.save(module.state_dict(), run / "refitted.pt")
-    return run / "refitted.pt"
+def model_and_data(teacher: str, seed: int) -> list[object]:
+    root = data_folder()
+    on_flowers = ["--data", root / "flowers/train", "--val", root / "flowers/val"]
+    if teacher == "resnet50":
+        return [teachers.RESNET, "--num-classes", 5, "--checkpoint", teachers.resnet(seed), *on_flowers]
+    if teacher == "vit":
+        return [f"hf:{teachers.vit(seed)}", *on_flowers, "--set", "calibration.images=48"]
+    if teacher == "imagenet":  # the seeds divide the same 1,000 photos in other ways
+        lines = np.random.default_rng(seed).permutation(sample("list.txt").read_text().splitlines())
+        for name, half in zip(("data", "val"), np.split(lines, 2), strict=True):
+            (WORK / f"imagenet-{name}-{seed}.txt").write_text("".join(f"{sample(line)}\n" for line in half))
+        return [teachers.RESNET, *(f"--{name}={WORK}/imagenet-{name}-{seed}.txt" for name in ("data", "val"))]
+    on_coco = ["--data", root / "imagenet-val50", "--val", root / "coco/instances.json", "--keep", 0.97]
+    return ["hf:facebook/detr-resnet-50", "--input-size", 640, 640, *on_coco, "--set", "calibration.images=24"]
 
 
-@torch.no_grad()
-def refit_head(module: torch.nn.Module) -> None:
-    files, labels = flowers("train")
-    batches = torch.utils.data.DataLoader(Files(files, module), 8)
-    features = torch.cat([module.forward_head(module.forward_features(each), pre_logits=True) for each in batches])
-    fitted = LogisticRegression(max_iter=1000).fit(features.numpy(), labels)
-    module.fc.load_state_dict({"weight": torch.tensor(fitted.coef_), "bias": torch.tensor(fitted.intercept_)})
-
-
-def exported(name: str, row: Row) -> Bundle:
-    path = WORK / f"accelerated-{name}"
+def exported(name: str, seed: int, minutes: float) -> Bundle:
+    row, path = ROWS[name], WORK / f"accelerated-{name}-{seed}"
     if not path.exists():
-        flags = [row.model, "--data", sample("fit.txt"), "--val", sample("check.txt")]
-        if row.on_flowers:
-            root = data_folder() / "flowers"
-            flags = [row.model, "--num-classes", 5, "--checkpoint", fine_tuned(row.model)]
-            flags += ["--data", root / "train", "--val", root / "val"]
-        start = time.perf_counter()
-        deploykit("export", *flags, "--accelerate", "--keep", row.keep, "-o", path)
-        print(f"The export took {(time.perf_counter() - start) / 60:.1f} minutes.")
+        flags = [*model_and_data(row.teacher, seed), "--accelerate", "--search-minutes", minutes, f"--set=seed={seed}"]
+        if row.student:
+            flags += ["--student", row.student]
+        for sibling in sorted(WORK.glob(f"accelerated-{row.teacher}*-{seed}"))[
+            :1
+        ]:  # it has calibrated the same full model
+            flags += ["--calib", sibling]
+        deploykit("export", *flags, "-o", path)
     return Bundle.open(path)
 
 
 class HubModel(torch.nn.Module):
     """A Hugging Face classifier, as the peers take a timm model."""
 
-    def __init__(self, name: str) -> None:
-        from transformers import AutoModelForImageClassification
-
+    def __init__(self, folder: Path) -> None:
         super().__init__()
-        self.model = AutoModelForImageClassification.from_pretrained(name.removeprefix("hf:"))
+        self.model = teachers.AutoModelForImageClassification.from_pretrained(folder)
         self.pretrained_cfg = {"input_size": (3, 224, 224), "crop_pct": 1, "mean": (0.5,) * 3, "std": (0.5,) * 3}
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         return self.model(x).logits
 
 
-def peers_for(row: Row) -> Peers:
-    if row.model == VIT:
-        return Peers("vit", listed("fit.txt")[0][:64], module=HubModel(VIT).eval())
-    if not row.on_flowers:
-        return Peers(row.model)
-    module = timm.create_model(row.model, num_classes=5)
-    module.load_state_dict(torch.load(fine_tuned(row.model)))
-    return Peers(f"flowers-{row.model}", flowers("train")[0][:256], module=module.eval())
-
-
-def top1(run: Top5, files: Sequence[Path], labels: Sequence[int]) -> float:
-    return float(np.mean([answer[0] == label for answer, label in zip(run(files), labels, strict=True)]))
+@cache
+def peer_for(teacher: str) -> Top5:
+    """Only its speed counts, so one seed's weights and a short calibration serve for all."""
+    if teacher == "vit":
+        peers = Peers("flowers-vit", flowers("train")[:16], module=HubModel(teachers.vit(0)).eval())
+        return at_best_batch(partial(peers.with_opencv, 224), flowers("val")[:32])[1]
+    module = timm.create_model(teachers.RESNET, pretrained=True)
+    peers = Peers("brief-resnet50", flowers("train")[:32], module=module.eval())
+    return at_best_batch(partial(peers.with_opencv, 224), flowers("val")[:160])[1]
 
 
 def ours(cascade: Cascade) -> Top5:
@@ -132,40 +115,61 @@ def ours(cascade: Cascade) -> Top5:
     return run
 
 
-def measure(name: str, row: Row) -> None:
-    bundle, peers = exported(name, row), peers_for(row)
-    manifest = bundle.manifest
-    print(f"\n{name}: {manifest.variants[0].description}; {manifest.acceleration!r}\n{manifest.accuracy}\n")
-    files, labels = flowers("val") if row.on_flowers else listed("check.txt")
-
-    cascade = Cascade.open(bundle, "auto", "cpu", "cpu", "auto", Limits())
-    timed = files[:96] if row.model == VIT else files[:400]
-    batch, peer = at_best_batch(partial(peers.with_opencv, 224), timed)
-    the_peer = f"the peer at 224, in batches of {batch}"
-    contenders = {
-        the_peer: peer,
-        "deploykit, accelerated": ours(cascade),
-        "deploykit, plain int8": ours(replace(cascade, variants=cascade.variants[-1:])),
+def agreement_on_strange_inputs(cascade: Top5, full: Top5) -> dict[str, float]:
+    noise = np.random.default_rng(0).integers(0, 256, (20, 240, 320, 3), np.uint8)
+    inputs = {"noise": list(noise), "black": [0 * noise[0]], "ImageNet": listed("check.txt")[0][::2]}
+    return {
+        kind: statistics.fmean(own[0] == other[0] for own, other in zip(cascade(some), full(some), strict=True))
+        for kind, some in inputs.items()
     }
-    if row.model != VIT:  # the size is picked on the very photos that are measured, which favours the peer
-        for side in range(96, 224, 16):
-            smaller = peers.with_opencv(side, batch)
-            if top1(smaller, files, labels) >= row.keep * manifest.accuracy.float_top1:
-                contenders[f"the peer at {side}, the least that keeps as much"] = smaller
-                break
 
-    accuracies = {contender: top1(run, files, labels) for contender, run in contenders.items()}  # also warms them up
-    turns = [{contender: rate(run, timed) for contender, run in contenders.items()} for _ in range(TURNS)]
-    print("| | images/s | times the peer (range) | top-1 |\n|---|---|---|---|")
-    for contender, accuracy in accuracies.items():
-        speed = statistics.median(turn[contender] for turn in turns)
-        ratios = [turn[contender] / turn[the_peer] for turn in turns]
-        ratio = f"{statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
-        print(f"| {contender} | {speed:.1f} | {ratio} | {accuracy:.1%} |", flush=True)
+
+def measure(name: str, bundle: Bundle, seed: int) -> dict:
+    teacher, manifest = ROWS[name].teacher, bundle.manifest
+    cascade = Cascade.open(bundle, "auto", "cpu", "cpu")
+    accelerated, full = ours(cascade), ours(replace(cascade, variants=cascade.variants[-1:]))
+    files = flowers("val")
+    if teacher == "imagenet":
+        lines = (WORK / f"imagenet-val-{seed}.txt").read_text().splitlines()
+        files = [Path(line.rpartition(" ")[0]) for line in lines]
+    elif teacher == "detr":
+        files = sorted((data_folder() / "coco").rglob("*.jpg"))[:16]
+    peer = full if teacher == "detr" else peer_for(teacher)
+    cascade.warm_up()
+    for_the_peer = files[: max(16, round(SECONDS_A_TURN * rate(peer, files[:16])))]
+    ratios = [rate(accelerated, files) / rate(peer, for_the_peer) for _ in range(TURNS)]
+    accuracy = manifest.accuracy
+    return {
+        "times": statistics.median(ratios),
+        "kept": min(gate.value for gate in accuracy.gates if gate.kind == "kept"),
+        "handed on": (accuracy.handed_on or 0) / accuracy.count,
+        "variant": manifest.variants[0].description or manifest.acceleration.reason_for_none,
+        "strange": agreement_on_strange_inputs(accelerated, full) if teacher in ("resnet50", "vit") else {},
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser()
+    parser.add_argument("rows", nargs="*", default=list(ROWS))
+    parser.add_argument("--minutes", type=float, default=10)
+    parser.add_argument("--export-only", action="store_true")
+    options = parser.parse_args()
+    WORK.mkdir(parents=True, exist_ok=True)
+    print(hardware())
+    for name, _, only in (row.partition(":") for row in options.rows):
+        figures = []
+        for seed in [int(only)] if only else range(ROWS[name].seeds):
+            bundle, stored = exported(name, seed, options.minutes), WORK / f"figures-{name}-{seed}.json"
+            if options.export_only:
+                continue
+            if not stored.exists():
+                stored.write_text(json.dumps(measure(name, bundle, seed)))
+            figures.append(json.loads(stored.read_text()))
+            print(f"{name}, seed {seed}: {figures[-1]}", flush=True)
+        for key in ("times", "kept") if figures else ():
+            values = [each[key] for each in figures]
+            print(f"{name}, {key}: median {statistics.median(values):.3f}, worst {min(values):.3f}")
 
 
 if __name__ == "__main__":
-    print(hardware())
-    WORK.mkdir(parents=True, exist_ok=True)
-    for name in sys.argv[1:] or ROWS:
-        measure(name, ROWS[name])
+    main()

@@ -21,6 +21,8 @@ from torch.utils.data import DataLoader
 from torchvision import datasets, transforms
 from transformers import AutoImageProcessor, AutoModelForImageClassification
 
+from deploykit.common.host.memory import keep_freed_memory
+
 RESNET, VIT = "resnet50.a1_in1k", "google/vit-base-patch16-224"
 CLASSES = sorted(folder.name for folder in (data_folder() / "flowers/train").iterdir() if folder.is_dir())
 
@@ -57,6 +59,41 @@ def until_no_better(model: nn.Module, epoch: Callable[[], None], val: Callable[[
         epoch()
 
 
+def resnet(seed: int) -> Path:
+    """A checkpoint of ResNet-50, whose last two stages are fine-tuned. They hold 94% of its weights."""
+    if (path := WORK / f"teacher-resnet50-{seed}.pt").exists():
+        return path
+    torch.manual_seed(seed)
+    model = timm.create_model(RESNET, pretrained=True, num_classes=len(CLASSES)).to(memory_format=torch.channels_last)
+    tuned = nn.ModuleList([model.layer3, model.layer4, model.fc])
+    model.requires_grad_(False)
+    config = timm.data.resolve_model_data_config(model)
+    augmented = timm.data.create_transform(**config, is_training=True, scale=(0.4, 1), color_jitter=0)
+    val = list(photos("val", timm.data.create_transform(**config)))
+    optimizer = torch.optim.AdamW(tuned.requires_grad_().parameters(), 1e-3, weight_decay=0.05, fused=True)
+    schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.7)
+
+    def epoch() -> None:
+        tuned.train()
+        for images, labels in photos("train", augmented, shuffle=True):
+            optimizer.zero_grad()
+            cross_entropy(in_bfloat16(model, images), labels).backward()
+            optimizer.step()
+        schedule.step()
+
+    outcome = until_no_better(model.eval(), epoch, lambda: outputs(model.eval(), val), patience=2)
+    print(f"ResNet-50, seed {seed}: {outcome}", flush=True)
+    torch.save(model.to(memory_format=torch.contiguous_format).state_dict(), path)
+    return path
+
+
+@cache
+def vit_features(part: str) -> tuple[Tensor, Tensor]:
+    backbone = AutoModelForImageClassification.from_pretrained(VIT).vit.eval()
+    squash = transforms.Compose([transforms.Resize((224, 224)), transforms.ToTensor(), transforms.Normalize(0.5, 0.5)])
+    return outputs(lambda images: backbone(images).last_hidden_state[:, 0], photos(part, squash))
+
+
 def fit_head(head: nn.Linear, train: tuple[Tensor, Tensor], val: tuple[Tensor, Tensor]) -> str:
     optimizer = torch.optim.AdamW(head.parameters(), 3e-3)
 
@@ -69,50 +106,6 @@ def fit_head(head: nn.Linear, train: tuple[Tensor, Tensor], val: tuple[Tensor, T
     return until_no_better(head, epoch, torch.no_grad()(lambda: (head(val[0]), val[1])), patience=10)
 
 
-@cache
-def features(name: str) -> list[tuple[Tensor, Tensor]]:
-    """What the pretrained network gives its head, for the training and the validation photos."""
-    if name == RESNET:
-        model = timm.create_model(RESNET, pretrained=True, num_classes=0).eval()
-        return [outputs(model, photos(part, _centre_crop(model))) for part in ("train", "val")]
-    backbone = AutoModelForImageClassification.from_pretrained(VIT).vit.eval()
-    squash = transforms.Compose([transforms.Resize((224, 224)), transforms.ToTensor(), transforms.Normalize(0.5, 0.5)])
-    return [outputs(lambda x: backbone(x).last_hidden_state[:, 0], photos(part, squash)) for part in ("train", "val")]
-
-
-def _centre_crop(model: nn.Module) -> Callable:
-    return timm.data.create_transform(**timm.data.resolve_model_data_config(model))
-
-
-def resnet(seed: int) -> Path:
-    """A checkpoint of ResNet-50. Its head is fitted first, and then the whole network is fine-tuned."""
-    if (path := WORK / f"teacher-resnet50-{seed}.pt").exists():
-        return path
-    torch.manual_seed(seed)
-    model = timm.create_model(RESNET, pretrained=True, num_classes=len(CLASSES)).to(memory_format=torch.channels_last)
-    print(f"ResNet-50's head, seed {seed}: {fit_head(model.fc, *features(RESNET))}", flush=True)
-    config = timm.data.resolve_model_data_config(model)
-    train = photos(
-        "train", timm.data.create_transform(**config, is_training=True, scale=(0.4, 1), color_jitter=0), True
-    )
-    val = list(photos("val", _centre_crop(model)))
-    optimizer = torch.optim.AdamW(model.parameters(), 3e-4, weight_decay=0.05, fused=True)
-    schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.8)
-
-    def epoch() -> None:
-        model.train()
-        for images, labels in train:
-            optimizer.zero_grad()
-            cross_entropy(in_bfloat16(model, images), labels).backward()
-            optimizer.step()
-        schedule.step()
-
-    outcome = until_no_better(model, epoch, lambda: outputs(model.eval(), val), patience=4)
-    print(f"ResNet-50, seed {seed}: {outcome}", flush=True)
-    torch.save(model.to(memory_format=torch.contiguous_format).state_dict(), path)
-    return path
-
-
 def vit(seed: int) -> Path:
     """A Hugging Face folder of ViT-B/16 with a new head."""
     if (path := WORK / f"teacher-vit-{seed}").exists():
@@ -120,13 +113,15 @@ def vit(seed: int) -> Path:
     torch.manual_seed(seed)
     names = {"id2label": dict(enumerate(CLASSES)), "label2id": {name: at for at, name in enumerate(CLASSES)}}
     model = AutoModelForImageClassification.from_pretrained(VIT, **names, ignore_mismatched_sizes=True)
-    print(f"ViT-B/16's head, seed {seed}: {fit_head(model.classifier, *features(VIT))}", flush=True)
+    outcome = fit_head(model.classifier, vit_features("train"), vit_features("val"))
+    print(f"ViT-B/16's head, seed {seed}: {outcome}", flush=True)
     model.save_pretrained(path)
     AutoImageProcessor.from_pretrained(VIT).save_pretrained(path)
     return path
 
 
 if __name__ == "__main__":
+    keep_freed_memory()
     WORK.mkdir(parents=True, exist_ok=True)
     for teacher in (resnet, vit):
         for seed in map(int, sys.argv[1:] or "012"):
