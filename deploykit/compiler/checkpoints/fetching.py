@@ -120,7 +120,7 @@ def storable(text: str) -> str:
     """
     address = Address.parse(text)
     if not address.is_url:
-        return str(Path(text).absolute())
+        return str(Path(text).expanduser().absolute())
     if without_secrets(text) == text:
         return text
     path = _download(address)

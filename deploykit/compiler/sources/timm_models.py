@@ -60,7 +60,7 @@ def build(request: ModelRequest) -> SourceModel:
         if has_weights and config.hf_hub_id:
             cached = try_to_load_from_cache(config.hf_hub_id, "model.safetensors")
             if isinstance(cached, str):  # or timm asks the hub about a file that it already has
-                arguments["pretrained_cfg_overlay"] = {"file": cached, "custom_load": False}
+                arguments.setdefault("pretrained_cfg_overlay", {"file": cached, "custom_load": False})
 
     create = partial(timm.create_model, name, pretrained=weights is not None, **arguments)
     module = create()

@@ -15,6 +15,7 @@ import torch
 
 from deploykit import ModelError, UsageError
 from deploykit.compiler.checkpoints import downloading
+from deploykit.compiler.checkpoints.fetching import storable
 from deploykit.compiler.checkpoints.reading import read_checkpoint
 
 
@@ -189,3 +190,9 @@ def test_a_download_under_content_encoding_passes_either_right_hash(server, hash
     digests = {"as sent": hashlib.sha256(server.body), "the content": hashlib.sha256(ONE)}
     address = server.url + (f"#sha256={digests[hashed].hexdigest()}" if hashed in digests else "")
     assert (value_at(address), value_at(address), server.requests) == (1, 1, 1)
+
+
+def test_a_path_from_the_home_folder_is_stored_so_that_it_is_found_again(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / "a.pth").write_bytes(ONE)
+    assert value_at("~/a.pth") == value_at(storable("~/a.pth")) == 1

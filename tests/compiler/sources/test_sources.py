@@ -12,6 +12,7 @@ import deploykit
 from deploykit import ModelError, Predictor, UsageError
 from deploykit.common.bundle.reader import Bundle
 from deploykit.common.config.recipes import build_recipe
+from deploykit.compiler.sources import timm_models
 from deploykit.compiler.sources.cifar import CifarResNet
 from deploykit.compiler.sources.loading import load_model
 from deploykit.compiler.sources.timm_models import is_known
@@ -201,6 +202,16 @@ def test_timms_old_names_and_its_hub_prefix_load():
     by_hub, by_name = loaded("hf-hub:timm/resnet18.a1_in1k"), loaded("resnet18.a1_in1k")
     assert by_hub.origin.weights_sha256 == by_name.origin.weights_sha256
     assert (by_hub.settings["resize"], by_hub.classes) == ((235, 235), by_name.classes)
+
+
+def test_the_users_overlay_wins_over_weights_that_are_in_the_cache(tmp_path, monkeypatch):
+    cached, own = (timm.create_model("test_resnet").state_dict() for _ in range(2))
+    torch.save(cached, tmp_path / "cached.pth")
+    torch.save(own, tmp_path / "own.pth")
+    monkeypatch.setattr(timm_models, "try_to_load_from_cache", lambda *_: str(tmp_path / "cached.pth"))
+    torch.testing.assert_close(loaded("test_resnet").module.state_dict(), cached)
+    arguments = {"pretrained_cfg_overlay": {"file": str(tmp_path / "own.pth")}}
+    torch.testing.assert_close(loaded("test_resnet", model_args=arguments).module.state_dict(), own)
 
 
 def test_the_input_size_follows_img_size():
