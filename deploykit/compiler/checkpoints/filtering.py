@@ -45,18 +45,7 @@ def load_checkpoints(
 ) -> LoadReport:
     """Loads each checkpoint into `module` in turn, so that later ones overwrite earlier ones.
 
-    Args:
-        module: The model, which is changed in place.
-        checkpoints: What `read_checkpoint` returned for each file.
-        settings: Which set of weights to take, and which keys to rename or ignore.
-        aliases: Other names for the model's keys, each with the key that it stands for.
-
-    Returns:
-        What each checkpoint gave, and which of the model's tensors none of them filled.
-
-    Raises:
-        ModelError: A checkpoint does not fit the model, or holds NaN.
-        UsageError: A pattern is invalid, or the settings do not pick out one set of weights.
+    `aliases` maps other names for the model's keys to the keys that they stand for.
     """
     loading = _Loading(module, settings, aliases)
     for checkpoint in checkpoints:

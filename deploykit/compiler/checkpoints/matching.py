@@ -67,14 +67,7 @@ def _words(prefix: str) -> set[str]:
 def choose_weights(
     checkpoint: Checkpoint, model_keys: Collection[str], rules: Sequence[Rule], ema: bool, key: str | None
 ) -> ChosenWeights:
-    """Picks the one set of weights in a checkpoint to load.
-
-    Args:
-        checkpoint: The file's tensors.
-        model_keys: The keys to look for.
-        rules: The user's renames, which apply before keys are compared.
-        ema: Whether to prefer EMA weights to raw ones.
-        key: The user's own choice, as the start of the prefix.
+    """Picks the one set of weights to load, by its keys after the `rules`. `key` is the user's choice of a prefix.
 
     Raises:
         ModelError: No key of the checkpoint is one of the model's.

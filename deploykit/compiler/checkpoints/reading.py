@@ -54,10 +54,6 @@ def load_content(text: str, allow_pickle: bool) -> tuple[object, Path]:
 def read_checkpoint(text: str, allow_pickle: bool = False) -> Checkpoint:
     """Reads every named tensor of a PyTorch or safetensors file, or of the shards that an `index.json` lists.
 
-    Args:
-        text: A path or a URL, with any of `#sha256=`, `#md5=` and `#member=`.
-        allow_pickle: Whether to use the full unpickler, which runs any code in the file.
-
     Raises:
         UsageError: The address is malformed, or nothing is there.
         ModelError: The file cannot be fetched, is damaged, holds no named tensors, or needs `allow_pickle`.

@@ -33,15 +33,8 @@ class RunsCodeError(ModelError):
 def load_inertly(path: Path, name: str, is_torch: bool) -> object:
     """Loads a file with torch's restricted unpickler, in which each unknown class becomes a dict of its arguments.
 
-    torch names one unknown class at each attempt, so the file is read again for each.
-
-    Args:
-        path: The local file.
-        name: What messages call the file.
-        is_torch: Whether the file starts as a zip or a pickle does. If not, torch's error is taken as damage.
-
-    Raises:
-        RunsCodeError: Only the full unpickler reads the file.
+    torch names one unknown class at each attempt, so the file is read again for each. Its error is taken as damage
+    unless the file `is_torch`, which means that it starts as a zip or a pickle does.
     """
     allowed = [*_numpy_globals(), torch.torch_version.TorchVersion, (_deque_as_list, "collections.deque")]
     for _ in range(_MOST_CLASSES):
@@ -65,11 +58,7 @@ def load_inertly(path: Path, name: str, is_torch: bool) -> object:
 
 
 def load_fully(path: Path, name: str) -> object:
-    """Loads a file with the full unpickler, which runs its code. A class that cannot be imported gets a stand-in.
-
-    Raises:
-        ModelError: The file cannot be read without such a class.
-    """
+    """Loads a file with the full unpickler, which runs its code. A class that cannot be imported gets a stand-in."""
     missing: set[str] = set()
 
     class Unpickler(pickle.Unpickler):

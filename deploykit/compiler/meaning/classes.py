@@ -37,11 +37,7 @@ Ask = Callable[[Path, int], list[tuple[int, float] | None]]
 
 
 def name_classes(plan: Plan, model: LoadedModel, network: Network, reader: Reader) -> Classes:
-    """Returns the names that the user gave, else the model's own, else those of the data, and else numbers.
-
-    Raises:
-        UsageError: The given labels or the given number of classes do not fit the model.
-    """
+    """Returns the names that the user gave, else the model's own, else those of the data, and else numbers."""
     wanted, meaning, ask = plan.recipe, network.objective.meaning, _asking(model, network, reader)
     if wanted.reduce_labels is not None and meaning.task != "segmentation":
         raise UsageError(f"{flag('reduce_labels')} is for masks, and the task is {meaning.task}; leave it out.")

@@ -2,8 +2,7 @@
 
 import logging
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Literal
@@ -27,6 +26,7 @@ from deploykit.compiler.objectives.heads import head_name
 from deploykit.compiler.objectives.registry import make_objective
 from deploykit.compiler.planning.plan import Plan
 from deploykit.compiler.sources.loading import LoadedModel
+from deploykit.compiler.sources.quiet import silenced
 from deploykit.errors import UsageError, join_first
 from deploykit.spelling import flag
 
@@ -38,6 +38,7 @@ _FEW_VALUES = 4
 _OF_CLASSES = ("classification", "segmentation")
 _TAG = re.compile(r"\w(?:[^,;|]*\w)?")  # without the brackets and quotes of a list
 _STRAY_SHARE = 0.05  # of the inputs of a list of classes may be listed twice by mistake
+_DATA_LOGGER = "deploykit.common.datasets"  # a reading that is only tried gives no notices
 
 
 def confirm_task(
@@ -45,27 +46,13 @@ def confirm_task(
 ) -> Objective:
     """Weighs the evidence on a task that was guessed from the shape of the outputs alone.
 
-    Args:
-        objective: The guess.
-        returned: What the model returned for a few inputs that require gradients.
-        plan: What the user said, and the data.
-        model: What the model's source knows.
-        spec, steps: The input, which the data is opened for.
-
-    Returns:
-        The guess, or a multi-label objective if the data has tags.
-
-    Raises:
-        UsageError: Nothing shows that the values are logits.
+    Returns the guess, or a multi-label objective if the data has tags. Raises UsageError if nothing shows that the
+    values are logits. `returned` must come from inputs that require gradients.
     """
     wanted, meaning = plan.recipe, objective.meaning
     is_stated = wanted.task != "auto" or wanted.score is not None or model.own_labels
-    if (
-        wanted.task == "auto"
-        and meaning.score == "none"
-        and not meaning.final_activation
-        and meaning.task in _OF_CLASSES
-    ):
+    is_unscored = meaning.score == "none" and not meaning.final_activation
+    if wanted.task == "auto" and is_unscored and meaning.task in _OF_CLASSES:
         log.warning("With `score: none` the values still stand for classes. %s", _for_measurements())
     if is_stated or meaning.task == "detection" or meaning.final_activation or meaning.score == "none":
         return objective
@@ -157,7 +144,7 @@ def _kind_of_labels(
     def opened(kind: str) -> Dataset | None:
         if not isinstance(source, Path):  # it is drawn only once, so its errors and notices must show now
             open_source(source, spec, steps, None, kind)
-        with suppress(UsageError), _silenced():
+        with suppress(UsageError), silenced(_DATA_LOGGER):
             data = open_source(source, spec, steps, classes, kind)
             return None if data.all_labels is None else data
         return None
@@ -179,7 +166,7 @@ def _kind_of_labels(
 
 def _known_classes(source: DataSource, wanted: ModelSettings, model: LoadedModel, count: int) -> Classes:
     """Returns the user's classes, else the model's, else those that the data declares, and else numbers."""
-    with suppress(UsageError, OSError), _silenced():
+    with suppress(UsageError, OSError), silenced(_DATA_LOGGER):
         if given := given_classes(wanted, (count,)):
             return given
         if model.classes and len(model.classes.labels) == count:
@@ -200,15 +187,3 @@ def _kind_of_names(data: Dataset | None, meaning: Meaning) -> Literal["class", "
 
 def _is_number(name: str) -> bool:
     return all(piece.replace(".", "", 1).isdecimal() for piece in _TAG.findall(name))
-
-
-@contextmanager
-def _silenced() -> Iterator[None]:
-    """Holds back the notices of a reading that is only tried."""
-    logger = logging.getLogger("deploykit.common.datasets")
-    level = logger.level
-    logger.setLevel(logging.ERROR)
-    try:
-        yield
-    finally:
-        logger.setLevel(level)

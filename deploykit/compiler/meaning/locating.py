@@ -5,7 +5,6 @@ import re
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import NoReturn
 
 import torch
 from torch import Tensor
@@ -17,7 +16,7 @@ from deploykit.common.core.outputs import Activation, Background, BoxFormat, Mea
 from deploykit.common.datasets.label_files import read_numbered_names
 from deploykit.compiler.meaning import yolo
 from deploykit.compiler.meaning.classes import given_classes
-from deploykit.compiler.meaning.task import with_shapes
+from deploykit.compiler.meaning.task import apparent_activation, with_shapes
 from deploykit.compiler.objectives.base import Objective
 from deploykit.compiler.objectives.detection import DetectionObjective
 from deploykit.compiler.objectives.heads import HeadPath, head_name, heads_of, is_rows
@@ -74,11 +73,10 @@ def _has_boxes(outputs: dict[HeadPath, Tensor]) -> bool:
 
 def _boxes_and_scores(outputs: dict[HeadPath, Tensor]) -> tuple[HeadPath, list[HeadPath]] | None:
     """Finds the boxes, by their name or else by their shape, and every output that could be their scores."""
-    floats = {path: tensor for path, tensor in outputs.items() if tensor.is_floating_point()}
-    of_four = [path for path, tensor in floats.items() if tensor.ndim == 3 and tensor.shape[2] == 4]
+    shapes = {path: tensor.shape for path, tensor in outputs.items() if tensor.is_floating_point() and tensor.ndim <= 3}
+    of_four = [path for path, shape in shapes.items() if shape[2:] == (4,)]
     for boxes in sorted(of_four, key=lambda path: (head_name(path) not in _BOX_NAMES, "box" not in head_name(path))):
-        beside = [path for path, tensor in floats.items() if tensor.shape[:2] == floats[boxes].shape[:2]]
-        scores = [path for path in beside if path != boxes and floats[path].ndim <= 3]
+        scores = [path for path, shape in shapes.items() if path != boxes and shape[:2] == shapes[boxes][:2]]
         if scores:
             return boxes, scores
     return None
@@ -127,10 +125,10 @@ def _is_made_of(tensor: Tensor, scores: Tensor) -> bool:
     return bool((ours[theirs.sort().indices].diff() >= -1e-6).all())
 
 
-def _name_left_out(others: dict[HeadPath, Tensor], model: LoadedModel) -> None:
+def _name_left_out(others: dict[HeadPath, Tensor], are_inner_states: bool) -> None:
     """Names the unused outputs. A library's are its inner states, which its own post-processing leaves out too."""
     if others:
-        level = logging.INFO if model.original else logging.WARNING
+        level = logging.INFO if are_inner_states else logging.WARNING
         log.log(level, "These outputs of the model are left out: %s.", with_shapes(others))
 
 
@@ -140,7 +138,7 @@ def _detection(
     paths = _boxes_and_scores(outputs)
     has_picked_classes = any(not tensor.is_floating_point() and tensor.ndim == 2 for tensor in outputs.values())
     if paths is None or (has_picked_classes and all(outputs[path].ndim == 2 for path in paths[1])):
-        _refuse_unknown_head(outputs, wanted)
+        yolo.refuse_unknown_head(outputs, wanted.model)
     box_path, choices = paths
     score_path = _choose_scores({path: outputs[path] for path in choices}, wanted)
     boxes, scores = outputs[box_path], torch.atleast_3d(outputs[score_path])
@@ -158,7 +156,7 @@ def _detection(
         _refuse_what_changes_the_boxes(others, scores)
         whole = _whole(boxes, spec)
         box_format = wanted.box_format or _box_format(boxes)
-        activation = _final_activation(scores, axis=2)
+        activation = apparent_activation(scores, axis=2)
         background = wanted.background or _background(width, activation, wanted)
         if activation == "softmax":
             _refuse_wrong_background(scores, background)
@@ -168,7 +166,7 @@ def _detection(
             *(candidates, box_format, "fractions" if whole == (1, 1) else "pixels"),
             *("probabilities already" if activation else f"logits for a {score}", background),
         )
-    _name_left_out(others, model)
+    _name_left_out(others, are_inner_states=model.original is not None)
     meaning = Meaning(
         task="detection", width=width, score=score, final_activation=activation, threshold=model.threshold
     )
@@ -194,7 +192,7 @@ def _yolo(
     head = yolo.read_head(tensor, size, wanted.box_layout, partial(_class_count, wanted, model))
     if head is None:
         if may_be_yolo:
-            _refuse_unknown_head(outputs, wanted)
+            yolo.refuse_unknown_head(outputs, wanted.model)
         return None
     for name in ("score", "background"):
         if getattr(wanted, name) not in (None, "none"):
@@ -204,8 +202,7 @@ def _yolo(
     if box_format is None:
         box_format = _box_format(boxes) if head.layout == "rows" or yolo.move_as_corners(boxes) else "cxcywh"
     log.info("The task is detection, with %d boxes in the layout %s.", boxes.shape[1], head.layout)
-    if others:
-        log.info("These outputs of the model are left out: %s.", with_shapes(others))
+    _name_left_out(others, are_inner_states=True)
     meaning = Meaning(
         task="detection",
         width=scores.shape[2],
@@ -226,11 +223,6 @@ def _class_count(wanted: ModelSettings, model: LoadedModel, fitting: int | None)
     if fitting is None and isinstance(wanted.labels, Path):
         return len(read_numbered_names(wanted.labels))
     return wanted.class_count or (len(model.classes.labels) if model.classes else None)
-
-
-def _refuse_unknown_head(outputs: dict[HeadPath, Tensor], wanted: ModelSettings) -> NoReturn:
-    file = wanted.model if wanted.model.lower().endswith(".onnx") else None
-    yolo.refuse_unknown_head(with_shapes(outputs) or "no tensor", next(iter(outputs.values()), None), file)
 
 
 def _whole(boxes: Tensor, spec: InputSpec) -> tuple[int, int]:
@@ -262,13 +254,6 @@ def _box_format(boxes: Tensor) -> BoxFormat:
             f"or {override('box_format=xywh')} for the top left corner and a size."
         )
     return "xyxy"
-
-
-def _final_activation(values: Tensor, axis: int) -> Activation | None:
-    if values.min() < 0 or values.max() > 1:
-        return None
-    sums_to_one = values.shape[axis] > 1 and torch.allclose(values.sum(dim=axis), torch.tensor(1.0), atol=1e-4)
-    return "softmax" if sums_to_one else "sigmoid"
 
 
 def _background(width: int, activation: Activation | None, wanted: ModelSettings) -> Background:
@@ -307,13 +292,12 @@ def _score(activation: Activation | None, background: Background, wanted: ModelS
 
 
 def _segmentation(outputs: dict[HeadPath, Tensor], wanted: ModelSettings, model: LoadedModel) -> Objective | None:
-    is_asked_for, everything = wanted.task == "segmentation", outputs
-    if wanted.head is not None:
-        outputs = {path: tensor for path, tensor in outputs.items() if head_name(path) == wanted.head}
+    is_asked_for = wanted.task == "segmentation"
+    allowed = {path: tensor for path, tensor in outputs.items() if wanted.head in (None, head_name(path))}
     axes = (3, 4) if is_asked_for else (4,)
-    maps = {path: each for path, each in outputs.items() if each.is_floating_point() and each.ndim in axes}
+    maps = {path: each for path, each in allowed.items() if each.is_floating_point() and each.ndim in axes}
     maps = {path: tensor for path, tensor in maps.items() if not is_rows(tensor)}
-    if not is_asked_for and (model.is_headless or not maps or any(map(is_rows, outputs.values()))):
+    if not is_asked_for and (model.is_headless or not maps or any(map(is_rows, allowed.values()))):
         return None
     if not maps:
         raise UsageError("Segmentation needs an output of shape (batch, classes, height, width); there is none.")
@@ -323,8 +307,9 @@ def _segmentation(outputs: dict[HeadPath, Tensor], wanted: ModelSettings, model:
     _, width, *size = logits.shape
     if not is_asked_for:
         log.info("The task is segmentation, since the model gives %d values for each of %dx%d places.", width, *size)
-    _name_left_out({other: tensor for other, tensor in everything.items() if other != path}, model)
-    activation = _final_activation(logits, axis=1)
+    others = {other: tensor for other, tensor in outputs.items() if other != path}
+    _name_left_out(others, are_inner_states=model.original is not None)
+    activation = apparent_activation(logits, axis=1)
     if activation == "sigmoid" and width > 1:
         log.warning("A sigmoid scores each class by itself, but a mask holds only the best class of each pixel.")
     score: Score = "none" if activation or wanted.score == "none" else "softmax"

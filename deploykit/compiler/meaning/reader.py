@@ -63,7 +63,10 @@ class Reader:
             return frontend.sampling.indices(count, random.random) if length else [int(random.integers(count))]
 
         def finish(picture: Picture) -> Pixels:
-            return self._whole(picture) if whole else fit(view(picture), frontend.preprocessing, frontend.spec)
+            if not whole:
+                return fit(view(picture), frontend.preprocessing, frontend.spec)
+            image = picture.as_shown()
+            return np.asarray(image.convert("L"))[..., None] if frontend.spec.channels == 1 else np.asarray(image)
 
         reduce_for = None if whole else frontend.preprocessing  # a small crop needs every pixel
         with self._leaving_out(), blaming(source):
@@ -132,7 +135,3 @@ class Reader:
             if str(error) not in self._reported:
                 self._reported.add(str(error))
                 log.warning("Left out %s.", error)
-
-    def _whole(self, picture: Picture) -> Pixels:
-        image = picture.as_shown()
-        return np.asarray(image.convert("L"))[..., None] if self.frontend.spec.channels == 1 else np.asarray(image)

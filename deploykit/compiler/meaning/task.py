@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from deploykit.common.config.sections import ModelSettings
-from deploykit.common.core.outputs import Meaning, Score
+from deploykit.common.core.outputs import Activation, Meaning, Score
 from deploykit.common.tasks.registry import TASKS
 from deploykit.common.tasks.scores import ScoringTask
 from deploykit.compiler.objectives.heads import HeadPath, Pooling, head_at, head_name, heads_of, is_rows, tensor_at
@@ -40,16 +40,9 @@ def scores_classes(task: str) -> bool:
 
 
 def read_meaning(returned: object, wanted: ModelSettings, model: LoadedModel) -> tuple[HeadPath, Meaning]:
-    """Chooses the output and the task, and says what it chose.
+    """Chooses the output and the task, and says what it chose. What the user said is never overruled.
 
-    Args:
-        returned: What the model returned for a few inputs that require gradients.
-        wanted: What the user said, which is never overruled.
-        model: What the model's source knows.
-
-    Raises:
-        UsageError: The head or the task that the user named does not fit the model.
-        ModelError: No output is a row of values for each input.
+    `returned` must come from inputs that require gradients.
     """
     path = _choose_head(returned, wanted, model)
     task, tensor = wanted.task, tensor_at(returned, path)
@@ -191,6 +184,18 @@ def _score(task: str, width: int, wanted: ModelSettings, model: LoadedModel) -> 
     return score
 
 
+def are_probabilities(values: Tensor) -> bool:
+    return bool(values.min() >= 0 and values.max() <= 1)
+
+
+def apparent_activation(values: Tensor, axis: int) -> Activation | None:
+    """Names the activation that could have given these values, with the classes along `axis`."""
+    if not are_probabilities(values):
+        return None
+    sums_to_one = values.shape[axis] > 1 and torch.allclose(values.sum(dim=axis), torch.tensor(1.0), atol=1e-4)
+    return "softmax" if sums_to_one else "sigmoid"
+
+
 def last_step_of(output: Tensor) -> LastStep:
     """Names the last operation, where the values bear it out. `output` must come from inputs that need gradients."""
     node = output.grad_fn
@@ -199,12 +204,11 @@ def last_step_of(output: Tensor) -> LastStep:
     name = "" if node is None else node.name()
 
     values = output.detach().float().reshape(len(output) if output.ndim else 1, -1)
-    if values.min() >= 0 and values.max() <= 1:
-        sums_to_one = values.shape[1] > 1 and torch.allclose(values.sum(dim=1), torch.tensor(1.0), atol=1e-4)
-        if sums_to_one:
-            return "softmax"
-        if name.startswith(("Sigmoid", "Softmax")):  # one column of a softmax is a probability by itself
-            return "sigmoid"
+    activation = apparent_activation(values, axis=1)
+    if activation == "softmax":
+        return "softmax"
+    if activation and name.startswith(("Sigmoid", "Softmax")):  # one column of a softmax is a probability by itself
+        return "sigmoid"
     if name.startswith("LogSoftmax"):
         return "log_softmax"
     return "layer" if _LAYER.match(name) else "other"

@@ -7,7 +7,9 @@ import torch
 from torch import Tensor
 
 from deploykit.common.core.outputs import BoxLayout
+from deploykit.compiler.meaning.task import are_probabilities, with_shapes
 from deploykit.compiler.objectives.box_layouts import YoloHead, strides_by_cell_count
+from deploykit.compiler.objectives.heads import HeadPath
 from deploykit.compiler.sources.ultralytics import unsupported_head
 from deploykit.errors import ModelError, UsageError
 from deploykit.spelling import flag
@@ -52,14 +54,8 @@ def read_head(
 ) -> YoloHead | None:
     """Finds the layout of a tensor of three axes. Returns None if it has none of them.
 
-    Args:
-        tensor: What the model gave for a few images.
-        size: The height and the width of the input.
-        stated: The layout that the user named.
-        class_count: Returns the number of class names, if there are any. It is told the number that would fit.
-
-    Raises:
-        UsageError: The stated layout does not fit, or nothing decides between two.
+    `class_count` is told the number of classes that would fit, and returns the number of names, if there are any.
+    Raises UsageError if the `stated` layout does not fit, or nothing decides between two.
     """
     cells, is_dense = strides_by_cell_count(size), has_a_row_for_each_anchor(tensor, size)
     fitting = [head for layout in get_args(BoxLayout) if (head := _read_as(layout, tensor, size))]
@@ -93,7 +89,7 @@ def read_head(
 def _read_as(layout: BoxLayout, tensor: Tensor, size: tuple[int, int]) -> YoloHead | None:
     """Returns the head if the shape and the values allow this layout."""
     if layout == "rows":
-        is_rows = tensor.shape[2] == 6 and _are_probabilities(tensor[..., 4]) and not (tensor[..., 5] % 1).any()
+        is_rows = tensor.shape[2] == 6 and are_probabilities(tensor[..., 4]) and not (tensor[..., 5] % 1).any()
         return YoloHead(layout, size, 0) if is_rows else None
     orientations = [False]
     if layout == "yolov8":  # some exporters turn it over; the candidates are likelier the longer axis
@@ -101,7 +97,7 @@ def _read_as(layout: BoxLayout, tensor: Tensor, size: tuple[int, int]) -> YoloHe
     for has_columns in orientations:
         rows = tensor.transpose(1, 2) if has_columns else tensor
         count = rows.shape[2] - _VALUES_BEFORE_CLASSES[layout]
-        if count > 0 and _are_probabilities(rows[..., 4:]) and _are_boxes_of(layout, rows, size):
+        if count > 0 and are_probabilities(rows[..., 4:]) and _are_boxes_of(layout, rows, size):
             return YoloHead(layout, size, count, has_columns)
     return None
 
@@ -113,10 +109,6 @@ def _are_boxes_of(layout: BoxLayout, rows: Tensor, size: tuple[int, int]) -> boo
     return is_in_pixels or _may_be_fractions(rows)
 
 
-def _are_probabilities(values: Tensor) -> bool:
-    return bool(values.min() >= 0 and values.max() <= 1)
-
-
 def _may_be_fractions(rows: Tensor) -> bool:
     """Tells whether the boxes could be fractions of the input. They could then also be sigmoids yet to be decoded."""
     return bool(((rows[..., :4] >= 0) & (rows[..., :4] <= 1)).float().mean() > 0.9)
@@ -126,7 +118,7 @@ def refuse_more_than_boxes(tensor: Tensor, others: Iterable[Tensor]) -> None:
     """Raises ModelError for a YOLO head whose candidates also hold a mask's coefficients, or keypoints."""
     rows = tensor.transpose(1, 2) if tensor.shape[2] > tensor.shape[1] else tensor
     is_decoded = rows.shape[2] > 6 and rows[..., :2].median() > LARGEST_FRACTION
-    if not is_decoded or _are_probabilities(rows[..., 6:]):
+    if not is_decoded or are_probabilities(rows[..., 6:]):
         return
     if any(other.ndim == 4 for other in others) and rows[..., -1].abs().median() < LARGEST_FRACTION:
         raise unsupported_head("instance masks")
@@ -134,9 +126,10 @@ def refuse_more_than_boxes(tensor: Tensor, others: Iterable[Tensor]) -> None:
         raise unsupported_head("poses")
 
 
-def refuse_unknown_head(returns: str, first: Tensor | None, file: str | None) -> NoReturn:
-    """Raises a ModelError that shows how to wrap the model, which is an ONNX `file` or a module."""
-    model = f"deploykit.load_graph({file!r})" if file else "YourModel()"
+def refuse_unknown_head(outputs: dict[HeadPath, Tensor], name: str) -> NoReturn:
+    """Raises a ModelError that shows how to wrap the model of this name, which is an ONNX file or a module."""
+    model = f"deploykit.load_graph({name!r})" if name.lower().endswith(".onnx") else "YourModel()"
+    first, returns = next(iter(outputs.values()), None), with_shapes(outputs) or "no tensor"
     to_rows = ".flatten(2).transpose(1, 2)" if first is not None and first.ndim == 4 else ""
     error = ModelError(
         f"The model's output, {returns}, is no head that deploykit knows. A detector must give boxes of shape "

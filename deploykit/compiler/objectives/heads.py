@@ -46,7 +46,10 @@ def tensor_at(returned: object, path: HeadPath) -> Tensor:
 def head_at(returned: object, path: HeadPath) -> Tensor:
     """Returns the tensor at `path`, as one row of values for each input. Raises ModelError if it is not that."""
     if path and isinstance(path[-1], Pooling):
-        return _pooled(tensor_at(returned, path[:-1]), path[-1])
+        states = tensor_at(returned, path[:-1])  # tokens of (batch, tokens, values), or a feature map
+        if path[-1] is Pooling.FIRST_TOKEN:
+            return states[:, 0]
+        return states.mean(dim=1 if states.ndim == 3 else (2, 3))
     returned = tensor_at(returned, path)
     if not is_rows(returned):
         raise ModelError(
@@ -58,13 +61,6 @@ def head_at(returned: object, path: HeadPath) -> Tensor:
     if returned.ndim < 2:
         return returned.reshape(-1, 1)
     return returned if returned.ndim == 2 else returned.flatten(1)
-
-
-def _pooled(states: Tensor, pooling: Pooling) -> Tensor:
-    """Takes tokens of shape (batch, tokens, values), or a map of shape (batch, values, height, width)."""
-    if pooling is Pooling.FIRST_TOKEN:
-        return states[:, 0]
-    return states.mean(dim=1 if states.ndim == 3 else (2, 3))
 
 
 def is_rows(tensor: Tensor) -> bool:

@@ -43,11 +43,7 @@ class CoarseSegmenter(nn.Module):
 
 
 def adapted(built: SourceModel) -> SourceModel:
-    """Adapts a model whose weights are loaded, or returns it as it is if it needs no adapter.
-
-    Raises:
-        ModelError: It is a detector of a kind that cannot be exported.
-    """
+    """Adapts a model whose weights are loaded, or returns it as it is if it needs no adapter."""
     module = built.module
     if isinstance(module, GeneralizedRCNN):
         raise two_stage_refusal(type(module).__name__)

@@ -44,7 +44,9 @@ def build(request: ModelRequest) -> SourceModel:
         config = load(transformers.AutoConfig)
         _override_config(config, request)
         kind = _kind_of(transformers, config)
-        is_headless = _is_headless(config, kind, request)
+        is_headless = request.headless
+        if is_headless is None:  # a backbone alone, such as DINOv2's, gets a head only if that is asked for
+            is_headless = _saved_from(config).endswith(BACKBONE_ENDINGS) and (request.pretrained or kind is None)
         model_class = _class_of(transformers, config, kind, is_headless, request.name)
         for_video = kind == "VideoClassification"
         random = frozenset[str]()
@@ -105,22 +107,12 @@ def _saved_from(config: Any) -> str:
     return name
 
 
-def _is_backbone(config: Any) -> bool:
-    return _saved_from(config).endswith(BACKBONE_ENDINGS)
-
-
-def _is_headless(config: Any, kind: str | None, request: ModelRequest) -> bool:
-    """Decides whether to build no head. A backbone alone, such as DINOv2's, gets one only if that is asked for."""
-    if request.headless is not None:
-        return request.headless
-    return _is_backbone(config) and (request.pretrained or kind is None)
-
-
 def _class_of(transformers: Any, config: Any, kind: str | None, is_headless: bool, name: str) -> Any:
     """Returns the class that the repository was saved from, unless it is to get another head than it has."""
     saved_from = _saved_from(config)
     saved_class = getattr(transformers, saved_from, None)
-    if is_headless and _is_backbone(config) and config.model_type != "timm_wrapper" and _takes_pixels(saved_class):
+    is_backbone = saved_from.endswith(BACKBONE_ENDINGS) and config.model_type != "timm_wrapper"
+    if is_headless and is_backbone and _takes_pixels(saved_class):
         return saved_class
     if kind is None or saved_from.endswith("ForSegmentation"):  # that is DETR's panoptic form
         raise ModelError(
@@ -173,10 +165,8 @@ def _saved_names(module: Any) -> dict[str, str]:
 
     state = module.state_dict()
     own = {(tensor.data_ptr(), tensor.shape): key for key, tensor in state.items()}
-    saved = {
-        name: (tensor.data_ptr(), tensor.shape) for name, tensor in revert_weight_conversion(module, state).items()
-    }
-    return {name: own[identity] for name, identity in saved.items() if identity in own}
+    saved = revert_weight_conversion(module, state)
+    return {name: key for name, tensor in saved.items() if (key := own.get((tensor.data_ptr(), tensor.shape)))}
 
 
 @contextmanager

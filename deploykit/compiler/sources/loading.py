@@ -41,13 +41,8 @@ class LoadedModel(SourceModel):
 def load_model(wanted: ModelSettings, given: nn.Module | None = None) -> LoadedModel:
     """Builds a model, loads its weights and puts it in evaluation mode.
 
-    Args:
-        wanted: Names the model and its checkpoints, and says how to filter them.
-        given: A module to use in place of the named one. It is copied, so that the caller's stays as it was.
-
-    Raises:
-        UsageError: The name or the arguments are wrong.
-        ModelError: The model cannot be built, or tensors would stay random and `wanted` does not allow that.
+    A `given` module takes the place of the named one. It is copied, so that the caller's stays as it was.
+    Raises ModelError if tensors would stay random and `wanted` does not allow that.
     """
     checkpoints: Iterable[Checkpoint] | None = None
     if given is None:

@@ -1,7 +1,5 @@
 """`ssd:BACKBONE` and `fcn:BACKBONE`: a detector or a segmenter on the features of a timm model."""
 
-from dataclasses import replace
-
 from torch import Tensor, nn
 from torch.nn import functional
 from torchvision.models.detection.anchor_utils import DefaultBoxGenerator
@@ -122,6 +120,4 @@ def _around(backbone: SourceModel, model: nn.Module, size: tuple[int, int]) -> S
     prefix = next(f"{name}." for name, part in model.named_modules() if part is backbone.module)
     loaded = {f"{prefix}{key}" for key in backbone.module.state_dict() if key not in backbone.random}
     random = frozenset(model.state_dict().keys() - loaded)
-    return replace(
-        backbone, module=model, settings=settings, classes=None, random=random, transform=None, is_headless=False
-    )
+    return SourceModel(model, backbone.weights, settings, random=random)

@@ -1,9 +1,8 @@
 """A library's model as the user gave it, which is what our adapters are checked against."""
 
 import copy
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import chain
 from typing import Any, TypeAlias, TypeVar
 
 from torch import Tensor, nn
@@ -39,11 +38,11 @@ class Original:
 
 def sharing_weights(module: M) -> M:
     """Copies a module's structure but not its tensors, so that an adapter can change it and the original stays."""
-    return copy_of(module, {id(tensor): tensor for tensor in chain(module.parameters(), module.buffers())})
+    return copy_of(module, shared=[*module.parameters(), *module.buffers()])
 
 
-def copy_of(module: M, shared: Mapping[int, Any] | None = None) -> M:
-    """Copies a module, except the objects in `shared`, which holds them by their ids. Raises ModelError."""
+def copy_of(module: M, shared: Iterable[Tensor] = ()) -> M:
+    """Copies a module, except its `shared` tensors. Raises ModelError."""
     # Weight norm and pruning keep a computed weight as an attribute, and deepcopy refuses a computed tensor.
     computed: dict[int, Any] = {}
     for part in module.modules():
@@ -51,7 +50,7 @@ def copy_of(module: M, shared: Mapping[int, Any] | None = None) -> M:
             if isinstance(value, Tensor) and not value.is_leaf:
                 computed[id(value)] = value.detach().clone()
     try:
-        return copy.deepcopy(module, computed | dict(shared or {}))
+        return copy.deepcopy(module, computed | {id(tensor): tensor for tensor in shared})
     except Exception as error:
         raise ModelError(
             f"The module cannot be copied ({first_line(error)}); name a function that builds it, as file.py:factory."

@@ -11,15 +11,21 @@ _NOISY_LOGGERS = ("torch", "torch.onnx", "torch.export", "onnxscript", "onnx_ir"
 
 
 @contextmanager
-def quietly() -> Iterator[None]:
-    """Silences torch's tracers, which warn about their own internals and print whole graphs when they fail."""
-    loggers = [logging.getLogger(name) for name in _NOISY_LOGGERS]
+def silenced(*names: str) -> Iterator[None]:
+    """Holds back what the loggers of these names would say."""
+    loggers = [logging.getLogger(name) for name in names]
     levels = [logger.level for logger in loggers]
     for logger in loggers:
         logger.setLevel(logging.CRITICAL)
     try:
-        with warnings.catch_warnings(action="ignore"), redirect_stderr(StringIO()):
-            yield
+        yield
     finally:
         for logger, level in zip(loggers, levels, strict=True):
             logger.setLevel(level)
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """Silences torch's tracers, which warn about their own internals and print whole graphs when they fail."""
+    with silenced(*_NOISY_LOGGERS), warnings.catch_warnings(action="ignore"), redirect_stderr(StringIO()):
+        yield

@@ -44,13 +44,12 @@ def stated_input(wanted: InputSettings, model: LoadedModel, transform: Transform
         UsageError: Nothing gives the size, mean or deviation, the settings conflict, or the transform is random.
     """
     _refuse_two_resizes(wanted)
-    read = {}
-    if transform is not None and not wanted.transform_ops:
-        read = settings_of_pipeline(transform, wanted, model)
+    own = model.settings
     inner = None if transform is None else model.inner_transform
-    own = model.settings | (_NOT_NORMALISED if inner else {}) | read
     if wanted.transform_ops:
         own = settings_of(wanted.transform_ops)
+    elif transform is not None:
+        own = own | (_NOT_NORMALISED if inner else {}) | settings_of_pipeline(transform, wanted, model)
     if random := [operator.name for operator in wanted.transform_ops if operator.name.startswith("Rand")]:
         log.info("Predictions are not random, so they leave out %s.", " and ".join(random))
     settings = {"alpha": "drop"} | own | _overrides(wanted, own)  # as ImageFolder and timm open a photo
@@ -63,7 +62,8 @@ def stated_input(wanted: InputSettings, model: LoadedModel, transform: Transform
         if getattr(wanted, key) and not settings.get("border"):
             raise UsageError(f"{flag(key)} is given, but nothing is padded; add {flag('letterbox', True)}.")
     if wanted.pad_colour:
-        settings["border"] = _border(wanted.pad_colour, settings)
+        mode = "L" if len(settings["mean"]) == 1 else "RGB"
+        settings["border"] = tuple(Image.new("RGB", (1, 1), wanted.pad_colour).convert(mode).tobytes())
     if inner:
         settings = followed_by_inner(settings, inner)
         log.info("The detector then normalises and resizes as its own `transform` says, and so does the bundle.")
@@ -122,13 +122,6 @@ def _usual_letterbox(wanted: InputSettings, antialias: bool) -> dict[str, Any]:
     }
 
 
-def _border(colour: tuple[int, int, int], settings: dict[str, Any]) -> tuple[int, ...]:
-    """Returns `pad_colour` with as many channels as the network takes."""
-    if len(settings["mean"]) == 1:
-        return tuple(Image.new("RGB", (1, 1), colour).convert("L").tobytes())
-    return colour
-
-
 def _refuse_to_guess(settings: dict[str, Any], source: str) -> None:
     needed = {"input_size": "H W", "mean": "R G B", "std": "R G B"}
     missing = [flag(key, like=values) for key, values in needed.items() if key not in settings]
@@ -180,12 +173,11 @@ def _overrides(wanted: InputSettings, own: dict[str, Any]) -> dict[str, Any]:
     if wanted.letterbox is False:
         given["border"] = None
     if wanted.resize_to:
-        given |= {"resize": wanted.resize_to, "keep_ratio": False, "border": None}
         given.setdefault("input_size", wanted.resize_to)
-    elif isinstance(wanted.resize, int):
+    if isinstance(wanted.resize, int):
         given |= {"resize": (wanted.resize, wanted.resize), "keep_ratio": True}
-    elif wanted.resize:
-        given |= {"resize": wanted.resize, "keep_ratio": False, "border": None}
+    elif stretch := wanted.resize_to or wanted.resize:
+        given |= {"resize": stretch, "keep_ratio": False, "border": None}
     elif wanted.input_size and "resize" in own and "input_size" in own:
         # The crop keeps the share of the image that the model was evaluated with.
         sides = zip(wanted.input_size, own["resize"], own["input_size"], strict=True)

@@ -56,19 +56,10 @@ class Segments(nn.Module):
         return logits.reshape(-1, clips.shape[1], logits.shape[1]).mean(dim=1)
 
 
-def over_time(image_model: SourceModel, kind: str, frames: int, shift_divisor: object = 8) -> SourceModel:
-    """Makes a TSN or a TSM of an image model.
+def over_time(image_model: SourceModel, kind: str, frames: int, shift_divisor: object) -> SourceModel:
+    """Makes a TSN of an image model, or a TSM, which moves one in `shift_divisor` channels each way.
 
     The result loads the image network's own checkpoints, and those of the TSM authors' code.
-
-    Args:
-        image_model: The network for each frame. For a TSM, its module gets hooks.
-        kind: "tsn" or "tsm".
-        frames: The length of a clip.
-        shift_divisor: A TSM moves one in this many channels each way.
-
-    Raises:
-        UsageError: The model already takes clips, or a TSM cannot be made of it with these settings.
     """
     if image_model.clip_axes:
         raise UsageError(f"{kind}: goes before an image model, and this one already takes clips.")

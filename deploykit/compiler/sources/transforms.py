@@ -22,11 +22,7 @@ from deploykit.errors import DeploykitError, UsageError, first_line
 
 
 def own_transform(wanted: InputSettings, given: Transform | None) -> Transform | None:
-    """Returns the user's own transform: the one that is `given`, or else the one that the recipe names.
-
-    Raises:
-        UsageError: It cannot be loaded.
-    """
+    """Returns the user's own transform: the one that is `given`, or else the one that the recipe names."""
     if given is not None or not wanted.transform:
         return given
     try:
@@ -114,7 +110,7 @@ def as_levels(
 
 def _from_settings(spec: InputSpec, steps: Preprocessing, image: Image.Image) -> torch.Tensor:
     """Resizes, crops and normalises an image as `steps` says, with torchvision's operations."""
-    pixels = _resized(spec, steps, image) / 255
+    pixels = functional.to_tensor(_resized_photo(spec, steps, image))
     if steps.channel_order == "bgr":
         pixels = pixels.flip(0)
     normalised: torch.Tensor = functional.normalize(pixels, steps.mean, steps.std)
@@ -124,11 +120,6 @@ def _from_settings(spec: InputSpec, steps: Preprocessing, image: Image.Image) ->
 def _resized_photo(spec: InputSpec, steps: Preprocessing, image: Image.Image) -> Image.Image:
     if image.mode not in ("RGB", "L"):
         raise ValueError(f"it takes no {image.mode} image")
-    photo: Image.Image = functional.to_pil_image(_resized(spec, steps, image).to(torch.uint8))
-    return photo
-
-
-def _resized(spec: InputSpec, steps: Preprocessing, image: Image.Image) -> torch.Tensor:
     window = steps.window(image.height, image.width, spec)
     mode = InterpolationMode(steps.interpolation)
     if steps.antialias or mode is InterpolationMode.NEAREST:
@@ -136,5 +127,6 @@ def _resized(spec: InputSpec, steps: Preprocessing, image: Image.Image) -> torch
     else:  # Pillow always antialiases
         pixels = functional.resize(functional.pil_to_tensor(image), window[:2], mode, antialias=False)
     ground = torch.tensor(steps.border or (0,)).view(-1, 1, 1)  # torchvision fills what lies outside with zeros
-    cropped: torch.Tensor = functional.crop(pixels - ground, window.top, window.left, spec.height, spec.width)
-    return cropped + ground
+    cropped = functional.crop(pixels - ground, window.top, window.left, spec.height, spec.width) + ground
+    photo: Image.Image = functional.to_pil_image(cropped.to(torch.uint8))
+    return photo

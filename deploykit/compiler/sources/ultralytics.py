@@ -35,7 +35,7 @@ def with_metadata(built: SourceModel, metadata: Mapping[str, str], channels: int
         raise ModelError("The file's metadata `names` or `imgsz` is damaged; export the file again.") from error
     if "task" not in metadata and not _gives_boxes(built, channels):  # YOLOv5's classifiers have another preprocessing
         return replace(built, classes=_classes(facts["names"]))
-    return _described(built, facts | {"task": metadata.get("task"), "head": metadata.get("head")}, channels)
+    return _described(built, {**metadata, **facts}, channels)
 
 
 @torch.no_grad()
@@ -68,7 +68,7 @@ def with_attributes(built: SourceModel) -> SourceModel:
 
 def _described(built: SourceModel, facts: Mapping[str, Any], channels: int) -> SourceModel:
     """Adds the class names, and the preprocessing and the threshold of that package's `predict`."""
-    task = facts["task"] or "detect"
+    task = facts.get("task") or "detect"
     if task not in ("detect", "classify"):
         raise unsupported_head(_OTHER_TASKS.get(task, f"what Ultralytics calls {task!r}"))
     settings: dict[str, Any] = {"mean": (0.0,) * channels, "std": (1.0,) * channels, "interpolation": "bilinear"}
@@ -79,6 +79,6 @@ def _described(built: SourceModel, facts: Mapping[str, Any], channels: int) -> S
     if task == "classify":
         return built
     resizing: dict[str, Any] = {"border": (_GREY,) * channels, "size_rounding": "nearest_by_scale"}
-    if facts["head"] == "RTDETRDecoder":
+    if facts.get("head") == "RTDETRDecoder":
         resizing, built = {"keep_ratio": False}, replace(built, box_format="cxcywh")
     return replace(built, settings=settings | resizing | {"antialias": False}, threshold=_THRESHOLD)

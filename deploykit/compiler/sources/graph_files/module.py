@@ -199,10 +199,8 @@ def _nodes_on_values(graph: onnx.GraphProto) -> list[onnx.NodeProto]:
 
 def _survey_of(model: onnx.ModelProto, shapes_of: Sequence[str], values_of: Sequence[str]) -> bytes:
     """Changes a graph so that it gives these shapes and then these values, and returns it serialized."""
-    graph, names = model.graph, [f"{name}/deploykit_shape" for name in shapes_of]
-    graph.node.extend(
-        helper.make_node("Shape", [source], [name]) for source, name in zip(shapes_of, names, strict=True)
-    )
+    graph, names = model.graph, {f"{source}/deploykit_shape": source for source in shapes_of}
+    graph.node.extend(helper.make_node("Shape", [source], [name]) for name, source in names.items())
     del graph.output[:], graph.value_info[:]
     graph.output.extend(onnx.ValueInfoProto(name=name) for name in (*names, *values_of))
     serialized: bytes = model.SerializeToString()

@@ -132,12 +132,9 @@ def _batch_norm(call: Call) -> Tensor:
     return functional.batch_norm(call[0], call[3], call[4], call[1], call[2], eps=_epsilon(call))
 
 
-def _instance_norm(call: Call) -> Tensor:
-    return functional.group_norm(call[0], call.shape[1], call[1], call[2], _epsilon(call))
-
-
 def _group_norm(call: Call) -> Tensor:
-    return functional.group_norm(call[0], call.attributes["num_groups"], call[1], call[2], _epsilon(call))
+    groups = call.attributes.get("num_groups", call.shape[1])  # an instance norm has one for each channel
+    return functional.group_norm(call[0], groups, call[1], call[2], _epsilon(call))
 
 
 def _layer_norm(call: Call) -> Tensor:
@@ -215,7 +212,7 @@ OPERATORS: dict[str, Operator] = {
     "MatMul": _matmul,
     "BatchNormalization": _batch_norm,
     "GroupNormalization": _group_norm,
-    "InstanceNormalization": _instance_norm,
+    "InstanceNormalization": _group_norm,
     "LayerNormalization": _layer_norm,
     "LpNormalization": _lp_norm,
     "LRN": _unary(functional.local_response_norm, size=None, alpha=1e-4, beta=0.75, bias=1.0),

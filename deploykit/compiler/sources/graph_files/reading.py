@@ -142,7 +142,8 @@ def _in_one_form(model: onnx.ModelProto, name: str, input_shape: tuple[int, ...]
     image = _only_input(model.graph, name)
     _for_one_image(model.graph, image)
     if input_shape and any(node.op_type == "If" for node in model.graph.node):
-        for side, length in zip(_free_sides(image), input_shape[-2:], strict=False):
+        free_sides = [side for side in image.type.tensor_type.shape.dim if side.dim_value <= 0]
+        for side, length in zip(free_sides, input_shape[-2:], strict=False):
             side.dim_value = length
     model.ir_version = max(model.ir_version, 4)  # the first in which weights need not be inputs
     model = _upgraded(model)
@@ -159,10 +160,6 @@ def _in_one_form(model: onnx.ModelProto, name: str, input_shape: tuple[int, ...]
     ir.passes.common.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(folded)
     optimizer.remove_unused_nodes(folded)
     return ir.to_proto(folded)
-
-
-def _free_sides(image: onnx.ValueInfoProto) -> list[Any]:
-    return [side for side in image.type.tensor_type.shape.dim if side.dim_value <= 0]
 
 
 def _upgraded(model: onnx.ModelProto) -> onnx.ModelProto:
