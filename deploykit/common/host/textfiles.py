@@ -9,7 +9,6 @@ from deploykit.errors import UsageError
 
 log = logging.getLogger(__name__)
 
-_DOS_END_OF_FILE = b"\x1a"
 # C0 and C1 controls, line separators, the marks that reorder text, and the stand-ins for undecodable bytes.
 _CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
@@ -22,14 +21,14 @@ def read_text(path: Path, max_megabytes: int) -> str:
     """
     import chardet  # slow to import, and most commands read no text
 
-    data = _read_bytes(path, max_megabytes).rstrip(_DOS_END_OF_FILE)
+    data = _read_bytes(path, max_megabytes)
     encoding = chardet.detect(data, max_bytes=len(data) + 1, encoding_era=chardet.EncodingEra.MODERN_WEB)["encoding"]
     if encoding is None:
         kind = "a photo or video, not a text file" if is_media(path) else "not a text file; save it as UTF-8 text"
         raise UsageError(f"{path} is {kind}.")
     try:
         text = data.decode(encoding)
-    except UnicodeDecodeError as error:
+    except UnicodeDecodeError as error:  # despite its docs, chardet may name an encoding that a damaged file breaks
         line = data.count(b"\n", 0, error.start) + 1
         raise UsageError(f"{path}, line {line}: this is not text in a known encoding; save it as UTF-8.") from error
     if not encoding.lower().startswith("utf") and not data.isascii():

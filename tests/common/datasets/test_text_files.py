@@ -180,6 +180,10 @@ def test_short_label_files_are_read_in_their_own_encoding(write, caplog, encodin
     assert ("is not UTF-8" in caplog.text) == (encoding != "utf-8")
 
 
+def test_the_last_byte_of_a_file_may_be_half_of_a_character(write):
+    assert read_label_file(write("\ufeff合格\n社会", "utf-16-be"), 2).labels == ("合格", "社会")  # it ends in 0x1A
+
+
 def test_a_line_that_names_a_file_is_no_comment(write, tmp_path):
     (tmp_path / "# 1.png").touch()
     expected = ([tmp_path / "# 1.png", tmp_path / "a.jpg"], [1, 0])
