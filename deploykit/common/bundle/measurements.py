@@ -285,9 +285,8 @@ class Accuracy(Spec):
     def __str__(self) -> str:
         parts = []
         if self.metrics:
-            parts.append(
-                ", ".join(f"{title_of(name)} {format_metric(name, value)}" for name, value in self.metrics.items())
-            )
+            figures = (f"{title_of(name)} {format_metric(name, value)}" for name, value in self.metrics.items())
+            parts.append(", ".join(figures))
             if self.precision != "float32":
                 parts.append(f"float has {', '.join(starmap(format_metric, self.float_metrics.items()))}")
         if self.simulated_top1 is not None:

@@ -86,9 +86,8 @@ class _Adapter:
         match self.node.op_type:
             case "Gelu" if opset < 20 and given.get("approximate") == "tanh":
                 cubic = op("Add", x, op("Mul", op("Pow", x, 3.0), 0.044715))
-                return op(
-                    "Mul", op("Mul", x, 0.5), op("Add", op("Tanh", op("Mul", cubic, math.sqrt(2 / math.pi))), 1.0)
-                )
+                half = op("Mul", x, 0.5)
+                return op("Mul", half, op("Add", op("Tanh", op("Mul", cubic, math.sqrt(2 / math.pi))), 1.0))
             case "Gelu" if opset < 20:
                 return op("Mul", op("Mul", x, op("Add", op("Erf", op("Div", x, math.sqrt(2))), 1.0)), 0.5)
             case "GridSample" if opset < 20 and given.get("mode", "nearest") != "nearest":

@@ -17,7 +17,6 @@ from deploykit.common.host.textfiles import read_text
 from deploykit.errors import UsageError, quoted, shortened
 from deploykit.spelling import flag, override
 
-_LARGEST_MEGABYTES = 1
 _MAX_VALUES = 100_000
 DEEPEST = 32
 _BAD_SCALAR = (ValueError, KeyError, IndexError)  # what PyYAML raises for a value that does not fit its type
@@ -148,7 +147,7 @@ class _FileReader:
             cycle = " -> ".join(map(str, (*self.including, path)))
             raise UsageError(f"Recipes include each other in a cycle: {cycle}.")
         try:
-            root = yaml.compose(read_text(path, _LARGEST_MEGABYTES), _Loader)
+            root = yaml.compose(read_text(path, max_megabytes=1), _Loader)
             if root is None:
                 return None
             self.budget.values -= _VALUES_FOR_A_FILE

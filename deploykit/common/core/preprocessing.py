@@ -106,13 +106,9 @@ class Preprocessing(Spec):
         return self.model_copy(update={"tiling": None})
 
     def window(self, height: int, width: int, spec: InputSpec, place: float = 0.5) -> Window:
-        """Works out the resize and crop of an image. Every front end takes its geometry from here.
+        """Works out the resize and crop of an upright image. Every front end takes its geometry from here.
 
-        Args:
-            height: The height of the upright image.
-            width: The width of the upright image.
-            spec: The network's input, whose size is that of the crop.
-            place: Moves the crop from the start (0) to the end (1) of the side that has more to spare.
+        `place` moves the crop from the start (0) to the end (1) of the side that has more to spare.
         """
         new_height, new_width = self._resized_size(height, width)
         spare_rows = new_height - spec.height

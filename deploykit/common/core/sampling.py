@@ -58,10 +58,7 @@ class Sampling(Spec):
         """Chooses the frames of each clip in turn.
 
         A video that is too short repeats frames: evenly between segments, and its last one within a segment.
-
-        Args:
-            frame_count: The number of frames in the video.
-            random: Draws a number from 0 up to 1. With it, there is one clip, which starts anywhere in each segment.
+        With `random`, which draws a number from 0 up to 1, there is one clip, which starts anywhere in each segment.
         """
         chosen: list[int] = []
         if random is not None:

@@ -19,8 +19,6 @@ from deploykit.errors import UsageError, quoted
 
 log = logging.getLogger(__name__)
 
-_LARGEST_MEGABYTES = 1000
-
 
 def is_coco(path: Path) -> bool:
     return path.suffix.lower() == ".json"
@@ -31,7 +29,7 @@ class Coco:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._content = parse_json(read_text(path, _LARGEST_MEGABYTES), path)
+        self._content = parse_json(read_text(path, max_megabytes=1000), path)
         self.has_annotations = isinstance(self._content, dict) and "annotations" in self._content
 
     @cached_property

@@ -83,7 +83,6 @@ def open_dataset(
     """Lists the inputs at `path` and their labels, without decoding any.
 
     Args:
-        path: A folder, a list file, a COCO or YOLO file, an `.npz` or HDF5 file, or a name such as `cifar10:train`.
         classes: The model's classes. Labels become indices into them, and are not read without them.
         clips: Whether the model takes clips, in which case a folder of numbered frames is one input.
         kind: The kind of label, by its name in `LABEL_KINDS`.

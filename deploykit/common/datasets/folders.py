@@ -101,3 +101,7 @@ def files_under(folder: Path, with_folders: bool = False, depth: int = _DEEPEST)
         is_circle = is_folder and entry.is_symlink() and folder.resolve().is_relative_to(path.resolve())
         if is_folder and depth and not is_circle:
             yield from files_under(path, with_folders, depth - 1)
+
+
+def photos_under(folder: Path) -> list[Path]:
+    return [file for file in files_under(folder) if file.suffix.lower() in PHOTO_SUFFIXES]

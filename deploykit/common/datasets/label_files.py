@@ -14,7 +14,6 @@ from deploykit.errors import UsageError, quoted
 
 log = logging.getLogger(__name__)
 
-_LARGEST_MEGABYTES = 64
 _MANY_LINES = 10  # so many different names are not numbered without a gap by chance
 _HEADING = re.compile(r"(class|label|category|display)?(e?s|names?|ids?|index|idx)?|synset|wnid")
 _KEY_HEADING = re.compile(r"(class|label|category)?(id|index|idx)|(pixel)?value|synset|wnid")
@@ -68,7 +67,7 @@ def _by_index(entries: list[_Entry], path: Path) -> dict[int, str]:
 
 
 def _entries(path: Path, count: int | None) -> list[_Entry]:
-    text = read_text(path, _LARGEST_MEGABYTES)
+    text = read_text(path, max_megabytes=64)
     if path.suffix.lower() == ".json" or text.lstrip().startswith(("{", '["', "[\n")):
         return _json_entries(parse_json(text, path), path)
     written = [line.strip() for line in text.split("\n") if line.strip()]

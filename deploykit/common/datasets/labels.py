@@ -88,14 +88,9 @@ class ClassIndex:
         return self._exact.get(name) or self._labels.get(plain) or self._aliases.get(plain) or []
 
     def of(self, text: str, where: str) -> int:
-        """Returns the index of the class that a list or an array names.
+        """Returns the index of the class that a list or an array gives: by name, by index, or as `index:N` or `name:N`.
 
-        Args:
-            text: A class's name, a number, which is taken as an index, or `index:N` or `name:N`.
-            where: Where `text` was written, for the start of a message.
-
-        Raises:
-            UsageError: `text` names no class, or could mean more than one.
+        Raises a UsageError that starts with `where` if `text` names no class, or could mean more than one.
         """
         if (truth := self._truth(text)) is not None:
             return truth

@@ -83,9 +83,8 @@ def numbering_of(survey: MaskSurvey, classes: Classes, names: Mapping[int, str],
         return Numbering(from_one, rival=from_zero)
     is_guess = count in values and len(names) != count
     if is_guess:
-        log.warning(
-            f"Took %d in the masks of %s as void; if 0 is void instead, give {flag('reduce_labels')}.", count, where
-        )
+        message = "Took %d in the masks of %s as void; if 0 is void instead, give %s."
+        log.warning(message, count, where, flag("reduce_labels"))
     return Numbering(from_zero, rival=from_one, is_guess=is_guess)
 
 

@@ -11,8 +11,7 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image
 
-from deploykit.common.core.filetypes import PHOTO_SUFFIXES
-from deploykit.common.datasets.folders import files_under
+from deploykit.common.datasets.folders import files_under, photos_under
 from deploykit.errors import UsageError, join_first
 
 log = logging.getLogger(__name__)
@@ -99,7 +98,7 @@ def find_voc(root: Path) -> Pairs:
 
 def find_masks(root: Path) -> Pairs:
     """Finds the masks: a series of files that hold few levels, and are named after other files that do not."""
-    files = [file.relative_to(root) for file in files_under(root) if file.suffix.lower() in PHOTO_SUFFIXES]
+    files = [file.relative_to(root) for file in photos_under(root)]
     for sign, series in enumerate(_candidate_series(files)):
         masks = {file for members in series.values() if _are_masks(members, root) for file in members}
         best = min(map(_preference, masks), default=0)

@@ -95,8 +95,7 @@ class PythonData:
     """Draws from the user's object when it is first opened.
 
     Args:
-        data: The user's object.
-        keyword: The argument that it was given as.
+        keyword: The argument that `data` was given as.
         decode: Gives the upright RGB pixels of a PIL image.
         limit: How many inputs are enough: a seeded random choice where they can be indexed, and otherwise the first.
     """

@@ -34,16 +34,9 @@ def stratified_subset(data: Dataset, size: int, seed: int) -> Dataset:
 
 
 def fold_of(data: Dataset, folds: int, fold: int, groups: str | None) -> tuple[Dataset, Dataset]:
-    """Cuts `data` into stratified folds and holds one out. It does not shuffle, so shuffle the data first.
+    """Cuts `data` into stratified folds, and returns the others together and the one numbered `fold`, from 0.
 
-    Args:
-        data: Labelled inputs.
-        folds: The number of folds.
-        fold: The fold to hold out, counted from 0.
-        groups: A regular expression on paths. Files with the same match stay in the same fold.
-
-    Returns:
-        The other folds together, and the held-out fold.
+    It does not shuffle, so shuffle the data first. Files with the same match of `groups` stay in the same fold.
     """
     from sklearn.model_selection import GroupKFold, KFold, StratifiedGroupKFold, StratifiedKFold
 

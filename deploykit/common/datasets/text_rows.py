@@ -11,7 +11,6 @@ from deploykit.errors import UsageError
 
 SEPARATORS = ("\t", ";", ",", "|")
 _LONGEST_LINE = 10_000
-_LARGEST_LIST_MEGABYTES = 1000
 
 
 class Line(NamedTuple):
@@ -21,7 +20,7 @@ class Line(NamedTuple):
 
 def read_lines(path: Path) -> list[Line]:
     """Reads a file's lines. Comments are kept, since only the caller can tell one from a name that starts alike."""
-    return lines_of(read_text(path, _LARGEST_LIST_MEGABYTES), path)
+    return lines_of(read_text(path, max_megabytes=1000), path)
 
 
 def lines_of(whole: str, path: Path) -> list[Line]:

@@ -11,7 +11,6 @@ from deploykit.common.datasets.labels import ClassIndex
 from deploykit.common.host.textfiles import read_text
 from deploykit.errors import UsageError, quoted
 
-_LARGEST_MEGABYTES = 100
 _SIDES = ("xmin", "ymin", "xmax", "ymax")
 
 
@@ -39,7 +38,7 @@ def voc_names(files: Iterable[Path]) -> tuple[str, ...]:
 
 def _parsed(file: Path) -> ElementTree.Element:
     try:
-        annotation = ElementTree.fromstring(read_text(file, _LARGEST_MEGABYTES).lstrip())
+        annotation = ElementTree.fromstring(read_text(file, max_megabytes=100).lstrip())
     except ElementTree.ParseError as error:
         raise UsageError(f"{file} is not valid XML ({error}); correct it or remove it.") from error
     for element in annotation.iter():

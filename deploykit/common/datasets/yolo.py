@@ -11,9 +11,8 @@ import numpy as np
 
 from deploykit.common.core.annotations import TrueBoxes
 from deploykit.common.core.classes import BACKGROUND, Classes
-from deploykit.common.core.filetypes import PHOTO_SUFFIXES
 from deploykit.common.datasets.boxes import WrittenBox, WrittenImage, true_boxes
-from deploykit.common.datasets.folders import files_under
+from deploykit.common.datasets.folders import photos_under
 from deploykit.common.datasets.image_sizes import upright_size_of
 from deploykit.common.datasets.labels import category_indices
 from deploykit.common.datasets.tables import read_table
@@ -79,10 +78,6 @@ def nearest_yaml(folder: Path) -> DataYaml | None:
     return next((DataYaml(file) for file in files if file.is_file()), None)
 
 
-def photos_under(folder: Path) -> list[Path]:
-    return [file for file in files_under(folder) if file.suffix.lower() in PHOTO_SUFFIXES]
-
-
 def label_file(photo: Path) -> Path:
     """Returns where a photo's labels belong: with `labels` for the last `images` of its path, or else beside it."""
     before, images, after = os.path.abspath(photo).rpartition(f"{os.sep}images{os.sep}")  # noqa: PTH100
@@ -120,7 +115,7 @@ def yolo_boxes(photos: Sequence[Path], described: DataYaml | None, classes: Clas
 def _rows(file: Path) -> dict[str, list[float]]:
     """Returns the numbers of each line by its place. Some tools write a decimal comma, and some repeat a line."""
     rows: dict[str, list[float]] = {}
-    for line in read_lines(file) if file.stat().st_size else ():
+    for line in read_lines(file):
         if not is_comment(line):
             where, words = f"{file}, line {line.number}", re.split(r"[,;]?\s+|;", line.text.strip(",;\t "))
             try:

@@ -7,10 +7,7 @@ from collections.abc import Collection, Sequence
 def table_lines(rows: Sequence[Sequence[str]], right_aligned: Collection[int] = ()) -> list[str]:
     """Aligns cells in columns. No cell is wrapped, cut or read as markup, whatever the terminal's width.
 
-    Args:
-        rows: the cells of each row, starting with the headings if there are any. Rich drops or acts on control
-            characters, so spell them out first.
-        right_aligned: the indices of the columns to align on the right.
+    Rich drops or acts on control characters, so spell them out first.
     """
     # Rich is slow to import, and `--help` imports every command.
     from rich.console import Console

@@ -80,8 +80,7 @@ class Classification(ScoringTask):
             return (
                 f"scores {top1:.1%}, but {top1_as_text:.1%} if the class order is that of the numbers sorted as text "
                 "(0, 1, 10, 11, 2, ...), as ImageFolder sorts them. "
-                f"Export it with {flag('labels')} and a file that lists "
-                "the numbers in that order."
+                f"Export it with {flag('labels')} and a file that lists the numbers in that order."
             )
         if self.is_near_chance(metrics, labels):
             return (

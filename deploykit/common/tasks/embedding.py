@@ -46,7 +46,8 @@ class Embedding(Task):
         return [[f"{value:.8g}" for value in result.embedding or ()]]
 
     def decide(self, answers: Sequence[Vector]) -> list[Vector]:
-        return list(_l2_normalised(np.array(answers)))
+        vectors = np.array(answers)
+        return list(vectors / np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-20))
 
     def agree(self, first: Vector, second: Vector) -> bool:
         return _cosine(first, second) >= _SAME_COSINE
@@ -115,10 +116,6 @@ def _nearest_neighbours(decisions: Decisions) -> dict[int, int]:
         np.fill_diagonal(cosines[:, start:], -np.inf)
         nearest.update(zip(answered[queries].tolist(), answered[cosines.argmax(axis=1)].tolist(), strict=True))
     return nearest
-
-
-def _l2_normalised(vectors: Vector) -> Vector:
-    return np.asarray(vectors / np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-20))
 
 
 def _cosine(first: Vector, second: Vector) -> float:

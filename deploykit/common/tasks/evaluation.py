@@ -18,11 +18,7 @@ def answer_each(
 ) -> Iterator[Answer | None]:
     """Yields the answer for each input of a batch, or None where its outputs are not finite.
 
-    Args:
-        task: what the outputs mean.
-        outputs: the outputs of the whole batch.
-        rows_per_input: how many rows each input fills, in order. By default, one each.
-        framings: where the source lies in each row. Boxes and masks need them to be compared with labels.
+    By default each input fills one row. Boxes and masks need `framings`, one for each row, to be compared with labels.
     """
     is_finite = finite_rows(outputs)
     start = 0

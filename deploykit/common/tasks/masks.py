@@ -114,9 +114,8 @@ class Borders(NamedTuple):
         starts, stops = (np.searchsorted(columns.first, cell[edges], side) for side in ("left", "right"))
         left = edges.repeat(stops - starts)
         column = np.arange(len(left)) + (stops - (stops - starts).cumsum()).repeat(stops - starts)  # start to stop
-        result[line[left], column] = _lerp(blended[left], blended[left + 1], columns.weight[column, None]).argmax(
-            axis=1
-        )
+        between = _lerp(blended[left], blended[left + 1], columns.weight[column, None])
+        result[line[left], column] = between.argmax(axis=1)
         return result
 
 

@@ -92,13 +92,14 @@ class Regression(Task):
         return {name: float(each.mean()) for name, each in self._metrics_of_values(decisions, labels).items()}
 
     def by_class(self, decisions: Decisions, labels: Sequence[Values]) -> dict[int, Scorecard]:
-        metrics, everything = self._metrics_of_values(decisions, labels), range(len(labels))
-        return {
-            index: Scorecard.of(
-                decisions, everything, {name: metrics[name][index].item() for name in reversed(metrics)}
-            )
-            for index in range(len(self.classes.labels) if "r2" in metrics else 0)
-        }
+        metrics = self._metrics_of_values(decisions, labels)
+        if "r2" not in metrics:
+            return {}
+        scorecards = {}
+        for index in range(len(self.classes.labels)):
+            own = {name: metrics[name][index].item() for name in reversed(metrics)}
+            scorecards[index] = Scorecard.of(decisions, range(len(labels)), own)
+        return scorecards
 
     def _metrics_of_values(self, decisions: Decisions, labels: Sequence[Values]) -> dict[str, Samples]:
         truth = self._truth(labels)
@@ -142,9 +143,8 @@ class Regression(Task):
         """Takes the spread over the inputs, since that between an input's values says nothing of their units."""
         if not np.isfinite(actual[VALUES]).all():
             return np.inf
-        return float(
-            np.sqrt(self.expected_loss(*(self.decide(self.answers(each)) for each in (actual, expected))).value)
-        )
+        ours, theirs = (self.decide(self.answers(each)) for each in (actual, expected))
+        return float(np.sqrt(self.expected_loss(ours, theirs).value))
 
     def is_near_chance(self, metrics: Metrics, labels: Sequence[Values]) -> bool:
         return metrics.get("r2", 1) < NEAR_CHANCE

@@ -1,7 +1,6 @@
 """What the tasks that give each class a score have in common."""
 
 import math
-from abc import ABC
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
@@ -22,7 +21,7 @@ _UNDERFLOW = -80  # below this, an exponential no longer fits float32
 _TINY = 1e-30
 
 
-class ScoringTask(Task, ABC):
+class ScoringTask(Task):
     """An answer is the score of each class."""
 
     scores_classes = True

@@ -52,16 +52,15 @@ class Segmentation(Task):
     ) -> ClassMap:
         rows = iter(answers)
         if framings:
-            masks = [
-                self._blended(rows, own) if own[0].tile else self._mask(next(rows), own[0])
-                for own in by_source(framings)
-            ]
+            masks = [self._of_one_frame(rows, own) for own in by_source(framings)]
         else:
             masks = [self._mask(answer, None) for answer in rows]
         return masks[0] if len(masks) == 1 and frames is None else _of_frames(masks)
 
-    def _blended(self, rows: Iterator[Any], tiles: Sequence[Framing]) -> ClassMap:
-        return blend_masks(map(self._at_threshold, islice(rows, len(tiles))), tiles)
+    def _of_one_frame(self, rows: Iterator[Any], framings: Sequence[Framing]) -> ClassMap:
+        if not framings[0].tile:
+            return self._mask(next(rows), framings[0])
+        return blend_masks(map(self._at_threshold, islice(rows, len(framings))), framings)
 
     def _mask(self, answer: Scores | Borders, framing: Framing | None) -> ClassMap:
         if isinstance(answer, Borders):

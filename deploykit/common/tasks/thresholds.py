@@ -3,7 +3,7 @@
 Their metrics across all thresholds are defined as scikit-learn defines them.
 """
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -87,7 +87,7 @@ def point_at(threshold: float, scores: Scores, is_positive: NDArray[np.bool_]) -
     return operating_point(threshold, hits, int(chosen.sum()) - hits, int(is_positive.sum()))
 
 
-class ThresholdTask(Task, ABC):
+class ThresholdTask(Task):
     @property
     def threshold(self) -> float:
         return USUAL_THRESHOLD if self.meaning.threshold is None else self.meaning.threshold
@@ -127,7 +127,7 @@ class ThresholdTask(Task, ABC):
         return max(fitting, key=lambda point: (point.recall, point.precision))
 
 
-class YesOrNoTask(ScoringTask, ThresholdTask, ABC):
+class YesOrNoTask(ScoringTask, ThresholdTask):
     """A score for each class, and a threshold that says which of them are present."""
 
     def is_present(self, answer: Scores) -> NDArray[np.bool_]:

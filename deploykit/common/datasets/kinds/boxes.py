@@ -11,12 +11,13 @@ from deploykit.common.core.annotations import TrueBoxes
 from deploykit.common.core.classes import Classes
 from deploykit.common.core.geometry import Framing, areas
 from deploykit.common.datasets.coco import Coco
+from deploykit.common.datasets.folders import photos_under
 from deploykit.common.datasets.kinds.base import FileForEachPhoto, LabelledFiles, Shape
 from deploykit.common.datasets.listed_files import dataset_folder
 from deploykit.common.datasets.pairing import Pairs, find_voc
 from deploykit.common.datasets.tables import Table
 from deploykit.common.datasets.voc import voc_boxes
-from deploykit.common.datasets.yolo import DataYaml, label_file, nearest_yaml, photos_under, yolo_boxes
+from deploykit.common.datasets.yolo import DataYaml, label_file, nearest_yaml, yolo_boxes
 
 
 class Boxes(FileForEachPhoto):
