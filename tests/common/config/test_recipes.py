@@ -92,8 +92,8 @@ TRAITS = {
     Trait.PIXELS: "transform_ops input_size resize resize_to letterbox pad_at pad_colour interpolation antialias "
     "size_rounding channel_order mean std",
     Trait.RESIZE: "resize resize_to letterbox",
-    SECRET: "checkpoint model model_args transform description train.teacher",
-    HoldsPath: "checkpoint model labels transform data val baseline calib train.teacher train.mix.data",
+    SECRET: "checkpoint model model_args transform description student train.teacher",
+    HoldsPath: "checkpoint model labels transform data val baseline student calib train.teacher train.mix.data",
 }
 
 
