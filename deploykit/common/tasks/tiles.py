@@ -63,7 +63,7 @@ def _too_large_for(finer_views: Corners, found: Found) -> Found:
     """Drops the boxes of a shrunken tile that a finer one holds whole, and so has judged at the right scale."""
     inner = finer_views + _margins(finer_views) * (1, 1, -1, -1)
     is_held = (intersections(found.corners, inner) >= areas(found.corners)[:, None]).any(axis=1)
-    return found.picked(~is_held)
+    return found.picked(np.flatnonzero(~is_held))
 
 
 def _margins(views: Corners) -> Corners:
