@@ -21,7 +21,7 @@ class DeploykitError(Exception):
     """The base of every error that deploykit raises on purpose.
 
     Attributes:
-        exit_code: The status with which the command line exits after this error.
+        exit_code: The command line's exit status after this error.
     """
 
     exit_code = 1
@@ -60,7 +60,7 @@ class InputError(DeploykitError):
     """One photo or video cannot be read, or the network's output for it is not finite.
 
     Attributes:
-        input: The file's path or name, or a placeholder such as `<array>`.
+        input: As in `Result`.
         reason: What is wrong with the input, as a clause.
     """
 
@@ -73,7 +73,7 @@ class InputError(DeploykitError):
         return f"{shortened(self.input, _LONGEST_MESSAGE)}: {self.reason}"
 
     def to_dict(self) -> dict[str, object]:
-        """Returns the line that `predict --format jsonl` prints for this input."""
+        """Returns its line of `predict --format jsonl`."""
         return {"input": self.input, "error": self.reason}
 
 

@@ -44,31 +44,25 @@ class Predictor:
     """Runs a bundle on photos and videos.
 
     It is safe to share between threads. In another process, after pickling or `fork`, it opens its bundle anew.
-    Use it in a `with` block, or call `close`, to free its threads and its engine.
+    Use it in a `with` block, or call `close`; after that, its methods raise UsageError.
 
     Args:
         bundle: The folder that `export` or `pack` wrote.
-        runtime: The library that runs the network, such as `openvino` or `tensorrt`. `auto` takes the fastest that
-            works on this machine.
+        runtime: Such as `openvino` or `tensorrt`. `auto` takes the fastest that works here.
         frontend: What decodes and resizes: `cpu`, `dali` or `auto`.
-        device: Where the network runs: `cpu`, `cuda`, `cuda:N` or `auto`.
+        device: `cpu`, `cuda`, `cuda:N` or `auto`.
         precision: `int8`, `bfloat16`, `float16`, `float32`, or `auto` for the fastest that keeps the accuracy.
-        limits: The largest inputs that are decoded. Default: `Limits()`.
+        limits: The largest inputs that are decoded.
         threshold: The least score of a yes, a tag or a box, in place of the bundle's.
-        keyframes: For a video, take the keyframe nearest to each sampled frame, which is far quicker to decode.
-        classes: The names or indices of the only classes that results show. A mask is void for the others.
+        keyframes: Take the keyframe nearest to each sampled frame, which is far quicker to decode.
+        classes: The names or indices of the only classes to show. A mask is void for the others.
 
     Attributes:
-        model: The name of the network.
-        task: `classification`, `binary`, `multilabel`, `embedding`, `detection`, `segmentation` or `regression`.
-        labels: The name of each class. A model that gives embeddings has none.
-        runtime, frontend, device, precision: What was chosen for each of these arguments. None of them is `auto`.
-        clip_frames: The length of a clip, or None for a model that takes images.
+        model, task, labels: The names of the network, its task and its classes.
+        runtime, frontend, device, precision: What was chosen, and never `auto`.
+        clip_frames: The length of a clip, or None for an image model.
 
     Raises:
-        UsageError: An argument is wrong, or does not fit the model.
-        BundleError: The bundle is missing, damaged or of a newer format.
-        UnavailableError: The runtime, front end or device cannot be used here.
         GateError: The runtime gives wrong answers for this bundle on this machine.
 
     Example:
@@ -115,24 +109,13 @@ class Predictor:
         return workers
 
     def predict(self, input: Input, topk: int = 5, *, bgr: bool = False) -> Result:
-        """Runs the model on one photo or video.
+        """Runs the model on one photo or video. Raises InputError if that cannot be read.
 
         Args:
-            input: A path, encoded bytes, an open file, a PIL image, a uint8 array or tensor, or a float tensor that
-                is already normalised and at the input size.
+            input: A path, encoded bytes, an open file, a PIL image, a uint8 array or tensor, or a normalised float
+                tensor at the input size.
             topk: How many classes to return. A detector returns every box that reaches its threshold.
-            bgr: Says that uint8 arrays and tensors are in OpenCV's order of channels.
-
-        Returns:
-            The predictions, and the embedding or the mask from a model that gives one.
-
-        Raises:
-            InputError: The input cannot be read.
-            UsageError: `topk` is not a whole number above 0, or the predictor is closed.
-
-        Example:
-            >>> for entry in predictor.predict("photo.jpg", topk=3).predictions:
-            ...     print(entry.label, entry.score)
+            bgr: Whether uint8 arrays and tensors have OpenCV's order of channels.
         """
         workers = self._opened()
         (outcome,) = workers.run([self._source(input, bgr)], partial(workers.cascade.results, topk=_checked(topk)))
@@ -143,21 +126,10 @@ class Predictor:
     def predict_many(
         self, inputs: Iterable[Input], topk: int = 5, *, bgr: bool = False
     ) -> Iterator[Result | InputError]:
-        """Runs the model on a stream of inputs, in batches and in bounded memory.
+        """Runs `predict` on any number of inputs, in order, in batches and in bounded memory.
 
-        Anything but a list or a tuple is drawn from on another thread, and each input is copied as it is drawn. So
-        a generator may refill one array, be slow, or wait for an answer before it yields again.
-
-        Args:
-            inputs: Any number of inputs, each in a form that `predict` takes.
-            topk, bgr: As for `predict`.
-
-        Returns:
-            An iterator with one outcome for each input, in order. An input that cannot be read gives its
-            `InputError`, which is not raised.
-
-        Raises:
-            UsageError: `inputs` is a single input, `topk` is wrong, or the predictor is closed.
+        An input that cannot be read gives its `InputError`, which is not raised. Anything but a list or a tuple is
+        drawn from on another thread, and each input is copied, so a generator may refill one array.
 
         Example:
             >>> for outcome in predictor.predict_many(Path("photos").glob("*.jpg")):
@@ -174,20 +146,9 @@ class Predictor:
         return workers.stream(AtRest(sources) if is_at_rest(inputs) else sources, as_results)
 
     def predict_timeline(self, input: Input, window: float, topk: int = 5) -> Iterator[Result]:
-        """Cuts a video into windows, and runs the model on each.
+        """Gives a result for each `window` seconds of a video. The last window may be shorter.
 
-        Args:
-            input: A video in a form that `predict` takes. An open file that cannot seek, such as a pipe, is read as
-                it arrives and may be endless.
-            window: The length of a window, in seconds. The last one may be shorter.
-            topk: As for `predict`.
-
-        Returns:
-            An iterator with one result for each window, in order. Each has its `start` and `end`.
-
-        Raises:
-            InputError: The video cannot be read. The iterator raises it when it reaches the damage.
-            UsageError: `window` or `topk` is wrong, or the predictor is closed.
+        A pipe is read as it arrives, and may be endless. The iterator raises InputError when it reaches any damage.
 
         Example:
             >>> for result in predictor.predict_timeline("video.mp4", window=10):
@@ -213,27 +174,14 @@ class Predictor:
         live: bool = False,
         topk: int = 5,
     ) -> Iterator[Result]:
-        """Runs an image model on the frames of a video as they are decoded, in flat memory.
+        """Runs an image model on the frames of a video, in flat memory. Each result has its `frames` and `start`.
 
         Args:
-            video: A path, encoded bytes or an open file. A pipe is read as it arrives, and may be endless.
+            video: A path, encoded bytes or an open file, which is read as in `predict_timeline`.
             every: Answer frame 0 and each so many after it.
             track: Give each box the `track` of its object. It needs the extra `track`.
             skip_still: Reuse the last answer while the picture hardly changes, for at most a second.
-            live: Drop frames that the model has no time for, so that answers stay fresh.
-            topk: As for `predict`.
-
-        Returns:
-            An iterator of results. Each is like a photo's, with its index in `frames` and its time in `start`.
-
-        Raises:
-            InputError: The video cannot be read. The iterator raises it when it reaches the damage.
-            UsageError: An argument is wrong or does not fit the model, or the predictor is closed.
-            UnavailableError: The library for tracking is not installed.
-
-        Example:
-            >>> for result in predictor.predict_frames("video.mp4", every=5):
-            ...     print(result.start, [entry.label for entry in result.predictions])
+            live: Drop frames that the model has no time for.
         """
         from deploykit.runtime.inference.frame_run import FrameOptions  # PyAV is slow to import
 
@@ -241,31 +189,15 @@ class Predictor:
         return (result for _, result in frames if result)
 
     def outputs(self, batch: NDArray[Any]) -> Outputs:
-        """Runs the network alone, on pixels that are already resized and cropped.
-
-        Args:
-            batch: Any number of uint8 images (NHWC) or clips (NTHWC) at the network's input size.
+        """Runs the network alone, on uint8 images (NHWC) or clips (NTHWC) at its input size.
 
         Returns:
-            The raw float32 outputs by name, such as `logits` or `embedding`. The first axis of each is the batch.
-
-        Raises:
-            UsageError: The batch has another type or shape than the bundle takes, or the predictor is closed.
+            The raw float32 outputs by name, such as `logits` or `embedding`.
         """
         return self._opened().cascade.engine.run(np.asarray(batch))
 
     def logits(self, batch: NDArray[Any]) -> NDArray[np.float32]:
-        """Runs the network alone, and returns its output `logits`.
-
-        Args:
-            batch: As for `outputs`.
-
-        Returns:
-            A float32 array. For a classifier, its shape is (N, classes).
-
-        Raises:
-            UsageError: The model gives no logits, the batch does not fit, or the predictor is closed.
-        """
+        """Returns `outputs(batch)["logits"]`. A classifier's have the shape (N, classes)."""
         outputs = self.outputs(batch)
         if LOGITS not in outputs:
             raise UsageError(f'This model gives no logits; call outputs(batch)["{next(iter(outputs))}"].')

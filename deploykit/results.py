@@ -13,23 +13,23 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Prediction:
-    """One class with its score or, from a detector, one object."""
+    """One class with its score or, from a detector, one object. A field that does not apply is None."""
 
     index: int
-    """The class's position among the bundle's labels."""
+    """The class's position in `labels`."""
     label: str
-    """The name of the class."""
+    """The class's name."""
     score: float
     """The class's probability, unless the bundle has `score: none`. From a segmenter, its fraction of the pixels."""
     box: tuple[float, float, float, float] | None = None
-    """From a detector, the corners x0, y0, x1 and y1, in pixels of the upright source. Otherwise it is None."""
+    """From a detector, the corners x0, y0, x1 and y1, in pixels of the upright source."""
     frame: int | None = None
-    """For a box in a video, the index of its frame. Otherwise it is None."""
+    """For a box in a video, the index of its frame."""
     track: int | None = None
-    """With tracking, a number from 1 up that an object keeps from frame to frame. Otherwise it is None."""
+    """With tracking, a number from 1 up that an object keeps from frame to frame."""
 
     def to_dict(self) -> dict[str, object]:
-        """Returns the entry of `predictions` in JSON output, without the fields that are None."""
+        """Returns its entry in JSON output."""
         entry: dict[str, object] = {"index": self.index, "label": self.label, "score": self.score}
         if self.box is not None:
             entry["box"] = list(self.box)
@@ -42,35 +42,32 @@ class Prediction:
 
 @dataclass(frozen=True)
 class Result:
-    """What a model answered for one photo, one video, one window of a timeline, or one frame."""
+    """The answer for one photo, video, window or frame. A field that does not apply is None."""
 
     input: str
     """The file's path or name, or a placeholder such as `<array>`."""
     predictions: tuple[Prediction, ...]
-    """The classes or the objects that were found, with the highest score first."""
+    """The classes or the objects, with the highest score first. Embeddings and regressors have none."""
     frames: tuple[int, ...] | None = None
-    """For a video, the indices of the frames that the network saw. For a photo it is None."""
+    """For a video, the indices of the frames that the network saw."""
     start: float | None = None
-    """Where a window or a frame starts, in seconds from the video's first frame. Otherwise it is None."""
+    """Where a window or a frame starts, in seconds from the video's first frame."""
     end: float | None = None
-    """In a timeline, where the window ends, in seconds from the video's first frame. Otherwise it is None."""
+    """Where a window ends."""
     embedding: tuple[float, ...] | None = None
-    """The vector from a model that gives embeddings, whose `predictions` are empty. Otherwise it is None."""
+    """An embedding model's vector."""
     variant: str | None = None
-    """Which network answered, `fast` or `full`, if the bundle has several. Otherwise it is None."""
+    """Which network of a cascade answered: `fast` or `full`."""
     mask: "NDArray[Any] | None" = field(default=None, compare=False, repr=False)
     """From a segmenter, the class of each pixel of the upright source: (height, width), or (frames, height, width).
 
     It is uint8, or uint16 with more than 255 classes. Pixels that a crop cut off have the type's largest value.
-    If the frames differ in size, it is an array of objects: `mask[n]` is always the n-th frame's, at its own size.
+    If the frames differ in size, it is an array of objects.
     """
     extras: Mapping[str, Any] | None = field(default=None, compare=False, repr=False)
-    """The values of a task that the other fields have no place for, by name. Otherwise it is None."""
+    """A task's further values, by name."""
     values: "tuple[float, ...] | NDArray[Any] | None" = None
-    """From a regressor, whose `predictions` are empty, the model's numbers in its order. Otherwise it is None.
-
-    A map, such as depth, is a float32 array in the model's own shape. A video's has the frame as a first axis.
-    """
+    """A regressor's numbers. A map, such as depth, is a float32 array; a video's has the frame as a first axis."""
     reused: bool = False
     """Whether this frame was skipped as still, and has the answer of an earlier one."""
 
@@ -80,7 +77,7 @@ class Result:
         return self.start is not None and self.end is None
 
     def to_supervision(self) -> "Detections":
-        """Returns a detector's boxes as `supervision.Detections`, for that library's zones, counters and annotators."""
+        """Returns a detector's boxes as `supervision.Detections`."""
         import numpy as np
         import supervision
 

@@ -38,21 +38,12 @@ def bench(
     """Measures a bundle's speed, latency, cold start and memory on this machine.
 
     Args:
-        bundle: The folder that `export` wrote.
-        data: Your own photos or videos. By default, the bundle's synthetic photos.
+        data: Your own photos or videos. Default: the bundle's synthetic photos.
         tune: First find and store the best settings, which `auto` then uses.
-        runtime: Measure only this runtime. By default, each that is usable.
-        frontend, device: As for `Predictor`.
-        batch_size: One size or several. By default 1 and 8, and on a GPU also the largest.
+        runtime: Measure only this one. Default: each that is usable.
+        bundle, frontend, device: As for `Predictor`.
+        batch_size: Default: 1 and 8, and on a GPU also the largest.
         seconds: How long each measurement lasts.
-
-    Returns:
-        The speed of the network alone on each runtime, and that of the whole way from a file to its answer.
-
-    Raises:
-        BundleError: The bundle is missing, damaged or of a newer format.
-        UsageError: An argument is wrong.
-        UnavailableError: The runtime, front end or device cannot be used here.
 
     Example:
         >>> bench("bundle", "photos/").whole.per_second

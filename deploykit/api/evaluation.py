@@ -28,15 +28,15 @@ class ClassEvaluation:
     """The metrics of the inputs of one class."""
 
     index: int
-    """The class's position among the bundle's labels."""
+    """The class's position in `labels`."""
     label: str
-    """The name of the class."""
+    """The class's name."""
     count: int
-    """How many inputs are labelled with this class."""
+    """How many inputs have this label."""
     failed: int
-    """How many of those inputs gave no answer."""
+    """How many of those gave no answer."""
     metrics: Mapping[str, float]
-    """The task's metrics for this class, from 0 to 1. The first one ranks the classes."""
+    """The task's metrics. The first one ranks the classes."""
 
 
 @dataclass(frozen=True)
@@ -44,15 +44,15 @@ class Confusion:
     """How many inputs of one class were taken for another."""
 
     index: int
-    """The index of the true class."""
+    """The true class."""
     label: str
-    """The name of the true class."""
+    """Its name."""
     predicted_index: int
-    """The index of the class that the model gave."""
+    """The class that the model gave."""
     predicted_label: str
-    """The name of the class that the model gave."""
+    """Its name."""
     count: int
-    """How many inputs were confused in this way."""
+    """How often that happened."""
 
 
 @dataclass(frozen=True)
@@ -60,28 +60,28 @@ class Evaluation:
     """What `evaluate` measured. A part that was not asked for, or that the task does not have, is None."""
 
     task: str
-    """The bundle's task, such as `classification` or `detection`."""
+    """Such as `classification` or `detection`."""
     count: int
     """How many inputs were measured, including those that failed."""
     failed: int
-    """How many of the inputs gave no answer. They count as wrong."""
+    """How many gave no answer. They count as wrong."""
     metrics: Mapping[str, float]
     """The task's metrics, such as `top1` or `auc`, from 0 to 1. A regressor's `mae` and `rmse` have its units."""
     threshold: float | None = None
-    """The least score that counted as a yes, a tag or a box: the bundle's, or the given or picked one."""
+    """The one that was measured at: the bundle's, or the given or picked one."""
     thresholds: tuple[Mapping[str, float], ...] | None = None
-    """The `precision`, `recall` and `f1` at each of several values of `threshold`."""
+    """The `precision`, `recall` and `f1` at several values of `threshold`."""
     classes: tuple[ClassEvaluation, ...] | None = None
-    """With `by_class`, the metrics of each class that has inputs. The worst class comes first."""
+    """With `by_class`, each class that has inputs, the worst first."""
     confusions: tuple[Confusion, ...] | None = None
-    """With `confusions`, the pairs of classes that were confused most often. The commonest comes first."""
+    """With `confusions`, the commonest first."""
     variants: Mapping[str, int] | None = None
     """For a cascade, how many inputs each variant answered."""
 
     def to_dict(self) -> dict[str, Any]:
-        """Returns what `eval --json` prints. Each metric also stands beside the `metrics` that holds it."""
+        """Returns what `eval --json` prints."""
         report: dict[str, Any] = {name: value for name, value in asdict(self).items() if value is not None}
-        report |= self.metrics
+        report |= self.metrics  # each also stands beside the `metrics` that holds it
         for name in ("thresholds", "confusions"):
             if name in report:
                 report[name] = list(report[name])
@@ -110,25 +110,14 @@ def evaluate(
     """Measures a bundle's compiled engine on labelled data, with the metrics of its task.
 
     Args:
-        bundle: The folder that `export` wrote.
-        data: Labelled inputs: a path, a Dataset, a DataLoader, a list of pairs, or `(images, labels)`.
-        runtime, frontend, device, precision, keyframes: As for `Predictor`.
+        data: Labelled inputs, in any form that `export` takes.
+        bundle, runtime, frontend, device, precision, threshold, keyframes: As for `Predictor`.
         by_class: Also measure each class.
         confusions: Also list this many of the commonest confusions.
-        threshold: For a model that has a threshold, the one to measure at, in place of the bundle's.
         min_recall: Pick the most precise threshold that has this recall.
         min_precision: Pick the threshold of most recall that has this precision.
         save: Store the picked or given threshold in the bundle.
-        reduce_labels: Whether the masks count their classes from 1, with 0 for void. Default: the bundle's setting.
-
-    Returns:
-        The task's metrics, with the tables that were asked for.
-
-    Raises:
-        UsageError: An argument is wrong, or the data has no labels that fit the model.
-        BundleError: The bundle is missing, damaged or of a newer format.
-        UnavailableError: The runtime, front end or device cannot be used here.
-        GateError: The runtime gives wrong answers for this bundle on this machine.
+        reduce_labels: As for `export`. Default: the bundle's setting.
 
     Example:
         >>> evaluate("bundle", "val/").metrics["top1"]

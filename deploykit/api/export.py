@@ -70,53 +70,28 @@ def export(
 ) -> Path:
     """Turns a model into a bundle, quantizes it if asked, and checks the result against the model.
 
-    Each keyword is the flag of `deploykit export` that has its name. None leaves the recipe's value or the default.
+    Each keyword is the flag of `deploykit export` that has its name, and `deploykit export --help` describes it. None
+    leaves the recipe's value or the default. These take more than their flags, or need care:
 
     Args:
-        model: A name or an ONNX file, as on the command line, or a module, which is copied and left as it is. One that
-            `prepare_qat` made is exported as it was trained.
-        checkpoint: Files or URLs of weights, which apply in order.
-        checkpoint_key, ema, ignore, rename, drop_mismatched: Choose and filter the tensors of a checkpoint.
+        model: A name, an ONNX file, or a module, which is copied. One from `prepare_qat` is exported as it was trained.
         allow_pickle: Run the code in a checkpoint. Only for files that you trust.
-        allow_random_weights: Export even if some weights were never loaded.
-        num_classes: The size of the classifier. 0 removes it.
         labels: The class names, or a file of them.
-        reduce_labels: Whether a segmenter's masks count their classes from 1, with 0 for void, as ADE20K's do.
-        task, head, threshold: What the outputs mean, which of several to use, and from which score a class is present.
-        box_layout: How a YOLO-like head packs its boxes and scores, where its shape does not show that.
         quant: `none` (the default), `fp16`, `ptq` to calibrate, or `pact` to train as well.
-        bits: The width of weights and activations, from 2 to 8.
-        target: Whose number grid is fitted.
-        calib: A calibration table to reuse, or a bundle that holds one.
         data: Inputs to calibrate and train on, which need no labels: a path, a Dataset, a DataLoader, a list or an
             array, of images or of normalised tensors.
         val: Labelled inputs for the accuracy gate, in any of those forms.
-        accelerate, search_minutes: Search on `data`, for at most so long, for a bundle that is faster than int8.
-        student: A smaller model, named as `model` is, which that search teaches to answer first.
-        keep: The fraction of the float model's metrics to keep. Default: 0.99.
-        strict: Fail unless the accuracy gate's verdict is `passed`.
-        baseline: The bundle in production, whose metrics must also be kept.
-        metric: A function of the labels and the scores, like those of scikit-learn, for which higher is better. The
-            accuracy gate then also asks that the engine keeps it.
+        metric: A function of the labels and the scores, as in scikit-learn, which the gate then judges too. Higher
+            must be better.
         transform: Your evaluation transform, from a PIL image to a tensor, which the front ends are checked against.
-            A torchvision or albumentations pipeline also gives the size, resize, crop, padding, mean and deviation.
-        input_size, resize, resize_to, letterbox, pad_at, pad_colour, interpolation: How a photo is resized.
-        tile, tile_overlap: For boxes and masks, cut a large image into tiles that overlap by this fraction.
-        mean, std, alpha: How its colours are normalised, and what shows behind transparent parts.
-        max_batch: The largest batch of one engine call.
-        device: Where calibration and training run: `auto`, `cpu` or `cuda:N`.
-        recipe: The name or the file of a recipe, which the other arguments override.
-        set: Any fields of the recipe, as `{"train.steps": 100}`. They override the other arguments.
-        out: The bundle to write. Default: `./bundle`.
+            A torchvision or albumentations pipeline also gives the preprocessing.
+        set: Any fields of the recipe, as `{"train.steps": 100}`. They override the keywords, which override `recipe`.
         **fields: Any other top-level field of a recipe, such as `keep_float` or `seed`.
 
     Returns:
-        The path of the bundle. `verify(path).accuracy` is what the export measured.
+        The path of the bundle, by default `./bundle`. `verify(path).accuracy` is what the export measured.
 
     Raises:
-        UsageError: An argument is wrong, or does not fit the model.
-        ModelError: The model or its weights cannot be loaded or captured.
-        UnavailableError: The device, or a library that the model needs, cannot be used here.
         GateError: A stage check or the accuracy gate failed. A bundle that was there before is left in place.
 
     Example:

@@ -28,15 +28,15 @@ class PackedBundle:
     """What `pack` wrote."""
 
     path: Path
-    """The folder of the packed bundle."""
+    """Its folder."""
     target: Target
-    """The kind of machine that it is for: `cpu` or `gpu`."""
+    """`cpu` or `gpu`."""
     precision: Precision
-    """The precision that it runs in or, if it holds several, the one that was fastest at the export."""
+    """If it holds several, the one that was fastest at the export."""
     version: str
-    """What the server calls the packed bundle in its answers, metrics and log."""
+    """What the server calls it in answers, metrics and the log."""
     size_bytes: int
-    """The total size of the files that its manifest lists."""
+    """The size of the files that its manifest lists."""
 
     def to_dict(self) -> dict[str, object]:
         """Returns what `pack --json` prints."""
@@ -54,19 +54,13 @@ def pack(
     """Writes a copy of a bundle that holds only what one target runs. It gives the same answers there.
 
     Args:
-        bundle: The folder that `export` wrote. It is left as it is.
         out: The bundle to write. One that is there already is replaced in one step.
         target: `cpu` or `gpu`. Default: the target of the export.
         precision: Keep only this one. Default: all that `auto` may choose on the target.
         opset: Convert the graphs to this ONNX opset, from 11 up, for an older ONNX Runtime. It needs `onnx`.
 
-    Returns:
-        The path, the precision, the version and the size of the copy.
-
     Raises:
-        BundleError: The bundle is missing, damaged or of a newer format.
-        UsageError: An argument is wrong, or an operator does not exist in that opset.
-        GateError: A converted graph does not compute what the original does.
+        GateError: The bundle's stored verdict is failed, or a converted graph differs from its original.
 
     Example:
         >>> pack("bundle", "packed").size_bytes

@@ -56,27 +56,19 @@ def prepare_qat(
 ) -> QatModule:
     """Adds calibrated PACT quantizers to a copy of a model, to train in your own loop and then give to `export`.
 
+    The keywords that are not listed here are those of `export`, which keeps them.
+
     Args:
-        model: A module, which is left as it is, or a name.
-        data: Inputs to calibrate on, in any form that `export` takes. Usually your training DataLoader.
+        data: Inputs to calibrate on, usually your training DataLoader.
         bits: The width of weights and activations, from 2 to 8. The first and last layers stay at 8.
-        target: Whose number grid is fitted: `cpu` (the default) or `gpu`.
         keep_float: Regular expressions of layers that are not quantized.
-        freeze_norms: Keep batch norm's statistics as they are, also in training mode. That is the default from
-            4 bits up. With fewer, rounding changes the statistics so much that they must be learned again.
-        transform, input_size, mean, std: The preprocessing, where neither the model nor the tensors of `data` tell it.
-        device: Where calibration runs. The result is on the device of the module that was given.
-        recipe, set, **fields: As for `export`, which keeps them.
+        freeze_norms: Keep batch norm's statistics, also in training mode. That is the default from 4 bits up; with
+            fewer, rounding changes them so much that they must be learned again.
+        device: Where calibration runs. The result is on the device of `model`.
 
     Returns:
-        A `torch.nn.Module` that takes the normalised batches that the model takes, and returns the output that is
-        exported. A detector or a segmenter returns that as its float model does.
-        The parameters are new, and include the quantizers' thresholds.
-
-    Raises:
-        UsageError: An argument is wrong, or does not fit the model.
-        ModelError: The model cannot be captured, or has no layer to quantize.
-        UnavailableError: The device, or a library that the model needs, cannot be used here.
+        A module that takes the model's normalised batches, and returns the output that is exported. A detector or a
+        segmenter returns that as its float model does.
 
     Example:
         >>> model = prepare_qat(model, data=loader, bits=4)

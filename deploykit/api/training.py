@@ -39,24 +39,16 @@ def train(
 ) -> TrainingResult:
     """Fine-tunes a model in float or with PACT, in deploykit's own loop. For a loop of your own, see `prepare_qat`.
 
+    The keywords that are not listed here are those of `export`.
+
     Args:
-        recipe: The name or the file of a recipe, which the other arguments override.
-        model: A name, or a module, which is copied and left as it is.
-        checkpoint, allow_pickle, num_classes, labels, quant, bits, device, set: As for `export`.
         data: Inputs to train on. A Dataset or a DataLoader is drawn from once, so augment with `train.augment`.
-        val: Inputs that choose the best checkpoint. By default, a part of `data` is held out.
+        val: Inputs that choose the best checkpoint. Default: a part of `data` is held out.
         epochs, batch_size, lr: The fields of the recipe's `train` section.
         out: The folder for checkpoints and TensorBoard. Default: `runs/` and the recipe's name.
         resume: Go on from the run's `last.pt`.
-        **fields: Any other top-level field of a recipe.
-
-    Returns:
-        The best checkpoint, which `export` takes, and the curves of the run.
 
     Raises:
-        UsageError: An argument is wrong, or does not fit the model.
-        ModelError: The model or its weights cannot be loaded.
-        UnavailableError: The device, or a library that the model needs, cannot be used here.
         DeploykitError: The loss is not finite, or a signal stopped the run, which `resume` then continues.
 
     Example:

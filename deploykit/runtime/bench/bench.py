@@ -27,21 +27,21 @@ class NetworkRow:
     """The speed of the network alone. Throughput is with every stream busy; latency is of one batch at a time."""
 
     runtime: str
-    """The library that ran the network."""
+    """Such as `openvino`."""
     device: str
-    """Where the network ran, such as `cpu` or `cuda:0`."""
+    """Such as `cpu` or `cuda:0`."""
     precision: str
-    """The precision of the graph that ran."""
+    """Such as `int8`."""
     batch_size: int
-    """How many inputs each call had."""
+    """The inputs of one call."""
     per_second: float
-    """The throughput, in inputs a second."""
+    """Inputs a second."""
     p50_ms: float
-    """The median time of one call, in milliseconds."""
+    """The median time of one call."""
     p99_ms: float
-    """The 99th percentile of the time of one call, in milliseconds."""
+    """Its 99th percentile."""
     calls: int
-    """How many calls were timed for the percentiles."""
+    """How many calls were timed for these two."""
 
 
 @dataclass(frozen=True)
@@ -49,17 +49,17 @@ class Benchmark:
     """What `bench` measured."""
 
     hardware: str
-    """The CPU or the GPU that was measured, with its features or its CUDA version."""
+    """The CPU or the GPU, with its features or its CUDA version."""
     cores: int
     """How many CPU cores this process may use."""
     network: tuple[NetworkRow, ...]
-    """The speed of the network alone, for each runtime and batch size."""
+    """A row for each runtime and batch size."""
     whole: FileToAnswer
-    """The speed of the whole way from a file to its answer."""
+    """The way from a file to its answer."""
     unusable: Mapping[str, str]
     """For each runtime that was passed over, the reason."""
     tuned: Mapping[str, Tuning] | None = None
-    """With `tune`, the settings that were stored for each runtime, the fastest first. Otherwise it is None."""
+    """With `tune`, the settings that were stored for each runtime, the fastest first."""
 
     def to_dict(self) -> dict[str, object]:
         """Returns what `bench --json` prints."""

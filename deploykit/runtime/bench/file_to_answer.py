@@ -37,26 +37,26 @@ print(deploykit.common.host.memory.peak_memory_bytes() or 0)
 
 @dataclass(frozen=True)
 class FileToAnswer:
-    """The speed with what `predict` would choose. The three steps are timed for one input, one after another."""
+    """The speed with what `predict` would choose. The three steps are means for one input, on the CPU front end."""
 
     runtime: str
-    """The library that ran the network."""
+    """Such as `openvino`."""
     frontend: str
-    """What decoded and resized the inputs for `per_second`."""
+    """The one that `per_second` was measured with."""
     inputs: str
     """Which inputs were timed, in words."""
     per_second: float
-    """The throughput of `Predictor.predict_many`, in inputs a second."""
+    """Inputs a second of `Predictor.predict_many`."""
     decode_ms: float
-    """The mean time that the CPU front end takes to read and decode one input, in milliseconds."""
+    """Reading and decoding."""
     resize_ms: float
-    """The mean time that the CPU front end takes to resize and crop one input, in milliseconds."""
+    """Resizing and cropping."""
     network_ms: float
-    """The mean time that the network takes for one input, in milliseconds."""
+    """Running the network."""
     cold_start_seconds: float
     """How long a new process takes to answer one input, with the engine already cached."""
     peak_memory_mb: float | None
-    """The peak memory of that new process in megabytes, or None if the system does not report it."""
+    """That process's peak memory, if the system reports it."""
 
 
 def time_file_to_answer(
