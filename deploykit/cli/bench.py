@@ -5,10 +5,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
-import typer
+from typer import Argument, Context, Option
 
-from deploykit.cli.options import BundleOption, DeviceOption, FrontEndOption, JsonOption, bundle_path, keywords_of
-from deploykit.cli.output import printable
+from deploykit.cli import options
+from deploykit.cli.options import bundle_path, keywords_of
+from deploykit.cli.output import print_text
 from deploykit.common.host.tables import table_lines
 
 if TYPE_CHECKING:
@@ -16,20 +17,20 @@ if TYPE_CHECKING:
 
 
 def bench(
-    context: typer.Context,
-    data: Annotated[Path | None, typer.Argument(help="Your own photos or videos. Default: synthetic photos.")] = None,
-    bundle: BundleOption = None,
+    context: Context,
+    data: Annotated[Path | None, Argument(help="Your own photos or videos. Default: synthetic photos.")] = None,
+    bundle: options.Bundle = None,
     tune: Annotated[
-        bool, typer.Option("--tune", help="First find and store the best settings, which `auto` then uses.")
+        bool, Option("--tune", help="First find and store the best settings, which `auto` then uses.")
     ] = False,
-    runtime: Annotated[str, typer.Option(help="Only this runtime. Default: each that is usable.")] = "auto",
-    frontend: FrontEndOption = "auto",
-    device: DeviceOption = "auto",
+    runtime: Annotated[str, Option(help="Only this runtime. Default: each that is usable.")] = "auto",
+    frontend: options.FrontEnd = "auto",
+    device: options.Device = "auto",
     batch_size: Annotated[
-        list[int] | None, typer.Option(min=1, help="May be repeated. Default: 1 and 8, and the largest on a GPU.")
+        list[int] | None, Option(min=1, help="May be repeated. Default: 1 and 8, and the largest on a GPU.")
     ] = None,
-    seconds: Annotated[float, typer.Option(min=0.01, max=3600, help="How long each measurement lasts.")] = 1,
-    as_json: JsonOption = False,
+    seconds: Annotated[float, Option(min=0.01, max=3600, help="How long each measurement lasts.")] = 1,
+    as_json: options.Json = False,
 ) -> None:
     """Measure speed, latency, cold start and memory here.
 
@@ -40,9 +41,8 @@ def bench(
     result = measure(bundle_path(bundle), data, **keywords_of(context))
     if as_json:
         print(json.dumps(result.to_dict()))
-        return
-    for line in _lines(result):
-        print(printable(line))
+    else:
+        print_text(*_lines(result))
 
 
 def _lines(result: "Benchmark") -> Iterator[str]:

@@ -6,9 +6,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
-import typer
+from typer import Option
 
-from deploykit.cli.options import BundleOption, DeviceOption, PrecisionOption, bundle_path
+from deploykit.cli import options
+from deploykit.cli.options import bundle_path
 from deploykit.cli.output import print_table
 from deploykit.common.host.locations import cache_dir, store_record
 from deploykit.common.host.machine import Device
@@ -20,11 +21,11 @@ if TYPE_CHECKING:
 
 
 def compile(
-    runtime: Annotated[str, typer.Option(help="openvino, or one of the TensorRTs; tensorrt-rtx needs no GPU.")],
-    bundle: BundleOption = None,
-    device: DeviceOption = "auto",
-    precision: PrecisionOption = "auto",
-    out: Annotated[Path | None, typer.Option("--out", "-o", help="Also write the bare engine to this file.")] = None,
+    runtime: Annotated[str, Option(help="openvino, or one of the TensorRTs; tensorrt-rtx needs no GPU.")],
+    bundle: options.Bundle = None,
+    device: options.Device = "auto",
+    precision: options.Precision = "auto",
+    out: Annotated[Path | None, Option("--out", "-o", help="Also write the bare engine to this file.")] = None,
 ) -> None:
     """Build an engine into the cache, ahead of its first use.
 

@@ -4,14 +4,14 @@ import json
 from dataclasses import asdict
 from typing import TYPE_CHECKING
 
-from deploykit.cli.options import JsonOption
+from deploykit.cli import options
 from deploykit.cli.output import print_table
 
 if TYPE_CHECKING:
     from deploykit.runtime.bench.doctor import Part
 
 
-def doctor(as_json: JsonOption = False) -> None:
+def doctor(as_json: options.Json = False) -> None:
     """Show which runtimes work here, and how to get the others.
 
     Example: deploykit doctor

@@ -6,14 +6,8 @@ from typing import Annotated, Any
 
 from typer import Argument, Context, Option
 
-from deploykit.cli.options import (
-    AllowPickleOption,
-    BaselineOption,
-    Command,
-    SettingsOption,
-    StrictOption,
-    ThresholdOption,
-)
+from deploykit.cli import options
+from deploykit.cli.options import Command
 from deploykit.common.host.memory import keep_freed_memory
 
 
@@ -48,12 +42,10 @@ def export(
     ignore: Annotated[list[str] | None, Option(metavar="REGEX", help="Leave out the keys that match.")] = None,
     rename: Annotated[list[str] | None, Option(metavar="REGEX=NEW", help="Rewrite the keys that match.")] = None,
     drop_mismatched: Annotated[bool, Option("--drop-mismatched", help="Leave out tensors of other shapes.")] = False,
-    allow_pickle: AllowPickleOption = False,
+    allow_pickle: options.AllowPickle = False,
     num_classes: Annotated[int | None, Option(help="Size of the classifier. 0 removes it.")] = None,
     labels: Annotated[Path | None, Option(help="A file of class names, one a line.")] = None,
-    reduce_labels: Annotated[
-        bool | None, Option("--reduce-labels/--no-reduce-labels", help="Masks count classes from 1, and 0 is void.")
-    ] = None,
+    reduce_labels: options.ReduceLabels = None,
     allow_random_weights: Annotated[
         bool, Option("--allow-random-weights", help="Export even if some weights were never loaded.")
     ] = False,
@@ -62,7 +54,7 @@ def export(
     box_layout: Annotated[
         str | None, Option(help="yolov5, yolov8, yolox or rows: boxes and scores in one tensor. Default: detected.")
     ] = None,
-    threshold: ThresholdOption = None,
+    threshold: options.Threshold = None,
     quant: Annotated[str | None, Option(help="none (default), fp16, ptq (calibrate) or pact (also train).")] = None,
     bits: Annotated[int | None, Option(help="Width of weights and activations, 2 to 8. Default: 8.")] = None,
     data: Annotated[Path | None, Option(help="Inputs to calibrate and train on; no labels needed.")] = None,
@@ -75,8 +67,8 @@ def export(
     ] = None,
     keep: Annotated[float | None, Option(help="The fraction of float's metrics to keep. Default: 0.99.")] = None,
     search_minutes: Annotated[float | None, Option(help="How long --accelerate may search. Default: 10.")] = None,
-    strict: StrictOption = False,
-    baseline: BaselineOption = None,
+    strict: options.Strict = False,
+    baseline: options.Baseline = None,
     calib: Annotated[Path | None, Option(help="Reuse a calibration table, or a bundle's.")] = None,
     target: Annotated[str | None, Option(help="cpu (default) or gpu: the grid that is fitted.")] = None,
     input_size: Annotated[tuple[int, int] | None, Option(metavar="H W", help="What the network takes.")] = None,
@@ -101,9 +93,9 @@ def export(
         str | None, Option(metavar="FILE.py:NAME", help="Your evaluation transform, to read or check these.")
     ] = None,
     max_batch: Annotated[int | None, Option(help="The largest batch of one engine call. Default: 32.")] = None,
-    device: Annotated[str | None, Option(help="auto (default), cpu or cuda:N.")] = None,
+    device: options.RecipeDevice = None,
     recipe: Annotated[str | None, Option(metavar="NAME_OR_FILE", help="A recipe, which flags override.")] = None,
-    settings: SettingsOption = None,
+    settings: options.Settings = None,
     out: Annotated[Path | None, Option("--out", "-o", help="The bundle to write. Default: ./bundle.")] = None,
     verbose: Annotated[bool, Option("--verbose", help="Also print each stage's check and every measure.")] = False,
 ) -> None:

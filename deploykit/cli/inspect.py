@@ -8,10 +8,11 @@ from math import prod
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
-import typer
+from typer import Argument
 
-from deploykit.cli.options import AllowPickleOption, BundleOption, JsonOption, bundle_path
-from deploykit.cli.output import print_table, printable
+from deploykit.cli import options
+from deploykit.cli.options import bundle_path
+from deploykit.cli.output import print_table, print_text
 from deploykit.errors import join_first
 
 if TYPE_CHECKING:
@@ -20,21 +21,19 @@ if TYPE_CHECKING:
 
 
 def inspect(
-    path: Annotated[str | None, typer.Argument(help="A bundle, or a checkpoint's file or URL.")] = None,
-    bundle: BundleOption = None,
-    allow_pickle: AllowPickleOption = False,
-    as_json: JsonOption = False,
+    path: Annotated[str | None, Argument(help="A bundle, or a checkpoint's file or URL.")] = None,
+    bundle: options.Bundle = None,
+    allow_pickle: options.AllowPickle = False,
+    as_json: options.Json = False,
 ) -> None:
     """Show what a bundle or a checkpoint holds. Checks every hash of a bundle.
 
     Example: deploykit inspect last.ckpt
     """
-    if not path:
-        _inspect_bundle(bundle_path(bundle), as_json)
-    elif _is_checkpoint(path):
+    if path and _is_checkpoint(path):
         _inspect_checkpoint(path, allow_pickle, as_json)
     else:
-        _inspect_bundle(Path(path), as_json)
+        _inspect_bundle(Path(path or bundle_path(bundle)), as_json)
 
 
 def _is_checkpoint(address: str) -> bool:
@@ -58,8 +57,7 @@ def _inspect_checkpoint(address: str, allow_pickle: bool, as_json: bool) -> None
         print(json.dumps({"sha256": checkpoint.sha256, "tensors": groups, "extras": checkpoint.extras}))
         return
     extras = (f"{key} = {value}" for key, value in checkpoint.extras.items())
-    for line in (f"{checkpoint.name}, sha256 {checkpoint.sha256}", *extras, *_tensor_lines(groups)):
-        print(printable(line))
+    print_text(f"{checkpoint.name}, sha256 {checkpoint.sha256}", *extras, *_tensor_lines(groups))
 
 
 def _tensor_lines(groups: dict[str, dict[str, dict[str, Any]]]) -> Iterator[str]:

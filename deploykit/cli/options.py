@@ -1,4 +1,4 @@
-"""Options that several commands share."""
+"""Options that several commands share. A command names one as in `bundle: options.Bundle = None`."""
 
 import logging
 import os
@@ -6,41 +6,40 @@ from collections import Counter
 from pathlib import Path
 from typing import Annotated, Any
 
-import typer
+from typer import Context, Exit, Option
 from typer.core import TyperCommand
 
 from deploykit.version import __version__
 
 log = logging.getLogger(__name__)
 
-BundleOption = Annotated[
-    Path | None, typer.Option("--bundle", "-b", help="The bundle. Default: $DEPLOYKIT_BUNDLE, else ./bundle.")
+Bundle = Annotated[Path | None, Option("--bundle", "-b", help="The bundle. Default: $DEPLOYKIT_BUNDLE, else ./bundle.")]
+Runtime = Annotated[
+    str, Option(help="auto, tensorrt, tensorrt-rtx, torch-tensorrt, torch, onnxruntime, openvino or torchscript.")
 ]
-RuntimeOption = Annotated[
-    str, typer.Option(help="auto, tensorrt, tensorrt-rtx, torch-tensorrt, torch, onnxruntime, openvino or torchscript.")
+FrontEnd = Annotated[str, Option(help="auto, dali or cpu.")]
+Device = Annotated[str, Option(help="auto, cpu or cuda:N.")]
+RecipeDevice = Annotated[str | None, Option(help="auto (default), cpu or cuda:N.")]
+Precision = Annotated[str, Option(help="auto (the fastest), int8, bfloat16, float16 or float32.")]
+Settings = Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="Any recipe field.")]
+AllowPickle = Annotated[
+    bool, Option("--allow-pickle", help="Run the code in a checkpoint. Only for files that you trust.")
 ]
-FrontEndOption = Annotated[str, typer.Option(help="auto, dali or cpu.")]
-DeviceOption = Annotated[str, typer.Option(help="auto, cpu or cuda:N.")]
-PrecisionOption = Annotated[str, typer.Option(help="auto (the fastest), int8, bfloat16, float16 or float32.")]
-SettingsOption = Annotated[list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Any recipe field.")]
-AllowPickleOption = Annotated[
-    bool, typer.Option("--allow-pickle", help="Run the code in a checkpoint. Only for files that you trust.")
+Threshold = Annotated[
+    float | None, Option(min=0, max=1, help="The least score of a class or a box. Default: the bundle's, or 0.5.")
 ]
-ThresholdOption = Annotated[
-    float | None,
-    typer.Option(min=0, max=1, help="The least score of a class or a box. Default: the bundle's, or 0.5."),
+Keyframes = Annotated[
+    bool, Option("--keyframes", help="Take a video's nearest keyframes in place of exact frames. Far quicker.")
 ]
-KeyframesOption = Annotated[
-    bool, typer.Option("--keyframes", help="Take a video's nearest keyframes in place of exact frames. Far quicker.")
+Strict = Annotated[bool, Option("--strict", help="Exit 3 unless the accuracy gate's verdict is passed.")]
+Baseline = Annotated[
+    Path | None, Option(metavar="BUNDLE", help="The bundle in production, whose metrics must also be kept.")
 ]
-StrictOption = Annotated[bool, typer.Option("--strict", help="Exit 3 unless the accuracy gate's verdict is passed.")]
-BaselineOption = Annotated[
-    Path | None, typer.Option(metavar="BUNDLE", help="The bundle in production, whose metrics must also be kept.")
+Keep = Annotated[float | None, Option(help="The fraction of float's metrics to keep. Default: the bundle's.")]
+ReduceLabels = Annotated[
+    bool | None, Option("--reduce-labels/--no-reduce-labels", help="Masks count classes from 1, and 0 is void.")
 ]
-KeepOption = Annotated[
-    float | None, typer.Option(help="The fraction of float's metrics to keep. Default: the bundle's.")
-]
-JsonOption = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
+Json = Annotated[bool, Option("--json", help="Print one JSON object.")]
 
 
 class Command(TyperCommand):
@@ -60,7 +59,7 @@ def bundle_path(option: Path | None) -> Path:
     return option or Path(os.environ.get("DEPLOYKIT_BUNDLE") or "bundle")
 
 
-def keywords_of(context: typer.Context) -> dict[str, Any]:
+def keywords_of(context: Context) -> dict[str, Any]:
     """Returns a command's options for its function in the API, in which each is a keyword of the same name."""
     return {name: value for name, value in context.params.items() if name not in ("bundle", "data", "as_json")}
 
@@ -68,11 +67,11 @@ def keywords_of(context: typer.Context) -> dict[str, Any]:
 def _print_version(wanted: bool) -> None:
     if wanted:
         print(f"deploykit {__version__}")
-        raise typer.Exit
+        raise Exit
 
 
 def global_options(
-    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+    version: Annotated[bool, Option("--version", callback=_print_version, help="Print the version.")] = False,
 ) -> None:
     """From a PyTorch vision checkpoint to a fast, checked deployment.
 

@@ -11,8 +11,7 @@ from typing import TYPE_CHECKING, Literal
 from deploykit.common.host.progress import say
 from deploykit.common.host.prompt_writer import PromptWriter
 from deploykit.common.host.tables import table_lines
-from deploykit.common.host.textfiles import csv_cell
-from deploykit.common.host.textfiles import printable as printable
+from deploykit.common.host.textfiles import csv_cell, printable
 from deploykit.errors import InputError, writing
 from deploykit.results import Result
 
@@ -21,8 +20,13 @@ if TYPE_CHECKING:
 
 _PREFIX_AND_COLOUR = {"WARNING": ("warning: ", "yellow"), "ERROR": ("error: ", "red")}
 
-
 OutputFormat = Literal["table", "jsonl", "csv"]
+
+
+def print_text(*lines: object) -> None:
+    """Prints lines that may hold file names and labels."""
+    for line in lines:
+        print(printable(str(line)))
 
 
 def print_table(rows: Iterable[Sequence[str]], right_aligned: Collection[int] = ()) -> None:

@@ -6,17 +6,18 @@ from typing import Annotated
 
 from typer import Option
 
-from deploykit.cli.options import BundleOption, JsonOption, bundle_path
+from deploykit.cli import options
+from deploykit.cli.options import bundle_path
 from deploykit.common.core.precision import Target
 
 
 def pack(
     out: Annotated[Path, Option("--out", "-o", metavar="DIR", help="The bundle to write.")],
-    bundle: BundleOption = None,
+    bundle: options.Bundle = None,
     target: Annotated[Target | None, Option(help="Default: the target of the export.")] = None,
     precision: Annotated[str, Option(help="Keep only this one. Default: all that the target may choose.")] = "auto",
     opset: Annotated[int | None, Option(help="Convert the graphs to this opset, for an older ONNX Runtime.")] = None,
-    as_json: JsonOption = False,
+    as_json: options.Json = False,
 ) -> None:
     """Copy a bundle with only what one target runs.
 

@@ -48,11 +48,7 @@ _END_OF_JFIF_HEADER = 20
 
 
 class PictureWriter:
-    """Writes the pictures of each result. Close it afterwards.
-
-    Raises:
-        UsageError: The bundle gives nothing of the kind, or a folder lies among the inputs.
-    """
+    """Writes the pictures of each result. Close it afterwards."""
 
     def __init__(self, manifest: Manifest, draw: Path | None, masks: Path | None, inputs: Iterable[str]) -> None:
         self._task = manifest.make_task()

@@ -9,19 +9,10 @@ from itertools import chain, zip_longest
 from pathlib import Path
 from typing import Annotated, Any, BinaryIO
 
-import typer
+from typer import Argument, Context, Exit, Option
 
-from deploykit.cli.options import (
-    BundleOption,
-    Command,
-    DeviceOption,
-    FrontEndOption,
-    KeyframesOption,
-    PrecisionOption,
-    RuntimeOption,
-    ThresholdOption,
-    bundle_path,
-)
+from deploykit.cli import options
+from deploykit.cli.options import Command, bundle_path
 from deploykit.cli.output import OutputFormat
 from deploykit.cli.stdin import STDIN, listed_paths, piped, whole_input
 from deploykit.common.host.locations import cache_dir
@@ -51,47 +42,44 @@ class PredictCommand(Command):
 
 
 def predict(
-    context: typer.Context,
+    context: Context,
     inputs: Annotated[
-        list[str] | None, typer.Argument(metavar="INPUT...", help="Photos, videos and folders, or - for stdin.")
+        list[str] | None, Argument(metavar="INPUT...", help="Photos, videos and folders, or - for stdin.")
     ] = None,
-    bundle: BundleOption = None,
-    topk: Annotated[
-        int | None, typer.Option(min=1, help="How many classes to give for each input. Default: 5.")
-    ] = None,
-    runtime: RuntimeOption = "auto",
-    frontend: FrontEndOption = "auto",
-    device: DeviceOption = "auto",
-    precision: PrecisionOption = "auto",
-    threshold: ThresholdOption = None,
-    keyframes: KeyframesOption = False,
-    format: Annotated[OutputFormat | None, typer.Option(help="How to print the results. Default: table.")] = None,
+    bundle: options.Bundle = None,
+    topk: Annotated[int | None, Option(min=1, help="How many classes to give for each input. Default: 5.")] = None,
+    runtime: options.Runtime = "auto",
+    frontend: options.FrontEnd = "auto",
+    device: options.Device = "auto",
+    precision: options.Precision = "auto",
+    threshold: options.Threshold = None,
+    keyframes: options.Keyframes = False,
+    format: Annotated[OutputFormat | None, Option(help="How to print the results. Default: table.")] = None,
     window: Annotated[
-        float | None, typer.Option(metavar="SECONDS", help="Give a result for each such stretch of a video.")
+        float | None, Option(metavar="SECONDS", help="Give a result for each such stretch of a video.")
     ] = None,
     every: Annotated[
-        int | None, typer.Option(min=1, metavar="N", help="Give a result for every Nth frame of a video.")
+        int | None, Option(min=1, metavar="N", help="Give a result for every Nth frame of a video.")
     ] = None,
-    track: Annotated[bool, typer.Option("--track", help="Give each box an id that lasts from frame to frame.")] = False,
+    track: Annotated[bool, Option("--track", help="Give each box an id that lasts from frame to frame.")] = False,
     skip_still: Annotated[
-        bool, typer.Option("--skip-still", help="Reuse the last answer while the picture hardly changes.")
+        bool, Option("--skip-still", help="Reuse the last answer while the picture hardly changes.")
     ] = False,
-    live: Annotated[bool, typer.Option("--live", help="Drop the frames that the model has no time for.")] = False,
-    classes: Annotated[str | None, typer.Option(metavar="NAME,NAME", help="Show only these classes.")] = None,
+    live: Annotated[bool, Option("--live", help="Drop the frames that the model has no time for.")] = False,
+    classes: Annotated[str | None, Option(metavar="NAME,NAME", help="Show only these classes.")] = None,
     draw: Annotated[
-        Path | None,
-        typer.Option(metavar="DIR", help="Write each input with its boxes or mask there; with --every, as MP4."),
+        Path | None, Option(metavar="DIR", help="Write each input with its boxes or mask there; with --every, as MP4.")
     ] = None,
-    masks: Annotated[Path | None, typer.Option(metavar="DIR", help="Write a segmenter's masks there, as PNG.")] = None,
+    masks: Annotated[Path | None, Option(metavar="DIR", help="Write a segmenter's masks there, as PNG.")] = None,
     from_list: Annotated[
-        str | None, typer.Option(metavar="FILE", help="A list of inputs, relative to the list; or - for stdin.")
+        str | None, Option(metavar="FILE", help="A list of inputs, relative to the list; or - for stdin.")
     ] = None,
     output: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Write JSON lines there, or embeddings or values to a .npy.")
+        Path | None, Option(metavar="FILE", help="Write JSON lines there, or embeddings or values to a .npy.")
     ] = None,
-    resume: Annotated[bool, typer.Option("--resume", help="Go on with an --output that was cut short.")] = False,
+    resume: Annotated[bool, Option("--resume", help="Go on with an --output that was cut short.")] = False,
     ray: Annotated[
-        str | None, typer.Option(metavar="[ADDRESS]", help="Run on Ray: a cluster, or a new local instance.")
+        str | None, Option(metavar="[ADDRESS]", help="Run on Ray: a cluster, or a new local instance.")
     ] = None,
 ) -> None:
     """Give the best classes, the boxes, the masks or the values for photos and videos.
@@ -155,8 +143,8 @@ def predict(
     if pictures and not is_piped_list and not output:
         files = list(files)
         pictures.expect((file for file in files if isinstance(file, str)), as_videos=by_frame)
-    options = {name: context.params[name] for name in _PREDICTOR_OPTIONS}
-    run = PredictRun(opened, options, topk or _USUAL_TOPK, window, frames, pictures, resume, ray)
+    choices = {name: context.params[name] for name in _PREDICTOR_OPTIONS}
+    run = PredictRun(opened, choices, topk or _USUAL_TOPK, window, frames, pictures, resume, ray)
     with closing(pictures) if pictures else nullcontext():
         if output is None:
             failed = run.to_stdout(files if is_piped_list else AtRest(files), format or "table")
@@ -166,7 +154,7 @@ def predict(
             failed = run.to_file([str(file) for file in files], output)
     if empty_folders:
         raise _nothing_found(empty_folders)
-    raise typer.Exit(1 if failed else 0)
+    raise Exit(1 if failed else 0)
 
 
 def _bundle_or_default(option: Path | None) -> Path:

@@ -5,17 +5,17 @@ import logging
 from pathlib import Path
 from typing import Annotated
 
-import typer
+from typer import Argument, Context, Exit, Option, Typer
 
-from deploykit.cli.output import print_table, printable
+from deploykit.cli.output import print_table, print_text
 from deploykit.errors import UsageError
 
 log = logging.getLogger(__name__)
-app = typer.Typer(rich_markup_mode=None)
+app = Typer(rich_markup_mode=None)
 
 
 @app.callback(invoke_without_command=True)
-def recipes(context: typer.Context) -> None:
+def recipes(context: Context) -> None:
     """List, copy and validate recipes.
 
     Example: deploykit recipes copy cifar10-resnet20 mine.yaml
@@ -37,8 +37,8 @@ def list_recipes() -> None:
 
 @app.command()
 def copy(
-    name: Annotated[str, typer.Argument(help="A shipped recipe.")],
-    destination: Annotated[Path, typer.Argument(help="A new file, or a folder.")] = Path(),
+    name: Annotated[str, Argument(help="A shipped recipe.")],
+    destination: Annotated[Path, Argument(help="A new file, or a folder.")] = Path(),
 ) -> None:
     """Copy a shipped recipe, to edit it.
 
@@ -53,13 +53,13 @@ def copy(
             file.write(source.read_bytes())
     except FileExistsError as error:
         raise UsageError(f"{target} exists and is left alone; name another file.") from error
-    print(printable(str(target)))
+    print_text(target)
 
 
 @app.command()
 def validate(
-    names: Annotated[list[str], typer.Argument(metavar="RECIPE...", help="Files, or shipped recipes.")],
-    show: Annotated[bool, typer.Option("--show", help="Print each as JSON, with its includes resolved.")] = False,
+    names: Annotated[list[str], Argument(metavar="RECIPE...", help="Files, or shipped recipes.")],
+    show: Annotated[bool, Option("--show", help="Print each as JSON, with its includes resolved.")] = False,
 ) -> None:
     """Check the keys and values of recipes, without loading a model.
 
@@ -78,5 +78,5 @@ def validate(
         if show:
             print(json.dumps(recipe.model_dump(mode="json", exclude_unset=True)))
         else:
-            print(printable(f"{name}: valid"))
-    raise typer.Exit(UsageError.exit_code if failed else 0)
+            print_text(f"{name}: valid")
+    raise Exit(UsageError.exit_code if failed else 0)

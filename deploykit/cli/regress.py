@@ -5,21 +5,21 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
 
-import typer
+from typer import Argument, Option
 
-from deploykit.cli.options import AllowPickleOption, SettingsOption
-from deploykit.cli.output import printable
+from deploykit.cli import options
+from deploykit.common.host.textfiles import printable
 from deploykit.errors import DeploykitError, GateError
 
 
 def regress(
-    cases: Annotated[Path, typer.Argument(metavar="LIST", help="A file of `top1 name recipe checkpoint` lines.")],
-    val: Annotated[Path | None, typer.Option(help="Labelled inputs, in place of each recipe's `val`.")] = None,
-    tolerance: Annotated[float, typer.Option(min=0, help="How far top-1 may be off, either way.")] = 0.001,
-    device: Annotated[str | None, typer.Option(help="auto (default), cpu or cuda:N.")] = None,
-    allow_pickle: AllowPickleOption = False,
-    settings: SettingsOption = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object for each line.")] = False,
+    cases: Annotated[Path, Argument(metavar="LIST", help="A file of `top1 name recipe checkpoint` lines.")],
+    val: Annotated[Path | None, Option(help="Labelled inputs, in place of each recipe's `val`.")] = None,
+    tolerance: Annotated[float, Option(min=0, help="How far top-1 may be off, either way.")] = 0.001,
+    device: options.RecipeDevice = None,
+    allow_pickle: options.AllowPickle = False,
+    settings: options.Settings = None,
+    as_json: Annotated[bool, Option("--json", help="Print one JSON object for each line.")] = False,
 ) -> None:
     """Check a list of models against their known top-1.
 

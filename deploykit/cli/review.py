@@ -6,17 +6,18 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from deploykit.cli.options import BundleOption, DeviceOption, KeepOption, bundle_path
-from deploykit.cli.output import printable
+from deploykit.cli import options
+from deploykit.cli.options import bundle_path
+from deploykit.cli.output import print_text
 
 
 def review(
     data: Annotated[Path, Argument(help="Inputs like those of production, without labels. Thousands work best.")],
     answers: Annotated[Path, Option(metavar="FILE.csv", help="Where the labels are kept. A review resumes from it.")],
     no_page: Annotated[bool, Option("--no-page", help="Only write that file, to fill in with a spreadsheet.")] = False,
-    bundle: BundleOption = None,
-    keep: KeepOption = None,
-    device: DeviceOption = "auto",
+    bundle: options.Bundle = None,
+    keep: options.Keep = None,
+    device: options.Device = "auto",
     port: Annotated[int, Option(min=0, max=65535, help="Of the page. Default: any free one.")] = 0,
 ) -> None:
     """Decide the accuracy gate by labelling only the inputs on which the engine and float differ.
@@ -38,13 +39,13 @@ def review(
         ask(under_way, answers, port)
 
     accuracy, _ = under_way.judge()
-    options = options_of(opened.folder, answers, keep)
+    flags = options_of(opened.folder, answers, keep)
     lines = [f"accuracy: {accuracy}: {opened.manifest.outcome_of(accuracy)}"]
     if accuracy.verdict == "warn":
-        lines[0] += f": {accuracy.doubt_with(str(data), options)}"
+        lines[0] += f": {accuracy.doubt_with(str(data), flags)}"
     if under_way.waiting():
         lines.append(f"Fill in `label` in {answers}, from the top, with the right class, `other` or `skip`.")
     elif accuracy.verdict == "warn" and (found := accuracy.differences) and found.labelled < found.differing:
         lines.append(f"The skipped inputs count against the engine, so label what you can of them in {answers}.")
-    lines.append(f"To store the verdict, run `deploykit verify {shlex.quote(str(data))} {options} --save`.")
-    print(*map(printable, lines), sep="\n")
+    lines.append(f"To store the verdict, run `deploykit verify {shlex.quote(str(data))} {flags} --save`.")
+    print_text(*lines)

@@ -7,15 +7,8 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from deploykit.cli.options import (
-    DeviceOption,
-    FrontEndOption,
-    KeyframesOption,
-    PrecisionOption,
-    RuntimeOption,
-    ThresholdOption,
-    bundle_path,
-)
+from deploykit.cli import options
+from deploykit.cli.options import bundle_path
 from deploykit.common.core.tensor_names import MODEL_NAME, network_name
 from deploykit.errors import UsageError
 from deploykit.runtime.serving.settings import LogFormat, ServerSettings
@@ -70,12 +63,12 @@ def serve(
     drain_seconds: Annotated[
         int, Option(min=0, help="How long requests in flight may go on after SIGTERM.")
     ] = ServerSettings.drain_seconds,
-    runtime: RuntimeOption = "auto",
-    frontend: FrontEndOption = "auto",
-    device: DeviceOption = "auto",
-    precision: PrecisionOption = "auto",
-    threshold: ThresholdOption = None,
-    keyframes: KeyframesOption = False,
+    runtime: options.Runtime = "auto",
+    frontend: options.FrontEnd = "auto",
+    device: options.Device = "auto",
+    precision: options.Precision = "auto",
+    threshold: options.Threshold = None,
+    keyframes: options.Keyframes = False,
 ) -> None:
     """Answer over HTTP.
 
@@ -116,9 +109,9 @@ def serve(
         run(Service(bundles, open_bundle, settings), listener)
 
 
-def _bundles_by_name(options: list[str], only_name: str | None) -> dict[str, Path]:
+def _bundles_by_name(arguments: list[str], only_name: str | None) -> dict[str, Path]:
     """Names the bundles. A single one without a name is `model`, and one of several is called after its folder."""
-    given = [_name_and_path(option) for option in options] or [(None, bundle_path(None))]
+    given = [_name_and_path(each) for each in arguments] or [(None, bundle_path(None))]
     if only_name is not None and (len(given) > 1 or given[0][0]):
         raise UsageError("--name is for one bundle that has no name; write -b NAME=BUNDLE for each instead.")
     if len(given) == 1 and given[0][0] is None:

@@ -6,7 +6,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from deploykit.cli.options import AllowPickleOption, SettingsOption
+from deploykit.cli import options
 from deploykit.common.host.memory import keep_freed_memory
 
 
@@ -15,9 +15,9 @@ def train(
     checkpoint: Annotated[list[str] | None, Option(metavar="FILE_OR_URL", help="Weights to start from.")] = None,
     data: Annotated[Path | None, Option(help="Inputs to train on.")] = None,
     val: Annotated[Path | None, Option(help="Inputs that choose the best checkpoint.")] = None,
-    device: Annotated[str | None, Option(help="auto (default), cpu or cuda:N.")] = None,
-    allow_pickle: AllowPickleOption = False,
-    settings: SettingsOption = None,
+    device: options.RecipeDevice = None,
+    allow_pickle: options.AllowPickle = False,
+    settings: options.Settings = None,
     resume: Annotated[bool, Option("--resume", help="Go on from the run's last.pt.")] = False,
 ) -> None:
     """Fine-tune in float or with PACT.

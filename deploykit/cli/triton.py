@@ -5,12 +5,13 @@ from typing import Annotated, Literal
 
 from typer import Option
 
-from deploykit.cli.options import BundleOption, bundle_path
-from deploykit.cli.output import printable
+from deploykit.cli import options
+from deploykit.cli.options import bundle_path
+from deploykit.cli.output import print_text
 
 
 def triton(
-    bundle: BundleOption = None,
+    bundle: options.Bundle = None,
     out: Annotated[Path, Option("--out", "-o", help="The model repository to write into.")] = Path("model_repository"),
     name: Annotated[str, Option(help="Of the ensemble, which clients call.")] = "model",
     target: Annotated[Literal["cpu", "gpu"], Option(help="Where Triton will run it.")] = "gpu",
@@ -25,4 +26,4 @@ def triton(
     from deploykit.runtime.triton.repository import write_repository
 
     for model in write_repository(Bundle.open(bundle_path(bundle)), out, name, target == "gpu"):
-        print(printable(str(out / model)))
+        print_text(out / model)
