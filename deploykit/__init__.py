@@ -26,12 +26,11 @@ if TYPE_CHECKING:
     from deploykit.api.packing import PackedBundle, pack
     from deploykit.api.qat import prepare_qat
     from deploykit.api.training import train
-    from deploykit.api.verification import verify
+    from deploykit.api.verification import Verification, verify
     from deploykit.compiler.sources.graph_files.reading import load_graph
     from deploykit.compiler.training.train import TrainingResult
     from deploykit.predictor import Predictor
     from deploykit.runtime.bench.bench import Benchmark
-    from deploykit.runtime.checks.verification import Verification
 
 __all__ = [
     "Benchmark",
@@ -68,7 +67,7 @@ _LAZY = {
     "PackedBundle": "api.packing",
     "Predictor": "predictor",
     "TrainingResult": "compiler.training.train",
-    "Verification": "runtime.checks.verification",
+    "Verification": "api.verification",
     "bench": "api.benchmark",
     "evaluate": "api.evaluation",
     "export": "api.export",

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from deploykit.common.datasets.dataset import Dataset
 from deploykit.common.host.progress import track
-from deploykit.common.tasks.base import Answer, Decision, Label, Task
+from deploykit.common.tasks.base import Answer, Decision, Decisions, Label, Task
 from deploykit.errors import InputError
 from deploykit.results import Prediction
 from deploykit.runtime.inference.cascade import Answered, Cascade
@@ -33,12 +33,11 @@ class Lead(NamedTuple):
 
 
 def leads_of(task: Task, answered: Sequence[Answered]) -> list[Lead]:
-    shown = task.show([each.answer for each in answered], topk=1)
-    firsts = [own.predictions[0] if own.predictions else Prediction(-1, "", 0) for own in shown]
-    return [
-        Lead(first.index, first.score, each.variant, each.brightness)
-        for first, each in zip(firsts, answered, strict=True)
-    ]
+    leads = []
+    for each, shown in zip(answered, task.show([each.answer for each in answered], topk=1), strict=True):
+        first = shown.predictions[0] if shown.predictions else Prediction(-1, "", 0)
+        leads.append(Lead(first.index, first.score, each.variant, each.brightness))
+    return leads
 
 
 class ModelRun(NamedTuple):
@@ -93,9 +92,7 @@ def class_names(task: Task, data: Dataset) -> Sequence[str]:
     return task.classes.labels or data.label_names
 
 
-def warn_of_doubtful_labels(
-    who: str, task: Task, decisions: Sequence[Decision | None], labels: Sequence[Label]
-) -> None:
+def warn_of_doubtful_labels(who: str, task: Task, decisions: Decisions, labels: Sequence[Label]) -> None:
     """Warns if the scores suggest a mix-up of labels. `who` is the warning's subject, such as "The float model"."""
     if doubt := task.doubt_about_labels(decisions, labels):
         log.warning("%s %s", who, doubt)

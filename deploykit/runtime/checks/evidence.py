@@ -123,7 +123,7 @@ class Evidence:
     def __init__(
         self, manifest: Manifest, parts: Sequence[tuple[Measured, Mapping[int, bytes]]], metric: OwnMetric | None = None
     ) -> None:
-        self.measured, unfitted = parts[0]
+        self.measured, self.digests = parts[0]
         self._limits, task = manifest.gate, self.measured.engine.task
         self.pairs: dict[bytes, Pair] = {}
         self._truths: dict[bytes, Truth] = {}
@@ -144,8 +144,9 @@ class Evidence:
             levels = levels or stored.levels
         answered = self.measured.reference.leads.keys()
         verdicts = [gate.verdict for gate in accuracy.gates if accuracy.verdict == "pass" or gate.against == "baseline"]
-        overlap = len(answered - unfitted.keys())
-        counted = list({unfitted[position]: position for position in sorted(answered & unfitted.keys())}.values())
+        overlap = len(answered - self.digests.keys())
+        unfitted = sorted(answered & self.digests.keys())
+        counted = list({self.digests[position]: position for position in unfitted}.values())
         if 0 < len(counted) < len(answered) and accuracy.verdict != "fail" and "pass" in verdicts:
             accuracy = _with_gates(accuracy, gates_on(self.measured, counted, self._limits, metric))
         profile = _profile(list(leads.values()), manifest.last_variant)

@@ -53,21 +53,14 @@ def measure(
 ) -> Measured:
     """Runs the data through each cascade, and judges the first against the others.
 
-    Args:
-        tested: What will ship.
-        reference: The float model. For a float bundle, pass `tested` again; it then runs once.
-        data: The inputs. Without labels, the gate judges agreement with the reference.
-        baseline: The bundle in production.
-        metric: A metric to judge beside the task's own.
-        seconds: How long the float model may take. The inputs that it has not reached by then are left out.
+    For a float bundle, `reference` is `tested` again, which then runs once. The inputs that the reference has not
+    reached after `seconds` are left out.
     """
     keep_answers = metric is not None
     theirs = decide_all(reference, data, keep_answers, seconds)
-    if len(theirs.decisions) < len(data):
-        log.info(
-            "The gate had time for %d of %d inputs; raise gate.minutes for more.", len(theirs.decisions), len(data)
-        )
-        data = data.subset(range(len(theirs.decisions)))
+    if (reached := len(theirs.decisions)) < len(data):
+        log.info("The gate had time for %d of %d inputs; raise gate.minutes for more.", reached, len(data))
+        data = data.subset(range(reached))
     ours = theirs if reference is tested else decide_all(tested, data, keep_answers)
     if (labels := data.labels) is not None:
         warn_of_doubtful_labels("The float model", tested.task, theirs.decisions, labels)

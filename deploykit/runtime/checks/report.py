@@ -54,8 +54,12 @@ def render(
     before_repair: Estimate | None = None,
     reviewed: Mapping[int, str] | None = None,
     with_pictures: bool = False,
+    falls_back: bool = False,
 ) -> bytes:
-    """Renders the page. After a `failure` it shows what was known by then. `reviewed` has labels by position."""
+    """Renders the page. After a `failure` it shows what was known by then.
+
+    `reviewed` has labels by position. `falls_back` says that the stored verdict makes float32 answer.
+    """
     task, frontend = manifest.make_task(), CpuFrontEnd(manifest.input, manifest.preprocessing, manifest.sampling)
     changes = dict(_changes(task, measured, reviewed or {})) if measured else {}
     changed_pictures = []
@@ -70,7 +74,7 @@ def render(
         version=version,
         today=datetime.now(UTC).date(),
         failure=failure,
-        precisions=_precisions(manifest),
+        precisions=_precisions(manifest, falls_back),
         widths=_widths(manifest),
         threshold=manifest.accuracy.threshold if manifest.accuracy else manifest.meaning.threshold,
         before_repair=before_repair,
@@ -103,17 +107,15 @@ def renew(bundle: Bundle, accuracy: Accuracy, measured: Measured, reviewed: Mapp
     with suppress(FileNotFoundError):
         old = path.read_text("utf-8", "replace")
     model_part = "".join(old.partition(_START_OF_MODEL_PART)[1:])
-    report = partial(render, measured=measured, model_part=model_part, reviewed=reviewed, with_pictures=pictures)
     stored = bundle.manifest
     earlier = stored.accuracy if stored.accuracy and stored.accuracy.metrics else stored.earlier_accuracy
-    renewed = stored.model_copy(
-        update={"accuracy": accuracy, "earlier_accuracy": None if accuracy.metrics else earlier}
-    )
-    if not update_manifest(replace(bundle, manifest=renewed), report):
+    verdicts = {"accuracy": accuracy, "earlier_accuracy": None if accuracy.metrics else earlier}
+    renewed = replace(bundle, manifest=stored.model_copy(update=verdicts))
+    report = partial(render, measured=measured, model_part=model_part, reviewed=reviewed, with_pictures=pictures)
+    if not update_manifest(renewed, partial(report, falls_back=renewed.has_failed)):
         raise BundleError(f"{bundle.folder} was changed while it was measured, so nothing was stored; verify it again.")
-    log.info(
-        "Stored the verdict. The version is now %s, and the report is %s.", Bundle.open(bundle.folder).version, path
-    )
+    version = Bundle.open(bundle.folder).version
+    log.info("Stored the verdict. The version is now %s, and the report is %s.", version, path)
 
 
 def picture_of(frontend: CpuFrontEnd, source: Source) -> Image.Image:
@@ -126,11 +128,10 @@ def picture_of(frontend: CpuFrontEnd, source: Source) -> Image.Image:
         return Image.fromarray(np.hstack([np.asarray(frame.resize(frames[0].size)) for frame in frames]))
 
 
-def _precisions(manifest: Manifest) -> str:
-    method, target = (
-        manifest.quantization.method,
-        manifest.packed.target if manifest.packed else manifest.quantization.target,
-    )
+def _precisions(manifest: Manifest, falls_back: bool) -> str:
+    if falls_back:
+        return "float32, while the verdict is failed"
+    method, target = manifest.quantization.method, (manifest.packed or manifest.quantization).target
     if method in ("none", "fp16"):
         return "float32" if method == "none" else "float16 on a GPU, and float32 on a CPU"
     first, *others = manifest.precisions_for(target)
@@ -169,9 +170,8 @@ def _class_rows(task: Task, measured: Measured) -> list[_ClassRow]:
     rows = []
     for index, ours in task.by_class(measured.engine.decisions, labels).items():
         metric = next(iter(ours.metrics))
-        rows.append(
-            _ClassRow(names[index], ours.inputs, title_of(metric), theirs[index].metrics[metric], ours.metrics[metric])
-        )
+        of_float, of_engine = theirs[index].metrics[metric], ours.metrics[metric]
+        rows.append(_ClassRow(names[index], ours.inputs, title_of(metric), of_float, of_engine))
     return sorted(rows, key=lambda row: (row.engine_value - row.float_value, row.engine_value))
 
 
@@ -183,12 +183,10 @@ def _decisions(measured: Measured) -> Iterator[tuple[int, Decision, Decision | N
 
 def _changes(task: Task, measured: Measured, reviewed: Mapping[int, str]) -> Iterator[tuple[int, list[str]]]:
     """Yields each input whose answer changed, with its name, its label, float's answer and the engine's."""
-    data, labels = measured.data, measured.data.labels
+    data, labels, names = measured.data, measured.data.labels, class_names(task, measured.data)
     for position, theirs, ours in _decisions(measured):
         if ours is None or not task.agree(ours, theirs):
-            label = (
-                task.describe_label(labels[position], class_names(task, data)) if labels else reviewed.get(position, "")
-            )
+            label = task.describe_label(labels[position], names) if labels else reviewed.get(position, "")
             answer = "none" if ours is None else task.describe(ours, theirs)
             yield position, [data.name_of(position), label, task.describe(theirs, theirs), answer]
 

@@ -14,7 +14,7 @@ from deploykit.common.host.machine import Device
 from deploykit.common.host.textfiles import csv_cell
 from deploykit.errors import UsageError, join_first, quoted
 from deploykit.runtime.checks.answers_file import AnswersFile, Spelling, key_of
-from deploykit.runtime.checks.evidence import Evidence, Truth
+from deploykit.runtime.checks.evidence import Evidence, Truth, Truths
 from deploykit.runtime.checks.gate import measure, measure_again
 from deploykit.runtime.checks.pairings import open_reference, open_rivals, open_tested
 from deploykit.runtime.inference.cascade import Cascade
@@ -52,17 +52,30 @@ def _shuffled(pair: tuple[T, T], digest: bytes) -> tuple[T, T]:
     return pair if digest[-1] % 2 else (pair[1], pair[0])
 
 
+def gather_evidence(bundle: Bundle, data: Dataset, device: Device, baseline: Cascade | None) -> list[Evidence]:
+    """Runs the data through the float model, and through the engine of each precision that may answer."""
+    tested = open_tested(bundle, device)
+    first = measure(tested, open_reference(bundle, tested), data, baseline)
+    runs = [first, *(measure_again(rival, first) for rival in open_rivals(bundle, tested))]
+    digests = unrecorded(data, bundle.manifest.fitted_on)
+    return [Evidence(bundle.manifest, [(each, digests)]) for each in runs]
+
+
+def worst_verdict(engines: Sequence[Evidence], answers: Truths) -> tuple[Accuracy, Evidence]:
+    """Gives the worst of the engines' verdicts, and what it rests on."""
+    judged = [(engine.accuracy(answers), engine) for engine in engines]
+    return min(judged, key=lambda each: (WORST_FIRST.index(each[0].verdict), not each[0].gates))
+
+
 class Review:
-    """Making one runs the data through the float model and the engines."""
+    """The questions that would decide the gate, and the labels so far. Making one gathers the evidence."""
 
     def __init__(self, bundle: Bundle, data: Dataset, device: Device, baseline: Cascade | None = None) -> None:
-        tested = open_tested(bundle, device)
-        first = measure(tested, open_reference(bundle, tested), data, baseline)
-        runs = [first, *(measure_again(rival, first) for rival in open_rivals(bundle, tested))]
-        self._digests = unrecorded(data, bundle.manifest.fitted_on)
-        self._engines = [Evidence(bundle.manifest, [(each, self._digests)]) for each in runs]
+        self._engines = gather_evidence(bundle, data, device, baseline)
+        self._digests = self._engines[0].digests
         self._answers: dict[bytes, Truth] = {}
-        self.data, self.task, self.frontend = data, tested.task, CpuFrontEnd.like(tested.frontend)
+        self.data, self.task = data, bundle.manifest.make_task()
+        self.frontend = CpuFrontEnd(bundle.manifest.input, bundle.manifest.preprocessing, bundle.manifest.sampling)
         self.labels: dict[int, str] = {}
         """What the answers file says of an input, by its position."""
 
@@ -80,9 +93,7 @@ class Review:
                     self.questions.setdefault(position, [names[position], *map(self._spelling.write, pair)])
 
     def judge(self) -> tuple[Accuracy, Evidence]:
-        """Gives the worst of the engines' verdicts, and what it rests on."""
-        judged = [(engine.accuracy(self._answers), engine) for engine in self._engines]
-        return min(judged, key=lambda each: (WORST_FIRST.index(each[0].verdict), not each[0].gates))
+        return worst_verdict(self._engines, self._answers)
 
     def waiting(self) -> list[int]:
         """Lists the inputs whose labels can still change the verdict. It is empty once that is decided."""
@@ -104,11 +115,7 @@ class Review:
                 continue
             where, position = f"{file.path}, row {number}", self._positions.get(key_of(name), -1)
             truth = self._spelling.truth(first, second, label, where)
-            pair = self._engines[0].pairs.get(self._digests[position]) if position in self._digests else None
-            # Other data may use the same names. That is the same input only if float's answer stands where it would.
-            if not pair or pair.theirs != self._spelling.read(
-                _shuffled((first, second), self._digests[position])[1], where
-            ):
+            if not self._is_same_input(position, first, second, where):
                 foreign.append(name)
             elif answers.setdefault(self._digests[position], truth) != truth:
                 raise UsageError(f"{where}: {quoted(name)} has another label further up; keep one of the two.")
@@ -121,6 +128,14 @@ class Review:
             )
         self._answers, self.labels = answers, labels
         return foreign
+
+    def _is_same_input(self, position: int, first: str, second: str, where: str) -> bool:
+        """Other data may use the same names, so a row counts only if float's answer stands where it would."""
+        digest, pairs = self._digests.get(position), self._engines[0].pairs
+        if digest not in pairs:
+            return False
+        _, of_float = _shuffled((first, second), digest)
+        return self._spelling.read(of_float, where) == pairs[digest].theirs
 
     def open(self, path: Path, add_questions: bool) -> None:
         """Reads the labels that are there. The questions that the file lacks can be added to it."""

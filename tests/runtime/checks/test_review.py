@@ -136,11 +136,13 @@ def test_labels_that_side_with_float_fail_the_engine(here):
     fill_in("float32")
     assert here("verify", "pool", "--answers", "a.csv", "--keep", 0.999, "--save").status == 3
     assert "<b>Failed.</b>" in Path("bundle/report.html").read_text()
+    assert "<th>Answers in</th><td>float32" in Path("bundle/report.html").read_text()
     assert Bundle.open("bundle").manifest.gate.kept == 0.999
     assert [Predictor("bundle", precision=each).precision for each in ("auto", "int8")] == ["float32", "int8"]
     assert here("pack", "-o", "packed").status == 3
     assert here("verify", "pool", "--keep", 0.5, "--save").status == 0
     assert Predictor("bundle").precision == "int8"
+    assert "<th>Answers in</th><td>int8" in Path("bundle/report.html").read_text()
 
 
 def test_a_save_that_is_cut_short_leaves_a_whole_bundle(here, monkeypatch):
