@@ -124,12 +124,7 @@ def _is_cut_short(line: bytes) -> bool:
 
 @contextmanager
 def open_journal(path: Path, names: Sequence[str], job: JobRecord, resume: bool) -> Iterator[Journal]:
-    """Locks and opens the results file for the inputs in `names`.
-
-    Raises:
-        UsageError: The file is in use, or holds results that cannot be resumed or were not asked to be.
-        DeploykitError: The block ended before every input had its result.
-    """
+    """Locks and opens the results file. The block must give each of the inputs in `names` its result."""
     path.parent.mkdir(parents=True, exist_ok=True)
     _check_names_beside(path, resume)
     try:

@@ -104,7 +104,7 @@ def predict_on_ray(
         layout = layout_for(nodes, len(names), use_gpus=options["device"] != "cpu")
         tasks = _tasks(names, layout.block_size)
         options = {**options, "only_classes": class_indices(options["classes"], bundle.manifest)}
-        actors, threads = min(layout.actors, len(tasks)), layout.threads
+        actors = min(layout.actors, len(tasks))
         shipped = ray.put(_bundle_files(bundle))
         log.info("Running on Ray, with %d actors.", actors)
 
@@ -116,8 +116,8 @@ def predict_on_ray(
             _Actor,
             batch_size=None,
             compute=ray.data.ActorPoolStrategy(size=actors),
-            fn_constructor_args=([shipped], options, Limits(), topk, threads),
-            num_cpus=threads,
+            fn_constructor_args=([shipped], options, Limits(), topk, layout.threads),
+            num_cpus=layout.threads,
             num_gpus=layout.gpus_each,
             max_restarts=-1,
             max_task_retries=_RETRIES,

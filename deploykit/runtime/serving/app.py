@@ -93,18 +93,19 @@ def make_app(service: Service) -> FastAPI:
     page = files("deploykit.runtime.serving").joinpath("page.html").read_text("utf-8")
 
     @app.exception_handler(RefusedError)
-    @app.exception_handler(HTTPException)
-    @app.exception_handler(RequestValidationError)
-    async def refuse(request: Request, error: Exception) -> Response:
-        if isinstance(error, RequestValidationError):
-            problem = error.errors()[0]
-            return error_response(request.scope, 422, f"{problem['loc'][-1]}: {problem['msg']}.")
-        if isinstance(error, HTTPException):
-            response = error_response(request.scope, error.status_code, f"{error.detail}.")
-            response.headers.update(error.headers or {})  # such as `Allow` for a wrong method
-            return response
-        assert isinstance(error, RefusedError)
+    async def refuse(request: Request, error: RefusedError) -> Response:
         return error_response(request.scope, error.status, str(error))
+
+    @app.exception_handler(RequestValidationError)
+    async def refuse_parameter(request: Request, error: RequestValidationError) -> Response:
+        problem = error.errors()[0]
+        return error_response(request.scope, 422, f"{problem['loc'][-1]}: {problem['msg']}.")
+
+    @app.exception_handler(HTTPException)
+    async def refuse_route(request: Request, error: HTTPException) -> Response:
+        response = error_response(request.scope, error.status_code, f"{error.detail}.")
+        response.headers.update(error.headers or {})  # such as `Allow` for a wrong method
+        return response
 
     @app.post("/predict", openapi_extra={"requestBody": _PREDICT_BODY}, responses=_PREDICT_RESPONSES)
     async def predict(request: Request, query: Annotated[PredictQuery, Query()]) -> Response:
@@ -210,9 +211,8 @@ async def _receive_uploads(
     def begin_upload(name: str) -> Upload:
         if uploads:
             cleanup.enter_context(service.budgets.inputs.take(held=len(uploads)))
-        upload = Upload(name, cleanup)
-        uploads.append(upload)
-        return upload
+        uploads.append(Upload(name, cleanup))
+        return uploads[-1]
 
     body = chunks(request, service.settings.max_upload_bytes, service.settings)
     if boundary:

@@ -1,4 +1,7 @@
-"""Bounds what all requests hold together: places in the queue, bytes of bodies and answers, and pixels decoded."""
+"""Bounds what all requests hold together: places in the queue, bytes of bodies and answers, and pixels decoded.
+
+A request that could never fit is refused with 413, and one that does not fit for now with 503.
+"""
 
 import threading
 from collections.abc import Iterator
@@ -36,12 +39,8 @@ class Places:
 
     @contextmanager
     def take(self, wanted: int = 1, held: int = 0) -> Iterator[None]:
-        """Holds `wanted` places during the block, for a request that already has `held` of them.
-
-        Raises:
-            RefusedError: 413 if the request could never fit, or 503 if the queue is full for now.
-        """
-        if held + wanted > self.count:  # trying again would never help
+        """Holds `wanted` places during the block, for a request that already has `held` of them."""
+        if held + wanted > self.count:
             raise RefusedError(413, f"A request may hold up to {self.count} {self.what}.")
         if self.taken + wanted > self.count:
             raise RefusedError(503, f"The queue of {self.what} is full; try again.")
@@ -62,11 +61,7 @@ class Allowance:
         self._closed = False
 
     def take(self, size: int, to_come: int = 0) -> None:
-        """Counts `size` more bytes. There must also be room for those `to_come`, but none is set aside for them.
-
-        Raises:
-            RefusedError: 413 if the request could never fit, or 503 if the budget is full for now.
-        """
+        """Counts `size` more bytes. There must also be room for those `to_come`, but none is set aside for them."""
         budget = self._budget
         with budget.lock:
             if self._closed:  # its client has left, and a worker is still finishing

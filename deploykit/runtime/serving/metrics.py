@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import partial
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Metric, ProcessCollector
 from prometheus_client.registry import Collector
@@ -36,24 +37,19 @@ class OfEachModel(Collector):
 
 class ServerMetrics:
     def __init__(self) -> None:
-        self.registry = registry = CollectorRegistry()
-        ProcessCollector(registry=registry)
-        self.requests = Counter("deploykit_requests", "Answered requests.", ["route", "status"], registry=registry)
-        self.seconds = Histogram("deploykit_request_seconds", "From headers to answer.", ["route"], registry=registry)
-        self.inputs = Counter("deploykit_inputs", "Photos and videos.", ["outcome"], registry=registry)
-        self.answers = Counter(
-            "deploykit_answers", "Answered photos and videos.", ["model", "version", "variant"], registry=registry
-        )
-        self.batches = Histogram(
-            "deploykit_batch_size", "Inputs run together.", buckets=(1, 2, 4, 8, 16, 32, 64), registry=registry
-        )
-        self.queued = Gauge("deploykit_queued_inputs", "Uploading, waiting or running.", registry=registry)
-        self.held_bytes = Gauge("deploykit_bytes_in_flight", "Of bodies and answers.", registry=registry)
-        self.serving = Gauge("deploykit_model_info", "1 for what serves now.", ["model", "version"], registry=registry)
-        self.loads = Counter("deploykit_loads", "Loads after the start.", ["model", "outcome"], registry=registry)
-        self.audits = Counter(
-            "deploykit_audits", "Inputs chosen to run in float too.", ["model", "version", "outcome"], registry=registry
-        )
-        self.dropped_lines = Counter(
-            "deploykit_dropped_log_lines", "Lines of the request log that nobody read in time.", registry=registry
-        )
+        self.registry = CollectorRegistry()
+        ProcessCollector(registry=self.registry)
+        counter = partial(Counter, registry=self.registry)
+        gauge = partial(Gauge, registry=self.registry)
+        histogram = partial(Histogram, registry=self.registry)
+        self.requests = counter("deploykit_requests", "Answered requests.", ["route", "status"])
+        self.seconds = histogram("deploykit_request_seconds", "From headers to answer.", ["route"])
+        self.inputs = counter("deploykit_inputs", "Photos and videos.", ["outcome"])
+        self.answers = counter("deploykit_answers", "Answered photos and videos.", ["model", "version", "variant"])
+        self.batches = histogram("deploykit_batch_size", "Inputs run together.", buckets=(1, 2, 4, 8, 16, 32, 64))
+        self.queued = gauge("deploykit_queued_inputs", "Uploading, waiting or running.")
+        self.held_bytes = gauge("deploykit_bytes_in_flight", "Of bodies and answers.")
+        self.serving = gauge("deploykit_model_info", "1 for what serves now.", ["model", "version"])
+        self.loads = counter("deploykit_loads", "Loads after the start.", ["model", "outcome"])
+        self.audits = counter("deploykit_audits", "Inputs chosen to run in float too.", ["model", "version", "outcome"])
+        self.dropped_lines = counter("deploykit_dropped_log_lines", "Lines of the log that nobody read in time.")

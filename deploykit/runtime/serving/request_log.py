@@ -38,11 +38,10 @@ class RequestRecord:
 
     def note(self, result: Result) -> None:
         """Keeps an answer for the log, without its vector, mask or map, and with its first boxes or values alone."""
-        brief = replace(
-            result, input=shortened(result.input, _LONGEST_TEXT), predictions=result.predictions[:_MAX_NAMES]
-        )
+        name, predictions = shortened(result.input, _LONGEST_TEXT), result.predictions[:_MAX_NAMES]
         values = result.values[:_MAX_NAMES] if isinstance(result.values, tuple) else None
-        self.answers.append(replace(brief, values=values, embedding=None, extras=None).to_dict())
+        brief = replace(result, input=name, predictions=predictions, values=values, embedding=None, extras=None)
+        self.answers.append(brief.to_dict())
 
     def headers(self) -> list[tuple[bytes, bytes]]:
         values = {b"x-request-id": self.id, b"x-model-name": self.model, b"x-model-version": self.version}

@@ -30,16 +30,7 @@ def respond(
     about: Mapping[str, Any],
     allowance: Allowance,
 ) -> tuple[memoryview, dict[str, str]]:
-    """Returns the body and the headers of the response.
-
-    Args:
-        request: What was asked.
-        outputs: The tensors to give.
-        rows: What was found for each input.
-        labels: The name of each class.
-        about: The fields of the response other than its `outputs`.
-        allowance: Counts the body's bytes as it grows.
-    """
+    """Returns the body and the headers of the response, whose fields are those of `about` and the `outputs`."""
     body = io.BytesIO()
 
     def write(piece: bytes) -> None:

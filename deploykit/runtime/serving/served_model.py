@@ -92,14 +92,10 @@ class ServedModel:
         record: RequestRecord,
         threshold: float | None = None,
     ) -> list[Kept | InputError]:
-        """Returns what is kept of each upload's answer, or its error. The caller must hold a place for each.
+        """Returns what `keep` makes of each upload's answer, or its error. The caller must hold a place for each.
 
-        Args:
-            uploads: The files. An error has the upload's name, never that of its temporary file.
-            keep: Takes an upload and its answer. It runs on a worker as soon as the answer is there, so that a mask
-                neither holds up the event loop nor waits in memory for the other files. It may refuse the request.
-            record: The request's, for the log.
-            threshold: The one to answer at, in place of the model's.
+        `keep` runs on a worker as soon as the answer is there, so that a mask neither holds up the event loop nor
+        waits in memory for the other files. It may refuse the request.
         """
         cancellation = Cancellation(self._closing)
         queues = [self._videos if upload.is_slow else self._photos for upload in uploads]
@@ -158,7 +154,7 @@ class ServedModel:
     def _outcome(self, job: _FileJob, answered: Answered | InputError) -> object:
         if isinstance(answered, InputError):
             self._metrics.inputs.labels("refused").inc()
-            return InputError(job.name, answered.reason)
+            return InputError(job.name, answered.reason)  # never the name of its temporary file
         try:
             kept = job.keep(answered)
         except RefusedError as refusal:  # returned, or the batcher would run the whole batch again
@@ -168,9 +164,8 @@ class ServedModel:
         self._metrics.answers.labels(self.name, self.version, answered.variant).inc()
         self._watch.count(*leads_of(self.cascade.task, [answered]))
         if self._log_answers:
-            job.record.note(
-                *self.cascade.with_threshold(job.threshold).results([job.name], [answered], _LOGGED_CLASSES)
-            )
+            (result,) = self.cascade.with_threshold(job.threshold).results([job.name], [answered], _LOGGED_CLASSES)
+            job.record.note(result)
         if self._audit:
             self._audit.offer(job.source, answered.answer, job.threshold)
         return kept

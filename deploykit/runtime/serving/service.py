@@ -15,13 +15,7 @@ from deploykit.runtime.serving.uploads import remove_abandoned_uploads
 
 
 class Service:
-    """Making one loads every model, and raises if any of them fails.
-
-    Args:
-        bundles: The path of each model's bundle, by its name. The first one answers `/predict`.
-        open_cascade: Opens and self-checks the bundle at a path.
-        settings: The limits, which hold for all models together.
-    """
+    """Making one loads each of the `bundles` under its name, and raises if any of them fails."""
 
     def __init__(
         self, bundles: Mapping[str, Path], open_cascade: Callable[[Path], Cascade], settings: ServerSettings

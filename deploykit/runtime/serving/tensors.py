@@ -9,7 +9,6 @@ from typing import Annotated, Any, ClassVar
 import numpy as np
 from numpy.typing import NDArray
 from pydantic import BaseModel, Field, NonNegativeInt, PositiveInt, PrivateAttr, ValidationError, model_validator
-from pydantic_core import PydanticCustomError
 
 from deploykit.errors import did_you_mean, quoted
 from deploykit.runtime.serving.settings import RefusedError
@@ -40,9 +39,7 @@ class _Message(BaseModel):
         for key in given:
             if key not in cls.model_fields:
                 cause = f"there is no {quoted(key)}{did_you_mean(key, cls.model_fields)}"
-                raise PydanticCustomError(
-                    "unknown", "{cause}", {"cause": f"{cause}; it takes {', '.join(cls.model_fields)}"}
-                )
+                raise ValueError(f"{cause}; it takes {', '.join(cls.model_fields)}")
         return given
 
 
@@ -97,15 +94,15 @@ def parse(body: bytes, header_length: str | None) -> tuple[InferenceRequest, byt
     text, data = _without_numbers(body[:length])
     if len(text) > _PARSED_AT_ONCE_BYTES:
         raise RefusedError(
-            413,
-            f"The JSON has over {_PARSED_AT_ONCE_BYTES:,} bytes beside its numbers; send a file as binary data.",
+            413, f"The JSON has over {_PARSED_AT_ONCE_BYTES:,} bytes beside its numbers; send a file as binary data."
         )
     try:
         request = InferenceRequest.model_validate_json(text)
     except ValidationError as error:
         problem = error.errors()[0]
         where = ".".join(map(str, problem["loc"])) or "its top"
-        raise RefusedError(400, f"The inference request is wrong at {where}: {problem['msg']}.") from error
+        cause = problem["msg"].removeprefix("Value error, ")
+        raise RefusedError(400, f"The inference request is wrong at {where}: {cause}.") from error
     (tensor,) = request.inputs
     if tensor.data == []:
         tensor._numbers = data
