@@ -4,6 +4,7 @@ import logging
 import threading
 from collections import Counter
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -77,8 +78,9 @@ def build_engine(trt: Any, graph: Path, spec: InputSpec, timing_cache: Path | No
         del monitor
         if plan is None:
             raise UnavailableError(f"it cannot build {graph.name}: {''.join(logger.errors[:1]) or 'no cause given'}")
-        if timing_cache and timings is not None and timing_cache.parent.is_dir():
-            write_atomically(timing_cache, bytes(timings.serialize()))
+        if timing_cache and timings is not None:
+            with suppress(OSError):  # a cache that is full or read-only must not cost the finished engine
+                write_atomically(timing_cache, bytes(timings.serialize()))
         return SerializedEngine(bytes(plan), layers_by_precision(trt, network))
 
 

@@ -23,7 +23,7 @@ from deploykit.common.core.inputs import INPUT_NAME
 from deploykit.common.host.libraries import import_library
 from deploykit.common.host.machine import Device
 from deploykit.common.host.scratch import write_atomically
-from deploykit.errors import DeploykitError, UnavailableError, first_line
+from deploykit.errors import UnavailableError, first_line
 from deploykit.runtime.engines.engine_cache import SerializedEngine
 from deploykit.runtime.engines.tensorrt_build import layers_by_precision, profiles
 from deploykit.runtime.engines.torch_modules import load_program
@@ -59,9 +59,8 @@ def _working_copy(timings: Path) -> Iterator[Path]:
         with suppress(OSError):
             shutil.copyfile(timings, copy)
         yield copy
-        if copy.exists() and timings.parent.is_dir():
-            with suppress(OSError, DeploykitError):
-                write_atomically(timings, copy.read_bytes())
+        with suppress(OSError):
+            write_atomically(timings, copy.read_bytes())
 
 
 def build_engine(graph: GraphFile, device: Device, timings: Path) -> SerializedEngine:

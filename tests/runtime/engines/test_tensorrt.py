@@ -89,6 +89,12 @@ def test_the_timing_cache_is_written_and_a_damaged_one_does_not_stop_a_build(trt
         (tmp_path / "timings").write_bytes(b"damaged")
 
 
+@pytest.mark.filterwarnings("ignore:.*Timing cache operations are no-ops")
+def test_a_timing_cache_that_cannot_be_written_does_not_cost_the_engine(trt, float_bundle, tmp_path):
+    (tmp_path / "timings").mkdir()
+    assert build_engine(trt, float_bundle / "float.onnx", SPEC, tmp_path / "timings").layers == {"float32": 7}
+
+
 def test_racing_processes_build_once(int8_bundle):
     command = [sys.executable, "-m", "deploykit", "compile", "-b", int8_bundle, "--runtime", "tensorrt-rtx"]
     racers = [subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) for _ in range(3)]
