@@ -1,6 +1,7 @@
 """Decides which frames of a fixed camera are too like the last answered one to need the network."""
 
 from collections import deque
+from functools import lru_cache
 from typing import Literal
 
 import numpy as np
@@ -34,7 +35,8 @@ class StillSkipper:
     """
 
     def __init__(self, frontend: FrontEnd) -> None:
-        self._frontend = frontend
+        # Remembered, because a frame may have hundreds of tiles, and their framings are all made to read the first.
+        self._shrinking = lru_cache(maxsize=1)(lambda size: frontend.framings([size])[0].shrinking)
         self._tolerance = _TOLERANCE
         self._answered: Pixels | None = None
         self._answered_at = self._now = 0.0
@@ -54,8 +56,8 @@ class StillSkipper:
             self._tolerance = max(_MIN_TOLERANCE, self._tolerance / 2)
             self._seconds_to_double = min(_MOST_SECONDS_TO_DOUBLE, self._seconds_to_double + _SECONDS_TO_DOUBLE)
 
-        framing, *_ = self._frontend.framings([(frame.decoded.frame.height, frame.decoded.frame.width)])
-        thumbnail = frame.decoded.thumbnail(_CELL * max(1, framing.shrinking))
+        size = (frame.decoded.frame.height, frame.decoded.frame.width)
+        thumbnail = frame.decoded.thumbnail(_CELL * max(1, self._shrinking(size)))
         action: Action = "answer"
         if self._is_still(thumbnail):
             self._stills += 1
