@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from deploykit.common.bundle.graphs import CPU_KINDS, GraphFile, GraphKind
 from deploykit.common.core.inputs import InputBatch
-from deploykit.common.core.outputs import relative_error
+from deploykit.common.core.outputs import concatenated, relative_error
 from deploykit.common.host.libraries import import_openvino, openvino_core
 from deploykit.common.host.machine import Device, hardware, has_bfloat16
 from deploykit.errors import BundleError, UnavailableError
@@ -120,7 +120,6 @@ class OpenVinoRuntime(Runtime):
     def __init__(self, graph: GraphFile, device: Device, tuning: Tuning | None = None) -> None:
         super().__init__(graph, device, tuning)
         self.version = import_openvino().__version__
-        self.key = self._key_for(1, streams=1)
         with ThreadPoolExecutor(1) as pool:  # the graph's hash is checked while the cached engine loads
             checked = pool.submit(graph.file.checked_path)
             self._for_one = self._load(1, 1, checked.result)
@@ -138,7 +137,7 @@ class OpenVinoRuntime(Runtime):
 
     def compile_all(self) -> list[EngineKey]:
         """Compiles for whole batches now, and returns the cache's key for each compiled graph."""
-        return list(dict.fromkeys([self.key, self._model_for_many().key]))
+        return list(dict.fromkeys([self._for_one.key, self._model_for_many().key]))
 
     def _infer(self, batch: InputBatch) -> list[NDArray[Any]]:
         assert isinstance(batch, np.ndarray)
@@ -179,19 +178,16 @@ class OpenVinoRuntime(Runtime):
         batch = self._checked(noise)
         assert isinstance(batch, np.ndarray)
         together = model.finish(model.start(batch), len(batch))
-        alone = [self._for_one.run(row[None]) for row in batch]
-        expected = self._named([np.concatenate(of_one_output) for of_one_output in zip(*alone, strict=True)])
-        return not relative_error(self._named(together), expected) > _SAME_ANSWER
-
-    def _key_for(self, batch_size: int, streams: int) -> EngineKey:
-        place = f"{hardware(self.device)}, {self.tuning.threads} threads in {streams} streams"
-        if self.graph.kind.in_bfloat16:
-            place += ", in bfloat16"
-        return EngineKey(self.graph.file.sha256, batch_size, self.name, self.version, place)
+        alone = concatenated([self._named(self._for_one.run(row[None])) for row in batch])
+        return not relative_error(self._named(together), alone) > _SAME_ANSWER
 
     def _load(self, batch_size: int, streams: int, path: Callable[[], Path]) -> _StaticModel:
         """Takes the compiled graph from the cache, or else compiles the file at `path()` into it."""
-        core, key = openvino_core(), self._key_for(batch_size, streams)
+        core = openvino_core()
+        place = f"{hardware(self.device)}, {self.tuning.threads} threads in {streams} streams"
+        if self.graph.kind.in_bfloat16:
+            place += ", in bfloat16"
+        key = EngineKey(self.graph.file.sha256, batch_size, self.name, self.version, place)
         settings = {
             "PERFORMANCE_HINT": "THROUGHPUT",
             "NUM_STREAMS": str(streams),

@@ -88,12 +88,7 @@ class _Lane:
 
 
 class Runner:
-    """Safe to call from several threads.
-
-    Args:
-        trt: The module of the TensorRT that loaded the `engine`.
-        kernels: The file in which TensorRT for RTX keeps the kernels that it compiles for this GPU.
-    """
+    """Safe to call from several threads. In `kernels`, TensorRT for RTX keeps those that it compiles for this GPU."""
 
     def __init__(self, trt: Any, engine: Any, graph: GraphFile, gpu: int, lanes: int, kernels: Path) -> None:
         self._engine, self._spec, self._gpu, self._kernels = engine, graph.input, gpu, kernels

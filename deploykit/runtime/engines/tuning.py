@@ -5,6 +5,8 @@ import logging
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
+from pydantic import PositiveInt, TypeAdapter
+
 from deploykit.common.bundle.reader import Bundle
 from deploykit.common.host.cpu import cores
 from deploykit.common.host.locations import record_path, store_record
@@ -19,11 +21,11 @@ _FORMAT = 1
 class Tuning:
     """How a runtime shares out its work."""
 
-    threads: int
+    threads: PositiveInt
     """How many CPU threads the runtime uses in all."""
-    streams: int
+    streams: PositiveInt
     """How many calls run side by side, sharing the threads."""
-    batch_size: int
+    batch_size: PositiveInt
     """How many inputs a predictor gives to each call."""
 
 
@@ -33,13 +35,10 @@ def tuned(bundle: Bundle, device: Device) -> dict[str, Tuning]:
     if not path.exists():
         return {}
     try:
-        stored = {name: Tuning(**fields) for name, fields in json.loads(path.read_bytes()).items()}
-        if all(type(value) is int and value > 0 for each in stored.values() for value in asdict(each).values()):
-            return stored
-    except (OSError, ValueError, TypeError, AttributeError, RecursionError):
-        pass
-    log.warning("The tuning in %s is damaged and not used; run `deploykit bench --tune` again.", path)
-    return {}
+        return TypeAdapter(dict[str, Tuning]).validate_json(path.read_bytes(), strict=True)
+    except (OSError, ValueError):
+        log.warning("The tuning in %s is damaged and not used; run `deploykit bench --tune` again.", path)
+        return {}
 
 
 def store(bundle: Bundle, device: Device, best_first: dict[str, Tuning]) -> Path:
