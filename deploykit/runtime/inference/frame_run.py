@@ -136,4 +136,4 @@ class FrameRun:
 
 def _for_frame(result: Result, frame: Frame, reused: bool) -> Result:
     predictions = tuple(replace(each, frame=frame.number) if each.box else each for each in result.predictions)
-    return replace(result, predictions=predictions, frames=(frame.number,), start=frame.start, reused=reused)
+    return replace(result, predictions=predictions, frames=(frame.number,), start=round(frame.start, 6), reused=reused)

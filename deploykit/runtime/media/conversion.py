@@ -12,7 +12,6 @@ from av.video.reformatter import ColorPrimaries, ColorTrc, Interpolation, VideoR
 from deploykit.common.core.inputs import Pixels
 from deploykit.common.core.preprocessing import Preprocessing
 from deploykit.runtime.media.colour_standards import HDR_TRANSFERS
-from deploykit.runtime.media.container import OpenVideo, turn_of
 from deploykit.runtime.media.image import Turn, turned
 from deploykit.runtime.media.resize import Picture, reduction
 
@@ -71,23 +70,6 @@ class Decoded:
             return mapper.reformat(
                 frame, dst_color_trc=ColorTrc.BT709, dst_color_primaries=ColorPrimaries.BT709, **options
             )
-
-
-class Converter:
-    """Turns the frames of one stream into pictures. The first frame says how they are all turned upright."""
-
-    def __init__(self, video: OpenVideo, reduce_for: Preprocessing | None = None) -> None:
-        self._video = video
-        self._reduce_for = reduce_for
-        self._turn: Turn | None = None
-
-    def __call__(self, frame: av.VideoFrame) -> Picture:
-        return self.deferred(frame).picture(self._reduce_for)
-
-    def deferred(self, frame: av.VideoFrame) -> Decoded:
-        if self._turn is None:
-            self._turn = turn_of(frame)
-        return Decoded(frame, self._video.shown_width(frame), self._turn)
 
 
 def _as_progressive(frame: av.VideoFrame) -> av.VideoFrame:

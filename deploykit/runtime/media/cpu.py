@@ -95,16 +95,9 @@ class CpuFrontEnd(FrontEnd):
     def frames(
         self, source: Source, choose: "Choose", finish: Callable[[Picture], T], reduce_for: Preprocessing | None
     ) -> tuple[list[T], tuple[int, ...]]:
-        """Decodes some frames of a video.
+        """Decodes the frames that `choose` picks of a video, an array with time first, or a folder of frames.
 
-        Args:
-            source: An encoded video, an array with time first, or a folder of frames.
-            choose: Gives the wanted indices for a number of frames.
-            finish: Turns each decoded frame into what is kept of it.
-            reduce_for: The resize that will follow, if large frames may be decoded smaller for it.
-
-        Returns:
-            The finished frames, and their indices.
+        Returns what `finish` makes of each, and their indices. With `reduce_for`, large ones may be decoded smaller.
         """
         assert not isinstance(source, Image.Image | Picture)
         if isinstance(source, np.ndarray):
@@ -113,8 +106,7 @@ class CpuFrontEnd(FrontEnd):
             indices = tuple(choose(len(source)))
             pictures = (Picture.of(from_array(source[index], self.preprocessing.alpha)) for index in indices)
             return [finish(picture) for picture in pictures], indices
-        folder = frames_folder(source, self.spec)
-        if folder is not None:
+        if folder := frames_folder(source, self.spec):
             files = numbered_frames(folder)
             if not files:
                 raise MediaError("is a folder, but not one of numbered frames such as 0001.jpg and 0002.jpg")
@@ -125,11 +117,9 @@ class CpuFrontEnd(FrontEnd):
         return Video(source, self.limits, finish, reduce_for, self.sampling.keyframes).sample(choose)
 
     def _frame(self, file: Path, reduce_for: Preprocessing | None) -> Picture:
-        try:
-            with blaming(file):
-                picture = self.still(file, reduce_for)
-        except InputError as error:
-            raise MediaError(f"has the frame {file.name}, which {error.reason}") from error
+        picture = outcome_of(file, lambda: self.still(file, reduce_for))
+        if isinstance(picture, InputError):
+            raise MediaError(f"has the frame {file.name}, which {picture.reason}")
         if picture is None:
             raise MediaError(f"has the frame {file.name}, which is not a photo")
         return picture

@@ -115,8 +115,8 @@ def _request_for_video(source: Encoded, frontend: FrontEnd) -> DecodeRequest | N
     from deploykit.runtime.media.timeline import NotSeekableError, read_timeline
     from deploykit.runtime.media.truncation import check_complete
 
+    check_complete(source)
     with open_encoded(source) as file:
-        check_complete(file)
         if file.seek(0, os.SEEK_END) > MAX_BYTES_HELD:
             return "it is too large to hold in memory"
     with open_video(source, frontend.limits) as video:

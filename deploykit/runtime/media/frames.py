@@ -10,14 +10,12 @@ from typing import BinaryIO, NamedTuple
 import av
 
 from deploykit.common.core.limits import Limits
-from deploykit.runtime.media.container import OpenVideo, open_video
-from deploykit.runtime.media.conversion import Converter, Decoded
-from deploykit.runtime.media.live import frames_from_first_keyframe, open_pipe
+from deploykit.runtime.media.container import OpenVideo, check_damage, open_pipe, open_video, warn_of_damage
+from deploykit.runtime.media.conversion import Decoded
 from deploykit.runtime.media.python_objects import is_stream
-from deploykit.runtime.media.source import Encoded, MediaError, blaming, check_limit, open_encoded, warn_of_flaw
+from deploykit.runtime.media.source import Encoded, MediaError, blaming, check_limit
 from deploykit.runtime.media.truncation import check_complete
-from deploykit.runtime.media.video import check_damage
-from deploykit.runtime.media.windows import NO_FRAME, Clock, frame_rate, frame_time
+from deploykit.runtime.media.windows import NO_FRAME, Clock, frame_time
 
 _MAX_WAIT_SECONDS = 0.1  # so that a model which keeps up loses no frame of the bursts in which they arrive
 _MAX_WAITING_FRAMES = 16
@@ -41,31 +39,31 @@ def every_frame(source: Encoded | BinaryIO, limits: Limits, in_real_time: bool) 
     with blaming(source):
         if is_stream(source):
             with open_pipe(source, limits) as video:
-                yield from _numbered(video, frames_from_first_keyframe(video))
+                yield from numbered(video, video.frames_from_first_keyframe())
         else:
             yield from _of_file(source, limits, in_real_time)  # type: ignore[arg-type]
 
 
 def _of_file(source: Encoded, limits: Limits, in_real_time: bool) -> Iterator[Frame]:
-    with open_encoded(source) as file:
-        check_complete(file)
+    check_complete(source)
     with open_video(source, limits) as video:
         began = time.monotonic()
-        for frame in _numbered(video, video.frames()):
+        for frame in numbered(video, video.frames()):
             check_limit(limits, "video_frames", frame.number + 1)
             if in_real_time:
                 time.sleep(max(0, began + frame.start - time.monotonic()))
             yield frame
-    if bad := len(video.bad_packets):
-        check_damage(bad, bad + frame.number + 1)
-        warn_of_flaw(source, f"has damaged packets ({bad})")
+    bad = len(video.bad_packets)
+    check_damage(bad, bad + frame.number + 1)
+    warn_of_damage(source, video.bad_packets)
 
 
-def _numbered(video: OpenVideo, frames: Iterator[av.VideoFrame]) -> Iterator[Frame]:
-    rate, convert, number = frame_rate(video), Converter(video), -1
+def numbered(video: OpenVideo, frames: Iterator[av.VideoFrame]) -> Iterator[Frame]:
+    """Gives each of a video's frames its number and time. Raises MediaError if there are none."""
+    rate, number = video.rate, -1
     clock = Clock(1 / rate)
     for number, frame in enumerate(frames):
-        yield Frame(number, round(clock.elapsed_at(frame_time(video, frame, number)), 6), rate, convert.deferred(frame))
+        yield Frame(number, clock.elapsed_at(frame_time(video, frame, number)), rate, video.as_shown(frame))
     if number < 0:
         raise MediaError(NO_FRAME)
 

@@ -88,18 +88,10 @@ def pixels_in_photo(source: Encoded, limits: Limits) -> int:
 def decode_image(
     data: bytes, limits: Limits, reduce_for: Preprocessing | None = None, alpha: Alpha = "white", source: object = None
 ) -> Picture:
-    """Decodes a photo into upright 8-bit RGB.
+    """Decodes what `read_photo` returned into upright 8-bit RGB. Notices call it by the name of `source`.
 
-    Args:
-        data: The file's content, as `read_photo` returns it.
-        limits: The largest photo that is decoded.
-        reduce_for: The resize that will follow. Where it leaves room, a large JPEG is decoded at a half, a quarter or
-            an eighth of its size.
-        alpha: What shows behind transparent parts.
-        source: The input that the data came from, for a notice to name.
-
-    Raises:
-        MediaError: The photo is damaged or over a limit. Decoders raise errors of their own too; see `blaming`.
+    Where the resize of `reduce_for` leaves room, a large JPEG is decoded at a half, a quarter or an eighth of its size.
+    On a damaged photo, decoders raise errors of their own beside MediaError; see `blaming`.
     """
     header = read_header(data)
     if header:
@@ -222,14 +214,11 @@ def _admitted(image: Image.Image) -> Iterator[None]:
 
 def from_array(array: Pixels, alpha: Alpha) -> Pixels:
     """Returns the RGB pixels of a uint8 array that is grey, RGB or RGBA. Raises MediaError for any other array."""
-    pixels = array
-    if array.ndim == 3 and array.shape[2] == 1:
-        pixels = array[..., 0]
-    is_grey = pixels.ndim == 2
-    is_rgb = pixels.shape[2:] == (3,)
-    is_rgba = pixels.shape[2:] == (4,)
-    if array.dtype != np.uint8 or array.size == 0 or not (is_grey or is_rgb or is_rgba):
+    channels = array.shape[2:]
+    if array.dtype != np.uint8 or array.size == 0 or array.ndim < 2 or channels not in ((), (1,), (3,), (4,)):
         raise MediaError(f"is {array.dtype} of shape {array.shape}; give uint8 pixels as HxW, HxWx3 (RGB) or HxWx4")
-    if is_rgb:
-        return pixels
-    return from_pil(Image.fromarray(pixels), alpha)
+    if channels == (3,):
+        return array
+    if channels == (1,):
+        array = array[..., 0]
+    return from_pil(Image.fromarray(array), alpha)

@@ -13,11 +13,7 @@ _OVERSHOOT = 0.1  # resampling carries float pixels a little past their range
 
 
 def as_rgb(image: Image.Image, alpha: Alpha) -> Image.Image:
-    """Returns the image as 8-bit RGB, with `alpha` behind its transparent parts.
-
-    Raises:
-        MediaError: The image is deep grey, and holds NaN, infinity or values that fit no known range.
-    """
+    """Returns the image as 8-bit RGB, with `alpha` behind its transparent parts."""
     if image.mode.startswith("I") or image.mode == "F":
         image = _eight_bits(image)
     elif image.mode == "CMYK" and image.info.get("icc_profile"):

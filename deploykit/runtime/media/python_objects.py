@@ -4,7 +4,7 @@ import io
 import os
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, BinaryIO, TypeAlias, TypeGuard, Union
+from typing import TYPE_CHECKING, Any, BinaryIO, TypeAlias, TypeGuard, Union, cast
 
 import numpy as np
 from PIL import Image
@@ -44,16 +44,15 @@ def opened_if_pipe(given: Input) -> Input:
 
 def as_source(given: Any, spec: InputSpec, preprocessing: Preprocessing, bgr: bool) -> Source | InputError:
     """Converts an input. `bgr` applies to uint8 arrays and tensors; files and PIL images know their own order."""
-    source: Source = given
     if isinstance(given, str | bytes | os.PathLike):
-        return source
+        return given
     if isinstance(given, np.ndarray):
         return _from_bgr(given) if bgr else given
     if tensors.is_tensor(given):
         return outcome_of(given, lambda: _pixels_of(tensors.as_array(given), spec, preprocessing, bgr))
     if is_open_file(given):
         return outcome_of(given, lambda: _read_to_end(given))
-    return source
+    return cast(Source, given)  # the front end refuses what it does not know
 
 
 def _from_bgr(pixels: Pixels) -> Pixels:

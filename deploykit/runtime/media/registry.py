@@ -28,10 +28,6 @@ def open_frontend(
     """Starts the front end called `name`, to feed a network on `device`.
 
     `auto` is DALI on a GPU, if DALI can run there. On a CPU our own front end is the faster one.
-
-    Raises:
-        UsageError: The name is unknown.
-        UnavailableError: The named front end cannot run on this device.
     """
 
     def start(kind: type[FrontEnd]) -> FrontEnd:
@@ -44,7 +40,7 @@ def open_frontend(
         raise UsageError(f"Unknown front end {name!r}: use auto, {', '.join(FRONT_ENDS)}.")
     if device.kind == "cuda":
         try:
-            return start(FRONT_ENDS["dali"])
+            return start(DaliFrontEnd)
         except UnavailableError as error:
             log.warning("Passed over: %s", error)
-    return start(FRONT_ENDS["cpu"])
+    return start(CpuFrontEnd)

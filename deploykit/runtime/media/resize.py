@@ -54,10 +54,10 @@ def reduction(height: int, width: int, preprocessing: Preprocessing | None) -> f
 
     The factor is the same whether the image is upright or not.
     """
-    if not preprocessing or not preprocessing.antialias or preprocessing.interpolation == "nearest":
-        return 1  # these pick single pixels, which a reduced image no longer has
-    if preprocessing.tiling:
+    if not preprocessing or preprocessing.tiling:
         return 1
+    if not preprocessing.antialias or preprocessing.interpolation == "nearest":
+        return 1  # these pick single pixels, which a reduced image no longer has
     if preprocessing.reduced_decoding:
         return max(1, min(height, width) / (_MIN_MARGIN * max(preprocessing.resize)))
     if height * width < LARGE_PIXELS:
@@ -68,10 +68,8 @@ def reduction(height: int, width: int, preprocessing: Preprocessing | None) -> f
 def fit(picture: Picture, preprocessing: Preprocessing, spec: InputSpec, place: float = 0.5) -> Pixels:
     """Resizes and crops a picture to the network's input size, with a border if the preprocessing has one.
 
-    `place` moves the crop from the start (0) to the end (1) of the side that has more to spare.
-
-    Returns:
-        Pixels of the shape `spec.frame_shape`. Where no resize is needed, they may be a view of the picture's own.
+    `place` moves the crop from the start (0) to the end (1) of the side that has more to spare. Where no resize is
+    needed, the result may be a view of the picture's own pixels.
     """
     window = preprocessing.window(picture.height, picture.width, spec, place)
     if preprocessing.border is None:

@@ -33,12 +33,7 @@ class NotSeekableError(Exception):
 
 
 def read_timeline(video: OpenVideo) -> "Timeline":
-    """Returns the timeline of a video. It may move the container's position whenever it is used.
-
-    Raises:
-        NotSeekableError: The video must be decoded from its start.
-        MediaError: The video has more frames than the limit.
-    """
+    """Returns a video's timeline, or raises NotSeekableError. Each use of it may move the container's position."""
     layout = video.container.format.name.split(",")[0]
     check_limit(video.limits, "video_frames", len(video.stream.index_entries))
     if layout not in _SEEKABLE_FORMATS or video.stream.codec_context.codec.canonical_name not in _SEEKABLE_CODECS:

@@ -5,29 +5,29 @@ import os
 from typing import BinaryIO
 
 from deploykit.common.core.filetypes import HEADER_BYTES, video_format
-from deploykit.runtime.media.source import MediaError
+from deploykit.runtime.media.source import Encoded, MediaError, open_encoded
 
 _MEDIA_BOXES = (b"moov", b"mdat", b"moof")  # cameras append data of their own, which only looks like a box
 _SEGMENT = b"\x18\x53\x80\x67"
 _MAX_PARTS = 1_000_000
 
 
-def check_complete(file: BinaryIO) -> None:
+def check_complete(source: Encoded) -> None:
     """Raises MediaError if a video's container declares more bytes than the file has."""
-    size = file.seek(0, os.SEEK_END)
-    header = _read(file, 0, HEADER_BYTES)
-    declared = size
-    match video_format(header):
-        case "mov":
-            declared = _end_of_boxes(file, size)
-        case "avi":
-            declared = _end_of_riff(file)
-        case "matroska":
-            declared = _end_of_segment(header) or size
-        case "mpeg":
-            declared = _end_of_last_packet(file, size)
-        case "mpegts":
-            declared = _end_of_transport_stream(header, size)
+    with open_encoded(source) as file:
+        size = declared = file.seek(0, os.SEEK_END)
+        header = _read(file, 0, HEADER_BYTES)
+        match video_format(header):
+            case "mov":
+                declared = _end_of_boxes(file, size)
+            case "avi":
+                declared = _end_of_riff(file)
+            case "matroska":
+                declared = _end_of_segment(header) or size
+            case "mpeg":
+                declared = _end_of_last_packet(file, size)
+            case "mpegts":
+                declared = _end_of_transport_stream(header, size)
     if declared > size:
         raise MediaError(f"is truncated: it ends after {size:,} bytes, and declares at least {declared:,}")
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Se
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, ExitStack, suppress
 from dataclasses import dataclass, field
-from itertools import groupby, islice
+from itertools import chain, groupby, islice
 from typing import Generic, TypeVar
 
 import av
@@ -17,22 +17,23 @@ from deploykit.common.core.limits import Limits
 from deploykit.common.core.preprocessing import Preprocessing
 from deploykit.common.host.cancellation import Cancellation, current_cancellation
 from deploykit.common.host.cpu import cores
-from deploykit.runtime.media.container import OpenVideo, open_video
-from deploykit.runtime.media.conversion import Converter
+from deploykit.runtime.media.container import OpenVideo, check_damage, open_video, warn_of_damage
+from deploykit.runtime.media.conversion import Decoded
 from deploykit.runtime.media.resize import Picture
-from deploykit.runtime.media.source import Encoded, MediaError, name_of, open_encoded, warn_of_flaw
+from deploykit.runtime.media.source import Encoded, MediaError, name_of
 from deploykit.runtime.media.timeline import NotSeekableError, SeekPoint, Timeline, count_packets, read_timeline
 from deploykit.runtime.media.truncation import check_complete
-from deploykit.runtime.media.windows import NO_FRAME, Span, decoded_times, frame_rate, listed_times, split_into_windows
+from deploykit.runtime.media.windows import NO_FRAME, Span, decoded_times, listed_times, split_into_windows
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 Choose = Callable[[int], Sequence[int]]
 """Takes a number of frames and returns the indices that are wanted, in any order and with repeats."""
+SampledWindow = tuple[Span, list[T], tuple[int, ...]]
+"""The span of a window, its chosen frames, and their indices in the whole video."""
 
 _MAX_DECODERS = 4  # each holds a dozen frames or more
-_MAX_DAMAGE = 0.25  # the share of packets that may be bad in a video that still gets an answer
 
 
 @dataclass(frozen=True)
@@ -49,15 +50,10 @@ class Video(Generic[T]):
     _bad_packets: set[int | None] = field(default_factory=set, init=False)
 
     def __post_init__(self) -> None:
-        with open_encoded(self.source) as file:
-            check_complete(file)
+        check_complete(self.source)
 
     def sample(self, choose: Choose) -> tuple[list[T], tuple[int, ...]]:
-        """Returns the chosen frames, and their indices.
-
-        Raises:
-            MediaError: The video is over a limit, or too damaged for an answer. Slight damage only gets a notice.
-        """
+        """Returns the chosen frames, and their indices. Slight damage gets a notice, and worse raises MediaError."""
         try:
             with self._open() as video:
                 timeline = read_timeline(video)
@@ -66,7 +62,7 @@ class Video(Generic[T]):
         except NotSeekableError:
             self._say_if_keyframes_are_unknown()
             frames, indices = self._sample_in_order(choose)
-        self._report_damage()
+        warn_of_damage(self.source, self._bad_packets)
         return [frames[index] for index in indices], indices
 
     def _sample_in_order(self, choose: Choose) -> tuple[dict[int, T], tuple[int, ...]]:
@@ -75,33 +71,27 @@ class Video(Generic[T]):
         # Packets are only a guess at the number of frames. If it was wrong, a second pass has the true number.
         for _ in range(2):
             if count == 0:
-                break
+                raise MediaError(NO_FRAME)
             indices = tuple(choose(count))
             with self._open() as video:
-                reader = InOrder(video, self._finisher(video))
-                frames = reader.take(indices)
+                reader = InOrder(video)
+                frames = self._finished(reader.take(indices))
                 decoded = reader.count()
             check_damage(len(self._bad_packets), count)
             if decoded == count:
                 return frames, indices
             count = decoded
-        if count == 0:
-            raise MediaError(NO_FRAME)
         raise MediaError("changed while it was read")
 
-    def windows(self, seconds: float, choose: Choose) -> Generator[tuple[Span, list[T], tuple[int, ...]], None, None]:
-        """Samples each window of so many seconds by itself. One in which no frame starts is left out.
-
-        Yields:
-            The span of a window, its chosen frames, and their indices in the whole video.
-        """
+    def windows(self, seconds: float, choose: Choose) -> Generator[SampledWindow[T], None, None]:
+        """Samples each window of so many seconds by itself. One in which no frame starts is left out."""
         with ExitStack() as cleanup:
             cursor = FrameCursor(self, cleanup)
             for span, first, count in cursor.windows(seconds):
                 chosen = [first + index for index in choose(count)]
                 frames, indices = cursor.take(chosen, within=range(first, first + count))
                 yield span, frames, indices
-        self._report_damage()
+        warn_of_damage(self.source, self._bad_packets)
 
     def _moved(self, timeline: Timeline, indices: Iterable[int], within: range) -> tuple[int, ...]:
         """Moves each frame to its nearest keyframe if `keyframes` is set, unless that would leave its window."""
@@ -119,13 +109,8 @@ class Video(Generic[T]):
     def _open(self) -> AbstractContextManager[OpenVideo]:
         return open_video(self.source, self.limits, self._bad_packets)
 
-    def _report_damage(self) -> None:
-        if self._bad_packets:
-            warn_of_flaw(self.source, f"has damaged packets ({len(self._bad_packets)})")
-
-    def _finisher(self, video: OpenVideo) -> Callable[[av.VideoFrame], T]:
-        convert = Converter(video, self.reduce_for)
-        return lambda frame: self.finish(convert(frame))
+    def _finished(self, frames: Iterable[tuple[int, Decoded]]) -> dict[int, T]:
+        return {index: self.finish(frame.picture(self.reduce_for)) for index, frame in frames}
 
     def _seek_side_by_side(self, video: OpenVideo, points: Mapping[int, SeekPoint]) -> dict[int, T]:
         """Decodes frames on several threads. Those that follow different keyframes need nothing of each other."""
@@ -137,11 +122,8 @@ class Video(Generic[T]):
         def work(own: OpenVideo) -> dict[int, T]:
             if helpers:
                 own.stream.codec_context.thread_count = 1
-            seeker = Seeker(own, self._finisher(own))
-            taken: dict[int, T] = {}
-            for group in waiting:
-                taken |= seeker.take(group)
-            return taken
+            seeker = Seeker(own)
+            return self._finished(chain.from_iterable(map(seeker.take, waiting)))
 
         def help_out() -> dict[int, T]:
             with self._open() as own:
@@ -172,15 +154,14 @@ class FrameCursor(Generic[T]):
         self._timeline: Timeline | None = None
         with suppress(NotSeekableError):
             self._timeline = read_timeline(self._scout)
-        opened = self._reopen()
-        self._seeker = Seeker(opened, video._finisher(opened))
-        self._in_order: InOrder[T] | None = None
+        self._seeker = Seeker(self._reopen())
+        self._in_order: InOrder | None = None
         """Once seeking has failed, this reads all the frames that are left."""
 
     def windows(self, seconds: float) -> Iterator[tuple[Span, int, int]]:
         """Yields the span, the first frame's index and the number of frames of each window of so many seconds."""
         times = decoded_times(self._reopen()) if self._timeline is None else listed_times(self._scout, self._timeline)
-        return split_into_windows(times, seconds, 1 / frame_rate(self._scout))
+        return split_into_windows(times, seconds, 1 / self._scout.rate)
 
     def take(self, chosen: Sequence[int], within: range = range(0)) -> tuple[list[T], tuple[int, ...]]:
         """Returns the chosen frames, and their indices. A keyframe takes a frame's place only if it lies `within`.
@@ -191,21 +172,15 @@ class FrameCursor(Generic[T]):
         if self._timeline is not None and self._in_order is None and max(chosen) < self._timeline.count:
             with suppress(NotSeekableError):
                 indices = self._video._moved(self._timeline, chosen, within)
-                frames = self._seeker.take(_points(self._timeline, indices))
+                frames = self._video._finished(self._seeker.take(_points(self._timeline, indices)))
                 return [frames[index] for index in indices], indices
         if self._in_order is None:
             self._video._say_if_keyframes_are_unknown()
-            from_start = self._reopen()
-            self._in_order = InOrder(from_start, self._video._finisher(from_start))
-        frames = self._in_order.take(chosen)
+            self._in_order = InOrder(self._reopen())
+        frames = self._video._finished(self._in_order.take(chosen))
         if missing := set(chosen) - frames.keys():
             raise MediaError(f"is damaged before its frame {min(missing)}")
         return [frames[index] for index in chosen], tuple(chosen)
-
-
-def check_damage(bad_packets: int, packets: int) -> None:
-    if bad_packets > max(1, _MAX_DAMAGE * packets):
-        raise MediaError(f"is damaged: {bad_packets} of its {packets} packets cannot be decoded")
 
 
 def _points(timeline: Timeline, indices: Iterable[int]) -> dict[int, SeekPoint]:
@@ -218,29 +193,26 @@ def _ticks_to_decode(group: Mapping[int, SeekPoint]) -> int:
     return last.pts - last.keyframe_pts
 
 
-class Seeker(Generic[T]):
-    """Reaches each frame from the keyframe before it, and keeps what `finish` makes of the frame."""
+class Seeker:
+    """Reaches each frame from the keyframe before it."""
 
-    def __init__(self, video: OpenVideo, finish: Callable[[av.VideoFrame], T]) -> None:
+    def __init__(self, video: OpenVideo) -> None:
         self._video = video
-        self._finish = finish
         self._decoded: Iterator[av.VideoFrame] = iter(())
         self._last_pts: int | None = None
         self._wanted: set[int] = set()
 
-    def take(self, points: Mapping[int, SeekPoint]) -> dict[int, T]:
-        """Returns the frames at `points`, which must be in order. Raises NotSeekableError if one is not reached."""
+    def take(self, points: Mapping[int, SeekPoint]) -> Iterator[tuple[int, Decoded]]:
+        """Yields the frames at `points`, which must be in order. Raises NotSeekableError if one is not reached."""
         # Changed in place, because a decode that an earlier call started still reads this set.
         self._wanted.clear()
         self._wanted.update(point.pts for point in points.values())
-        frames = {}
         for index, point in points.items():
             is_on_the_way = self._last_pts is not None and point.keyframe_pts <= self._last_pts < point.pts
             if not is_on_the_way:
                 self._decoded = _decode_from(self._video, point.keyframe_pts, self._wanted)
-            frames[index] = self._finish(self._decode_up_to(point.pts))
+            yield index, self._video.as_shown(self._decode_up_to(point.pts))
             self._last_pts = point.pts
-        return frames
 
     def _decode_up_to(self, pts: int) -> av.VideoFrame:
         for frame in self._decoded:
@@ -263,23 +235,21 @@ def _decode_from(video: OpenVideo, keyframe_pts: int, wanted: set[int]) -> Itera
         yield from video.decode(packet)
 
 
-class InOrder(Generic[T]):
-    """Decodes every frame from the start, and keeps what `finish` makes of the wanted ones."""
+class InOrder:
+    """Decodes every frame from the start."""
 
-    def __init__(self, video: OpenVideo, finish: Callable[[av.VideoFrame], T]) -> None:
+    def __init__(self, video: OpenVideo) -> None:
+        self._video = video
         self._decoded = video.frames()
-        self._finish = finish
         self._next_index = 0
 
-    def take(self, indices: Iterable[int]) -> dict[int, T]:
-        """Returns as many of these frames as the video has. They must lie after the ones taken before."""
+    def take(self, indices: Iterable[int]) -> Iterator[tuple[int, Decoded]]:
+        """Yields as many of these frames as the video has. They must lie after the ones taken before."""
         wanted = set(indices)
-        frames: dict[int, T] = {}
         for frame in islice(self._decoded, max(0, max(wanted) + 1 - self._next_index)):
             if self._next_index in wanted:
-                frames[self._next_index] = self._finish(frame)
+                yield self._next_index, self._video.as_shown(frame)
             self._next_index += 1
-        return frames
 
     def count(self) -> int:
         """Decodes the rest of the video, and returns its number of frames."""

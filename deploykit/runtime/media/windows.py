@@ -39,11 +39,6 @@ class Clock:
         return self.elapsed
 
 
-def frame_rate(video: OpenVideo) -> float:
-    """Returns the frames per second that FFmpeg guesses, or 25 if it has no guess."""
-    return float(video.stream.guessed_rate or 25)
-
-
 def listed_times(video: OpenVideo, timeline: Timeline) -> Iterator[float]:
     """Yields the time of each frame in seconds, without decoding."""
     try:
@@ -63,7 +58,7 @@ def frame_time(video: OpenVideo, frame: av.VideoFrame, index: int) -> float:
     # An AVI has no presentation times, and those that FFmpeg makes up for it are out of order.
     ticks = frame.dts if video.container.format.name == "avi" else frame.pts
     if ticks is None:
-        return index / frame_rate(video)
+        return index / video.rate
     return _as_seconds(video, ticks)
 
 
@@ -74,13 +69,7 @@ def _as_seconds(video: OpenVideo, ticks: int) -> float:
 def split_into_windows(times: Iterable[float], seconds: float, frame_seconds: float) -> Iterator[tuple[Span, int, int]]:
     """Yields the span, the first frame's index and the number of frames of each window in which a frame starts.
 
-    Args:
-        times: The time of each frame, in seconds.
-        seconds: The length of a window.
-        frame_seconds: How long one frame shows.
-
-    Raises:
-        MediaError: There are no frames.
+    `times` has the time of each frame, which shows for `frame_seconds`. Raises MediaError if there are none.
     """
     clock, first_index = Clock(frame_seconds), 0
     for window, frames in groupby(window_at(clock.elapsed_at(time), seconds) for time in times):

@@ -13,7 +13,6 @@ from deploykit.common.core.filetypes import VIDEO_FORMATS, video_format
 from deploykit.common.core.sampling import Sampling
 from deploykit.common.datasets.folders import walk
 from deploykit.runtime.media.container import open_video
-from deploykit.runtime.media.conversion import Converter
 from deploykit.runtime.media.cpu import CpuFrontEnd
 from deploykit.runtime.media.video import Video
 from tests.support import PREPROCESSING, SPEC, all_frames, encoded, leaves, photo, write_video
@@ -155,7 +154,7 @@ def test_hdr_is_converted_up_to_reference_white_and_clipped_above_it(tmp_path):
         np.frombuffer(plane, np.uint16).reshape(64, -1)[:, :64] = values
     frame.color_trc, frame.color_primaries, frame.colorspace, frame.color_range = 16, 9, 9, 1
     with open_video(write_video(tmp_path / "a.mp4", count=1), Limits()) as video:
-        levels = Converter(video, None)(frame).rgb[0, 8::16, 0]
+        levels = video.as_shown(frame).picture().rgb[0, 8::16, 0]
     assert levels == pytest.approx([255 * (50 / 203) ** (1 / 2.4), 255, 255, 255], abs=3)
 
 
