@@ -7,7 +7,7 @@ from deploykit.common.bundle.graphs import GraphKind
 from deploykit.common.bundle.measurements import Speed
 from deploykit.common.bundle.probes import Probes
 from deploykit.common.core.limits import Limits
-from deploykit.common.core.precision import Target
+from deploykit.common.core.precision import Precision, Target
 from deploykit.common.host.machine import CPU, hardware
 from deploykit.compiler.export.checking import timing_device
 from deploykit.compiler.export.draft import Draft
@@ -15,7 +15,7 @@ from deploykit.errors import GateError, UnavailableError
 from deploykit.runtime.checks import gate
 from deploykit.runtime.checks.expected_loss import distance_for
 from deploykit.runtime.engines.base import Runtime
-from deploykit.runtime.engines.fastest import fastest_first, rates_in_turns
+from deploykit.runtime.engines.fastest import fastest_first, filled, network_rate, rates_in_turns
 from deploykit.runtime.engines.registry import open_checked, open_runtime
 from deploykit.runtime.inference.cascade import Cascade
 from deploykit.spelling import flag
@@ -41,16 +41,14 @@ def choose_precisions(draft: Draft) -> Draft:
 
 def _with_cpu_precisions(draft: Draft) -> Draft:
     int8 = open_runtime(draft.bundle, device="cpu", precision="int8")
-    is_bound = _is_bound_to_int8(draft)
-    in_bfloat16 = [] if is_bound else [kinds.ONNX_INT8_WITH_BFLOAT16, kinds.ONNX_BFLOAT16]
-    engines = [int8, *filter(None, (_open_like(draft, int8, kind) for kind in (*in_bfloat16, kinds.ONNX_FLOAT32)))]
-    rates = dict(zip(engines, rates_in_turns(engines, draft.probes[0].pixels), strict=True))
-    ranked = fastest_first(engines, list(rates.values()))
     accuracy = draft.manifest.accuracy
     is_undecided = accuracy is not None and accuracy.verdict == "warn"
-    is_trifling = int8.tuning.threads / rates[int8] < _TRIFLING_SECONDS and not draft.has_failed
-    if is_bound or is_trifling or (is_undecided and draft.plan.recipe.strict):  # `seal` then judges int8 itself
-        ranked = [int8]
+    is_left_to_seal = is_undecided and draft.plan.recipe.strict  # which then judges int8 itself
+    is_alone = _is_bound_to_int8(draft) or is_left_to_seal or _is_trifling(draft, int8)
+    in_bfloat16 = [] if is_alone else [kinds.ONNX_INT8_WITH_BFLOAT16, kinds.ONNX_BFLOAT16]
+    engines = [int8, *filter(None, (_open_like(draft, int8, kind) for kind in (*in_bfloat16, kinds.ONNX_FLOAT32)))]
+    rates = dict(zip(engines, rates_in_turns(engines, draft.probes[0].pixels), strict=True))
+    ranked = [int8] if is_alone else fastest_first(engines, list(rates.values()))
 
     holding: dict[Runtime, Draft] = {}
     for engine in ranked:
@@ -75,15 +73,15 @@ def _with_cpu_precisions(draft: Draft) -> Draft:
     elif accuracy and is_undecided and chosen.measured is not draft.measured:
         log.warning("Another machine may take int8, whose gate is undecided: it %s.", accuracy.gate)
     timed = int8 if best.precision == "float32" else best
-    speed = Speed(
-        runtime=timed.name,
-        hardware=hardware(CPU),
-        precision=timed.precision,
-        rate=rates[timed],
-        float_rate=rates[engines[-1]],
-    )
+    speed = _speed(timed, rates[timed], rates[engines[-1]], "float32")
     labels = tuple(engine.graph.kind.label for engine in holding)
     return chosen.with_manifest(precisions=chosen.manifest.precisions | {"cpu": labels}, speed=speed)
+
+
+def _is_trifling(draft: Draft, int8: Runtime) -> bool:
+    """Tells whether int8 holds and takes so little time that no other precision is worth building."""
+    rate = network_rate(int8, filled(draft.probes[0].pixels, int8.batch_size), seconds=0.05)
+    return int8.tuning.threads / rate < _TRIFLING_SECONDS and not draft.has_failed
 
 
 def _is_bound_to_int8(draft: Draft) -> bool:
@@ -174,12 +172,15 @@ def with_speed(draft: Draft) -> Draft:
         return draft
     float_engine = open_runtime(draft.bundle, engine.name, str(engine.device), against)
     rate, float_rate = rates_in_turns([engine, float_engine], draft.probes[0].pixels)
-    speed = Speed(
+    return draft.with_manifest(speed=_speed(engine, rate, float_rate, float_engine.precision))
+
+
+def _speed(engine: Runtime, rate: float, float_rate: float, float_precision: Precision) -> Speed:
+    return Speed(
         runtime=engine.name,
         hardware=hardware(engine.device),
         precision=engine.precision,
         rate=rate,
         float_rate=float_rate,
-        float_precision=float_engine.precision,
+        float_precision=float_precision,
     )
-    return draft.with_manifest(speed=speed)
