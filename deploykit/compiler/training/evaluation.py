@@ -1,5 +1,6 @@
 """Scores a network on held-out inputs. Each input counts exactly once, however many processes share the work."""
 
+from collections import ChainMap
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -55,24 +56,25 @@ class HeldOutEvaluation:
         own_positions = range(world.rank, len(self.data), world.size)
         shard = self.data.subset(own_positions)
         labels = shard.labels
+        has_metric = self.data.all_labels is not None and not self.model.preprocessing.tiling  # tiles are only sampled
         decisions: dict[int, Decision | None] = {}
-        loss_sum = 0.0
+        loss_sum, readable = 0.0, 0.0
         self.student.eval()
         for batch in self.model.reader.whole_inputs(shard, self.inputs_per_batch):
             images = torch.from_numpy(self.model.preprocessing.normalise(batch.pixels)).to(world.device)
             outputs = self.student(images)
             losses = self._loss_of_each_row(batch, images, outputs, labels)
             loss_sum += sum(float(rows.mean()) for rows in losses.split(batch.rows_per_input))
-            framings = () if self.model.preprocessing.tiling else batch.framings
-            decided = decide_each(task, as_arrays(outputs), batch.rows_per_input, framings)
-            decisions.update(zip((own_positions[at] for at in batch.positions), decided, strict=True))
+            readable += len(batch.positions)
+            if has_metric:
+                decided = decide_each(task, as_arrays(outputs), batch.rows_per_input, batch.framings)
+                decisions.update(zip((own_positions[at] for at in batch.positions), decided, strict=True))
 
-        (loss_sum,) = world.sum([loss_sum])
-        for of_one_process in world.gather(decisions):
-            decisions = decisions | of_one_process
-        if not decisions:
+        loss_sum, readable = world.sum([loss_sum, readable])
+        if not readable:
             raise DeploykitError(f"None of the {len(self.data)} held-out inputs of {self.data.path} can be read.")
-        return HeldOutScores(len(self.data), loss_sum / len(decisions), task.main_metric, self._metric(decisions))
+        metric = self._metric(decisions) if has_metric else None
+        return HeldOutScores(len(self.data), loss_sum / readable, task.main_metric, metric)
 
     def _loss_of_each_row(
         self, batch: WholeInputs, images: Tensor, outputs: Tensors, labels: list[Any] | None
@@ -88,9 +90,9 @@ class HeldOutEvaluation:
         of_rows = label_tensor(self.data.kind, [labels[at] for at in owners], batch.framings)
         return objective.supervised_loss(outputs, of_rows.to(images.device))
 
-    def _metric(self, decisions: dict[int, Decision | None]) -> float | None:
+    def _metric(self, own: dict[int, Decision | None]) -> float | None:
         labels, task = self.data.labels, self.model.task
-        if labels is None or self.model.preprocessing.tiling:  # a sample of tiles shows only the loss
-            return None
+        assert labels is not None
+        decisions = ChainMap(*self.world.gather(own))
         in_order = [decisions.get(position) for position in range(len(labels))]
         return evaluate(task, in_order, labels).metrics.get(task.main_metric)
