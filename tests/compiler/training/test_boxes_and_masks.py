@@ -40,7 +40,7 @@ def test_boxes_move_with_the_pixels(scenes, loader, preprocessing, augment):
     if loader == "dali":
         need("nvidia.dali", "dali")
     red_lefts = []
-    for images, labels in batches(scenes, "boxes", preprocessing, loader=loader, augment=augment):
+    for images, labels, _ in batches(scenes, "boxes", preprocessing, loader=loader, augment=augment):
         seen = ColourDetector()(images)["boxes"].detach()
         for own, rows in zip(seen, labels, strict=True):
             for *fractions, index in rows[rows[:, 4] >= 0].tolist():
@@ -53,7 +53,7 @@ def test_boxes_move_with_the_pixels(scenes, loader, preprocessing, augment):
 def test_dali_gives_each_process_its_own_shard(scenes):
     need("nvidia.dali", "dali")
     shards = [batches(scenes, "boxes", rank=rank, processes=2, loader="dali", augment=[]) for rank in (0, 1)]
-    first, second = ({tuple(rows.flatten().tolist()) for _, labels in shard for rows in labels} for shard in shards)
+    first, second = ({tuple(rows.flatten().tolist()) for batch in shard for rows in batch.labels} for shard in shards)
     assert len(first) == 10
     assert len(first | second) == 20
 
@@ -61,7 +61,7 @@ def test_dali_gives_each_process_its_own_shard(scenes):
 @pytest.mark.parametrize("preprocessing", [STRETCH, LETTERBOX, CORNER])
 def test_masks_move_with_the_pixels_and_padding_is_void(scenes, preprocessing):
     first = "random_resized_crop" if preprocessing is STRETCH else "pad_crop"
-    for images, masks in batches(scenes, "mask", preprocessing, augment=[first, *BOTH_FLIPS]):
+    for images, masks, _ in batches(scenes, "mask", preprocessing, augment=[first, *BOTH_FLIPS]):
         seen = colour_segmenter()[1](images).argmax(1)
         assert (seen == masks)[masks != VOID].float().mean() > 0.98
         assert bool((masks[:, 0] == VOID).all()) == (preprocessing is LETTERBOX)

@@ -37,15 +37,15 @@ def loader(kind, store=IMAGES, rank=0, world=1, flags=None, **train):
 
 def augmented(kind, *steps, **options):
     """Pairs of an image's pixels after and before."""
-    ((images, labels),) = loader(kind, batch_size=10, augment=list(steps), **options).epoch(0)
+    ((images, labels, _),) = loader(kind, batch_size=10, augment=list(steps), **options).epoch(0)
     return (images * STD + MEAN).round().permute(0, 2, 3, 1).numpy().astype(int), IMAGES[labels].astype(int)
 
 
 @pytest.mark.parametrize(("last_batch", "sizes"), [("fill", [4, 4, 4]), ("partial", [4, 4, 2]), ("drop", [4, 4])])
 def test_unaugmented_batches_are_what_prediction_gives(kind, last_batch, sizes):
     batches = list(loader(kind, batch_size=4, last_batch=last_batch, amp="float16").epoch(0))
-    assert [len(images) for images, _ in batches] == sizes
-    for images, labels in batches:
+    assert [len(images) for images, *_ in batches] == sizes
+    for images, labels, _ in batches:
         assert (images.dtype, images.is_contiguous(memory_format=torch.channels_last)) == (torch.float16, True)
         np.testing.assert_allclose(images, STEPS.normalise(IMAGES[labels]), atol=4e-3)
 
@@ -105,7 +105,7 @@ def test_a_resizing_crop_sees_the_whole_photo_and_keeps_to_its_scale(kind, tmp_p
         with pytest.raises(UsageError, match="DALI loader lacks efficientnet_crop"):
             loader(kind, **train)
         return
-    ((images, _),) = loader(kind, [tmp_path / "a.png"] * 40, **train).epoch(0)
+    ((images, *_),) = loader(kind, [tmp_path / "a.png"] * 40, **train).epoch(0)
     columns = (images * STD + MEAN)[:, 0, 0]
     assert ((columns[:, -1] - columns[:, 0] - 50).abs() < 4).all()  # squares of about 50 pixels
     assert (columns.min() < 25, columns.max() > 175) == (True, True)  # beyond the centre crop
@@ -134,7 +134,7 @@ def test_every_operation_of_a_listed_policy_has_an_effect():
 
 def test_an_unreadable_file_is_left_out_with_a_warning(kind, photos, tmp_path, caplog):
     files = [photos / "00.jpg", tmp_path / "gone.jpg", photos / "01.jpg"]
-    ((_, labels),) = loader(kind, files, batch_size=3, augment=["random_resized_crop"]).epoch(0)
+    ((_, labels, _),) = loader(kind, files, batch_size=3, augment=["random_resized_crop"]).epoch(0)
     assert (sorted(labels.tolist()), "Left out" in caplog.text) == ([0, 2], True)
 
 
