@@ -25,12 +25,9 @@ _SQUARING = ("ReduceL2", "LpNormalization")  # what overflows in these lies insi
 
 
 def convert_to_half(model: ir.Model, large: Collection[str] = (), marker_domain: str | None = None) -> None:
-    """Rewrites a graph in float16. Its own input and outputs keep their types, so callers see no difference.
+    """Rewrites a graph in float16, in place. Its input, its outputs and the `large` activations keep their types.
 
-    Args:
-        model: Is changed in place.
-        large: The names of the activations that need float32, as `large_activations` finds them.
-        marker_domain: Nodes of this domain will become Q/DQ, so no cast may come between one and its readers.
+    Nodes of the `marker_domain` will become Q/DQ, so no cast may come between one and its readers.
     """
     LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
     graph = model.graph
@@ -111,9 +108,7 @@ def _as_other_type(graph: ir.Graph, value: ir.Value, wanted: ir.DataType, before
         graph.insert_before(before, cast)
         return cast.outputs[0]
     name = f"{value.name}_half"
-    halved = ir.Value(
-        name=name, const_value=_halved(value.const_value, name), shape=value.shape, type=ir.TensorType(_HALF)
-    )
+    halved = ir.val(name, const_value=_halved(value.const_value, name))
     graph.register_initializer(halved)
     return halved
 

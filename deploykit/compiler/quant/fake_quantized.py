@@ -1,6 +1,5 @@
 """The quantized network as a graph of operators: PyTorch's own, which need no deploykit, or Torch-TensorRT's."""
 
-import copy
 from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
@@ -26,22 +25,18 @@ def fake_quantized(simulation: Simulation, target: Target, also_float: Collectio
 
     The simulation must be on the CPU. The layers `also_float` are left unquantized, beside its own.
     """
-    return _Inlining(_copy(simulation.body), target, simulation.float_layers(target, also_float)).run()
+    return _Inlining(simulation.copy_of_body(), target, simulation.float_layers(target, also_float)).run()
 
 
 def for_torch_tensorrt(simulation: Simulation, also_float: Collection[str] = ()) -> fx.GraphModule:
     """Computes what the simulation does for a GPU, with an operator that becomes TensorRT's Q and DQ."""
-    return _InliningForTensorRt(_copy(simulation.body), "gpu", simulation.float_layers("gpu", also_float)).run()
+    return _InliningForTensorRt(simulation.copy_of_body(), "gpu", simulation.float_layers("gpu", also_float)).run()
 
 
 def with_folded_norms(program: ExportedProgram) -> fx.GraphModule:
     """Computes what a program does, with each batch norm folded into the layer before it."""
     module = fold(program)
     return _Inlining(module, "gpu", frozenset(each.name for each in module.modules() if isinstance(each, Layer))).run()
-
-
-def _copy(module: fx.GraphModule) -> fx.GraphModule:
-    return fx.GraphModule(module, copy.deepcopy(module.graph))
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,6 @@ import copy
 import operator
 import re
 from collections import Counter
-from functools import reduce
 from typing import Any
 
 import torch
@@ -70,8 +69,8 @@ def fold(program: ExportedProgram) -> fx.GraphModule:
     # Rebuilding keeps only the attributes that are still used.
     module = fx.GraphModule(module, graph)
     for node in graph.find_nodes(op="get_attr"):
-        *parents, leaf = str(node.target).split(".")
-        owner = reduce(getattr, parents, module)
+        path, _, leaf = str(node.target).rpartition(".")
+        owner = module.get_submodule(path)
         setattr(owner, leaf, copy.deepcopy(getattr(owner, leaf)))
     return module
 

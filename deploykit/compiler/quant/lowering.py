@@ -27,17 +27,10 @@ def lower(
     large: Collection[str] = (),
     also_float: Collection[str] = (),
 ) -> ir.Model:
-    """Builds one target's quantized graph.
+    """Builds one target's quantized graph from a copy of the simulation's template.
 
     The CPU gets uint8 activations, int32 biases and float32 in between. The GPU gets symmetric int8, with float16
-    for biases and in between.
-
-    Args:
-        template: The graph that `export_template` made from `simulation`. It is not changed.
-        simulation: Holds the weights and the thresholds.
-        target: The target to build for.
-        large: Activations that are too large for float16. On the GPU, what reads or writes one stays in float32.
-        also_float: Layers to leave unquantized, beside the simulation's own.
+    for biases and in between, except around the `large` activations.
     """
     model = template.clone()
     if target == "gpu":
@@ -149,19 +142,17 @@ class _Lowering:
         return self.node(f"{name}/dequantize", "DequantizeLinear", *values, axis=axis)
 
     def constant(self, name: str, array: Any) -> ir.Value:
-        tensor = ir.tensor(np.asarray(array), name=name)
-        value = ir.Value(
-            name=name, const_value=tensor, shape=ir.Shape(np.shape(array)), type=ir.TensorType(tensor.dtype)
-        )
+        value = ir.val(name, const_value=ir.tensor(np.asarray(array), name=name))
         self.graph.register_initializer(value)
         return value
 
     def node(self, name: str, op_type: str, *inputs: ir.Value, **attributes: int) -> ir.Value:
+        float_type = ir.DataType.from_numpy(np.dtype(self.float))
         if self.target == "gpu" and op_type == "DequantizeLinear":
-            attributes["output_dtype"] = int(ir.DataType.from_numpy(np.dtype(self.float)))
+            attributes["output_dtype"] = int(float_type)
         node = ir.node(op_type, inputs, attributes, name=name)
         node.outputs[0].name = f"{name}/output"
         if op_type == "DequantizeLinear":  # so that the rules for TensorRT can see mixed types
-            node.outputs[0].dtype = ir.DataType.from_numpy(np.dtype(self.float))
+            node.outputs[0].dtype = float_type
         self.graph.insert_before(self.marker, node)
         return node.outputs[0]

@@ -1,11 +1,12 @@
 """The captured network with fake quantizers: what calibration measures, PACT trains and lowering reads."""
 
+import copy
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any, TypeVar
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 from torch.export import ExportedProgram
 
 from deploykit.common.core.outputs import Outputs
@@ -27,11 +28,6 @@ _TENSOR_CORE_CHANNELS = 16
 
 class Simulation(nn.Module):
     """A trainable copy of a network, which computes in float except inside `with simulation.simulating(target)`.
-
-    Args:
-        program: The captured network. The simulation shares no tensor with it.
-        objective: Names the outputs, and gives the margin by which quantization errors are weighed.
-        rules: Give each layer its bit widths, or leave it in float.
 
     Raises:
         ModelError: The network has no layer to quantize.
@@ -110,6 +106,10 @@ class Simulation(nn.Module):
     @property
     def quantizers(self) -> list[Quantizer]:
         return [module for module in self.modules() if isinstance(module, Quantizer)]
+
+    def copy_of_body(self) -> fx.GraphModule:
+        """Returns a body whose graph may be changed. It shares its modules with this one."""
+        return fx.GraphModule(self.body, copy.deepcopy(self.body.graph))
 
     def leave_in_float(self, names: Collection[str]) -> None:
         """Sets `sensitive_layers`."""

@@ -4,11 +4,9 @@ The exporter is slow, and neither fake-quantize operators nor custom autograd fu
 batch. A marker is an operator of our own domain, which its optimizer cannot fold or move.
 """
 
-import copy
-
 import onnx_ir as ir
 import torch
-from torch import Tensor, fx, nn
+from torch import Tensor, nn
 
 from deploykit.common.core.inputs import InputSpec
 from deploykit.compiler.graphs.capture import capture, to_onnx
@@ -52,7 +50,7 @@ def export_template(simulation: Simulation, spec: InputSpec) -> ir.Model:
 
     Each marker's `key` is the name of its module in `simulation.body`.
     """
-    body = fx.GraphModule(simulation.body, copy.deepcopy(simulation.body.graph))
+    body = simulation.copy_of_body()
     for key, module in list(body.named_children()):
         if isinstance(module, Layer):
             body.add_module(key, _MarkedLayer(key, module))

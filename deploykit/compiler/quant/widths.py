@@ -16,10 +16,7 @@ class Widths(NamedTuple):
 
 @dataclass(frozen=True)
 class WidthRules:
-    """Says how many bits each layer gets.
-
-    The keys of `layer_bits` and the entries of `keep_float` are regular expressions on the names of layers.
-    """
+    """Says how many bits each layer gets. `layer_bits` and `keep_float` name layers by regular expressions."""
 
     usual: Widths
     keep_ends: bool

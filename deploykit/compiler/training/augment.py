@@ -6,6 +6,7 @@ They take uint8 CHW images, or TCHW clips whose frames all get the same change.
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -35,37 +36,34 @@ def build_transform(chosen: Sequence[steps.Step], spec: InputSpec, preprocessing
     return transform
 
 
-def _transform(step: object, spec: InputSpec, preprocessing: Preprocessing) -> Augmentation:
+def _transform(step: object, spec: InputSpec, preprocessing: Preprocessing) -> Any:
     size = [spec.height, spec.width]
     fill = preprocessing.mean_colour
     # On tensors torchvision has no Lanczos or box filter; these are their nearest relatives.
     name = {"lanczos": "bicubic", "box": "bilinear"}.get(preprocessing.interpolation, preprocessing.interpolation)
     resizing = {"interpolation": v2.InterpolationMode(name), "antialias": preprocessing.antialias}
-    transform: Augmentation
     match step:
         case steps.EfficientNetCrop():
             return lambda image: functional.resized_crop(image, *_efficientnet_box(image, step, spec), size, **resizing)
         case steps.ResizedCrop():
-            transform = v2.RandomResizedCrop(size, step.scale, step.ratio, **resizing)
+            return v2.RandomResizedCrop(size, step.scale, step.ratio, **resizing)
         case steps.PadCrop():
-            transform = partial(_pad_crop, padding=step.padding)
+            return partial(_pad_crop, padding=step.padding)
         case steps.Flip():
             axes = {"horizontal": [-1], "vertical": [-2], "both": [-2, -1]}[step.axes]
             return lambda image: image.flip(axes) if _uniform() < step.p else image
         case steps.ColorJitter():
-            transform = v2.ColorJitter(step.brightness, step.contrast, step.saturation, step.hue)
+            return v2.ColorJitter(step.brightness, step.contrast, step.saturation, step.hue)
         case steps.Lighting():
-            transform = partial(_lighting, std=step.std)
+            return partial(_lighting, std=step.std)
         case steps.Cutout():
-            transform = partial(_cutout, size=step.size, fill=fill)
+            return partial(_cutout, size=step.size, fill=fill)
         case steps.AutoAugment():
-            transform = v2.AutoAugment(v2.AutoAugmentPolicy(step.policy), fill=fill)
+            return v2.AutoAugment(v2.AutoAugmentPolicy(step.policy), fill=fill)
         case steps.RandAugment():
-            transform = v2.RandAugment(step.operations, step.magnitude, fill=fill)
-        case _:
-            assert isinstance(step, steps.Policy)
-            transform = partial(_policy, policy=step, fill=fill)
-    return transform
+            return v2.RandAugment(step.operations, step.magnitude, fill=fill)
+    assert isinstance(step, steps.Policy)
+    return partial(_policy, policy=step, fill=fill)
 
 
 def _uniform(low: float = 0, high: float = 1) -> float:

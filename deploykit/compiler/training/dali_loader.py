@@ -123,6 +123,12 @@ class DaliLoader(Loader):
             dtype=types.FLOAT16 if self.dtype == torch.float16 else types.FLOAT,
         )
 
+    def _resizing(self) -> dict[str, Any]:
+        from nvidia.dali import types
+
+        size, method = (self.spec.height, self.spec.width), getattr(types, FILTERS[self.preprocessing.interpolation])
+        return {"size": size, "interp_type": method, "antialias": self.preprocessing.antialias}
+
     def _flip_axes(self, step: steps.Flip) -> dict[str, Any]:
         from nvidia.dali import fn
 
@@ -143,12 +149,7 @@ class DaliLoader(Loader):
 
         if isinstance(step, steps.ResizedCrop):
             return fn.random_resized_crop(
-                images,
-                size=size,
-                random_area=step.scale,
-                random_aspect_ratio=step.ratio,
-                interp_type=getattr(types, FILTERS[self.preprocessing.interpolation]),
-                antialias=self.preprocessing.antialias,
+                images, random_area=step.scale, random_aspect_ratio=step.ratio, **self._resizing()
             )
         if isinstance(step, steps.PadCrop):
             start = fn.random.uniform(values=list(range(-step.padding, step.padding + 1)), shape=2, dtype=types.INT32)
@@ -217,12 +218,7 @@ class DaliBoxLoader(DaliLoader):
                 axes = self._flip_axes(step)
                 images, boxes = fn.flip(images, **axes), fn.bb_flip(boxes, ltrb=True, **axes)
 
-        images = fn.resize(
-            images,
-            size=(self.spec.height, self.spec.width),
-            interp_type=getattr(types, FILTERS[self.preprocessing.interpolation]),
-            antialias=self.preprocessing.antialias,
-        )
+        images = fn.resize(images, **self._resizing())
         return super()._outputs(images, [step for step in chosen if step.name in COLOURING_STEPS]), boxes, classes
 
 

@@ -80,9 +80,8 @@ class Trainer:
     def run(self, progress: dict[str, Any] | None = None, trial_share: float | None = None) -> None:
         """Trains up to the last step, and evaluates and saves on the way.
 
-        Args:
-            progress: To resume a run, what was saved with `last`. The student must have that checkpoint's weights.
-            trial_share: After this share of the steps, the run ends unless it has beaten its start.
+        A run resumes from the `progress` of `last.pt`, whose weights the student must have. After the `trial_share` of
+        its steps, a run ends unless it has beaten its start.
 
         Raises:
             InterruptedTrainingError: SIGINT or SIGTERM came, and the run was saved.
@@ -241,12 +240,11 @@ class Trainer:
         metric = scores.metric if self.by_metric else None
         rank = [metric or 0, -scores.loss]  # the loss breaks ties
         is_best = self.best_rank is None or rank > self.best_rank
+        self._monitor.evaluated(self.step, scores, is_best)
         if is_best:
             self.best_rank = rank
             self.best_step = self.step
             self.best_state = copy.deepcopy(self.student.state_dict())
-        self._monitor.evaluated(self.step, scores, is_best)
-        if is_best:
             self._save("best")
         self._save("last")
 

@@ -16,22 +16,12 @@ Indices = NDArray[np.int64]
 
 @dataclass
 class Sampler:
-    """Deals out each epoch's indices to the processes of a run.
-
-    Args:
-        sizes: The length of each dataset. Indices run through them in order: `data` first, then those of `mix`.
-        labels: The class of each input of `data`, or None if it has no labels.
-        settings: Give the kind of sampler, the batch size and what to do with the last batch.
-        seed: The seed of the run, which is the same in every process.
-        rank: The number of this process.
-        world: How many processes there are.
-
-    Raises:
-        UsageError: The sampler needs labels or classes that the data lacks, or the data does not fill one batch.
-    """
+    """Deals out each epoch's indices to the `world` processes of a run, which all have the same `seed`."""
 
     sizes: Sequence[int]
+    """The length of each dataset. Indices run through them in order: `data` first, then those of `mix`."""
     labels: Sequence[int] | None
+    """The class of each input of `data`."""
     settings: TrainingSettings
     seed: int
     rank: int

@@ -90,15 +90,13 @@ def _train(plan: Plan, folder: Path, last: TrainingCheckpoint | None, world: Wor
 def _announce_result(plan: Plan, model: PreparedModel, best_step: int, best: Path) -> None:
     if best_step and plan.given.model is not None:
         log.info("The best step was %d. Export it with `export(model, checkpoint=%r)`.", best_step, str(best))
-        return
-    if best_step:
+    elif best_step:
         own_model = [plan.recipe.model] if is_factory(plan.recipe.model) else []
         command = shlex.join(["deploykit", "export", *own_model, "--checkpoint", str(best)])
         log.info("The best step was %d. Export it with `%s`.", best_step, command)
-        return
-    log.warning(
-        "Training did not help: no step beat the start on the held-out inputs, so %s holds %s. "
-        "Check the labels, or change train.lr or train.epochs.",
-        best,
-        "weights that are still random" if model.origin.random_weights else "the weights that it started with",
-    )
+    else:
+        weights = "weights that are still random" if model.origin.random_weights else "the weights that it started with"
+        log.warning(
+            f"Training did not help: no step beat the start on the held-out inputs, so {best} holds {weights}. "
+            "Check the labels, or change train.lr or train.epochs."
+        )
