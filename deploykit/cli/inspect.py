@@ -147,8 +147,8 @@ def _bundle_rows(manifest: "Manifest", version: str) -> Iterator[tuple[str, str]
     yield "accuracy", f"{manifest.accuracy}: {outcome}" if manifest.accuracy else outcome
     for variant in manifest.variants[:-1]:
         when = f"if its confidence is at least {variant.least_confidence:.4g}" if variant.least_confidence else "always"
-        if variant.least_familiarity:
-            when += f", unless the input's familiarity is below {variant.least_familiarity:.4g}"
+        if variant.max_novelty:
+            when += f", unless the input's novelty is above {variant.max_novelty:.4g}"
         yield "variant", f"{variant.name}: {variant.description}; answers {when}"
         if student := variant.origin:
             yield "student", f"{', '.join(map(str, student.weights))}; licence: {student.licence or 'not stated'}"

@@ -50,8 +50,8 @@ class Variant(Spec):
     """This and the three before it are None where they are the reference's."""
     least_confidence: float | None = None
     """Below this, it hands an input to the next variant. None for the last one, which always answers."""
-    least_familiarity: float | None = None
-    """It also hands on an input whose output `familiarity` is below this."""
+    max_novelty: float | None = None
+    """It also hands on an input whose output `novelty` is above this."""
 
 
 class Quantization(Spec):

@@ -19,8 +19,8 @@ LOGITS = "logits"
 
 EMBEDDING = "embedding"
 
-FAMILIARITY = "familiarity"
-"""A cheap variant's last output: how like the data that it was made for the input is."""
+NOVELTY = "novelty"
+"""A cheap variant's last output: how unlike the data that it was made for the input is."""
 BOXES = "boxes"
 """A detector's second output: x0, y0, x1 and y1 of each candidate, as fractions of the input's width and height."""
 

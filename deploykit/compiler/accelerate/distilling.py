@@ -29,9 +29,9 @@ from deploykit.runtime.media.cpu import CpuFrontEnd
 from deploykit.runtime.media.resize import Picture
 
 _SETTINGS = TrainingSettings(
-    epochs=40, batch_size=32, distill=1, temperature=2, weight_decay=0.05, live_norm=True, augment=()
+    epochs=40, batch_size=32, distill=1, temperature=4, weight_decay=0.05, live_norm=True, augment=()
 )
-_LR_WITH_BATCH_NORM, _LR_WITHOUT = 6e-4, 4e-5
+_LR_WITH_BATCH_NORM, _LR_WITHOUT = 3e-4, 3e-5
 _LEAST_CROP = 0.65  # of each side
 
 

@@ -18,8 +18,8 @@ _SIDES = (4, 5, 6, 8, 10, 11, 12, 13, 14)  # in fourteenths of the full model's;
 _LEAST_SIDE_TO_LOCATE = 8
 _TIME_TO_SCREEN = 0.4  # of the whole, if training follows
 _MOST_TRAINED = 3
-# For each answer that differs from the full model's, a cascade must hand on about this many inputs.
-_HANDED_ON_PER_DIFFERENCE, _AFTER_TRAINING = 2.0, 1.3
+# For each further answer that differs from the full model's, a cascade must hand on about this many more inputs.
+_HANDED_ON_PER_DIFFERENCE, _AFTER_TRAINING = 4.0, 2.5
 
 
 @dataclass
@@ -40,9 +40,11 @@ class Exploration:
         """Tries ever larger inputs, until a larger one could not win."""
         now, full = time.monotonic(), self.trials.full_size
         deadline = now + (_TIME_TO_SCREEN if learns else 1) * (self.deadline - now)
+        least_time = 0.0  # for each pixel
         least = _LEAST_SIDE_TO_LOCATE if start.model.task.meaning.locates else 0
         for height, width in dict.fromkeys(size_at(start, side / 14, full) for side in _SIDES if side >= least):
-            if (height, width) == (full.height, full.width) and not learns:
+            is_full_size = (height, width) == (full.height, full.width)
+            if (is_full_size and not learns) or least_time * height * width > self._time_to_beat():
                 break
             if time.monotonic() > deadline and self.tried:
                 self._skip(f"{height}x{width} and larger", f"the time was up; raise {flag('search_minutes')}")
@@ -52,19 +54,17 @@ class Exploration:
             except ModelError as error:
                 self._skip(f"{height}x{width}", first_line(error))
                 continue
-            if (best := self.finalists()) and min(each.time for each in found) > self._expected_time(best[0]):
-                break
+            least_time = min(found, key=self._promise).time / (height * width)
 
     def train(self, teach: Callable[[Candidate, float], Candidate]) -> None:
         """Trains the most promising candidate, and then those of other sizes for as long as each can take as long."""
-        ranked = sorted(self.tried, key=lambda trial: trial.time + _AFTER_TRAINING * self.search.difference(trial))
         by_size: dict[int, Trial] = {}
-        for trial in ranked:
+        for trial in sorted(self.tried, key=self._promise):
             by_size.setdefault(trial.candidate.model.spec.height, trial)
         took = 0.0
         for trial in list(by_size.values())[:_MOST_TRAINED]:
-            start, best = time.monotonic(), min(map(self._expected_time, self.finalists()), default=math.inf)
-            if start + took < self.deadline and trial.time < best:
+            start = time.monotonic()
+            if start + took < self.deadline and trial.time < self._time_to_beat():
                 log.info("  Training %s.", trial.candidate)
                 try:
                     self._try(teach(trial.candidate, self.deadline), with_cuts=False)
@@ -75,6 +75,13 @@ class Exploration:
     def finalists(self) -> list[Trial]:
         """Returns the trials that keep enough at some threshold, with the one that is probably fastest first."""
         return sorted((trial for trial in self.tried if self._safe[trial]), key=self._expected_time)
+
+    def _promise(self, trial: Trial) -> float:
+        """Guesses the time of its cascade once it is trained."""
+        return trial.time + _AFTER_TRAINING * self.search.difference(trial)
+
+    def _time_to_beat(self) -> float:
+        return min(map(self._expected_time, self.finalists()), default=math.inf)
 
     def _expected_time(self, trial: Trial) -> float:
         """Among many trials, some hand on few inputs by luck. So their difference from the full model counts too."""

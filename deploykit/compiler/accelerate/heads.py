@@ -1,28 +1,49 @@
-"""The two small layers that are fitted to a block's features: a new head, and a measure of familiarity."""
+"""The two small layers that are fitted to a block's features: a new head, and a measure of novelty."""
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
 _PENALTIES = (0.003, 0.01, 0.03, 0.1, 0.3, 1, 3)  # in mean eigenvalues of the features' Gram matrix
-EXAMPLES = 512
-"""How many inputs `Familiarity` should be given."""
+_MOST_DIRECTIONS = 128
 
 
-class Familiarity(nn.Module):
-    """Gives the cosine between an input's features and the nearest of some examples' (Sun et al. 2022)."""
+class Novelty(nn.Module):
+    """Measures how unlike some examples an input's features are. It is near 0 for the examples themselves.
 
-    centre: Tensor
-    examples: Tensor
+    It is the share of the features that lies outside the examples' principal directions (Wang et al. 2022, ViM). A
+    convolutional network's features of noise lie inside those, so a head that knows some `strangers` adds to it.
+    """
 
-    def __init__(self, features: Tensor) -> None:
+    scale: Tensor
+    directions: Tensor
+    weight: Tensor
+    bias: Tensor
+
+    def __init__(self, examples: Tensor, strangers: Tensor) -> None:
         super().__init__()
-        self.register_buffer("centre", features.mean(dim=0))
-        self.register_buffer("examples", functional.normalize(features - self.centre).T.contiguous())
+        self.register_buffer("scale", 1 / _spread(examples))
+        directions = torch.linalg.svd(functional.normalize(examples * self.scale), full_matrices=False).Vh
+        self.register_buffer("directions", directions[: max(1, min(_MOST_DIRECTIONS, len(directions) // 4))].clone())
+        is_strange = torch.cat([torch.zeros(len(examples), 1), torch.ones(len(strangers), 1)])
+        head = fit_head(torch.cat([examples, strangers]), is_strange - 0.5)
+        self.register_buffer("weight", head.weight.detach())
+        self.register_buffer("bias", head.bias.detach())
 
     def forward(self, features: Tensor) -> Tensor:
-        cosines = functional.normalize(features - self.centre, eps=1e-4) @ self.examples
-        return 1 + cosines.amax(dim=1, keepdim=True)
+        unit = features * self.scale
+        unit = unit / (_length(unit) + 1e-4)
+        outside = _length(unit - unit @ self.directions.T @ self.directions)
+        return outside + ((features * self.weight).sum(dim=1, keepdim=True) + self.bias).clamp(0, 1)
+
+
+def _length(rows: Tensor) -> Tensor:
+    return (rows * rows).sum(dim=1, keepdim=True).sqrt()
+
+
+def _spread(features: Tensor) -> Tensor:
+    deviation = features.std(dim=0)
+    return deviation + 0.1 * deviation.mean() + 1e-12  # or a nearly dead channel would get a huge weight
 
 
 def fit_head(features: Tensor, wanted: Tensor) -> nn.Linear:
@@ -32,8 +53,7 @@ def fit_head(features: Tensor, wanted: Tensor) -> nn.Linear:
     regression has the errors of leaving each input out in closed form.
     """
     features, wanted = features.double(), wanted.double()
-    centre, spread = features.mean(dim=0), features.std(dim=0)
-    spread = spread + 0.1 * spread.mean() + 1e-12  # or a nearly dead channel would get a huge weight
+    centre, spread = features.mean(dim=0), _spread(features)
     standard, offset = (features - centre) / spread, wanted.mean(dim=0)
     eigenvalues, directions = torch.linalg.eigh(standard @ standard.T)
     eigenvalues = eigenvalues.clamp(min=0)

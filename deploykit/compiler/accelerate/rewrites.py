@@ -9,10 +9,9 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from deploykit.common.core.inputs import InputSpec
-from deploykit.common.core.outputs import FAMILIARITY
+from deploykit.common.core.outputs import NOVELTY
 from deploykit.common.tasks.registry import make_task
 from deploykit.compiler.accelerate.blocks import WHOLE, pooled, watching
-from deploykit.compiler.accelerate.heads import Familiarity
 from deploykit.compiler.accelerate.input_size import adapt_to_size, patch_side
 from deploykit.compiler.graphs.capture import example_input
 from deploykit.compiler.graphs.network import Network
@@ -36,17 +35,23 @@ class _CutShort(Exception):
 
 
 class CheapNetwork(Network):
-    """With a new head it ends at `block`. With a measure of familiarity, that is its last output."""
+    """With a new head it ends at `block`. With a measure of novelty, that is its last output."""
 
     block = WHOLE
     added: nn.ModuleDict
+    channels_last = False
+    """Whether PyTorch may run it in that memory format, which is much faster."""
 
     def _outputs_for(self, batch: Tensor) -> GraphOutputs:
         features: list[Tensor] = []
+        is_captured = torch.compiler.is_exporting()
+        if self.channels_last and not is_captured:
+            batch = batch.contiguous(memory_format=torch.channels_last)
 
         def note(_: str, output: Tensor) -> None:
             features.append(pooled(output))
-            if HEAD_LAYER in self.added:
+            # A capture cannot be left so. There the later blocks still run, and are dropped as dead code.
+            if HEAD_LAYER in self.added and not is_captured:
                 raise _CutShort
 
         with watching(self.model, [self.block] if self.added else [], note), suppress(_CutShort):
@@ -56,8 +61,8 @@ class CheapNetwork(Network):
                 outputs = self.objective.from_linear(self.added[HEAD_LAYER](features[0]))
             if not isinstance(outputs, Tensor):
                 return outputs
-            if FAMILIARITY in self.added:
-                return outputs, self.added[FAMILIARITY](features[0])
+            if NOVELTY in self.added:
+                return outputs, self.added[NOVELTY](features[0])
         meaning = self.objective.meaning
         return _on_grid(outputs, (meaning.width, *meaning.locations)) if meaning.locates else outputs
 
@@ -78,6 +83,11 @@ class Candidate:
     @classmethod
     def of(cls, model: PreparedModel) -> "Candidate":
         return cls(_with_network(model, model.network.model))
+
+    def in_fastest_format(self) -> "Candidate":
+        self.network.channels_last = True
+        self.network.channels_last = not _failure_of(self.model)  # a `view` may need the usual one
+        return self
 
     @property
     def network(self) -> CheapNetwork:
@@ -134,7 +144,7 @@ def resized(candidate: Candidate, height: int, width: int) -> Candidate:
     if isinstance(objective := model.objective, DetectionObjective):  # it has fewer anchors now
         objective.meaning = replace(objective.meaning, locations=(model.network(example_input(spec))[0].shape[1],))
         model = replace(model, task=make_task(model.classes, objective.meaning))
-    return replace(candidate, model=model)
+    return replace(candidate, model=model).in_fastest_format()
 
 
 def cut(candidate: Candidate, block: str, head: nn.Linear) -> Candidate:
@@ -142,11 +152,11 @@ def cut(candidate: Candidate, block: str, head: nn.Linear) -> Candidate:
     return _with_added(candidate, block, {HEAD_LAYER: head})
 
 
-def guarded(candidate: Candidate, block: str, features: Tensor) -> Candidate:
-    """Adds the output that tells how like these features of a block an input's are."""
-    added = _with_added(candidate, block, {FAMILIARITY: Familiarity(features)})
+def guarded(candidate: Candidate, block: str, novelty: nn.Module) -> Candidate:
+    """Adds the output that tells how novel the features of a block are."""
+    added = _with_added(candidate, block, {NOVELTY: novelty})
     added.network.objective = copy.copy(candidate.model.objective)
-    added.network.objective.output_names += (FAMILIARITY,)
+    added.network.objective.output_names += (NOVELTY,)
     return added
 
 
@@ -170,7 +180,9 @@ def _with_network(model: PreparedModel, module: nn.Module) -> PreparedModel:
     """Builds the network and the reader anew, for the model's input and around this module."""
     old, spec, steps = model.network, model.spec, model.preprocessing
     network = CheapNetwork(module, old.objective, spec, steps, "tchw" if old.time_first else None)
-    network.needs_pairs, network.block = old.needs_pairs, getattr(old, "block", WHOLE)
-    network.added = nn.ModuleDict(getattr(old, "added", None))
+    network.needs_pairs, network.added = old.needs_pairs, nn.ModuleDict()
+    if isinstance(old, CheapNetwork):
+        network.block, network.channels_last = old.block, old.channels_last
+        network.added.update(old.added)
     reader = Reader(CpuFrontEnd(spec, steps, model.sampling))
     return replace(model, network=network.eval(), reader=reader, transform=None)

@@ -3,21 +3,21 @@
 import math
 import time
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import islice
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from deploykit.common.core.inputs import Pixels
+from deploykit.common.core.inputs import InputSpec, Pixels
 from deploykit.common.datasets.dataset import Dataset
 from deploykit.common.host.cpu import cores
 from deploykit.common.host.progress import meter, track
 from deploykit.common.tasks.evaluation import answer_each
 from deploykit.compiler.accelerate.blocks import pooled, survey, watching
 from deploykit.compiler.accelerate.distilling import Teacher, View, computes_in_bfloat16
-from deploykit.compiler.accelerate.heads import EXAMPLES, fit_head
+from deploykit.compiler.accelerate.heads import Novelty, fit_head
 from deploykit.compiler.accelerate.rewrites import Candidate, cut, guarded
 from deploykit.compiler.accelerate.search import Trial
 from deploykit.compiler.graphs.capture import example_input
@@ -27,6 +27,8 @@ _CUTS = (0.4, 0.55, 0.7, 0.85, 1.0)  # the blocks that are nearest to these frac
 _PIXELS_IN_A_BATCH = 8 * 224 * 224
 _TIMED_INPUTS = 8
 _MOST_INPUTS_FOR_A_HEAD = 2000
+_EXAMPLES = 512  # of the inputs that are not novel
+_STRANGERS = 16  # of each kind
 _OWN = None  # stands for a candidate's own outputs, among the names of its blocks
 
 
@@ -67,19 +69,19 @@ class Trials:
         teacher: The full model, with the inputs to learn from.
         judged: Inputs that neither it nor any candidate has learned from.
         engine_seconds: What its engine takes for a row, with all the cores.
-        seconds_to_fit: About how long the inputs of a head may take at the full size.
+        seconds_to_fit: How long the teacher may take to answer the inputs that heads are fitted on.
     """
 
     def __init__(self, teacher: Teacher, judged: Dataset, engine_seconds: float, seconds_to_fit: float) -> None:
         self._teacher, self._judged = teacher, judged
         self.full_size = teacher.model.spec
-        full = _Runner(Candidate.of(teacher.model))
+        full = _Runner(Candidate.of(teacher.model).in_fastest_format())
         batch = next(full.model.reader.whole_inputs(judged, full.batch_size))
         for _ in range(2):
             full.run(batch.pixels)
         self._engine_over_torch = engine_seconds / full.seconds[_OWN] * float(np.mean(batch.rows_per_input))
         self._plain_seconds = self._seconds(full, _OWN)
-        affordable = max(100, int(seconds_to_fit / full.seconds[_OWN]))
+        affordable = max(100, int(seconds_to_fit / engine_seconds))
         self._fitted_on = list(map(View, range(min(len(teacher.data), _MOST_INPUTS_FOR_A_HEAD, affordable))))
 
     def of(self, candidate: Candidate, with_cuts: bool) -> list[Trial]:
@@ -106,15 +108,19 @@ class Trials:
         return list(trials.values())
 
     def guarded(self, candidate: Candidate) -> Candidate:
-        """Lets a candidate tell how familiar an input is, by the features that its head reads or by its last ones."""
-        if candidate.model.task.meaning.locates:
+        """Lets a candidate tell how novel an input is, by the features that its head reads or by its last ones."""
+        model = candidate.model
+        if model.task.meaning.locates:
             return candidate
         block = candidate.network.block if candidate.has_new_head else list(arithmetic_of(candidate))[-1]
-        runner, features = _Runner(candidate, [block]), []
-        rows = islice(candidate.model.reader.rows(self._teacher.data), EXAMPLES)
-        while batch := list(islice(rows, runner.batch_size)):
-            features.append(runner.run(batch)[1][block])
-        return guarded(candidate, block, torch.cat(features))
+        runner = _Runner(candidate, [block])
+
+        def features(rows: Iterator[Pixels]) -> Tensor:
+            batches = iter(lambda: list(islice(rows, runner.batch_size)), [])
+            return torch.cat([runner.run(batch)[1][block] for batch in batches])
+
+        examples = features(islice(model.reader.rows(self._teacher.data), _EXAMPLES))
+        return guarded(candidate, block, Novelty(examples, features(_strangers(model.spec))))
 
     def _heads(self, runner: _Runner) -> dict[str, nn.Linear]:
         """Fits a head to each of the runner's blocks."""
@@ -140,6 +146,14 @@ def arithmetic_of(candidate: Candidate) -> dict[str, int]:
     """Returns its blocks in order, with the operations for one row up to the end of each."""
     model = candidate.model
     return survey(model.network.model, model.network, example_input(model.spec))
+
+
+def _strangers(spec: InputSpec) -> Iterator[Pixels]:
+    """Yields what a broken camera gives: flat images of any brightness, and noise of any strength."""
+    random = np.random.default_rng(0)
+    for level in np.linspace(0, 255, _STRANGERS):
+        yield np.full(spec.pixel_shape, level, np.uint8)
+        yield random.normal(random.uniform(64, 192), 4 + level / 3, spec.pixel_shape).clip(0, 255).astype(np.uint8)
 
 
 def _blocks_to_cut(arithmetic: dict[str, int]) -> list[str]:

@@ -158,17 +158,17 @@ class _Accelerating:
         if len(cascade.variants) == 1:
             raise _NoGainError("no runtime here can measure the fast variant")
 
-        trial, least_familiarity = on_the_engine(candidate, cascade, self.judged)
+        trial, max_novelty = on_the_engine(candidate, cascade, self.judged)
         trial.time = 1 / self._speedup(draft)
         choices = self.search.safe(self.search.choices(trial))
-        draft, choice = self._gated(with_thresholds(draft, least_familiarity=least_familiarity), choices)
+        draft, choice = self._gated(with_thresholds(draft, max_novelty=max_novelty), choices)
         speedup, accuracy = self._speedup(draft) if choice.handed_on else choice.speedup, draft.manifest.accuracy
         if speedup < LEAST_SPEEDUP:
             raise _NoGainError(f"the best cascade ran only {speedup:.2f} times as fast from file to answer")
         assert accuracy is not None
         handed_on = (accuracy.handed_on or 0) / accuracy.count
         record = Acceleration(speedup=speedup, handed_on=handed_on, searched=len(self.judged), rejected=self.rejected)
-        searched = (self.judged, self.data) if self.learns or least_familiarity else (self.judged,)
+        searched = (self.judged, self.data) if self.learns or max_novelty else (self.judged,)
         return replace(draft, inputs=replace(draft.inputs, searched=searched)).with_manifest(
             acceleration=record
         ), choice

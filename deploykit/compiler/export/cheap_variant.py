@@ -11,7 +11,7 @@ from deploykit.common.bundle.graphs import Graph
 from deploykit.common.bundle.manifest import Variant
 from deploykit.common.bundle.probes import Probes, probes_file
 from deploykit.common.config.schema import Recipe
-from deploykit.common.core.outputs import FAMILIARITY, OutputSpec
+from deploykit.common.core.outputs import NOVELTY, OutputSpec
 from deploykit.common.datasets.dataset import Dataset
 from deploykit.compiler.accelerate.rewrites import HEAD_LAYER, Candidate
 from deploykit.compiler.accelerate.search import Trial
@@ -30,7 +30,7 @@ from deploykit.runtime.inference.workers import Workers
 
 FAST = "fast"
 
-_UNFAMILIAR = 0.03  # the fraction of ordinary inputs that is handed on for that reason
+_TAKEN_FOR_NOVEL = 0.03  # of ordinary inputs
 
 
 def with_cheap_variant(plain: Draft, candidate: Candidate, in_int8: bool) -> Draft:
@@ -44,13 +44,13 @@ def with_cheap_variant(plain: Draft, candidate: Candidate, in_int8: bool) -> Dra
         graphs = write_float_variant(plain.folder, FAST, model)
     probes[0].write(plain.folder / probes_file(FAST))
 
-    is_guarded = FAMILIARITY in model.objective.output_names
+    is_guarded = NOVELTY in model.objective.output_names
     variant = Variant(
         name=FAST,
         description=str(candidate),
         input=model.spec,
         preprocessing=model.preprocessing,
-        outputs=model.task.outputs + (OutputSpec(name=FAMILIARITY, shape=(1,)),) * is_guarded,
+        outputs=model.task.outputs + (OutputSpec(name=NOVELTY, shape=(1,)),) * is_guarded,
         origin=model.origin if candidate.is_student else None,
         least_confidence=0,
     )
@@ -81,8 +81,8 @@ def with_thresholds(draft: Draft, **thresholds: float | None) -> Draft:
 
 
 def on_the_engine(candidate: Candidate, cascade: Cascade, data: Dataset) -> tuple[Trial, float | None]:
-    """Judges the first variant alone. Also returns the least familiarity, below which the trial hands inputs on."""
-    trial, familiarities = Trial(candidate), {}
+    """Judges the first variant alone. Also returns the novelty above which the trial hands inputs on."""
+    trial, novelties = Trial(candidate), {}
 
     def keep(_: Sequence[str], answered: Sequence[Answered]) -> Sequence[Answered]:
         return answered
@@ -91,9 +91,9 @@ def on_the_engine(candidate: Candidate, cascade: Cascade, data: Dataset) -> tupl
         for position, outcome in enumerate(workers.stream(AtRest(data), keep)):
             if isinstance(outcome, Answered):
                 trial.record(position, outcome.answer)
-                familiarities[position] = outcome.familiarity
-    if FAMILIARITY not in candidate.model.objective.output_names or not familiarities:
+                novelties[position] = outcome.novelty
+    if NOVELTY not in candidate.model.objective.output_names or not novelties:
         return trial, None
-    least = float(np.quantile(list(familiarities.values()), _UNFAMILIAR))
-    trial.confidences = {at: each for at, each in trial.confidences.items() if familiarities[at] >= least}
-    return trial, least
+    most = float(np.quantile(list(novelties.values()), 1 - _TAKEN_FOR_NOVEL))
+    trial.confidences = {at: each for at, each in trial.confidences.items() if novelties[at] <= most}
+    return trial, most

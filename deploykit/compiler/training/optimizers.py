@@ -48,7 +48,7 @@ def _weight_optimizer(weights: list[nn.Parameter], settings: TrainingSettings) -
     ]
     if settings.optimizer == "sgd":
         return torch.optim.SGD(groups, momentum=settings.momentum)
-    return torch.optim.AdamW(groups, betas=(settings.momentum, 0.999), foreach=True)
+    return torch.optim.AdamW(groups, betas=(settings.momentum, 0.999), fused=True)
 
 
 def _threshold_optimizer(thresholds: dict[nn.Parameter, int], settings: TrainingSettings) -> torch.optim.Optimizer:

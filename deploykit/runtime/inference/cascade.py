@@ -43,8 +43,8 @@ class Answered(NamedTuple):
     variant: str
     brightness: float = math.nan
     """The mean level of the pixels that the network saw, from 0 to 255. It is not known on a GPU, or for tiles."""
-    familiarity: float = math.inf
-    """From a cheap variant: how like the data that it was made for the input is. A video has its rows' mean."""
+    novelty: float = 0
+    """From a cheap variant: how unlike the data that it was made for the input is. A video has its rows' mean."""
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ class OpenVariant:
     frontend: FrontEnd
     engine: Runtime
     min_confidence: float | None = None
-    min_familiarity: float = -math.inf
+    max_novelty: float = math.inf
     condenses: bool = False
     """Whether it takes the small outputs of a graph for a GPU. They give the same results, but hold no more."""
 
@@ -73,9 +73,9 @@ class OpenVariant:
             elif any(row.answer is None for row in rows[position]):
                 yield self._not_finite(source)
             else:
-                answers, familiarities = zip(*rows[position], strict=True)
+                answers, novelties = zip(*rows[position], strict=True)
                 answered = self._merged(task, answers, loaded.sizes[position], loaded.frames.get(position))
-                yield answered._replace(brightness=brightness[position], familiarity=sum(familiarities) / len(answers))
+                yield answered._replace(brightness=brightness[position], novelty=sum(novelties) / len(answers))
 
     def answer_one(self, task: Task, source: Source, read: Read | InputError) -> Answered | InputError:
         """Answers one input a batch at a time, so that the outputs of its many tiles are never held together."""
@@ -114,7 +114,7 @@ class OpenVariant:
         """Tells whether the next variant should have a try. It gets errors too: only this network may have failed."""
         if self.min_confidence is None:
             return False
-        if isinstance(outcome, InputError) or outcome.familiarity < self.min_familiarity:
+        if isinstance(outcome, InputError) or outcome.novelty > self.max_novelty:
             return True
         return task.confidence(outcome.answer) < self.min_confidence
 
@@ -152,8 +152,8 @@ class Cascade:
         for variant in bundle.manifest.variants[:-1]:
             if not is_exact and (graph := bundle.find_graph(last.graph.kind, variant.name)):
                 opened = _open_variant(bundle, open_checked(type(last), bundle, graph, last.device), frontend, limits)
-                least = variant.least_familiarity or -math.inf
-                variants.append(replace(opened, min_confidence=variant.least_confidence, min_familiarity=least))
+                most = math.inf if variant.max_novelty is None else variant.max_novelty
+                variants.append(replace(opened, min_confidence=variant.least_confidence, max_novelty=most))
             else:
                 lacking = f"{last.precision} graph for {last.name}"
                 log.warning("The variant %s has no %s, so it is left out.", variant.name, lacking)

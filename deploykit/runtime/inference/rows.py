@@ -1,10 +1,9 @@
 """From a batch of pixels to an answer for each of its rows."""
 
-import math
 from typing import NamedTuple
 
 from deploykit.common.core.inputs import InputBatch, on_host
-from deploykit.common.core.outputs import FAMILIARITY, finite_rows
+from deploykit.common.core.outputs import NOVELTY, finite_rows
 from deploykit.common.tasks.base import Answer, Task
 from deploykit.common.tasks.condensed import condensed_answers
 from deploykit.runtime.engines.base import Runtime
@@ -13,7 +12,7 @@ from deploykit.runtime.engines.base import Runtime
 class Row(NamedTuple):
     answer: Answer | None
     """None if the outputs are not finite."""
-    familiarity: float = math.inf
+    novelty: float = 0
 
 
 def row_answers(task: Task, engine: Runtime, pixels: InputBatch, condenses: bool = False) -> list[Row]:
@@ -29,6 +28,6 @@ def row_answers(task: Task, engine: Runtime, pixels: InputBatch, condenses: bool
     is_finite = finite_rows(outputs)
     if not is_finite.all():
         outputs = {name: values[is_finite] for name, values in outputs.items()}
-    familiarities = [outputs.pop(FAMILIARITY)[:, 0].tolist()] if FAMILIARITY in outputs else []
-    finite = map(Row, task.answers(outputs), *familiarities)
+    novelties = [outputs.pop(NOVELTY)[:, 0].tolist()] if NOVELTY in outputs else []
+    finite = map(Row, task.answers(outputs), *novelties)
     return [next(finite) if each else Row(None) for each in is_finite]
