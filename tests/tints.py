@@ -6,6 +6,7 @@ from PIL import Image
 from torch import nn
 
 from deploykit.compiler.accelerate import trials
+from deploykit.compiler.accelerate.rewrites import Candidate
 from deploykit.compiler.export import acceleration
 from tests.support import PREPROCESSING, Block, leaves, settled
 
@@ -34,15 +35,19 @@ def tint_model():
 
 
 def write_tints(root):
-    for part, count, start in (("train", 150, 1000), ("val", 90, 2000)):
+    for part, count, start in (("train", 150, 1000), ("val", 180, 2000)):
         for number, (pixels, label) in enumerate(zip(*tinted(count, start), strict=True)):
             (root / part / TINTS[label]).mkdir(parents=True, exist_ok=True)
             Image.fromarray(pixels).resize((64, 64)).save(root / part / TINTS[label] / f"{number}.jpg", quality=95)
     return {"data": root / "train", "val": root / "val"}
 
 
-def stand_in_for_the_clock(patch, speedup=2.0):
+def stand_in_for_the_clock(patch, speedup=4.0):
     """So small a network takes no longer than reading a photo, and a test must not depend on times."""
-    timed = acceleration.against_its_last_variant
-    patch.setattr(trials, "reading_seconds", lambda *_: 0)
-    patch.setattr(acceleration, "against_its_last_variant", lambda *given: timed(*given)._replace(speedup=speedup))
+
+    def arithmetic(_, runner, block):
+        operations = trials.arithmetic_of(Candidate(runner.model))
+        return operations.get(block) or max(operations.values())
+
+    patch.setattr(trials.Trials, "_seconds", arithmetic)
+    patch.setattr(acceleration, "speedup_over_last_variant", lambda *_: speedup)

@@ -24,6 +24,7 @@ from deploykit.compiler.training.devices import World
 from deploykit.compiler.training.loaders import Loader, TrainingBatch
 from deploykit.compiler.training.loop import Trainer
 from deploykit.compiler.training.samplers import Sampler
+from deploykit.errors import DeploykitError
 from deploykit.runtime.engines.base import Runtime
 from deploykit.runtime.media.cpu import CpuFrontEnd
 from deploykit.runtime.media.resize import Picture
@@ -31,7 +32,7 @@ from deploykit.runtime.media.resize import Picture
 _SETTINGS = TrainingSettings(
     epochs=40, batch_size=32, distill=1, temperature=4, weight_decay=0.05, live_norm=True, augment=()
 )
-_LR_WITH_BATCH_NORM, _LR_WITHOUT = 3e-4, 3e-5
+_LR_WITH_BATCH_NORM, _LR_WITHOUT = 3e-4, 1.5e-5
 _LEAST_CROP = 0.65  # of each side
 
 
@@ -101,10 +102,12 @@ class _Lessons(Loader):
                 size = random.uniform(_LEAST_CROP, 1, 2)
                 crop = (*random.random(2) * (1 - size), *size) if model.task.scores_classes else None
                 views.append(View(position, bool(random.integers(2)), crop))
-            for rows, answers in self.teacher.lessons(self.reader, views, len(views)):
-                images = torch.from_numpy(self.preprocessing.normalise(np.stack(rows))).to(self.device)
-                taught = model.objective.named(model.objective.from_linear(answers.to(self.device)))
-                yield TrainingBatch(images, torch.zeros(len(rows)), taught)
+            rows, answers = next(self.teacher.lessons(self.reader, views, len(views)), ([], torch.empty(0)))
+            if not rows:
+                raise DeploykitError(f"no input of a whole batch from {self.teacher.data.path} can be read")
+            images = torch.from_numpy(self.preprocessing.normalise(np.stack(rows))).to(self.device)
+            taught = model.objective.named(model.objective.from_linear(answers.to(self.device)))
+            yield TrainingBatch(images, torch.zeros(len(rows)), taught)
 
 
 def trained(candidate: Candidate, deadline: float, teacher: Teacher, seed: int, device: torch.device) -> Candidate:

@@ -55,10 +55,12 @@ class CheapNetwork(Network):
                 raise _CutShort
 
         with watching(self.model, [self.block] if self.added else [], note), suppress(_CutShort):
-            outputs = super()._outputs_for(batch)
+            returned = self.model(batch)
         with torch.autocast(batch.device.type, enabled=False):
             if HEAD_LAYER in self.added:
                 outputs = self.objective.from_linear(self.added[HEAD_LAYER](features[0]))
+            else:
+                outputs = self.objective.outputs_of(returned)
             if not isinstance(outputs, Tensor):
                 return outputs
             if NOVELTY in self.added:

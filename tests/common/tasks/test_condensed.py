@@ -108,7 +108,8 @@ def test_only_a_row_with_long_borders_or_an_output_that_is_not_finite_runs_again
         calls.append(rows.tolist())
         return condensed(SEGMENTER, {"logits": logits[rows]}) if options else {"logits": logits[rows]}
 
-    busy, calm, broken = row_answers(task, SimpleNamespace(run=run), np.arange(3), condenses=True)
+    rows = row_answers(task, SimpleNamespace(run=run), np.arange(3), condenses=True)
+    busy, calm, broken = (row.answer for row in rows)
     assert (calls, broken) == ([[0, 1, 2], [0, 2]], None)
     assert np.array_equal([task.merge([busy]), task.merge([calm])], logits[:2].argmax(axis=1))
 

@@ -7,9 +7,7 @@ from deploykit.common.core.classes import Classes
 from deploykit.common.core.outputs import Meaning
 from deploykit.common.tasks.classification import Ranking
 from deploykit.common.tasks.registry import make_task
-from deploykit.compiler.accelerate.candidates import Candidate
 from deploykit.compiler.accelerate.search import Search, Trial
-from tests.support import PREPROCESSING, SPEC
 
 TASK = make_task(Classes.numbered(2), Meaning("classification", 2))
 COUNT = 1000
@@ -19,40 +17,33 @@ WRONG = [Ranking((1 - label, label), (1, 0)) for label in LABELS]
 RISING = np.linspace(0.5, 1, COUNT)
 
 
-def trial(wrong, time, dropped=()):
+def trial(wrong, time):
     """The inputs are in the order of their confidence, and the candidate errs on those that are `wrong`."""
     decisions = [(WRONG if position in wrong else RIGHT)[position] for position in range(COUNT)]
-    return Trial(Candidate(SPEC, PREPROCESSING, dropped), decisions, RISING, time)
+    return Trial(None, time, dict(enumerate(decisions)), dict(enumerate(RISING)))
 
 
-def best_of(*trials, labels=LABELS, keep=0.99):
-    search = Search(TASK, RIGHT, labels, keep)
-    return search.best([search.choices(each) for each in trials])
+def safe_choices(tried, labels=LABELS):
+    search = Search(TASK, RIGHT, labels, 0.99)
+    return search.safe(search.choices(tried))
 
 
 @pytest.mark.parametrize("labels", [LABELS, None])
 def test_a_cheap_candidate_hands_on_just_the_inputs_that_it_gets_wrong(labels):
-    cheap, exact = trial(range(100), time=0.3), trial((), time=0.6)
-    best = best_of(exact, cheap, labels=labels)
-    assert best.trial is cheap
-    assert best.handed_on == pytest.approx(0.1)
-    assert best.speedup == pytest.approx(2.5)
+    fastest, *safer = safe_choices(trial(range(100), time=0.3), labels)
+    assert (fastest.handed_on, fastest.speedup) == pytest.approx((0.1, 2.5))
+    assert [each.handed_on for each in safer[:2]] == pytest.approx([0.13, 0.16])
 
 
-def test_one_that_is_sure_of_its_errors_loses_to_a_slower_one():
-    exact = trial((), time=0.6)
-    best = best_of(trial(range(900, 1000), time=0.3), exact)
-    assert best.trial is exact
-    assert best.handed_on == 0
+def test_one_that_is_sure_of_its_errors_or_gains_no_time_has_no_choice():
+    assert not safe_choices(trial(range(900, 1000), time=0.3))
+    assert not safe_choices(trial((), time=0.97))
 
 
-def test_nothing_is_faster_is_an_answer():
-    assert best_of(trial((), time=0.97), trial(range(600), time=0.1)) is None
-
-
-def test_the_simpler_candidate_wins_a_tie():
-    simple = trial((), time=0.505)
-    assert best_of(trial((), time=0.5, dropped=("block",)), simple).trial is simple
+def test_an_input_without_a_confidence_is_always_handed_on():
+    tried = trial(range(950, 1000), time=0.3)
+    tried.confidences = dict(enumerate(RISING[:950]))
+    assert (safe_choices(tried)[0].min_confidence, safe_choices(tried)[0].handed_on) == (0, 0.05)
 
 
 def test_the_margin_keeps_most_lucky_candidates_out():
@@ -61,15 +52,9 @@ def test_the_margin_keeps_most_lucky_candidates_out():
     search = Search(TASK, RIGHT, LABELS, 0.99)
     unworthy = [search.choices(trial(set(500 + np.flatnonzero(random.random(500) < 0.03)), 0.5)) for _ in range(100)]
     look_good = [choices for choices in unworthy if choices[0].kept >= 0.99]
-    chosen = [choices for choices in look_good if search.best([choices])]
+    chosen = [choices for choices in look_good if search.safe(choices)]
     assert len(look_good) >= 8
     assert len(chosen) <= len(look_good) / 4
-
-
-def test_the_safer_choices_hand_more_on_and_are_still_faster():
-    best = best_of(trial(range(100), time=0.65))
-    safer = Search(TASK, RIGHT, LABELS, 0.99).safer_than(best)
-    assert [choice.handed_on for choice in safer] == pytest.approx([0.2])  # at 35% it would gain nothing
 
 
 def test_a_few_inputs_cannot_show_that_anything_is_kept():

@@ -8,16 +8,20 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from PIL import Image
+from torch import nn
 
 import deploykit
 from deploykit import Predictor, UsageError
 from deploykit.common.bundle.reader import Bundle
 from deploykit.common.core.limits import Limits
-from deploykit.compiler.accelerate import trials
+from deploykit.common.host.machine import has_bfloat16
+from deploykit.compiler.export import acceleration, precisions
 from deploykit.runtime.inference.cascade import Cascade
 from deploykit.runtime.media import cpu
 from deploykit.runtime.media.video import Video
+from tests import shapes
 from tests.server import serving
 from tests.support import leaves, need, write_video
 from tests.tints import FLAGS, stand_in_for_the_clock, tint_model, write_tints
@@ -43,11 +47,13 @@ def accelerated(model, data, tmp_path_factory):
 @pytest.fixture(scope="module")
 def cascade(accelerated, data, tmp_path_factory):
     """The same bundle, with a threshold at which half of the inputs are handed on."""
-    with Predictor(accelerated) as predictor:
-        scores = [result.predictions[0].score for result in predictor.predict_many(sorted(data["val"].glob("*/*")))]
+    opened = Cascade.open(Bundle.open(accelerated))
+    fast = replace(opened, variants=opened.variants[:1])
+    scores = [each.answer.max() for each in fast.answer(sorted(data["val"].glob("*/*")))]
     folder = shutil.copytree(accelerated, tmp_path_factory.mktemp("cascade") / "bundle")
     manifest = json.loads((folder / "manifest.json").read_text())
     manifest["variants"][0]["least_confidence"] = float(np.median(scores))
+    manifest["variants"][0]["max_novelty"] = None
     (folder / "manifest.json").write_text(json.dumps(manifest))
     return folder
 
@@ -61,17 +67,17 @@ def test_the_bundle_gets_a_smaller_and_shorter_variant_that_keeps_accuracy(cli, 
     assert {graph.precision for graph in manifest.graphs.values() if graph.variant == "fast"} == {"int8"}
     assert manifest.files["cpu.fast.onnx"].size < 0.7 * manifest.files["cpu.onnx"].size
     assert manifest.accuracy.gate.value >= 0.99
-    assert (manifest.acceleration.searched, manifest.accuracy.count, manifest.accuracy.overlap) == (150, 90, 0)
+    assert (manifest.acceleration.searched, manifest.accuracy.count, manifest.accuracy.overlap) == (90, 90, 0)
     assert 'aria-label="Speed against accuracy"' in (accelerated / "report.html").read_text()
     assert cli("verify", data["val"], "-b", accelerated).status == 0
-    assert "times as fast as plain int8" in cli("inspect", accelerated).out
+    assert "times as fast as the full model" in cli("inspect", accelerated).out
 
 
 def test_every_way_to_predict_says_which_variant_answered(cli, cascade, data):
     need("tritonclient", "dev")
     import tritonclient.http as triton
 
-    files = sorted(data["val"].glob("*/*"))[::4]
+    files = sorted(data["val"].glob("*/*"))[::8]
     with Predictor(cascade) as predictor:
         expected = [result.variant for result in predictor.predict_many(files)]
         assert [predictor.predict(file).variant for file in files] == expected  # whatever its neighbours are
@@ -90,8 +96,8 @@ def test_every_way_to_predict_says_which_variant_answered(cli, cascade, data):
 
 
 def test_eval_and_verify_count_what_was_handed_on(cli, cascade, data):
-    assert json.loads(cli("eval", data["val"], "-b", cascade, "--json").out)["variants"] == {"fast": 45, "full": 45}
-    assert "a cascade that handed 45 on" in cli("verify", data["val"], "-b", cascade).out
+    assert json.loads(cli("eval", data["val"], "-b", cascade, "--json").out)["variants"] == {"fast": 90, "full": 90}
+    assert "a cascade that handed 90 on" in cli("verify", data["val"], "-b", cascade).out
 
 
 @pytest.mark.parametrize("options", [{"runtime": "onnxruntime"}, {"frontend": "dali"}])
@@ -132,38 +138,124 @@ def test_a_photo_is_read_once_and_a_large_one_or_a_video_is_decoded_once(acceler
     for ours, expected in zip(never_sure.answer([small, large, video]), alone, strict=True):
         np.testing.assert_allclose(ours.answer, expected.answer, atol=1e-6)
     assert (decoded.count(large), decoded.count(video)) == (1, 1)
-    assert decoded.count(small) == 1 + opened.variants[0].frontend.preprocessing.reduced_decoding
+    assert decoded.count(small) == 2  # the fast variant decodes it at a reduced size
 
 
-def test_a_variant_that_the_gate_rejects_leaves_plain_int8(model, data, tmp_path, monkeypatch, caplog):
+def test_an_input_unlike_the_data_goes_to_the_full_model_however_sure_the_fast_one_is(accelerated):
+    noise = np.random.default_rng(1).integers(0, 256, (48, 48, 3), np.uint8)
+    strange = [noise, 0 * noise, np.full_like(noise, (255, 0, 0))]
+    opened = Cascade.open(Bundle.open(accelerated))
+    sure = replace(opened.variants[0], min_confidence=0)
+    guarded, unguarded = (
+        replace(opened, variants=(fast, opened.variants[1])) for fast in (sure, replace(sure, max_novelty=np.inf))
+    )
+    assert [each.variant for each in guarded.answer(strange)] == ["full"] * 3
+    assert [each.variant for each in unguarded.answer(strange)] == ["fast"] * 3
+
+
+def test_a_variant_that_the_gate_rejects_leaves_the_full_model_alone(model, data, tmp_path, monkeypatch, caplog):
     """The planted fault is a head that did well in the search, and is ruined in the bundle."""
-    fit_head = trials.fit_head
+    build, judge = acceleration.with_cheap_variant, acceleration.on_the_engine
 
-    def ruined_head(*given):
-        head, left_out = fit_head(*given)
-        head.weight.data = head.weight.data.roll(1, dims=0)
-        return head, left_out
+    def ruined(plain, candidate, in_int8):
+        head = candidate.network.added["refitted_head"]
+        head.weight.data, head.bias.data = head.weight.data.roll(1, 0), head.bias.data.roll(1, 0)
+        return build(plain, candidate, in_int8)
+
+    def flattered(candidate, cascade, judged):
+        trial, novelty = judge(candidate, cascade, judged)
+        trial.decisions = judge(candidate, replace(cascade, variants=cascade.variants[1:]), judged)[0].decisions
+        return trial, novelty
 
     stand_in_for_the_clock(monkeypatch)
-    monkeypatch.setattr(trials, "fit_head", ruined_head)
+    monkeypatch.setattr(acceleration, "with_cheap_variant", ruined)
+    monkeypatch.setattr(acceleration, "on_the_engine", flattered)
+    monkeypatch.setattr(acceleration, "_MOST_FINALISTS", 1)
     caplog.set_level("INFO", "deploykit")
     bundle = deploykit.export(model, **FLAGS, **data, out=tmp_path / "b")
     manifest = Bundle.open(bundle).manifest
-    assert caplog.text.count("That is not enough") == 3
+    assert caplog.text.count("That is not enough") >= 3
     assert "even its safest cascade only keeps" in manifest.acceleration.reason_for_none
     assert [variant.name for variant in manifest.variants] == ["full"]
-    assert manifest.accuracy.gate.value >= 0.99
+    assert (manifest.accuracy.count, manifest.accuracy.overlap) == (180, 0)
     assert {file.name for file in bundle.iterdir()} == {"manifest.json", "report.html", *manifest.files}
+
+
+def student():
+    """It is a backbone that is much smaller than the teacher, and takes other colours."""
+    torch.manual_seed(0)
+    module = nn.Sequential(nn.Conv2d(3, 16, 3, 2, 1), nn.ReLU())
+    module.pretrained_cfg = {"input_size": (3, 64, 64), "mean": (0, 0, 0), "std": (1, 1, 1), "license": "mit"}
+    return module
+
+
+def test_a_student_answers_first_and_its_source_and_licence_are_recorded(cli, model, data, monkeypatch):
+    stand_in_for_the_clock(monkeypatch)
+    name = f"{__name__}:student"
+    flags = FLAGS | {"accelerate": None, "student": name}
+    fast = Bundle.open(deploykit.export(model, **flags, **data, out="bundle")).manifest.variants[0]
+    assert (fast.origin.name, fast.origin.licence, fast.preprocessing.mean) == (name, "mit", (0, 0, 0))
+    assert "licence: mit" in cli("inspect").out
+    assert cli("pack", "-o", "packed").status == 0
+    evaluation = deploykit.evaluate("packed", data["val"])
+    assert (evaluation.metrics["top1"], evaluation.variants["fast"] > 150) == (1, True)
+
+
+@pytest.mark.parametrize(
+    ("flags", "said"), [({"student": "resnet18.a1_in1k"}, "is not for boxes"), ({"tile": True}, "would shrink")]
+)
+def test_what_cannot_help_a_detector_is_refused_at_once(flags, said):
+    with pytest.raises(UsageError, match=said):
+        deploykit.export(shapes.ColourDetector(), **shapes.INPUT, labels=shapes.NAMES, accelerate=True, **flags)
+
+
+@pytest.mark.parametrize("kind", ["detector", "segmenter"])
+def test_a_detector_or_a_segmenter_gets_a_smaller_input(kind, scenes, tmp_path, monkeypatch):
+    stand_in_for_the_clock(monkeypatch)
+    module, labels, val = {
+        "detector": (shapes.ColourDetector(), shapes.NAMES, scenes / "coco.json"),
+        "segmenter": (shapes.colour_segmenter(), shapes.MASK_NAMES, scenes),
+    }[kind]
+    photos = shapes.write_scenes(tmp_path / "more", 8, first=100) / "images"
+    settings = {"labels": labels, "data": photos, "val": val, "keep": 0.8, "accelerate": True}
+    with Predictor(deploykit.export(module, **shapes.INPUT, **settings, out=tmp_path / "b")) as predictor:
+        pixels, boxes, mask = shapes.scene(50)
+        result = predictor.predict(pixels)
+    assert Bundle.open(tmp_path / "b").manifest.variants[0].input.height < shapes.SIZE[0]
+    assert result.variant == "fast"
+    if kind == "detector":
+        np.testing.assert_allclose(sorted(each.box for each in result.predictions), boxes, atol=8)
+    else:
+        assert (result.mask == mask).mean() > 0.9
+
+
+@pytest.mark.skipif(not has_bfloat16(), reason="needs a CPU with bfloat16")
+def test_where_bfloat16_answers_the_fast_variant_is_a_float_graph(model, data, tmp_path, monkeypatch):
+    stand_in_for_the_clock(monkeypatch)
+    monkeypatch.setattr(precisions, "_TRIFLING_SECONDS", 0)
+    monkeypatch.setattr(precisions, "_WORTH_GATING", 0)
+    monkeypatch.setattr(
+        precisions, "fastest_first", lambda engines, _: sorted(engines, key=lambda each: each.precision)
+    )
+    bundle = deploykit.export(model, **FLAGS, **data, out=tmp_path / "b")
+    photo = next(data["val"].glob("*/*"))
+    for precision, variant in (("auto", "fast"), ("float32", "full")):
+        with Predictor(bundle, precision=precision) as predictor:
+            assert predictor.predict(photo).variant == variant
+    assert [file.name for file in bundle.glob("*.fast.onnx")] == ["float.fast.onnx"]
 
 
 def test_a_cascade_that_is_no_faster_when_timed_is_not_shipped(model, data, tmp_path, monkeypatch):
     stand_in_for_the_clock(monkeypatch, speedup=1.01)
-    manifest = Bundle.open(deploykit.export(model, **FLAGS, data=data["data"], out=tmp_path / "b")).manifest
-    assert "ran only 1.01 times as fast" in manifest.acceleration.reason_for_none
-    assert manifest.accuracy.count == 50  # without --val, a third is held out
+    monkeypatch.setattr(acceleration, "_MOST_FINALISTS", 1)
+    manifest = Bundle.open(deploykit.export(model, **FLAGS, data=data["data"], keep=0.9, out=tmp_path / "b")).manifest
+    assert "on the engine it does not keep enough and gain" in manifest.acceleration.reason_for_none
+    assert manifest.accuracy.count == 75  # without --val, half is held out
 
 
-@pytest.mark.parametrize(("has_data", "said"), [(False, "no inputs to search on"), (True, "20 inputs are too few")])
+@pytest.mark.parametrize(
+    ("has_data", "said"), [(False, "no inputs to search on"), (True, "inputs are too few to judge")]
+)
 def test_too_little_data_or_none_is_said(model, photos, tmp_path, caplog, has_data, said):
     bundle = deploykit.export(model, **FLAGS, data=photos if has_data else None, out=tmp_path / "b")
     assert said in caplog.text
