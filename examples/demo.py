@@ -13,10 +13,10 @@ WORK = Path("build/demo")
 PHOTOS = Path(os.path.relpath(Path(__file__).with_name("photos")))
 WIDTH, HEIGHT = 400, 300
 WHY_TRUST = """
-The table above is why the next answers can be trusted. It shows that each photo gets the pixels that
-the model was trained on, and that each engine on this machine gives the outputs of the PyTorch model,
-or of its simulation in int8. It does not show accuracy, since the demo has no labelled data. With
---val, export also measures that, and refuses a bundle that is shown to lose over 1%.
+Those stage checks are why the next answers can be trusted. They show that each photo gets the pixels
+that the model was trained on, and that each engine on this machine gives the outputs of the PyTorch
+model, or of its simulation in int8. They do not show accuracy, since the demo has no labelled data.
+With --val, export also measures that, and no engine that is shown to lose over 1% answers.
 """
 
 
