@@ -163,12 +163,14 @@ def evaluate(
     cascade = Cascade.open(opened.with_keyframes(keyframes), runtime, frontend, device, precision)
     log.info("%s, from %s", cascade, opened.folder)
     run = decide_all(cascade, dataset)
-    decisions, answered_by = run.decisions, run.answered_by
-    warn_of_doubtful_labels("The model", task, decisions, labels)
+    warn_of_doubtful_labels("The model", task, run.decisions, labels)
     if picks:
-        picked = with_threshold(task).pick_threshold(decisions, labels, min_recall, min_precision)
+        picked = with_threshold(task).pick_threshold(run.decisions, labels, min_recall, min_precision)
         opened = opened.with_threshold(picked.threshold)
         task = opened.manifest.make_task()
+        if len(cascade.variants) > 1:  # the threshold also decides which variant answers
+            run = decide_all(cascade.with_threshold(picked.threshold), dataset)
+    decisions, answered_by = run.decisions, run.answered_by
     if save:
         _store_threshold(opened)
 

@@ -33,7 +33,7 @@ def watching(module: nn.Module, blocks: Iterable[str], note: Callable[[str, Tens
         yield
 
 
-@torch.no_grad()
+@torch.enable_grad()  # or the counter fails where a submodule is given an expanded parameter
 def survey(module: nn.Module, run: Callable[[Tensor], object], batch: Tensor) -> dict[str, int]:
     """Returns the blocks that run once and give a feature map or tokens, in order, with the arithmetic up to each."""
     counter = FlopCounterMode(display=False)

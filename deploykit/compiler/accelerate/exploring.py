@@ -42,7 +42,9 @@ class Exploration:
         deadline = now + (_TIME_TO_SCREEN if learns else 1) * (self.deadline - now)
         least_time = 0.0  # for each pixel
         least = _LEAST_SIDE_TO_LOCATE if start.model.task.meaning.locates else 0
-        for height, width in dict.fromkeys(size_at(start, side / 14, full) for side in _SIDES if side >= least):
+        sizes = [size_at(start, side / 14, full) for side in _SIDES if side >= least]
+        own = start.model.spec  # a student may run at no other size
+        for height, width in dict.fromkeys([*sizes, (own.height, own.width)]):
             is_full_size = (height, width) == (full.height, full.width)
             if (is_full_size and not learns) or least_time * height * width > self._time_to_beat():
                 break

@@ -1,6 +1,7 @@
 """A candidate is a model that may answer in place of the user's. Each rewrite takes a candidate and returns another."""
 
 import copy
+import math
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
@@ -112,7 +113,10 @@ class Candidate:
 
 def size_at(candidate: Candidate, share: float, of: InputSpec) -> tuple[int, int]:
     """Returns the nearest height and width to a share of those of `of` that suit the candidate."""
-    step = patch_side(candidate.network.model) or max(1, min(of.height, of.width) // 14)
+    patch = patch_side(candidate.network.model)
+    if share == 1 and not (patch and candidate.is_student):
+        return of.height, of.width
+    step = patch or 2 ** max(0, int(math.log2(min(of.height, of.width) / 14)))
     if candidate.model.task.meaning.locates and min(of.height, of.width) > 4 * _LARGEST_STRIDE:
         step = max(step, _LARGEST_STRIDE)
     return step * max(1, round(share * of.height / step)), step * max(1, round(share * of.width / step))
@@ -131,7 +135,7 @@ def resized(candidate: Candidate, height: int, width: int) -> Candidate:
     if not locates:
         interpolation = "bilinear" if steps.interpolation == "nearest" else steps.interpolation
         changes |= {"reduced_decoding": True, "antialias": True, "interpolation": interpolation}
-    if model.task.scores_classes and not steps.border:
+    if model.task.scores_classes and steps.resize != (old.height, old.width):  # the model itself ignores the edges
         tight = round(height / _TIGHT_CROP), round(width / _TIGHT_CROP)
         changes["resize"] = tuple(map(max, scaled(steps.resize), tight))
     spec = old.model_copy(update={"height": height, "width": width})

@@ -39,6 +39,8 @@ def load_student(recipe: Recipe, teacher: PreparedModel) -> Candidate | None:
     if "mean" in own and "std" in own:
         changes |= {key: own.get(key, "rgb") for key in ("mean", "std", "channel_order")}
         changes["border"] = steps.border and (steps.border * 3)[: len(own["mean"])]
+    else:
+        log.warning("%s does not say how its colours are normalised, so it gets your model's.", recipe.student)
     steps = type(steps).model_validate(steps.model_dump() | changes)
     spec = teacher.spec.model_copy(update={"height": height, "width": width, "channels": len(steps.mean)})
     network = Network(loaded.module, teacher.objective, spec, steps)

@@ -19,7 +19,7 @@ from deploykit.compiler.export.cheap_variant import on_the_engine, with_cheap_va
 from deploykit.compiler.export.checking import timing_device
 from deploykit.compiler.export.draft import Draft
 from deploykit.compiler.training.devices import torch_device
-from deploykit.errors import GateError, ModelError, first_line
+from deploykit.errors import GateError, ModelError, UnavailableError, first_line
 from deploykit.runtime.bench.cascade_timing import speedup_over_last_variant
 from deploykit.runtime.checks import gate
 from deploykit.runtime.checks.evaluation import decide_all
@@ -138,6 +138,9 @@ class _Accelerating:
                 draft, found.chosen = self._with_variant(found.trials.guarded(trial.candidate))
             except _NoGainError as error:
                 log.info("It is left out, since %s.", reason := error)
+            except (ModelError, GateError, UnavailableError) as error:
+                reason = _NoGainError(f"the fast variant cannot be exported ({first_line(error)})")
+                log.info("It is left out, since %s.", reason)
             else:
                 return draft
         raise reason
@@ -145,10 +148,7 @@ class _Accelerating:
     def _with_variant(self, candidate: Candidate) -> tuple[Draft, Choice]:
         """Builds a candidate. Its thresholds and its time come from the real engine, and the gate has the last word."""
         in_int8 = self.tested.engine.precision == "int8"
-        try:
-            draft = with_cheap_variant(self.plain, candidate, in_int8)
-        except (ModelError, GateError) as error:
-            raise _NoGainError(f"the fast variant cannot be exported ({first_line(error)})") from error
+        draft = with_cheap_variant(self.plain, candidate, in_int8)
         if draft.failed_stage:
             raise _NoGainError(f"the fast variant fails a check ({failure(draft.failed_stage)})")
         if in_int8 and draft.plan.recipe.target == "cpu":  # another machine is not to choose the full model alone

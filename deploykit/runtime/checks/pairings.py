@@ -50,7 +50,9 @@ def all_pairings(bundle: Bundle, device: Device, with_torch: bool) -> list[Pairi
     found = []
     for place in dict.fromkeys([CPU, *devices(device)]):
         found += [each for each in _pairings_on(place, graphs) if with_torch or not each.runtime.needs_torch]
-    found += [Pairing(graph, OpenVinoRuntime, CPU) for graph in listed_cpu_graphs(bundle) if graph.kind.in_bfloat16]
+    for kind in (graph.kind for graph in listed_cpu_graphs(bundle) if graph.kind.in_bfloat16):
+        of_variants = (bundle.find_graph(kind, variant.name) for variant in bundle.manifest.variants)
+        found += [Pairing(graph, OpenVinoRuntime, CPU) for graph in of_variants if graph]
     # ONNX Runtime can run a GPU's graph on a CPU, slowly. That checks it where there is no GPU.
     found += [Pairing(graph, OnnxRuntime, CPU) for graph in graphs if graph.kind in MADE_FOR_A_GPU]
     return sorted(found, key=lambda each: (each.graph.precision != "float32", each.graph.kind in MADE_FOR_A_GPU))

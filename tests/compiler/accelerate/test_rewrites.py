@@ -12,7 +12,7 @@ import deploykit
 from deploykit import ModelError
 from deploykit.common.config.recipes import build_recipe
 from deploykit.compiler.accelerate import heads
-from deploykit.compiler.accelerate.rewrites import Candidate, cut, resized
+from deploykit.compiler.accelerate.rewrites import Candidate, cut, resized, size_at
 from deploykit.compiler.accelerate.trials import arithmetic_of
 from deploykit.compiler.meaning.prepared import prepare_model
 from deploykit.compiler.planning.plan import Given, plan_export
@@ -68,6 +68,18 @@ def test_other_libraries_models_take_a_smaller_input_too(make):
     small = smaller(model, 32)
     assert small.spec.height == 32
     assert small.network(pixels_for(small)).isfinite().all()
+
+
+def test_the_models_own_size_is_tried_and_a_model_that_sees_the_edges_still_does():
+    model = prepared(tiny_model(), input_size=(299, 299), resize=299)
+    assert size_at(Candidate.of(model), 1, model.spec) == (299, 299)
+    assert smaller(model, 128).preprocessing.resize == (128, 128)
+    assert smaller(prepared(tiny_model(), resize=66), 34).preprocessing.resize == (40, 40)
+
+
+def test_a_model_that_passes_an_expanded_parameter_on_is_surveyed():
+    module = timm.create_model("vit_tiny_patch16_224", img_size=64, depth=2, class_token=False, global_pool="map")
+    assert list(arithmetic_of(Candidate.of(prepared(module)))) == ["blocks.0", "blocks.1"]
 
 
 def test_a_model_of_one_size_is_refused_with_the_reason():

@@ -47,6 +47,10 @@ def test_the_search_finds_a_cheaper_variant_that_gives_the_models_answers(task, 
     if reason := manifest.acceleration.reason_for_none:  # only a clock can say so
         assert "times as fast" in reason or "and gain" in reason
     pixels, has_colour = coloured(20, 500)
+    if task == "binary":
+        labelled = (pixels, has_colour[:, 0].astype(int))
+        picked = deploykit.evaluate(bundle, labelled, min_recall=0.9)
+        assert picked.variants == deploykit.evaluate(bundle, labelled, threshold=picked.threshold).variants
     with deploykit.Predictor(bundle) as predictor:
         results = list(predictor.predict_many(list(pixels)))
     for result, truth in zip(results, has_colour, strict=True):
