@@ -32,7 +32,7 @@ from deploykit.runtime.media.resize import Picture
 _SETTINGS = TrainingSettings(
     epochs=40, batch_size=32, distill=1, temperature=4, weight_decay=0.05, live_norm=True, augment=()
 )
-_LR_WITH_BATCH_NORM, _LR_WITHOUT = 3e-4, 1.5e-5
+_LR_WITH_BATCH_NORM, _LR_WITHOUT = 3e-4, 2e-5
 _LEAST_CROP = 0.65  # of each side
 
 

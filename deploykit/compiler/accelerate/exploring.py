@@ -4,7 +4,7 @@ import logging
 import math
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from deploykit.compiler.accelerate.rewrites import Candidate, resized, size_at
 from deploykit.compiler.accelerate.search import Choice, Search, Trial
@@ -14,12 +14,12 @@ from deploykit.spelling import flag
 
 log = logging.getLogger(__name__)
 
-_SIDES = (4, 5, 6, 8, 10, 11, 12, 13, 14)  # in fourteenths of the full model's; of 224 they are 64, 80, 96 and so on
-_LEAST_SIDE_TO_LOCATE = 8
-_TIME_TO_SCREEN = 0.4  # of the whole, if training follows
+# Sides in fourteenths of the full model's. Of 224, the first is 128.
+_DOWNWARDS, _UPWARDS = (8, 6, 5, 4), (10, 11, 12, 13, 14)
+_TIME_TO_SCREEN = 0.5  # of the whole, if training follows
+_SLOWEST_RESERVE = 1.4  # times the best candidate's time; the gate may reject that one
 _MOST_TRAINED = 3
-# For each further answer that differs from the full model's, a cascade must hand on about this many more inputs.
-_HANDED_ON_PER_DIFFERENCE, _AFTER_TRAINING = 4.0, 2.5
+_HANDED_ON_PER_DIFFERENCE = 4  # so many more inputs, for each further answer that differs from the full model's
 
 
 @dataclass
@@ -34,29 +34,37 @@ class Exploration:
     """A sentence for each candidate that was not tried, with the reason."""
     chosen: Choice | None = None
     """What the bundle holds, once the gate has passed it."""
-    _safe: dict[Trial, Choice | None] = field(default_factory=dict)
+    _safe: dict[Trial, Choice] = field(default_factory=dict)
+    """The fastest choice of each trial that keeps enough."""
 
     def screen(self, start: Candidate, learns: bool) -> None:
-        """Tries ever larger inputs, until a larger one could not win."""
-        now, full = time.monotonic(), self.trials.full_size
-        deadline = now + (_TIME_TO_SCREEN if learns else 1) * (self.deadline - now)
-        least_time = 0.0  # for each pixel
-        least = _LEAST_SIDE_TO_LOCATE if start.model.task.meaning.locates else 0
-        sizes = [size_at(start, side / 14, full) for side in _SIDES if side >= least]
-        own = start.model.spec  # a student may run at no other size
-        for height, width in dict.fromkeys([*sizes, (own.height, own.width)]):
-            is_full_size = (height, width) == (full.height, full.width)
-            if (is_full_size and not learns) or least_time * height * width > self._time_to_beat():
-                break
-            if time.monotonic() > deadline and self.tried:
-                self._skip(f"{height}x{width} and larger", f"the time was up; raise {flag('search_minutes')}")
-                break
+        """Tries ever smaller inputs while they do better, and then ever larger ones while they could win."""
+        now, full, own = time.monotonic(), self.trials.full_size, start.model.spec
+        training_starts = now + (_TIME_TO_SCREEN if learns else 1) * (self.deadline - now)
+        seen = set() if learns else {(full.height, full.width)}
+
+        def best_at(size: tuple[int, int]) -> Trial | None:
+            if size in seen:
+                return None
+            seen.add(size)
+            if self.tried and time.monotonic() > (training_starts if self._safe else self.deadline):
+                self._skip("{}x{}".format(*size), f"the time was up; raise {flag('search_minutes')}")
+                return None
             try:
-                found = self._try(resized(start, height, width), with_cuts=learns)
+                candidate = resized(start, *size)
+                return min(self._add(candidate, self.trials.of(candidate, learns)), key=self._promise)
             except ModelError as error:
-                self._skip(f"{height}x{width}", first_line(error))
-                continue
-            least_time = min(found, key=self._promise).time / (height * width)
+                self._skip("{}x{}".format(*size), first_line(error))
+                return None
+
+        for side in _DOWNWARDS:
+            best = best_at(size_at(start, side / 14, full))
+            if best and (not self._safe or best is not min(self.tried, key=self._promise)):
+                break
+        # A student may run at no other size than its own.
+        for height, width in [*(size_at(start, side / 14, full) for side in _UPWARDS), (own.height, own.width)]:
+            if not self._safe or self._could_win_at(height * width):
+                best_at((height, width))
 
     def train(self, teach: Callable[[Candidate, float], Candidate]) -> None:
         """Trains the most promising candidate, and then those of other sizes for as long as each can take as long."""
@@ -69,40 +77,43 @@ class Exploration:
             if start + took < self.deadline and trial.time < self._time_to_beat():
                 log.info("  Training %s.", trial.candidate)
                 try:
-                    self._try(teach(trial.candidate, self.deadline), with_cuts=False)
+                    (taught,) = self.trials.of(teach(trial.candidate, self.deadline), with_cuts=False)
+                    self._add(taught.candidate, [replace(taught, time=trial.time)])
                 except (DeploykitError, RuntimeError, ValueError) as error:  # the user's module may not train
                     self._skip(f"training {trial.candidate}", first_line(error))
                 took = time.monotonic() - start
 
     def finalists(self) -> list[Trial]:
-        """Returns the trials that keep enough at some threshold, with the one that is probably fastest first."""
-        return sorted((trial for trial in self.tried if self._safe[trial]), key=self._expected_time)
+        """Returns the trials that keep enough, with the one that is probably fastest first.
+
+        Among many trials, some hand on few inputs by luck. So their difference from the full model counts too.
+        """
+        return sorted(self._safe, key=lambda trial: self._promise(trial) + 1 / self._safe[trial].speedup)
 
     def _promise(self, trial: Trial) -> float:
-        """Guesses the time of its cascade once it is trained."""
-        return trial.time + _AFTER_TRAINING * self.search.difference(trial)
+        """Guesses the time of its cascade, without labels. A task without a confidence hands nothing on."""
+        if not trial.candidate.model.task.scores_classes:
+            return trial.time + (trial not in self._safe) * (1 + self.search.difference(trial))
+        return trial.time + _HANDED_ON_PER_DIFFERENCE * self.search.difference(trial)
+
+    def _could_win_at(self, pixels: int) -> bool:
+        best = self.finalists()[0]
+        spec = best.candidate.model.spec
+        return best.time * pixels / (spec.height * spec.width) < _SLOWEST_RESERVE * self._time_to_beat()
 
     def _time_to_beat(self) -> float:
-        return min(map(self._expected_time, self.finalists()), default=math.inf)
+        return min((1 / choice.speedup for choice in self._safe.values()), default=math.inf)
 
-    def _expected_time(self, trial: Trial) -> float:
-        """Among many trials, some hand on few inputs by luck. So their difference from the full model counts too."""
-        safe = self._safe[trial]
-        assert safe is not None
-        if trial.candidate.model.task.scores_classes:
-            return trial.time + (safe.handed_on + _HANDED_ON_PER_DIFFERENCE * self.search.difference(trial)) / 2
-        return trial.time
-
-    def _try(self, candidate: Candidate, with_cuts: bool) -> list[Trial]:
-        found = self.trials.of(candidate, with_cuts)
+    def _add(self, candidate: Candidate, found: list[Trial]) -> list[Trial]:
         for trial in found:
             self.tried[trial] = self.search.choices(trial)
-            self._safe[trial] = next(iter(self.search.safe(self.tried[trial])), None)
-        speedups = [choice.speedup for trial in found if (choice := self._safe[trial])]
-        verdict = f"about {max(speedups):.1f} times as fast" if speedups else "it does not keep enough"
+            if safe := self.search.safe(self.tried[trial]):
+                self._safe[trial] = safe[0]
+        shares = [self._safe[trial].handed_on for trial in found if trial in self._safe]
+        verdict = f"it would hand on {min(shares):.0%} of the inputs" if shares else "it does not keep enough"
         log.info("  Tried %s: %s.", candidate, verdict)
         return found
 
     def _skip(self, what: str, reason: str) -> None:
         self.skipped.append(f"Not tried: {what}, since {reason}.")
-        log.info("  %s", self.skipped[-1])
+        log.debug("  %s", self.skipped[-1])

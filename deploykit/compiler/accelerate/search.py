@@ -14,7 +14,7 @@ from deploykit.runtime.checks.intervals import cautious_value, value_of
 LEAST_SPEEDUP = 1.05
 """A smaller gain is within the noise of timing, and not worth a second network."""
 
-_SHARES_HANDED_ON = (0, 0.02, 0.04, 0.07, 0.1, 0.13, 0.16, 0.2, 0.25, 0.3, 0.35, 0.4, 0.5)
+_SHARES_HANDED_ON = (0, 0.02, 0.04, 0.07, 0.1, 0.13, 0.16, 0.2, 0.25, 0.3, 0.35, 0.4, 0.5, 0.6)
 _UNSURE = -1.0  # is below every threshold
 
 

@@ -54,7 +54,8 @@ def _points(corners: Sequence[tuple[float, float]]) -> str:
 
 def search_chart(found: Exploration) -> dict[str, object] | None:
     """Plots speed against accuracy for all that `--accelerate` tried. None if nothing gained time."""
-    choices, keep = [choice for own in found.tried.values() for choice in own], found.search.keep
+    curves = [[choice for choice in own if choice.speedup > 1] for own in found.tried.values()]
+    choices, keep = [choice for own in [*curves, [found.chosen]] for choice in own if choice], found.search.keep
     if not choices:
         return None
     fastest = max(choice.speedup for choice in choices)
@@ -72,7 +73,7 @@ def search_chart(found: Exploration) -> dict[str, object] | None:
         return {"x": x_of(choice.speedup), "y": y_of(choice.kept), "title": f"{choice.trial.candidate}; {figures}"}
 
     return {
-        "curves": [[dot(choice) for choice in own] for own in found.tried.values() if own],  # a dot for each threshold
+        "curves": [[dot(choice) for choice in own] for own in curves if own],  # a dot for each threshold
         "chosen": dot(found.chosen) if found.chosen else None,
         "wanted_y": y_of(keep),
         "speed_ticks": [(x_of(speedup), f"{speedup:.1f}") for speedup in np.linspace(1, fastest, 6).tolist()],
