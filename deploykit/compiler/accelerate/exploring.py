@@ -109,9 +109,12 @@ class Exploration:
             self.tried[trial] = self.search.choices(trial)
             if safe := self.search.safe(self.tried[trial]):
                 self._safe[trial] = safe[0]
-        shares = [self._safe[trial].handed_on for trial in found if trial in self._safe]
-        verdict = f"it would hand on {min(shares):.0%} of the inputs" if shares else "it does not keep enough"
-        log.info("  Tried %s: %s.", candidate, verdict)
+        if safe := [self._safe[trial] for trial in found if trial in self._safe]:
+            best = max(safe, key=lambda choice: choice.speedup)
+            handed_on = f" if it hands on {best.handed_on:.0%}" if best.handed_on else ""
+            log.info("  Tried %s: it keeps enough%s.", best.trial.candidate, handed_on)
+        else:
+            log.info("  Tried %s: it does not keep enough.", candidate)
         return found
 
     def _skip(self, what: str, reason: str) -> None:

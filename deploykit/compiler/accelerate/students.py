@@ -28,7 +28,12 @@ def load_student(recipe: Recipe, teacher: PreparedModel) -> Candidate | None:
     if teacher.task.meaning.locates or teacher.spec.frames:
         raise UsageError(f"{flag('student')} is not for boxes, masks, maps or clips; leave it out.")
     log.info("Loading the student, %s.", recipe.student)
-    loaded = load_model(Recipe(model=recipe.student, allow_pickle=recipe.allow_pickle))
+    loaded = load_model(Recipe(model=recipe.student, allow_pickle=recipe.allow_pickle, allow_random_weights=True))
+    if loaded.origin.random_weights:
+        raise UsageError(
+            f"The student {recipe.student} has no pretrained weights here; name another, or a function that builds "
+            "it and loads your weights, as file.py:factory."
+        )
     if loaded.clip_axes or loaded.detector:
         raise UsageError(f"{flag('student')} must name a classifier of images, or its backbone.")
 

@@ -85,12 +85,12 @@ class Trials:
         self._fitted_on = list(map(View, range(min(len(teacher.data), _MOST_INPUTS_FOR_A_HEAD, affordable))))
 
     def of(self, candidate: Candidate, with_cuts: bool) -> list[Trial]:
-        """Tries a candidate as it is, and perhaps with each cut."""
+        """Tries a candidate as it is, unless that is the full model or a new student, and perhaps with each cut."""
         blocks = _blocks_to_cut(arithmetic_of(candidate)) if with_cuts else []
         runner, model = _Runner(candidate, blocks), candidate.model
         task, objective, heads = model.task, model.objective, self._heads(runner) if blocks else {}
         trials: dict[str | None, Trial] = {block: Trial(cut(candidate, block, heads[block])) for block in blocks}
-        if candidate.is_trained or not candidate.is_student:
+        if candidate.is_trained or not (candidate.is_student or model.spec == self.full_size):
             trials[_OWN] = Trial(candidate)
         with meter(f"Trying {candidate}", len(self._judged)) as advance, torch.no_grad():
             for batch in model.reader.whole_inputs(self._judged, runner.batch_size):

@@ -165,6 +165,11 @@ class _Accelerating:
         trial, max_novelty = on_the_engine(candidate, cascade, self.judged)
         trial.time = 1 / self._speedup(draft)
         choices = self.search.safe(self.search.choices(trial))
+        if not choices:
+            raise _NoGainError(
+                f"the fast variant alone ran {1 / trial.time:.2f} times as fast, which leaves too little time for "
+                "the inputs that it must hand on"
+            )
         draft, choice = self._gated(with_thresholds(draft, max_novelty=max_novelty), choices)
         speedup, accuracy = self._speedup(draft) if choice.handed_on else choice.speedup, draft.manifest.accuracy
         if speedup < LEAST_SPEEDUP:
@@ -182,7 +187,7 @@ class _Accelerating:
         plain, metric = self.plain.measured, self.plain.inputs.metric
         assert plain is not None
         of_plain, unseen = gate.gates_on(plain, self.gated, draft.manifest.gate, metric), plain.subset(self.gated)
-        reason, least = "on the engine it does not keep enough and gain", 0.0
+        least = 0.0
         for choice in choices:
             if choice.handed_on < least:
                 continue
@@ -199,9 +204,8 @@ class _Accelerating:
             else:
                 return draft.with_measured(measured[0]), choice
             log.info("With about %.0f%% handed on, the cascade %s. That is not enough.", 100 * choice.handed_on, short)
-            reason = f"on inputs that the search never saw, even its safest cascade only {short}"
             least, self.rejected = choice.handed_on + _STEP_BACK, self.rejected + 1
-        raise _NoGainError(reason)
+        raise _NoGainError(f"on inputs that the search never saw, even its safest cascade only {short}")
 
     def _speedup(self, draft: Draft) -> float:
         cascade = Cascade.open(draft.bundle, "auto", "auto", timing_device(draft), "auto", Limits())

@@ -167,7 +167,7 @@ class Cascade:
         return cls(bundle.manifest, bundle.manifest.make_task(), (variant,), bundle.version)
 
     def __str__(self) -> str:
-        engine = f"{self.engine.precision} on {self.engine.name} ({self.engine.device})"
+        engine = f"{self.engine.graph.kind.label} on {self.engine.name} ({self.engine.device})"
         return f"{self.manifest.model.name} in {engine}, {self.frontend.name} front end"
 
     @property

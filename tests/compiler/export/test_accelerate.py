@@ -189,6 +189,11 @@ def student():
     return module
 
 
+def test_a_student_without_weights_is_refused_at_once(model):
+    with pytest.raises(UsageError, match="cifar_resnet20 has no pretrained weights"):
+        deploykit.export(model, **FLAGS, student="cifar_resnet20")
+
+
 def test_a_student_answers_first_and_its_source_and_licence_are_recorded(cli, model, data, monkeypatch):
     stand_in_for_the_clock(monkeypatch)
     name = f"{__name__}:student"
@@ -249,7 +254,7 @@ def test_a_cascade_that_is_no_faster_when_timed_is_not_shipped(model, data, tmp_
     stand_in_for_the_clock(monkeypatch, speedup=1.01)
     monkeypatch.setattr(acceleration, "_MOST_FINALISTS", 1)
     manifest = Bundle.open(deploykit.export(model, **FLAGS, data=data["data"], keep=0.9, out=tmp_path / "b")).manifest
-    assert "on the engine it does not keep enough and gain" in manifest.acceleration.reason_for_none
+    assert "ran 1.01 times as fast" in manifest.acceleration.reason_for_none
     assert manifest.accuracy.count == 75  # without --val, half is held out
 
 

@@ -45,7 +45,7 @@ def test_the_search_finds_a_cheaper_variant_that_gives_the_models_answers(task, 
     report, manifest = (bundle / "report.html").read_text(), Bundle.open(bundle).manifest
     assert "a new head after" in report
     if reason := manifest.acceleration.reason_for_none:  # only a clock can say so
-        assert "times as fast" in reason or "and gain" in reason
+        assert "times as fast" in reason
     pixels, has_colour = coloured(20, 500)
     if task == "binary":
         labelled = (pixels, has_colour[:, 0].astype(int))
