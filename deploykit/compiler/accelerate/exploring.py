@@ -15,7 +15,7 @@ from deploykit.spelling import flag
 log = logging.getLogger(__name__)
 
 # Sides in fourteenths of the full model's. Of 224, the first is 128.
-_DOWNWARDS, _UPWARDS = (8, 6, 5, 4), (10, 11, 12, 13, 14)
+_DOWNWARDS, _UPWARDS = (8, 6, 5, 4), (9, 10, 11, 12, 13, 14)
 _TIME_TO_SCREEN = 0.5  # of the whole, if training follows
 _SLOWEST_RESERVE = 1.4  # times the best candidate's time; the gate may reject that one
 _MOST_TRAINED = 3
@@ -51,7 +51,7 @@ class Exploration:
                 self._skip("{}x{}".format(*size), f"the time was up; raise {flag('search_minutes')}")
                 return None
             try:
-                candidate = resized(start, *size)
+                candidate = resized(start, *size, reduced_decoding=learns)
                 return min(self._add(candidate, self.trials.of(candidate, learns)), key=self._promise)
             except ModelError as error:
                 self._skip("{}x{}".format(*size), first_line(error))

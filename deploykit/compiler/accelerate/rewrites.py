@@ -122,8 +122,11 @@ def size_at(candidate: Candidate, share: float, of: InputSpec) -> tuple[int, int
     return step * max(1, round(share * of.height / step)), step * max(1, round(share * of.width / step))
 
 
-def resized(candidate: Candidate, height: int, width: int) -> Candidate:
-    """Gives it another input size. Raises ModelError if it does not run at that size."""
+def resized(candidate: Candidate, height: int, width: int, reduced_decoding: bool = False) -> Candidate:
+    """Gives it another input size. Raises ModelError if it does not run at that size.
+
+    `reduced_decoding` blurs a JPEG a little, which pays only for a candidate that then learns from such pixels.
+    """
     model = candidate.model
     old, steps, locates = model.spec, model.preprocessing, model.task.meaning.locates
 
@@ -134,7 +137,7 @@ def resized(candidate: Candidate, height: int, width: int) -> Candidate:
     changes = {"resize": scaled(steps.resize), "inner_size": steps.inner_size and scaled(steps.inner_size)}
     if not locates:
         interpolation = "bilinear" if steps.interpolation == "nearest" else steps.interpolation
-        changes |= {"reduced_decoding": True, "antialias": True, "interpolation": interpolation}
+        changes |= {"reduced_decoding": reduced_decoding, "antialias": True, "interpolation": interpolation}
     if model.task.scores_classes and steps.resize != (old.height, old.width):  # the model itself ignores the edges
         tight = round(height / _TIGHT_CROP), round(width / _TIGHT_CROP)
         changes["resize"] = tuple(map(max, scaled(steps.resize), tight))

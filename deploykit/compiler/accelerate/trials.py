@@ -107,8 +107,8 @@ class Trials:
             trial.time = self._seconds(runner, block) / self._plain_seconds
         return list(trials.values())
 
-    def guarded(self, candidate: Candidate) -> Candidate:
-        """Lets a candidate tell how novel an input is, by the features that its head reads or by its last ones."""
+    def guarded(self, candidate: Candidate, data: Dataset) -> Candidate:
+        """Lets a candidate tell how unlike `data` an input is, by the features that its head reads or its last ones."""
         model = candidate.model
         if model.task.meaning.locates:
             return candidate
@@ -119,7 +119,7 @@ class Trials:
             batches = iter(lambda: list(islice(rows, runner.batch_size)), [])
             return torch.cat([runner.run(batch)[1][block] for batch in batches])
 
-        examples = features(islice(model.reader.rows(self._teacher.data), _EXAMPLES))
+        examples = features(islice(model.reader.rows(data), _EXAMPLES))
         return guarded(candidate, block, Novelty(examples, features(_strangers(model.spec))))
 
     def _heads(self, runner: _Runner) -> dict[str, nn.Linear]:

@@ -100,11 +100,13 @@ class _Accelerating:
             count = min(len(order) // 2, _MOST_JUDGED)
             self.gated, part = sorted(order[count:]), measured.subset(order[:count])
             self.judged, reference = part.data, part.reference.decisions
+            self.unseen, self.examples = count, self.data
         else:
             first = self.data.subset(range(min(len(self.data), _MOST_JUDGED)))
             seconds = (self.deadline - time.monotonic()) / 3
             reference = decide_all(open_reference(plain.bundle, self.tested), first, seconds=seconds).decisions
-            self.judged = first.subset(range(len(reference)))
+            self.judged, self.unseen = first.subset(range(len(reference))), len(reference) // 2
+            self.examples = self.data.subset(range(self.unseen, len(self.data)))
         self.search = Search(plain.model.task, reference, self.judged.labels, plain.plan.gate.kept)
         if not any(each is not None for each in reference) or not self.search.can_show_keep():
             raise _NoGainError(
@@ -136,7 +138,7 @@ class _Accelerating:
         for trial in found.finalists()[:_MOST_FINALISTS]:
             log.info("Building the fast variant: %s.", trial.candidate)
             try:
-                draft, found.chosen = self._with_variant(found.trials.guarded(trial.candidate))
+                draft, found.chosen = self._with_variant(found.trials.guarded(trial.candidate, self.examples))
             except _NoGainError as error:
                 log.info("It is left out, since %s.", reason := error)
             except (ModelError, GateError, UnavailableError) as error:
@@ -162,7 +164,7 @@ class _Accelerating:
         if len(cascade.variants) == 1:
             raise _NoGainError("no runtime here can measure the fast variant")
 
-        trial, max_novelty = on_the_engine(candidate, cascade, self.judged)
+        trial, max_novelty = on_the_engine(candidate, cascade, self.judged, self.unseen)
         trial.time = 1 / self._speedup(draft)
         choices = self.search.safe(self.search.choices(trial))
         if not choices:
@@ -171,7 +173,7 @@ class _Accelerating:
                 "the inputs that it must hand on"
             )
         draft, choice = self._gated(with_thresholds(draft, max_novelty=max_novelty), choices)
-        speedup, accuracy = self._speedup(draft) if choice.handed_on else choice.speedup, draft.manifest.accuracy
+        speedup, accuracy = self._speedup(draft), draft.manifest.accuracy
         if speedup < LEAST_SPEEDUP:
             raise _NoGainError(f"the best cascade ran only {speedup:.2f} times as fast from file to answer")
         assert accuracy is not None
@@ -209,7 +211,8 @@ class _Accelerating:
 
     def _speedup(self, draft: Draft) -> float:
         cascade = Cascade.open(draft.bundle, "auto", "auto", timing_device(draft), "auto", Limits())
-        return speedup_over_last_variant(cascade, self.judged)
+        assert self.plain.measured is not None
+        return speedup_over_last_variant(cascade, self.plain.measured.data.subset(self.gated))
 
 
 def shortfall(cascade: Sequence[Estimate], plain: Sequence[Estimate], keep: float, strict: bool) -> Estimate | None:

@@ -80,8 +80,11 @@ def with_thresholds(draft: Draft, **thresholds: float | None) -> Draft:
     return draft.with_manifest(variants=(cheap.model_copy(update=thresholds), full))
 
 
-def on_the_engine(candidate: Candidate, cascade: Cascade, data: Dataset) -> tuple[Trial, float | None]:
-    """Judges the first variant alone. Also returns the novelty above which the trial hands inputs on."""
+def on_the_engine(candidate: Candidate, cascade: Cascade, data: Dataset, unseen: int) -> tuple[Trial, float | None]:
+    """Judges the first variant alone. Also returns the novelty above which the trial hands inputs on.
+
+    That comes from the first `unseen` inputs, since the examples that the measure was fitted to are never novel.
+    """
     trial, novelties = Trial(candidate), {}
 
     def keep(_: Sequence[str], answered: Sequence[Answered]) -> Sequence[Answered]:
@@ -94,6 +97,6 @@ def on_the_engine(candidate: Candidate, cascade: Cascade, data: Dataset) -> tupl
                 novelties[position] = outcome.novelty
     if NOVELTY not in candidate.model.objective.output_names or not novelties:
         return trial, None
-    most = float(np.quantile(list(novelties.values()), 1 - _TAKEN_FOR_NOVEL))
+    most = float(np.quantile([each for at, each in novelties.items() if at < unseen], 1 - _TAKEN_FOR_NOVEL))
     trial.confidences = {at: each for at, each in trial.confidences.items() if novelties[at] <= most}
     return trial, most

@@ -162,9 +162,9 @@ def test_a_variant_that_the_gate_rejects_leaves_the_full_model_alone(model, data
         head.weight.data, head.bias.data = head.weight.data.roll(1, 0), head.bias.data.roll(1, 0)
         return build(plain, candidate, in_int8)
 
-    def flattered(candidate, cascade, judged):
-        trial, novelty = judge(candidate, cascade, judged)
-        trial.decisions = judge(candidate, replace(cascade, variants=cascade.variants[1:]), judged)[0].decisions
+    def flattered(candidate, cascade, *judged):
+        trial, novelty = judge(candidate, cascade, *judged)
+        trial.decisions = judge(candidate, replace(cascade, variants=cascade.variants[1:]), *judged)[0].decisions
         return trial, novelty
 
     stand_in_for_the_clock(monkeypatch)
