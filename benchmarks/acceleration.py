@@ -25,7 +25,7 @@ from deploykit.common.bundle.reader import Bundle
 from deploykit.runtime.inference.cascade import Cascade
 from deploykit.runtime.inference.workers import Workers
 
-TURNS = 5
+TURNS = 3
 SECONDS_A_TURN = 2.5
 DINO = "hf:facebook/dinov2-small"
 
@@ -41,7 +41,7 @@ ROWS = {
     "resnet50-student": Row("resnet50", DINO),
     "vit": Row("vit"),
     "vit-student": Row("vit", DINO),
-    "imagenet": Row("imagenet"),
+    "imagenet": Row("imagenet", seeds=1),
     "detr": Row("detr", seeds=1),
 }
 
@@ -58,11 +58,8 @@ def model_and_data(teacher: str, seed: int) -> list[object]:
         return [teachers.RESNET, "--num-classes", 5, "--checkpoint", teachers.resnet(seed), *on_flowers]
     if teacher == "vit":
         return [f"hf:{teachers.vit(seed)}", *on_flowers, "--set", "calibration.images=48"]
-    if teacher == "imagenet":  # the seeds divide the same 1,000 photos in other ways
-        lines = np.random.default_rng(seed).permutation(sample("list.txt").read_text().splitlines())
-        for name, half in zip(("data", "val"), np.split(lines, 2), strict=True):
-            (WORK / f"imagenet-{name}-{seed}.txt").write_text("".join(f"{sample(line)}\n" for line in half))
-        return [teachers.RESNET, *(f"--{name}={WORK}/imagenet-{name}-{seed}.txt" for name in ("data", "val"))]
+    if teacher == "imagenet":
+        return [teachers.RESNET, "--data", sample("fit.txt"), "--val", sample("check.txt")]
     on_coco = ["--data", root / "imagenet-val50", "--val", root / "coco/instances.json", "--keep", 0.97]
     return ["hf:facebook/detr-resnet-50", "--input-size", 640, 640, *on_coco, "--set", "calibration.images=24"]
 
@@ -117,21 +114,20 @@ def ours(cascade: Cascade) -> Top5:
 
 def agreement_on_strange_inputs(cascade: Top5, full: Top5) -> dict[str, float]:
     noise = np.random.default_rng(0).integers(0, 256, (20, 240, 320, 3), np.uint8)
-    inputs = {"noise": list(noise), "black": [0 * noise[0]], "ImageNet": listed("check.txt")[0][::2]}
+    inputs = {"noise": list(noise), "black": [0 * noise[0]], "ImageNet": listed("check.txt")[0][::4]}
     return {
         kind: statistics.fmean(own[0] == other[0] for own, other in zip(cascade(some), full(some), strict=True))
         for kind, some in inputs.items()
     }
 
 
-def measure(name: str, bundle: Bundle, seed: int) -> dict:
+def measure(name: str, bundle: Bundle) -> dict:
     teacher, manifest = ROWS[name].teacher, bundle.manifest
     cascade = Cascade.open(bundle, "auto", "cpu", "cpu")
     accelerated, full = ours(cascade), ours(replace(cascade, variants=cascade.variants[-1:]))
     files = flowers("val")
     if teacher == "imagenet":
-        lines = (WORK / f"imagenet-val-{seed}.txt").read_text().splitlines()
-        files = [Path(line.rpartition(" ")[0]) for line in lines]
+        files = listed("check.txt")[0]
     elif teacher == "detr":
         files = sorted((data_folder() / "coco").rglob("*.jpg"))[:16]
     peer = full if teacher == "detr" else peer_for(teacher)
@@ -163,7 +159,7 @@ def main() -> None:
             if options.export_only:
                 continue
             if not stored.exists():
-                stored.write_text(json.dumps(measure(name, bundle, seed)))
+                stored.write_text(json.dumps(measure(name, bundle)))
             figures.append(json.loads(stored.read_text()))
             print(f"{name}, seed {seed}: {figures[-1]}", flush=True)
         for key in ("times", "kept") if figures else ():

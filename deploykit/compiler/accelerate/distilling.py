@@ -1,91 +1,32 @@
 """Teaches a candidate what the user's model answers, in the one training loop. No label is used."""
 
 import copy
-import math
-from collections.abc import Collection, Generator, Iterator, Sequence
-from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from collections.abc import Generator
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from deploykit.common.config.training import TrainingSettings
-from deploykit.common.core.inputs import Pixels
-from deploykit.common.datasets.dataset import Dataset
-from deploykit.common.host.machine import has_bfloat16
 from deploykit.compiler.accelerate.rewrites import Candidate
+from deploykit.compiler.accelerate.teacher import Teacher, View
 from deploykit.compiler.graphs.network import FromNormalised
-from deploykit.compiler.meaning.prepared import PreparedModel
 from deploykit.compiler.meaning.reader import Reader
 from deploykit.compiler.objectives.regression import RegressionObjective
 from deploykit.compiler.sources.originals import copy_of
-from deploykit.compiler.training.devices import World
+from deploykit.compiler.training.devices import World, computes_in_bfloat16
 from deploykit.compiler.training.loaders import Loader, TrainingBatch
 from deploykit.compiler.training.loop import Trainer
 from deploykit.compiler.training.samplers import Sampler
 from deploykit.errors import DeploykitError
-from deploykit.runtime.engines.base import Runtime
 from deploykit.runtime.media.cpu import CpuFrontEnd
-from deploykit.runtime.media.resize import Picture
 
 _SETTINGS = TrainingSettings(
     epochs=40, batch_size=32, distill=1, temperature=4, weight_decay=0.05, live_norm=True, augment=()
 )
 _LR_WITH_BATCH_NORM, _LR_WITHOUT = 3e-4, 2e-5
 _LEAST_CROP = 0.65  # of each side
-
-
-def computes_in_bfloat16(device: torch.device) -> bool:
-    return has_bfloat16() if device.type == "cpu" else torch.cuda.is_bf16_supported(including_emulation=False)
-
-
-class View(NamedTuple):
-    """A way to look at one of the teacher's inputs. A crop does not change the teacher's answer."""
-
-    position: int
-    mirrored: bool = False
-    crop: tuple[float, ...] | None = None
-    """The top, the left, the height and the width, as fractions."""
-
-    def of(self, picture: Picture) -> Picture:
-        if not self.mirrored and self.crop is None:
-            return picture
-        crop = self.crop or (0, 0, 1, 1)
-        top, left, rows, columns = np.multiply(crop, picture.rgb.shape[:2] * 2).astype(int)
-        rgb = picture.rgb[top : top + max(1, rows), left : left + max(1, columns)]
-        size = math.ceil(crop[2] * picture.height), math.ceil(crop[3] * picture.width)
-        return Picture(np.ascontiguousarray(rgb[:, ::-1] if self.mirrored else rgb), *size)
-
-
-@dataclass
-class Teacher:
-    """The user's model on its fastest engine. It sees each input, and its mirror image, at most once."""
-
-    model: PreparedModel
-    engine: Runtime
-    data: Dataset
-    _answers: dict[View, Tensor | None] = field(default_factory=dict)
-
-    def lessons(self, reader: Reader, views: Sequence[View], batch_size: int) -> Iterator[tuple[list[Pixels], Tensor]]:
-        """Yields batches of rows from this reader, with the teacher's logits or values. Bad inputs are left out."""
-        for start in range(0, len(views), batch_size):
-            batch = views[start : start + batch_size]
-            self._answer({view._replace(crop=None) for view in batch} - self._answers.keys())
-            pairs = [(self._draw(reader, view), self._answers[view._replace(crop=None)]) for view in batch]
-            if usable := [(row, answer) for row, answer in pairs if row is not None and answer is not None]:
-                yield [row for row, _ in usable], torch.stack([answer for _, answer in usable])
-
-    def _answer(self, views: Collection[View]) -> None:
-        self._answers |= dict.fromkeys(views)
-        if rows := {view: row for view in views if (row := self._draw(self.model.reader, view)) is not None}:
-            outputs = self.engine.run(np.stack(list(rows.values())))
-            values = self.model.objective.to_linear({name: torch.tensor(each) for name, each in outputs.items()})
-            self._answers |= {view: each for view, each in zip(rows, values, strict=True) if each.isfinite().all()}
-
-    def _draw(self, reader: Reader, view: View) -> Pixels | None:
-        """Of a video, every reader draws the same frames."""
-        return reader.draw(self.data[view.position], seed=view.position, whole=False, view=view.of)
 
 
 @dataclass

@@ -192,6 +192,6 @@ def _with_network(model: PreparedModel, module: nn.Module) -> PreparedModel:
     network.needs_pairs, network.added = old.needs_pairs, nn.ModuleDict()
     if isinstance(old, CheapNetwork):
         network.block, network.channels_last = old.block, old.channels_last
-        network.added.update(old.added)
+        network.added.update(dict(old.added.items()))
     reader = Reader(CpuFrontEnd(spec, steps, model.sampling))
     return replace(model, network=network.eval(), reader=reader, transform=None)

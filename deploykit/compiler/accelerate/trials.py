@@ -16,12 +16,13 @@ from deploykit.common.host.cpu import cores
 from deploykit.common.host.progress import meter, track
 from deploykit.common.tasks.evaluation import answer_each
 from deploykit.compiler.accelerate.blocks import pooled, survey, watching
-from deploykit.compiler.accelerate.distilling import Teacher, View, computes_in_bfloat16
 from deploykit.compiler.accelerate.heads import Novelty, fit_head
 from deploykit.compiler.accelerate.rewrites import Candidate, cut, guarded
 from deploykit.compiler.accelerate.search import Trial
+from deploykit.compiler.accelerate.teacher import Teacher, View
 from deploykit.compiler.graphs.capture import example_input
 from deploykit.compiler.objectives.base import GraphOutputs, Tensors, as_arrays, concatenated_tensors
+from deploykit.compiler.training.devices import computes_in_bfloat16
 
 _CUTS = (0.4, 0.55, 0.7, 0.85, 1.0)  # the blocks that are nearest to these fractions of the arithmetic are tried
 _PIXELS_IN_A_BATCH = 8 * 224 * 224

@@ -10,10 +10,10 @@ import numpy as np
 
 from deploykit.common.bundle.measurements import Acceleration, Estimate
 from deploykit.common.core.limits import Limits
-from deploykit.compiler.accelerate.distilling import Teacher, trained
 from deploykit.compiler.accelerate.exploring import Exploration
 from deploykit.compiler.accelerate.rewrites import Candidate
 from deploykit.compiler.accelerate.search import LEAST_SPEEDUP, Choice, Search
+from deploykit.compiler.accelerate.teacher import Teacher
 from deploykit.compiler.accelerate.trials import Trials, arithmetic_of
 from deploykit.compiler.export.cheap_variant import on_the_engine, with_cheap_variant, with_thresholds
 from deploykit.compiler.export.checking import timing_device
@@ -129,6 +129,8 @@ class _Accelerating:
         found = Exploration(trials, self.search, self.deadline)
         found.screen(plain.inputs.student or Candidate.of(plain.model), self.learns)
         if self.learns:
+            from deploykit.compiler.accelerate.distilling import trained  # no other export needs the training code
+
             found.train(partial(trained, teacher=teacher, seed=recipe.seed, device=torch_device(recipe.device)))
         return found
 

@@ -55,7 +55,9 @@ def _points(corners: Sequence[tuple[float, float]]) -> str:
 def search_chart(found: Exploration) -> dict[str, object] | None:
     """Plots speed against accuracy for all that `--accelerate` tried. None if nothing gained time."""
     curves = [[choice for choice in own if choice.speedup > 1] for own in found.tried.values()]
-    choices, keep = [choice for own in [*curves, [found.chosen]] for choice in own if choice], found.search.keep
+    choices, keep = [choice for own in curves for choice in own], found.search.keep
+    if found.chosen:
+        choices.append(found.chosen)
     if not choices:
         return None
     fastest = max(choice.speedup for choice in choices)

@@ -47,6 +47,10 @@ def torch_device(text: str, local_rank: int = 0) -> torch.device:
     return torch.device("cuda", index)
 
 
+def computes_in_bfloat16(device: torch.device) -> bool:
+    return machine.has_bfloat16() if device.type == "cpu" else torch.cuda.is_bf16_supported(including_emulation=False)
+
+
 @dataclass(frozen=True)
 class World:
     device: torch.device

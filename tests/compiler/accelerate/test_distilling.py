@@ -11,8 +11,9 @@ from torch import nn
 from deploykit.common.bundle.reader import Bundle
 from deploykit.common.config.recipes import build_recipe
 from deploykit.compiler.accelerate import distilling
-from deploykit.compiler.accelerate.distilling import Teacher, View, trained
+from deploykit.compiler.accelerate.distilling import trained
 from deploykit.compiler.accelerate.rewrites import Candidate
+from deploykit.compiler.accelerate.teacher import Teacher, View
 from deploykit.compiler.meaning.prepared import prepare_model
 from deploykit.compiler.planning.plan import Given, plan_export
 from deploykit.compiler.training.monitor import Monitor

@@ -17,6 +17,8 @@ from deploykit import Predictor, UsageError
 from deploykit.common.bundle.reader import Bundle
 from deploykit.common.core.limits import Limits
 from deploykit.common.host.machine import has_bfloat16
+from deploykit.compiler.accelerate import trials
+from deploykit.compiler.accelerate.heads import Novelty
 from deploykit.compiler.export import acceleration, precisions
 from deploykit.runtime.inference.cascade import Cascade
 from deploykit.runtime.media import cpu
@@ -248,6 +250,16 @@ def test_where_bfloat16_answers_the_fast_variant_is_a_float_graph(model, data, t
         with Predictor(bundle, precision=precision) as predictor:
             assert predictor.predict(photo).variant == variant
     assert [file.name for file in bundle.glob("*.fast.onnx")] == ["float.fast.onnx"]
+
+
+def test_where_nothing_learns_the_gate_keeps_all_of_val_and_few_of_its_inputs_are_novel(model, data, monkeypatch, cli):
+    stand_in_for_the_clock(monkeypatch)
+    monkeypatch.setattr(acceleration, "_INPUTS_FOR_EACH_OUTPUT", 1000)
+    fitted_to = []
+    monkeypatch.setattr(trials, "Novelty", lambda *given: fitted_to.append(len(given[0])) or Novelty(*given))
+    manifest = Bundle.open(deploykit.export(model, **FLAGS, **data, keep=0.9, out="b")).manifest
+    assert (manifest.acceleration.searched, manifest.accuracy.count, fitted_to[-1]) == (150, 180, 75)
+    assert manifest.acceleration.handed_on < 0.5
 
 
 def test_a_cascade_that_is_no_faster_when_timed_is_not_shipped(model, data, tmp_path, monkeypatch):
