@@ -22,6 +22,7 @@ from common import WORK, data_folder, deploykit, hardware, listed, sample
 from peers import Peers, Top5, at_best_batch, rate
 
 from deploykit.common.bundle.reader import Bundle
+from deploykit.common.host.machine import has_bfloat16
 from deploykit.runtime.inference.cascade import Cascade
 from deploykit.runtime.inference.workers import Workers
 
@@ -95,10 +96,14 @@ def peer_for(teacher: str) -> Top5:
     """Only its speed counts, so one seed's weights and a short calibration serve for all."""
     if teacher == "vit":
         peers = Peers("flowers-vit", flowers("train")[:16], module=HubModel(teachers.vit(0)).eval())
-        return at_best_batch(partial(peers.with_opencv, 224), flowers("val")[:32])[1]
-    module = timm.create_model(teachers.RESNET, pretrained=True)
-    peers = Peers("brief-resnet50", flowers("train")[:32], module=module.eval())
-    return at_best_batch(partial(peers.with_opencv, 224), flowers("val")[:160])[1]
+        files = flowers("val")[:16]
+    else:
+        module = timm.create_model(teachers.RESNET, pretrained=True)
+        peers, files = Peers("brief-resnet50", flowers("train")[:32], module=module.eval()), flowers("val")[:96]
+    batch, in_float32 = at_best_batch(partial(peers.with_opencv, 224), files)
+    peers.between_int8 = "bf16" if has_bfloat16() else "f32"
+    both = in_float32, peers.with_opencv(224, batch)
+    return max(both, key=lambda peer: max(rate(peer, files) for _ in range(3)))
 
 
 def ours(cascade: Cascade) -> Top5:
@@ -130,7 +135,7 @@ def measure(name: str, bundle: Bundle) -> dict:
         files = listed("check.txt")[0]
     elif teacher == "detr":
         files = sorted((data_folder() / "coco").rglob("*.jpg"))[:16]
-    peer = full if teacher == "detr" else peer_for(teacher)
+    peer = full if teacher == "detr" else peer_for("vit" if teacher == "vit" else "resnet50")
     cascade.warm_up()
     for_the_peer = files[: max(16, round(SECONDS_A_TURN * rate(peer, files[:16])))]
     ratios = [rate(accelerated, files) / rate(peer, for_the_peer) for _ in range(TURNS)]

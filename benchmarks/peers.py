@@ -64,6 +64,8 @@ def at_best_batch(peer_at: Callable[[int], Top5], files: Sequence[Path]) -> tupl
 class Peers:
     """Each is quantized once, on 256 files. Without VNNI each gets its own switch against saturation."""
 
+    between_int8 = "f32"
+
     def __init__(
         self, name: str, fit: Sequence[Path] = (), folder: Path | None = None, module: torch.nn.Module | None = None
     ) -> None:
@@ -161,7 +163,7 @@ class Peers:
             "PERFORMANCE_HINT": "THROUGHPUT",
             "NUM_STREAMS": str(cores()),
             "ENABLE_CPU_PINNING": False,
-            "INFERENCE_PRECISION_HINT": "f32",
+            "INFERENCE_PRECISION_HINT": self.between_int8,
         }
         requests = ov.AsyncInferQueue(openvino_core().compile_model(model, "CPU", settings), 2 * cores())
 

@@ -39,7 +39,13 @@ def test_the_search_finds_a_cheaper_variant_that_gives_the_models_answers(task, 
     monkeypatch.setattr(cascade_timing, "_SECONDS_A_TURN", 0.1)
     torch.manual_seed(0)
     module = Wasteful(1 if task == "binary" else 3)
-    flags = FLAGS | {"task": task, "labels": labels, "keep": 0.95, "search_minutes": 0.2, "set": ["calibration.images=8"]}
+    flags = FLAGS | {
+        "task": task,
+        "labels": labels,
+        "keep": 0.95,
+        "search_minutes": 0.2,
+        "set": ["calibration.images=8"],
+    }
     bundle = deploykit.export(module, **flags, data=coloured(40, 0)[0], val=coloured(160, 100)[0], out=tmp_path / "b")
 
     report, manifest = (bundle / "report.html").read_text(), Bundle.open(bundle).manifest
