@@ -72,7 +72,7 @@ def test_numbers_are_read_split_and_batched(spots):
 
 
 def test_points_move_with_the_pixels(spots):
-    images, points = batch_of(spots, "points", augment=["pad_crop", "flip", {"zoom_out": {"most": 1.5}}])
+    images, points, _ = batch_of(spots, "points", augment=["pad_crop", "flip", {"zoom_out": {"most": 1.5}}])
     for image, point in zip(images[:, 0].numpy(), points.numpy(), strict=True):
         rows, columns = np.indices(image.shape) + 0.5
         centre = [np.average(columns, weights=image), np.average(rows, weights=image)]
