@@ -148,8 +148,8 @@ def resized(candidate: Candidate, height: int, width: int, reduced_decoding: boo
         model.network.objective = objective.at_size(height, width)
     if _failure_of(model):
         adapt_to_size(model.network.model, (old.height, old.width), (height, width))
-    if cause := _failure_of(model):
-        raise ModelError(f"the model does not run so ({cause})")
+        if cause := _failure_of(model):
+            raise ModelError(f"the model does not run so ({cause})")
     if isinstance(objective := model.objective, DetectionObjective):  # it has fewer anchors now
         objective.meaning = replace(objective.meaning, locations=(model.network(example_input(spec))[0].shape[1],))
         model = replace(model, task=make_task(model.classes, objective.meaning))

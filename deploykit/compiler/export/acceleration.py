@@ -182,9 +182,8 @@ class _Accelerating:
         handed_on = (accuracy.handed_on or 0) / accuracy.count
         record = Acceleration(speedup=speedup, handed_on=handed_on, searched=len(self.judged), rejected=self.rejected)
         searched = (self.judged, self.data) if self.learns or max_novelty else (self.judged,)
-        return replace(draft, inputs=replace(draft.inputs, searched=searched)).with_manifest(
-            acceleration=record
-        ), choice
+        draft = replace(draft, inputs=replace(draft.inputs, searched=searched))
+        return draft.with_manifest(acceleration=record), choice
 
     def _gated(self, draft: Draft, choices: Sequence[Choice]) -> tuple[Draft, Choice]:
         """Gates ever more cautious choices on the inputs that the search never saw, in each precision that has both."""

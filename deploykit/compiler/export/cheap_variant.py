@@ -90,7 +90,7 @@ def on_the_engine(candidate: Candidate, cascade: Cascade, data: Dataset, unseen:
     def keep(_: Sequence[str], answered: Sequence[Answered]) -> Sequence[Answered]:
         return answered
 
-    with closing(Workers(replace(cascade, variants=(replace(cascade.variants[0], min_confidence=None),)))) as workers:
+    with closing(Workers(replace(cascade, variants=cascade.variants[:1]))) as workers:
         for position, outcome in enumerate(workers.stream(AtRest(data), keep)):
             if isinstance(outcome, Answered):
                 trial.record(position, outcome.answer)
