@@ -184,7 +184,8 @@ def test_after_a_fork_a_predictor_works_or_says_at_once_why_not(float_bundle):
     assert "Passed over: openvino" in run.stderr
 
 
-# Decoding never ends here, so only a cancellation can end the command.
+# Decoding never ends here, so only a cancellation can end the command. It turns back before the end of the file:
+# PyAV loses a signal that arrives in the microseconds in which it raises and catches its EOFError.
 ENDLESS = """
 import itertools, pathlib
 from deploykit.runtime.media import container
@@ -193,9 +194,8 @@ def endless(own):
     pathlib.Path("decoding").touch()
     for _ in itertools.count():
         own.container.seek(0)
-        for packet in own.packets():
-            if packet.size:
-                yield from own.decode(packet)
+        for packet in itertools.islice(own.packets(), 50):
+            yield from own.decode(packet)
 
 container.OpenVideo.frames = endless
 from deploykit.cli import main
