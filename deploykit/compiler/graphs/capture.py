@@ -1,8 +1,9 @@
 """Captures a network with torch.export, with a dynamic batch, and writes what was captured as ONNX."""
 
+import copy
 import re
 import traceback
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 from unittest import mock
@@ -11,7 +12,9 @@ import onnx_ir as ir
 import torch
 from onnx_ir.passes.common import ClearMetadataAndDocStringPass, NameFixPass, RemoveUnusedNodesPass
 from onnxscript.optimizer import fold_constants
-from torch import nn
+from torch import fx, nn
+from torch._export.utils import _is_cia_op, _is_preservable_cia_op
+from torch._ops import OpOverload
 from torch.export import Dim, ExportedProgram
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, ShapeEnv
 
@@ -21,6 +24,7 @@ from deploykit.compiler.sources.blame import innermost_line, offending_line
 from deploykit.compiler.sources.quiet import quietly
 from deploykit.errors import DeploykitError, GateError, ModelError, first_line
 
+aten = torch.ops.aten
 OPSET = 20  # the first with Gelu
 _LARGEST_ONNX_BYTES = 2**31 - 2**24
 
@@ -37,10 +41,7 @@ def tracing_failure(cause: str) -> GateError:
 def capture(network: nn.Module, spec: InputSpec, functional: bool = False) -> ExportedProgram:
     """Captures a network as a program in which no operator changes its input, so that nodes can be replaced.
 
-    Args:
-        network: Takes a batch as `spec` describes it.
-        spec: The shape and the type of the input.
-        functional: Says that no operator of the network changes its input, which saves a pass over the program.
+    Saying that the network is `functional` already saves a pass over the program.
 
     Raises:
         GateError: The network branches on its data, or fixes its batch size.
@@ -96,9 +97,13 @@ def to_onnx(program: ExportedProgram, output_names: Sequence[str]) -> ir.Model:
     if sum(tensor.nbytes for tensor in program.state_dict.values()) > _LARGEST_ONNX_BYTES:
         raise ModelError("The model's weights exceed the 2 GB that one ONNX file holds.")
     try:
-        with quietly(), _copying_before_views(program):
+        with quietly():
             exported = torch.onnx.export(
-                program, input_names=[INPUT_NAME], output_names=output_names, opset_version=OPSET, verbose=False
+                _for_the_exporter(program),
+                input_names=[INPUT_NAME],
+                output_names=output_names,
+                opset_version=OPSET,
+                verbose=False,
             )
     except Exception as error:
         cause: BaseException = error
@@ -129,30 +134,50 @@ def _reads_float64(node: ir.Node) -> bool:
     return any(value is not None and value.dtype == ir.DataType.DOUBLE for value in node.inputs)
 
 
-@contextmanager
-def _copying_before_views(program: ExportedProgram) -> Iterator[None]:
-    """Puts a contiguous copy before each view of a transposed tensor, for as long as the ONNX exporter runs.
+def _for_the_exporter(program: ExportedProgram) -> ExportedProgram:
+    """Copies a program but for its weights, and spares the ONNX exporter a trace that would change nothing.
 
-    Capture makes a view of a reshape where the strides allow it. The exporter computes attention with a bias, as in
-    Swin and BEiT, with other strides. The copy leaves no trace in ONNX.
+    The exporter traces each program again to decompose it, which takes most of its time.
     """
-    aten, graph = torch.ops.aten, program.graph
+    own = copy.copy(program)
+    own._graph_module = copy.deepcopy(program.graph_module)
+    _copy_before_views(own.graph_module)
+    decompose = own.run_decompositions
+
+    def decompose_if_needed(table: dict[Any, Any]) -> ExportedProgram:
+        return decompose(table) if any(_needs_tracing(node, table) for node in own.graph.nodes) else own
+
+    vars(own)["run_decompositions"] = decompose_if_needed
+    return own
+
+
+def _needs_tracing(node: fx.Node, decomposed: Container[object]) -> bool:
+    """Tells whether a trace would replace a node. It also replaces what changes or aliases its input, unasked."""
+    op = node.target
+    if op is aten.sym_size.int:
+        return False
+    if op is aten.reshape.default:  # untraced, the exporter writes it without `allowzero`
+        return 0 in node.args[1]  # type: ignore[operator]
+    if not isinstance(op, OpOverload):
+        return node.op == "get_attr"  # a subgraph
+    return op in decomposed or op._schema.is_mutable or (_is_cia_op(op) and not _is_preservable_cia_op(op))
+
+
+def _copy_before_views(module: fx.GraphModule) -> None:
+    """Puts a contiguous copy before each view of a transposed tensor, if the graph has attention with a bias.
+
+    Capture makes a view of a reshape where the strides allow it. The exporter computes such attention, as in Swin and
+    BEiT, with other strides. The copy leaves no trace in ONNX.
+    """
+    graph = module.graph
     attentions = graph.find_nodes(op="call_function", target=aten.scaled_dot_product_attention.default)
-    has_bias = any(len(node.args) > 3 and node.args[3] is not None for node in attentions)
-    copies = []
+    if not any(len(node.args) > 3 and node.args[3] is not None for node in attentions):
+        return
     for view in [node for node in graph.nodes if node.target in (aten.view.default, aten.reshape.default)]:
         source = view.all_input_nodes[0]
-        if has_bias and source.target in (aten.transpose.int, aten.permute.default):
+        if source.target in (aten.transpose.int, aten.permute.default):
             with graph.inserting_before(view):
-                copy = graph.call_function(aten.clone.default, (source,), {"memory_format": torch.contiguous_format})
-            copy.meta.update(source.meta)
-            view.replace_input_with(source, copy)
-            copies.append(copy)
-    program.graph_module.recompile()
-    try:
-        yield
-    finally:
-        for copy in copies:
-            copy.replace_all_uses_with(copy.all_input_nodes[0])
-            graph.erase_node(copy)
-        program.graph_module.recompile()
+                clone = graph.call_function(aten.clone.default, (source,), {"memory_format": torch.contiguous_format})
+            clone.meta.update(source.meta)
+            view.replace_input_with(source, clone)
+    module.recompile()

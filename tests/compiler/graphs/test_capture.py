@@ -6,6 +6,7 @@ import logging
 import pytest
 import torch
 from torch import nn
+from torch.export import ExportedProgram
 
 from deploykit.common.host.libraries import import_torchscript
 from deploykit.compiler.graphs.capture import capture, example_input, to_onnx
@@ -89,3 +90,15 @@ def test_tracing_a_model_of_transformers_does_not_warn_of_its_loss(tmp_path, mon
     monkeypatch.setattr(logger, "handlers", [caplog.handler])
     write_torchscript(model, SPEC, tmp_path / "traced.pt")
     assert "loss_type" not in caplog.text
+
+
+@pytest.mark.parametrize(("function", "traces"), [(torch.relu, 0), (torch.special.expit, 1)])
+def test_the_exporter_traces_again_only_to_decompose_and_leaves_the_program_as_it_was(function, traces, monkeypatch):
+    program = capture(Calls(lambda x: function(x) * x.int()), SPEC)  # the exporter adds a cast for that product
+    before, tables = str(program.graph), []
+    decompose = ExportedProgram.run_decompositions
+    monkeypatch.setattr(
+        ExportedProgram, "run_decompositions", lambda own, table: tables.append(table) or decompose(own, table)
+    )
+    to_onnx(program, ["values"])
+    assert (len(tables), str(program.graph)) == (traces, before)
