@@ -15,6 +15,7 @@ import torch
 from filelock import FileLock
 from hypothesis import settings
 from PIL import Image
+from torch._export import utils as export_utils
 from torch.onnx._internal.exporter._registration import ONNXRegistry
 
 import deploykit
@@ -68,6 +69,8 @@ def _quick_exports():
         patch.setattr(fastest, "_SECONDS_A_TURN", 0.02)
         # The ONNX exporter builds the same table of operators at every call.
         patch.setattr(ONNXRegistry, "from_torchlib", staticmethod(cache(ONNXRegistry.from_torchlib)))
+        # Each decomposition lists all of torch's operators, once for each of their namespaces.
+        patch.setattr(export_utils, "_materialize_cpp_cia_ops", cache(export_utils._materialize_cpp_cia_ops))
         yield
 
 

@@ -16,6 +16,7 @@ import pytest
 import torch
 from PIL import Image
 from torch import nn
+from torchvision.models.mobilenetv3 import InvertedResidualConfig
 
 from deploykit.common.config.schema import Recipe
 from deploykit.common.core.inputs import InputSpec
@@ -36,6 +37,12 @@ PREPROCESSING = Preprocessing(resize=(36, 36), interpolation="bicubic", mean=(0.
 LABELS = [f"class {letter}" for letter in "abcdefghij"]
 OBJECTIVE = ClassificationObjective(Meaning("classification", 10))
 QUICK = ["calibration.generated_images=16", "calibration.held_out=8", "train.steps=4"]
+MOBILENET_BLOCKS = [  # one of each kind: with and without squeeze-excite, an expansion and a skip, and each activation
+    InvertedResidualConfig(16, 3, 16, 16, True, "RE", 2, 1, width_mult=1),
+    InvertedResidualConfig(16, 3, 48, 24, False, "RE", 2, 1, width_mult=1),
+    InvertedResidualConfig(24, 5, 72, 24, True, "HS", 1, 1, width_mult=1),
+    InvertedResidualConfig(24, 5, 96, 48, True, "HS", 2, 1, width_mult=1),
+]
 
 
 def unavailable(reason):

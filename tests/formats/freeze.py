@@ -1,6 +1,6 @@
 """Writes a tiny file of each stored format into a new folder.
 
-python -m tests.formats.freeze tests/formats/2
+python -m tests.formats.freeze tests/formats/3
 """
 
 import json
@@ -47,6 +47,8 @@ def other_kinds(scratch):
     yield "detector", deploykit.export(shapes.ColourDetector(), labels=shapes.NAMES, threshold=0.4, **int8)
     yield "segmenter", deploykit.export(shapes.colour_segmenter(), labels=shapes.MASK_NAMES, **int8)
     yield "multilabel", deploykit.export(MODEL, task="multilabel", out=scratch / "bundle")
+    yield "regressor", deploykit.export(MODEL, task="regression", out=scratch / "bundle")
+    yield "tiled", deploykit.export(shapes.ColourDetector(), labels=shapes.NAMES, tile=True, **int8)
     with pytest.MonkeyPatch.context() as patch:
         tints.stand_in_for_the_clock(patch)
         data = tints.write_tints(scratch / "tints")

@@ -64,15 +64,20 @@ def test_every_recipe_field_is_still_known():
 since_format_2 = pytest.mark.parametrize("_frozen", FOLDERS[1:], ids=lambda folder: folder.name, indirect=True)
 
 
-@since_format_2
 @pytest.mark.usefixtures("cli")
-@pytest.mark.parametrize("name", ["detector", "segmenter", "multilabel", "cascade"])
+@pytest.mark.parametrize(
+    ("_frozen", "name"),
+    [(folder, bundle.name) for folder in FOLDERS for bundle in sorted(folder.glob("packed/*/"))],
+    ids=lambda value: getattr(value, "name", value),
+    indirect=["_frozen"],
+)
 def test_a_packed_bundle_verifies_and_answers(name):
     assert deploykit.verify(f"packed/{name}", device="cpu")
     with Predictor(f"packed/{name}", device="cpu") as predictor:
         now = predictor.predict("scene.png").to_dict()
     then = json.loads(Path("packed/answers.json").read_text())[name]
     assert now.get("variant") == then.get("variant")
+    assert now.get("values", []) == pytest.approx(then.get("values", []), abs=0.03)
     assert {entry["label"] for entry in now["predictions"]} == {entry["label"] for entry in then["predictions"]}
     by_label = {entry["label"]: entry for entry in now["predictions"]}
     for entry in then["predictions"]:

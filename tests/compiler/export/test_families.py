@@ -3,18 +3,18 @@
 import pytest
 import timm
 import torch
-import torchvision
 from timm.models.densenet import DenseNet
 from timm.models.swin_transformer import SwinTransformer
+from torchvision.models.mobilenetv3 import MobileNetV3
 
 import deploykit
 from deploykit import Predictor
 from deploykit.common.bundle.reader import Bundle
 from deploykit.common.core.inputs import InputSpec
-from tests.support import PREPROCESSING, QUICK, photo, settled
+from tests.support import MOBILENET_BLOCKS, PREPROCESSING, QUICK, photo, settled
 
 FAMILIES = {
-    "mobilenetv3": lambda: torchvision.models.mobilenet_v3_small(num_classes=10, width_mult=0.5),
+    "mobilenetv3": lambda: MobileNetV3(MOBILENET_BLOCKS, last_channel=64, num_classes=10),
     "efficientnet": lambda: timm.create_model("test_efficientnet", num_classes=10),
     "densenet": lambda: DenseNet(growth_rate=8, block_config=(2, 2), num_classes=10),
     "convnext": lambda: timm.create_model("test_convnext", num_classes=10, ls_init_value=0.3),

@@ -6,14 +6,16 @@ import numpy as np
 import pytest
 import torch
 from torchvision.models import detection, segmentation
+from torchvision.models._utils import IntermediateLayerGetter
 from torchvision.models.detection.backbone_utils import resnet_fpn_backbone
+from torchvision.models.mobilenetv3 import MobileNetV3
 
 import deploykit
 from deploykit import Predictor
 from deploykit.common.bundle.reader import Bundle
 from deploykit.compiler.sources.detectors import AnchorDetector
 from tests.shapes import HALF, scene
-from tests.support import QUICK, SPEC, leaves, need
+from tests.support import MOBILENET_BLOCKS, QUICK, SPEC, leaves, need
 
 SIDE = 96
 PIXELS = leaves(1, spec=SPEC.model_copy(update={"height": SIDE, "width": SIDE}))[0]
@@ -36,6 +38,10 @@ def with_settled_norms(model):
 def ssdlite():
     model = detection.ssdlite320_mobilenet_v3_large(weights_backbone=None, num_classes=4)
     model.transform.fixed_size = (SIDE, SIDE)
+    for stage in model.backbone.features:  # blocks that keep their input's shape only make the test slower
+        for name, block in list(stage.named_children()):
+            if getattr(block, "use_res_connect", False):
+                setattr(stage, name, torch.nn.Identity())
     return model
 
 
@@ -76,7 +82,8 @@ def test_the_loss_is_torchvisions_own_also_with_an_empty_image(build):
 
 def test_a_torchvision_segmenter_gives_its_own_mask(tmp_path):
     torch.manual_seed(0)
-    model = with_settled_norms(segmentation.lraspp_mobilenet_v3_large(weights_backbone=None, num_classes=4))
+    backbone = IntermediateLayerGetter(MobileNetV3(MOBILENET_BLOCKS, 64).features, {"2": "low", "4": "high"})
+    model = with_settled_norms(segmentation.LRASPP(backbone, low_channels=24, high_channels=48, num_classes=4))
     bundle = deploykit.export(model, input_size=SIDE, mean=HALF, std=HALF, device="cpu", out=tmp_path / "bundle")
     theirs = model(IMAGE[None] * 2 - 1)["out"][0].argmax(0).numpy()
     assert len(np.unique(theirs)) > 1

@@ -50,7 +50,7 @@ def test_resnet18_builds_in_fp16_without_a_warning(cli, tmp_path):
     ("name", "arguments", "layers"),
     [
         # The head, and the two layers around the first block's eight channels, are too narrow for int8.
-        ("mobilenetv2_050", {}, "3 in float16, 50 in int8"),
+        ("mobilenetv2_050", {"depth_multiplier": 0.25}, "3 in float16, 20 in int8"),
         # So is this head. The two products of each block's attention have no weights, and stay in float16 too.
         ("vit_tiny_patch16_224", {"img_size": 64, "depth": 2}, "5 in float16, 9 in int8"),
     ],
