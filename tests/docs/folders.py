@@ -50,6 +50,13 @@ def classifier():
     write_video(Path("video.mp4"))
 
 
+def three_kinds_of_model():
+    classifier()
+    pooled = torch.nn.Sequential(torch.nn.AvgPool2d(7), tiny_model()).eval()
+    torch.onnx.export(pooled, (torch.zeros(1, 3, 224, 224),), "model.onnx", verbose=False)
+    as_onnx(HEADS["yolov8"], Path("yolo11n.onnx"), task="detect", **ULTRALYTICS)
+
+
 def binary():
     write_class_folders(["other", "rose"], [(path, int(logit > 0)) for path, logit in write_photos(1)])
 
@@ -90,7 +97,7 @@ def regressor():
 
 
 BY_PAGE = {
-    "README.md": classifier,
+    "README.md": three_kinds_of_model,
     "docs/walkthrough.md": classifier,
     "docs/classification.md": classifier,
     "docs/binary.md": binary,
