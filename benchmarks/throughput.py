@@ -3,7 +3,6 @@
 python benchmarks/throughput.py [MODEL...]
 """
 
-import json
 import statistics
 import sys
 import time
@@ -76,7 +75,7 @@ def large_photos() -> tuple[list[Path], list[int]]:
     return [folder / file.name for file in files], labels
 
 
-def race(contenders: dict[str, Top5], files: list[Path], labels: list[int]) -> dict[str, list[float]]:
+def race(contenders: dict[str, Top5], files: list[Path], labels: list[int]) -> None:
     """The first contender is measured against each of the others, turn by turn."""
     rates: dict[str, list[float]] = {name: [] for name in contenders}
     right = dict.fromkeys(contenders, 0)
@@ -97,20 +96,17 @@ def race(contenders: dict[str, Top5], files: list[Path], labels: list[int]) -> d
             f"| {name} | {statistics.median(own):.1f} ({spread}) | {ratio:.2f} | {right[name] / len(files):.1%} |",
             flush=True,
         )
-    return rates
 
 
 if __name__ == "__main__":
     print(hardware())
-    results = {}
-    for model in sys.argv[1:] or MODELS:
+    for model in sys.argv[1:] or MODELS[1:]:
         peers, path, (files, labels) = Peers(model), bundle(model, "ptq"), listed("list.txt")
         predictor = Predictor(path, device="cpu")
         ours = {"deploykit": partial(predict, predictor)}
         others = {"eager timm": peers.eager(), "deploykit's network alone": network_alone(path, predictor, files)}
         print(f"\n{model}, 1,000 JPEGs\n")
-        results[model] = race(ours | int8_peers(peers, files[:PHOTOS_TO_CHOOSE_A_BATCH]) | others, files, labels)
+        race(ours | int8_peers(peers, files[:PHOTOS_TO_CHOOSE_A_BATCH]) | others, files, labels)
         print(f"\n{model}, 12 megapixels\n")
         files, labels = large_photos()
         race(ours | int8_peers(peers, files[::TURNS]), files, labels)
-    (WORK / "throughput.json").write_text(json.dumps({"hardware": hardware(), "rates": results}))

@@ -44,6 +44,8 @@ class Model(NamedTuple):
     flags: tuple[object, ...] = ()
     check: str = "imagenet-sample/check.txt"
     fit: str = "imagenet-sample/fit.txt"
+    also_without_data: bool = True
+    """That takes a second export, which the slowest models are spared."""
 
 
 ZOO = {
@@ -53,10 +55,12 @@ ZOO = {
     "EfficientNet-B0": Model("efficientnet_b0.ra_in1k"),
     "ConvNeXt-T": Model("convnext_tiny.in12k_ft_in1k"),
     "Swin-T": Model("swin_tiny_patch4_window7_224.ms_in1k"),
-    "ViT-B/16": Model("hf:google/vit-base-patch16-224"),
+    "ViT-B/16": Model("hf:google/vit-base-patch16-224", also_without_data=False),
     "DINOv2-S": Model("hf:facebook/dinov2-small"),
-    "SigLIP-B/16": Model("hf:google/siglip-base-patch16-224"),
-    "DETR": Model("hf:facebook/detr-resnet-50", ("--input-size", 640, 640), "coco/instances.json"),
+    "SigLIP-B/16": Model("hf:google/siglip-base-patch16-224", also_without_data=False),
+    "DETR": Model(
+        "hf:facebook/detr-resnet-50", ("--input-size", 640, 640), "coco/instances.json", also_without_data=False
+    ),
     "YOLOX-nano": Model("models/yolox_nano.onnx", ("--recipe", "yolox"), "coco/instances.json"),
 }
 
@@ -121,16 +125,17 @@ def speedup(ours: Callable[[], object], theirs: dict[object, Callable[[], object
 
 def measure(model: Model, folder: Path) -> dict[str, object]:
     path, seconds = exported(model, folder / "bundle", with_data=True)
-    bundle, without_data = Bundle.open(path), Bundle.open(exported(model, folder / "no-data", with_data=False)[0])
+    bundle = Bundle.open(path)
     judge, engine, manifest = Judge(bundle, data_folder() / model.check), engine_of(bundle), bundle.manifest
     row: dict[str, object] = {
         "precision": engine.graph.kind.label,
         "float layers": manifest.quantization.float_layers,
         "kept": judge.kept(engine.run(judge.pixels)),
-        "kept in int8": judge.kept(engine_of(bundle, "int8").run(judge.pixels)),
-        "kept without data": judge.kept(engine_of(without_data).run(judge.pixels)),
         "export seconds": seconds,
     }
+    if model.also_without_data:
+        without_data = Bundle.open(exported(model, folder / "no-data", with_data=False)[0])
+        row["kept without data"] = judge.kept(engine_of(without_data).run(judge.pixels))
 
     count = PEER_CALIBRATION_IMAGES // (4 if judge.task.meaning.locates else 1)
     fit = list(open_dataset(data_folder() / model.fit, None))
@@ -168,7 +173,7 @@ def main(titles: list[str]) -> None:
         if not (stored := folder / "row.json").exists():
             stored.write_text(json.dumps(measure(ZOO[title], folder), indent=1))
         row = json.loads(stored.read_text())
-        kept = [f"{row[key]:.1%}" for key in ("kept", "kept without data")]
+        kept = [f"{row[key]:.1%}" if key in row else "" for key in ("kept", "kept without data")]
         ratios = [f"{row[key]:.2f}" for key in ("against float32", "network", "from file", "one at a time")]
         cells = [title, row["precision"], *kept, f"{row['export seconds']:.0f} s", row["peer"], *ratios]
         lines.append(f"| {' | '.join(cells)} |")

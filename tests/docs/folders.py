@@ -7,6 +7,7 @@ import torch
 from PIL import Image
 
 from tests import shapes
+from tests.compiler.meaning.test_yolo import HEADS, ULTRALYTICS, as_onnx
 from tests.support import PREPROCESSING, leaves, tiny_model, write_video
 
 FLOWERS = ["daisy", "dandelion", "roses", "sunflowers", "tulips"]
