@@ -34,6 +34,14 @@ def tint_model():
     return body.append(head)
 
 
+def student():
+    """It is a backbone that is much smaller than the teacher, and takes other colours."""
+    torch.manual_seed(0)
+    module = nn.Sequential(nn.Conv2d(3, 16, 3, 2, 1), nn.ReLU())
+    module.pretrained_cfg = {"input_size": (3, 64, 64), "mean": (0, 0, 0), "std": (1, 1, 1), "license": "mit"}
+    return module
+
+
 def write_tints(root):
     for part, count, start in (("train", 150, 1000), ("val", 180, 2000)):
         for number, (pixels, label) in enumerate(zip(*tinted(count, start), strict=True)):
@@ -45,9 +53,9 @@ def write_tints(root):
 def stand_in_for_the_clock(patch, speedup=4.0):
     """So small a network takes no longer than reading a photo, and a test must not depend on times."""
 
-    def arithmetic(_, runner, block):
+    def arithmetic(_, runner):
         operations = trials.arithmetic_of(Candidate(runner.model))
-        return operations.get(block) or max(operations.values())
+        return operations | {None: max(operations.values())}
 
     patch.setattr(trials.Trials, "_seconds", arithmetic)
     patch.setattr(acceleration, "speedup_over_last_variant", lambda *_: speedup)

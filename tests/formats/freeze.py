@@ -29,6 +29,7 @@ from tests.support import leaves
 
 MODEL = "tests.formats.micro:micro"
 JOB = ["predict", "photo.png", "scene.png", "--output", "job.jsonl", "--keyframes", "--device", "cpu"]
+CLASSES = ["--classes", "0,2"]  # since format 3
 
 
 def interrupted(recipe, out):
@@ -51,21 +52,24 @@ def other_kinds(scratch):
     yield "tiled", deploykit.export(shapes.ColourDetector(), labels=shapes.NAMES, tile=True, **int8)
     with pytest.MonkeyPatch.context() as patch:
         tints.stand_in_for_the_clock(patch)
-        data = tints.write_tints(scratch / "tints")
-        yield "cascade", deploykit.export(tints.tint_model(), **tints.FLAGS, **data, out=scratch / "bundle")
+        flags = tints.FLAGS | tints.write_tints(scratch / "tints") | {"out": scratch / "bundle"}
+        yield "cascade", deploykit.export(tints.tint_model(), **flags)
+        yield "student", deploykit.export(tints.tint_model(), student="tests.tints:student", **flags)
 
 
 def freeze_packed_bundles():
     answers = {}
     with TemporaryDirectory() as scratch:
         for name, bundle in other_kinds(Path(scratch)):
-            packed = deploykit.pack(bundle, Path("packed", name)).path
+            packed = deploykit.pack(bundle, Path("packed", name), opset=13 if name == "regressor" else None).path
             answers[name] = deploykit.Predictor(packed, device="cpu").predict("scene.png").to_dict()
+        for_a_gpu = deploykit.export(MODEL, quant="ptq", data="data.npz", target="gpu", out=Path(scratch, "bundle"))
+        deploykit.pack(for_a_gpu, "for-a-gpu")
     Path("packed/answers.json").write_text(json.dumps(answers, indent=1) + "\n")
 
 
 def freeze_half_done_job():
-    subprocess.run([sys.executable, "-m", "deploykit", *JOB], check=True)
+    subprocess.run([sys.executable, "-m", "deploykit", *JOB, *CLASSES], check=True)
     Path("job.jsonl.lock").unlink()
     Path("job.jsonl").write_text(Path("job.jsonl").read_text().splitlines(keepends=True)[0])
 

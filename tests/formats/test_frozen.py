@@ -12,7 +12,7 @@ from deploykit import Predictor
 from deploykit.common.bundle.manifest import FORMAT_VERSION
 from deploykit.common.config.recipes import build_recipe
 from deploykit.compiler.planning import training_checkpoints
-from tests.formats.freeze import JOB, MODEL
+from tests.formats.freeze import CLASSES, JOB, MODEL
 
 FOLDERS = sorted(Path(__file__).parent.glob("[0-9]*"))
 
@@ -78,17 +78,24 @@ def test_a_packed_bundle_verifies_and_answers(name):
     then = json.loads(Path("packed/answers.json").read_text())[name]
     assert now.get("variant") == then.get("variant")
     assert now.get("values", []) == pytest.approx(then.get("values", []), abs=0.03)
-    assert {entry["label"] for entry in now["predictions"]} == {entry["label"] for entry in then["predictions"]}
-    by_label = {entry["label"]: entry for entry in now["predictions"]}
-    for entry in then["predictions"]:
-        assert by_label[entry["label"]]["score"] == pytest.approx(entry["score"], abs=0.03)
-        assert by_label[entry["label"]].get("box", []) == pytest.approx(entry.get("box", []), abs=1)
+    found, expected = now.get("predictions", []), then.get("predictions", [])
+    assert {entry["label"] for entry in found} == {entry["label"] for entry in expected}
+    for entry in expected:
+        score, box = pytest.approx(entry["score"], abs=0.03), pytest.approx(entry.get("box", []), abs=1)
+        assert (entry["label"], score, box) in [(each["label"], each["score"], each.get("box", [])) for each in found]
+
+
+@pytest.mark.parametrize("_frozen", FOLDERS[2:], ids=lambda folder: folder.name, indirect=True)
+def test_a_bundle_for_a_gpu_opens_with_all_its_files(cli):
+    run = cli("inspect", "for-a-gpu")
+    assert (run.status, "gpu.onnx" in run.out) == (0, True)
 
 
 @since_format_2
 def test_a_bulk_job_resumes(cli):
     first_line = Path("job.jsonl").read_text()
-    assert cli(*JOB, "--resume").status == 0
+    classes = CLASSES if json.loads(Path("job.jsonl.job").read_text())["format_version"] >= 3 else []
+    assert cli(*JOB, *classes, "--resume").status == 0
     kept, added = Path("job.jsonl").read_text().splitlines(keepends=True)
     assert kept == first_line
     assert json.loads(added)["input"] == "scene.png"

@@ -24,6 +24,8 @@ JSON_COMMANDS = (
     "verify data.npz --json",
     "inspect bundle --json",
     "inspect none.pt --json",
+    "inspect cascade --json",
+    "predict photo.png -b cascade --format jsonl",
     "bench --runtime onnxruntime --seconds 0.01 --json",
     "doctor --json",
 )
@@ -105,6 +107,7 @@ def surface():
     facts = {*python_facts(), *command_facts(get_command(make_app()))}
     with TemporaryDirectory() as temporary:
         folder = shutil.copytree(FROZEN, Path(temporary, "frozen"))
+        shutil.copytree(FROZEN.with_name("2") / "packed/cascade", folder / "cascade")
         return facts | {*json_facts(folder), *route_facts(folder)}
 
 

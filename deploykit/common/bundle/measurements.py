@@ -331,7 +331,7 @@ class Acceleration(Spec):
     speedup: float | None = None
     """Of the cascade over the full variant alone, from file to answer, on the machine that exported."""
     handed_on: float | None = None
-    """The fraction of the timed inputs that the full variant answered."""
+    """The fraction of the gate's inputs that the full variant answered."""
     searched: int | None = None
     """How many inputs the search judged its candidates on. None of them is among the gate's."""
     rejected: int | None = None

@@ -81,7 +81,7 @@ class Trials:
         for _ in range(2):
             full.run(batch.pixels)
         self._engine_over_torch = engine_seconds / full.seconds[_OWN] * float(np.mean(batch.rows_per_input))
-        self._plain_seconds = self._reading_seconds(full) + full.seconds[_OWN] * self._engine_over_torch
+        self._plain_seconds = self._seconds(full)[_OWN]
         affordable = max(100, int(seconds_to_fit / engine_seconds))
         self._fitted_on = list(map(View, range(min(len(teacher.data), _MOST_INPUTS_FOR_A_HEAD, affordable))))
 
@@ -104,9 +104,9 @@ class Trials:
                     for position, answer in zip(batch.positions, answers, strict=True):
                         trial.record(position, answer)
                 advance(len(batch.positions))
-        reading = self._reading_seconds(runner)
+        seconds = self._seconds(runner)
         for block, trial in trials.items():
-            trial.time = (reading + runner.seconds[block] * self._engine_over_torch) / self._plain_seconds
+            trial.time = seconds[block] / self._plain_seconds
         return list(trials.values())
 
     def guarded(self, candidate: Candidate, data: Dataset) -> Candidate:
@@ -134,14 +134,15 @@ class Trials:
             for block, each in concatenated_tensors(features).items()
         }
 
-    def _reading_seconds(self, runner: _Runner) -> float:
-        """Returns what it takes to decode and resize an input, with all the cores."""
+    def _seconds(self, runner: _Runner) -> dict[str | None, float]:
+        """Guesses the time from file to answer, up to each of the runner's blocks."""
         sources, reading = list(islice(self._judged, _TIMED_INPUTS)), []
         for source in sources:
             start = time.perf_counter()
             runner.model.reader.read(source)
             reading.append(time.perf_counter() - start)
-        return float(np.median(reading)) / cores()
+        to_read = float(np.median(reading)) / cores()
+        return {block: to_read + seconds * self._engine_over_torch for block, seconds in runner.seconds.items()}
 
 
 def arithmetic_of(candidate: Candidate) -> dict[str, int]:

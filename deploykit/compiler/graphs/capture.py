@@ -156,8 +156,8 @@ def _needs_tracing(node: fx.Node, decomposed: Container[object]) -> bool:
     op = node.target
     if op is aten.sym_size.int:
         return False
-    if op is aten.reshape.default:  # untraced, the exporter writes it without `allowzero`
-        return 0 in node.args[1]  # type: ignore[operator]
+    if op is aten.reshape.default:  # untraced, the exporter writes it without `allowzero`, and only for real numbers
+        return 0 in node.args[1] or node.meta["val"].is_complex()  # type: ignore[operator]
     if not isinstance(op, OpOverload):
         return node.op == "get_attr"  # a subgraph
     return op in decomposed or op._schema.is_mutable or (_is_cia_op(op) and not _is_preservable_cia_op(op))

@@ -8,9 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import torch
 from PIL import Image
-from torch import nn
 
 import deploykit
 from deploykit import Predictor, UsageError
@@ -183,14 +181,6 @@ def test_a_variant_that_the_gate_rejects_leaves_the_full_model_alone(model, data
     assert {file.name for file in bundle.iterdir()} == {"manifest.json", "report.html", *manifest.files}
 
 
-def student():
-    """It is a backbone that is much smaller than the teacher, and takes other colours."""
-    torch.manual_seed(0)
-    module = nn.Sequential(nn.Conv2d(3, 16, 3, 2, 1), nn.ReLU())
-    module.pretrained_cfg = {"input_size": (3, 64, 64), "mean": (0, 0, 0), "std": (1, 1, 1), "license": "mit"}
-    return module
-
-
 def test_a_student_without_weights_is_refused_at_once(model):
     with pytest.raises(UsageError, match="cifar_resnet20 has no pretrained weights"):
         deploykit.export(model, **FLAGS, student="cifar_resnet20")
@@ -198,7 +188,7 @@ def test_a_student_without_weights_is_refused_at_once(model):
 
 def test_a_student_answers_first_and_its_source_and_licence_are_recorded(cli, model, data, monkeypatch):
     stand_in_for_the_clock(monkeypatch)
-    name = f"{__name__}:student"
+    name = "tests.tints:student"
     flags = FLAGS | {"accelerate": None, "student": name}
     fast = Bundle.open(deploykit.export(model, **flags, **data, out="bundle")).manifest.variants[0]
     assert (fast.origin.name, fast.origin.licence, fast.preprocessing.mean) == (name, "mit", (0, 0, 0))

@@ -72,6 +72,22 @@ def test_ordinary_habits_give_a_bundle_that_runs_on_every_engine_and_on_one_inpu
             assert predictor.logits(leaves(1)) == pytest.approx(eager(model, leaves(2))[:1], abs=1e-4)
 
 
+class Rotary(nn.Module):
+    """Turns pairs of channels as complex numbers, as a rotary position embedding does."""
+
+    def forward(self, x):
+        pairs = torch.view_as_complex(x.flatten(2).transpose(1, 2).contiguous().unflatten(2, (4, 2)))
+        turns = torch.polar(torch.ones(4), torch.arange(4.0))
+        return torch.view_as_real(pairs * turns.view(1, 1, 4)).flatten(2)
+
+
+def test_complex_numbers_go_through_int8(tmp_path):
+    model = Net(Rotary(), pool=lambda x: x.mean(1))
+    bundle = deploykit.export(model, quant="ptq", set=QUICK, out=tmp_path / "b", **SETTINGS)
+    with Predictor(bundle, device="cpu", precision="int8") as predictor:
+        assert predictor.logits(leaves(2)) == pytest.approx(eager(model, leaves(2)), abs=0.05)
+
+
 def test_a_branch_on_data_that_went_through_a_buffer_is_still_refused(tmp_path):
     def pool(x):
         seen = torch.zeros(1)

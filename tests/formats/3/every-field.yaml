@@ -1,0 +1,124 @@
+accelerate: false
+activation_bits: null
+agnostic_nms: null
+allow_random_weights: false
+alpha: null
+antialias: null
+background: null
+baseline: null
+bits: 8
+box_format: null
+box_layout: null
+calib: null
+calibration:
+  generated_images: 64
+  held_out: 48
+  images: 128
+channel_order: null
+checkpoint: []
+checkpoint_key: null
+clip_axes: null
+data: null
+description: ''
+device: auto
+drop_mismatched: false
+ema: false
+gate:
+  agreement: null
+  cosine: 0.98
+  kept: 0.99
+  minutes: 1.0
+  repair: true
+  repair_inputs: 64
+  simulate: null
+head: null
+ignore: []
+input_size: null
+interpolation: null
+keep: null
+keep_ends: true
+keep_float: []
+labels: null
+layer_bits: {}
+layout: uint8_nhwc
+letterbox: null
+max_batch: 32
+mean: null
+model: resnet50.a1_in1k
+model_args: {}
+nms: null
+num_classes: null
+out: bundle
+pad_at: null
+pad_colour: null
+pretrained: true
+quant: none
+reduce_labels: null
+rename: []
+resize: null
+resize_to: null
+sampling:
+  clips: 1
+  crops: 1
+  frames_per_segment: 1
+  keyframes: false
+  segments: 8
+  stride: 1
+score: null
+search_minutes: 10.0
+seed: 0
+size_rounding: null
+std: null
+strict: false
+student: null
+target: cpu
+task: auto
+threshold: null
+tile: null
+tile_overlap: null
+train:
+  amp: none
+  augment: null
+  batch_size: 8
+  class_draw: even
+  class_weights: null
+  classes_per_batch: 4
+  distill: null
+  epochs: null
+  eval_every: 1
+  feature_weight: 100.0
+  features: null
+  fold: 0
+  folds: null
+  gamma: 0.1
+  groups: null
+  label_smoothing: 0.0
+  last_batch: fill
+  live_norm: null
+  loader: torch
+  lr: null
+  milestones:
+  - 0.5
+  - 0.75
+  mix: []
+  mixup: 0.0
+  momentum: 0.9
+  only_class: null
+  optimizer: adamw
+  out: null
+  sampler: random
+  schedule: cosine
+  steps: null
+  subset: null
+  teacher: null
+  temperature: 1.0
+  threshold_decay: 1.0e-06
+  threshold_lr: 0.005
+  warmup: 0.1
+  weight_decay: 0.0
+  workers: 0
+transform: null
+transform_ops: []
+val: null
+version: 1
+weight_bits: null
