@@ -43,8 +43,11 @@ def review(
     lines = [f"accuracy: {accuracy}: {opened.manifest.outcome_of(accuracy)}"]
     if accuracy.verdict == "warn":
         lines[0] += f": {accuracy.doubt_with(str(data), flags)}"
-    if under_way.waiting():
-        lines.append(f"Fill in `label` in {answers}, from the top, with the right class, `other` or `skip`.")
+    if waiting := under_way.waiting():
+        lines.append(
+            f"In some precision that may answer, {len(waiting)} inputs differ from float and have no label. "
+            f"Fill in `label` in {answers}, from the top, with the right class, `other` or `skip`."
+        )
     elif accuracy.verdict == "warn" and (found := accuracy.differences) and found.labelled < found.differing:
         lines.append(f"The skipped inputs count against the engine, so label what you can of them in {answers}.")
     lines.append(f"To store the verdict, run `deploykit verify {shlex.quote(str(data))} {flags} --save`.")

@@ -196,6 +196,8 @@ class Accuracy(Spec):
     """The name of the graph that was measured. Format 1 did not record it."""
     device: str | None = None
     """Where the engine ran. Format 1 did not record it."""
+    precision_label: str | None = None
+    """The engine's entry in the manifest's `precisions`, such as `int8+bfloat16`. Formats 1 and 2 did not record it."""
     float_near_chance: bool = False
     """Whether the float model itself scores near chance, so that the gate can show no loss."""
     differences: Differences | None = None
@@ -292,15 +294,18 @@ class Accuracy(Spec):
         if self.simulated_top1 is not None:
             parts.append(f"the simulation has {self.simulated_top1:.2%}")
         if self.gates:
-            parts.append(f"the engine {', and '.join(map(str, self.gates))}")
+            found = (f"by a rough estimate {each}" if each.kind == "expected" else str(each) for each in self.gates)
+            parts.append(f"the engine {', and '.join(found)}")
         inputs = f"{self.count} inputs"
         if self.overlap:
             inputs += f", {self.overlap} of them fitted on"
         if self.failed:
             inputs += f", {self.failed} of them unreadable"
+        if self.differences and self.differences.labelled and not self.metrics:
+            inputs += f", {self.differences.labelled} of them labelled in a review"
         if self.threshold is not None:
             inputs += f", threshold {self.threshold:.4g}"
-        engine = f"{self.precision} on {self.runtime}"
+        engine = f"{self.precision_label or self.precision} on {self.runtime}"
         if self.graph:
             engine = f"{self.graph} graph in {engine}"
         if self.handed_on is not None:
@@ -318,9 +323,12 @@ class Speed(Spec):
     float_rate: float
     float_precision: Precision = "float32"
     """What `float_rate` was measured in: the best that the device offers without quantizing."""
+    precision_label: str | None = None
+    """As in `Accuracy`."""
 
     def __str__(self) -> str:
-        ratio = f"{self.precision} runs at {self.rate / self.float_rate:.2f} times the speed of {self.float_precision}"
+        label = self.precision_label or self.precision
+        ratio = f"{label} runs at {self.rate / self.float_rate:.2f} times the speed of {self.float_precision}"
         return f"{ratio} ({self.rate:.1f} and {self.float_rate:.1f} inputs/s, {self.runtime}, {self.hardware})"
 
 

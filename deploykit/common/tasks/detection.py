@@ -160,7 +160,7 @@ class Detection(ThresholdTask):
                 colour = colour_of(entry.index)
                 canvas.pen.rectangle((x0, y0, x1, y1), outline=colour, width=max(2, canvas.line_height // 8))
                 track = "" if entry.track is None else f" #{entry.track}"
-                canvas.caption(f"{entry.label}{track} {entry.score:.2f}", x0, y0 - canvas.line_height, colour)
+                canvas.caption(f"{entry.label}{track}: {entry.score:.2f}", x0, y0 - canvas.line_height, colour)
 
     def as_array(self, answers: Sequence[_Answer]) -> NDArray[np.float32]:
         """Gives a row for each box: x0, y0, x1, y1, score, class and frame. Rows of -1 fill up shorter answers."""

@@ -70,8 +70,8 @@ def _with_cpu_precisions(draft: Draft) -> Draft:
     best, chosen = next(iter(holding.items()))
     if accuracy and draft.has_failed:
         log.warning("In int8 the engine %s. So %s answers.", accuracy.gate, best.precision)
-    elif accuracy and is_undecided and chosen.measured is not draft.measured:
-        log.warning("Another machine may take int8, whose gate is undecided: it %s.", accuracy.gate)
+    elif accuracy and is_undecided and chosen.measured and chosen.measured.accuracy.verdict == "pass":
+        log.warning("Another CPU may answer in plain int8, whose accuracy is undecided: it %s.", accuracy.gate)
     timed = int8 if best.precision == "float32" else best
     speed = _speed(timed, rates[timed], rates[engines[-1]], "float32")
     labels = tuple(engine.graph.kind.label for engine in holding)
@@ -180,6 +180,7 @@ def _speed(engine: Runtime, rate: float, float_rate: float, float_precision: Pre
         runtime=engine.name,
         hardware=hardware(engine.device),
         precision=engine.precision,
+        precision_label=engine.graph.kind.label,
         rate=rate,
         float_rate=float_rate,
         float_precision=float_precision,

@@ -91,7 +91,7 @@ def _explain(draft: Draft, quantized: Quantized | None) -> None:
         costly = sorted(name for name in operators if name.startswith(_NEVER_QUANTIZED))
         explain_speed(manifest.speed, [*manifest.quantization.float_layers, *costly])
     if len(offered := manifest.precisions_for("cpu")) > 1:
-        log.info("On a CPU, the fastest of these answers: %s. Here that is %s.", ", ".join(offered), offered[0])
+        log.info("Precision: %s answers here. Another CPU takes the fastest of %s.", offered[0], ", ".join(offered))
     if manifest.accuracy:
         _explain_accuracy(draft, manifest.accuracy)
     elif quantized:

@@ -128,10 +128,10 @@ def _refuse_to_guess(settings: dict[str, Any], source: str) -> None:
     if missing:
         raise UsageError(
             f"{source} does not say how its input is prepared, and a guess would cost accuracy; "
-            f"give {', '.join(missing)} as in training, with {flag('interpolation')} and {flag('resize')}, "
-            f"{flag('resize_to')} or {flag('letterbox', True)} if it resized, and "
+            f"give {', '.join(missing)} as in training, for levels from 0 to 1. Add {flag('interpolation')} and "
+            f"{flag('resize')}, {flag('resize_to', like='H W')} or {flag('letterbox', True)} if it resized, and "
             f"{override('channel_order=bgr')} if it was fed by OpenCV. Or give a torchvision or albumentations "
-            f"pipeline as {flag('transform')}. For `train`, these are fields of the recipe."
+            f"pipeline as {flag('transform')}. A recipe takes these as fields."
         )
 
 

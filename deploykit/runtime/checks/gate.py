@@ -126,6 +126,7 @@ def _judge(
         runtime=engine.name,
         device=str(engine.device),
         precision=engine.precision,
+        precision_label=engine.graph.kind.label,
         threshold=task.threshold,
         handed_on=ours.answered_by[engine.graph.variant] if len(tested.variants) > 1 else None,
         top1_agreement=sum(agreed) / len(agreed),

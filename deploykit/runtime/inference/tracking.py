@@ -21,7 +21,7 @@ class Tracker:
     """Follows the objects of one video. Only a box that reaches `threshold` starts a track, or is shown."""
 
     def __init__(self, threshold: float) -> None:
-        with explaining("Tracking needs the extra `track`"):
+        with explaining("Tracking needs further packages"):
             library = import_library("trackers", _INSTALL)
         threshold = float(np.float32(threshold))  # as supervision holds the scores
         self._threshold = threshold

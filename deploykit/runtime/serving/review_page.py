@@ -76,7 +76,7 @@ def ask(review: Review, answers: Path, port: int) -> None:
     with bound_socket("127.0.0.1", port) as listener:
         listener.listen()
         address = f"http://127.0.0.1:{listener.getsockname()[1]}"
-        log.info("Label the inputs at %s. Each answer is saved at once, so you may stop with Ctrl-C.", address)
+        log.info("Open %s to label the inputs. Each answer is saved at once, so you may stop and go on later.", address)
         has_screen = sys.platform != "linux" or os.environ.keys() & {"DISPLAY", "WAYLAND_DISPLAY"}
         if has_screen and sys.stderr.isatty():
             webbrowser.open(address)
