@@ -60,6 +60,16 @@ def test_the_export_lists_what_holds_and_reports_the_accuracy_of_what_answers(sl
     assert deploykit.verify(slow_int8, device="cpu")
 
 
+def test_bfloat16_between_int8_layers_is_named_wherever_it_was_measured(tmp_path, photos, monkeypatch):
+    pretend_rates(monkeypatch, **{"int8+bfloat16": 300, "int8": 200})
+    bundle = deploykit.export(tiny_model(), quant="ptq", data=photos, device="cpu", keep=0.9, out=tmp_path / "b")
+    manifest, label = Bundle.open(bundle).manifest, "int8+bfloat16" if HAS_BFLOAT16 else "int8"
+    assert manifest.precisions["cpu"][0] == label
+    assert str(manifest.speed).startswith(f"{label} runs at")
+    assert f"in {label} on openvino" in str(manifest.accuracy)
+    assert f"in {label} on openvino." in (bundle / "report.html").read_text()
+
+
 def test_another_machine_times_them_once(slow_int8, tmp_path, monkeypatch):
     monkeypatch.setenv("DEPLOYKIT_CACHE", str(tmp_path))
     monkeypatch.setattr(fastest, "hardware", lambda _: "another CPU")
