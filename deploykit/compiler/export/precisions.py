@@ -48,7 +48,10 @@ def _with_cpu_precisions(draft: Draft) -> Draft:
     in_bfloat16 = [] if is_alone else [kinds.ONNX_INT8_WITH_BFLOAT16, kinds.ONNX_BFLOAT16]
     engines = [int8, *filter(None, (_open_like(draft, int8, kind) for kind in (*in_bfloat16, kinds.ONNX_FLOAT32)))]
     rates = dict(zip(engines, rates_in_turns(engines, draft.probes[0].pixels), strict=True))
-    ranked = [int8] if is_alone else fastest_first(engines, list(rates.values()))
+    preferred = engines
+    if accuracy is None or is_undecided:  # int8 is then worth its risk only if it is clearly the faster
+        preferred = sorted(engines, key=lambda engine: engine.precision != "bfloat16")
+    ranked = [int8] if is_alone else fastest_first(preferred, [rates[engine] for engine in preferred])
 
     holding: dict[Runtime, Draft] = {}
     for engine in ranked:

@@ -70,6 +70,13 @@ def test_bfloat16_between_int8_layers_is_named_wherever_it_was_measured(tmp_path
     assert f"in {label} on openvino." in (bundle / "report.html").read_text()
 
 
+def test_an_int8_that_has_not_passed_must_be_clearly_faster_than_bfloat16(tmp_path, photos, monkeypatch):
+    pretend_rates(monkeypatch, int8=204, bfloat16=200)
+    bundle = deploykit.export(tiny_model(), quant="ptq", data=photos, device="cpu", out=tmp_path / "b")
+    manifest = Bundle.open(bundle).manifest
+    assert manifest.precisions["cpu"] == (*["bfloat16"] * HAS_BFLOAT16, "int8", "float32")
+
+
 def test_another_machine_times_them_once(slow_int8, tmp_path, monkeypatch):
     monkeypatch.setenv("DEPLOYKIT_CACHE", str(tmp_path))
     monkeypatch.setattr(fastest, "hardware", lambda _: "another CPU")
