@@ -204,7 +204,8 @@ class _PictureFolder:
                 video.close()
                 with partial.open("r+b") as file:
                     file.write(_closing_box(hashlib.file_digest(file, "sha256").hexdigest()))
-                log.info("Wrote %s.", partial.replace(self.check_free(name, ".mp4")))
+                path = partial.replace(self.check_free(name, ".mp4"))
+            log.info("Wrote %s.", path)
 
     def _partial(self, name: str) -> Path:
         """Returns where a file is written first. Half of one would pass for a user's file in the next run."""

@@ -174,10 +174,15 @@ def _copy_before_views(module: fx.GraphModule) -> None:
     if not any(len(node.args) > 3 and node.args[3] is not None for node in attentions):
         return
     for view in [node for node in graph.nodes if node.target in (aten.view.default, aten.reshape.default)]:
-        source = view.all_input_nodes[0]
-        if source.target in (aten.transpose.int, aten.permute.default):
-            with graph.inserting_before(view):
-                clone = graph.call_function(aten.clone.default, (source,), {"memory_format": torch.contiguous_format})
-            clone.meta.update(source.meta)
-            view.replace_input_with(source, clone)
+        if view.all_input_nodes[0].target in (aten.transpose.int, aten.permute.default):
+            make_input_contiguous(view)
     module.recompile()
+
+
+def make_input_contiguous(node: fx.Node) -> None:
+    """Gives a node a contiguous copy of its first input."""
+    source = node.all_input_nodes[0]
+    with node.graph.inserting_before(node):
+        clone = node.graph.call_function(aten.clone.default, (source,), {"memory_format": torch.contiguous_format})
+    clone.meta.update(source.meta)
+    node.replace_input_with(source, clone)

@@ -11,6 +11,7 @@ from torch import Tensor, fx, nn
 from torch.export import ExportedProgram
 from torch.fx.operator_schemas import normalize_function
 
+from deploykit.compiler.graphs.capture import make_input_contiguous
 from deploykit.compiler.quant.layer import Layer, Norm
 
 aten = torch.ops.aten
@@ -86,11 +87,7 @@ def _simplify(graph: fx.Graph) -> None:
         elif node.target in (aten.view.default, aten._unsafe_view.default):
             node.target = aten.reshape.default  # a view would fail on channels-last tensors
         elif node.target is aten.view_as_complex.default:  # it needs the contiguous copy that is removed above
-            (pairs,) = node.all_input_nodes
-            with graph.inserting_before(node):
-                dense = graph.call_function(aten.clone.default, (pairs,), {"memory_format": torch.contiguous_format})
-            dense.meta = dict(pairs.meta)
-            node.args = (dense,)
+            make_input_contiguous(node)
         elif node.target is aten.copy.default:  # what `y[..., :2] = x` becomes; it has no derivative
             place, values = node.args[:2]
             with graph.inserting_before(node):
