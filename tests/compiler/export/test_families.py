@@ -21,7 +21,7 @@ FAMILIES = {
     "swin": lambda: SwinTransformer(64, num_classes=10, embed_dim=16, depths=(2, 1), num_heads=(2, 2), window_size=4),
 }
 # Each is about twice the family's own error. Thresholds four times too wide, which waste two bits, exceed every one.
-MOST_ERROR = {"mobilenetv3": 0.07, "efficientnet": 0.05, "densenet": 0.012, "convnext": 0.055, "swin": 0.03}
+MOST_ERROR = {"mobilenetv3": 0.05, "efficientnet": 0.05, "densenet": 0.012, "convnext": 0.055, "swin": 0.03}
 
 
 def assert_checked(bundle, most_error):
